@@ -1,0 +1,227 @@
+"""Primitives on MindSpore tensors. `mindspore.jit` reads all of this as source."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.dispatch import is_float, static
+
+from ..shared import HAS_KERNELS, number_dtype, plain_array
+from . import fused
+from .framework import is_compiling, mint, ms, nn
+from .framework import ops as native
+
+fused_fake_quant = fused.fake_quant
+fused_finite_range = fused.finite_range
+
+_NAMES = ("float32", "int64", "bool", "float64", "int32", "float16", "bfloat16", "int16", "int8", "uint8")
+_DTYPES = {name: getattr(ms, name) for name in (*_NAMES, "uint16", "uint32", "uint64")}
+
+
+@static
+def _constant(value: Any) -> Tensor:
+    return ms.Tensor(plain_array(value).copy())
+
+
+@static
+def _dtype_name(kind: Any) -> str:
+    return str(kind).lower()
+
+
+def asarray(value: Any, like: Tensor = None) -> Tensor:
+    if isinstance(value, ms.Tensor):
+        return value
+    if isinstance(value, (int, float)):
+        return ms.Tensor(value, _DTYPES[number_dtype(value, dtype(like) if isinstance(like, ms.Tensor) else None)])
+    return _constant(value)
+
+
+def to_numpy(x: Tensor) -> Array:
+    return np.array((x.float() if x.dtype == ms.bfloat16 else x).asnumpy())
+
+
+def is_concrete(x: Tensor) -> bool:
+    return not is_compiling()
+
+
+def dtype(x: Tensor) -> str:
+    return _dtype_name(x.dtype)
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == _DTYPES[dtype] else native.cast(x, _DTYPES[dtype])
+
+
+def shape(x: Tensor) -> Shape:
+    return x.shape
+
+
+def arange(size: Any, like: Tensor) -> Tensor:
+    return native.arange(0, size, 1, dtype=ms.int64)
+
+
+def _keep_nan(x: Tensor, y: Tensor) -> Tensor:
+    return mint.where(native.isnan(x), native.stop_gradient(x), y)
+
+
+def _relu6(x: Tensor) -> Tensor:
+    return mint.where(x <= 0, 0.0, mint.where(x >= 6, 6.0, x))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x * (native.erf(x * math.sqrt(0.5)) + 1.0) * 0.5
+
+
+def _sign(x: Tensor) -> Tensor:
+    return _keep_nan(x, native.sign(x))
+
+
+def _silu(x: Tensor) -> Tensor:
+    return x * native.sigmoid(x)
+
+
+_UNARY = {
+    "relu6": _relu6,
+    "gelu": _gelu,
+    "sign": _sign,
+    "silu": _silu,
+    **{name: getattr(native, name) for name in ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "abs")},
+    **{name: getattr(native, name) for name in ("round", "floor", "isnan", "isfinite")},
+}
+_BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right": native.RightShift()}
+
+
+def unary(name: str, x: Tensor) -> Tensor:
+    return _UNARY[name](x)
+
+
+def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
+    return _BITWISE[name](x, asarray(other, x))
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    # The vector kernel for float32 multiplies by an estimate of the reciprocal on some processors.
+    return native.cast(native.cast(a, ms.float64) / native.cast(b, ms.float64), ms.float32)
+
+
+def rounded(x: Tensor) -> Tensor:
+    return x
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return mint.where(condition, a, b)
+
+
+def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
+    if condition:
+        return if_true(*operands)
+    return if_false(*operands)
+
+
+_REDUCE = {"sum": native.sum, "mean": native.mean, "min": native.amin, "max": native.amax}
+
+
+def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    result = _REDUCE[name](x, axes, keepdims)
+    if name in ("min", "max") and is_float(dtype(x)):  # its kernels drop NaN
+        return mint.where(native.any(native.isnan(x), axes, keepdims), math.nan, result)
+    return result
+
+
+def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
+    return native.log_softmax(x, axis) if log else native.softmax(x, axis)
+
+
+def sort(x: Tensor, axis: int) -> Tensor:
+    return native.sort(x, axis)[0]
+
+
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    return native.gather(table, indices, 0)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return native.matmul(a, b)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    return native.reshape(x, shape)
+
+
+def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return native.transpose(x, axes)
+
+
+def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return native.concat(tuple(tensors), axis)
+
+
+def pad(x: Tensor, widths: Pairs, value: float) -> Tensor:
+    # By concatenation, since the padding operator takes only some ranks and dtypes.
+    for axis in range(len(widths)):
+        before, after = widths[axis]
+        parts = [x]
+        if before > 0:
+            parts = [native.full(x.shape[:axis] + (before,) + x.shape[axis + 1 :], value, dtype=x.dtype)] + parts
+        if after > 0:
+            parts = parts + [native.full(x.shape[:axis] + (after,) + x.shape[axis + 1 :], value, dtype=x.dtype)]
+        if len(parts) > 1:
+            x = concat(parts, axis)
+    return x
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return native.zeros_like(x)
+
+
+# The CPU kernels take only channels first.
+def _channels_first(x: Tensor) -> Tensor:
+    return native.transpose(x, (0, 3, 1, 2))
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return native.transpose(x, (0, 2, 3, 1))
+
+
+def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
+    (top, bottom), (left, right) = padding
+    if top != bottom or left != right:
+        x, top, left = pad(x, ((0, 0),) + padding + ((0, 0),), 0.0), 0, 0
+    kernel = native.transpose(weight, (3, 2, 0, 1))
+    y = native.conv2d(_channels_first(x), kernel, None, stride, "pad", (top, left), dilation, groups)
+    return _channels_last(y)
+
+
+def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
+    pool = native.MaxPool(size, stride) if name == "max" else native.AvgPool(size, stride)
+    return _channels_last(pool(_channels_first(x)))
+
+
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    return None
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return native.stop_gradient(x)
+
+
+class _StraightThrough(nn.Cell):
+    def construct(self, value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.copy()
+
+    def bprop(self, value: Tensor, surrogate: Tensor, out: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return native.zeros_like(value), grad
+
+
+_straight_through = _StraightThrough()
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _straight_through(native.stop_gradient(value), surrogate)
+
+
+def fuses(x: Tensor) -> bool:
+    return HAS_KERNELS and not is_compiling() and fused.takes(x)

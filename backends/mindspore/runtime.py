@@ -1,0 +1,169 @@
+"""Modules, variables and gradients on MindSpore."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.selection import wants_gpu
+
+from ..shared import copy_module
+from .framework import is_compiling, ms, nn, ops
+
+_serial_numbers = itertools.count()
+_BASE = nn.Cell()
+
+
+class Host(nn.Cell):
+    forward: Function
+    training: bool
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        nn.Cell.__init__(self)
+        # A compiled graph reads the mode from here. It is no state, so the cell does not register it.
+        switch = ms.Parameter(ms.Tensor(True), f"training_{next(_serial_numbers)}", requires_grad=False)
+        vars(self).update(_training_variable=switch, _names={})
+        self._set_training(True)
+
+    def _authored(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self._names if hasattr(self, name)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy_module(self, memo, _copy_variable)
+
+    def _attach(self, name: str, value: Any) -> None:
+        names = vars(self).get("_names")
+        if names is not None and name == "training":
+            self._set_training(value)
+            return
+        if names is not None and not hasattr(_BASE, name) and not name.startswith(("__", "_func_graph")):
+            same_kind = name in self._cells and isinstance(value, nn.Cell)
+            if name in names and hasattr(self, name) and not same_kind:
+                delattr(self, name)
+            names[name] = None
+        if isinstance(value, (list, tuple)):
+            object.__setattr__(self, name, value)
+        else:
+            nn.Cell.__setattr__(self, name, value)
+
+    def _store(self, name: str, value: Tensor) -> None:
+        ops.assign(getattr(self, name), ops.stop_gradient(value))
+
+    def add_flags(self, **flags: Any) -> Any:  # set_train ends here
+        if "training" in flags and flags["training"] != self.training:
+            self._training_variable.set_data(ms.Tensor(bool(flags["training"])))
+        return super().add_flags(**flags)
+
+    def _set_training(self, mode: bool) -> None:
+        self.add_flags(training=mode)
+
+    def _mode(self) -> Flag:
+        return read(self._training_variable) if is_compiling() else self.training
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+
+HOST: type = Host
+MODULE_TYPE: type = nn.Cell
+COMPILERS: Mapping[str, Callable[[Function], Function]] = {"mindspore.jit": ms.jit}
+
+
+def version() -> str:
+    return str(ms.__version__)
+
+
+def devices() -> list[str]:
+    return ["cpu"] if ms.get_context("device_target") == "CPU" else ["cpu", "gpu"]
+
+
+def tensor(array: Array, like: Variable = None) -> Tensor:
+    has_gpu = "gpu" in devices()
+    if not wants_gpu(has_gpu) and has_gpu:  # MindSpore has one device for the whole process
+        ms.set_device("CPU")
+    return ms.Tensor(np.array(array, order="C"))
+
+
+def variable(array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable:
+    made = ms.Parameter(tensor(array), requires_grad=trainable)
+    made._is_buffer = buffer
+    return made
+
+
+def _copy_variable(value: Any) -> Variable:
+    return variable(value.asnumpy(), value.requires_grad, is_buffer(value)) if is_variable(value) else None
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, ms.Parameter)
+
+
+def is_trainable(variable: Variable) -> bool:
+    return variable.requires_grad
+
+
+def is_buffer(variable: Variable) -> bool:
+    return getattr(variable, "_is_buffer", not variable.requires_grad)
+
+
+def set_trainable(variable: Variable, trainable: bool) -> None:
+    variable.requires_grad = trainable
+
+
+def read(variable: Variable) -> Tensor:
+    # A bare Parameter is read late: a backward pass would see what was assigned to it meanwhile.
+    return variable.value().copy()
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    ops.assign(variable, value)
+
+
+def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
+    return (
+        {name: value for name, value in module._params.items() if value is not None},
+        {name: value for name, value in module._cells.items() if value is not None},
+    )
+
+
+def move(module: Any, like: Variable) -> None:
+    pass
+
+
+def set_training(module: Any, mode: bool) -> None:
+    module.add_flags(training=mode)
+
+
+def gradients(
+    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+) -> tuple[Tensor, Any, list[Tensor]]:
+    extras = []
+
+    def scalar(*args: Tensor) -> Tensor:
+        value, others = function(*args)
+        extras.extend(ops.stop_gradient(other) for other in others)
+        return value
+
+    if not (args if variables is None else variables):
+        return scalar(*args), tuple(extras), []
+    if variables is not None:
+        value, grads = ms.value_and_grad(lambda: scalar(*args), None, list(variables))()
+        return value, tuple(extras), list(grads)
+    # Copies, so that one tensor passed twice gets each argument's own gradient.
+    copies = [ops.stop_gradient(arg).copy() for arg in args]
+    value, grads = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))(*copies)
+    return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
+
+
+def no_gradients() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def accelerate(step: Function) -> Function:
+    return step

@@ -1,0 +1,6 @@
+from multiquant.contract import Ops, Runtime
+
+from . import ops, runtime
+
+OPS: Ops = ops
+RUNTIME: Runtime = runtime

@@ -1,0 +1,71 @@
+"""Small pieces that several backends need."""
+
+import contextlib
+import copy
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array
+from multiquant.dispatch import is_float, numeric_array, static
+
+# Without numba, the composed operations run instead.
+HAS_KERNELS = importlib.util.find_spec("numba") is not None
+
+
+@static
+def number_dtype(value: float, like: str | None) -> str:
+    """The dtype that a Python number takes beside a tensor of dtype `like`."""
+    if isinstance(value, bool):
+        return "bool"
+    if like is not None and (is_float(like) or (isinstance(value, int) and like in ("int32", "int64"))):
+        return like
+    return "int64" if isinstance(value, int) else "float32"
+
+
+def plain_array(value: Any) -> Array:
+    """An operand that is no tensor, in a dtype that every framework computes with."""
+    array = numeric_array(value, "An operand")
+    return array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """Hold back what is written to standard error, by C++ too, and show it only after a failure."""
+    try:
+        saved = os.dup(2)
+    except OSError:
+        yield
+        return
+    with tempfile.TemporaryFile("w+", errors="replace") as held:
+        sys.stderr.flush()
+        os.dup2(held.fileno(), 2)
+        failed = True
+        try:
+            yield
+            failed = False
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+            if failed:
+                held.seek(0)
+                sys.stderr.write(held.read())
+
+
+def copy_module(module: Any, memo: dict[int, Any], copy_variable: Callable[[Any], Any]) -> Any:
+    """A deep copy of what a module's author set, on a freshly made native base."""
+    twin = type(module).__new__(type(module))
+    memo[id(module)] = twin
+    twin._reset()
+    for name, value in module._authored().items():
+        if id(value) not in memo and (variable := copy_variable(value)) is not None:
+            memo[id(value)] = variable
+        twin._attach(name, copy.deepcopy(value, memo))
+    twin._set_training(module.training)
+    return twin

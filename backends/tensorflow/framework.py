@@ -1,0 +1,24 @@
+"""Imports TensorFlow and Keras without their start-up banners."""
+
+import os
+
+from multiquant.errors import InvalidValue
+
+from ..shared import silenced
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+
+with silenced():
+    import keras
+    import tensorflow as tf
+
+__all__ = ["check_keras", "keras", "tf"]
+
+
+def check_keras() -> None:
+    if keras.backend.backend() != "tensorflow":
+        raise InvalidValue(
+            f"Keras is running on {keras.backend.backend()!r}, but the tensorflow backend needs it on "
+            "TensorFlow. Set KERAS_BACKEND=tensorflow before Keras is imported."
+        )

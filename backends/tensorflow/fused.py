@@ -1,0 +1,87 @@
+"""The composed definitions as XLA islands: one pass each, inside eager code or a plain graph."""
+
+from typing import Any
+
+from multiquant.contract import Function, Tensor
+from multiquant.quant import affine, statistics
+
+from .framework import tf
+
+# Below this many values, entering XLA costs more than fusing saves.
+_WORTHWHILE = 16384
+
+
+class _Island:
+    """A function compiled once for each number of axes, so that new sizes need no new trace."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._traced: dict[tuple[Any, ...], Function] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        tensors = [arg for arg in args if tf.is_tensor(arg)]
+        key = tuple((arg.dtype, arg.ndim) if tf.is_tensor(arg) else arg for arg in args)
+        if key not in self._traced:
+            self._traced[key] = self._trace(key)
+        return self._traced[key](*tensors)
+
+    def _trace(self, key: tuple[Any, ...]) -> Function:
+        def run(*tensors: Tensor) -> Any:
+            remaining = iter(tensors)
+            return self._function(*[next(remaining) if isinstance(item, tuple) else item for item in key])
+
+        specs = [tf.TensorSpec([None] * item[1], item[0]) for item in key if isinstance(item, tuple)]
+        with tf.init_scope():
+            return tf.function(run, jit_compile=True, autograph=False).get_concrete_function(*specs)
+
+
+def _mask(grad: Tensor, inside: Tensor) -> Tensor:
+    return tf.where(inside, grad, 0.0)
+
+
+def _weighted_slope(grad: Tensor, x: Tensor, scale: Tensor, *rest: Any) -> Tensor:
+    weighted = grad * affine.scale_slope(x, scale, *rest)
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(scale))[1]
+    return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(scale))
+
+
+_forward = _Island(affine.values_and_mask)
+_input_gradient = _Island(_mask)
+_scale_gradient = _Island(_weighted_slope)
+_finite_range = _Island(statistics.composed_finite_range)
+
+
+def fuses(x: Tensor) -> bool:
+    size = x.shape.num_elements()
+    return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
+
+
+def fake_quant(
+    x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
+) -> Tensor:
+    zero_point = tf.stop_gradient(zero_point)
+
+    @tf.custom_gradient
+    def quantize(x: Tensor, scale: Tensor) -> tuple[Tensor, Function]:
+        arguments = (tf.stop_gradient(x), tf.stop_gradient(scale), zero_point, draw, qmin, qmax)
+        y, inside = _forward(*arguments)
+
+        def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
+            grad = tf.convert_to_tensor(grad)
+            x_grad = _shaped(_input_gradient(grad, inside), x.shape)
+            return x_grad, _shaped(_scale_gradient(grad, *arguments), scale.shape) if learn else None
+
+        return _shaped(y, x.shape), backward
+
+    return quantize(x, scale)
+
+
+def finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    shape = tf.TensorShape([blocks.shape[0], 1, blocks.shape[2]])
+    low, high, found = _finite_range(blocks)
+    return _shaped(low, shape), _shaped(high, shape), _shaped(found, shape)
+
+
+def _shaped(x: Tensor, shape: Any) -> Tensor:
+    x.set_shape(shape)
+    return x

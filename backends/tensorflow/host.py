@@ -1,0 +1,172 @@
+"""The Keras layer that `nn.Module` derives from."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from multiquant.contract import Flag, Function, Tensor
+from multiquant.errors import Error
+
+from ..shared import copy_module
+from .framework import check_keras, keras, tf
+
+
+class _Call(threading.local):
+    """What the outermost module's call tells those inside it."""
+
+    inside = False
+    training: bool | None = None  # Keras's training=, if it was given
+    fixed_modes = False  # the graph being traced will never see a mode change
+    error: Error | None = None
+
+
+_call = _Call()
+
+
+@contextlib.contextmanager
+def call_state(**changes: Any) -> Iterator[None]:
+    before = {name: getattr(_call, name) for name in changes}
+    vars(_call).update(changes)
+    try:
+        yield
+    finally:
+        vars(_call).update(before)
+
+
+def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:
+    # Every replica computes its own ranges and statistics; the first one's are kept.
+    aggregation = "only_first_replica" if buffer else "none"
+    with tf.init_scope():
+        made = keras.Variable(
+            value, dtype=value.dtype.name, trainable=trainable, autocast=False, aggregation=aggregation
+        )
+    made._is_buffer = buffer
+    return made
+
+
+def is_buffer(variable: Any) -> bool:
+    return getattr(variable, "_is_buffer", not variable.trainable)
+
+
+def _copy_variable(value: Any) -> Any:
+    if not isinstance(value, keras.Variable):
+        return None
+    return new_variable(value.value.read_value(), value.trainable, is_buffer(value))
+
+
+def _renamed(name: str) -> property:
+    """Lets a child be called `input` or `output`, which Keras has as read-only properties."""
+
+    def get(self: Any) -> Any:
+        return vars(self)[name] if name in vars(self) else getattr(keras.layers.Layer, name).fget(self)
+
+    return property(get, lambda self, value: vars(self).__setitem__(name, value))
+
+
+class Host(keras.layers.Layer):
+    forward: Function
+    input = _renamed("input")
+    output = _renamed("output")
+
+    def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
+        check_keras()
+        keras.layers.Layer.__init__(self, autocast=False, dtype="float32")
+        self.built = True  # or Keras would run forward twice at first, and then refuse new children
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+        vars(self).update(_training=True, _training_variable=None, _names={})
+
+    def _authored(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self._names if name in vars(self)}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = copy_module(self, memo, _copy_variable)
+        vars(twin)["_trainable"] = self.trainable
+        return twin
+
+    def _attach(self, name: str, value: Any) -> None:
+        own = vars(self)
+        is_native = name.startswith("_self_") or (name not in own.get("_names", ()) and hasattr(_BASE, name))
+        if "_names" not in own or name == "training" or (is_native and name not in ("input", "output")):
+            keras.layers.Layer.__setattr__(self, name, value)
+            return
+        earlier = own.get(name)
+        own["_names"][name] = None
+        if _is_member(earlier) and sum(item is earlier for item in self._authored().values()) == 1:
+            self._tracker.untrack(earlier)
+        if not _is_member(value):
+            object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
+            return
+        keras.layers.Layer.__setattr__(self, name, value)
+        if name in ("input", "output"):  # weight files skip attributes of these names
+            own[f"_{name}_child"] = value
+
+    def __delattr__(self, name: str) -> None:
+        if name in self._names:
+            self._attach(name, None)
+            del self._names[name], vars(self)[name]
+            vars(self).pop(f"_{name}_child", None)
+        else:
+            super().__delattr__(name)
+
+    def _store(self, name: str, value: Tensor) -> None:
+        getattr(self, name).assign(tf.stop_gradient(value))
+
+    @property
+    def training(self) -> bool:
+        return self._training if _call.training is None else _call.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._set_training(mode)
+
+    def _set_training(self, mode: bool) -> None:
+        if self._training_variable is not None and mode != self._training:
+            with tf.init_scope():
+                self._training_variable.assign(mode)
+        vars(self)["_training"] = mode
+
+    def _mode(self) -> Flag:
+        if _call.training is not None or _call.fixed_modes or tf.executing_eagerly():
+            return self.training
+        if self._training_variable is None:
+            with tf.init_scope():
+                vars(self)["_training_variable"] = tf.Variable(self._training, trainable=False)
+        return self._training_variable.read_value()
+
+    @tf.autograph.experimental.do_not_convert
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _call.inside and "training" not in kwargs:
+            return self.forward(*args, **kwargs)
+        try:
+            return super().__call__(*args, **kwargs)
+        except Exception as wrapped:
+            error, _call.error = _call.error, None
+            if error is None or not isinstance(wrapped, type(error)):
+                raise
+            raise error from error.__cause__  # without the paragraphs that Keras adds
+
+    def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        given = _call.training if training is None else bool(training)
+        if given is None:  # Keras children, such as Dropout, read the mode from here
+            self._get_call_context().set_value("training", self._training)
+        try:
+            with call_state(inside=True, training=given):
+                return self.forward(*args, **kwargs)
+        except Error as error:
+            _call.error = error
+            raise
+        finally:
+            if given is None:
+                self._get_call_context().set_value("training", None)
+
+
+def _is_member(value: Any) -> bool:
+    return isinstance(value, (keras.Variable, keras.layers.Layer))
+
+
+_BASE = keras.layers.Layer()

@@ -1,0 +1,210 @@
+"""Primitives on TensorFlow tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.errors import InvalidType
+
+from ..shared import number_dtype, plain_array
+from . import fused
+from .framework import keras, tf
+
+fuses = fused.fuses
+fused_fake_quant = fused.fake_quant
+fused_finite_range = fused.finite_range
+
+
+def asarray(value: Any, like: Tensor = None) -> Tensor:
+    if isinstance(value, tf.Tensor):
+        return value
+    if isinstance(value, (int, float)):
+        return tf.constant(value, number_dtype(value, dtype(like) if hasattr(like, "__tf_tensor__") else None))
+    if isinstance(value, keras.KerasTensor):
+        raise InvalidType(
+            "mq.ops and mq.quant take real tensors, but got a symbolic Keras one. "
+            "Make the call inside an mq.nn.Module or a Keras layer."
+        )
+    return tf.convert_to_tensor(value if hasattr(value, "__tf_tensor__") else plain_array(value))
+
+
+def to_numpy(x: Tensor) -> Array:
+    x = asarray(x)
+    return np.array((tf.cast(x, tf.float32) if x.dtype == tf.bfloat16 else x).numpy())
+
+
+def is_concrete(x: Tensor) -> bool:
+    return tf.executing_eagerly() and "CPU" in x.device
+
+
+def dtype(x: Tensor) -> str:
+    return tf.as_dtype(x.dtype).name
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else tf.cast(x, dtype)
+
+
+def shape(x: Tensor) -> Shape:
+    sizes = tuple(x.shape)
+    if None not in sizes:
+        return sizes
+    actual = tf.shape(x)
+    return tuple([actual[axis] if size is None else size for axis, size in enumerate(sizes)])
+
+
+def arange(size: Any, like: Tensor) -> Tensor:
+    return tf.range(tf.cast(size, tf.int64))
+
+
+def _keep_nan(function: Function) -> Function:
+    return lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), function(x))
+
+
+_UNARY: dict[str, Function] = {
+    "relu": tf.nn.relu,
+    "relu6": tf.nn.relu6,
+    "gelu": tf.nn.gelu,
+    "silu": lambda x: x * tf.sigmoid(x),
+    "round": tf.math.rint,
+    "sign": _keep_nan(tf.sign),
+    "isnan": tf.math.is_nan,
+    "isfinite": tf.math.is_finite,
+    **{name: getattr(tf.math, name) for name in ("sigmoid", "tanh", "exp", "log", "sqrt", "abs", "floor")},
+}
+_BITWISE = {"and": tf.bitwise.bitwise_and, "xor": tf.bitwise.bitwise_xor, "shift_right": tf.bitwise.right_shift}
+
+
+def unary(name: str, x: Tensor) -> Tensor:
+    return _UNARY[name](x)
+
+
+def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
+    return _BITWISE[name](x, asarray(other, x))
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    # Graphs turn some divisions into a product with the reciprocal, which only float64 survives.
+    return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
+
+
+def rounded(x: Tensor) -> Tensor:
+    # No optimiser sees through this select, so none folds constants or forms an FMA across it.
+    return x if tf.executing_eagerly() else tf.where(tf.math.is_nan(x), tf.constant(math.nan, x.dtype), x)
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return tf.where(condition, a, b)
+
+
+def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
+    return tf.cond(condition, lambda: if_true(*operands), lambda: if_false(*operands))
+
+
+def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    result = getattr(tf, "reduce_" + name)(x, axes, keepdims)
+    if name in ("min", "max") and x.dtype.is_floating:  # XLA drops NaN
+        return tf.where(tf.reduce_any(tf.math.is_nan(x), axes, keepdims), asarray(math.nan, x), result)
+    return result
+
+
+def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
+    return tf.nn.log_softmax(x, axis) if log else tf.nn.softmax(x, axis)
+
+
+def sort(x: Tensor, axis: int) -> Tensor:
+    return tf.sort(x, axis)
+
+
+@tf.custom_gradient
+def _with_dense_gradient(x: Tensor) -> tuple[Tensor, Function]:
+    return tf.identity(x), lambda grad: tf.convert_to_tensor(grad)
+
+
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    return tf.gather(_with_dense_gradient(table), indices)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return tf.matmul(a, b)
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    return tf.reshape(x, shape if len(shape) else tf.constant([], tf.int32))
+
+
+def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return tf.transpose(x, axes)
+
+
+def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return tf.concat(list(tensors), axis)
+
+
+def pad(x: Tensor, widths: Pairs, value: float) -> Tensor:
+    return tf.pad(x, widths, constant_values=tf.cast(value, x.dtype))
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return tf.zeros_like(x)
+
+
+def _undilated(weight: Tensor, dilation: Shape) -> Tensor:
+    """The same filter with its gaps written out as zeros."""
+    height, width, inputs, outputs = weight.shape
+    gaps = [(0, 0), (0, dilation[0] - 1), (0, 0), (0, dilation[1] - 1), (0, 0), (0, 0)]
+    spread = tf.pad(weight[:, None, :, None], gaps)
+    spread = tf.reshape(spread, (height * dilation[0], width * dilation[1], inputs, outputs))
+    return spread[: (height - 1) * dilation[0] + 1, : (width - 1) * dilation[1] + 1]
+
+
+def _dense_conv(x: Tensor, weight: Tensor, stride: Shape, dilation: Shape) -> Tensor:
+    if dilation == (1, 1):
+        return tf.nn.conv2d(x, weight, stride, "VALID")
+    if stride == (1, 1):
+        return tf.nn.convolution(x, weight, padding="VALID", dilations=dilation)
+    return tf.nn.conv2d(x, _undilated(weight, dilation), stride, "VALID")
+
+
+def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
+    # On a CPU, tf.nn.conv2d has no gradient with groups or dilation unless oneDNN is on.
+    widths = [[0, 0], list(padding[0]), list(padding[1]), [0, 0]]
+    known = all([isinstance(width, int) for pair in padding for width in pair])
+    if groups == 1 and dilation == (1, 1) and known:
+        return tf.nn.conv2d(x, weight, stride, widths)
+    x = tf.pad(x, widths)
+    height, width, inputs, outputs = weight.shape
+    if inputs == 1 and groups > 1:
+        kernel = _undilated(tf.reshape(weight, (height, width, groups, outputs // groups)), dilation)
+        step = math.gcd(*stride)  # its strides have to be equal
+        y = tf.nn.depthwise_conv2d(x, kernel, (1, step, step, 1), "VALID")
+        return y if stride[0] == stride[1] else y[:, :: stride[0] // step, :: stride[1] // step]
+    pairs = zip(tf.split(x, groups, -1), tf.split(weight, groups, -1), strict=True)
+    return tf.concat([_dense_conv(part, kernel, stride, dilation) for part, kernel in pairs], -1)
+
+
+def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
+    return (tf.nn.max_pool2d if name == "max" else tf.nn.avg_pool2d)(x, size, stride, "VALID")
+
+
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    if x.ndim != 4:
+        return None
+    outputs = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
+    return outputs.y, outputs.batch_mean, outputs.batch_variance
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return tf.stop_gradient(x)
+
+
+@tf.custom_gradient
+def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+    return tf.identity(value), lambda grad: (None, grad)
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _straight_through(tf.stop_gradient(value), surrogate)

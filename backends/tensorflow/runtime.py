@@ -1,0 +1,132 @@
+"""Variables and gradients on TensorFlow."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from multiquant.contract import Array, Function, Tensor, Variable
+from multiquant.selection import wants_gpu
+
+from . import host
+from .framework import keras, tf
+
+HOST: type = host.Host
+MODULE_TYPE: type = keras.layers.Layer
+COMPILERS: Mapping[str, Callable[[Function], Function]] = {
+    "tf.function": tf.function,
+    "XLA": functools.partial(tf.function, jit_compile=True),
+}
+is_buffer = host.is_buffer
+
+# Batches of ever new shapes would spend more time in tracing than they save.
+_MOST_TRACES = 4
+
+
+def version() -> str:
+    return str(tf.__version__)
+
+
+def devices() -> list[str]:
+    return ["cpu", "gpu"] if tf.config.list_physical_devices("GPU") else ["cpu"]
+
+
+def _placed() -> contextlib.AbstractContextManager[Any]:
+    has_gpu = "gpu" in devices()
+    return tf.device("/CPU:0") if not wants_gpu(has_gpu) and has_gpu else contextlib.nullcontext()
+
+
+def tensor(array: Array, like: Variable = None) -> Tensor:
+    with _placed():
+        return tf.constant(array.copy())
+
+
+def variable(array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable:
+    with _placed():
+        return host.new_variable(array.copy(), trainable, buffer)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, keras.Variable)
+
+
+def is_trainable(variable: Variable) -> bool:
+    return variable.trainable
+
+
+def set_trainable(variable: Variable, trainable: bool) -> None:
+    variable.trainable = trainable
+
+
+def read(variable: Variable) -> Tensor:
+    return tf.convert_to_tensor(variable)
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    variable.assign(value)
+
+
+def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
+    if isinstance(module, host.Host):
+        items = module._authored()
+    else:
+        public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+        named = {id(value) for value in public.values()}
+        tracked = [*module._trainable_variables, *module._non_trainable_variables, *module._layers]
+        items = public | {item.name: item for item in tracked if id(item) not in named}
+    return (
+        {name: value for name, value in items.items() if is_variable(value)},
+        {name: value for name, value in items.items() if isinstance(value, keras.layers.Layer)},
+    )
+
+
+def move(module: Any, like: Variable) -> None:
+    pass
+
+
+def set_training(module: Any, mode: bool) -> None:
+    if isinstance(module, host.Host):  # other Keras layers have no mode of their own
+        module._set_training(mode)
+
+
+def gradients(
+    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+) -> tuple[Tensor, Any, list[Tensor]]:
+    if variables is None:
+        # Copies, so that one tensor passed twice gets each argument's own gradient.
+        args = sources = [tf.identity(arg) for arg in args]
+    else:
+        sources = [variable.value for variable in variables]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([source for source in sources if source.dtype.is_floating])
+        value, extras = function(*args)
+    found = iter(tape.gradient(value, [source for source in sources if source.dtype.is_floating]))
+    grads = [next(found) if source.dtype.is_floating else None for source in sources]
+    pairs = zip(grads, sources, strict=True)
+    return value, extras, [tf.zeros_like(x) if grad is None else tf.convert_to_tensor(grad) for grad, x in pairs]
+
+
+def no_gradients() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()
+
+
+def accelerate(step: Function) -> Function:
+    graphs: dict[Any, Function] = {}
+
+    def trace(args: Sequence[Tensor]) -> Function:
+        if len(graphs) >= _MOST_TRACES:
+            return step
+        try:
+            with host.call_state(fixed_modes=True):
+                return tf.function(lambda *args: step(*args), autograph=False).get_concrete_function(*args)
+        except Exception:
+            # Python that reads tensors' values works only eagerly. A real fault will be raised there.
+            return step
+
+    def run(*args: Tensor) -> Any:
+        key = tuple((arg.dtype, tuple(arg.shape)) for arg in args)
+        if key not in graphs:
+            graphs[key] = trace(args)
+        return graphs[key](*args)
+
+    return run

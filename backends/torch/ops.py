@@ -1,0 +1,198 @@
+"""Primitives on torch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from multiquant.contract import Array, Function, Pairs, Shape, Tensor
+
+from ..shared import HAS_KERNELS, number_dtype, plain_array
+from . import fused
+
+fused_fake_quant = fused.fake_quant
+fused_finite_range = fused.finite_range
+
+
+def asarray(value: Any, like: Tensor = None) -> Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    like = like if isinstance(like, torch.Tensor) else None
+    device = None if like is None else like.device
+    if isinstance(value, (int, float)):
+        name = number_dtype(value, None if like is None else dtype(like))
+        return torch.full((), value, dtype=getattr(torch, name), device=device)
+    if torch.compiler.is_compiling():
+        made = torch.as_tensor(value, device=device)
+        return made.float() if made.dtype == torch.float64 else made
+    return torch.from_numpy(plain_array(value).copy()).to(device)
+
+
+def to_numpy(x: Tensor) -> Array:
+    return (x.float() if x.dtype == torch.bfloat16 else x).detach().cpu().numpy().copy()
+
+
+def is_concrete(x: Tensor) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and type(x) in (torch.Tensor, torch.nn.Parameter)
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def dtype(x: Tensor) -> str:
+    return str(x.dtype)[len("torch.") :]
+
+
+def cast(x: Tensor, dtype: str) -> Tensor:
+    return x.to(getattr(torch, dtype))
+
+
+def shape(x: Tensor) -> Shape:
+    return tuple(x.shape)
+
+
+def arange(size: Any, like: Tensor) -> Tensor:
+    return torch.arange(size, device=like.device)
+
+
+def _sign(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), x.detach(), torch.sign(x))  # torch.sign makes NaN 0
+
+
+_UNARY = {"relu6": functional.relu6, "gelu": functional.gelu, "silu": functional.silu, "sign": _sign}
+_BITWISE = {"and": torch.bitwise_and, "xor": torch.bitwise_xor, "shift_right": torch.bitwise_right_shift}
+
+
+def unary(name: str, x: Tensor) -> Tensor:
+    return _UNARY[name](x) if name in _UNARY else getattr(torch, name)(x)
+
+
+def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
+    return _BITWISE[name](x, other)
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    # Compiled code, and GPU kernels for a scalar divisor, may multiply by the reciprocal instead.
+    if a.is_cpu and not torch.compiler.is_compiling():
+        return a / b
+    return (a.double() / b.double()).float()
+
+
+def rounded(x: Tensor) -> Tensor:
+    return x
+
+
+def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return torch.where(condition, a, b)
+
+
+def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
+    if torch.compiler.is_compiling():
+        return torch.cond(condition, if_true, if_false, operands)
+    return if_true(*operands) if condition else if_false(*operands)
+
+
+_REDUCE = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
+
+
+def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    return _REDUCE[name](x, dim=axes, keepdim=keepdims)
+
+
+def softmax(x: Tensor, axis: int, log: bool) -> Tensor:
+    return torch.log_softmax(x, axis) if log else torch.softmax(x, axis)
+
+
+def sort(x: Tensor, axis: int) -> Tensor:
+    return torch.sort(x, axis).values
+
+
+def take(table: Tensor, indices: Tensor) -> Tensor:
+    return functional.embedding(indices, table) if table.ndim == 2 else table[indices]
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+def reshape(x: Tensor, shape: Shape) -> Tensor:
+    return x.reshape(shape)
+
+
+def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    return x.permute(axes)
+
+
+def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return torch.cat(list(tensors), axis)
+
+
+def pad(x: Tensor, widths: Pairs, value: float) -> Tensor:
+    return functional.pad(x, [width for pair in reversed(widths) for width in pair], value=value)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return torch.zeros_like(x)
+
+
+# Both are free views: torch's kernels take channels-last memory under channels-first axes.
+def _channels_first(x: Tensor) -> Tensor:
+    return x.permute(0, 3, 1, 2)
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.permute(0, 2, 3, 1)
+
+
+def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
+    (top, bottom), (left, right) = padding
+    if top != bottom or left != right:
+        x, top, left = pad(x, ((0, 0), *padding, (0, 0)), 0.0), 0, 0
+    kernel = _channels_first(weight.permute(3, 0, 1, 2).contiguous())
+    return _channels_last(functional.conv2d(_channels_first(x), kernel, None, stride, (top, left), dilation, groups))
+
+
+def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
+    pool = functional.max_pool2d if name == "max" else functional.avg_pool2d
+    return _channels_last(pool(_channels_first(x), size, stride))
+
+
+def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    # With a momentum of 1, the running statistics come back as the batch's own.
+    mean, variance = torch.zeros_like(weight), torch.zeros_like(weight)
+    rows = _channels_first(x) if x.ndim == 4 else x.reshape(-1, x.shape[-1])
+    y = functional.batch_norm(rows, mean, variance, weight, bias, True, 1.0, eps)
+    return _channels_last(y) if x.ndim == 4 else y.reshape(x.shape), mean, variance
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+# Not surrogate + (value - surrogate).detach(): that sum rounds, and is NaN at infinity.
+class _StraightThrough(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.clone()  # an input returned as it is could not be edited in place
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _StraightThrough.apply(value.detach(), surrogate)
+
+
+def fuses(x: Tensor) -> bool:
+    return HAS_KERNELS and is_concrete(x) and x.numel() > 0

@@ -1,0 +1,123 @@
+"""Modules, variables and gradients on torch."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from multiquant.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.selection import wants_gpu
+
+
+class Host(torch.nn.Module):
+    def _attach(self, name: str, value: Any) -> None:
+        if name in self._parameters or name in self._buffers or name in self._modules:
+            same_kind = name in self._modules and isinstance(value, torch.nn.Module)
+            if not same_kind:
+                delattr(self, name)
+        torch.nn.Module.__setattr__(self, name, value)
+
+    def _store(self, name: str, value: Tensor) -> None:
+        # Neither way disturbs what an earlier forward pass saved for its backward pass.
+        if name in self._buffers:
+            self._buffers[name] = value.detach().clone()
+        else:
+            getattr(self, name).data.copy_(value.detach())
+
+    def _set_training(self, mode: bool) -> None:
+        self.training = mode
+
+    def _mode(self) -> Flag:
+        return self.training
+
+
+HOST: type = Host
+MODULE_TYPE: type = torch.nn.Module
+COMPILERS: Mapping[str, Callable[[Function], Function]] = {
+    "torch.compile": functools.partial(torch.compile, fullgraph=True, dynamic=False)
+}
+
+
+def version() -> str:
+    return str(torch.__version__)
+
+
+def devices() -> list[str]:
+    return ["cpu", "gpu"] if torch.cuda.is_available() else ["cpu"]
+
+
+def tensor(array: Array, like: Variable = None) -> Tensor:
+    device = like.device if like is not None else "cuda" if wants_gpu("gpu" in devices()) else "cpu"
+    return torch.from_numpy(np.array(array, order="C")).to(device)
+
+
+def variable(array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable:
+    value = tensor(array, like)
+    return torch.nn.Buffer(value) if buffer else torch.nn.Parameter(value, requires_grad=trainable)
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, (torch.nn.Parameter, torch.nn.Buffer))
+
+
+def is_trainable(variable: Variable) -> bool:
+    return isinstance(variable, torch.nn.Parameter) and variable.requires_grad
+
+
+def is_buffer(variable: Variable) -> bool:
+    return not isinstance(variable, torch.nn.Parameter)
+
+
+def set_trainable(variable: Variable, trainable: bool) -> None:
+    variable.requires_grad_(trainable)
+
+
+def read(variable: Variable) -> Tensor:
+    return variable
+
+
+def write(variable: Variable, value: Tensor) -> None:
+    with torch.no_grad():
+        variable.copy_(value)
+
+
+def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
+    variables = {**module._parameters, **module._buffers}
+    return (
+        {name: value for name, value in variables.items() if value is not None},
+        {name: value for name, value in module._modules.items() if value is not None},
+    )
+
+
+def move(module: Any, like: Variable) -> None:
+    module.to(like.device)
+
+
+def set_training(module: Any, mode: bool) -> None:
+    module.training = mode
+
+
+def gradients(
+    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+) -> tuple[Tensor, Any, list[Tensor]]:
+    if variables is None:
+        args = variables = [arg.detach().requires_grad_(arg.is_floating_point()) for arg in args]
+    with torch.enable_grad():
+        # Copies, since a function may edit its arguments in place, which torch forbids for leaves.
+        value, extras = function(*([arg.clone() for arg in args] if args is variables else args))
+    wanted = [variable for variable in variables if variable.requires_grad] if value.requires_grad else []
+    found = torch.autograd.grad(value, wanted, allow_unused=True) if wanted else ()
+    by_id = {id(variable): grad for variable, grad in zip(wanted, found, strict=True) if grad is not None}
+    grads = [by_id[id(item)] if id(item) in by_id else torch.zeros_like(item) for item in variables]
+    return value.detach(), tuple(extra.detach() for extra in extras), grads
+
+
+def no_gradients() -> contextlib.AbstractContextManager[Any]:
+    return torch.no_grad()
+
+
+def accelerate(step: Function) -> Function:
+    return step

@@ -1,0 +1,89 @@
+"""Write a quantized neural network once; train it on PyTorch, TensorFlow or MindSpore."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from . import datasets, nn, ops, optim, quant
+    from .dispatch import tensor, to_numpy
+    from .errors import Error
+    from .graph.trace import trace
+    from .nn.gradients import value_and_grad
+    from .nn.state import load_state_dict, parameters, state_dict
+    from .quant.spec import Spec
+    from .reports.summary import summary
+    from .rng import seed
+    from .selection import backend
+    from .workflow.calibrate import calibrate
+    from .workflow.config import Config
+    from .workflow.files import load, save
+    from .workflow.fit import fit
+    from .workflow.inference import evaluate, predict
+    from .workflow.quantize import quantize
+
+__all__ = [
+    "Config",
+    "Error",
+    "Spec",
+    "backend",
+    "calibrate",
+    "datasets",
+    "evaluate",
+    "fit",
+    "load",
+    "load_state_dict",
+    "nn",
+    "ops",
+    "optim",
+    "parameters",
+    "predict",
+    "quant",
+    "quantize",
+    "save",
+    "seed",
+    "state_dict",
+    "summary",
+    "tensor",
+    "to_numpy",
+    "trace",
+    "value_and_grad",
+]
+
+# Names load at first use, because most of them settle the backend and import its framework.
+_HOMES = {
+    "Config": "workflow.config",
+    "Error": "errors",
+    "Spec": "quant.spec",
+    "backend": "selection",
+    "calibrate": "workflow.calibrate",
+    "evaluate": "workflow.inference",
+    "fit": "workflow.fit",
+    "load": "workflow.files",
+    "load_state_dict": "nn.state",
+    "parameters": "nn.state",
+    "predict": "workflow.inference",
+    "quantize": "workflow.quantize",
+    "save": "workflow.files",
+    "seed": "rng",
+    "state_dict": "nn.state",
+    "summary": "reports.summary",
+    "tensor": "dispatch",
+    "to_numpy": "dispatch",
+    "trace": "graph.trace",
+    "value_and_grad": "nn.gradients",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return globals()[name]
+    if name in __all__:
+        return importlib.import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,44 @@
+"""Errors that users can cause. Each is an `Error` and the fitting built-in exception."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every error that multiquant raises for bad input or a missing package."""
+
+
+class InvalidValue(Error, ValueError):
+    pass
+
+
+class InvalidType(Error, TypeError):
+    pass
+
+
+class InvalidAttribute(Error, AttributeError):
+    pass
+
+
+class MissingPackage(Error, ImportError):
+    pass
+
+
+class FileError(Error, OSError):
+    pass
+
+
+class MissingFile(FileError, FileNotFoundError):
+    pass
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
+    """The choices most like a misspelt word, quoted for a message."""
+    return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), n=count, cutoff=0)))
+
+
+def some(names: Iterable[str], limit: int = 5) -> str:
+    """The first few names, quoted for a message."""
+    listed = list(names)
+    rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(map(repr, listed[:limit])) + rest

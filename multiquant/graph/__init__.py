@@ -1,0 +1,1 @@
+"""Tracing a model, placing quantizers in its graph, and running that graph."""

@@ -1,0 +1,137 @@
+"""The module that holds a graph's state and runs it."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array, Shape, Tensor
+from ..dispatch import backend_of, static
+from ..errors import InvalidType, InvalidValue
+from ..ir.graph import COUNTER, Graph
+from ..nn import state
+from ..nn.layers import next_count
+from ..nn.module import RUNTIME, Buffer, Module
+from ..nn.quantizer import Quantizer
+from ..ops.arguments import differ, show
+from .plan import make_plan
+from .runner import run
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """All that a graph model is made from."""
+
+    graph: Graph
+    values: dict[str, Array]  # a quantizer that has none here starts afresh
+    own_quantizers: dict[str, Any] = dataclasses.field(default_factory=dict)  # users' modules, by path
+    config: dict[str, Any] | None = None
+
+
+class Scope(Module):
+    """Stands where the traced model had a module, so that its state keeps its names."""
+
+
+class GraphModel(Module):
+    """A traced model. Its variables and quantizers are attributes, at the paths that they had."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        graph = parts.graph
+        members: dict[str, Any] = {}
+        for name, info in graph.state.items():
+            members[name] = RUNTIME.variable(parts.values[name].astype(info.dtype), not info.buffer, info.buffer)
+        members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
+        for path, entry in graph.quantizers.items():
+            if entry.spec is None:
+                members[path] = copy.deepcopy(parts.own_quantizers[path])
+            else:
+                delay = entry.delay if entry.written else 0
+                members[path] = Quantizer(entry.spec, role=entry.role, channels=entry.shape, delay=delay)
+        if graph.counts_calls:
+            members[COUNTER] = Buffer(np.int64(0))
+        self._populate(members)
+
+        for name, variable in state.variables(self).items():
+            if name in parts.values and name not in graph.state:
+                value = parts.values[name].astype(backend_of(variable).dtype(variable))
+                RUNTIME.write(variable, RUNTIME.tensor(value, variable))
+            if name in graph.frozen and not RUNTIME.is_buffer(variable):
+                RUNTIME.set_trainable(variable, False)
+        self._graph, self._config, self._plan = graph, parts.config, make_plan(graph)
+
+    def _populate(self, members: dict[str, Any]) -> None:
+        tree: dict[str, Any] = {}
+        for name, member in members.items():
+            *scopes, leaf = name.split(".")
+            branch = tree
+            for scope in scopes:
+                branch = branch.setdefault(scope, {}) if isinstance(branch, dict) else None
+            if not isinstance(branch, dict) or leaf in branch or not all((*scopes, leaf)):
+                raise InvalidValue(f"The name {name!r} is empty in part, or clashes with another in the model.")
+            branch[leaf] = member
+        _fill(self, tree)
+
+    def _parts(self) -> Parts:
+        graph = dataclasses.replace(self._graph, frozen=state.frozen(self))
+        own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
+        values = state.state_dict(self)
+        for names, _ in state.named_variables(self):  # a tie may be found by another name first
+            values |= dict.fromkeys([name for name in names if name in graph.state], values[names[0]])
+        return Parts(graph, values, own, self._config)
+
+    def _member(self, path: tuple[str, ...]) -> Any:
+        found: Any = self
+        for name in path:
+            found = getattr(found, name)
+        return found
+
+    def _check_inputs(self, inputs: Sequence[Tensor]) -> None:
+        shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
+        _check_shapes(shapes, self._plan.input_names, self._plan.input_shapes, self._plan.input_examples)
+
+    def _pack(self, outputs: list[Tensor]) -> Any:
+        return _pack(self._plan.packing, outputs)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        self._check_inputs(inputs)
+        training = self._mode()
+        calls = next_count(self, COUNTER, training) if self._plan.counts_calls else None
+        return self._pack(run(self, self._plan, inputs, training, calls))
+
+
+def _fill(module: Module, tree: dict[str, Any]) -> None:
+    # Children are complete before they are attached, since MindSpore names parameters at that moment.
+    for name, member in tree.items():
+        if isinstance(member, dict):
+            scope = Scope()
+            _fill(scope, member)
+            member = scope
+        if hasattr(module, name) and name not in ("input", "output"):
+            raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")
+        setattr(module, name, member)
+
+
+def _pack(packing: Any, outputs: list[Tensor]) -> Any:
+    if packing is None:
+        return None
+    if isinstance(packing, int):
+        return outputs[packing]
+    items = [_pack(item, outputs) for item in packing[1]]
+    if packing[0] == "dict":
+        return {packing[2][index]: items[index] for index in range(len(items))}
+    return items if packing[0] == "list" else tuple(items)
+
+
+@static
+def _check_shapes(shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]) -> None:
+    if len(shapes) != len(names):
+        raise InvalidType(f"This model takes {len(names)} input(s), but got {len(shapes)}. Pass each as an argument.")
+    for name, shape, expected, example in zip(names, shapes, wanted, examples, strict=True):
+        if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
+            raise InvalidValue(
+                f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
+                f"(it was traced on {show(example)}). Reshape the input, with the batch first and the channels last."
+            )

@@ -1,0 +1,169 @@
+"""From a model and an example to a graph model."""
+
+import dataclasses
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from ..contract import Array
+from ..dispatch import numeric_array
+from ..errors import Error, InvalidType, InvalidValue
+from ..ir.graph import Graph
+from ..ir.operations import OPERATIONS
+from ..nn import state
+from ..nn.module import RUNTIME
+from .generalize import Mismatch, merge
+from .model import GraphModel, Parts
+from .tracer import Inventory, Tracer
+
+
+def trace(model: Any, example: Any) -> GraphModel:
+    """A graph model that computes the same as `model`, with copies of its state under the same names.
+
+    Args:
+        example: An input array, or a tuple of them, batch first. Only shapes and dtypes matter.
+            The batch size stays free, and so do other sizes unless `forward` builds them in.
+    """
+    if not isinstance(model, GraphModel) and isinstance(model, RUNTIME.MODULE_TYPE):
+        for path, module in state.modules(model).items():
+            if isinstance(module, GraphModel) and module._config is not None:
+                raise InvalidValue(
+                    f"Cannot trace the quantized model at {path!r} as a part of another. "
+                    "Call mq.quantize on the whole, which quantizes that part afresh."
+                )
+    return build(capture(model, example), like=model)
+
+
+def build(parts: Parts, like: Any) -> GraphModel:
+    """The module for a graph, on the device and in the modes of the model that it came from."""
+    built = GraphModel(parts)
+    if (variable := state.first_variable(like)) is not None:
+        RUNTIME.move(built, variable)
+    built.train(like.training)
+    originals = state.modules(like)
+    for path, module in state.modules(built).items():
+        if path in originals:
+            RUNTIME.set_training(module, getattr(originals[path], "training", like.training))
+        elif path:
+            parent = built._member(tuple(path.split(".")[:-1]))
+            RUNTIME.set_training(module, getattr(parent, "training", like.training))
+    return built
+
+
+def capture(model: Any, example: Any) -> Parts:
+    state.check_model(model)
+    if not isinstance(model, nn.Module):
+        raise InvalidType(f"Only mq.nn models can be traced, and {type(model).__name__} is not one. Write it with mq.nn.")
+    inventory = Inventory(model)
+    inputs = _examples(model, example, inventory)
+    if isinstance(model, GraphModel):
+        model._check_inputs(inputs)
+        return model._parts()
+
+    first, graph = _trace_at(model, inventory, inputs, batch=2, training=False)
+    traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
+    graph = merge(traces)
+    if first.read_sizes:
+        graph = _with_free_sizes(model, inventory, inputs, traces) or dataclasses.replace(graph, fixed_size=True)
+    values = inventory.values | first.constants
+    for path, quantizer in first.quantizers_used.items():
+        values |= {state.join(path, name): value for name, value in state.state_dict(quantizer).items()}
+    graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model))
+    own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
+    return Parts(graph, values, own)
+
+
+def _examples(model: Any, example: Any, inventory: Inventory) -> list[Array]:
+    given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
+    arrays = [numeric_array(item, "The example") for item in given]
+    if any(array.ndim == 0 for array in arrays):
+        raise InvalidValue("The example needs a batch axis first. Pass x[:1], not x[0].")
+    if not isinstance(model, GraphModel):
+        try:
+            inspect.signature(model.forward).bind(*arrays)
+        except TypeError as error:
+            raise InvalidValue(
+                f"The example has {len(arrays)} input(s), which {type(model).__name__}.forward does not take "
+                f"({error}). Give a tuple with one array for each input."
+            ) from None
+    looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in inventory.modules.values())
+    kinds = {"b": "bool", "i": "int64" if looks_up else "float32"}
+    return [array[:1].astype(kinds.get(array.dtype.kind, "float32")) for array in arrays]
+
+
+def _is_list_of_arrays(example: Any) -> bool:
+    return isinstance(example, list) and all(hasattr(item, "shape") for item in example)
+
+
+def _trace_at(
+    model: Any, inventory: Inventory, inputs: Sequence[Array], batch: int, training: bool
+) -> tuple[Tracer, Graph]:
+    tracer = Tracer(inventory)
+    with state.mode(model, training):
+        return tracer, tracer.run(model, [np.zeros((batch, *x.shape[1:]), x.dtype) for x in inputs])
+
+
+def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> None:
+    merge(traces)
+    for name, value in first.constants.items():
+        if not np.array_equal(value, second.constants[name], equal_nan=True):
+            raise Mismatch(next(node for node in traces[0].nodes if name in node.inputs))
+
+
+def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
+    """A trace at another batch size and in the other mode, which has to agree with the first."""
+    try:
+        tracer, other = _trace_at(model, inventory, inputs, batch=3, training=True)
+        _agree(first, tracer, [graph, other])
+        return other
+    except Mismatch as mismatch:
+        node = mismatch.node
+    module = inventory.modules.get(node.module if node else "", model)
+    place = f"{type(module).__name__}.forward" + (f" (at {node.name!r})" if node else "")
+    for training, problem in (
+        (False, "differently at each call, as with NumPy's random numbers. Use nn.Dropout, or constants"),
+        (True, "one thing in training mode and another in eval mode. Leave that to layers such as nn.Dropout"),
+    ):
+        try:
+            tracer, other = _trace_at(model, inventory, inputs, batch=2, training=training)
+            _agree(first, tracer, [graph, other])
+        except Mismatch:
+            raise InvalidValue(f"Cannot trace {place}: it computes {problem}.") from None
+    raise InvalidValue(
+        f"Cannot trace {place}: it builds the batch size in, which has to stay free. "
+        "Use the batch size only in ops.reshape; ops.mean and ops.zeros_like need none."
+    )
+
+
+def _with_free_sizes(model: Any, inventory: Inventory, inputs: Sequence[Array], traces: list[Graph]) -> Graph | None:
+    """The graph for any image size or sequence length, if `forward` gives the same one for larger inputs."""
+    larger = []
+    for x in inputs:
+        channels = x.shape[-1:] if x.dtype.kind == "f" and x.ndim > 1 else ()
+        inner = x.shape[1 : x.ndim - len(channels)]
+        larger.append(np.zeros((1, *(2 * size for size in inner), *channels), x.dtype))
+    if all(a.shape[1:] == b.shape[1:] for a, b in zip(inputs, larger, strict=True)):
+        return None
+    try:
+        return merge([*traces, _trace_at(model, inventory, larger, batch=2, training=False)[1]])
+    except (Error, Mismatch):
+        return None
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Without nodes that no output needs, and with quantizers of weights as marks on their layers."""
+    by_name, activations = graph.by_name(), graph.activations()
+    nodes, needed = [], set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.name not in needed and node.op != "input":
+            continue
+        weight = by_name.get(str(node.inputs[1])) if OPERATIONS[node.op].kind == "layer" else None
+        if weight is not None and weight.op == "quantize" and weight.name not in activations:
+            inputs = (node.inputs[0], weight.inputs[0], *node.inputs[2:])
+            node = dataclasses.replace(node, inputs=inputs, weight_quant=weight.attrs["quantizer"])
+        needed.update(operand for operand in node.inputs if isinstance(operand, str))
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=tuple(reversed(nodes)))

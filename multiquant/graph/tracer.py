@@ -1,0 +1,224 @@
+"""One run of `forward` on symbols, written down as nodes."""
+
+import contextlib
+import dataclasses
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import nn, trees
+from ..contract import Array
+from ..dispatch import framework_of, numeric_array, to_numpy
+from ..errors import Error, InvalidValue
+from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo, numbered, unique
+from ..ir.operations import OPERATIONS
+from ..nn import slots, state
+from ..nn.module import RUNTIME
+from .model import GraphModel
+from .symbol import Symbol
+
+
+class Inventory:
+    """What a model holds, gathered once for all its traces."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = state.modules(model)
+        self.paths = {id(module): path for path, module in self.modules.items()}
+        found = slots.quantizers(model)
+        inside = tuple(path + "." for path in found)
+        self.quantizers = {path: module for path, module in found.items() if not path.startswith(inside)}
+        if "" in found:  # a lone quantizer needs a name in its graph
+            self.quantizers = {"quantizer": model}
+            self.paths[id(model)] = "quantizer"
+        excluded = slots.quantizer_variables(model)
+        counters = {id(getattr(m, COUNTER, None)) for m in self.modules.values() if isinstance(m, GraphModel)}
+        self.state: dict[str, StateInfo] = {}
+        self.values: dict[str, Array] = {}
+        self.names: dict[int, str] = {}
+        for names, variable in state.named_variables(model):
+            if id(variable) not in excluded and id(variable) not in counters:
+                value = self.values[names[0]] = to_numpy(variable)
+                self.state[names[0]] = StateInfo(value.shape, value.dtype.name, RUNTIME.is_buffer(variable), tuple(names[1:]))
+                self.names[id(variable)] = names[0]
+
+
+class Tracer:
+    def __init__(self, inventory: Inventory) -> None:
+        self.read_sizes = False
+        self.constants: dict[str, Array] = {}
+        self.quantizers_used: dict[str, Any] = {}
+        self._inventory = inventory
+        self._nodes: list[Node] = []
+        self._quantizers: dict[str, QuantizerInfo] = {}
+        self._stack: list[tuple[str, Any]] = []
+        self._aliases = {alias for info in inventory.state.values() for alias in info.aliases}
+        self._taken = {*inventory.state, *self._aliases}
+        self._uses: Counter[str] = Counter()
+        self._constant_names: dict[int, tuple[str, Any]] = {}
+
+    def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
+        symbols = [self._add(numbered("input", index), "input", (), {}, x, True) for index, x in enumerate(inputs)]
+        with self._installed(), np.errstate(all="ignore"):
+            result = self.call(model, symbols, {})
+        self._stack.append(("", model))
+        outputs = trees.leaves(result)
+        if not outputs or not all(isinstance(output, Symbol) for output in outputs):
+            self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
+        constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self.constants.items()}
+        return Graph(
+            nodes=tuple(self._nodes),
+            outputs=tuple(output.name for output in outputs),
+            packing=self._packing(result, iter(range(len(outputs)))),
+            state=self._inventory.state | constants,
+            quantizers=self._quantizers,
+        )
+
+    def _packing(self, result: Any, indices: Iterator[int]) -> Any:
+        if isinstance(result, dict):
+            if not all(isinstance(key, (str, int)) for key in result):
+                self.refuse("it returns a dict whose keys are not strings")
+            return "dict", tuple(self._packing(item, indices) for item in result.values()), tuple(result)
+        if isinstance(result, (tuple, list)):
+            kind = "list" if isinstance(result, list) else "tuple"
+            return kind, tuple(self._packing(item, indices) for item in result)
+        return None if result is None else next(indices)
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        """Show symbols in place of the model's variables. Whatever `forward` sets is undone too."""
+        inventory = self._inventory
+        symbols = {name: Symbol(self, name, value, False) for name, value in inventory.values.items()}
+        with contextlib.ExitStack() as stack:
+            for module in inventory.modules.values():
+                own = RUNTIME.members(module)[0]
+                stack.callback(_restore, module, dict(vars(module)))
+                vars(module)["_tracer"] = self
+                names = {key: inventory.names.get(id(variable)) for key, variable in own.items()}
+                vars(module).update({key: symbols[name] for key, name in names.items() if name is not None})
+            yield
+
+    def place(self) -> str:
+        path, module = self._stack[-1]
+        return f"{type(module).__name__}.forward" + (f" (module {path!r})" if path else "")
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
+
+    def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        path = self._inventory.paths[id(module)]
+        self._stack.append((path, module))
+        try:
+            if path in self._inventory.quantizers:
+                return self._quantize(path, *args, *kwargs.values())
+            if isinstance(module, GraphModel):
+                return self._inline(path, module, args)
+            return module.forward(*args, **kwargs)
+        except Exception as error:
+            if isinstance(error, Error) and str(error).startswith("Cannot trace "):
+                raise
+            kind = type(error) if isinstance(error, Error) else InvalidValue
+            hint = "" if isinstance(error, Error) else " A traced forward can use mq.nn layers and mq.ops only."
+            raise kind(f"Cannot trace {self.place()}: {str(error).strip().rstrip('.')}.{hint}") from error
+        finally:
+            self._stack.pop()
+
+    def _quantize(self, path: str, x: Any) -> Any:
+        module = self.quantizers_used[path] = self._inventory.quantizers[path]
+        if isinstance(module, nn.Quantizer):
+            info = QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
+            if module.spec.format == "float":
+                del self.quantizers_used[path]
+                return x
+        else:
+            info = QuantizerInfo(None, "weights" if path.endswith("weight_quant") else "activations", None, 0, True)
+        self._quantizers[path] = info
+        return self.record("quantize", (x,), {"quantizer": path}, name=path)
+
+    def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
+        """Record a graph model's float program, with the quantizers that its author wrote."""
+        graph = model._graph
+        values: dict[Any, Any] = {node.name: x for node, x in zip(graph.inputs, args, strict=True)}
+        values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
+        self.read_sizes |= graph.fixed_size
+        for node in graph.nodes[len(args) :]:
+            operands = [values[name] if isinstance(name, str) else name for name in node.inputs]
+            if node.weight_quant is not None and graph.quantizers[node.weight_quant].written:
+                operands[1] = self._quantize(state.join(path, node.weight_quant), operands[1])
+            if node.op == "quantize":
+                values[node.name] = self._quantize(state.join(path, node.attrs["quantizer"]), operands[0])
+            else:
+                values[node.name] = self.record(node.op, tuple(operands), node.attrs, state.join(path, node.name))
+                self._nodes[-1] = dataclasses.replace(self._nodes[-1], module=state.join(path, node.module))
+        return model._pack([values[name] for name in graph.outputs])
+
+    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Symbol:
+        items = [self._operand(operand) for operand in operands]
+        attrs = {key: _plain(value) for key, value in attrs.items()}
+        values = [item.value if isinstance(item, Symbol) else item for item in items]
+        # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
+        shape_attrs = attrs | {"seed": 0} if op == "stochastic_round" else attrs
+        result = np.asarray(OPERATIONS[op].run(*values, **shape_attrs))
+        from_input = any(item.from_input for item in items if isinstance(item, Symbol))
+        if from_input:
+            result = np.ones_like(result) if result.dtype.kind == "f" else np.zeros_like(result)
+        if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
+            op, items = "linear", [*items, None]
+        inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
+        return self._add(self._name(op, name), op, inputs, attrs, result, from_input)
+
+    def _add(
+        self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
+    ) -> Symbol:
+        module = self._stack[-1][0] if self._stack else ""
+        self._nodes.append(Node(name, op, inputs, attrs, module, value.shape, value.dtype.name))
+        self._taken.add(name)
+        return Symbol(self, name, value, from_input)
+
+    def _name(self, op: str, name: str | None) -> str:
+        path, module = self._stack[-1]
+        if name is None:
+            is_layer = path and type(module).forward.__module__.startswith("multiquant.nn.")
+            name = path if is_layer else state.join(path, op)
+        if name != path and name in self._inventory.modules and name not in self._inventory.quantizers:
+            self._uses[name] = max(self._uses[name], 1)  # the plain name is the module's
+        if re.fullmatch(r"input(_[0-9]+)?", name):
+            name += "_module"  # the plain name is an input's
+        start, self._uses[name] = self._uses[name], self._uses[name] + 1
+        while True:
+            candidate = unique(name, self._taken, start)
+            if candidate == name or candidate not in self._inventory.modules:
+                return candidate
+            start += 1
+
+    def _operand(self, value: Any) -> Any:
+        """A symbol, a number or None. Arrays and tensors become constants of the graph."""
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, (Symbol, int, float)):
+            return value
+        if id(value) in self._inventory.names:
+            name = self._inventory.names[id(value)]
+            return Symbol(self, name, self._inventory.values[name], False)
+        if framework_of(value) and RUNTIME.is_variable(value):
+            self.refuse("it uses a variable that is not part of the model. Keep it in an attribute of a module")
+        if id(value) not in self._constant_names:
+            name = unique(state.join(self._stack[-1][0], "constant"), {*self._taken, *self._inventory.modules})
+            self.constants[name] = np.array(numeric_array(value, "An operand"))
+            self._taken.add(name)
+            self._constant_names[id(value)] = name, value  # holding it keeps its id from being reused
+        name = self._constant_names[id(value)][0]
+        return Symbol(self, name, self.constants[name], False)
+
+
+def _restore(module: Any, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value

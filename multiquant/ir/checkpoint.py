@@ -1,0 +1,101 @@
+"""The checkpoint file. docs/checkpoints.md has its layout."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from .. import atomic
+from ..contract import Array
+from ..errors import Error, FileError, InvalidValue, MissingFile, some
+from ..quant.scheme import scale_shape
+from ..quant.state import initial_state
+from . import codec
+from .graph import COUNTER, Graph
+
+FORMAT_VERSION = 1
+_PREFIX = "multiquant."
+_VERSION_KEY = _PREFIX + "format_version"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    state: dict[str, Array]
+    specs: dict[str, str]  # of every nn.Quantizer, by path
+    graph: Graph | None = None
+    config: dict[str, Any] | None = None
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    parts = {"specs": checkpoint.specs, "graph": checkpoint.graph, "config": checkpoint.config}
+    metadata = {
+        _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)
+        for key, part in parts.items()
+        if part is not None
+    }
+    arrays = {name: np.array(value, order="C", copy=None) for name, value in checkpoint.state.items()}
+    atomic.write(path, safetensors.numpy.save(arrays, {_VERSION_KEY: str(FORMAT_VERSION), **metadata}))
+
+
+def read(path: Path) -> Checkpoint:
+    name = repr(str(path))
+    if not path.exists():
+        raise MissingFile(f"There is no file {name}. Check the path.")
+    if not path.is_file():
+        raise FileError(f"{name} is not a plain file. Give the file that mq.save wrote.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(metadata.get(_VERSION_KEY), name)
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
+    except OSError as error:
+        raise FileError(f"Cannot read {name}: {error}.") from error
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise InvalidValue(
+            f"{name} is cut off, or is not a safetensors file ({error}). Use a whole file that mq.save wrote."
+        ) from None
+    try:
+        return _parse(state, metadata)
+    except (Error, ValueError, RecursionError) as error:
+        raise InvalidValue(f"{name} is damaged: {str(error).rstrip('.')}. Save the model again.") from None
+
+
+def _check_version(version: str | None, name: str) -> None:
+    if version is None:
+        raise InvalidValue(
+            f"{name} is a safetensors file, but mq.save did not write it. To use its weights, "
+            "read it with safetensors and pass the arrays to mq.load_state_dict."
+        )
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
+        raise InvalidValue(
+            f"{name} has format version {version!r:.20}, and this multiquant reads up to "
+            f"version {FORMAT_VERSION}. Upgrade multiquant."
+        )
+
+
+def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
+    specs, graph, config = (json.loads(metadata.get(_PREFIX + key, "null")) for key in ("specs", "graph", "config"))
+    if not isinstance(specs, dict) or not isinstance(config, dict | None):
+        raise InvalidValue("its specs or its config are not a JSON object")
+    if graph is not None:
+        graph = codec.decode(graph)
+        _check_state(graph, state)
+    return Checkpoint(state, specs, graph, config)
+
+
+def _check_state(graph: Graph, state: dict[str, Array]) -> None:
+    """Hold every declared shape against the stored arrays, before anything of that size is made."""
+    shapes = {name: info.shape for name, info in graph.state.items()}
+    if graph.counts_calls:
+        shapes[COUNTER] = ()
+    for path, info in graph.quantizers.items():
+        if (scheme := info.scheme) is not None:
+            shape = scale_shape(scheme, info.shape)
+            sample = initial_state(scheme, None if shape is None else (1,), info.delay if info.written else 0)
+            shapes |= {f"{path}.{name}": (shape or ()) if value.ndim else () for name, value in sample.items()}
+    if wrong := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
+        raise InvalidValue(f"the arrays {some(wrong)} are missing or have another shape than its graph says")

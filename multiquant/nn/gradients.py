@@ -1,0 +1,68 @@
+"""Gradients, in the same form on every backend."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .. import selection
+from ..contract import Function, Tensor
+from ..dispatch import backend_of, framework_of, is_float, numeric_array
+from ..errors import InvalidType, InvalidValue
+from ..ops.arguments import show
+from .state import parameters
+
+
+def value_and_grad(fn: Function, wrt: Any = None) -> Callable[..., tuple[Tensor, Any]]:
+    """Turn a function that returns a scalar into one that returns `(value, grads)`.
+
+    Args:
+        wrt: A model, to get a dict of gradients by parameter name. Without one, `grads` is a tuple
+            with a gradient for each positional argument. Either way, what the value does not
+            depend on gets zeros.
+    """
+    if not callable(fn):
+        raise InvalidType(f"value_and_grad takes a function, but got {fn!r:.80}. Pass the function uncalled.")
+
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        runtime = selection.runtime()
+
+        def scalar(*args: Any) -> tuple[Tensor, tuple[()]]:
+            return as_scalar(fn(*args, **kwargs), "The function given to value_and_grad"), ()
+
+        if wrt is None:
+            value, _, grads = runtime.gradients(scalar, [_native(arg, None, True) for arg in args], None)
+            return value, tuple(grads)
+        named = parameters(wrt)
+        like = next(iter(named.values()), None)
+        value, _, grads = runtime.gradients(scalar, [_native(arg, like, False) for arg in args], list(named.values()))
+        return value, dict(zip(named, grads, strict=True))
+
+    return differentiated
+
+
+def _native(value: Any, like: Any, always: bool) -> Any:
+    framework = framework_of(value)
+    if framework == selection.backend():
+        return backend_of(value).asarray(value)
+    if framework:
+        raise InvalidType(
+            f"value_and_grad got a {framework} tensor, but the backend is {selection.backend()}. "
+            "Convert it with mq.tensor."
+        )
+    if not always and not hasattr(value, "__array__"):
+        return value
+    return selection.runtime().tensor(numeric_array(value, "Each argument to differentiate by"), like)
+
+
+def as_scalar(value: Any, source: str) -> Tensor:
+    if framework_of(value) == "":
+        raise InvalidType(
+            f"{source} returned {value!r:.80}, which has no gradient. Compute it with mq.ops, not with NumPy."
+        )
+    b = backend_of(value)
+    value = b.asarray(value)
+    if any(not isinstance(size, int) or size != 1 for size in b.shape(value)) or not is_float(b.dtype(value)):
+        raise InvalidValue(
+            f"{source} must return one float, but returned {b.dtype(value)} of shape {show(b.shape(value))}. "
+            "Reduce it with ops.mean or ops.sum."
+        )
+    return b.reshape(value, ()) if value.ndim else value

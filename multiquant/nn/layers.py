@@ -1,0 +1,112 @@
+"""Layers without weights."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import checks, ops, rng
+from ..contract import Tensor
+from ..dispatch import backend_of, may_hold, record, traced
+from ..errors import InvalidValue
+from ..ops import layers, noise
+from .module import RUNTIME, Buffer, Module
+
+
+def parse_padding(padding: Any, axes: int) -> layers.Padding:
+    if isinstance(padding, str):
+        if padding.lower() not in ("valid", "same"):
+            raise InvalidValue(f"padding must be 'valid', 'same' or numbers, but got {padding!r}.")
+        return padding.lower()
+    entries = tuple(padding) if isinstance(padding, (tuple, list)) else (padding,) * axes
+    if len(entries) != axes:
+        raise InvalidValue(
+            f"padding must be one number, or a number or (before, after) for each of {axes} axes, but got {padding!r}."
+        )
+    pairs = (checks.per_axis(entry, "padding", 2, minimum=0) for entry in entries)
+    return tuple((before, after) for before, after in pairs)
+
+
+class ReLU(Module):
+    """max(x, 0)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu(x)
+
+
+class ReLU6(Module):
+    """min(max(x, 0), 6)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.relu6(x)
+
+
+class Flatten(Module):
+    """Merges all axes but the batch."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.flatten(x)
+
+
+class GlobalAvgPool(Module):
+    """The mean over all axes between the batch and the channels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.global_avg_pool(x)
+
+
+class _Pool2d(Module):
+    def __init__(
+        self, kernel_size: int | Sequence[int], *, stride: int | Sequence[int] | None = None, padding: Any = "valid"
+    ) -> None:
+        super().__init__()
+        self.kernel_size = checks.per_axis(kernel_size, "kernel_size", 2)
+        self.stride = self.kernel_size if stride is None else checks.per_axis(stride, "stride", 2)
+        self.padding = parse_padding(padding, 2)
+        if not isinstance(self.padding, str) and (np.max(self.padding, axis=1) >= self.kernel_size).any():
+            raise InvalidValue(
+                f"padding={padding!r} would leave a window of {self.kernel_size} without values. Make it smaller."
+            )
+
+
+class MaxPool2d(_Pool2d):
+    """The maximum of each window. `stride` defaults to `kernel_size`."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.max_pool2d(x, size=self.kernel_size, stride=self.stride, padding=self.padding)
+
+
+class AvgPool2d(_Pool2d):
+    """The mean of each window. Padding by numbers counts as zeros; "same" padding does not count."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.avg_pool2d(x, size=self.kernel_size, stride=self.stride, padding=self.padding)
+
+
+class Dropout(Module):
+    """In training, zeroes each value with probability `p`, and scales the rest by 1 / (1 - p)."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = checks.real(p, "Dropout's p", 0, 1)
+        self.draws = Buffer(np.int64(rng.new_stream()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if traced(x):
+            return record("dropout", x, self.draws, p=self.p)
+        return run_dropout(x, self, "draws", self.p)
+
+
+def next_count(owner: Module, name: str, live: Any) -> Tensor:
+    """Add 1 to a counter where `live`, and return it."""
+    count = RUNTIME.read(getattr(owner, name))
+    if not may_hold(live):
+        return count
+    count = count + (1 if isinstance(live, bool) else backend_of(count).cast(live, "int64"))
+    owner._store(name, count)
+    return count
+
+
+def run_dropout(x: Tensor, owner: Module, counter: str, p: float) -> Tensor:
+    live = owner._mode()
+    return noise.dropout(x, next_count(owner, counter, live), live, p) if may_hold(live) else x

@@ -1,0 +1,148 @@
+"""The base class of all layers and models."""
+
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from .. import selection, trees
+from ..contract import Tensor, Variable
+from ..dispatch import Traced, backend_of, framework_of, numeric_array, static
+from ..errors import Error, InvalidAttribute, InvalidType, InvalidValue
+from ..ops.arguments import differ, show
+from .reserved import RESERVED, SETTINGS
+from .state import first_variable, modules
+
+BACKEND = selection.backend()
+RUNTIME = selection.runtime()
+
+if TYPE_CHECKING:
+    from ..contract import Host
+else:
+    Host = RUNTIME.HOST
+
+
+def Parameter(array: Any) -> Variable:
+    """A trainable float32 variable of the backend. Assign it to an attribute of a module."""
+    values = numeric_array(array, "The value of a Parameter")
+    return RUNTIME.variable(values.astype(np.float32), trainable=True, buffer=False)
+
+
+def Buffer(array: Any) -> Variable:
+    """A variable that is saved but not trained. Assign it to an attribute of a module."""
+    return RUNTIME.variable(numeric_array(array, "The value of a Buffer"), trainable=False, buffer=True)
+
+
+class Module(Host):
+    """A `torch.nn.Module`, `keras.layers.Layer` or `mindspore.nn.Cell`, by the backend.
+
+    A subclass calls `super().__init__()`, assigns its layers and variables to attributes, and
+    writes `forward`. It starts in training mode, and converts NumPy arrays that it is called on.
+    """
+
+    # Set only while a graph is being traced.
+    _tracer: Any = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        vars(self)["_ready"] = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise InvalidType(f"{type(self).__name__} cannot be called, because it has no forward method. Write one.")
+
+    def train(self, mode: bool = True) -> Self:
+        """Put this module and all inside it in training mode, or with False in eval mode."""
+        if not isinstance(mode, bool):
+            raise InvalidType(f"train takes True or False, but got {mode!r:.80}. To train a model, call mq.fit.")
+        for module in modules(self).values():
+            RUNTIME.set_training(module, mode)
+        return self
+
+    def eval(self) -> Self:
+        """Put this module and all inside it in eval mode."""
+        return self.train(False)
+
+    def assign(self, name: str, value: Tensor) -> None:
+        """Write one of this module's parameters or buffers, also from a compiled `forward`."""
+        variable = getattr(self, name) if hasattr(self, name) else None
+        if isinstance(variable, Traced):
+            variable.refuse(
+                "it calls assign, but only built-in layers and quantizers can keep state in a graph. "
+                "Use the model without tracing it"
+            )
+        _check_variable(isinstance(variable, np.ndarray) or framework_of(variable) != "", name)
+        b = backend_of(variable, value)
+        current = b.asarray(variable)
+        value = b.asarray(value, current)
+        _check_assignment(b.shape(value), b.shape(current), name)
+        self._store(name, b.cast(value, b.dtype(current)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._tracer is not None:
+            return self._tracer.call(self, args, kwargs)
+        try:
+            if not all([framework_of(value) == BACKEND for value in (*args, *kwargs.values())]):
+                args, kwargs = trees.map_leaves(self._native, (args, kwargs))
+            return super().__call__(*args, **kwargs)
+        except Error as error:
+            _locate(error, self)
+            raise
+
+    def _native(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and BACKEND != "numpy":
+            return RUNTIME.tensor(numeric_array(value, "A module's input"), first_variable(self))
+        if isinstance(value, np.ndarray):
+            return numeric_array(value, "A module's input")
+        if isinstance(value, Traced):
+            value.refuse(
+                f"it calls a {type(self).__name__} that is not part of the model. "
+                "Make layers in __init__, and keep them in attributes or an nn.ModuleList"
+            )
+        if framework_of(value) not in ("", BACKEND):
+            raise InvalidType(
+                f"{type(self).__name__} got a {framework_of(value)} tensor, but the backend is {BACKEND}. "
+                f"Pass mq.to_numpy(x), or set MULTIQUANT_BACKEND={framework_of(value)} before the program starts."
+            )
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_member = _is_member(value)
+        if "_ready" not in vars(self):
+            if is_member:
+                raise InvalidAttribute(
+                    f"{type(self).__name__} sets {name!r} too early. Call super().__init__() first."
+                )
+        elif name in RESERVED and (is_member or name not in SETTINGS):
+            raise InvalidValue(
+                f"{type(self).__name__} cannot have an attribute {name!r}: {RESERVED[name]} uses that name, "
+                f"and a model has to run on every backend. Choose another, such as '{name}_'."
+            )
+        elif not name.startswith("_") and not is_member and any(map(_is_member, trees.leaves(value))):
+            raise InvalidType(
+                f"{type(self).__name__}.{name} is a plain {type(value).__name__} of layers or variables, which "
+                "would not be trained or saved. Use nn.ModuleList, or give each an attribute of its own."
+            )
+        self._attach(name, value)
+
+
+def _is_member(value: Any) -> bool:
+    return isinstance(value, RUNTIME.MODULE_TYPE) or RUNTIME.is_variable(value)
+
+
+def _locate(error: Error, module: Module) -> None:
+    """Start the message with the path of the failing layer, as seen from `module`."""
+    origin, message = vars(error).setdefault("_origin", (module, str(error)))
+    path = next((name for name, inner in modules(module).items() if inner is origin), "")
+    if path:
+        error.args = (f"In {path!r}: {message}",)
+
+
+@static
+def _check_variable(is_variable: bool, name: str) -> None:
+    if not is_variable:
+        raise InvalidValue(f"assign got {name!r}, which is no variable of this module. Make it an nn.Buffer first.")
+
+
+@static
+def _check_assignment(given: tuple[Any, ...], shape: tuple[Any, ...], name: str) -> None:
+    if len(given) != len(shape) or any([differ(a, b) for a, b in zip(given, shape, strict=True)]):
+        raise InvalidValue(f"assign got shape {show(given)} for {name!r}, which has shape {show(shape)}.")

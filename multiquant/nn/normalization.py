@@ -1,0 +1,54 @@
+"""Layers that normalise along the last axis."""
+
+import numpy as np
+
+from .. import checks
+from ..contract import Tensor
+from ..dispatch import may_hold, record, traced
+from ..ops import layers
+from .module import RUNTIME, Buffer, Module, Parameter
+
+
+class _Norm(Module):
+    def __init__(self, features: int, eps: float) -> None:
+        super().__init__()
+        self.features = checks.whole(features, "features")
+        self.eps = checks.real(eps, "eps", 1e-30)
+        self.weight = Parameter(np.ones(self.features))
+        self.bias = Parameter(np.zeros(self.features))
+
+
+class LayerNorm(_Norm):
+    """Gives each vector along the last axis mean 0 and variance 1, then scales and shifts it."""
+
+    def __init__(self, features: int, *, eps: float = 1e-5) -> None:
+        super().__init__(features, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class BatchNorm(_Norm):
+    """Normalises each channel: by the batch in training, and by running statistics in eval mode.
+
+    As in torch, `momentum` is the weight of the new batch, and the running variance is unbiased.
+    """
+
+    def __init__(self, features: int, *, eps: float = 1e-5, momentum: float = 0.1) -> None:
+        super().__init__(features, eps)
+        self.momentum = checks.real(momentum, "momentum", 0, 1)
+        self.running_mean = Buffer(np.zeros(self.features))
+        self.running_var = Buffer(np.ones(self.features))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if traced(x):
+            operands = (self.weight, self.bias, self.running_mean, self.running_var)
+            return record("batch_norm", x, *operands, eps=self.eps, momentum=self.momentum)
+        live = self._mode()
+        weight, bias = RUNTIME.read(self.weight), RUNTIME.read(self.bias)
+        state = (weight, bias, RUNTIME.read(self.running_mean), RUNTIME.read(self.running_var))
+        y, mean, variance = layers.batch_norm(x, state, live, self.eps, self.momentum, "BatchNorm")
+        if may_hold(live):
+            self._store("running_mean", mean)
+            self._store("running_var", variance)
+        return y

@@ -1,0 +1,179 @@
+"""The one stateful quantizer. The arithmetic is in `multiquant.quant`."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import checks, rng
+from ..contract import Array, Flag, Shape, Tensor
+from ..dispatch import backend_of, both, may_hold, negate, select, static, to_numpy
+from ..errors import InvalidAttribute, InvalidValue
+from ..ops.arguments import as_float, differ, show
+from ..ops.shapes import count
+from ..quant import grids, ranges, state
+from ..quant.rounding import round_values
+from ..quant.scheme import scale_shape, scheme_of
+from ..quant.spec import Spec
+from .layers import next_count
+from .module import RUNTIME, Buffer, Module, Parameter
+
+
+class Quantizer(Module):
+    """Fake-quantizes a tensor by a spec. In training mode it updates its range first.
+
+    Args:
+        spec: Such as "uint8" or "int4/channel".
+        role: "activations" or "weights". It decides the spec's defaults.
+        channels: The size of the last axis, for a spec with a scale for each channel. For groups,
+            the weight's whole shape.
+        delay: The number of the first training call that is quantized. Eval mode always is.
+    """
+
+    # While `calibrate` runs: something to show each tensor to.
+    _observer: Any = None
+
+    def __init__(
+        self, spec: str | Spec, *, role: str = "activations", channels: int | tuple[int, ...] | None = None, delay: int = 0
+    ) -> None:
+        super().__init__()
+        self.spec, self.role, self.delay = Spec.parse(spec), role, checks.whole(delay, "delay", minimum=0)
+        self._scheme = scheme_of(self.spec, role)
+        sizes = channels if isinstance(channels, (tuple, list)) else (channels,)
+        self._sizes = None if channels is None else tuple(checks.whole(size, "channels") for size in sizes)
+        self._scale_shape = scale_shape(self._scheme, self._sizes)
+        if self._scale_shape is None and self._scheme.keeping not in ("fixed", "present"):
+            need = "the weight's shape" if self.spec.granularity == "group" else "the size of the last axis"
+            raise InvalidValue(f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=.")
+        stream = rng.new_stream() if self.spec.stochastic else 0
+        initial = state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
+        self._stored = tuple(initial)
+        for name, value in initial.items():
+            setattr(self, name, Parameter(value) if name == "step" else Buffer(value))
+
+    def __repr__(self) -> str:
+        return f"Quantizer('{self.spec}', role={self.role!r})"
+
+    @property
+    def range(self) -> tuple[Array, Array]:
+        """(min, max). For weights and dynamic ranges, as of the last call in training mode."""
+        low, high = state.stored_range(self._scheme, self._snapshot())
+        return self._per_scale(low), self._per_scale(high)
+
+    @property
+    def scale(self) -> Array:
+        """The distance between neighbouring codes' values."""
+        return self._per_scale(state.stored_grid(self._scheme, self._snapshot())[0])
+
+    @property
+    def zero_point(self) -> Array:
+        """The code that stands for 0."""
+        return self._per_scale(state.stored_grid(self._scheme, self._snapshot())[1]).astype(np.int32)
+
+    def _snapshot(self) -> dict[str, Array]:
+        if self.spec.format == "float" or (self._scale_shape is None and self._scheme.keeping != "fixed"):
+            raise InvalidAttribute(f"Quantizer('{self.spec}') keeps no range between calls.")
+        return {name: to_numpy(getattr(self, name)) for name in self._stored}
+
+    def _per_scale(self, values: Array) -> Array:
+        return np.array(np.broadcast_to(values, self._scale_shape or ()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._quantize(x, True, None)[0]
+
+    def _quantize(self, x: Tensor, active: Flag, least_scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Flag]:
+        """The result, the scale, the zero point, and `active` less this quantizer's own delay.
+
+        Values pass unchanged where not `active`.
+
+        Args:
+            least_scale: A bound to widen the scale to, or None.
+        """
+        scheme = self._scheme
+        if scheme.format == "float":
+            return x, None, None, active
+        x = as_float(x)
+        b = backend_of(x)
+        _check_shape(b.shape(x), scheme.granularity, self._sizes)
+        values = b.cast(x, "float32")
+        if self._observer is not None:
+            self._observer.add(b.to_numpy(values))
+            return x, None, None, active
+        training = self._mode()
+        scale, zero_point = self._grid(values, training)
+        if least_scale is not None:
+            least_scale = grids.usable_scale(scheme, least_scale)
+            scale = b.where(scale < least_scale, least_scale, scale)
+        if self.delay > 0 and may_hold(training):
+            active = both(active, negate(both(training, next_count(self, "calls", training) < self.delay)))
+        y = b.cast(self._round(values, scale, zero_point, training), b.dtype(x))
+        return select(active, y, x), scale, zero_point, active
+
+    def _round(self, x: Tensor, scale: Tensor, zero_point: Tensor, training: Flag) -> Tensor:
+        if not (self._scheme.stochastic and may_hold(training)):
+            return round_values(self._scheme, x, scale, zero_point, None)
+        y = round_values(self._scheme, x, scale, zero_point, next_count(self, "draws", training))
+        return y if isinstance(training, bool) else select(training, y, self._round(x, scale, zero_point, False))
+
+    def _grid(self, x: Tensor, training: Flag) -> tuple[Tensor, Tensor]:
+        scheme = self._scheme
+        if scheme.keeping == "learned":
+            return self._learned_grid(x, training)
+        if scheme.keeping == "fixed":
+            low, high = state.fixed_range(scheme, x)
+        elif scheme.keeping == "present":
+            low, high, found = ranges.measure(scheme, x)
+            if self._scale_shape is not None and may_hold(training):  # only for the `range` property
+                self._update(("min", "max"), (low, high), both(training, found))
+        elif not may_hold(training):
+            low, high = self._read(("min", "max"))
+        elif scheme.keeping == "running":
+            names = ("min", "max", "seen")
+            low, high, _ = self._update(names, ranges.advance(scheme, self._read(names), ranges.measure(scheme, x)), training)
+        else:
+            names = ("min", "max", "seen")
+            low, high, _ = self._update(names, state.settle(scheme, x, self._read(names), training), True)
+        return grids.grid_of(scheme, low, high)
+
+    def _learned_grid(self, x: Tensor, training: Flag) -> tuple[Tensor, Tensor]:
+        scheme, b, names = self._scheme, backend_of(x), ("step", "zero", "seen")
+        step, zero_point, seen = self._read(names)
+        value = b.stop_gradient(step)
+        # Weights are at hand in eval mode too, so they need not wait for training to get a step.
+        may_start = True if scheme.for_weights else training
+        if may_hold(may_start):
+            started = state.settle(scheme, x, (value, zero_point, seen), may_start)
+            if may_hold(training):
+                self._update(names, started, training)
+            value, zero_point, _ = started
+        shape = b.shape(x)
+        features = b.cast(b.asarray(count(shape if scheme.for_weights or x.ndim < 2 else shape[1:]), x), "float32")
+        damping = 1.0 / b.unary("sqrt", grids.larger(features, b.asarray(1.0, x)) * float(scheme.qmax))
+        sign = b.where(value < 0.0, -damping, damping)
+        return b.straight_through(state.learned_scale(scheme, value), step * sign), zero_point
+
+    def _read(self, names: tuple[str, ...]) -> Any:
+        return tuple([RUNTIME.read(getattr(self, name)) for name in names])
+
+    def _update(self, names: tuple[str, ...], values: tuple[Tensor, ...], live: Flag) -> Any:
+        """Store the values where `live`, and return what is stored then."""
+        if not isinstance(live, bool):
+            earlier = self._read(names)
+            values = tuple([select(live, values[i], earlier[i]) for i in range(len(names))])
+        for i in range(len(names)):
+            self._store(names[i], values[i])
+        return values
+
+
+@static
+def _check_shape(shape: Shape, granularity: str, sizes: tuple[int, ...] | None) -> None:
+    if granularity == "tensor":
+        return
+    if len(shape) < (2 if granularity == "group" else 1):
+        raise InvalidValue(f"A tensor of shape {show(shape)} has too few axes for a scale for each {granularity}.")
+    expected = sizes if granularity == "group" and sizes is not None and len(sizes) > 1 else (sizes or ())[-1:]
+    if granularity != "token" and len(expected) > 0:
+        if len(shape) < len(expected) or any([differ(a, b) for a, b in zip(shape[::-1], expected[::-1], strict=False)]):
+            raise InvalidValue(
+                f"This quantizer was made for {expected[-1]} channels on the last axis (shape {show(expected)}), "
+                f"but got shape {show(shape)}. Change channels=, or the input."
+            )

@@ -1,0 +1,123 @@
+"""Walking a model, and reading and writing its state."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import selection
+from ..contract import Array, Variable
+from ..dispatch import numeric_array, to_numpy
+from ..errors import InvalidType, InvalidValue, some
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, selection.runtime().MODULE_TYPE):
+        hint = "Make an instance of the class." if isinstance(model, type) else "Derive it from mq.nn.Module."
+        raise InvalidType(f"Expected a model on the {selection.backend()} backend, but got {model!r:.80}. {hint}")
+
+
+def _walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variable]]]:
+    """Each module's path, itself and its variables, parents first. With `repeat`, a shared one at each path."""
+    check_model(model)
+    runtime = selection.runtime()
+    visited: set[int] = set()
+    pending: list[tuple[str, Any, tuple[int, ...]]] = [("", model, ())]
+    while pending:
+        path, module, ancestors = pending.pop()
+        if id(module) in (ancestors if repeat else visited):
+            continue
+        visited.add(id(module))
+        variables, children = runtime.members(module)
+        yield path, module, variables
+        lineage = (*ancestors, id(module))
+        pending.extend((join(path, name), child, lineage) for name, child in reversed(children.items()))
+
+
+def modules(model: Any) -> dict[str, Any]:
+    """Every module once, by its first path. The model's own path is ""."""
+    return {path: module for path, module, _ in _walk(model, repeat=False)}
+
+
+def named_variables(model: Any) -> list[tuple[list[str], Variable]]:
+    """Every variable once, with all its names. The first is the one that it is saved under."""
+    is_buffer = selection.runtime().is_buffer
+    found: dict[int, tuple[list[str], Variable]] = {}
+    for path, _, own in _walk(model, repeat=True):
+        for name in sorted(own, key=lambda name, own=own: is_buffer(own[name])):  # type: ignore[misc]
+            found.setdefault(id(own[name]), ([], own[name]))[0].append(join(path, name))
+    return list(found.values())
+
+
+def variables(model: Any) -> dict[str, Variable]:
+    return {names[0]: variable for names, variable in named_variables(model)}
+
+
+def first_variable(model: Any) -> Variable:
+    """A variable that shows which device the model is on, or None."""
+    return next((variable for _, _, own in _walk(model, repeat=False) for variable in own.values()), None)
+
+
+def parameters(model: Any) -> dict[str, Variable]:
+    """The native trainable variables by dotted name. One that is tied appears once."""
+    is_trainable = selection.runtime().is_trainable
+    return {name: variable for name, variable in variables(model).items() if is_trainable(variable)}
+
+
+def state_dict(model: Any) -> dict[str, Array]:
+    """NumPy copies of all parameters and buffers, by dotted name. One that is tied appears once."""
+    return {name: to_numpy(variable) for name, variable in variables(model).items()}
+
+
+def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
+    """Set all state. Names and shapes must be exactly the model's; if not, nothing changes."""
+    if not isinstance(state, Mapping):
+        raise InvalidType(f"load_state_dict takes a dict from mq.state_dict, but got {state!r:.80}.")
+    targets = variables(model)
+    missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
+    if missing or unknown:
+        problems = [f"it lacks {some(missing)}"] * bool(missing) + [f"the model has no {some(unknown)}"] * bool(unknown)
+        raise InvalidValue(
+            f"The state does not fit this {type(model).__name__}: {', and '.join(problems)}. "
+            "Build and quantize the model as the saved one was."
+        )
+    values = {name: _fitted(name, state[name], to_numpy(variable)) for name, variable in targets.items()}
+    runtime = selection.runtime()
+    for name, variable in targets.items():
+        runtime.write(variable, runtime.tensor(values[name], variable))
+
+
+def _fitted(name: str, value: Any, current: Array) -> Array:
+    array = numeric_array(value, f"The state's {name!r}")
+    if array.shape != current.shape or not np.can_cast(array.dtype, current.dtype, "same_kind"):
+        raise InvalidValue(
+            f"The state's {name!r} is {array.dtype} of shape {array.shape}, but the model's is "
+            f"{current.dtype} of shape {current.shape}. Build the model as the saved one was."
+        )
+    return array.astype(current.dtype)
+
+
+@contextlib.contextmanager
+def mode(model: Any, training: bool) -> Iterator[None]:
+    """Put every module in one mode, and afterwards back in the one it had."""
+    runtime = selection.runtime()
+    before = [(module, getattr(module, "training", training)) for module in modules(model).values()]
+    try:
+        for module, _ in before:
+            runtime.set_training(module, training)
+        yield
+    finally:
+        for module, was_training in before:
+            runtime.set_training(module, was_training)
+
+
+def frozen(model: Any) -> tuple[str, ...]:
+    """The names of the parameters that do not train."""
+    runtime = selection.runtime()
+    named = variables(model).items()
+    return tuple(name for name, item in named if not runtime.is_buffer(item) and not runtime.is_trainable(item))

@@ -1,0 +1,132 @@
+"""Layers with weights, and slots for quantizers."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import checks, rng
+from ..contract import Tensor
+from ..errors import InvalidValue
+from ..ops import layers
+from .layers import parse_padding
+from .module import Module, Parameter
+from .slots import QuantizerSource, make_quantizer
+
+
+class Weighted(Module):
+    """Weights are laid out outputs last, and start uniform within 1 / sqrt(fan-in) of 0."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        fan_in: int,
+        bias: bool,
+        weight_quant: QuantizerSource,
+        input_quant: QuantizerSource = None,
+        input_channels: int = 0,
+    ) -> None:
+        super().__init__()
+        bound = 1 / math.sqrt(fan_in)
+        self.weight = Parameter(rng.generator().uniform(-bound, bound, shape))
+        self.bias = Parameter(np.zeros(shape[-1])) if bias else None
+        self.weight_quant = make_quantizer(weight_quant, "weights", shape, "weight_quant")
+        self.input_quant = make_quantizer(input_quant, "activations", (input_channels,), "input_quant")
+
+    def _quantized_weight(self) -> Tensor:
+        return self.weight if self.weight_quant is None else self.weight_quant(self.weight)
+
+    def _quantized_input(self, x: Tensor) -> Tensor:
+        return x if self.input_quant is None else self.input_quant(x)
+
+
+class Linear(Weighted):
+    """x @ weight + bias, along the last axis. The weight is (in, out)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        weight_quant: QuantizerSource = None,
+        input_quant: QuantizerSource = None,
+    ) -> None:
+        shape = checks.whole(in_features, "in_features"), checks.whole(out_features, "out_features")
+        super().__init__(shape, shape[0], bias, weight_quant, input_quant, shape[0])
+        self.in_features, self.out_features = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.linear(self._quantized_input(x), self._quantized_weight(), self.bias)
+
+
+class _Conv(Weighted):
+    _axes: int
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: Any = "valid",
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        weight_quant: QuantizerSource = None,
+        input_quant: QuantizerSource = None,
+    ) -> None:
+        inputs, outputs = checks.whole(in_channels, "in_channels"), checks.whole(out_channels, "out_channels")
+        size, groups = checks.per_axis(kernel_size, "kernel_size", self._axes), checks.whole(groups, "groups")
+        if inputs % groups or outputs % groups:
+            raise InvalidValue(f"groups={groups} must divide both in_channels={inputs} and out_channels={outputs}.")
+        shape = (*size, inputs // groups, outputs)
+        super().__init__(shape, math.prod(shape[:-1]), bias, weight_quant, input_quant, inputs)
+        self.in_channels, self.out_channels, self.kernel_size, self.groups = inputs, outputs, size, groups
+        self.stride = checks.per_axis(stride, "stride", self._axes)
+        self.dilation = checks.per_axis(dilation, "dilation", self._axes)
+        self.padding = parse_padding(padding, self._axes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.conv(
+            self._quantized_input(x),
+            self._quantized_weight(),
+            self.bias,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            groups=self.groups,
+            layer="Conv1d" if self._axes == 1 else "Conv2d",
+        )
+
+
+class Conv1d(_Conv):
+    """A convolution over (batch, length, channels). The weight is (size, in / groups, out).
+
+    `padding` is "valid", "same" (TensorFlow's rule, at any stride), or numbers.
+    """
+
+    _axes = 1
+
+
+class Conv2d(_Conv):
+    """A convolution over (batch, height, width, channels). The weight is (kh, kw, in / groups, out).
+
+    `padding` is "valid", "same" (TensorFlow's rule, at any stride), or numbers.
+    """
+
+    _axes = 2
+
+
+class Embedding(Weighted):
+    """Looks up rows of a (num_embeddings, features) table by whole numbers."""
+
+    def __init__(self, num_embeddings: int, features: int, *, weight_quant: QuantizerSource = None) -> None:
+        shape = checks.whole(num_embeddings, "num_embeddings"), checks.whole(features, "features")
+        super().__init__(shape, shape[0], False, weight_quant)
+        self.num_embeddings, self.features = shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.embedding(x, self._quantized_weight())

@@ -1,0 +1,158 @@
+"""Operations on each value by itself."""
+
+from ..contract import Tensor
+from ..dispatch import backend_of, record, traced
+from .arguments import as_float, as_pair, check_broadcast, check_same_shape
+
+
+def _unary(name: str, x: Tensor) -> Tensor:
+    if traced(x):
+        return record(name, x)
+    return backend_of(x).unary(name, as_float(x))
+
+
+def relu(x: Tensor) -> Tensor:
+    """max(x, 0)."""
+    return _unary("relu", x)
+
+
+def relu6(x: Tensor) -> Tensor:
+    """min(max(x, 0), 6)."""
+    return _unary("relu6", x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    """x * (1 + erf(x / sqrt(2))) / 2."""
+    return _unary("gelu", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    """x * sigmoid(x)."""
+    return _unary("silu", x)
+
+
+def hardswish(x: Tensor) -> Tensor:
+    """x * relu6(x + 3) / 6."""
+    if traced(x):
+        return record("hardswish", x)
+    x = as_float(x)
+    return x * relu6(x + 3.0) / 6.0
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    """1 / (1 + exp(-x))."""
+    return _unary("sigmoid", x)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
+    return _unary("tanh", x)
+
+
+def exp(x: Tensor) -> Tensor:
+    """e to the power of x."""
+    return _unary("exp", x)
+
+
+def log(x: Tensor) -> Tensor:
+    """The natural logarithm."""
+    return _unary("log", x)
+
+
+def sqrt(x: Tensor) -> Tensor:
+    """The square root."""
+    return _unary("sqrt", x)
+
+
+def abs(x: Tensor) -> Tensor:
+    """The absolute value."""
+    return _unary("abs", x)
+
+
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1. The gradient is 0."""
+    return _unary("sign", x)
+
+
+def round(x: Tensor) -> Tensor:
+    """The nearest whole number, with ties to even. The gradient is 0: see `straight_through`."""
+    return _unary("round", x)
+
+
+def floor(x: Tensor) -> Tensor:
+    """The next whole number down. The gradient is 0."""
+    return _unary("floor", x)
+
+
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """`x` where `condition` holds, and `y` elsewhere."""
+    if traced(condition, x, y):
+        return record("where", condition, x, y)
+    b = backend_of(condition, x, y)
+    condition = b.cast(b.asarray(condition, x), "bool")
+    x, y = as_pair(x, y, condition)
+    check_broadcast(b.shape(x), b.shape(y), "ops.where")
+    check_broadcast(b.shape(condition), b.shape(x), "ops.where")
+    check_broadcast(b.shape(condition), b.shape(y), "ops.where")
+    return b.where(condition, x, y)
+
+
+def _extreme(name: str, x: Tensor, y: Tensor) -> Tensor:
+    # Composed, because the frameworks disagree on NaN and on the gradient at a tie.
+    if traced(x, y):
+        return record(name, x, y)
+    x, y = as_pair(x, y)
+    b = backend_of(x)
+    check_broadcast(b.shape(x), b.shape(y), "ops." + name)
+    if b.dtype(x) in ("int32", "int64"):
+        return b.where(x > y if name == "maximum" else x < y, x, y)
+    wins = (x > y if name == "maximum" else x < y) | b.unary("isnan", x)
+    return b.where(x == y, x * 0.5 + y * 0.5, b.where(wins, x, y))
+
+
+def maximum(x: Tensor, y: Tensor) -> Tensor:
+    """The larger of each pair. NaN wins, and a tie splits the gradient."""
+    return _extreme("maximum", x, y)
+
+
+def minimum(x: Tensor, y: Tensor) -> Tensor:
+    """The smaller of each pair. NaN wins, and a tie splits the gradient."""
+    return _extreme("minimum", x, y)
+
+
+def clip(x: Tensor, min: Tensor = None, max: Tensor = None) -> Tensor:
+    """Limit values to min..max; either may be None. NaN stays NaN.
+
+    The gradient goes to `x` inside the bounds, ends included, and to the bound outside them.
+    """
+    if traced(x, min, max):
+        return record("clip", x, min, max)
+    b = backend_of(x, min, max)
+    x = b.asarray(x)
+    if min is not None:
+        x, low = as_pair(x, min)
+        check_broadcast(b.shape(x), b.shape(low), "ops.clip")
+        x = b.where(x < low, low, x)
+    if max is not None:
+        x, high = as_pair(x, max)
+        check_broadcast(b.shape(x), b.shape(high), "ops.clip")
+        x = b.where(x > high, high, x)
+    return x
+
+
+def stop_gradient(x: Tensor) -> Tensor:
+    """The same values, without a gradient."""
+    if traced(x):
+        return record("stop_gradient", x)
+    b = backend_of(x)
+    return b.stop_gradient(b.asarray(x))
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    """Exactly `value`, with `surrogate`'s gradient."""
+    if traced(value, surrogate):
+        return record("straight_through", value, surrogate)
+    value, surrogate = as_pair(value, surrogate)
+    b = backend_of(value)
+    check_same_shape(b.shape(value), b.shape(surrogate), "ops.straight_through")
+    return b.straight_through(value, surrogate)

@@ -1,0 +1,216 @@
+"""What the layers of `mq.nn` compute, as pure functions. Graph models call the same ones."""
+
+import math
+from typing import Any, TypeAlias
+
+from ..contract import Array, Flag, Pairs, Shape, Tensor
+from ..dispatch import backend_of, record, select, static, traced
+from ..errors import InvalidValue
+from . import reductions
+from .arguments import as_float, as_pair, differ, show
+from .shapes import count
+
+# "valid", "same", or (before, after) for each spatial axis.
+Padding: TypeAlias = str | Pairs
+
+_AXES = {3: "(batch, length, channels)", 4: "(batch, height, width, channels)"}
+
+
+@static
+def check_input(shape: Shape, ndim: int | None, features: int | None, layer: str) -> None:
+    if ndim is not None and len(shape) != ndim:
+        raise InvalidValue(f"{layer} takes {_AXES[ndim]}, but got shape {show(shape)}. Add the missing axes.")
+    if features is not None and (len(shape) == 0 or differ(shape[-1], features)):
+        hint = "Channels come last: transpose the input" if len(shape) > 2 else "Change the input"
+        raise InvalidValue(
+            f"{layer} takes {features} features on the last axis, but got shape {show(shape)}. "
+            f"{hint}, or the layer's size."
+        )
+
+
+def _add_bias(y: Tensor, bias: Tensor) -> Tensor:
+    b = backend_of(y)
+    return y if bias is None else y + b.cast(b.asarray(bias, y), b.dtype(y))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor = None, *, layer: str = "Linear") -> Tensor:
+    if traced(x, weight):
+        return record("linear", x, weight, bias)
+    x, weight = as_pair(x, weight)
+    b = backend_of(x)
+    shape, (inputs, outputs) = b.shape(x), b.shape(weight)
+    check_input(shape, None, inputs, layer)
+    if x.ndim == 2:
+        return _add_bias(b.matmul(x, weight), bias)
+    rows = b.reshape(x, (count(shape[:-1]), inputs))
+    return _add_bias(b.reshape(b.matmul(rows, weight), shape[:-1] + (outputs,)), bias)
+
+
+def explicit_padding(padding: Padding, sizes: Shape, window: Shape, stride: Shape) -> Pairs:
+    if not isinstance(padding, str):
+        return padding
+    if padding == "valid":
+        return ((0, 0),) * len(window)
+    return tuple([_same_padding(sizes[axis], window[axis], stride[axis]) for axis in range(len(window))])
+
+
+def _same_padding(size: Any, window: int, stride: int) -> tuple[Any, Any]:
+    """TensorFlow's rule: ceil(size / stride) outputs, with the odd cell at the end."""
+    missing = window - 1 if stride == 1 else window - 1 - (size - 1) % stride
+    total = (missing + abs(missing)) // 2  # max(missing, 0), also of a size that is a tensor
+    return total // 2, total - total // 2
+
+
+@static
+def _check_window(shape: Shape, window: Shape, padding: Pairs, layer: str) -> None:
+    for size, extent, (before, after) in zip(shape[1:-1], window, padding, strict=True):
+        if isinstance(size, int) and size + before + after < extent:
+            raise InvalidValue(
+                f"{layer} has a window of {window}, which does not fit an input of shape {show(shape)}. "
+                'Use a larger input, or padding="same".'
+            )
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    *,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+    layer: str = "Conv",
+) -> Tensor:
+    """A 1-D or 2-D convolution, by the number of the weight's axes."""
+    if traced(x, weight):
+        op = "conv1d" if weight.ndim == 3 else "conv2d"
+        return record(op, x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
+    x, weight = as_pair(x, weight)
+    b = backend_of(x)
+    shape, kernel = b.shape(x), b.shape(weight)
+    check_input(shape, len(kernel), kernel[-2] * groups, layer)
+    window = tuple([(kernel[axis] - 1) * dilation[axis] + 1 for axis in range(len(stride))])
+    pairs = explicit_padding(padding, shape[1:-1], window, stride)
+    _check_window(shape, window, pairs, layer)
+    if len(kernel) == 4:
+        return _add_bias(b.conv2d(x, weight, stride, pairs, dilation, groups), bias)
+    y = b.conv2d(x[:, None], weight[None], (1,) + stride, ((0, 0),) + pairs, (1,) + dilation, groups)
+    return _add_bias(y[:, 0], bias)
+
+
+def _pool(name: str, x: Tensor, size: Shape, stride: Shape, padding: Padding) -> Tensor:
+    if traced(x):
+        return record(name + "_pool2d", x, size=size, stride=stride, padding=padding)
+    x = as_float(x)
+    b = backend_of(x)
+    shape, layer = b.shape(x), "MaxPool2d" if name == "max" else "AvgPool2d"
+    check_input(shape, 4, None, layer)
+    pairs = explicit_padding(padding, shape[1:3], size, stride)
+    _check_window(shape, size, pairs, layer)
+    if padding == "valid":
+        return b.pool2d(name, x, size, stride)
+    widths = ((0, 0),) + pairs + ((0, 0),)
+    y = b.pool2d(name, b.pad(x, widths, -math.inf if name == "max" else 0.0), size, stride)
+    if name == "max" or padding != "same":
+        return y
+    ones = b.zeros_like(x[:1, :, :, :1]) + 1.0
+    return y / b.pool2d("avg", b.pad(ones, widths, 0.0), size, stride)
+
+
+def max_pool2d(x: Tensor, *, size: Shape, stride: Shape, padding: Padding) -> Tensor:
+    return _pool("max", x, size, stride, padding)
+
+
+def avg_pool2d(x: Tensor, *, size: Shape, stride: Shape, padding: Padding) -> Tensor:
+    return _pool("avg", x, size, stride, padding)
+
+
+def global_avg_pool(x: Tensor) -> Tensor:
+    _check_spatial(x.ndim)
+    return reductions.mean(x, tuple(range(1, x.ndim - 1)))
+
+
+@static
+def _check_spatial(ndim: int) -> None:
+    if ndim < 3:
+        raise InvalidValue(f"GlobalAvgPool needs (batch, ..., channels), but its input has only {ndim} axes.")
+
+
+def embedding(indices: Tensor, weight: Tensor, *, layer: str = "Embedding") -> Tensor:
+    if traced(indices, weight):
+        return record("embedding", indices, weight)
+    b = backend_of(indices, weight)
+    weight = b.asarray(weight)
+    indices = b.asarray(indices, weight)
+    if b.is_concrete(indices):
+        check_indices(b.to_numpy(indices), weight.shape[0], layer)
+    return b.take(weight, b.cast(indices, "int64"))
+
+
+def check_indices(indices: Array, rows: int, layer: str) -> None:
+    wrong = indices[~((indices >= 0) & (indices < rows) & (indices % 1 == 0))]
+    if wrong.size:
+        raise InvalidValue(
+            f"{layer} has {rows} rows, but got the index {wrong[0]}. Use whole numbers from 0 to {rows - 1}."
+        )
+
+
+def _moments(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> tuple[Tensor, Tensor]:
+    mean = reductions.mean(x, axes, keepdims=keepdims)
+    centred = x - mean
+    return mean, reductions.mean(centred * centred, axes, keepdims=keepdims)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: str = "LayerNorm") -> Tensor:
+    if traced(x):
+        return record("layer_norm", x, weight, bias, eps=eps)
+    x, weight = as_pair(x, weight)
+    b = backend_of(x)
+    check_input(b.shape(x), None, weight.shape[0], layer)
+    mean, variance = _moments(x, (x.ndim - 1,), True)
+    return _add_bias((x - mean) / b.unary("sqrt", variance + eps) * weight, bias)
+
+
+def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
+    """weight / sqrt(variance + eps), with the same bits everywhere, since scales are made from it."""
+    b = backend_of(weight)
+    root = b.unary("sqrt", b.cast(b.rounded(variance + eps), "float64"))
+    return b.divide(weight, b.cast(root, "float32"))
+
+
+def batch_norm(
+    x: Tensor, state: tuple[Tensor, Tensor, Tensor, Tensor], live: Flag, eps: float, momentum: float, layer: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalise by the batch where `live`, and by the running statistics otherwise.
+
+    `state` is (weight, bias, running mean, running variance). Returns the result, and the
+    running statistics as they should be afterwards.
+    """
+    weight, bias, mean, variance = state
+    b = backend_of(x, weight)
+    x = as_float(x)
+    dtype, shape = b.dtype(x), b.shape(x)
+    check_input(shape, None, weight.shape[0], layer)
+    samples = count(shape[:-1])
+    if (isinstance(live, bool) and not live) or (isinstance(samples, int) and samples == 0):
+        factor = norm_factor(weight, variance, eps)
+        return b.cast(b.cast(x, "float32") * factor + (bias - mean * factor), dtype), mean, variance
+
+    # The frameworks' own kernels refuse a single sample, and cannot be switched by a tensor.
+    native = None
+    if isinstance(live, bool) and dtype == "float32" and isinstance(samples, int) and samples > 1:
+        native = b.batch_norm(x, weight, bias, eps)
+    if native is not None:
+        y, batch_mean, unbiased = native
+    else:
+        x = b.cast(x, "float32")
+        batch_mean, biased = _moments(x, tuple(range(x.ndim - 1)), False)
+        factor = norm_factor(weight, select(live, biased, variance), eps)
+        y = b.cast((x - select(live, batch_mean, mean)) * factor + bias, dtype)
+        n = b.cast(b.asarray(samples, x), "float32")
+        # One sample says nothing about the variance.
+        unbiased = b.where(n > 1.0, b.stop_gradient(biased) * n / b.where(n > 1.0, n - 1.0, n), variance)
+    new_mean = mean + (b.stop_gradient(batch_mean) - mean) * momentum
+    new_variance = variance + (b.stop_gradient(unbiased) - variance) * momentum
+    return y, select(live, new_mean, mean), select(live, new_variance, variance)

@@ -1,0 +1,92 @@
+"""Losses. Each returns the mean over the batch, as a float32 scalar."""
+
+import math
+
+import numpy as np
+
+from ..contract import Array, Shape, Tensor
+from ..dispatch import backend_of, is_float, static
+from ..errors import InvalidValue
+from . import reductions
+from .arguments import check_same_shape, differ, show
+from .elementwise import clip
+
+_LEAST_PROBABILITY = 1e-7
+
+
+def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from_logits: bool = True) -> Tensor:
+    """The mean of -log p(label), with the classes along the last axis.
+
+    Args:
+        logits: Scores, or probabilities if `from_logits` is False.
+        labels: Class numbers (also as a column), or probabilities in the shape of `logits`.
+        weight: One weight for each class. As in torch, the mean over class numbers is then weighted.
+    """
+    b = backend_of(logits, labels, weight)
+    logits = b.cast(b.asarray(logits), "float32")
+    labels = b.asarray(labels, logits)
+    soft = are_soft_labels(b.shape(logits), b.shape(labels))
+    log_p = reductions.log_softmax(logits) if from_logits else b.unary("log", clip(logits, _LEAST_PROBABILITY))
+    targets = b.cast(labels, "float32") if soft else _one_hot(labels, logits)
+    if weight is not None:
+        weight = b.cast(b.asarray(weight, logits), "float32")
+        check_same_shape(b.shape(weight), b.shape(logits)[-1:], "ops.cross_entropy, for weight and classes,")
+        targets = targets * weight
+    # Not a bare product: a masked class has log_p = -inf.
+    losses = -reductions.sum(targets * b.where(targets == 0.0, b.zeros_like(log_p), log_p), -1)
+    if weight is None or soft:
+        return reductions.mean(losses)
+    return reductions.sum(losses) / reductions.sum(targets)
+
+
+def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
+    b = backend_of(logits)
+    shape = b.shape(logits)
+    if b.is_concrete(labels):
+        check_classes(b.to_numpy(labels), shape[-1])
+    labels = b.reshape(b.cast(labels, "float32"), shape[:-1] + (1,))
+    one_hot = b.cast(labels == b.cast(b.arange(shape[-1], logits), "float32"), "float32")
+    # A graph cannot raise, so there a label that is no class spoils the loss instead.
+    return b.where(reductions.sum(one_hot, -1, keepdims=True) == 1.0, one_hot, b.asarray(math.nan, logits))
+
+
+@static
+def are_soft_labels(scores: Shape, labels: Shape) -> bool:
+    def matches(shape: Shape) -> bool:
+        return len(labels) == len(shape) and not any([differ(a, b) for a, b in zip(labels, shape, strict=True)])
+
+    if len(scores) == 0 or (isinstance(scores[-1], int) and scores[-1] < 2):
+        raise InvalidValue(
+            f"Cross-entropy needs two or more classes, but the scores have shape {show(scores)}. "
+            "Give the model one output for each class, or for regression use ops.mse."
+        )
+    if matches(scores[:-1]) or matches((*scores[:-1], 1)):
+        return False
+    if matches(scores):
+        return True
+    raise InvalidValue(
+        f"Labels of shape {show(labels)} do not fit scores of shape {show(scores)}. "
+        f"Give class numbers of shape {show(scores[:-1])}, or probabilities in the scores' shape."
+    )
+
+
+def check_classes(labels: Array, classes: int) -> None:
+    valid = (labels >= 0) & (labels < classes)
+    if is_float(labels.dtype.name):
+        valid &= labels == np.floor(labels)
+    if not valid.all():
+        index = int(np.argmin(valid))
+        raise InvalidValue(
+            f"Label {labels.flat[index]} (at index {index}) is not one of the model's {classes} classes. "
+            f"Number the classes from 0 to {classes - 1}, or give the model more outputs."
+        )
+
+
+def mse(outputs: Tensor, targets: Tensor) -> Tensor:
+    """The mean squared difference. Unequal shapes are refused, since broadcasting would hide a mistake."""
+    b = backend_of(outputs, targets)
+    outputs = b.cast(b.asarray(outputs), "float32")
+    targets = b.cast(b.asarray(targets, outputs), "float32")
+    check_same_shape(b.shape(outputs), b.shape(targets), "ops.mse")
+    difference = outputs - targets
+    return reductions.mean(difference * difference)

@@ -1,0 +1,74 @@
+"""Python's operators as functions, for graphs, with the same promotion and errors on every backend."""
+
+from typing import Any
+
+from ..contract import Tensor
+from ..dispatch import backend_of, static
+from .arguments import as_float, as_pair, check_broadcast
+
+
+def _pair(a: Tensor, b: Tensor, symbol: str) -> tuple[Tensor, Tensor]:
+    a, b = as_pair(a, b)
+    backend = backend_of(a)
+    check_broadcast(backend.shape(a), backend.shape(b), symbol)
+    return a, b
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a + b")
+    return a + b
+
+
+def subtract(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a - b")
+    return a - b
+
+
+def multiply(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a * b")
+    return a * b
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a / b")
+    return as_float(a) / as_float(b)
+
+
+def power(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a ** b")
+    return a**b
+
+
+def negative(x: Tensor) -> Tensor:
+    return -backend_of(x).asarray(x)
+
+
+def compare(a: Tensor, b: Tensor, *, relation: str) -> Tensor:
+    a, b = _pair(a, b, "A comparison")
+    if relation in ("==", "!="):
+        return a == b if relation == "==" else a != b
+    return a < b if relation == "<" else a <= b
+
+
+def logical_and(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a & b")
+    return a & b
+
+
+def logical_or(a: Tensor, b: Tensor) -> Tensor:
+    a, b = _pair(a, b, "a | b")
+    return a | b
+
+
+def logical_not(x: Tensor) -> Tensor:
+    return ~backend_of(x).asarray(x)
+
+
+def take_slice(x: Tensor, *, index: tuple[Any, ...]) -> Tensor:
+    """Each item of `index` is a position, None for a new axis, or (start, stop, step)."""
+    return backend_of(x).asarray(x)[_python_index(index)]
+
+
+@static
+def _python_index(index: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([slice(*item) if isinstance(item, tuple) else item for item in index])

@@ -1,0 +1,92 @@
+"""Operations along axes."""
+
+from typing import TypeAlias
+
+from ..contract import Shape, Tensor
+from ..dispatch import backend_of, is_float, record, static, traced
+from ..errors import InvalidValue
+from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show, some_axes
+
+Axes: TypeAlias = int | tuple[int, ...] | list[int] | None
+
+
+def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    if traced(x):
+        return record(name, x, axis=some_axes(axis, x.ndim, "ops." + name), keepdims=bool(keepdims))
+    b = backend_of(x)
+    x = b.asarray(x)
+    if name == "mean":
+        x = as_float(x)
+    elif not is_float(b.dtype(x)):
+        x = b.cast(x, "int64")
+    axes = some_axes(axis, x.ndim, "ops." + name)
+    if name in ("min", "max"):
+        _check_not_empty(b.shape(x), axes, name)
+    return b.reduce(name, x, axes, keepdims) if len(axes) > 0 else x
+
+
+@static
+def _check_not_empty(shape: Shape, axes: tuple[int, ...], name: str) -> None:
+    if any([isinstance(shape[axis], int) and shape[axis] == 0 for axis in axes]):
+        raise InvalidValue(f"ops.{name} got shape {show(shape)}, which has no values along axes {axes}.")
+
+
+def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The sum along some axes, or of everything."""
+    return _reduce("sum", x, axis, keepdims)
+
+
+def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The mean along some axes, or of everything."""
+    return _reduce("mean", x, axis, keepdims)
+
+
+def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The least value along some axes, or of everything. NaN wins, and ties share the gradient."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The greatest value along some axes, or of everything. NaN wins, and ties share the gradient."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def _softmax(name: str, x: Tensor, axis: int) -> Tensor:
+    if traced(x):
+        return record(name, x, axis=one_axis(axis, x.ndim, "ops." + name))
+    x = as_float(x)
+    return backend_of(x).softmax(x, one_axis(axis, x.ndim, "ops." + name), name == "log_softmax")
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """exp(x), divided by its sum along an axis."""
+    return _softmax("softmax", x, axis)
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """log(softmax(x)), without overflow."""
+    return _softmax("log_softmax", x, axis)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The matrix product over the last two axes. The others broadcast; a vector is a row or a column."""
+    if traced(a, b):
+        return record("matmul", a, b)
+    a, b = as_pair(a, b)
+    backend = backend_of(a)
+    _check_product(backend.shape(a), backend.shape(b))
+    if b.ndim == 1:
+        return matmul(a, b[:, None])[..., 0]
+    if a.ndim == 1:
+        return backend.matmul(a[None], b)[..., 0, :]
+    return backend.matmul(a, b)
+
+
+@static
+def _check_product(a: Shape, b: Shape) -> None:
+    if len(a) == 0 or len(b) == 0 or differ(a[-1], b[-2] if len(b) > 1 else b[0]):
+        raise InvalidValue(
+            f"ops.matmul got shapes {show(a)} and {show(b)}. "
+            "The first needs as many columns as the second has rows."
+        )
+    check_broadcast(a[:-2], b[:-2], "ops.matmul, in its leading axes,")

@@ -1,0 +1,203 @@
+"""Operations that move values without changing them."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from .. import checks
+from ..contract import Pairs, Shape, Tensor
+from ..dispatch import backend_of, framework_of, record, static, traced
+from ..errors import InvalidType, InvalidValue
+from .arguments import as_pair, differ, one_axis, show, some_axes
+
+
+def count(sizes: Shape) -> Any:
+    """The product of sizes, which in a graph may be tensors."""
+    total = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
+    """The same values in another shape. One size may be -1, for whatever is left."""
+    target = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+    if traced(x):
+        return record("reshape", x, shape=target)
+    b = backend_of(x)
+    x = b.asarray(x)
+    return b.reshape(x, _resolve_shape(b.shape(x), target))
+
+
+@static
+def _resolve_shape(shape: Shape, target: Shape) -> Shape:
+    # None, which only graphs use, keeps the size that the axis has.
+    sizes = [shape[axis] if size is None else size for axis, size in enumerate(target)]
+    if any([framework_of(size) for size in (*shape, *sizes)]):
+        return tuple(sizes)
+    sizes = [checks.whole(size, "Each size for ops.reshape", minimum=-1) for size in sizes]
+    total, known = math.prod(shape), math.prod([size for size in sizes if size != -1])
+    if sizes.count(-1) == 1 and known > 0 and total % known == 0:
+        return tuple([total // known if size == -1 else size for size in sizes])
+    if -1 in sizes or known != total:
+        raise InvalidValue(
+            f"ops.reshape cannot turn shape {show(shape)} into {target}. "
+            f"The new shape must hold {total} values too, and may have one -1."
+        )
+    return tuple(sizes)
+
+
+def flatten(x: Tensor) -> Tensor:
+    """Merge all axes but the first: (batch, rest)."""
+    if traced(x):
+        return record("flatten", x)
+    b = backend_of(x)
+    x = b.asarray(x)
+    one_axis(0, x.ndim, "ops.flatten")
+    shape = b.shape(x)
+    return b.reshape(x, (shape[0], count(shape[1:])))
+
+
+def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    """Reorder the axes; by default, reverse them."""
+    if traced(x):
+        return record("transpose", x, axes=_permutation(axes, x.ndim))
+    b = backend_of(x)
+    x = b.asarray(x)
+    return b.transpose(x, _permutation(axes, x.ndim))
+
+
+@static
+def _permutation(axes: Sequence[int] | None, ndim: int) -> tuple[int, ...]:
+    order = tuple(range(ndim))[::-1] if axes is None else some_axes(axes, ndim, "ops.transpose")
+    if len(order) != ndim:
+        raise InvalidValue(f"ops.transpose got axes={axes}, but must be given all {ndim} axes in some order.")
+    return order
+
+
+def _alike(tensors: Sequence[Tensor]) -> list[Tensor]:
+    b = backend_of(*tensors)
+    widest = b.asarray(tensors[0])
+    for item in tensors[1:]:
+        widest = as_pair(widest, item)[0]
+    return [as_pair(widest, item)[1] for item in tensors]
+
+
+@static
+def _check_sequence(is_sequence: bool, where: str) -> None:
+    if not is_sequence:
+        raise InvalidType(f"{where} takes a list of one or more tensors, as in {where}([a, b]).")
+
+
+def concat(tensors: Sequence[Tensor], axis: int = -1) -> Tensor:
+    """Join tensors along an axis that they have; by default the channels."""
+    _check_sequence(isinstance(tensors, (list, tuple)) and len(tensors) > 0, "ops.concat")
+    if traced(*tensors):
+        return record("concat", *tensors, axis=axis)
+    parts = _alike(tensors)
+    b = backend_of(parts[0])
+    return b.concat(parts, _concat_axis(tuple([b.shape(part) for part in parts]), axis))
+
+
+@static
+def _concat_axis(shapes: tuple[Shape, ...], axis: int) -> int:
+    first = shapes[0]
+    axis = one_axis(axis, len(first), "ops.concat")
+    for shape in shapes:
+        if len(shape) != len(first) or any([differ(shape[i], first[i]) for i in range(len(first)) if i != axis]):
+            raise InvalidValue(
+                f"Shapes {show(first)} and {show(shape)} cannot be joined along axis {axis}: "
+                "their other axes must be equal."
+            )
+    return axis
+
+
+def expand_dims(x: Tensor, axis: int) -> Tensor:
+    if not traced(x):
+        x = backend_of(x).asarray(x)
+    return x[_index_on(one_axis(axis, x.ndim + 1, "ops.stack"), None)]
+
+
+def _index_on(axis: int, item: slice | None) -> tuple[Any, ...]:
+    return (slice(None),) * axis + (item,)
+
+
+def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    """Join tensors of one shape along a new axis."""
+    _check_sequence(isinstance(tensors, (list, tuple)) and len(tensors) > 0, "ops.stack")
+    return concat([expand_dims(item, axis) for item in tensors], axis)
+
+
+def split(x: Tensor, sections: int | Sequence[int], axis: int = -1) -> list[Tensor]:
+    """Cut along an axis (by default the channels): into so many equal parts, or at these indices."""
+    if not traced(x):
+        x = backend_of(x).asarray(x)
+    axis = one_axis(axis, x.ndim, "ops.split")
+    return [x[_index_on(axis, slice(start, stop))] for start, stop in _cuts(x.shape[axis], sections)]
+
+
+@static
+def _cuts(size: int, sections: int | Sequence[int]) -> Pairs:
+    if isinstance(sections, (list, tuple)):
+        edges = [operator.index(edge) for edge in sections]
+    else:
+        parts = checks.whole(sections, "The number of sections for ops.split")
+        if size % parts:
+            raise InvalidValue(
+                f"ops.split cannot cut {size} values into {parts} equal parts. Give a list of indices."
+            )
+        edges = [size // parts * part for part in range(1, parts)]
+    return tuple(itertools.pairwise([0, *edges, None]))
+
+
+def pad(x: Tensor, pad_width: Any, *, constant_values: float = 0.0) -> Tensor:
+    """Surround with a constant. `pad_width` is a number, a (before, after) pair, or a pair for each axis."""
+    if traced(x):
+        return record("pad", x, pad_width=_widths(pad_width, x.ndim), constant_values=float(constant_values))
+    b = backend_of(x)
+    x = b.asarray(x)
+    return b.pad(x, _widths(pad_width, x.ndim), constant_values)
+
+
+@static
+def _widths(pad_width: Any, ndim: int) -> Pairs:
+    nested = isinstance(pad_width, (tuple, list)) and any([isinstance(w, (tuple, list)) for w in pad_width])
+    pairs = list(pad_width) if nested else [pad_width]
+    if len(pairs) not in (1, ndim):
+        raise InvalidValue(
+            f"ops.pad got pad_width={pad_width}, but the tensor has {ndim} axes. "
+            "Give a (before, after) pair for each, the batch and the channels included."
+        )
+    widths = [checks.per_axis(pair, "Each width for ops.pad", 2, minimum=0) for pair in pairs]
+    return tuple([(before, after) for before, after in widths * (ndim // len(pairs))])
+
+
+def upsample(x: Tensor, factor: int | Sequence[int]) -> Tensor:
+    """Repeat each value along the axes between the batch and the channels (nearest neighbour)."""
+    if traced(x):
+        return record("upsample", x, factor=_factors(factor, x.ndim))
+    b = backend_of(x)
+    x = b.asarray(x)
+    factors = _factors(factor, x.ndim)
+    for index in range(len(factors)):
+        axis, shape = index + 1, b.shape(x)
+        copies = b.concat([expand_dims(x, axis + 1)] * factors[index], axis + 1)
+        x = b.reshape(copies, shape[:axis] + (shape[axis] * factors[index],) + shape[axis + 1 :])
+    return x
+
+
+@static
+def _factors(factor: int | Sequence[int], ndim: int) -> tuple[int, ...]:
+    if ndim < 3:
+        raise InvalidValue(f"ops.upsample needs (batch, ..., channels), but the tensor has only {ndim} axes.")
+    return checks.per_axis(factor, "The factor for ops.upsample", ndim - 2)
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    """Zeros of the same shape and dtype."""
+    if traced(x):
+        return record("zeros_like", x)
+    b = backend_of(x)
+    return b.zeros_like(b.asarray(x))

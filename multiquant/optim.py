@@ -1,0 +1,138 @@
+"""Optimizers, written once so that they take the same steps on every backend."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from . import checks, selection
+from .contract import Tensor, Variable
+from .dispatch import backend_of
+from .errors import InvalidType, InvalidValue, some
+from .nn.state import parameters
+from .ops.arguments import check_same_shape
+
+__all__ = ["SGD", "Adam"]
+
+
+class Optimizer:
+    def __init__(self, model: Any, lr: float, weight_decay: float) -> None:
+        from .nn.slots import quantizer_variables  # importing it settles the backend
+
+        self._runtime = selection.runtime()
+        self._parameters = parameters(model)
+        if not self._parameters:
+            raise InvalidValue(f"This {type(model).__name__} has no trainable parameters. Give it some, or unfreeze it.")
+        self._weight_decay = checks.real(weight_decay, "weight_decay")
+        exempt = quantizer_variables(model)
+        self._decayed = {name for name, variable in self._parameters.items() if id(variable) not in exempt}
+        self._state: dict[str, Variable] = {}
+        # A variable, so that a compiled step sees it change.
+        self._rate = self._new_variable((), next(iter(self._parameters.values())))
+        self.lr = lr
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. It can be set between steps."""
+        return self._lr
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        self._lr = checks.real(value, "lr")
+        self._runtime.write(self._rate, self._runtime.tensor(np.array(self._lr, np.float32), self._rate))
+
+    def step(self, grads: Mapping[str, Tensor]) -> None:
+        """Update the parameters from gradients by name, as `mq.value_and_grad(fn, model)` gives them.
+
+        A parameter without a gradient stays as it is.
+        """
+        if not isinstance(grads, Mapping):
+            raise InvalidType(
+                f"step takes a dict of gradients by name, but got a {type(grads).__name__}. "
+                "Get one from mq.value_and_grad(fn, wrt=model)."
+            )
+        if unknown := [name for name in grads if name not in self._parameters]:
+            raise InvalidValue(
+                f"step got gradients for {some(unknown)}, which this optimizer does not train. "
+                "Make the optimizer from the same model, after quantizing it."
+            )
+        checked = {}
+        for name, grad in grads.items():
+            variable = self._parameters[name]
+            b = backend_of(variable, grad)
+            checked[name] = b.asarray(grad, variable)
+            check_same_shape(b.shape(checked[name]), tuple(variable.shape), f"The gradient of {name!r}")
+        with self._runtime.no_gradients():
+            self._apply(checked, self._runtime.read(self._rate))
+
+    def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
+        raise NotImplementedError
+
+    def _new_variable(self, shape: tuple[int, ...], like: Variable) -> Variable:
+        return self._runtime.variable(np.zeros(shape, np.float32), trainable=False, buffer=True, like=like)
+
+    def _add_slots(self, kind: str) -> None:
+        for name, variable in self._parameters.items():
+            self._state[f"{kind}.{name}"] = self._new_variable(tuple(variable.shape), variable)
+
+    def _blend(self, key: str, value: Tensor, keep: float, add: float) -> Tensor:
+        """Set a slot to keep * slot + add * value, and return that."""
+        blended = self._runtime.read(self._state[key]) * keep + value * add
+        self._runtime.write(self._state[key], blended)
+        return blended
+
+
+class SGD(Optimizer):
+    """Gradient descent with momentum, by torch's rule. Weight decay skips quantizers' parameters."""
+
+    def __init__(self, model: Any, lr: float, *, momentum: float = 0, weight_decay: float = 0) -> None:
+        super().__init__(model, lr, weight_decay)
+        self._momentum = checks.real(momentum, "momentum", 0, 1)
+        if self._momentum:
+            self._add_slots("velocity")
+
+    def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
+        for name, grad in grads.items():
+            value = self._runtime.read(self._parameters[name])
+            if self._weight_decay and name in self._decayed:
+                grad = grad + value * self._weight_decay
+            if self._momentum:
+                grad = self._blend(f"velocity.{name}", grad, self._momentum, 1.0)
+            self._runtime.write(self._parameters[name], value - lr * grad)
+
+
+class Adam(Optimizer):
+    """Adam with decoupled weight decay, by torch's AdamW rule. Decay skips quantizers' parameters."""
+
+    def __init__(
+        self,
+        model: Any,
+        lr: float,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+    ) -> None:
+        super().__init__(model, lr, weight_decay)
+        if not isinstance(betas, (tuple, list)) or len(betas) != 2:
+            raise InvalidType(f"betas must be two numbers, such as (0.9, 0.999), but got {betas!r}.")
+        self._betas = [checks.real(beta, "Each of betas", 0, 1 - 1e-7) for beta in betas]
+        self._eps = checks.real(eps, "eps", 1e-30)
+        self._add_slots("mean")
+        self._add_slots("square")
+        self._state |= {key: self._new_variable((), self._rate) for key in ("mean_weight", "square_weight")}
+
+    def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
+        b = backend_of(lr)
+        first, second = self._betas
+        # The bias corrections, 1 - beta^t, are the same averages taken of the constant 1.
+        step_size = lr / self._blend("mean_weight", 1.0, first, 1 - first)
+        root_weight = b.unary("sqrt", self._blend("square_weight", 1.0, second, 1 - second))
+        for name, grad in grads.items():
+            mean = self._blend(f"mean.{name}", grad, first, 1 - first)
+            square = self._blend(f"square.{name}", grad * grad, second, 1 - second)
+            value = self._runtime.read(self._parameters[name])
+            if self._weight_decay and name in self._decayed:
+                value = value * (1.0 - lr * self._weight_decay)
+            change = step_size * mean / (b.unary("sqrt", square) / root_weight + self._eps)
+            self._runtime.write(self._parameters[name], value - change)

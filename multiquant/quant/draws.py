@@ -1,0 +1,21 @@
+"""For each framework, a variable that counts the unseeded draws made on its tensors.
+
+`NAME_counter` and `NAME_runtime` load at first use, as the attributes of `primitives` do.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .. import rng, selection
+
+
+def __getattr__(name: str) -> Any:
+    framework, _, part = name.partition("_")
+    if framework not in selection.BACKENDS or part not in ("counter", "runtime"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    runtime = selection.load(framework).RUNTIME
+    counter = runtime.variable(np.array(rng.shared_stream()), trainable=False, buffer=True)
+    rng.on_seed(lambda: runtime.write(counter, runtime.tensor(np.array(rng.shared_stream()))))
+    globals().update({f"{framework}_runtime": runtime, f"{framework}_counter": counter})
+    return globals()[name]

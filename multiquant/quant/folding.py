@@ -1,0 +1,56 @@
+"""Folding BatchNorm into a layer's weights, and quantizing its bias.
+
+BatchNorm multiplies each output channel by a factor. It is split as factor = inner * outer: the
+quantizer sees weight * inner, and outer goes into the final scale. As much as the scale's
+granularity allows is outer, because the factor drifts faster than a learned step could follow.
+"""
+
+from ..contract import Tensor
+from ..dispatch import backend_of
+from . import affine
+from .grids import SCALE_FLOOR, larger, usable_scale
+from .scheme import Scheme
+
+
+def sees_plain_weights(scheme: Scheme, written: bool) -> bool:
+    """Whether folding must not change what the quantizer sees. Each channel then has a final scale.
+
+    That holds for one written into the model, for a range given by hand, and for formats too
+    coarse to carry the factors in their codes.
+    """
+    return written or not scheme.is_affine or scheme.rule == "fixed"
+
+
+def can_fold(scheme: Scheme, written: bool) -> bool:
+    return not sees_plain_weights(scheme, written) or (scheme.is_symmetric and not scheme.pow2)
+
+
+def split_factor(scheme: Scheme, factor: Tensor, plain: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns inner (None for 1), the magnitude of outer, and which channels are switched off."""
+    b = backend_of(factor)
+    factor = b.stop_gradient(factor)
+    magnitude, one = b.unary("abs", factor), b.asarray(1.0, factor)
+    dead = magnitude < SCALE_FLOOR
+    by_tensor = scheme.granularity == "tensor" and not plain
+    outer = b.reduce("max", magnitude, (0,), False) if by_tensor else magnitude
+    outer = b.where(outer < SCALE_FLOOR, one, outer)
+    if scheme.pow2:
+        outer = usable_scale(scheme, outer)
+    elif scheme.is_symmetric and not by_tensor:
+        return None, outer, dead  # the sign goes into the codes
+    return b.divide(factor, outer), outer, dead
+
+
+def folded_bias(bias: Tensor, factor: Tensor, beta: Tensor, mean: Tensor) -> Tensor:
+    b = backend_of(factor)
+    return beta + b.rounded((-mean if bias is None else bias - mean) * factor)
+
+
+def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit: float) -> Tensor:
+    """Round to the accumulator's grid, whose step is the product of the two scales."""
+    b = backend_of(bias)
+    step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, bias))
+    step = b.where(step > 2.0**120, b.asarray(2.0**120, bias), step)
+    # Twice the limit, so that a code which the scale was widened for cannot be clipped by rounding.
+    y, _ = affine.values_and_mask(b.stop_gradient(bias), step, b.asarray(0.0, bias), None, -2 * limit, 2 * limit)
+    return b.straight_through(y, bias)

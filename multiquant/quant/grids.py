@@ -1,0 +1,59 @@
+"""From a range to a scale and zero point: the one source for training and deployment."""
+
+from ..contract import Tensor
+from ..dispatch import backend_of
+from .scheme import Scheme
+
+# The product of two such scales, and its reciprocal, are still normal float32 numbers.
+SCALE_FLOOR = 2.0**-60
+
+
+def larger(a: Tensor, b: Tensor) -> Tensor:
+    return backend_of(a).where(a > b, a, b)
+
+
+def grid_of(scheme: Scheme, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point, both float32, for a range that includes 0."""
+    b = backend_of(low)
+    top = b.asarray(float(scheme.qmax), low)
+    if scheme.format == "uint":
+        scale = b.divide(high - low, b.asarray(float(scheme.qmax - scheme.qmin), low))
+    elif scheme.qmin < -scheme.qmax:
+        scale = larger(b.divide(low, b.asarray(float(scheme.qmin), low)), b.divide(high, top))
+    else:
+        scale = b.divide(larger(-low, high), top)
+    scale = usable_scale(scheme, scale)
+    if scheme.format != "uint":
+        return scale, b.zeros_like(scale)
+    zero_point = b.unary("round", b.divide(-low, scale)) + float(scheme.qmin)
+    return scale, b.where(zero_point > top, top, zero_point)
+
+
+def usable_scale(scheme: Scheme, scale: Tensor) -> Tensor:
+    """The nearest scale that the scheme allows, and whose codes all stand for finite values."""
+    b = backend_of(scale)
+    ceiling = b.asarray(2.0 ** (127 - scheme.bits), scale)
+    scale = larger(scale, b.asarray(SCALE_FLOOR, scale))  # also in place of NaN
+    scale = b.where(scale > ceiling, ceiling, scale)
+    return _next_power_of_two(scale) if scheme.pow2 else scale
+
+
+def _next_power_of_two(x: Tensor) -> Tensor:
+    # Logarithms miss exact powers. Adding x to x * 2^53 rounds it to the next power of two
+    # instead, or to 0 if it is one.
+    b = backend_of(x)
+    wide = b.cast(x, "float64")
+    shifted = b.rounded(wide * 2.0**53)
+    power = b.cast(b.rounded(shifted + wide) - shifted, "float32")
+    return b.where(power == 0.0, x, power)
+
+
+def bias_code_limit(input_bits: int, weight_bits: int) -> float:
+    """The largest bias code: half of an int32 accumulator, or above 8 bits a part of an int64 one."""
+    return 2.0**30 if max(input_bits, weight_bits) <= 8 else 2.0**46
+
+
+def least_weight_scale(bias: Tensor, input_scale: Tensor, limit: float) -> Tensor:
+    """For each output channel, the finest weight scale at which the bias's code is within `limit`."""
+    b = backend_of(bias)
+    return b.divide(b.unary("abs", b.stop_gradient(bias)), b.stop_gradient(input_scale) * limit)

@@ -1,0 +1,99 @@
+"""Finding a range from a stream of NumPy batches, in memory that does not grow with their number."""
+
+import numpy as np
+
+from ..contract import Array
+from . import ranges, state
+from .least_error import shrink_range
+from .scheme import Scheme
+
+# A bin holds the floats that agree in sign, exponent and 10 bits of mantissa. So its width is
+# at most 0.1% of its values, whatever their range turns out to be, and it never has to move.
+_DROPPED_BITS = 13
+_KEPT_BITS = 32 - _DROPPED_BITS
+
+
+class RunningObserver:
+    """For `last`, `ema` and `minmax`: the rule itself, from a fresh start."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
+        self._scheme = scheme
+        start = state.initial_state(scheme, shape, delay=0)
+        self._state = start["min"], start["max"], start["seen"]
+
+    def add(self, x: Array) -> None:
+        self._state = ranges.advance(self._scheme, self._state, ranges.measure(self._scheme, x))
+
+    def result(self) -> dict[str, Array]:
+        low, high, seen = self._state
+        # The average counts as fully warmed up, so that training goes on from it without a jump.
+        return state.state_for_range(self._scheme, low, high, np.asarray(seen > 0))
+
+
+class HistogramObserver:
+    """For `percentile`, `mse` and `learned`: the rule, on a histogram of all batches."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
+        self._scheme, self._shape = scheme, shape
+        self._channels = shape[0] if shape else 1
+        self._bins, self._counts, self._sums = np.empty(0, np.int64), np.empty(0), np.empty(0)
+
+    def add(self, x: Array) -> None:
+        rows = np.ascontiguousarray(x, np.float32).reshape(-1, self._channels)
+        bins = (rows.view(np.uint32) >> _DROPPED_BITS) + (np.arange(self._channels) << _KEPT_BITS)
+        finite = np.isfinite(rows)
+        bins, values = bins[finite], rows[finite]
+        counts = np.ones(values.size)
+        if self._channels == 1:  # few enough bins to count without sorting
+            counts, values = np.bincount(bins), np.bincount(bins, values)
+            bins = np.flatnonzero(counts)
+            counts, values = counts[bins], values[bins]
+        self._bins, where = np.unique(np.concatenate([self._bins, bins]), return_inverse=True)
+        self._counts = np.bincount(where, np.concatenate([self._counts, counts]))
+        self._sums = np.bincount(where, np.concatenate([self._sums, values]))
+
+    def result(self) -> dict[str, Array]:
+        if not self._bins.size:
+            start = np.full(self._shape, ranges.START, np.float32)
+            return state.state_for_range(self._scheme, -start, start, state.UNSEEN)
+        edges = np.searchsorted(self._bins, np.arange(1, self._channels) << _KEPT_BITS)
+        channels = zip(np.split(self._sums / self._counts, edges), np.split(self._counts, edges), strict=True)
+        ends = np.array([self._range(values, counts) for values, counts in channels], np.float32)
+        low, high = ranges.fill_dead(ends[:, 0].reshape(self._shape), ends[:, 1].reshape(self._shape))
+        return state.state_for_range(self._scheme, low, high, state.SETTLED if ends.any() else state.ONLY_ZEROS)
+
+    def _range(self, values: Array, counts: Array) -> tuple[float, float]:
+        if not values.size:
+            return 0.0, 0.0
+        if self._scheme.rule == "percentile":
+            order, share = np.argsort(values), self._scheme.rule_args[0] / 100
+            last = np.cumsum(counts[order]) - 1
+            ranks = np.stack([last - counts[order] + 1, last], 1).ravel()
+            low, high = np.interp([(1 - share) * last[-1], share * last[-1]], ranks, np.repeat(values[order], 2))
+            return min(low, 0.0), max(high, 0.0)
+        block, weights = (part.astype(np.float32).reshape(1, -1, 1) for part in (values, counts))
+        extremes = block.min(1, keepdims=True, initial=0), block.max(1, keepdims=True, initial=0)
+        low, high = shrink_range(self._scheme, block, weights, *extremes)
+        return low.item(), high.item()
+
+
+class WeightObserver:
+    """For weights: the rule, on the last tensor shown."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        self._scheme = scheme
+        self._result: dict[str, Array] = {}
+
+    def add(self, x: Array) -> None:
+        low, high, _ = ranges.measure(self._scheme, x)
+        if self._scheme.keeping == "learned":
+            low, high = ranges.fill_dead(low, high)
+        seen = state.SETTLED if (high > low).any() else state.ONLY_ZEROS
+        self._result = state.state_for_range(self._scheme, low, high, seen)
+
+    def result(self) -> dict[str, Array]:
+        return self._result
+
+
+def observer_for(scheme: Scheme, shape: tuple[int, ...]) -> RunningObserver | HistogramObserver:
+    return (RunningObserver if scheme.keeping == "running" else HistogramObserver)(scheme, shape)

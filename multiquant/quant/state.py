@@ -1,0 +1,92 @@
+"""What a quantizer stores, as NumPy arrays, and what that says about its grid."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array, Flag, Tensor
+from ..dispatch import backend_of, both
+from . import grids, ranges
+from .scheme import Scheme
+
+# The values of `seen` for the rules that measure once. All-zero data says nothing, so they wait for more.
+UNSEEN, ONLY_ZEROS, SETTLED = 0.0, 0.5, 1.0
+
+
+def initial_state(scheme: Scheme, shape: tuple[int, ...] | None, delay: int, stream: int = 0) -> dict[str, Array]:
+    """`shape` is that of the scales, or None if it is not known in advance."""
+    state = {}
+    if scheme.keeping != "fixed" and shape is not None:
+        high = np.full(shape, ranges.START, np.float32)
+        state = state_for_range(scheme, -high, high, UNSEEN)
+    if scheme.stochastic:
+        state["draws"] = np.array(stream, np.int64)
+    if delay > 0:
+        state["calls"] = np.array(0, np.int64)
+    return state
+
+
+def state_for_range(scheme: Scheme, low: Array, high: Array, seen: float | Array) -> dict[str, Array]:
+    if scheme.keeping == "learned":
+        step, zero = grids.grid_of(scheme, low, high)
+        state = {"step": step, "zero": zero, "seen": seen}
+    elif scheme.keeping == "present":
+        state = {"min": low, "max": high}
+    else:
+        state = {"min": low, "max": high, "seen": np.full(low.shape, seen) if scheme.keeping == "running" else seen}
+    return {name: np.asarray(value, np.float32) for name, value in state.items()}
+
+
+def fixed_range(scheme: Scheme, like: Tensor) -> tuple[Tensor, Tensor]:
+    b = backend_of(like)
+    return b.asarray(min(scheme.rule_args[0], 0.0), like), b.asarray(max(scheme.rule_args[1], 0.0), like)
+
+
+def learned_scale(scheme: Scheme, step: Tensor) -> Tensor:
+    """An optimizer may push a step through 0, so its magnitude is what counts."""
+    return grids.usable_scale(scheme, backend_of(step).unary("abs", step))
+
+
+def stored_grid(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Array]:
+    if scheme.keeping == "learned":
+        return learned_scale(scheme, state["step"]), state["zero"]
+    with np.errstate(over="ignore"):
+        return grids.grid_of(scheme, *stored_range(scheme, state))
+
+
+def stored_range(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Array]:
+    if scheme.keeping == "fixed":
+        return fixed_range(scheme, np.float32(0))
+    if scheme.keeping != "learned":
+        return state["min"], state["max"]
+    scale, zero_point = stored_grid(scheme, state)
+    return np.asarray((scheme.qmin - zero_point) * scale), np.asarray((scheme.qmax - zero_point) * scale)
+
+
+def settle(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor], may_start: Flag) -> Any:
+    """For the rules that measure once: `stored`, or what `x` gives if they have not settled yet.
+
+    `stored` is (min, max, seen), or (step, zero point, seen) for a learned step.
+    """
+    b = backend_of(x)
+
+    def start(x: Tensor, first: Tensor, second: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        low, high, found = ranges.measure(scheme, x)
+        low, high = ranges.fill_dead(low, high)
+        found, spread = _anywhere(found), _anywhere(high > low)
+        progress = b.where(spread, b.asarray(SETTLED, x), b.asarray(ONLY_ZEROS, x))
+        if scheme.keeping == "learned":
+            low, high = grids.grid_of(scheme, low, high)
+        return b.where(found, low, first), b.where(found, high, second), b.where(found, progress, seen)
+
+    def keep(x: Tensor, first: Tensor, second: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return first + 0.0, second + 0.0, seen + 0.0
+
+    first, second, seen = b.cond(both(may_start, stored[2] < SETTLED), start, keep, (b.stop_gradient(x),) + stored)
+    return b.stop_gradient(first), b.stop_gradient(second), b.stop_gradient(seen)
+
+
+def _anywhere(mask: Tensor) -> Tensor:
+    b = backend_of(mask)
+    return mask if mask.ndim == 0 else b.reduce("sum", b.cast(mask, "float32"), tuple(range(mask.ndim)), False) > 0.0

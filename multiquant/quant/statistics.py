@@ -1,0 +1,93 @@
+"""Statistics for each tensor, channel, group or token. NaN and infinities count for nothing.
+
+They all take blocks: a view (outer, block, inner) whose middle axis shares one statistic.
+"""
+
+import math
+
+from ..contract import Tensor
+from ..dispatch import backend_of
+from ..ops.shapes import count
+
+
+def as_blocks(x: Tensor, granularity: str, group_size: int, fill: float = math.nan) -> Tensor:
+    """`fill` completes a short last group."""
+    b = backend_of(x)
+    shape = b.shape(x)
+    if granularity == "tensor":
+        return b.reshape(x, (1, count(shape), 1))
+    rows, channels = count(shape[:-1]), shape[-1]
+    if granularity == "token":
+        return b.reshape(x, (rows, channels, 1))
+    if granularity == "channel":
+        return b.reshape(x, (1, rows, channels))
+    size = min(group_size, max(rows, 1))
+    missing = -rows % size
+    if missing > 0:
+        x = b.pad(b.reshape(x, (rows, channels)), ((0, missing), (0, 0)), fill)
+    return b.reshape(x, ((rows + missing) // size, size, channels))
+
+
+def per_scale(statistic: Tensor, x: Tensor, granularity: str) -> Tensor:
+    """A statistic of blocks, in the shape that the scales of `x` have."""
+    b = backend_of(x)
+    if granularity == "group":
+        return statistic
+    if granularity == "token":
+        return b.reshape(statistic, b.shape(x)[:-1] + (1,))
+    return b.reshape(statistic, () if granularity == "tensor" else b.shape(x)[-1:])
+
+
+def finite_or_zero(x: Tensor) -> Tensor:
+    b = backend_of(x)
+    return b.where(b.unary("isfinite", x), x, b.asarray(0.0, x))
+
+
+def finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The least and greatest of the finite values and 0, and whether there were any."""
+    b = backend_of(blocks)
+    return b.fused_finite_range(blocks) if b.fuses(blocks) else composed_finite_range(blocks)
+
+
+def composed_finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    b = backend_of(blocks)
+    size = b.shape(blocks)[1]
+    if isinstance(size, int) and size == 0:
+        blocks = b.pad(blocks, ((0, 0), (0, 1), (0, 0)), math.nan)
+    finite, zero = b.unary("isfinite", blocks), b.asarray(0.0, blocks)
+    low = b.reduce("min", b.where(finite, blocks, b.asarray(math.inf, blocks)), (1,), True)
+    high = b.reduce("max", b.where(finite, blocks, b.asarray(-math.inf, blocks)), (1,), True)
+    return b.where(low < 0.0, low, zero), b.where(high > 0.0, high, zero), low <= high
+
+
+def mean_magnitude(blocks: Tensor, threshold: Tensor = None) -> tuple[Tensor, Tensor]:
+    """The mean of |x|, or of those above `threshold` (0 if there are none), and whether there were any."""
+    b = backend_of(blocks)
+    magnitude = b.unary("abs", blocks)
+    counted = b.unary("isfinite", blocks)
+    if threshold is not None:
+        counted = counted & (magnitude > threshold)
+    # In float64 the sum cannot overflow, and its order hardly shows in the result.
+    total = b.reduce("sum", b.cast(b.where(counted, magnitude, b.asarray(0.0, blocks)), "float64"), (1,), True)
+    number = b.reduce("sum", b.cast(counted, "float64"), (1,), True)
+    return b.cast(total / (number + b.cast(number == 0.0, "float64")), "float32"), number > 0.0
+
+
+def percentile_range(blocks: Tensor, percent: float) -> tuple[Tensor, Tensor]:
+    """The percentiles 100 - p and p, interpolated as NumPy does, and widened to include 0."""
+    b = backend_of(blocks)
+    finite = b.unary("isfinite", blocks)
+    ordered = b.cast(finite_or_zero(b.sort(b.where(finite, blocks, b.asarray(math.inf, blocks)), 1)), "float64")
+    last = b.reduce("sum", b.cast(finite, "float64"), (1,), True) - 1.0
+    ranks = b.reshape(b.cast(b.arange(b.shape(blocks)[1], blocks), "float64"), (1, -1, 1))
+    low = _interpolate(ordered, ranks, last * b.asarray(1.0 - percent / 100.0, last))
+    high = _interpolate(ordered, ranks, last * b.asarray(percent / 100.0, last))
+    zero = b.asarray(0.0, low)
+    return b.where(low < 0.0, low, zero), b.where(high > 0.0, high, zero)
+
+
+def _interpolate(ordered: Tensor, ranks: Tensor, position: Tensor) -> Tensor:
+    b = backend_of(ordered)
+    nearness = 1.0 - b.unary("abs", ranks - position)
+    weights = nearness * b.cast(nearness > 0.0, "float64")
+    return b.cast(b.reduce("sum", ordered * weights, (1,), True), "float32")

@@ -1,0 +1,45 @@
+"""Stochastic rounding to whole numbers."""
+
+import math
+
+from .. import checks
+from ..contract import Tensor
+from ..dispatch import backend_of, framework_of, record, static, traced
+from ..ops.arguments import as_float
+from . import affine, draws
+
+
+def stochastic_round(x: Tensor, *, seed: int | None = None) -> Tensor:
+    """Round down or up at random, so that the mean is x.
+
+    Formula: y = floor(x) + [u < x - floor(x)], with u uniform in [0, 1) for each value.
+    Gradient: dy/dx is 1.
+    Paper: Gupta et al. 2015, arXiv:1502.02551.
+
+    Args:
+        seed: Gives the same draws at every call. Without it, each call takes fresh ones, also in
+            a compiled graph, from a stream that follows `mq.seed`.
+    """
+    if traced(x):
+        return record("stochastic_round", x, seed=seed)
+    x = as_float(x)
+    b = backend_of(x)
+    values = b.cast(x, "float32")
+    if seed is None:
+        draw = _next_draw(framework_of(x) if framework_of(x) != "" else "numpy")
+    else:
+        draw = b.asarray(_checked(seed))
+    one, zero = b.asarray(1.0, values), b.asarray(0.0, values)
+    return b.cast(affine.round_to_grid(values, one, zero, draw, -math.inf, math.inf, False), b.dtype(x))
+
+
+@static
+def _checked(seed: int) -> int:
+    return checks.whole(seed, "seed", minimum=0) % 2**32
+
+
+def _next_draw(framework: str) -> Tensor:
+    runtime, counter = getattr(draws, framework + "_runtime"), getattr(draws, framework + "_counter")
+    draw = runtime.read(counter) + 1
+    runtime.write(counter, draw)
+    return draw

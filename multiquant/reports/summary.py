@@ -1,0 +1,139 @@
+"""A table of what is quantized, and how."""
+
+import html
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array
+from ..dispatch import is_float
+from ..ir.graph import Graph, Node
+from ..ir.operations import OPERATIONS
+from ..quant.scheme import Scheme, scale_shape
+from ..quant.state import stored_range
+from . import tables
+
+_COLUMNS = ("name", "op", "weights", "activations", "range", "bytes", "note")
+Row = dict[str, Any]
+
+
+class Summary:
+    """Prints as a table. Each of `rows` is a dict of:
+
+    name, op; weights and activations (specs, "float", or None where there are none); range (the
+    output's (min, max), or None); bytes (packed weights and their scales); fused (the nodes that
+    share the row); note (why something stays float).
+    """
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+
+    def _cells(self) -> list[list[str]]:
+        return [
+            [
+                row["name"],
+                " + ".join([row["op"], *row["fused"].values()]),
+                row["weights"] or "",
+                row["activations"] or "",
+                "" if row["range"] is None else "{:.4g} .. {:.4g}".format(*row["range"]),
+                f"{row['bytes']:,}" if row["bytes"] else "",
+                row["note"],
+            ]
+            for row in self.rows
+        ]
+
+    def _total(self) -> str:
+        return f"{sum(row['bytes'] for row in self.rows):,} bytes of weights and scales"
+
+    def __repr__(self) -> str:
+        return f"{tables.as_text(_COLUMNS, self._cells(), ['bytes'])}\n{self._total()}\n"
+
+    def _repr_html_(self) -> str:
+        return f"{tables.as_html(_COLUMNS, self._cells(), ['bytes'])}<p>{html.escape(self._total())}</p>"
+
+
+def summary(model: Any) -> Summary:
+    """What each node of a traced or quantized model, or each layer of another, has been given."""
+    from ..graph.model import GraphModel  # importing these settles the backend
+    from .layer_rows import layer_rows
+
+    if not isinstance(model, GraphModel):
+        return Summary(layer_rows(model))
+    parts = model._parts()
+    return Summary(graph_rows(parts.graph, parts.values, quantized=parts.config is not None))
+
+
+def new_row(name: str, op: str) -> Row:
+    return dict.fromkeys(_COLUMNS) | {"name": name, "op": op, "bytes": 0, "note": "", "fused": {}}
+
+
+def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
+    if scheme is None:
+        return 4 * math.prod(shape)
+    scales = math.prod(scale_shape(scheme, shape) or ())
+    zero_points = math.ceil(scales * scheme.bits / 8) if scheme.format == "uint" else 0
+    return math.ceil(math.prod(shape) * scheme.bits / 8) + 4 * scales + zero_points
+
+
+def describe_range(row: Row, scheme: Scheme | None, state: Mapping[str, Array]) -> None:
+    """Fill in the widest range over all channels, or say why there is none."""
+    if scheme is None or scheme.keeping == "present":
+        return
+    if scheme.needs_data and not state["seen"].any():
+        add_note(row, "has seen no data")
+        return
+    low, high = stored_range(scheme, state)
+    row["range"] = float(np.min(low)), float(np.max(high))
+
+
+def add_note(row: Row, note: str) -> None:
+    row["note"] = "; ".join(filter(None, [row["note"], note]))
+
+
+def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> list[Row]:
+    nodes, users, activations = graph.by_name(), graph.users(), graph.activations()
+    states: dict[str, dict[str, Array]] = {}
+    for name, value in values.items():
+        path, _, key = name.rpartition(".")
+        states.setdefault(path, {})[key] = value
+    counted: dict[tuple[Any, ...], str] = {}
+    rows = []
+    for node in graph.units:
+        if node.name not in activations:
+            continue
+        row = new_row(node.name, node.op) | {"fused": {name: nodes[name].op for name in node.fused}}
+        if OPERATIONS[node.op].kind == "layer" and node.inputs[1] not in activations:
+            _describe_weights(row, graph, node, nodes, counted)
+        path = node.output_quant or node.attrs.get("quantizer")
+        if path is not None:
+            info = graph.quantizers[path]
+            row["activations"] = info.spec or "own"
+            describe_range(row, info.scheme, states.get(path, {}))
+        elif is_float(nodes[node.result].dtype):
+            row["activations"] = "float"
+        if quantized and "float" in (row["weights"], row["activations"]):
+            later = row["weights"] != "float" and _reaches_quantizer(node.result, users)
+            add_note(row, "quantized by the model's own quantizer" if later else "float by the config")
+        rows.append(row)
+    return rows
+
+
+def _describe_weights(row: Row, graph: Graph, node: Node, nodes: dict[str, Node], counted: dict[Any, str]) -> None:
+    info, weight = graph.quantizers.get(node.weight_quant or ""), str(node.inputs[1])
+    row["weights"] = "float" if info is None else info.spec or "own"
+    first = counted.setdefault((weight, node.weight_quant), node.name)
+    if first != node.name:
+        add_note(row, f"weights counted at {first}")
+        return
+    shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
+    row["bytes"] = weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)
+
+
+def _reaches_quantizer(name: str, users: Mapping[str, list[Node | None]]) -> bool:
+    return any(
+        user.op == "quantize" or (OPERATIONS[user.op].kind == "moves" and _reaches_quantizer(user.name, users))
+        for user in users.get(name, [])
+        if user is not None
+    )

@@ -1,0 +1,1 @@
+"""What users call on whole models: quantizing, training, evaluating and saving."""

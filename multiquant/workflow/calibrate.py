@@ -1,0 +1,54 @@
+"""Setting ranges from data, without training."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array
+from ..nn import state
+from ..nn.module import RUNTIME
+from ..nn.quantizer import Quantizer
+from ..quant.observers import WeightObserver, observer_for
+from .data import Batches
+from .inference import evaluating, native, observed
+
+
+def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
+    """Set every range afresh from data, each by its own rule, and return the model.
+
+    Weights and BatchNorm statistics stay as they are. Training afterwards goes on from these ranges.
+
+    Args:
+        inputs: An array, a tuple of arrays for a model with several inputs, or an iterable of batches.
+    """
+    state.check_model(model)
+    batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs"))
+    first = next(batches)
+    quantizers = [module for module in state.modules(model).values() if isinstance(module, Quantizer)]
+    stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
+    before = state.state_dict(model)
+    try:
+        with evaluating(model), np.errstate(all="ignore"):
+            # Weights first, since the activations are to be those of the quantized weights.
+            weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
+            with observed(weights):
+                model(*native(model, first[0]))
+            _adopt(weights)
+            activations = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
+            with observed(activations):
+                for batch, _ in itertools.chain([first], batches):
+                    model(*native(model, batch))
+            _adopt(activations)
+    except BaseException:
+        state.load_state_dict(model, before)
+        raise
+    return model
+
+
+def _adopt(observers: dict[Quantizer, Any]) -> None:
+    for quantizer, observer in observers.items():
+        found: dict[str, Array] = observer.result()
+        for name, value in found.items():
+            variable = getattr(quantizer, name)
+            RUNTIME.write(variable, RUNTIME.tensor(value, variable))

@@ -1,0 +1,125 @@
+"""What `quantize` is asked to do."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .. import checks
+from ..errors import Error, InvalidType, InvalidValue, nearest
+from ..quant.scheme import scheme_of
+from ..quant.spec import Spec
+
+_ROLES = ("weights", "activations")
+_KEYS = (*_ROLES, "delay")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """How to quantize a model.
+
+    Attributes:
+        weights: The spec for weights, a quantizer module to copy for each place, or a function
+            from the number of channels to such a module.
+        activations: The same for each node's output.
+        delay: The number of the first training call of the model that is quantized.
+        freeze_bn_delay: The training call from which BatchNorm uses its running statistics, and
+            leaves them as they are. None means never.
+        overrides: Maps a glob over node and module names to "float", or to a dict of `weights`,
+            `activations` and `delay`. Later entries win, key by key.
+    """
+
+    weights: Any = "int8/channel"
+    activations: Any = "uint8"
+    _: dataclasses.KW_ONLY
+    delay: int = 0
+    freeze_bn_delay: int | None = None
+    overrides: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for key in _KEYS:
+            _checked(key, getattr(self, key), "Config")
+        if self.freeze_bn_delay is not None:
+            checks.whole(self.freeze_bn_delay, "Config's freeze_bn_delay", minimum=0)
+        if self.overrides is not None:
+            if not isinstance(self.overrides, Mapping):
+                raise InvalidType(f"overrides must be a dict such as {{'head': 'float'}}, but got {self.overrides!r:.80}.")
+            # A copy, so that editing the caller's dict does not change a frozen config.
+            copied = {key: dict(item) if isinstance(item, Mapping) else item for key, item in self.overrides.items()}
+            object.__setattr__(self, "overrides", copied)
+        rules_of(self)
+
+    def __hash__(self) -> int:
+        return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))
+
+
+def _checked(key: str, value: Any, place: str) -> Any:
+    if key == "delay":
+        return checks.whole(value, f"The delay of {place}", minimum=0)
+    if callable(value):
+        return value
+    try:
+        spec = Spec.parse(value)
+        scheme_of(spec, key)
+    except Error as error:
+        raise type(error)(f"In the {key} of {place}: {error}") from None
+    return spec
+
+
+def rules_of(config: Config) -> list[tuple[str, dict[str, Any]]]:
+    """The overrides as (pattern, settings), with specs parsed."""
+    rules = []
+    for pattern, settings in (config.overrides or {}).items():
+        place = f"the override {pattern!r}"
+        if not isinstance(pattern, str):
+            raise InvalidType(f"The key of {place} must be a string. Write {str(pattern)!r}.")
+        if isinstance(settings, str) and settings.strip().lower() == "float":
+            settings = dict.fromkeys(_ROLES, "float")
+        if not isinstance(settings, Mapping):
+            raise InvalidValue(
+                f"The value of {place} is {settings!r:.80}. "
+                "Write 'float', or a dict such as {'weights': 'int8', 'activations': 'uint8'}."
+            )
+        for key in settings:
+            if key not in _KEYS:
+                raise InvalidValue(
+                    f"There is no key {key!r} for {place}. Use weights, activations or delay "
+                    f"(the closest is {nearest(str(key), _KEYS)})."
+                )
+        rules.append((pattern, {key: _checked(key, value, place) for key, value in settings.items()}))
+    return rules
+
+
+def defaults_of(config: Config) -> dict[str, Any]:
+    return {key: _checked(key, getattr(config, key), "Config") for key in _KEYS}
+
+
+def matches(pattern: str, names: Iterable[str]) -> bool:
+    dotted = pattern.replace("/", ".")
+    return any(name == dotted or fnmatch.fnmatchcase(name, dotted) for name in names)
+
+
+def check_matches(pattern: str, names: Sequence[str], what: str) -> None:
+    if not matches(pattern, names):
+        raise InvalidValue(
+            f"{what} {pattern!r} matches no node or module of this model. Change it to a name that exists "
+            f"(the closest are {nearest(pattern.replace('/', '.'), names, 3)}), or remove it."
+        )
+
+
+def as_data(config: Config) -> dict[str, Any]:
+    """JSON data, for a checkpoint. A user's own quantizer is only named."""
+
+    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: _plain(value) for key, value in settings.items()}
+
+    # A list, since the order of the overrides matters and that of a JSON object does not.
+    overrides = [{"pattern": pattern, **plain(settings)} for pattern, settings in rules_of(config)]
+    freeze = None if config.freeze_bn_delay is None else int(config.freeze_bn_delay)
+    return plain(defaults_of(config)) | {"freeze_bn_delay": freeze, "overrides": overrides}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (int, Spec)):
+        return value if isinstance(value, int) else str(value)
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,111 @@
+"""Running a model in eval mode."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import trees
+from ..contract import Array, Function
+from ..dispatch import to_numpy
+from ..errors import InvalidValue
+from ..nn import state
+from ..nn.module import RUNTIME
+from ..nn.quantizer import Quantizer
+from .data import Batches, size_of
+from .scoring import Objective, Tally
+
+
+def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
+    """The outputs in eval mode, as NumPy arrays, packed as `forward` returns them.
+
+    Args:
+        inputs: An array, a tuple of arrays for a model with several inputs, or an iterable of batches.
+    """
+    state.check_model(model)
+    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs")
+    with evaluating(model), refusing_unseen_ranges(model):
+        results = [trees.map_leaves(to_numpy, model(*native(model, batch))) for batch, _ in batches]
+    columns = zip(*map(trees.leaves, results), strict=True)
+    return trees.with_leaves(results[0], [_joined(column) for column in columns])
+
+
+def _joined(parts: tuple[Array, ...]) -> Array:
+    if len(parts) > 1 and (parts[0].ndim == 0 or len({part.shape[1:] for part in parts}) > 1):
+        raise InvalidValue(
+            f"The batches gave outputs of shapes {sorted({part.shape for part in parts})}, which cannot be joined "
+            "along a batch axis. Predict one batch at a time."
+        )
+    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+
+def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size: int = 128) -> dict[str, float]:
+    """The mean `loss` in eval mode, and the `accuracy` (0 to 1) if the labels are classes.
+
+    Args:
+        data: `(inputs, labels)`, or an iterable of such batches.
+        loss: A function of `(outputs, labels)`. The default is cross-entropy.
+    """
+    state.check_model(model)
+    return score(model, Batches(model, data, batch_size, labelled=True, what="data"), Objective(model, loss))
+
+
+def score(model: Any, batches: Batches, objective: Objective) -> dict[str, float]:
+    tally = Tally()
+    with evaluating(model), refusing_unseen_ranges(model):
+        for batch in batches:
+            inputs, labels = native(model, batch)
+            outputs = model(*inputs)
+            objective.prepare(outputs)
+            value = to_numpy(objective(outputs, labels))
+            if value.size != 1:
+                raise InvalidValue(f"The loss must return one number, but returned shape {value.shape}. Use ops.mean.")
+            tally.add(value.item(), size_of(batch), objective.hits(outputs, batch[1]))
+    return tally.means()
+
+
+def native(model: Any, arrays: Any) -> Any:
+    """A tree of arrays as tensors on the model's device."""
+    like = state.first_variable(model)
+    return trees.map_leaves(lambda array: RUNTIME.tensor(array, like), arrays)
+
+
+@contextlib.contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    with state.mode(model, False), RUNTIME.no_gradients():
+        yield
+
+
+@contextlib.contextmanager
+def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
+    """Show each quantizer's inputs to its observer, and let them pass unquantized."""
+    try:
+        for quantizer, observer in observers.items():
+            vars(quantizer)["_observer"] = observer
+        yield
+    finally:
+        for quantizer in observers:
+            vars(quantizer).pop("_observer", None)
+
+
+class _Refusal:
+    def __init__(self, path: str) -> None:
+        self._place = f"The quantizer {path!r}" if path else "This quantizer"
+
+    def add(self, x: Array) -> None:
+        raise InvalidValue(
+            f"{self._place} has seen no data, so its range is only a placeholder. "
+            "Call mq.calibrate(model, inputs) or mq.fit(model, data) first."
+        )
+
+
+def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Refuse only when such a quantizer is reached, since a model may hold one that it never calls."""
+    return observed(
+        {
+            module: _Refusal(path)
+            for path, module in state.modules(model).items()
+            if isinstance(module, Quantizer) and module._scheme.needs_data and not to_numpy(module.seen).any()
+        }
+    )

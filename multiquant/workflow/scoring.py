@@ -1,0 +1,96 @@
+"""Loss and accuracy over batches, for `fit` and `evaluate`."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from .. import ops, trees
+from ..contract import Array, Function, Tensor
+from ..dispatch import to_numpy
+from ..errors import InvalidType, InvalidValue
+from ..graph.model import GraphModel
+from ..ops.losses import are_soft_labels, check_classes
+
+
+class Objective:
+    """The loss of a model's outputs. Its default form is settled by the first outputs that it sees."""
+
+    def __init__(self, model: Any, loss: Function | None) -> None:
+        if loss is not None and not callable(loss):
+            raise InvalidType(f"loss must be a function of (outputs, labels), such as ops.mse, but got {loss!r:.80}.")
+        self._model, self._loss = model, loss
+        self._classifies = loss is None or loss is ops.cross_entropy
+        self._scores_shape: tuple[int, ...] | None = None
+
+    def prepare(self, outputs: Any) -> None:
+        if not self._classifies or self._scores_shape is not None:
+            return
+        if len(found := trees.leaves(outputs)) != 1 or found[0] is not outputs:
+            raise InvalidValue(
+                f"The model returns {len(found)} outputs in a {type(outputs).__name__}, and the default loss takes "
+                "one tensor. Pass loss=lambda outputs, labels: ..."
+            )
+        scores = to_numpy(outputs)
+        self._scores_shape = scores.shape[1:]
+        if self._loss is None:
+            self._loss = functools.partial(ops.cross_entropy, from_logits=not self._gives_probabilities(scores))
+
+    def _gives_probabilities(self, scores: Array) -> bool:
+        if isinstance(self._model, GraphModel):
+            nodes, name = self._model._graph.by_name(), self._model._graph.outputs[0]
+            while name in nodes and nodes[name].op in ("reshape", "flatten", "quantize"):
+                name = str(nodes[name].inputs[0])
+            return name in nodes and nodes[name].op == "softmax"
+        return bool(scores.ndim > 1 and (scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=1e-4))
+
+    def check_labels(self, labels: Any) -> None:
+        """Raise for labels that a compiled step could only turn into NaN."""
+        if self._scores_shape is None:
+            return
+        if isinstance(labels, tuple):
+            raise InvalidValue(f"The default loss takes one array of labels, but got {len(labels)}. Pass loss=.")
+        scores = (len(labels), *self._scores_shape)
+        if labels.ndim >= len(scores) - 1 > 1:  # a sequence's length may differ from batch to batch
+            scores = (*labels.shape[: len(scores) - 1], scores[-1])
+        if not are_soft_labels(scores, labels.shape):
+            check_classes(labels, scores[-1])
+
+    def __call__(self, outputs: Any, labels: Any) -> Tensor:
+        assert self._loss is not None, "prepare comes first"
+        return self._loss(outputs, labels)
+
+    def hits(self, outputs: Any, labels: Any) -> Array | None:
+        """Whether each prediction is right, or None if the labels are not classes."""
+        if isinstance(labels, tuple) or isinstance(outputs, (tuple, list, dict)):
+            return None
+        scores = to_numpy(outputs)
+        if scores.ndim < 2 or scores.shape[-1] < 2:
+            return None
+        if labels.shape == scores.shape:
+            is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
+            return scores.argmax(-1) == labels.argmax(-1) if self._classifies or is_one_hot else None
+        if labels.size * scores.shape[-1] == scores.size and (self._classifies or labels.dtype.kind == "i"):
+            return scores.argmax(-1) == labels.reshape(scores.shape[:-1])
+        return None
+
+
+class Tally:
+    """Means over all samples so far."""
+
+    def __init__(self) -> None:
+        self._loss, self._samples, self._hits, self._predictions = 0.0, 0, 0, 0
+        self._has_classes = True
+
+    def add(self, loss: float, samples: int, hits: Array | None) -> None:
+        self._loss += loss * samples
+        self._samples += samples
+        if hits is None:
+            self._has_classes = False
+        else:
+            self._hits += int(hits.sum())
+            self._predictions += hits.size
+
+    def means(self) -> dict[str, float]:
+        accuracy = {"accuracy": self._hits / self._predictions} if self._has_classes and self._predictions else {}
+        return {"loss": self._loss / self._samples, **accuracy}

@@ -61,6 +61,9 @@ class Ops(Protocol):
     def divide(self, a: Tensor, b: Tensor) -> Tensor:
         """The correctly rounded float32 quotient, also under a compiler."""
 
+    def root(self, x: Tensor) -> Tensor:
+        """The correctly rounded float32 square root, also under a compiler."""
+
     def rounded(self, x: Tensor) -> Tensor:
         """`x`, shielded so that no compiler merges the operation that made it with the next."""
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import os
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,11 +14,42 @@ with silenced():
     from mindspore import mint, nn, ops
     from mindspore.common._grad_function import _Function as GradientFunction
 
+__all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops"]
+
+_FEW_CORES = 4
+
+
+@contextlib.contextmanager
+def _onednn_capped() -> Iterator[None]:
+    """With AVX-512, MindSpore's oneDNN convolves by its reference code, some 70 times slower than with AVX2.
+
+    Each framework's copy of oneDNN reads this variable once, so setting it briefly reaches no other.
+    """
+    if "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ:
+        yield
+        return
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    try:
+        yield
+    finally:
+        del os.environ["ONEDNN_MAX_CPU_ISA"]
+
+
+def _warm_up() -> None:
+    on_cpu = ms.get_context("device_target") == "CPU"
+    if on_cpu and (os.cpu_count() or 1) <= _FEW_CORES and "MS_DEV_LAUNCH_BLOCKING" not in os.environ:
+        ms.runtime.launch_blocking()  # or its dispatch threads would spin on the cores that kernels need
     # With NumPy 2, the first operation prints a traceback and raises. All later ones work.
     with contextlib.suppress(SystemError), contextlib.redirect_stderr(io.StringIO()):
         (ms.Tensor(np.ones(1, np.float32)) + 1).asnumpy()
+    if on_cpu:
+        pixel = ms.Tensor(np.ones((1, 1, 1, 1), np.float32))
+        with _onednn_capped():
+            ops.conv2d(pixel, pixel).asnumpy()
 
-__all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops"]
+
+with silenced():
+    _warm_up()
 
 
 class _IsCompiling(ops.PrimitiveWithInfer):

@@ -103,8 +103,11 @@ def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    # The vector kernel for float32 multiplies by an estimate of the reciprocal on some processors.
-    return native.cast(native.cast(a, ms.float64) / native.cast(b, ms.float64), ms.float32)
+    return a / b
+
+
+def root(x: Tensor) -> Tensor:
+    return native.sqrt(x)
 
 
 def rounded(x: Tensor) -> Tensor:
@@ -201,7 +204,12 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
 
 
 def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    return None
+    if x.ndim != 4 or is_compiling():
+        return None
+    # With a momentum of 1, the running statistics come back as the batch's own.
+    mean, variance = native.zeros_like(weight), native.zeros_like(weight)
+    y = native.BatchNorm(True, eps, 1.0)(_channels_first(x), weight, bias, mean, variance)[0]
+    return _channels_last(y), mean, variance
 
 
 def stop_gradient(x: Tensor) -> Tensor:
@@ -210,7 +218,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 class _StraightThrough(nn.Cell):
     def construct(self, value: Tensor, surrogate: Tensor) -> Tensor:
-        return value.copy()
+        return value * 1
 
     def bprop(self, value: Tensor, surrogate: Tensor, out: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         return native.zeros_like(value), grad

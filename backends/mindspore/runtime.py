@@ -118,7 +118,7 @@ def set_trainable(variable: Variable, trainable: bool) -> None:
 
 def read(variable: Variable) -> Tensor:
     # A bare Parameter is read late: a backward pass would see what was assigned to it meanwhile.
-    return variable.value().copy()
+    return variable.value().copy() if is_compiling() else variable * 1
 
 
 def write(variable: Variable, value: Tensor) -> None:

@@ -81,6 +81,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b
 
 
+@_quiet
+def root(x: Tensor) -> Tensor:
+    return np.sqrt(x)
+
+
 def rounded(x: Tensor) -> Tensor:
     return x
 
@@ -194,7 +199,7 @@ def fuses(x: Tensor) -> bool:
 def fused_fake_quant(
     x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
 ) -> Tensor:
-    return affine.values_and_mask(x, scale, zero_point, draw, qmin, qmax)[0]
+    return affine.values_and_mask(x, scale, affine.reciprocal(scale), zero_point, draw, qmin, qmax)[0]
 
 
 def fused_finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -35,17 +35,22 @@ class _Island:
             return tf.function(run, jit_compile=True, autograph=False).get_concrete_function(*specs)
 
 
+def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
+    y, inside = affine.values_and_mask(*args)
+    return y, tf.cast(inside, tf.uint8)
+
+
 def _mask(grad: Tensor, inside: Tensor) -> Tensor:
-    return tf.where(inside, grad, 0.0)
+    return tf.where(inside > 0, grad, 0.0)
 
 
-def _weighted_slope(grad: Tensor, x: Tensor, scale: Tensor, *rest: Any) -> Tensor:
-    weighted = grad * affine.scale_slope(x, scale, *rest)
-    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(scale))[1]
-    return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(scale))
+def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Tensor:
+    weighted = grad * affine.scale_slope(x, inverse, *rest)
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(inverse))[1]
+    return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(inverse))
 
 
-_forward = _Island(affine.values_and_mask)
+_forward = _Island(_values_and_mask)
 _input_gradient = _Island(_mask)
 _scale_gradient = _Island(_weighted_slope)
 _finite_range = _Island(statistics.composed_finite_range)
@@ -63,13 +68,15 @@ def fake_quant(
 
     @tf.custom_gradient
     def quantize(x: Tensor, scale: Tensor) -> tuple[Tensor, Function]:
-        arguments = (tf.stop_gradient(x), tf.stop_gradient(scale), zero_point, draw, qmin, qmax)
-        y, inside = _forward(*arguments)
+        x, scale = tf.stop_gradient(x), tf.stop_gradient(scale)
+        rest = (affine.reciprocal(scale), zero_point, draw, qmin, qmax)
+        y, inside = _forward(x, scale, *rest)
 
         def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
             grad = tf.convert_to_tensor(grad)
-            x_grad = _shaped(_input_gradient(grad, inside), x.shape)
-            return x_grad, _shaped(_scale_gradient(grad, *arguments), scale.shape) if learn else None
+            # Flat, since XLA vectorises a short last axis poorly.
+            x_grad = tf.reshape(_input_gradient(tf.reshape(grad, [-1]), tf.reshape(inside, [-1])), tf.shape(grad))
+            return _shaped(x_grad, x.shape), _shaped(_scale_gradient(grad, x, *rest), scale.shape) if learn else None
 
         return _shaped(y, x.shape), backward
 

@@ -82,6 +82,10 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return (a.double() / b.double()).float()
 
 
+def root(x: Tensor) -> Tensor:
+    return x.double().sqrt().float()
+
+
 def rounded(x: Tensor) -> Tensor:
     return x
 

@@ -175,8 +175,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
 def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
     """weight / sqrt(variance + eps), with the same bits everywhere, since scales are made from it."""
     b = backend_of(weight)
-    root = b.unary("sqrt", b.cast(b.rounded(variance + eps), "float64"))
-    return b.divide(weight, b.cast(root, "float32"))
+    return b.divide(weight, b.root(b.rounded(variance + eps)))
 
 
 def batch_norm(

@@ -101,16 +101,22 @@ def composed_fake_quant(
     """The definition, which compilers fuse and to which the hand-fused kernels are held."""
     b = backend_of(x)
     plain_x, plain_scale = b.stop_gradient(x), b.stop_gradient(scale)
-    y, inside = values_and_mask(plain_x, plain_scale, zero_point, draw, qmin, qmax)
+    inverse = reciprocal(plain_scale)
+    y, inside = values_and_mask(plain_x, plain_scale, inverse, zero_point, draw, qmin, qmax)
     surrogate = b.where(inside, x, b.asarray(0.0, x))
     if learn:
-        surrogate = surrogate + scale * scale_slope(plain_x, plain_scale, zero_point, draw, qmin, qmax)
+        surrogate = surrogate + scale * scale_slope(plain_x, inverse, zero_point, draw, qmin, qmax)
     return b.straight_through(y, surrogate)
 
 
-def _codes(x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float) -> Any:
+def reciprocal(scale: Tensor) -> Tensor:
+    b = backend_of(scale)
+    return b.divide(b.asarray(1.0, scale), scale)
+
+
+def _codes(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float) -> Any:
     b = backend_of(x)
-    steps = b.rounded(b.rounded(x) * b.divide(b.asarray(1.0, x), scale))  # x / scale differs near ties
+    steps = b.rounded(b.rounded(x) * inverse)  # x / scale differs near ties
     if draw is None:
         whole = b.unary("round", steps)
     else:
@@ -122,16 +128,23 @@ def _codes(x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: flo
 
 
 def values_and_mask(
-    x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float
+    x: Tensor, scale: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float
 ) -> tuple[Tensor, Tensor]:
-    """The quantized values, and where their codes needed no clipping."""
-    codes, inside, _ = _codes(x, scale, zero_point, draw, qmin, qmax)
+    """The quantized values, and where their codes needed no clipping.
+
+    `inverse` is the scale's `reciprocal`. Taken in here, a compiler would redo it for each value.
+    """
+    codes, inside, _ = _codes(x, inverse, zero_point, draw, qmin, qmax)
     return backend_of(x).rounded((codes - zero_point) * scale), inside
 
 
-def scale_slope(x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float) -> Tensor:
+def nearest_values(x: Tensor, scale: Tensor, zero_point: Tensor, qmin: float, qmax: float) -> Tensor:
+    return values_and_mask(x, scale, reciprocal(scale), zero_point, None, qmin, qmax)[0]
+
+
+def scale_slope(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float) -> Tensor:
     """dy/dscale for each value; 0 for NaN, which must not reach the scale."""
     b = backend_of(x)
-    codes, inside, error = _codes(x, scale, zero_point, draw, qmin, qmax)
+    codes, inside, error = _codes(x, inverse, zero_point, draw, qmin, qmax)
     slope = b.where(inside, error, codes - zero_point)
     return b.where(b.unary("isnan", slope), b.asarray(0.0, x), slope)

@@ -52,5 +52,5 @@ def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit
     step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, bias))
     step = b.where(step > 2.0**120, b.asarray(2.0**120, bias), step)
     # Twice the limit, so that a code which the scale was widened for cannot be clipped by rounding.
-    y, _ = affine.values_and_mask(b.stop_gradient(bias), step, b.asarray(0.0, bias), None, -2 * limit, 2 * limit)
+    y = affine.nearest_values(b.stop_gradient(bias), step, b.asarray(0.0, bias), -2 * limit, 2 * limit)
     return b.straight_through(y, bias)

@@ -3,7 +3,7 @@
 from ..contract import Shape, Tensor
 from ..dispatch import backend_of, static
 from ..ops.shapes import count
-from . import affine
+from .affine import nearest_values
 from .grids import SCALE_FLOOR, grid_of, larger
 from .scheme import Scheme
 from .statistics import finite_or_zero, finite_range
@@ -43,10 +43,10 @@ def _best(scheme: Scheme, values: Tensor, weights: Tensor, low: Tensor, high: Te
     b = backend_of(values)
     scale, zero_point = grid_of(scheme, low * factors, high * factors)
     unit = larger(larger(-low, high), b.asarray(SCALE_FLOOR, low))  # keeps the squares finite
+    qmin, qmax = float(scheme.qmin), float(scheme.qmax)
     errors = []
     for start, stop in _chunks(factors.shape[0], b.shape(values)):
-        grid = scale[start:stop], zero_point[start:stop]
-        rounded, _ = affine.values_and_mask(values, grid[0], grid[1], None, float(scheme.qmin), float(scheme.qmax))
+        rounded = nearest_values(values, scale[start:stop], zero_point[start:stop], qmin, qmax)
         error = (rounded - values) / unit
         errors.append(b.reduce("sum", error * error * weights, (2,), True))
     error = b.concat(errors, 0)

@@ -60,7 +60,8 @@ def silenced() -> Iterator[None]:
 
 def copy_module(module: Any, memo: dict[int, Any], copy_variable: Callable[[Any], Any]) -> Any:
     """A deep copy of what a module's author set, on a freshly made native base."""
-    twin = type(module).__new__(type(module))
+    kind: Any = type(module)
+    twin = kind.__new__(kind)
     memo[id(module)] = twin
     twin._reset()
     for name, value in module._authored().items():

@@ -69,8 +69,11 @@ class Ops(Protocol):
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor: ...
 
-    def cond(self, condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
-        """Call just one of two functions on `operands`. Both return like tuples of new tensors."""
+    def update_if(self, condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+        """`update(settings, x, state)` if `condition` holds, else `state`, without computing both.
+
+        `state` is a tuple of tensors, and so is the result, in the same shapes. It needs no gradient.
+        """
 
     def reduce(self, name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
         """One of sum, mean, min and max. NaN wins, and tied extremes share the gradient evenly."""
@@ -88,6 +91,9 @@ class Ops(Protocol):
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor: ...
 
+    def index(self, x: Tensor, index: tuple[Any, ...]) -> Tensor:
+        """x[index], of positions, None, and slices with positive steps."""
+
     def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor: ...
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor: ...
@@ -103,9 +109,7 @@ class Ops(Protocol):
     def pool2d(self, name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
         """max or avg, without padding. Of tied maxima, the first gets the gradient."""
 
-    def batch_norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor, eps: float
-    ) -> tuple[Tensor, Tensor, Tensor] | None:
+    def batch_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
         """Normalise by the batch: the result, the mean and the unbiased variance.
 
         None means that the framework has nothing faster than the composed operations.
@@ -128,12 +132,16 @@ class Ops(Protocol):
         """`quant.statistics.composed_finite_range` in one pass."""
 
 
-class Host(Protocol):
-    """The base class of `nn.Module`: a native module whose calls end in `forward`."""
+class Host:
+    """The base class of `nn.Module`: a native module whose calls end in `forward`.
+
+    Each backend has its own, derived from its framework's. Type checkers see this one in their place.
+    """
 
     training: bool
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call `forward`, with the framework's hooks."""
 
     def _attach(self, name: str, value: Any) -> None:
         """Set an attribute. A module or variable is registered, in place of any earlier one."""
@@ -153,7 +161,7 @@ class Runtime(Protocol):
 
     HOST: type
     MODULE_TYPE: type
-    # By the name that users know them by, such as "torch.compile".
+    # For conformance, by the name that users know them by, such as "torch.compile".
     COMPILERS: Mapping[str, Callable[[Function], Function]]
 
     def version(self) -> str: ...

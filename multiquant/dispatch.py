@@ -74,14 +74,21 @@ def backend_of(*values: Any) -> Ops:
             if found != "":
                 _refuse_mixture(found, name)
             found = name
-    return getattr(primitives, found if found != "" else "numpy")
+    return getattr(primitives, _loaded(found))
+
+
+@static
+def _loaded(framework: str) -> str:
+    """`mindspore.jit` sees only the attributes of `primitives` that have been used before."""
+    name = framework or "numpy"
+    getattr(primitives, name)
+    return name
 
 
 @static
 def _refuse_mixture(first: str, second: str) -> None:
     raise InvalidType(
-        f"One operation got both a {first} tensor and a {second} tensor. "
-        "Convert one of them with mq.to_numpy first."
+        f"One operation got both a {first} tensor and a {second} tensor. Convert one of them with mq.to_numpy first."
     )
 
 

@@ -22,7 +22,9 @@ class Optimizer:
         self._runtime = selection.runtime()
         self._parameters = parameters(model)
         if not self._parameters:
-            raise InvalidValue(f"This {type(model).__name__} has no trainable parameters. Give it some, or unfreeze it.")
+            raise InvalidValue(
+                f"This {type(model).__name__} has no trainable parameters. Give it some, or unfreeze it."
+            )
         self._weight_decay = checks.real(weight_decay, "weight_decay")
         exempt = quantizer_variables(model)
         self._decayed = {name for name, variable in self._parameters.items() if id(variable) not in exempt}

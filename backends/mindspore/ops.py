@@ -67,6 +67,16 @@ def _keep_nan(x: Tensor, y: Tensor) -> Tensor:
     return mint.where(native.isnan(x), native.stop_gradient(x), y)
 
 
+def _relu(x: Tensor) -> Tensor:
+    y = native.relu(x)  # makes NaN 0; looking for one is quicker than selecting
+    return _keep_nan(x, y) if is_compiling() or native.isnan(x).any() else y
+
+
+def _tanh(x: Tensor) -> Tensor:
+    # Its own is a rational approximation that drifts by 1e-4 towards the tails.
+    return mint.where(native.abs(x) > 2.0, native.sigmoid(x * 2.0) * 2.0 - 1.0, native.tanh(x))
+
+
 def _relu6(x: Tensor) -> Tensor:
     return mint.where(x <= 0, 0.0, mint.where(x >= 6, 6.0, x))
 
@@ -84,11 +94,13 @@ def _silu(x: Tensor) -> Tensor:
 
 
 _UNARY = {
+    "relu": _relu,
+    "tanh": _tanh,
     "relu6": _relu6,
     "gelu": _gelu,
     "sign": _sign,
     "silu": _silu,
-    **{name: getattr(native, name) for name in ("relu", "sigmoid", "tanh", "exp", "log", "sqrt", "abs")},
+    **{name: getattr(native, name) for name in ("sigmoid", "exp", "log", "sqrt", "abs")},
     **{name: getattr(native, name) for name in ("round", "floor", "isnan", "isfinite")},
 }
 _BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right": native.RightShift()}
@@ -118,10 +130,10 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return mint.where(condition, a, b)
 
 
-def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
+def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
     if condition:
-        return if_true(*operands)
-    return if_false(*operands)
+        return update(settings, x, state)
+    return state
 
 
 _REDUCE = {"sum": native.sum, "mean": native.mean, "min": native.amin, "max": native.amax}
@@ -152,6 +164,22 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     return native.reshape(x, shape)
+
+
+def index(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    # On a CPU, the gradient of a slice with a step fails on the inner axes. That of a gather works.
+    plain, steps = _without_steps(index)
+    x = x[plain]
+    for axis, step in steps:
+        x = native.gather(x, native.arange(0, x.shape[axis], step), axis)
+    return x
+
+
+@static
+def _without_steps(index: tuple[Any, ...]) -> tuple[tuple[Any, ...], Pairs]:
+    axes = [item for item in index if not isinstance(item, int)]
+    steps = [(axis, item.step) for axis, item in enumerate(axes) if item is not None and (item.step or 1) > 1]
+    return tuple([slice(item.start, item.stop) if isinstance(item, slice) else item for item in index]), tuple(steps)
 
 
 def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -27,8 +27,8 @@ class Host(nn.Cell):
     def _reset(self) -> None:
         nn.Cell.__init__(self)
         # A compiled graph reads the mode from here. It is no state, so the cell does not register it.
-        switch = ms.Parameter(ms.Tensor(True), f"training_{next(_serial_numbers)}", requires_grad=False)
-        vars(self).update(_training_variable=switch, _names={})
+        switch = ms.Parameter(ms.Tensor(1.0, ms.float32), f"training_{next(_serial_numbers)}", requires_grad=False)
+        self.__dict__.update(_training_variable=switch, _names={})
         self._set_training(True)
 
     def _authored(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Host(nn.Cell):
         return copy_module(self, memo, _copy_variable)
 
     def _attach(self, name: str, value: Any) -> None:
-        names = vars(self).get("_names")
+        names = self.__dict__.get("_names")
         if names is not None and name == "training":
             self._set_training(value)
             return
@@ -57,14 +57,14 @@ class Host(nn.Cell):
 
     def add_flags(self, **flags: Any) -> Any:  # set_train ends here
         if "training" in flags and flags["training"] != self.training:
-            self._training_variable.set_data(ms.Tensor(bool(flags["training"])))
+            write(self._training_variable, ms.Tensor(float(flags["training"]), ms.float32))
         return super().add_flags(**flags)
 
     def _set_training(self, mode: bool) -> None:
         self.add_flags(training=mode)
 
     def _mode(self) -> Flag:
-        return read(self._training_variable) if is_compiling() else self.training
+        return self._training_variable > 0 if is_compiling() else self.training
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -143,7 +143,7 @@ def set_training(module: Any, mode: bool) -> None:
 def gradients(
     function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
 ) -> tuple[Tensor, Any, list[Tensor]]:
-    extras = []
+    extras: list[Tensor] = []
 
     def scalar(*args: Tensor) -> Tensor:
         value, others = function(*args)
@@ -157,7 +157,9 @@ def gradients(
         return value, tuple(extras), list(grads)
     # Copies, so that one tensor passed twice gets each argument's own gradient.
     copies = [ops.stop_gradient(arg).copy() for arg in args]
-    value, grads = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))(*copies)
+    value, grads = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))(
+        *copies
+    )
     return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
 
 

@@ -94,8 +94,8 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return np.where(condition, a, b)
 
 
-def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
-    return if_true(*operands) if condition else if_false(*operands)
+def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+    return update(settings, x, state) if condition else state
 
 
 @_quiet
@@ -129,6 +129,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     return np.reshape(x, shape)
+
+
+def index(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    return x[index]
 
 
 def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:

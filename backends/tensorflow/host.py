@@ -59,9 +59,9 @@ def _renamed(name: str) -> property:
     """Lets a child be called `input` or `output`, which Keras has as read-only properties."""
 
     def get(self: Any) -> Any:
-        return vars(self)[name] if name in vars(self) else getattr(keras.layers.Layer, name).fget(self)
+        return self.__dict__[name] if name in self.__dict__ else getattr(keras.layers.Layer, name).fget(self)
 
-    return property(get, lambda self, value: vars(self).__setitem__(name, value))
+    return property(get, lambda self, value: self.__dict__.__setitem__(name, value))
 
 
 class Host(keras.layers.Layer):
@@ -78,10 +78,10 @@ class Host(keras.layers.Layer):
         self.built = True  # or Keras would run forward twice at first, and then refuse new children
         self._convert_input_args = False
         self._allow_non_tensor_positional_args = True
-        vars(self).update(_training=True, _training_variable=None, _names={})
+        self.__dict__.update(_training=True, _training_variable=None, _names={})
 
     def _authored(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in self._names if name in vars(self)}
+        return {name: self.__dict__[name] for name in self._names if name in self.__dict__}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = copy_module(self, memo, _copy_variable)
@@ -89,7 +89,7 @@ class Host(keras.layers.Layer):
         return twin
 
     def _attach(self, name: str, value: Any) -> None:
-        own = vars(self)
+        own = self.__dict__
         is_native = name.startswith("_self_") or (name not in own.get("_names", ()) and hasattr(_BASE, name))
         if "_names" not in own or name == "training" or (is_native and name not in ("input", "output")):
             keras.layers.Layer.__setattr__(self, name, value)
@@ -108,8 +108,8 @@ class Host(keras.layers.Layer):
     def __delattr__(self, name: str) -> None:
         if name in self._names:
             self._attach(name, None)
-            del self._names[name], vars(self)[name]
-            vars(self).pop(f"_{name}_child", None)
+            del self._names[name], self.__dict__[name]
+            self.__dict__.pop(f"_{name}_child", None)
         else:
             super().__delattr__(name)
 
@@ -128,14 +128,14 @@ class Host(keras.layers.Layer):
         if self._training_variable is not None and mode != self._training:
             with tf.init_scope():
                 self._training_variable.assign(mode)
-        vars(self)["_training"] = mode
+        self.__dict__["_training"] = mode
 
     def _mode(self) -> Flag:
         if _call.training is not None or _call.fixed_modes or tf.executing_eagerly():
             return self.training
         if self._training_variable is None:
             with tf.init_scope():
-                vars(self)["_training_variable"] = tf.Variable(self._training, trainable=False)
+                self.__dict__["_training_variable"] = tf.Variable(self._training, trainable=False)
         return self._training_variable.read_value()
 
     @tf.autograph.experimental.do_not_convert

@@ -104,8 +104,8 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return tf.where(condition, a, b)
 
 
-def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
-    return tf.cond(condition, lambda: if_true(*operands), lambda: if_false(*operands))
+def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+    return tf.cond(condition, lambda: update(settings, x, state), lambda: state)
 
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -138,6 +138,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     return tf.reshape(x, shape if len(shape) else tf.constant([], tf.int32))
+
+
+def index(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    return x[index]
 
 
 def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:

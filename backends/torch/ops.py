@@ -63,7 +63,12 @@ def _sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x.detach(), torch.sign(x))  # torch.sign makes NaN 0
 
 
-_UNARY = {"relu6": functional.relu6, "gelu": functional.gelu, "silu": functional.silu, "sign": _sign}
+_UNARY: dict[str, Function] = {
+    "relu6": functional.relu6,
+    "gelu": functional.gelu,
+    "silu": functional.silu,
+    "sign": _sign,
+}
 _BITWISE = {"and": torch.bitwise_and, "xor": torch.bitwise_xor, "shift_right": torch.bitwise_right_shift}
 
 
@@ -94,10 +99,32 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return torch.where(condition, a, b)
 
 
-def cond(condition: Tensor, if_true: Function, if_false: Function, operands: Shape) -> Any:
+_updates: list[tuple[Function, Any]] = []
+
+
+@torch.compiler.assume_constant_result
+def _number_of(update: Function, settings: Any) -> int:
+    if (update, settings) not in _updates:
+        _updates.append((update, settings))
+    return _updates.index((update, settings))
+
+
+# Opaque to the compiler, which would take long over a branch that runs once (and torch.cond fails on it).
+@torch.library.custom_op("multiquant::update_if", mutates_args=())
+def _opaque_update_if(
+    condition: torch.Tensor, number: int, x: torch.Tensor, state: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    update, settings = _updates[number]
+    return [item.clone() for item in (update(settings, x, tuple(state)) if condition else state)]
+
+
+_opaque_update_if.register_fake(lambda condition, number, x, state: [torch.empty_like(item) for item in state])
+
+
+def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
     if torch.compiler.is_compiling():
-        return torch.cond(condition, if_true, if_false, operands)
-    return if_true(*operands) if condition else if_false(*operands)
+        return tuple(_opaque_update_if(condition, _number_of(update, settings), x, list(state)))
+    return update(settings, x, state) if condition else state
 
 
 _REDUCE = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
@@ -125,6 +152,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
     return x.reshape(shape)
+
+
+def index(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    return x[index]
 
 
 def transpose(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -1,7 +1,6 @@
 """Modules, variables and gradients on torch."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -34,11 +33,14 @@ class Host(torch.nn.Module):
         return self.training
 
 
+def _compile(function: Function) -> Function:
+    torch.compiler.reset()  # closures of one function would count as its recompilations
+    return torch.compile(function, fullgraph=True, dynamic=False)
+
+
 HOST: type = Host
 MODULE_TYPE: type = torch.nn.Module
-COMPILERS: Mapping[str, Callable[[Function], Function]] = {
-    "torch.compile": functools.partial(torch.compile, fullgraph=True, dynamic=False)
-}
+COMPILERS: Mapping[str, Callable[[Function], Function]] = {"torch.compile": _compile}
 
 
 def version() -> str:

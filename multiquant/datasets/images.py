@@ -46,7 +46,9 @@ def fashion_mnist(root: str | os.PathLike[str] | None = None) -> Split:
 def _read_part(folder: Path, part: str) -> tuple[Array, Array]:
     images, labels = _read_idx(folder, f"{part}-images", 3), _read_idx(folder, f"{part}-labels", 1)
     if len(images) != len(labels):
-        raise InvalidValue(f"{str(folder)!r} has {len(images)} {part} images but {len(labels)} labels. Fetch both again.")
+        raise InvalidValue(
+            f"{str(folder)!r} has {len(images)} {part} images but {len(labels)} labels. Fetch both again."
+        )
     return images[..., None].astype(np.float32) / 255, labels.astype(np.int64)
 
 

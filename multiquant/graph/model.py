@@ -92,8 +92,8 @@ class GraphModel(Module):
         shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
         _check_shapes(shapes, self._plan.input_names, self._plan.input_shapes, self._plan.input_examples)
 
-    def _pack(self, outputs: list[Tensor]) -> Any:
-        return _pack(self._plan.packing, outputs)
+    def _pack(self, outputs: Sequence[Tensor]) -> Any:
+        return _packed(self._plan.packing, outputs)
 
     def forward(self, *inputs: Tensor) -> Any:
         self._check_inputs(inputs)
@@ -114,19 +114,21 @@ def _fill(module: Module, tree: dict[str, Any]) -> None:
         setattr(module, name, member)
 
 
-def _pack(packing: Any, outputs: list[Tensor]) -> Any:
+def _packed(packing: Any, outputs: Sequence[Tensor]) -> Any:
     if packing is None:
         return None
     if isinstance(packing, int):
         return outputs[packing]
-    items = [_pack(item, outputs) for item in packing[1]]
+    items = [_packed(item, outputs) for item in packing[1]]
     if packing[0] == "dict":
         return {packing[2][index]: items[index] for index in range(len(items))}
     return items if packing[0] == "list" else tuple(items)
 
 
 @static
-def _check_shapes(shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]) -> None:
+def _check_shapes(
+    shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]
+) -> None:
     if len(shapes) != len(names):
         raise InvalidType(f"This model takes {len(names)} input(s), but got {len(shapes)}. Pass each as an argument.")
     for name, shape, expected, example in zip(names, shapes, wanted, examples, strict=True):

@@ -13,9 +13,9 @@ from ..quant.grids import bias_code_limit
 Path = tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """A node's float work. Each operand is ("value", name), ("state", path) or ("literal", number)."""
+    """A node's float work. Each operand is ("value", slot), ("state", path) or ("literal", number)."""
 
     op: str
     run: Function
@@ -23,7 +23,7 @@ class Call:
     attrs: dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Site:
     """A quantizer where it is used."""
 
@@ -32,27 +32,27 @@ class Site:
     delay: int  # in calls of the model
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """A node with those fused into it."""
 
-    result: str
+    slot: int  # where the result goes
     call: Call
     norm: Call | None  # a BatchNorm that is folded into the weights
     rest: tuple[Call, ...]
-    source: str  # the first operand's name, by which its grid is found
     weights: Site | None
     plain_weights: bool
     bias_limit: float  # 0 if the bias stays float
     output: Site | None
     rounding: str
     gives_grid: bool  # whether the result has one scale, known in advance
-    frees: tuple[str, ...]  # values that no later step reads
+    frees: tuple[int, ...]  # the slots of values that no later step reads
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
     steps: tuple[Step, ...]
+    slots: int  # how many values are alive at most; the inputs come first
     input_names: tuple[str, ...]
     input_dtypes: tuple[str, ...]
     input_shapes: tuple[tuple[int | None, ...], ...]
@@ -64,21 +64,26 @@ class Plan:
 
 
 def make_plan(graph: Graph) -> Plan:
-    nodes, units = graph.by_name(), graph.units
-    last_reads = {operand: node.name for node in units for operand in node.inputs if operand in nodes}
+    nodes, units, inputs = graph.by_name(), graph.units, graph.inputs
+    last_reads = {x: node.name for node in units for x in node.inputs if x in nodes and x not in graph.outputs}
+    slots = {node.name: index for index, node in enumerate(inputs)}
+    count, vacant = len(slots), list[int]()
     grid_bits: dict[Operand, int] = {}
     steps = []
     for node in units:
-        frees = tuple({str(x): 0 for x in node.inputs if last_reads.get(x) == node.name and x not in graph.outputs})
-        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, frees))
-    inputs = graph.inputs
+        frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
+        vacant += frees
+        if node.result not in slots:
+            slots[node.result], count = (vacant.pop(), count) if vacant else (count, count + 1)
+        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees))
     return Plan(
         steps=tuple(steps),
+        slots=count,
         input_names=tuple(node.name for node in inputs),
         input_dtypes=tuple(node.dtype for node in inputs),
         input_shapes=tuple(node.shape if graph.fixed_size else _free_shape(node) for node in inputs),
         input_examples=tuple(node.shape for node in inputs),
-        outputs=tuple(_operand(graph, name) for name in graph.outputs),
+        outputs=tuple(_operand(graph, name, slots) for name in graph.outputs),
         packing=graph.packing,
         counts_calls=graph.counts_calls,
         freeze_bn_delay=graph.freeze_bn_delay,
@@ -90,7 +95,14 @@ def _free_shape(node: Node) -> tuple[int | None, ...]:
     return (None,) * (len(node.shape) - 1) + (node.shape[-1] if has_channels else None,)
 
 
-def _step(graph: Graph, node: Node, members: list[Node], grid_bits: dict[Operand, int], frees: tuple[str, ...]) -> Step:
+def _step(
+    graph: Graph,
+    node: Node,
+    members: list[Node],
+    grid_bits: dict[Operand, int],
+    slots: dict[str, int],
+    frees: tuple[int, ...],
+) -> Step:
     source = node.inputs[0] if node.inputs else None
     weights = graph.quantizers.get(node.weight_quant or "")
     scheme = weights.scheme if weights else None
@@ -104,11 +116,10 @@ def _step(graph: Graph, node: Node, members: list[Node], grid_bits: dict[Operand
     elif node.rounding != "deferred" and output and output.scheme and output.scheme.has_one_grid:
         grid_bits[node.result] = output.scheme.bits
     return Step(
-        result=node.result,
-        call=_call(graph, node),
-        norm=None if norm is None else _call(graph, norm),
-        rest=tuple(_call(graph, member) for member in members),
-        source=str(source),
+        slot=slots[node.result],
+        call=_call(graph, node, slots),
+        norm=None if norm is None else _call(graph, norm, slots),
+        rest=tuple(_call(graph, member, slots) for member in members),
         weights=_site(graph, node.weight_quant),
         plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.written)),
         bias_limit=bias_code_limit(grid_bits[source], scheme.bits) if scheme and has_accumulator else 0.0,
@@ -119,16 +130,17 @@ def _step(graph: Graph, node: Node, members: list[Node], grid_bits: dict[Operand
     )
 
 
-def _operand(graph: Graph, operand: Operand) -> tuple[str, Any]:
+def _operand(graph: Graph, operand: Operand, slots: dict[str, int]) -> tuple[str, Any]:
     if not isinstance(operand, str):
         return "literal", operand
-    return ("state", tuple(operand.split("."))) if operand in graph.state else ("value", operand)
+    # A value that only passes between fused nodes has no slot.
+    return ("state", tuple(operand.split("."))) if operand in graph.state else ("value", slots.get(operand))
 
 
-def _call(graph: Graph, node: Node) -> Call:
+def _call(graph: Graph, node: Node, slots: dict[str, int]) -> Call:
     operation = OPERATIONS[node.op]
     named = {"layer": f"Layer {node.name!r}"} if operation.kind == "layer" or node.op == "layer_norm" else {}
-    return Call(node.op, operation.run, tuple(_operand(graph, x) for x in node.inputs), node.attrs | named)
+    return Call(node.op, operation.run, tuple(_operand(graph, x, slots) for x in node.inputs), node.attrs | named)
 
 
 def _site(graph: Graph, name: str | None) -> Site | None:

@@ -1,4 +1,8 @@
-"""One pass through a plan."""
+"""One pass through a plan.
+
+Everything here is a tuple, and is replaced where it would be edited: `mindspore.jit` loses track
+of tensors in lists and dicts that change.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,45 +20,63 @@ from .plan import Call, Plan, Site, Step
 
 # (in training, the number of this training call or None). A plain tuple, which every compiler takes.
 Clock = tuple[Flag, Tensor]
+Operands = tuple[Any, ...]
 
 
-def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor) -> list[Tensor]:
+def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor) -> Operands:
     clock = (training, calls)
-    values: dict[str, Tensor] = {}
-    grids: dict[str, tuple[Tensor, Tensor, Flag]] = {}  # scale, zero point, and whether they apply yet
-    for index in range(len(inputs)):
-        b = backend_of(inputs[index])
-        x = b.asarray(inputs[index])
-        values[plan.input_names[index]] = as_float(x) if plan.input_dtypes[index] == "float32" else x
     norms_live = True if plan.freeze_bn_delay is None else _settled(calls < plan.freeze_bn_delay)
-
+    values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
+    # For each value on a known grid: its scale, its zero point, and whether they apply yet.
+    grids: tuple[Any, ...] = (None,) * plan.slots
     for step in plan.steps:
-        grid = grids[step.source] if step.source in grids else None  # noqa: SIM401 (for mindspore.jit)
         if step.call.op == "input":
-            y = values[step.result]
+            y, grid = _input(values[step.slot], plan.input_dtypes[step.slot]), None
         else:
-            operands = [_fetch(model, values, operand) for operand in step.call.operands]
-            if step.weights is None:
-                y = _apply(model, step.call, operands, norms_live)
-            else:
-                y = _quantized_layer(model, step, step.weights, operands, grid, clock, norms_live)
-        for call in step.rest:
-            y = _apply(model, call, [y] + [_fetch(model, values, item) for item in call.operands[1:]], norms_live)
+            grid = _source_grid(step.call.operands[0], grids)
+            y = _run_step(model, step, _fetch(model, values, step.call.operands), grid, clock, norms_live)
         if step.output is not None:
             y, grid = _quantize_output(model, step, step.output, y, grid, clock)
-            if step.gives_grid and grid is not None:
-                grids[step.result] = grid
-        for name in step.frees:
-            values[name] = None
-        values[step.result] = y
-    return [_fetch(model, values, output) for output in plan.outputs]
+        for slot in step.frees:
+            values = _with(values, slot, None)
+        values = _with(values, step.slot, y)
+        grids = _with(grids, step.slot, grid if step.gives_grid else None)
+    return _fetch(model, values, plan.outputs)
 
 
-def _fetch(model: Any, values: dict[str, Tensor], operand: tuple[str, Any]) -> Any:
-    kind, key = operand
-    if kind == "state":
-        return RUNTIME.read(model._member(key))
-    return values[key] if kind == "value" else key
+def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
+    return items[:index] + (item,) + items[index + 1 :]
+
+
+def _input(x: Tensor, dtype: str) -> Tensor:
+    return as_float(x) if dtype == "float32" else backend_of(x).asarray(x)
+
+
+def _source_grid(operand: tuple[str, Any], grids: tuple[Any, ...]) -> Any:
+    return grids[operand[1]] if operand[0] == "value" else None
+
+
+def _fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -> Operands:
+    found: Operands = ()
+    for kind, key in operands:
+        if kind == "state":
+            found = found + (RUNTIME.read(model._member(key)),)
+        else:
+            found = found + (values[key] if kind == "value" else key,)
+    return found
+
+
+def _run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+    if step.weights is None:
+        y = _apply(model, step.call, operands, norms_live)
+    elif step.norm is None:
+        y = _quantized_layer(model, step, step.weights, operands, grid, clock)
+    else:
+        live = _norm_is_live(model, step.norm, norms_live)
+        y = _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
+    for call in step.rest:
+        y = _apply(model, call, (y,) + _fetch(model, (), call.operands[1:]), norms_live)
+    return y
 
 
 def _settled(flag: Tensor) -> Flag:
@@ -69,12 +91,16 @@ def _is_active(site: Site, clock: Clock) -> Flag:
     return negate(both(training, _settled(calls < site.delay)))
 
 
-def _apply(model: Any, call: Call, operands: list[Tensor], norms_live: Flag) -> Tensor:
+def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
     if call.op == "batch_norm":
-        return _batch_norm(model, call, operands[0], tuple(operands[1:]), _norm_is_live(model, call, norms_live))
+        return _batch_norm(model, call, operands[0], operands[1:], _norm_is_live(model, call, norms_live))
     if call.op == "dropout":
         path = call.operands[1][1]
         return run_dropout(operands[0], model._member(path[:-1]), path[-1], call.attrs["p"])
+    return _compute(call, operands)
+
+
+def _compute(call: Call, operands: Operands) -> Tensor:
     return call.run(*operands, **call.attrs)
 
 
@@ -107,34 +133,36 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
     return y, None if scale is None else (scale, zero_point, active)
 
 
-def _quantized_layer(
-    model: Any, step: Step, site: Site, operands: list[Tensor], grid: Any, clock: Clock, norms_live: Flag
-) -> Tensor:
-    call, norm, quantizer = step.call, step.norm, model._member(site.path)
-    x, weight, active = operands[0], operands[1], _is_active(site, clock)
+def _quantized_layer(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Tensor:
+    quantizer, active = model._member(site.path), _is_active(site, clock)
     if site.is_own:
-        return call.run(x, select(active, quantizer(weight), weight), *operands[2:], **call.attrs)
-    if call.op == "embedding":
-        return call.run(x, quantizer._quantize(weight, active, None)[0], **call.attrs)
-    bias = operands[2]
-    input_grid = grid if step.bias_limit > 0 else None
-    if norm is None:
-        weight, bias = _weights_and_bias(step, quantizer, weight, bias, None, input_grid, active)
-        return call.run(x, weight, bias, **call.attrs)
+        quantized = (select(active, quantizer(operands[1]), operands[1]),) + operands[2:]
+    elif len(operands) == 2:
+        quantized = (quantizer._quantize(operands[1], active, None)[0],)
+    else:
+        quantized = _weights_and_bias(step, quantizer, operands[1], operands[2], None, grid, active)
+    return _compute(step.call, operands[:1] + quantized)
 
-    state = tuple([_fetch(model, {}, operand) for operand in norm.operands[1:]])
+
+def _folded_layer(
+    model: Any, step: Step, site: Site, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
+) -> Tensor:
+    x, weight, bias = operands
+    state = _fetch(model, (), norm.operands[1:])
     factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
     folded = folding.folded_bias(bias, factor, state[1], state[2])
-    weight, rounded = _weights_and_bias(step, quantizer, weight, folded, factor, input_grid, active)
-    live = _norm_is_live(model, norm, norms_live)
+    quantizer, active = model._member(site.path), _is_active(site, clock)
+    weight, rounded = _weights_and_bias(step, quantizer, weight, folded, factor, grid, active)
     if not may_hold(live):
-        return call.run(x, weight * factor, rounded, **call.attrs)
+        return _compute(step.call, (x, weight * factor, rounded))
     # While the batch's own statistics apply there is no fixed bias to round, and one convolution does.
-    y = _batch_norm(model, norm, call.run(x, weight, bias, **call.attrs), state, live)
-    if isinstance(live, bool):
-        return y
-    b = backend_of(y)
-    return y + b.cast(b.stop_gradient(select(live, b.zeros_like(folded), rounded - folded)), b.dtype(y))
+    y = _batch_norm(model, norm, _compute(step.call, (x, weight, bias)), state, live)
+    return y if isinstance(live, bool) else layers.add_bias(y, _rounding_error(live, rounded, folded))
+
+
+def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:
+    b = backend_of(exact)
+    return b.stop_gradient(select(live, b.zeros_like(exact), rounded - exact))
 
 
 def _weights_and_bias(
@@ -142,9 +170,11 @@ def _weights_and_bias(
 ) -> tuple[Tensor, Tensor]:
     """The quantized weight, with BatchNorm's `factor` divided out again, and the quantized bias."""
     b, scheme = backend_of(weight), quantizer._scheme
-    inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, step.plain_weights)
+    inner, outer, dead = (
+        (None, None, None) if factor is None else folding.split_factor(scheme, factor, step.plain_weights)
+    )
     least = None
-    if bias is not None and input_grid is not None:
+    if bias is not None and input_grid is not None and step.bias_limit > 0:
         least = least_weight_scale(bias, input_grid[0], step.bias_limit)
         if outer is not None:
             least = b.divide(least, outer)
@@ -157,5 +187,7 @@ def _weights_and_bias(
         quantized = b.where(dead, weight, quantized)
     if least is None or scale is None:
         return quantized, bias
-    rounded = folding.quantize_bias(bias, input_grid[0], scale if outer is None else b.rounded(scale * outer), step.bias_limit)
+    rounded = folding.quantize_bias(
+        bias, input_grid[0], scale if outer is None else b.rounded(scale * outer), step.bias_limit
+    )
     return quantized, select(both(active, input_grid[2]), rounded, bias)

@@ -84,7 +84,7 @@ class Symbol(Traced):
             if step is not None and step < 1:
                 self.refuse(f"it slices with a step of {step}, and torch has only positive steps")
             return start, stop, step
-        if item is not None and (isinstance(item, Symbol) or getattr(item, "ndim", 0) or isinstance(item, list)):
+        if item is not None and (isinstance(item, Symbol) or getattr(item, "ndim", None) or isinstance(item, list)):
             self.refuse("it indexes with a tensor or a list. Use slices, ops.where or nn.Embedding")
         return None if item is None else operator.index(item)
 

@@ -56,7 +56,9 @@ def build(parts: Parts, like: Any) -> GraphModel:
 def capture(model: Any, example: Any) -> Parts:
     state.check_model(model)
     if not isinstance(model, nn.Module):
-        raise InvalidType(f"Only mq.nn models can be traced, and {type(model).__name__} is not one. Write it with mq.nn.")
+        raise InvalidType(
+            f"Only mq.nn models can be traced, and {type(model).__name__} is not one. Write it with mq.nn."
+        )
     inventory = Inventory(model)
     inputs = _examples(model, example, inventory)
     if isinstance(model, GraphModel):

@@ -41,7 +41,9 @@ class Inventory:
         for names, variable in state.named_variables(model):
             if id(variable) not in excluded and id(variable) not in counters:
                 value = self.values[names[0]] = to_numpy(variable)
-                self.state[names[0]] = StateInfo(value.shape, value.dtype.name, RUNTIME.is_buffer(variable), tuple(names[1:]))
+                self.state[names[0]] = StateInfo(
+                    value.shape, value.dtype.name, RUNTIME.is_buffer(variable), tuple(names[1:])
+                )
                 self.names[id(variable)] = names[0]
 
 
@@ -182,8 +184,8 @@ class Tracer:
         if name is None:
             is_layer = path and type(module).forward.__module__.startswith("multiquant.nn.")
             name = path if is_layer else state.join(path, op)
-        if name != path and name in self._inventory.modules and name not in self._inventory.quantizers:
-            self._uses[name] = max(self._uses[name], 1)  # the plain name is the module's
+            if not is_layer and name in self._inventory.modules:
+                self._uses[name] = max(self._uses[name], 1)  # the plain name is that module's
         if re.fullmatch(r"input(_[0-9]+)?", name):
             name += "_module"  # the plain name is an input's
         start, self._uses[name] = self._uses[name], self._uses[name] + 1

@@ -70,6 +70,8 @@ def _check(graph: Graph) -> None:
     for node in graph.nodes:
         _check_node(graph, node, known)
         known.add(node.name)
+    if list(graph.nodes[: len(graph.inputs)]) != graph.inputs:
+        raise InvalidValue("its inputs do not come first")
     nodes, users = graph.by_name(), graph.users()
     for node in graph.nodes:
         for before, name in zip((node.name, *node.fused), node.fused, strict=False):

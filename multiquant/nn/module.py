@@ -108,9 +108,7 @@ class Module(Host):
         is_member = _is_member(value)
         if "_ready" not in vars(self):
             if is_member:
-                raise InvalidAttribute(
-                    f"{type(self).__name__} sets {name!r} too early. Call super().__init__() first."
-                )
+                raise InvalidAttribute(f"{type(self).__name__} sets {name!r} too early. Call super().__init__() first.")
         elif name in RESERVED and (is_member or name not in SETTINGS):
             raise InvalidValue(
                 f"{type(self).__name__} cannot have an attribute {name!r}: {RESERVED[name]} uses that name, "

@@ -33,7 +33,12 @@ class Quantizer(Module):
     _observer: Any = None
 
     def __init__(
-        self, spec: str | Spec, *, role: str = "activations", channels: int | tuple[int, ...] | None = None, delay: int = 0
+        self,
+        spec: str | Spec,
+        *,
+        role: str = "activations",
+        channels: int | tuple[int, ...] | None = None,
+        delay: int = 0,
     ) -> None:
         super().__init__()
         self.spec, self.role, self.delay = Spec.parse(spec), role, checks.whole(delay, "delay", minimum=0)
@@ -43,7 +48,9 @@ class Quantizer(Module):
         self._scale_shape = scale_shape(self._scheme, self._sizes)
         if self._scale_shape is None and self._scheme.keeping not in ("fixed", "present"):
             need = "the weight's shape" if self.spec.granularity == "group" else "the size of the last axis"
-            raise InvalidValue(f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=.")
+            raise InvalidValue(
+                f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=."
+            )
         stream = rng.new_stream() if self.spec.stochastic else 0
         initial = state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
         self._stored = tuple(initial)
@@ -128,7 +135,9 @@ class Quantizer(Module):
             low, high = self._read(("min", "max"))
         elif scheme.keeping == "running":
             names = ("min", "max", "seen")
-            low, high, _ = self._update(names, ranges.advance(scheme, self._read(names), ranges.measure(scheme, x)), training)
+            low, high, _ = self._update(
+                names, ranges.advance(scheme, self._read(names), ranges.measure(scheme, x)), training
+            )
         else:
             names = ("min", "max", "seen")
             low, high, _ = self._update(names, state.settle(scheme, x, self._read(names), training), True)
@@ -171,9 +180,9 @@ def _check_shape(shape: Shape, granularity: str, sizes: tuple[int, ...] | None) 
     if len(shape) < (2 if granularity == "group" else 1):
         raise InvalidValue(f"A tensor of shape {show(shape)} has too few axes for a scale for each {granularity}.")
     expected = sizes if granularity == "group" and sizes is not None and len(sizes) > 1 else (sizes or ())[-1:]
-    if granularity != "token" and len(expected) > 0:
-        if len(shape) < len(expected) or any([differ(a, b) for a, b in zip(shape[::-1], expected[::-1], strict=False)]):
-            raise InvalidValue(
-                f"This quantizer was made for {expected[-1]} channels on the last axis (shape {show(expected)}), "
-                f"but got shape {show(shape)}. Change channels=, or the input."
-            )
+    pairs = zip(shape[::-1], expected[::-1], strict=False)
+    if granularity != "token" and (len(shape) < len(expected) or any([differ(a, b) for a, b in pairs])):
+        raise InvalidValue(
+            f"This quantizer was made for {expected[-1]} channels on the last axis (shape {show(expected)}), "
+            f"but got shape {show(shape)}. Change channels=, or the input."
+        )

@@ -28,7 +28,7 @@ def check_input(shape: Shape, ndim: int | None, features: int | None, layer: str
         )
 
 
-def _add_bias(y: Tensor, bias: Tensor) -> Tensor:
+def add_bias(y: Tensor, bias: Tensor) -> Tensor:
     b = backend_of(y)
     return y if bias is None else y + b.cast(b.asarray(bias, y), b.dtype(y))
 
@@ -41,9 +41,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor = None, *, layer: str = "Line
     shape, (inputs, outputs) = b.shape(x), b.shape(weight)
     check_input(shape, None, inputs, layer)
     if x.ndim == 2:
-        return _add_bias(b.matmul(x, weight), bias)
+        return add_bias(b.matmul(x, weight), bias)
     rows = b.reshape(x, (count(shape[:-1]), inputs))
-    return _add_bias(b.reshape(b.matmul(rows, weight), shape[:-1] + (outputs,)), bias)
+    return add_bias(b.reshape(b.matmul(rows, weight), shape[:-1] + (outputs,)), bias)
 
 
 def explicit_padding(padding: Padding, sizes: Shape, window: Shape, stride: Shape) -> Pairs:
@@ -94,9 +94,9 @@ def conv(
     pairs = explicit_padding(padding, shape[1:-1], window, stride)
     _check_window(shape, window, pairs, layer)
     if len(kernel) == 4:
-        return _add_bias(b.conv2d(x, weight, stride, pairs, dilation, groups), bias)
+        return add_bias(b.conv2d(x, weight, stride, pairs, dilation, groups), bias)
     y = b.conv2d(x[:, None], weight[None], (1,) + stride, ((0, 0),) + pairs, (1,) + dilation, groups)
-    return _add_bias(y[:, 0], bias)
+    return add_bias(y[:, 0], bias)
 
 
 def _pool(name: str, x: Tensor, size: Shape, stride: Shape, padding: Padding) -> Tensor:
@@ -169,7 +169,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
     b = backend_of(x)
     check_input(b.shape(x), None, weight.shape[0], layer)
     mean, variance = _moments(x, (x.ndim - 1,), True)
-    return _add_bias((x - mean) / b.unary("sqrt", variance + eps) * weight, bias)
+    return add_bias((x - mean) / b.unary("sqrt", variance + eps) * weight, bias)
 
 
 def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:

@@ -66,7 +66,8 @@ def logical_not(x: Tensor) -> Tensor:
 
 def take_slice(x: Tensor, *, index: tuple[Any, ...]) -> Tensor:
     """Each item of `index` is a position, None for a new axis, or (start, stop, step)."""
-    return backend_of(x).asarray(x)[_python_index(index)]
+    b = backend_of(x)
+    return b.index(b.asarray(x), _python_index(index))
 
 
 @static

@@ -86,7 +86,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _check_product(a: Shape, b: Shape) -> None:
     if len(a) == 0 or len(b) == 0 or differ(a[-1], b[-2] if len(b) > 1 else b[0]):
         raise InvalidValue(
-            f"ops.matmul got shapes {show(a)} and {show(b)}. "
-            "The first needs as many columns as the second has rows."
+            f"ops.matmul got shapes {show(a)} and {show(b)}. The first needs as many columns as the second has rows."
         )
     check_broadcast(a[:-2], b[:-2], "ops.matmul, in its leading axes,")

@@ -145,9 +145,7 @@ def _cuts(size: int, sections: int | Sequence[int]) -> Pairs:
     else:
         parts = checks.whole(sections, "The number of sections for ops.split")
         if size % parts:
-            raise InvalidValue(
-                f"ops.split cannot cut {size} values into {parts} equal parts. Give a list of indices."
-            )
+            raise InvalidValue(f"ops.split cannot cut {size} values into {parts} equal parts. Give a list of indices.")
         edges = [size // parts * part for part in range(1, parts)]
     return tuple(itertools.pairwise([0, *edges, None]))
 

@@ -36,14 +36,17 @@ class HistogramObserver:
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme, self._shape = scheme, shape
         self._channels = shape[0] if shape else 1
-        self._bins, self._counts, self._sums = np.empty(0, np.int64), np.empty(0), np.empty(0)
+        self._bins: Array = np.empty(0, np.int64)
+        self._counts: Array = np.empty(0)
+        self._sums: Array = np.empty(0)
 
     def add(self, x: Array) -> None:
         rows = np.ascontiguousarray(x, np.float32).reshape(-1, self._channels)
         bins = (rows.view(np.uint32) >> _DROPPED_BITS) + (np.arange(self._channels) << _KEPT_BITS)
         finite = np.isfinite(rows)
-        bins, values = bins[finite], rows[finite]
-        counts = np.ones(values.size)
+        bins = bins[finite]
+        values: Array = rows[finite]
+        counts: Array = np.ones(values.size)
         if self._channels == 1:  # few enough bins to count without sorting
             counts, values = np.bincount(bins), np.bincount(bins, values)
             bins = np.flatnonzero(counts)

@@ -51,7 +51,9 @@ class Scheme:
 
 def scheme_of(spec: Spec, role: str) -> Scheme:
     if role not in ROLES:
-        raise InvalidValue(f"role must be 'activations' or 'weights', but got {role!r}. Use {nearest(str(role), ROLES)}.")
+        raise InvalidValue(
+            f"role must be 'activations' or 'weights', but got {role!r}. Use {nearest(str(role), ROLES)}."
+        )
     for_weights = role == "weights"
     if problem := _role_problem(spec, for_weights):
         raise InvalidValue(f"The spec '{spec}' cannot be used for {role}: {problem}")

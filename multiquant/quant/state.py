@@ -70,21 +70,19 @@ def settle(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor], may
     `stored` is (min, max, seen), or (step, zero point, seen) for a learned step.
     """
     b = backend_of(x)
-
-    def start(x: Tensor, first: Tensor, second: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        low, high, found = ranges.measure(scheme, x)
-        low, high = ranges.fill_dead(low, high)
-        found, spread = _anywhere(found), _anywhere(high > low)
-        progress = b.where(spread, b.asarray(SETTLED, x), b.asarray(ONLY_ZEROS, x))
-        if scheme.keeping == "learned":
-            low, high = grids.grid_of(scheme, low, high)
-        return b.where(found, low, first), b.where(found, high, second), b.where(found, progress, seen)
-
-    def keep(x: Tensor, first: Tensor, second: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return first + 0.0, second + 0.0, seen + 0.0
-
-    first, second, seen = b.cond(both(may_start, stored[2] < SETTLED), start, keep, (b.stop_gradient(x),) + stored)
+    first, second, seen = b.update_if(both(may_start, stored[2] < SETTLED), _start, scheme, b.stop_gradient(x), stored)
     return b.stop_gradient(first), b.stop_gradient(second), b.stop_gradient(seen)
+
+
+def _start(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    b = backend_of(x)
+    low, high, found = ranges.measure(scheme, x)
+    low, high = ranges.fill_dead(low, high)
+    found = _anywhere(found)
+    seen = b.where(_anywhere(high > low), b.asarray(SETTLED, x), b.asarray(ONLY_ZEROS, x))
+    if scheme.keeping == "learned":
+        low, high = grids.grid_of(scheme, low, high)
+    return b.where(found, low, stored[0]), b.where(found, high, stored[1]), b.where(found, seen, stored[2])
 
 
 def _anywhere(mask: Tensor) -> Tensor:

@@ -25,10 +25,7 @@ def stochastic_round(x: Tensor, *, seed: int | None = None) -> Tensor:
     x = as_float(x)
     b = backend_of(x)
     values = b.cast(x, "float32")
-    if seed is None:
-        draw = _next_draw(framework_of(x) if framework_of(x) != "" else "numpy")
-    else:
-        draw = b.asarray(_checked(seed))
+    draw = _next_draw(framework_of(x)) if seed is None else b.asarray(_checked(seed))
     one, zero = b.asarray(1.0, values), b.asarray(0.0, values)
     return b.cast(affine.round_to_grid(values, one, zero, draw, -math.inf, math.inf, False), b.dtype(x))
 
@@ -38,8 +35,16 @@ def _checked(seed: int) -> int:
     return checks.whole(seed, "seed", minimum=0) % 2**32
 
 
+@static
+def _loaded(framework: str) -> tuple[str, str]:
+    names = f"{framework or 'numpy'}_runtime", f"{framework or 'numpy'}_counter"
+    getattr(draws, names[0])
+    return names
+
+
 def _next_draw(framework: str) -> Tensor:
-    runtime, counter = getattr(draws, framework + "_runtime"), getattr(draws, framework + "_counter")
+    names = _loaded(framework)
+    runtime, counter = getattr(draws, names[0]), getattr(draws, names[1])
     draw = runtime.read(counter) + 1
     runtime.write(counter, draw)
     return draw

@@ -96,8 +96,8 @@ def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> li
     nodes, users, activations = graph.by_name(), graph.users(), graph.activations()
     states: dict[str, dict[str, Array]] = {}
     for name, value in values.items():
-        path, _, key = name.rpartition(".")
-        states.setdefault(path, {})[key] = value
+        owner, _, key = name.rpartition(".")
+        states.setdefault(owner, {})[key] = value
     counted: dict[tuple[Any, ...], str] = {}
     rows = []
     for node in graph.units:

@@ -16,7 +16,9 @@ def printable(text: str) -> str:
 
 def as_text(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> str:
     """Plain ASCII lines, so that any console can show them. `right` names the columns of numbers."""
-    table = Table(box=box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True), show_edge=False, pad_edge=False)
+    table = Table(
+        box=box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True), show_edge=False, pad_edge=False
+    )
     for title in header:
         table.add_column(Text(title), justify="right" if title in right else "left", no_wrap=True)
     for row in rows:
@@ -32,4 +34,6 @@ def as_html(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequenc
         pairs = zip(sides, cells, strict=True)
         return "<tr>" + "".join(f'<{tag} style="text-align:{s}">{html.escape(c)}</{tag}>' for s, c in pairs) + "</tr>"
 
-    return f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+    return (
+        f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
+    )

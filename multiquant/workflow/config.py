@@ -43,7 +43,9 @@ class Config:
             checks.whole(self.freeze_bn_delay, "Config's freeze_bn_delay", minimum=0)
         if self.overrides is not None:
             if not isinstance(self.overrides, Mapping):
-                raise InvalidType(f"overrides must be a dict such as {{'head': 'float'}}, but got {self.overrides!r:.80}.")
+                raise InvalidType(
+                    f"overrides must be a dict such as {{'head': 'float'}}, but got {self.overrides!r:.80}."
+                )
             # A copy, so that editing the caller's dict does not change a frozen config.
             copied = {key: dict(item) if isinstance(item, Mapping) else item for key, item in self.overrides.items()}
             object.__setattr__(self, "overrides", copied)

@@ -29,7 +29,9 @@ class Batches:
             self.arrays = self._parse(data)
             if size_of(self.arrays) == 0:
                 self._refuse_empty()
-        elif isinstance(data, (str, bytes, Mapping)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        elif isinstance(data, (str, bytes, Mapping)) or not (
+            isinstance(data, Iterable) or hasattr(data, "__getitem__")
+        ):
             form = "(inputs, labels)" if labelled else "an array, a tuple of arrays"
             raise InvalidType(f"{what} must be {form}, or an iterable of such batches, but got {data!r:.80}.")
         elif isinstance(data, Iterator) and passes > 1:
@@ -43,11 +45,10 @@ class Batches:
     def _is_one_batch(self, data: Any) -> bool:
         if _is_array(data):
             return True
-        if not isinstance(data, (tuple, list)) or not data:
-            return False
-        if self._labelled:  # batches are sequences themselves, so labels that are not give it away
-            return _is_array(data[-1]) or _is_numbers(data[-1]) or (isinstance(data, tuple) and _is_array(data[0]))
-        return _is_numbers(data) or (isinstance(data, tuple) and all(_is_array(x) or _is_numbers(x) for x in data))
+        if not isinstance(data, list) or not data:
+            return isinstance(data, tuple)
+        # Labelled batches are sequences themselves, so a list that ends in an array is a single pair.
+        return _is_numbers(data) or (self._labelled and (_is_array(data[-1]) or _is_numbers(data[-1])))
 
     def _parse(self, item: Any) -> Batch:
         parts = [item] if _is_array(item) or _is_numbers(item) else item
@@ -66,7 +67,9 @@ class Batches:
         inputs = tuple(x.astype(np.int64) if x.dtype.kind in "iu" and x.dtype != np.uint8 else x for x in inputs)
         lengths = [len(x) for x in (*inputs, *label_arrays(labels))]
         if len(set(lengths)) > 1:
-            raise InvalidValue(f"The arrays in {self._what} have unequal lengths: {lengths}. Each needs one row for each sample.")
+            raise InvalidValue(
+                f"The arrays in {self._what} have unequal lengths: {lengths}. Each needs one row for each sample."
+            )
         return inputs, labels
 
     def _arrays(self, items: Sequence[Any], kind: str) -> tuple[Array, ...]:
@@ -150,4 +153,6 @@ def _input_count(model: Any) -> int | None:
     parameters = inspect.signature(method).parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         return None
-    return sum(parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters)
+    return sum(
+        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters
+    )

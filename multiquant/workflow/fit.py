@@ -102,7 +102,9 @@ def _schedule(schedule: Any) -> Callable[[float], float]:
     if callable(schedule):
         return schedule
     if not isinstance(schedule, str) or schedule.lower() not in _SCHEDULES:
-        raise InvalidValue(f"schedule must be 'cosine', 'constant' or a function of progress, but got {schedule!r:.80}.")
+        raise InvalidValue(
+            f"schedule must be 'cosine', 'constant' or a function of progress, but got {schedule!r:.80}."
+        )
     return _SCHEDULES[schedule.lower()]
 
 

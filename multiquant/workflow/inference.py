@@ -106,6 +106,6 @@ def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None
         {
             module: _Refusal(path)
             for path, module in state.modules(model).items()
-            if isinstance(module, Quantizer) and module._scheme.needs_data and not to_numpy(module.seen).any()
+            if isinstance(module, Quantizer) and module._scheme.needs_data and not module._snapshot()["seen"].any()
         }
     )

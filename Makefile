@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+FRAMEWORKS := torch tensorflow mindspore
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A process has one backend, so the tests in tests/backend run once for each.
+SUITES := $(addprefix test-,$(FRAMEWORKS) numpy)
+
+.PHONY: demo test quick lint bench frameworks test-project $(SUITES)
+
+demo: $(READY)
+	@$(BIN)/python -m multiquant demo
+
+test: lint frameworks
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(SYNC) $(SUITES) test-project
+
+quick: $(READY)
+	@$(MAKE) --no-print-directory test PYTEST_ARGS='-m "not slow"'
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: $(READY)
+	$(BIN)/python benchmarks/kernels.py
+
+frameworks: $(READY)
+	@for name in $(FRAMEWORKS); do \
+		$(BIN)/python -c "from multiquant.selection import require; require('$$name')" || exit 1; \
+	done
+
+$(SUITES): test-%: $(READY)
+	MULTIQUANT_BACKEND=$* $(BIN)/python -m pytest -q tests/backend $(PYTEST_ARGS)
+
+test-project: $(READY)
+	$(BIN)/python -m pytest -q tests/project $(PYTEST_ARGS)
+
+# Keeps the output of parallel suites apart, where make can.
+SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
+
+# If the frameworks cannot all be had, each is tried alone, so that one without a build stops no other.
+$(READY): pyproject.toml setup.py constraints.txt
+	@echo "Setting up .venv: about 5 GB and a few minutes, the first time"
+	@$(PYTHON) -m venv .venv
+	@$(INSTALL) --editable ".[all,dev]" || { \
+		$(INSTALL) --editable ".[dev]" && for name in $(FRAMEWORKS); do \
+			$(INSTALL) --editable ".[$$name]" || echo "$$name could not be installed on this platform; going on"; \
+		done; }
+	@touch $@

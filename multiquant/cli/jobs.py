@@ -1,0 +1,70 @@
+"""What the commands run in each backend's process."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .. import nn, rng, selection
+from ..errors import Error
+from .demo_data import load_data
+from .processes import MARK
+
+
+def describe() -> Iterator[Any]:
+    runtime = selection.runtime()
+    yield {"version": runtime.version(), "devices": runtime.devices()}
+
+
+def conformance(pattern: str, eager_only: bool) -> Iterator[Any]:
+    from ..conformance.worker import results
+
+    return results(pattern, eager_only)
+
+
+def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
+    if len(shape) == 1:
+        return nn.Sequential(nn.Linear(shape[0], 64), nn.BatchNorm(64), nn.ReLU(), nn.Linear(64, classes))
+    height, width, channels = shape
+    layers = [nn.Conv2d(channels, 16, 3, padding="same", bias=False), nn.BatchNorm(16), nn.ReLU()]
+    channels = 16
+    while channels == 16 or max(height, width) > 8:
+        layers += [nn.Conv2d(channels, 32, 3, stride=2, padding="same", bias=False), nn.BatchNorm(32), nn.ReLU()]
+        height, width, channels = -(-height // 2), -(-width // 2), 32
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(height * width * channels, classes))
+
+
+def train(data: str | None, epochs: int, path: str) -> Iterator[Any]:
+    from ..workflow.files import save
+    from ..workflow.fit import fit
+    from ..workflow.inference import predict
+    from ..workflow.quantize import quantize
+
+    (x, y), (x_test, y_test) = load_data(data)
+    rng.seed(0)
+    start = time.perf_counter()
+    model = quantize(_demo_net(x.shape[1:], int(max(y.max(), y_test.max())) + 1), example=x[:1])
+    fit(model, (x, y), epochs=epochs, batch_size=64, lr=5e-3, progress=False)
+    save(model, path)
+    yield {"seconds": time.perf_counter() - start, "classes": predict(model, x_test).argmax(-1).tolist()}
+
+
+def classify(data: str | None, paths: list[str]) -> Iterator[Any]:
+    from ..workflow.files import load
+    from ..workflow.inference import predict
+
+    _, (x_test, _) = load_data(data)
+    for path in paths:
+        yield np.argmax(predict(load(path), x_test), -1).tolist()
+
+
+if __name__ == "__main__":
+    job = {job.__name__: job for job in (describe, conformance, train, classify)}[sys.argv[1]]
+    try:
+        for result in job(**json.loads(sys.argv[2])):
+            print(MARK + json.dumps(result), flush=True)
+    except Error as error:
+        sys.exit(str(error))

@@ -1,0 +1,9 @@
+"""Importing this registers every case.
+
+A compiled function has to be a `def` that `mindspore.jit` can read. Each case packs many checks
+into one such function, because compiling takes far longer than running.
+"""
+
+from . import functions, layers, models, operations, quantizers
+
+__all__ = ["functions", "layers", "models", "operations", "quantizers"]

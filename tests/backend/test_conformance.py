@@ -1,0 +1,18 @@
+import pytest
+
+import multiquant as mq
+from multiquant.conformance import cases  # noqa: F401
+from multiquant.conformance.harness import CASES, EAGER, Run, modes
+
+
+@pytest.mark.parametrize(
+    ("case", "mode"),
+    [
+        pytest.param(case, mode, id=f"{case.name}-{mode}", marks=() if mode == EAGER else pytest.mark.slow)
+        for mode in modes()
+        for case in CASES
+        if case.applies(mq.backend(), mode)
+    ],
+)
+def test_case(case, mode):
+    case.check(Run(mode))

@@ -1,0 +1,120 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from helpers import ROOT, assert_same_state, calibrated, few_digits, random, refused, small_net
+
+import multiquant as mq
+from multiquant import nn, selection
+
+X, Y = few_digits(32)
+
+
+@pytest.fixture
+def saved():
+    mq.save(calibrated(small_net(), X), "q")
+    return Path("q")
+
+
+def rewrite(path, change):
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    graph, state = json.loads(metadata["multiquant.graph"]), safetensors.numpy.load_file(path)
+    change(metadata, graph, state)
+    safetensors.numpy.save_file(state, path, metadata | {"multiquant.graph": json.dumps(graph)})
+
+
+def test_the_frozen_file_of_version_1_opens_whole():
+    loaded = mq.load(ROOT / "tests/frozen/version1.safetensors")
+    assert_same_state(mq.state_dict(loaded), safetensors.numpy.load_file(ROOT / "tests/frozen/version1.safetensors"))
+    assert not loaded.training
+    assert mq.evaluate(loaded, mq.datasets.digits()[1])["accuracy"] > 0.9
+
+
+def test_a_plain_model_loads_only_into_one_like_it():
+    net = small_net()
+    mq.save(net, "net")
+    with refused(ValueError, "into="):
+        mq.load("net")
+    fresh = small_net()
+    assert mq.load("net", into=fresh) is fresh
+    assert fresh.training
+    assert_same_state(mq.state_dict(fresh), mq.state_dict(net))
+    with refused(ValueError, "'net'", "'weight'"):
+        mq.load("net", into=nn.Linear(2, 2))
+
+
+def test_a_file_of_another_config_is_not_loaded_into_a_model(saved):
+    with refused(ValueError, "'int8/channel'", "'int6/channel'"):
+        mq.load(saved, into=mq.quantize(small_net(), mq.Config("int6/channel"), example=X))
+
+
+def test_frozen_parameters_stay_frozen():
+    net = small_net()
+    selection.runtime().set_trainable(net[0].weight, False)
+    mq.save(mq.quantize(net, example=X), "q")
+    assert list(mq.parameters(mq.load("q"))) == ["1.weight", "1.bias", "4.weight", "4.bias"]
+
+
+def test_unknown_metadata_is_ignored(saved):
+    expected = mq.predict(mq.load(saved), X)
+    rewrite(saved, lambda metadata, graph, state: (metadata.update(author="x"), graph.update(comment="y")))
+    np.testing.assert_array_equal(mq.predict(mq.load(saved), X), expected)
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.1, 0.6, 0.999])
+def test_a_cut_off_file_is_refused(saved, share):
+    saved.write_bytes(saved.read_bytes()[: int(share * saved.stat().st_size)])
+    with refused(ValueError, "'q'", "cut off"):
+        mq.load(saved)
+
+
+def test_foreign_and_missing_files_are_refused():
+    safetensors.numpy.save_file({"w": random(2)}, "other")
+    with refused(ValueError, "'other'", "mq.save did not write it"):
+        mq.load("other")
+    np.savez("arrays.npz", w=random(2))
+    with refused(ValueError, "'arrays.npz'", "not a safetensors file"):
+        mq.load("arrays.npz")
+    with refused(FileNotFoundError, "'nothing'"):
+        mq.load("nothing")
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (lambda metadata, graph, state: metadata.update({"multiquant.format_version": "99"}), "Upgrade"),
+        (lambda metadata, graph, state: graph["nodes"][1].update(op="eval"), "unknown op 'eval'"),
+        (lambda metadata, graph, state: graph["nodes"][1]["inputs"].__setitem__(0, "4"), "nothing before it"),
+        (lambda metadata, graph, state: graph["nodes"][1]["attrs"].pop("stride"), "does not fit its op"),
+        (lambda metadata, graph, state: graph["nodes"][1].update(fused=["4"]), "cannot be fused"),
+        (lambda metadata, graph, state: graph["quantizers"]["0.weight_quant"].update(shape=[10**12]), "another shape"),
+        (lambda metadata, graph, state: graph.update(nodes=7), "graph.nodes is 7"),
+        (lambda metadata, graph, state: state.pop("4.bias"), "'4.bias'"),
+    ],
+)
+def test_an_altered_file_is_refused(saved, change, phrase):
+    rewrite(saved, change)
+    with refused(ValueError, "'q'", phrase):
+        mq.load(saved)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits the size of files")
+def test_a_save_that_fails_leaves_the_older_file_whole(saved):
+    import resource
+
+    before, limits = saved.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    larger = nn.Linear(1000, 1000)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limits[1]))
+    try:
+        with refused(OSError, "'q'", "unchanged"):
+            mq.save(larger, saved)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert saved.read_bytes() == before
+    assert list(Path().iterdir()) == [saved]
+    with refused(FileNotFoundError, "absent", "Create it"):
+        mq.save(larger, "absent/q")

@@ -1,0 +1,169 @@
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import (
+    array,
+    assert_same_state,
+    calibrated,
+    few_digits,
+    model,
+    random,
+    refused,
+    rows,
+    small_net,
+    span,
+    with_state,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+import multiquant as mq
+from multiquant import nn, ops
+
+IMAGE = random(1, 8, 8, 1)
+
+
+def specs(q):
+    return {name: (row["weights"], row["activations"]) for name, row in rows(q).items()}
+
+
+def test_a_layer_its_norm_and_relu_have_one_quantizer():
+    q = calibrated(small_net(), few_digits()[0])
+    assert specs(q) == {
+        "input": (None, "uint8"),
+        "0": ("int8/channel", "uint8"),
+        "3": (None, "uint8"),
+        "4": ("int8/channel", "uint8"),
+    }
+    assert rows(q)["0"]["fused"] == {"1": "batch_norm", "2": "relu"}
+    assert rows(q)["0"]["range"][0] == 0
+
+
+def test_pooling_and_reshapes_keep_their_inputs_grid():
+    def forward(self, x):
+        return ops.transpose(ops.reshape(self.average(self.most(x)), (-1, 2, 2)), (0, 2, 1))
+
+    x = random(16, 8, 8, 1)
+    q = calibrated(model(forward, most=nn.MaxPool2d(2), average=nn.AvgPool2d(2)), x)
+    assert [name for name in mq.state_dict(q) if name.endswith(".max")] == ["input.output_quant.max"]
+    codes = mq.predict(q, x) / q.input.output_quant.scale
+    np.testing.assert_allclose(codes, np.rint(codes), atol=1e-4)
+
+
+def test_a_branch_that_others_read_keeps_its_own_grid():
+    def forward(self, x):
+        shared = self.a(x)
+        return ops.concat([shared, self.pool(self.b(shared)), ops.concat([self.c(x), self.d(x)])])
+
+    layers = {name: nn.Conv2d(1, 1, 1) for name in "abcd"}
+    q = calibrated(model(forward, pool=nn.MaxPool2d(1), **layers), random(8, 2, 2, 1))
+    ranges = {name: row["range"] for name, row in rows(q).items()}
+    assert len({ranges[name] for name in ("b", "pool", "c", "d", "concat", "concat_1")}) == 1
+    assert [name for name in mq.state_dict(q) if name.endswith("output_quant.max")] == [
+        f"{name}.output_quant.max" for name in ("a", "input", "concat_1")
+    ]
+
+
+def test_a_bias_is_rounded_to_its_accumulators_grid():
+    net = with_state(nn.Linear(1, 1), {"weight": 127, "bias": 2.4})
+    q = calibrated(net, span(0, 255, 1), mq.Config(overrides={"output": {"activations": "float"}}))
+    assert mq.predict(q, array([[0], [1]])).tolist() == [[2], [129]]
+
+
+@pytest.mark.parametrize(
+    "weights", ["int16/channel", "int16", "uint16/channel", "int16/full/channel", "int16/pow2", "int16/group4"]
+)
+@given(gamma=st.lists(st.floats(-3, 3, width=32), min_size=3, max_size=3), seed=st.integers(0, 100))
+def test_folding_keeps_what_the_float_model_computes(weights, gamma, seed):
+    state = {
+        "1.weight": gamma,
+        "1.running_var": [0.1, 1, 4],
+        "0.bias": random(3),
+        "1.running_mean": random(3, seed=seed),
+    }
+    net, x = with_state(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm(3)), state), random(16, 6, seed=seed)
+    expected = mq.predict(net, x)
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, mq.Config(weights, "uint16")), x), expected, atol=3e-3)
+
+
+def test_a_scale_by_tensor_covers_the_folded_weights():
+    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm(2, eps=1e-12))
+    with_state(net, {"0.weight": [[1, 1], [0.3, 0.5]], "1.weight": [7, -2.2]})
+    q = mq.quantize(net, mq.Config("int4/last", "float"), example=random(1, 2))
+    np.testing.assert_allclose(mq.predict(q, np.eye(2)), [[7, -2], [2, -1]], atol=1e-5)
+
+
+def test_inputs_and_outputs_get_eight_bits_unless_named():
+    found = specs(mq.quantize(small_net(), mq.Config("int4", "uint4"), example=IMAGE))
+    assert [found[name][1] for name in ("input", "0", "4")] == ["uint8/ema", "uint4", "uint8/ema"]
+    named = {"input": {"activations": "uint3"}, "output": {"activations": "int5"}}
+    found = specs(mq.quantize(small_net(), mq.Config("int4", "uint4", overrides=named), example=IMAGE))
+    assert [found[name][1] for name in ("input", "0", "4")] == ["uint3", "uint4", "int5"]
+
+
+def test_a_final_softmax_has_a_fixed_scale_and_is_unrounded_in_training():
+    q, x = mq.quantize(model(lambda self, x: ops.softmax(x)), example=random(1, 5)), random(9, 5)
+    assert q.softmax.output_quant.scale == 1 / 256
+    np.testing.assert_allclose(mq.to_numpy(q(x)).sum(-1), 1, atol=1e-6)
+    assert not (mq.predict(q, x) * 256 % 1).any()
+
+
+def test_later_overrides_win_key_by_key_and_any_member_names_a_unit():
+    overrides = {"[04]": {"weights": "int4", "activations": "uint6"}, "2": {"activations": "uint5"}, "4": "float"}
+    found = specs(mq.quantize(small_net(), mq.Config(overrides=overrides), example=IMAGE))
+    assert (found["0"], found["4"]) == (("int4", "uint5"), ("float", "float"))
+
+
+def test_an_override_that_matches_nothing_lists_the_nearest_names():
+    net = model(lambda self, x: self.body(x), body=small_net())
+    assert specs(mq.quantize(net, mq.Config(overrides={"body/4": "float"}), example=IMAGE))["body.4"][0] == "float"
+    with refused(ValueError, "'bdy.4'", "'body.4'"):
+        mq.quantize(net, mq.Config(overrides={"bdy.4": "float"}), example=IMAGE)
+
+
+def test_a_config_is_frozen_and_checked_at_once():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        mq.Config().delay = 3
+    with refused(ValueError, "activations", "group"):
+        mq.Config(activations="uint8/group32")
+    with refused(ValueError, "'weight'", "'weights'"):
+        mq.Config(overrides={"a": {"weight": "int8"}})
+    with refused(ValueError, "'int8'", "{'weights'"):
+        mq.Config(overrides={"a": "int8"})
+
+
+def test_written_quantizers_are_kept_and_a_configs_are_replaced():
+    net = nn.Sequential(
+        nn.Linear(4, 4, weight_quant="int5", input_quant="uint6"),
+        nn.BatchNorm(4),
+        nn.Quantizer("uint7"),
+        nn.Linear(4, 2),
+    )
+    first = calibrated(net, random(32, 4))
+    again = mq.quantize(first, mq.Config("int4/channel", "uint4"), example=random(1, 4))
+    assert specs(again) == {
+        "input": (None, "float"),
+        "0.input_quant": (None, "uint6"),
+        "0": ("int5", "float"),
+        "2": (None, "uint7"),
+        "3": ("int4/channel", "uint8/ema"),
+    }
+    kept = mq.state_dict(net).keys()
+    assert_same_state(*({name: mq.state_dict(q)[name] for name in kept} for q in (again, first)))
+    assert rows(again)["3"]["note"] == "has seen no data"
+
+
+def test_children_may_be_called_input_and_output():
+    net = model(lambda self, x: self.output(self.input(x)), input=nn.Linear(3, 4), output=nn.Linear(4, 2))
+    q = calibrated(net, random(32, 3))
+    mq.save(q, "q")
+    assert list(mq.parameters(mq.load("q"))) == ["input.weight", "input.bias", "output.weight", "output.bias"]
+    np.testing.assert_allclose(mq.predict(mq.load("q"), random(32, 3)), mq.predict(net, random(32, 3)), atol=0.03)
+
+
+def test_summary_shows_names_as_text():
+    net = model(lambda self, x: getattr(self, "[bold]<b>")(x), **{"[bold]<b>": nn.Linear(2, 2)})
+    for shown in (net, mq.quantize(net, example=random(1, 2))):
+        assert "[bold]<b>" in str(mq.summary(shown))
+        assert "[bold]&lt;b&gt;" in mq.summary(shown)._repr_html_()

@@ -1,0 +1,31 @@
+"""tests/backend runs on the backend that MULTIQUANT_BACKEND names; tests/project starts its own processes."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import multiquant as mq
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_report_header():
+    return f"multiquant backend: {mq.backend()} (`make test` runs all four)"
+
+
+def pytest_collection_modifyitems(config, items):
+    def applies(item):
+        only = item.get_closest_marker("only")
+        trains = item.get_closest_marker("trains")
+        return not (only and mq.backend() not in only.args) and not (trains and mq.backend() == "numpy")
+
+    config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
+    mq.seed(0)
+    monkeypatch.chdir(tmp_path)

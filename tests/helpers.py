@@ -1,0 +1,93 @@
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import multiquant as mq
+from multiquant import nn
+
+ROOT = Path(__file__).parent.parent
+FRAMEWORKS = ("torch", "tensorflow", "mindspore")
+
+
+def python(*arguments, executable=sys.executable, **environment):
+    """Run Python on this checkout, with no backend chosen but by the keywords."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
+    variables = inherited | {"PYTHONPATH": str(ROOT)} | environment
+    return subprocess.run([executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-3000:]
+    return result.stdout
+
+
+@contextlib.contextmanager
+def refused(kind, *phrases):
+    with pytest.raises(kind) as caught:
+        yield
+    assert isinstance(caught.value, mq.Error), repr(caught.value)
+    for phrase in phrases:
+        assert phrase in str(caught.value)
+
+
+def array(values):
+    return np.array(values, np.float32)
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def span(low, high, *shape):
+    """Samples of `shape` whose values run from low to high."""
+    return np.linspace(low, high, 64, dtype=np.float32).reshape(-1, *[1] * len(shape)) * np.ones(shape, np.float32)
+
+
+def model(function, **members):
+    """A module whose `forward` is `function(self, ...)`."""
+    made = type("Model", (nn.Module,), {"forward": function})()
+    for name, member in members.items():
+        setattr(made, name, member)
+    return made
+
+
+def with_state(module, values):
+    state = mq.state_dict(module)
+    assert values.keys() <= state.keys()
+    changed = {name: np.broadcast_to(array(value), state[name].shape) for name, value in values.items()}
+    mq.load_state_dict(module, state | changed)
+    return module
+
+
+def calibrated(module, inputs, config=None):
+    return mq.calibrate(mq.quantize(module, config, example=inputs), inputs)
+
+
+def rows(module):
+    return {row["name"]: row for row in mq.summary(module).rows}
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_array_equal(actual[name], expected[name], err_msg=name, strict=True)
+
+
+def small_net():
+    return nn.Sequential(
+        nn.Conv2d(1, 4, 3, stride=2, padding="same", bias=False),
+        nn.BatchNorm(4),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(64, 10),
+    )
+
+
+def few_digits(count=128):
+    (x, y), _ = mq.datasets.digits()
+    return x[:count], y[:count]

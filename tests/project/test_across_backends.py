@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+from helpers import FRAMEWORKS, assert_same_state, python, succeeded
+
+pytestmark = pytest.mark.slow
+
+TRAIN = """
+import numpy as np
+import multiquant as mq
+from multiquant import nn
+
+mq.seed(0)
+(x, y), _ = mq.datasets.digits()
+net = nn.Sequential(
+    nn.Conv2d(1, 8, 3, stride=2, padding="same", bias=False), nn.BatchNorm(8), nn.ReLU(),
+    nn.Flatten(), nn.Dropout(0.2), nn.Linear(128, 10),
+)
+np.savez(f"{mq.backend()}-start", **mq.state_dict(net))
+losses = mq.fit(net, (x[:64], y[:64]), epochs=10, batch_size=64, lr=5e-3)["loss"]
+q = mq.quantize(net, example=x)
+mq.fit(q, (x, y))
+mq.save(q, mq.backend())
+np.savez(f"{mq.backend()}-end", losses=losses, outputs=mq.predict(q, x), step=getattr(q, "5").output_quant.scale)
+"""
+OPEN = f"""
+import numpy as np, safetensors.numpy
+import multiquant as mq
+
+(x, _), _ = mq.datasets.digits()
+for trainer in {FRAMEWORKS}:
+    q, end = mq.load(trainer), np.load(f"{{trainer}}-end.npz")
+    np.testing.assert_equal(mq.state_dict(q), safetensors.numpy.load_file(trainer))
+    steps = np.rint(np.abs(mq.predict(q, x) - end["outputs"]) / end["step"])
+    assert steps.max() <= 1 and steps.mean() < 0.01, (steps.max(), steps.mean())
+"""
+
+
+def test_one_seed_trains_alike_and_checkpoints_open_everywhere():
+    for backend in FRAMEWORKS:
+        assert python("-c", TRAIN, MULTIQUANT_BACKEND=backend).stderr == ""
+    for backend in FRAMEWORKS[1:]:
+        assert_same_state(dict(np.load(f"{backend}-start.npz")), dict(np.load("torch-start.npz")))
+        losses = [np.load(f"{name}-end.npz")["losses"] for name in (backend, "torch")]
+        np.testing.assert_allclose(*losses, rtol=0, atol=1e-4)
+    for backend in (*FRAMEWORKS, "numpy"):
+        succeeded(python("-c", OPEN, MULTIQUANT_BACKEND=backend))

@@ -120,6 +120,9 @@ class Ops(Protocol):
     def straight_through(self, value: Tensor, surrogate: Tensor) -> Tensor:
         """Exactly `value`, with `surrogate`'s gradient. Their shapes and dtypes are equal."""
 
+    def clip_gradient(self, x: Tensor) -> Tensor:
+        """`x`, whose gradient is clipped to -1..1 on its way back."""
+
     def fuses(self, x: Tensor) -> bool:
         """Whether the two functions below can take this float32 tensor, and are worth it."""
 

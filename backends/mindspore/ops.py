@@ -259,5 +259,20 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     return _straight_through(native.stop_gradient(value), surrogate)
 
 
+class _ClipGradient(nn.Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return x * 1
+
+    def bprop(self, x: Tensor, out: Tensor, grad: Tensor) -> tuple[Tensor]:
+        return (mint.where(grad < -1, -1.0, mint.where(grad > 1, 1.0, grad)),)
+
+
+_clip_gradient = _ClipGradient()
+
+
+def clip_gradient(x: Tensor) -> Tensor:
+    return _clip_gradient(x)
+
+
 def fuses(x: Tensor) -> bool:
     return HAS_KERNELS and not is_compiling() and fused.takes(x)

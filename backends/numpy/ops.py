@@ -195,6 +195,10 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     return value
 
 
+def clip_gradient(x: Tensor) -> Tensor:
+    return x
+
+
 def fuses(x: Tensor) -> bool:
     return True  # only to run the composed definitions without warnings
 

@@ -113,6 +113,9 @@ class Host(keras.layers.Layer):
         else:
             super().__delattr__(name)
 
+    def _open_name_scope(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # Keras's own refuses a name with a slash
+
     def _store(self, name: str, value: Tensor) -> None:
         getattr(self, name).assign(tf.stop_gradient(value))
 

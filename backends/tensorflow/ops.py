@@ -216,3 +216,8 @@ def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Functio
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     return _straight_through(tf.stop_gradient(value), surrogate)
+
+
+@tf.custom_gradient
+def clip_gradient(x: Tensor) -> Tensor:
+    return tf.identity(x), lambda grad: tf.clip_by_value(grad, -1, 1)

@@ -229,5 +229,19 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     return _StraightThrough.apply(value.detach(), surrogate)
 
 
+class _ClipGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.clamp(-1, 1)
+
+
+def clip_gradient(x: Tensor) -> Tensor:
+    return _ClipGradient.apply(x)
+
+
 def fuses(x: Tensor) -> bool:
     return HAS_KERNELS and is_concrete(x) and x.numel() > 0

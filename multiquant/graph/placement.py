@@ -203,6 +203,11 @@ class _Placer:
         scheme = info.scheme if info else None
         if unit.op == "avg_pool2d" and not asks_for_another and scheme and scheme.has_one_grid and scheme.is_affine:
             return dataclasses.replace(unit, output_quant=incoming, rounding="shared")
+        if isinstance(source, Spec) and source.format == "binary" and result.op in ("relu", "relu6"):
+            raise InvalidValue(
+                f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
+                "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
+            )
         is_final = unit.op == "softmax" and all(user is None for user in self.users[unit.result])
         path = self._add(unit, "output_quant", source, "activations", result.shape[-1:], choice.delay)
         return dataclasses.replace(unit, output_quant=path, rounding="eval" if is_final else "own")

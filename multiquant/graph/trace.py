@@ -59,8 +59,9 @@ def capture(model: Any, example: Any) -> Parts:
         raise InvalidType(
             f"Only mq.nn models can be traced, and {type(model).__name__} is not one. Write it with mq.nn."
         )
+    inputs = _examples(model, example)
+    state.build_pending(model, lambda: model(*inputs))
     inventory = Inventory(model)
-    inputs = _examples(model, example, inventory)
     if isinstance(model, GraphModel):
         model._check_inputs(inputs)
         return model._parts()
@@ -78,7 +79,7 @@ def capture(model: Any, example: Any) -> Parts:
     return Parts(graph, values, own)
 
 
-def _examples(model: Any, example: Any, inventory: Inventory) -> list[Array]:
+def _examples(model: Any, example: Any) -> list[Array]:
     given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
     arrays = [numeric_array(item, "The example") for item in given]
     if any(array.ndim == 0 for array in arrays):
@@ -91,7 +92,7 @@ def _examples(model: Any, example: Any, inventory: Inventory) -> list[Array]:
                 f"The example has {len(arrays)} input(s), which {type(model).__name__}.forward does not take "
                 f"({error}). Give a tuple with one array for each input."
             ) from None
-    looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in inventory.modules.values())
+    looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in state.modules(model).values())
     kinds = {"b": "bool", "i": "int64" if looks_up else "float32"}
     return [array[:1].astype(kinds.get(array.dtype.kind, "float32")) for array in arrays]
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from .. import ops, quant
 from ..contract import Function, Tensor
-from ..ops import layers, operators
+from ..ops import elementwise, layers, operators
 
 # layer: has weights to quantize.    computes: makes new values, which need a quantizer.
 # moves: picks or rearranges values, so they stay on their grid.
@@ -54,7 +54,7 @@ OPERATIONS = {
     **_group("averages", layers.avg_pool2d),
     **_group("moves", ops.reshape, ops.flatten, ops.transpose, ops.upsample, ops.pad, slice=operators.take_slice),
     **_group("moves", layers.max_pool2d, ops.min, ops.max, ops.relu, ops.zeros_like, ops.stop_gradient),
-    **_group("moves", dropout=_dropout),
+    **_group("moves", elementwise.clip_gradient, dropout=_dropout),
     **_group("computes", input=_input, quantize=_quantize, batch_norm=_batch_norm),
     **_group("computes", operators.add, operators.subtract, operators.multiply, operators.divide),
     **_group("computes", operators.power, operators.negative, operators.compare),

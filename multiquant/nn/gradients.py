@@ -8,7 +8,7 @@ from ..contract import Function, Tensor
 from ..dispatch import backend_of, framework_of, is_float, numeric_array
 from ..errors import InvalidType, InvalidValue
 from ..ops.arguments import show
-from .state import parameters
+from .state import build_pending, first_variable, parameters
 
 
 def value_and_grad(fn: Function, wrt: Any = None) -> Callable[..., tuple[Tensor, Any]]:
@@ -31,9 +31,11 @@ def value_and_grad(fn: Function, wrt: Any = None) -> Callable[..., tuple[Tensor,
         if wrt is None:
             value, _, grads = runtime.gradients(scalar, [_native(arg, None, True) for arg in args], None)
             return value, tuple(grads)
+        like = first_variable(wrt)
+        args = tuple(_native(arg, like, False) for arg in args)
+        build_pending(wrt, lambda: fn(*args, **kwargs))
         named = parameters(wrt)
-        like = next(iter(named.values()), None)
-        value, _, grads = runtime.gradients(scalar, [_native(arg, like, False) for arg in args], list(named.values()))
+        value, _, grads = runtime.gradients(scalar, args, list(named.values()))
         return value, dict(zip(named, grads, strict=True))
 
     return differentiated

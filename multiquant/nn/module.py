@@ -119,6 +119,8 @@ class Module(Host):
                 f"{type(self).__name__}.{name} is a plain {type(value).__name__} of layers or variables, which "
                 "would not be trained or saved. Use nn.ModuleList, or give each an attribute of its own."
             )
+        if is_member and vars(self).get(name, value) is None:
+            delattr(self, name)  # so that members are in the order of their arrival, as on torch
         self._attach(name, value)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import checks
-from ..contract import Tensor
+from ..contract import Array, Tensor
 from ..dispatch import may_hold, record, traced
 from ..ops import layers
 from .module import RUNTIME, Buffer, Module, Parameter
@@ -16,6 +16,10 @@ class _Norm(Module):
         self.eps = checks.real(eps, "eps", 1e-30)
         self.weight = Parameter(np.ones(self.features))
         self.bias = Parameter(np.zeros(self.features))
+
+    def _fresh_state(self) -> dict[str, Array]:
+        ones, zeros = np.ones(self.features), np.zeros(self.features)
+        return {"weight": ones, "bias": zeros, "running_mean": zeros, "running_var": ones}
 
 
 class LayerNorm(_Norm):

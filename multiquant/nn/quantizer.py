@@ -29,6 +29,7 @@ class Quantizer(Module):
         delay: The number of the first training call that is quantized. Eval mode always is.
     """
 
+    _is_quantizer = True
     # While `calibrate` runs: something to show each tensor to.
     _observer: Any = None
 
@@ -51,11 +52,14 @@ class Quantizer(Module):
             raise InvalidValue(
                 f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=."
             )
-        stream = rng.new_stream() if self.spec.stochastic else 0
-        initial = state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
+        initial = self._fresh_state()
         self._stored = tuple(initial)
         for name, value in initial.items():
             setattr(self, name, Parameter(value) if name == "step" else Buffer(value))
+
+    def _fresh_state(self) -> dict[str, Array]:
+        stream = rng.new_stream() if self.spec.stochastic else 0
+        return state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
 
     def __repr__(self) -> str:
         return f"Quantizer('{self.spec}', role={self.role!r})"

@@ -38,11 +38,11 @@ def make_quantizer(source: QuantizerSource, role: str, shape: tuple[int, ...], p
 
 
 def quantizers(model: Any) -> dict[str, Any]:
-    """Every quantizer by path: `Quantizer`s, and users' own modules in a slot."""
+    """Every quantizer by path: the library's, and users' own modules in a slot."""
     return {
         path: module
         for path, module in modules(model).items()
-        if isinstance(module, Quantizer) or path.rpartition(".")[2] in SLOTS
+        if getattr(module, "_is_quantizer", False) or path.rpartition(".")[2] in SLOTS
     }
 
 

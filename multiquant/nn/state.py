@@ -1,7 +1,7 @@
 """Walking a model, and reading and writing its state."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,10 +48,26 @@ def named_variables(model: Any) -> list[tuple[list[str], Variable]]:
     """Every variable once, with all its names. The first is the one that it is saved under."""
     is_buffer = selection.runtime().is_buffer
     found: dict[int, tuple[list[str], Variable]] = {}
-    for path, _, own in _walk(model, repeat=True):
+    for path, module, own in _walk(model, repeat=True):
+        if _is_pending(module):
+            raise InvalidValue(
+                f"{type(module).__name__}{f' at {path!r}' if path else ''} has no variables yet, since it takes its "
+                "size from its first input. Call the model once first, or give the layer its size."
+            )
         for name in sorted(own, key=lambda name, own=own: is_buffer(own[name])):  # type: ignore[misc]
             found.setdefault(id(own[name]), ([], own[name]))[0].append(join(path, name))
     return list(found.values())
+
+
+def _is_pending(module: Any) -> bool:
+    return getattr(module, "_pending", False) is True
+
+
+def build_pending(model: Any, run: Callable[[], Any]) -> None:
+    """If some `LazyModule` is still waiting for an input, call `run` in eval mode."""
+    if any(map(_is_pending, modules(model).values())):
+        with mode(model, False):
+            run()
 
 
 def variables(model: Any) -> dict[str, Variable]:
@@ -78,6 +94,9 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     """Set all state. Names and shapes must be exactly the model's; if not, nothing changes."""
     if not isinstance(state, Mapping):
         raise InvalidType(f"load_state_dict takes a dict from mq.state_dict, but got {state!r:.80}.")
+    for path, module in modules(model).items():
+        if _is_pending(module):
+            module._build_like(state.get(join(path, module._sized_by[0])))
     targets = variables(model)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, rng
-from ..contract import Tensor
+from ..contract import Array, Tensor
 from ..errors import InvalidValue
 from ..ops import layers
 from .layers import parse_padding
@@ -28,11 +28,17 @@ class Weighted(Module):
         input_channels: int = 0,
     ) -> None:
         super().__init__()
-        bound = 1 / math.sqrt(fan_in)
-        self.weight = Parameter(rng.generator().uniform(-bound, bound, shape))
+        self._bound = 1 / math.sqrt(fan_in)
+        self.weight = Parameter(self._draw(shape))
         self.bias = Parameter(np.zeros(shape[-1])) if bias else None
         self.weight_quant = make_quantizer(weight_quant, "weights", shape, "weight_quant")
         self.input_quant = make_quantizer(input_quant, "activations", (input_channels,), "input_quant")
+
+    def _draw(self, shape: tuple[int, ...]) -> Array:
+        return rng.generator().uniform(-self._bound, self._bound, shape)
+
+    def _fresh_state(self) -> dict[str, Array]:
+        return {"weight": self._draw(tuple(self.weight.shape)), "bias": np.zeros(self.weight.shape[-1])}
 
     def _quantized_weight(self) -> Tensor:
         return self.weight if self.weight_quant is None else self.weight_quant(self.weight)

@@ -156,3 +156,10 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     b = backend_of(value)
     check_same_shape(b.shape(value), b.shape(surrogate), "ops.straight_through")
     return b.straight_through(value, surrogate)
+
+
+def clip_gradient(x: Tensor) -> Tensor:
+    """The same values, whose gradient is clipped to -1..1."""
+    if traced(x):
+        return record("clip_gradient", x)
+    return backend_of(x).clip_gradient(as_float(x))

@@ -156,7 +156,7 @@ def check_indices(indices: Array, rows: int, layer: str) -> None:
         )
 
 
-def _moments(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> tuple[Tensor, Tensor]:
     mean = reductions.mean(x, axes, keepdims=keepdims)
     centred = x - mean
     return mean, reductions.mean(centred * centred, axes, keepdims=keepdims)
@@ -168,7 +168,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
     x, weight = as_pair(x, weight)
     b = backend_of(x)
     check_input(b.shape(x), None, weight.shape[0], layer)
-    mean, variance = _moments(x, (x.ndim - 1,), True)
+    mean, variance = moments(x, (x.ndim - 1,), True)
     return add_bias((x - mean) / b.unary("sqrt", variance + eps) * weight, bias)
 
 
@@ -204,7 +204,7 @@ def batch_norm(
         y, batch_mean, unbiased = native
     else:
         x = b.cast(x, "float32")
-        batch_mean, biased = _moments(x, tuple(range(x.ndim - 1)), False)
+        batch_mean, biased = moments(x, tuple(range(x.ndim - 1)), False)
         factor = norm_factor(weight, select(live, biased, variance), eps)
         y = b.cast((x - select(live, batch_mean, mean)) * factor + bias, dtype)
         n = b.cast(b.asarray(samples, x), "float32")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..contract import Tensor
-from ..dispatch import backend_of, static
+from ..dispatch import backend_of, record, static, traced
 from .arguments import as_float, as_pair, check_broadcast
 
 
@@ -15,6 +15,8 @@ def _pair(a: Tensor, b: Tensor, symbol: str) -> tuple[Tensor, Tensor]:
 
 
 def add(a: Tensor, b: Tensor) -> Tensor:
+    if traced(a, b):
+        return record("add", a, b)
     a, b = _pair(a, b, "a + b")
     return a + b
 
@@ -25,13 +27,18 @@ def subtract(a: Tensor, b: Tensor) -> Tensor:
 
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
+    if traced(a, b):
+        return record("multiply", a, b)
     a, b = _pair(a, b, "a * b")
     return a * b
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
+    if traced(a, b):
+        return record("divide", a, b)
     a, b = _pair(a, b, "a / b")
-    return as_float(a) / as_float(b)
+    a, b, backend = as_float(a), as_float(b), backend_of(a)
+    return backend.divide(a, b) if backend.dtype(a) == "float32" else a / b
 
 
 def power(a: Tensor, b: Tensor) -> Tensor:

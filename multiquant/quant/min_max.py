@@ -9,6 +9,9 @@ from ..errors import InvalidValue
 from ..ops.arguments import as_float, differ, show
 from ..ops.elementwise import clip
 
+# In a range narrower than this, 1 / s could overflow. It counts as 0..0.
+_NARROWEST = 2e-34
+
 
 def fake_quant_min_max(
     x: Tensor, min: Tensor, max: Tensor, *, bits: int = 8, narrow_range: bool = False, per_channel: bool = False
@@ -44,7 +47,7 @@ def round_to_range(
 
     q0, q1 = 1.0 if narrow_range else 0.0, 2.0**bits - 1.0
     start, end = b.stop_gradient(min), b.stop_gradient(max)
-    empty = (start == 0.0) & (end == 0.0)
+    empty = end - start < _NARROWEST
     width, steps = b.where(empty, b.asarray(1.0, x), end - start), b.asarray(q1 - q0, x)
     scale, inverse = b.divide(width, steps), b.divide(steps, width)
     zero_point = _round_half_up(clip(q0 - b.divide(start, scale), q0, q1))

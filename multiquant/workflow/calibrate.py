@@ -25,6 +25,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     state.check_model(model)
     batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs"))
     first = next(batches)
+    state.build_pending(model, lambda: model(*native(model, first[0])))
     quantizers = [module for module in state.modules(model).values() if isinstance(module, Quantizer)]
     stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
     before = state.state_dict(model)

@@ -68,13 +68,14 @@ def fit(
     if validation is not None:
         held_out = Batches(model, validation, batch_size, labelled=True, what="validation", passes=epochs)
     seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
+    steps = len(batches)
+    state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
     trainer = _Trainer(model, _optimizer(model, optimizer, lr), Objective(model, loss))
     for source in (batches, held_out):
         if source is not None and source.arrays is not None:
             trainer.check(next(iter(source)), source.arrays[1])
 
     history: History = {}
-    steps = len(batches)
     with trainer.running(), progress_bar(epochs * steps, progress) as advance:
         for epoch in range(epochs):
             tally = Tally()

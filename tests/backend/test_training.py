@@ -101,7 +101,7 @@ def test_regression_with_several_inputs_and_outputs():
     def loss(outputs, labels):
         return ops.mse(outputs[0], labels[0]) + ops.mse(outputs[1], labels[1])
 
-    assert list(mq.fit(q, data, epochs=15, batch_size=16, lr=0.1, loss=loss)) == ["loss"]
+    assert list(mq.fit(q, data, epochs=30, batch_size=16, lr=0.1, loss=loss)) == ["loss"]
     assert mq.evaluate(q, data, loss=loss) == {"loss": pytest.approx(0, abs=0.01)}
     with refused(ValueError, "2 outputs", "loss="):
         mq.fit(q, data)

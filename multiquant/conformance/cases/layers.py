@@ -31,7 +31,7 @@ def compiled_call(run: Run, model: nn.Module) -> Function:
     return run.compile(call)
 
 
-def _check(run: Run, layers: list[tuple[nn.Module, Array, Function]]) -> None:
+def check_layers(run: Run, layers: list[tuple[nn.Module, Array, Function]]) -> None:
     """Each formula takes its layer's input and then its parameters."""
     model = Parallel(*(layer for layer, _, _ in layers))
     start = state_dict(model)
@@ -58,7 +58,7 @@ def _check(run: Run, layers: list[tuple[nn.Module, Array, Function]]) -> None:
 @case()
 def convolutions(run: Run) -> None:
     x = random(2, 6, 5, 4)
-    _check(
+    check_layers(
         run,
         [
             (
@@ -95,7 +95,7 @@ def convolutions(run: Run) -> None:
 @case()
 def other_layers(run: Run) -> None:
     x = random(2, 5, 4, 3)
-    _check(
+    check_layers(
         run,
         [
             (nn.Linear(3, 2), x, lambda x, w, b: x @ w + b),

@@ -1,0 +1,1 @@
+"""The names of TensorLayer and tf.contrib.quantize, on every backend."""

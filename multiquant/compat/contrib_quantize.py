@@ -1,0 +1,149 @@
+"""tf.contrib.quantize's three quantizers, as modules. They round in TensorFlow's arithmetic."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..contract import Shape, Tensor
+from ..dispatch import backend_of, both, may_hold, select, static
+from ..errors import InvalidValue
+from ..nn.lazy import LazyModule
+from ..nn.module import RUNTIME, Buffer, Module
+from ..ops.arguments import as_float, differ, show
+from ..quant import ranges
+from ..quant.grids import larger
+from ..quant.min_max import round_to_range
+from ..quant.scheme import scheme_of
+from ..quant.spec import Spec
+
+__all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize"]
+
+
+def _initial_range(init_min: float, init_max: float, may_be_zero: bool) -> tuple[float, float]:
+    low, high = checks.real(init_min, "init_min", -math.inf), checks.real(init_max, "init_max", -math.inf)
+    if low >= high and not (may_be_zero and low == high == 0):
+        raise InvalidValue(f"init_min={init_min} must be below init_max={init_max}.")
+    return low, high
+
+
+class FixedQuantize(Module):
+    """8 bits over a range that never moves. `min` and `max` are its ends."""
+
+    _is_quantizer = True
+
+    def __init__(self, init_min: float = -6.0, init_max: float = 6.0) -> None:
+        super().__init__()
+        self.min, self.max = _initial_range(init_min, init_max, may_be_zero=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return round_to_range(x, self.min, self.max, 8, False, False, True)
+
+
+class _Tracking(LazyModule):
+    _is_quantizer = True
+    _sized_by = ("min", -1)
+
+    def __init__(
+        self,
+        rule: Spec,
+        init: tuple[float, float],
+        is_training: bool,
+        narrow_range: bool,
+        symmetric: bool,
+        channels: int | None,
+    ) -> None:
+        super().__init__()
+        self._scheme, self._init = scheme_of(rule, "activations"), _initial_range(*init, may_be_zero=True)
+        self.per_channel, self.num_bits = rule.granularity == "channel", rule.bits
+        self.is_training, self.narrow_range, self.symmetric = bool(is_training), bool(narrow_range), bool(symmetric)
+        self._start(1 if not self.per_channel else None if channels is None else checks.whole(channels, "channels"))
+
+    def _build(self, size: int) -> None:
+        shape = (size,) if self.per_channel else ()
+        self.min, self.max = (Buffer(np.full(shape, end, np.float32)) for end in self._init)
+        self.seen = Buffer(np.zeros(shape))
+
+    def _size_of(self, x: Any) -> int:
+        _check_channels(tuple(x.shape), None)
+        return x.shape[-1]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = as_float(x)
+        b = backend_of(x)
+        if self.per_channel:
+            _check_channels(b.shape(x), self.min.shape[0])
+        low, high, seen = RUNTIME.read(self.min), RUNTIME.read(self.max), RUNTIME.read(self.seen)
+        live = both(self.is_training, self._mode())
+        if may_hold(live):
+            moved = ranges.advance(self._scheme, (low, high, seen), self._batch_range(b.cast(x, "float32")))
+            low, high = select(live, moved[0], low), select(live, moved[1], high)
+            self._store("min", low)
+            self._store("max", high)
+            self._store("seen", select(live, moved[2], seen))
+        return round_to_range(x, low, high, self.num_bits, self.narrow_range, self.per_channel, self.per_channel)
+
+    def _batch_range(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        low, high, found = ranges.measure(self._scheme, x)
+        if not self.symmetric:
+            return low, high, found
+        b = backend_of(x)
+        ratio = b.asarray(-1.0 if self.narrow_range else -(1.0 - 2.0 / 2**self.num_bits), x)
+        return -larger(-low, -b.divide(high, ratio)), larger(high, b.rounded(ratio * low)), found
+
+
+def _rule(per_channel: bool, num_bits: int, name: str, *args: float) -> Spec:
+    bits = checks.whole(num_bits, "num_bits", 2, 16)
+    return Spec("uint", bits, "channel" if per_channel else "tensor", range=name, range_args=args)
+
+
+class LastValueQuantize(_Tracking):
+    """Quantizes over the range of the last training batch, kept in the buffers `min` and `max`.
+
+    With `is_training=False`, or in eval mode, the stored range stays. `channels` spares a
+    `per_channel` quantizer from waiting for its first input to learn their number.
+    """
+
+    def __init__(
+        self,
+        per_channel: bool = False,
+        init_min: float = -6.0,
+        init_max: float = 6.0,
+        is_training: bool = True,
+        num_bits: int = 8,
+        narrow_range: bool = False,
+        symmetric: bool = False,
+        *,
+        channels: int | None = None,
+    ) -> None:
+        rule = _rule(per_channel, num_bits, "last")
+        super().__init__(rule, (init_min, init_max), is_training, narrow_range, symmetric, channels)
+
+
+class MovingAvgQuantize(_Tracking):
+    """As `LastValueQuantize`, over a debiased moving average of the batches' ranges."""
+
+    def __init__(
+        self,
+        per_channel: bool = False,
+        init_min: float = -6.0,
+        init_max: float = 6.0,
+        ema_decay: float = 0.999,
+        is_training: bool = True,
+        num_bits: int = 8,
+        narrow_range: bool = False,
+        symmetric: bool = False,
+        *,
+        channels: int | None = None,
+    ) -> None:
+        rule = _rule(per_channel, num_bits, "ema", checks.real(ema_decay, "ema_decay", 0, 1))
+        super().__init__(rule, (init_min, init_max), is_training, narrow_range, symmetric, channels)
+
+
+@static
+def _check_channels(shape: Shape, channels: int | None) -> None:
+    if len(shape) not in (1, 2, 4):
+        raise InvalidValue(f"per_channel takes a tensor of 1, 2 or 4 axes, but got shape {show(shape)}. Reshape it.")
+    if differ(shape[-1], channels):
+        raise InvalidValue(f"This quantizer has ranges for {channels} channels, but got shape {show(shape)}.")

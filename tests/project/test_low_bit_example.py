@@ -1,0 +1,12 @@
+import numpy as np
+import pytest
+from helpers import FRAMEWORKS, ROOT, python, succeeded
+
+
+@pytest.mark.slow
+def test_each_low_bit_net_learns_alike_on_each_framework():
+    printed = [succeeded(python(ROOT / "examples/low_bit.py", MULTIQUANT_BACKEND=name)) for name in FRAMEWORKS]
+    accuracies = np.array([[float(line.split()[-1]) for line in text.splitlines()] for text in printed])
+    assert accuracies.shape == (3, 5)
+    assert accuracies.min() >= 0.9
+    assert np.ptp(accuracies, axis=0).max() <= 0.02

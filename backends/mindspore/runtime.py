@@ -49,6 +49,10 @@ class Host(nn.Cell):
             names[name] = None
         if isinstance(value, (list, tuple)):
             object.__setattr__(self, name, value)
+        elif isinstance(value, nn.Cell):  # as Cell does it, but for any name, not only ASCII words
+            for path, parameter in value.parameters_and_names():
+                parameter.name = f"{name}.{path}"
+            self._cells[name] = value
         else:
             nn.Cell.__setattr__(self, name, value)
 

@@ -182,6 +182,6 @@ def test_mindspore_datasets():
     q = mq.calibrate(quantized(), X)
     import mindspore.dataset
 
-    dataset = mindspore.dataset.NumpySlicesDataset((X, Y), shuffle=False, num_parallel_workers=1).batch(50)
+    dataset = mindspore.dataset.NumpySlicesDataset((X, Y[:, None]), shuffle=False, num_parallel_workers=1).batch(50)
     assert mq.evaluate(q, dataset) == pytest.approx(mq.evaluate(q, (X, Y), batch_size=50))
     assert len(mq.fit(q, dataset, epochs=2)["loss"]) == 2

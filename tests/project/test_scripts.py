@@ -10,3 +10,9 @@ def test_each_low_bit_net_learns_alike_on_each_framework():
     assert accuracies.shape == (3, 5)
     assert accuracies.min() >= 0.9
     assert np.ptp(accuracies, axis=0).max() <= 0.02
+
+
+@pytest.mark.slow
+def test_the_picture_of_the_quantizers_can_be_drawn(tmp_path):
+    succeeded(python(ROOT / "docs/draw_quantizers.py", "drawn.png"))
+    assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")

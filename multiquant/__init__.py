@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .workflow.config import Config
     from .workflow.files import load, save
     from .workflow.fit import fit
+    from .workflow.freeze import freeze, unfreeze
     from .workflow.inference import evaluate, predict
     from .workflow.quantize import quantize
 
@@ -32,6 +33,7 @@ __all__ = [
     "datasets",
     "evaluate",
     "fit",
+    "freeze",
     "load",
     "load_state_dict",
     "nn",
@@ -48,6 +50,7 @@ __all__ = [
     "tensor",
     "to_numpy",
     "trace",
+    "unfreeze",
     "value_and_grad",
 ]
 
@@ -60,6 +63,7 @@ _HOMES = {
     "calibrate": "workflow.calibrate",
     "evaluate": "workflow.inference",
     "fit": "workflow.fit",
+    "freeze": "workflow.freeze",
     "load": "workflow.files",
     "load_state_dict": "nn.state",
     "parameters": "nn.state",
@@ -72,6 +76,7 @@ _HOMES = {
     "tensor": "dispatch",
     "to_numpy": "dispatch",
     "trace": "graph.trace",
+    "unfreeze": "workflow.freeze",
     "value_and_grad": "nn.gradients",
 }
 

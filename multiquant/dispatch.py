@@ -114,6 +114,11 @@ def negate(flag: Flag) -> Flag:
     return not flag if isinstance(flag, bool) else ~flag
 
 
+def settled(flag: Tensor) -> Flag:
+    """A Python bool where that is free, so that the side not taken is not computed."""
+    return bool(flag) if backend_of(flag).is_concrete(flag) else flag
+
+
 def may_hold(flag: Flag) -> bool:
     """False only if the flag is known to be off, so that the work behind it can be skipped."""
     return flag if isinstance(flag, bool) else True

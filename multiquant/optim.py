@@ -9,7 +9,7 @@ from . import checks, selection
 from .contract import Tensor, Variable
 from .dispatch import backend_of
 from .errors import InvalidType, InvalidValue, some
-from .nn.state import parameters
+from .nn.state import parameters, variables
 from .ops.arguments import check_same_shape
 
 __all__ = ["SGD", "Adam"]
@@ -20,8 +20,9 @@ class Optimizer:
         from .nn.slots import quantizer_variables  # importing it settles the backend
 
         self._runtime = selection.runtime()
-        self._parameters = parameters(model)
-        if not self._parameters:
+        # Frozen ones too, since they may be released later.
+        self._parameters = {name: item for name, item in variables(model).items() if not self._runtime.is_buffer(item)}
+        if not parameters(model):
             raise InvalidValue(
                 f"This {type(model).__name__} has no trainable parameters. Give it some, or unfreeze it."
             )
@@ -46,7 +47,7 @@ class Optimizer:
     def step(self, grads: Mapping[str, Tensor]) -> None:
         """Update the parameters from gradients by name, as `mq.value_and_grad(fn, model)` gives them.
 
-        A parameter without a gradient stays as it is.
+        A parameter that is frozen or has no gradient stays as it is.
         """
         if not isinstance(grads, Mapping):
             raise InvalidType(
@@ -61,6 +62,8 @@ class Optimizer:
         checked = {}
         for name, grad in grads.items():
             variable = self._parameters[name]
+            if not self._runtime.is_trainable(variable):
+                continue
             b = backend_of(variable, grad)
             checked[name] = b.asarray(grad, variable)
             check_same_shape(b.shape(checked[name]), tuple(variable.shape), f"The gradient of {name!r}")

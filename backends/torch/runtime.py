@@ -1,30 +1,45 @@
 """Modules, variables and gradients on torch."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from multiquant.contract import Array, Flag, Function, Tensor, Variable
 from multiquant.selection import wants_gpu
 
+# Where each buffer was first attached.
+_owners = WeakTensorKeyDictionary()
+
 
 class Host(torch.nn.Module):
+    _tied: tuple[str, ...] = ()
+
     def _attach(self, name: str, value: Any) -> None:
         if name in self._parameters or name in self._buffers or name in self._modules:
             same_kind = name in self._modules and isinstance(value, torch.nn.Module)
             if not same_kind:
                 delattr(self, name)
         torch.nn.Module.__setattr__(self, name, value)
+        if name in self._buffers:
+            owner, other = _owners.setdefault(value, (weakref.ref(self), name))
+            if (owner(), other) != (self, name) and owner() is not None:
+                self._tied += (name,)
+                owner()._tied += (other,)
 
     def _store(self, name: str, value: Tensor) -> None:
-        # Neither way disturbs what an earlier forward pass saved for its backward pass.
-        if name in self._buffers:
+        # Replacing a buffer leaves what an earlier forward pass saved as it is, but would undo a tie.
+        if name not in self._buffers or name in self._tied:
+            getattr(self, name).data.copy_(value.detach())
+        elif torch.compiler.is_compiling():
             self._buffers[name] = value.detach().clone()
         else:
-            getattr(self, name).data.copy_(value.detach())
+            self._buffers[name] = torch.nn.Buffer(value.detach().clone())
+            _owners[self._buffers[name]] = weakref.ref(self), name
 
     def _set_training(self, mode: bool) -> None:
         self.training = mode

@@ -21,6 +21,7 @@ from .processes import JobFailed, run_job, status_line
 _SAMPLES, _MOST_EPOCHS = 17_000, 50
 # Float sums differ between backends, which may tip a prediction that was nearly tied.
 _LEAST_AGREEMENT = 0.99
+_RELAY = "relay"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,13 +36,19 @@ def run(args: argparse.Namespace) -> int:
     epochs = default if args.epochs is None else checks.whole(args.epochs, "--epochs")
     data = None if args.data is None else str(Path(args.data).resolve())
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
-        rows, failures = _train_and_open(trainers, data, epochs, y_test, Path(folder), show)
+        demo = _Demo(data, y_test, Path(folder), show)
+        demo.train(trainers, epochs)
+        for reader in filter(selection.is_installed, selection.BACKENDS):
+            demo.open_on(reader)
+    rows, failures = list(demo.rows.values()), demo.failures
     missing = {name: selection.install_hint(name) for name in selection.FRAMEWORKS if not selection.is_installed(name)}
     if args.json:
         print(json.dumps({"data": args.data or "digits", "epochs": epochs, "runs": rows, "missing": missing}, indent=2))
     else:
         print(f"8-bit test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s)\n")
         print(_table(rows))
+        if _RELAY in demo.rows:
+            print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
         for name, hint in missing.items():
             print(f"\n{name} is not installed, so it was left out: {hint}.")
     for failure in failures:
@@ -61,44 +68,51 @@ def _trainers() -> list[str]:
     raise MissingPackage(f"The demo needs a framework to train on: {selection.install_hint('torch')}.")
 
 
-def _train_and_open(
-    trainers: list[str], data: str | None, epochs: int, labels: Array, folder: Path, show: Callable[[str], None]
-) -> tuple[list[dict[str, Any]], list[str]]:
-    rows: dict[str, dict[str, Any]] = {}
-    classes: dict[str, Array] = {}
-    failures = []
-    for name in trainers:
-        show(f"training on {name}")
+class _Demo:
+    def __init__(self, data: str | None, labels: Array, folder: Path, show: Callable[[str], None]) -> None:
+        self.rows: dict[str, dict[str, Any]] = {}
+        self.failures: list[str] = []
+        self._data, self._labels, self._folder, self._show = data, labels, folder, show
+        self._classes: dict[str, Array] = {}
+
+    def train(self, trainers: list[str], epochs: int) -> None:
+        relay = str(self._folder / _RELAY) if 1 < len(trainers) <= epochs else None
+        legs = []
+        for index, name in enumerate(trainers):
+            self._show(f"training on {name}")
+            options = {
+                "path": str(self._folder / name),
+                "relay": relay,
+                "relay_until": epochs * (index + 1) // len(trainers),
+            }
+            try:
+                whole, *leg = run_job(name, "train", data=self._data, epochs=epochs, **options)
+            except JobFailed as failure:
+                self.failures.append(f"Training on {name} failed: {failure}")
+                continue
+            self._add(name, whole["seconds"], whole["classes"])
+            legs += leg
+        if len(legs) == len(trainers):
+            self._add(_RELAY, sum(leg["seconds"] for leg in legs), legs[-1]["classes"])
+
+    def _add(self, name: str, seconds: float, classes: list[int]) -> None:
+        self._classes[name] = np.array(classes)
+        accuracy = float(np.mean(self._labels == classes))
+        self.rows[name] = {"backend": name, "seconds": round(seconds, 1), "accuracy": accuracy, "opened_on": {}}
+
+    def open_on(self, reader: str) -> None:
+        sources = [name for name in self.rows if name != reader]
+        self._show(f"opening the checkpoints on {reader}")
+        paths = [str(self._folder / name) for name in sources]
         try:
-            (result,) = run_job(name, "train", data=data, epochs=epochs, path=str(folder / name))
+            results = list(run_job(reader, "classify", data=self._data, paths=paths)) if sources else []
         except JobFailed as failure:
-            failures.append(f"Training on {name} failed: {failure}")
-            continue
-        classes[name] = np.array(result["classes"])
-        rows[name] = {
-            "backend": name,
-            "seconds": round(result["seconds"], 1),
-            "bytes": (folder / name).stat().st_size,
-            "accuracy": float(np.mean(classes[name] == labels)),
-            "opened_on": {},
-        }
-    for reader in filter(selection.is_installed, selection.BACKENDS):
-        sources = [name for name in rows if name != reader]
-        show(f"opening the checkpoints on {reader}")
-        try:
-            results = (
-                list(run_job(reader, "classify", data=data, paths=[str(folder / n) for n in sources]))
-                if sources
-                else []
-            )
-        except JobFailed as failure:
-            failures.append(f"Opening the checkpoints on {reader} failed: {failure}")
-            continue
+            self.failures.append(f"Opening the checkpoints on {reader} failed: {failure}")
+            return
         for name, found in zip(sources, results, strict=True):
-            rows[name]["opened_on"][reader] = float(np.mean(labels == found))
-            if (agreement := np.mean(classes[name] == found)) < _LEAST_AGREEMENT:
-                failures.append(f"On {reader}, {name}'s checkpoint keeps only {agreement:.1%} of its predictions.")
-    return list(rows.values()), failures
+            self.rows[name]["opened_on"][reader] = float(np.mean(self._labels == found))
+            if (agreement := np.mean(self._classes[name] == found)) < _LEAST_AGREEMENT:
+                self.failures.append(f"On {reader}, {name}'s checkpoint keeps only {agreement:.1%} of its predictions.")
 
 
 def _table(rows: list[dict[str, Any]]) -> str:

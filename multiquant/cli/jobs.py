@@ -37,19 +37,35 @@ def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(height * width * channels, classes))
 
 
-def train(data: str | None, epochs: int, path: str) -> Iterator[Any]:
+def train(data: str | None, epochs: int, path: str, relay: str | None, relay_until: int) -> Iterator[Any]:
+    """Train one model from start to end, and then take the model at `relay` on to its next hand-over."""
     from ..workflow.files import save
     from ..workflow.fit import fit
     from ..workflow.inference import predict
     from ..workflow.quantize import quantize
 
     (x, y), (x_test, y_test) = load_data(data)
-    rng.seed(0)
-    start = time.perf_counter()
-    model = quantize(_demo_net(x.shape[1:], int(max(y.max(), y_test.max())) + 1), example=x[:1])
-    fit(model, (x, y), epochs=epochs, batch_size=64, lr=5e-3, progress=False)
-    save(model, path)
-    yield {"seconds": time.perf_counter() - start, "classes": predict(model, x_test).argmax(-1).tolist()}
+    for checkpoint, until in [(None, epochs)] + [(relay, relay_until)] * (relay is not None):
+        rng.seed(0)
+        start = time.perf_counter()
+        model = quantize(_demo_net(x.shape[1:], int(max(y.max(), y_test.max())) + 1), example=x[:1])
+
+        def is_done(history: dict[str, list[float]], until: int = until) -> bool:
+            return len(history["loss"]) >= until
+
+        fit(
+            model,
+            (x, y),
+            epochs=epochs,
+            batch_size=64,
+            lr=5e-3,
+            callback=is_done,
+            checkpoint=checkpoint,
+            progress=False,
+        )
+        if checkpoint is None:
+            save(model, path)
+        yield {"seconds": time.perf_counter() - start, "classes": predict(model, x_test).argmax(-1).tolist()}
 
 
 def classify(data: str | None, paths: list[str]) -> Iterator[Any]:

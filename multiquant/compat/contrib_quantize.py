@@ -1,14 +1,17 @@
-"""tf.contrib.quantize's three quantizers, as modules. They round in TensorFlow's arithmetic."""
+"""tf.contrib.quantize's three quantizers, which round in TensorFlow's arithmetic, and its rewriter."""
 
 import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from .. import checks
+from ..atomic import as_path
 from ..contract import Shape, Tensor
 from ..dispatch import backend_of, both, may_hold, select, static
-from ..errors import InvalidValue
+from ..errors import InvalidType, InvalidValue
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
 from ..ops.arguments import as_float, differ, show
@@ -17,8 +20,12 @@ from ..quant.grids import larger
 from ..quant.min_max import round_to_range
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
+from ..workflow.config import Config
+from ..workflow.config_files import graph_rewriter
+from ..workflow.config_files.source import Source
+from ..workflow.quantize import quantize
 
-__all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize"]
+__all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize", "build"]
 
 
 def _initial_range(init_min: float, init_max: float, may_be_zero: bool) -> tuple[float, float]:
@@ -75,7 +82,7 @@ class _Tracking(LazyModule):
         if self.per_channel:
             _check_channels(b.shape(x), self.min.shape[0])
         low, high, seen = RUNTIME.read(self.min), RUNTIME.read(self.max), RUNTIME.read(self.seen)
-        live = both(self.is_training, self._mode())
+        live = both(self.is_training, self._live())
         if may_hold(live):
             moved = ranges.advance(self._scheme, (low, high, seen), self._batch_range(b.cast(x, "float32")))
             low, high = select(live, moved[0], low), select(live, moved[1], high)
@@ -147,3 +154,31 @@ def _check_channels(shape: Shape, channels: int | None) -> None:
         raise InvalidValue(f"per_channel takes a tensor of 1, 2 or 4 axes, but got shape {show(shape)}. Reshape it.")
     if differ(shape[-1], channels):
         raise InvalidValue(f"This quantizer has ranges for {channels} channels, but got shape {show(shape)}.")
+
+
+def build(
+    graph_rewriter_config: Any, quant_overrides_config: Any = None, is_training: bool = True, is_export: bool = False
+) -> Callable[[Any, Any], Any]:
+    """A function `rewrite(model, example)` that calls `mq.quantize` as an object-detection config says.
+
+    Each config is protobuf text, a path or a message. The result is in training mode if
+    `is_training`, and otherwise in eval mode. Eval mode never waits for a delay, so the eval and
+    export forms are one, and each form loads the others' checkpoints.
+    """
+    given = {"graph_rewriter_config": graph_rewriter_config, "quant_overrides_config": quant_overrides_config}
+    sources = [_source(value, name) for name, value in given.items() if value is not None or "rewriter" in name]
+    # A QuantOverrides message without entries is empty text.
+    config = Config(**graph_rewriter.settings(sources[0], *(item for item in sources[1:] if item.text.strip())))
+
+    def rewrite(model: Any, example: Any) -> Any:
+        return quantize(model, config, example=example).train(bool(is_training))
+
+    return rewrite
+
+
+def _source(config: Any, name: str) -> Source:
+    if hasattr(config, "ListFields") or (isinstance(config, str) and (not config or set(config) & set("{<\n"))):
+        return Source.of_text(str(config), name)
+    if not isinstance(config, (str, os.PathLike)):
+        raise InvalidType(f"{name} must be protobuf text, a path or a message, but got {config!r:.80}.")
+    return Source.read(as_path(config))

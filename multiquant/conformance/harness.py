@@ -18,6 +18,7 @@ class Run:
     """One way of running functions on this process's backend: eagerly, or by one of its compilers."""
 
     def __init__(self, mode: str) -> None:
+        self.mode = mode
         self.compile: Callable[[Function], Function] = selection.runtime().COMPILERS.get(mode, lambda f: f)
         self.has_gradients = trains(selection.backend())
 

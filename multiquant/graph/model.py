@@ -37,6 +37,9 @@ class Scope(Module):
 class GraphModel(Module):
     """A traced model. Its variables and quantizers are attributes, at the paths that they had."""
 
+    # Set only while a fault is looked for: something to show each node's result to.
+    _watcher: Any = None
+
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         graph = parts.graph
@@ -60,6 +63,9 @@ class GraphModel(Module):
                 RUNTIME.write(variable, RUNTIME.tensor(value, variable))
             if name in graph.frozen and not RUNTIME.is_buffer(variable):
                 RUNTIME.set_trainable(variable, False)
+        for path, module in state.modules(self).items():
+            if path in graph.held:
+                module._held = True
         self._graph, self._config, self._plan = graph, parts.config, make_plan(graph)
 
     def _populate(self, members: dict[str, Any]) -> None:
@@ -75,7 +81,7 @@ class GraphModel(Module):
         _fill(self, tree)
 
     def _parts(self) -> Parts:
-        graph = dataclasses.replace(self._graph, frozen=state.frozen(self))
+        graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
         own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
         values = state.state_dict(self)
         for names, _ in state.named_variables(self):  # a tie may be found by another name first

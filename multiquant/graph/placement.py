@@ -1,12 +1,13 @@
 """Putting quantizers where an integer runtime has them."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..dispatch import is_float
 from ..errors import Error, InvalidValue
-from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, numbered, unique
+from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
 from ..ir.operations import OPERATIONS
 from ..nn.quantizer import Quantizer
 from ..nn.slots import make_quantizer
@@ -15,6 +16,7 @@ from ..quant import folding
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
 from .model import Parts
+from .names import moves, names_of
 
 _FLOAT = Spec.parse("float")
 
@@ -29,21 +31,6 @@ class Choice:
     named: bool  # whether an override set the activations
 
 
-def names_of(graph: Graph) -> dict[str, list[str]]:
-    """For each node, all the names that address it: its own, its modules', and its outputs'."""
-    found = {}
-    for node in graph.nodes:
-        scopes = node.module.split(".") if node.module else []
-        found[node.name] = [node.name, *(".".join(scopes[: depth + 1]) for depth in range(len(scopes)))]
-    nodes, users = graph.by_name(), graph.users()
-    for index, name in enumerate(graph.outputs):
-        while name in nodes:  # back to the node whose values these are
-            found[name].append(numbered("output", index))
-            source = str(nodes[name].inputs[0]) if _moves(nodes[name]) else ""
-            name = source if len(users[source]) == 1 else ""
-    return found
-
-
 def without_config(parts: Parts) -> Parts:
     """The float graph, with only the quantizers that its author wrote."""
     graph = parts.graph
@@ -55,29 +42,51 @@ def without_config(parts: Parts) -> Parts:
             weight_quant=node.weight_quant if node.weight_quant in kept else None,
             output_quant=None,
             rounding=None,
+            inner_quant={},
         )
         for node in graph.nodes
     )
     dropped = tuple(path + "." for path in graph.quantizers if path not in kept)
     frozen = tuple(name for name in graph.frozen if not name.startswith(dropped))
+    held = tuple(path for path in graph.held if not f"{path}.".startswith(dropped))
     return Parts(
-        dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, freeze_bn_delay=None),
+        dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None),
         {name: value for name, value in parts.values.items() if name != COUNTER and not name.startswith(dropped)},
         {path: module for path, module in parts.own_quantizers.items() if path in kept},
     )
 
 
-def place(parts: Parts, choose: Callable[[Sequence[str]], Choice]) -> Parts:
-    """Quantize a float graph. `choose` gets all the names of a node and those fused with it."""
-    return _Placer(parts, choose).run()
+def place(parts: Parts, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str]) -> Parts:
+    """Quantize a float graph.
+
+    Args:
+        choose: Gets all the names of a node and those fused with it.
+        carried: For each input that is a recurrent state, the value that is fed back into it.
+    """
+    return _Placer(parts, choose, carried).run()
 
 
-def _moves(node: Node) -> bool:
-    return OPERATIONS[node.op].kind == "moves" and node.attrs.get("constant_values", 0) == 0
+def _identity(source: Any) -> Any:
+    return source if isinstance(source, Spec) else id(source)
+
+
+def _is_wide(source: Any) -> bool:
+    return isinstance(source, Spec) and source.format in ("int", "uint") and source.bits >= 8
+
+
+def _for_edge(source: Any) -> Any:
+    return source if _is_wide(source) else Spec("uint", 8, range="ema", pow2=isinstance(source, Spec) and source.pow2)
+
+
+def _for_all_steps(source: Any) -> Any:
+    """By default a range averages its calls, which over time steps would clip the widest of them."""
+    if isinstance(source, Spec) and source.range is None and scheme_of(source, "activations").rule == "ema":
+        return dataclasses.replace(source, range="minmax")
+    return source
 
 
 class _Placer:
-    def __init__(self, parts: Parts, choose: Callable[[Sequence[str]], Choice]) -> None:
+    def __init__(self, parts: Parts, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str]) -> None:
         self.parts, self.choose, self.graph = parts, choose, parts.graph
         self.nodes, self.users = self.graph.by_name(), self.graph.users()
         self.names, self.activations = names_of(self.graph), self.graph.activations()
@@ -86,7 +95,14 @@ class _Placer:
         self.shared_weights: dict[tuple[Any, ...], str] = {}
         self.units: dict[str, Node] = {}  # by the name of their result
         self.choices: dict[str, Choice] = {}
-        self.edges = self._edges()
+        self.edges, self.indices = self._edges(), self._indices()
+        self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
+        self.shared_outputs: dict[tuple[Any, ...], str] = {}
+        for name, fed_back in carried.items():  # an override on either end sets both
+            while moves(self.nodes[fed_back]) and self.nodes[fed_back].inputs[0] in self.nodes:
+                self.names[fed_back].append(name)
+                fed_back = str(self.nodes[fed_back].inputs[0])
+            self.names[fed_back].append(name)
 
     def run(self) -> Parts:
         members: set[str] = set()
@@ -97,12 +113,14 @@ class _Placer:
                 self.units[unit.result] = unit
         for result, unit in self.units.items():
             self.units[result] = self._with_output(unit)
+        for name, fed_back in self.carried.items():
+            self._close_loop(name, self._grid_of(fed_back))
         for unit in self.units.values():
             if unit.op == "concat" and unit.rounding == "own":
                 self._defer_to(unit)
         placed = {unit.name: unit for unit in self.units.values()}
         nodes = tuple(placed.get(node.name, node) for node in self.graph.nodes)
-        used = {name for node in nodes for name in (node.weight_quant, node.output_quant)}
+        used = {name for node in nodes for name in (node.weight_quant, node.output_quant, *node.inner_quant.values())}
         quantizers = {path: info for path, info in self.quantizers.items() if info.written or path in used}
         graph = dataclasses.replace(self.graph, nodes=nodes, quantizers=quantizers)
         return Parts(graph, self.parts.values, {path: self.own[path] for path in self.own if path in quantizers})
@@ -113,8 +131,20 @@ class _Placer:
         for name in self.graph.outputs:
             while name in self.nodes:
                 found.add(name)
-                passes = _moves(self.nodes[name]) or self.nodes[name].op == "avg_pool2d"
+                passes = moves(self.nodes[name]) or self.nodes[name].op == "avg_pool2d"
                 name = str(self.nodes[name].inputs[0]) if passes else ""
+        return found
+
+    def _indices(self) -> set[str]:
+        """The values that serve only to look up rows, which must stay whole whatever their dtype."""
+        found: set[str] = set()
+        for node in reversed(self.graph.nodes):
+            users = self.users[node.name]
+            if users and all(
+                user and (user.name in found or (user.op == "embedding" and user.inputs[0] == node.name))
+                for user in users
+            ):
+                found.add(node.name)
         return found
 
     def _only_user(self, name: str) -> Node | None:
@@ -142,16 +172,55 @@ class _Placer:
             unit = self._fuse(node, with_norm=False)
             choice = dataclasses.replace(self._choice(unit), weights=choice.weights)
         self.choices[unit.name] = choice
+        if node.op == "lstm":
+            return self._with_inner(unit, choice)
         if not is_layer or unit.weight_quant is not None or choice.weights == _FLOAT:
             return unit
-        weight = str(node.inputs[1])
+        folded = bool(unit.fused) and self.nodes[unit.fused[0]].op == "batch_norm"
+        return dataclasses.replace(unit, weight_quant=self._for_weight(unit, 1, "weight_quant", choice, folded))
+
+    def _for_weight(self, unit: Node, index: int, slot: str, choice: Choice, folded: bool) -> str:
+        weight = str(unit.inputs[index])
         shape = self.graph.state[weight].shape if weight in self.graph.state else self.nodes[weight].shape
-        folded = unit.fused and self.nodes[unit.fused[0]].op == "batch_norm"
-        source = choice.weights if isinstance(choice.weights, Spec) else id(choice.weights)
-        key = (weight, source, choice.delay, unit.name if folded else "")
+        key = (weight, _identity(choice.weights), choice.delay, (unit.repeats or unit.name) if folded else "")
         if key not in self.shared_weights:
-            self.shared_weights[key] = self._add(unit, "weight_quant", choice.weights, "weights", shape, choice.delay)
-        return dataclasses.replace(unit, weight_quant=self.shared_weights[key])
+            self.shared_weights[key] = self._add(unit, slot, choice.weights, "weights", shape, choice.delay)
+        return self.shared_weights[key]
+
+    def _with_inner(self, unit: Node, choice: Choice) -> Node:
+        """An LSTM's quantizers. Each serves all time steps."""
+        inner, source = {}, self.nodes.get(str(unit.inputs[1]))
+        if choice.weights != _FLOAT and not (source and source.op == "quantize"):
+            unit = dataclasses.replace(unit, weight_quant=self._for_weight(unit, 1, "weight_quant", choice, False))
+            inner["recurrent"] = self._for_weight(unit, 2, "recurrent_quant", choice, False)
+        if choice.activations != _FLOAT:
+            spec, size = choice.activations, unit.shape[-1] or 1
+            bits = spec.bits if _is_wide(spec) else 8
+            leaving = {user.attrs["index"] for user in self.users[unit.name] if user and user.name in self.edges}
+            places = {
+                "gates": (spec, 4 * size),
+                "sigmoid": (Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits)), size),
+                "tanh": (Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True), size),
+                "cell": (_for_edge(spec) if 1 in leaving and not choice.named else spec, size),
+                "output": (_for_edge(spec) if 0 in leaving and not choice.named else spec, size),
+            }
+            for place, (item, channels) in places.items():
+                inner[place] = self._for_output(unit, f"{place}_quant", _for_all_steps(item), (channels,), choice.delay)
+        return dataclasses.replace(unit, inner_quant=inner)
+
+    def _for_output(self, unit: Node, slot: str, source: Any, shape: tuple[Any, ...], delay: int) -> str:
+        key = (unit.repeats or unit.name, slot, _identity(source), shape, delay)
+        if key not in self.shared_outputs:
+            self.shared_outputs[key] = self._add(unit, slot, source, "activations", shape, delay)
+        return self.shared_outputs[key]
+
+    def _close_loop(self, name: str, path: str | None) -> None:
+        """Give a state's input the quantizer of the output that is fed back into it."""
+        replaced = self.units[name].output_quant
+        for result, unit in self.units.items():
+            if result == name or (replaced is not None and unit.output_quant == replaced):
+                rounding = None if path is None else "stored" if result == name else unit.rounding
+                self.units[result] = dataclasses.replace(unit, output_quant=path, rounding=rounding)
 
     def _can_fold(self, unit: Node, choice: Choice) -> bool:
         if unit.weight_quant is not None:
@@ -171,7 +240,8 @@ class _Placer:
                 self.own[path] = make_quantizer(source, role, shape, f"the config's {role}")
             except Error as error:
                 raise type(error)(f"At {unit.name!r}: {error}") from None
-            if type(self.own[path]) is not Quantizer:
+            made = self.own[path]
+            if type(made) is not Quantizer or made.delay:
                 self.quantizers[path] = QuantizerInfo(None, role, None, delay, written=False)
                 return path
             source = self.own.pop(path).spec
@@ -190,13 +260,22 @@ class _Placer:
 
     def _with_output(self, unit: Node) -> Node:
         choice, result = self.choices[unit.name], self.nodes[unit.result]
-        if not is_float(result.dtype) or unit.op == "quantize":
+        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.indices:
             return unit
+        if unit.op == "item":
+            inner = self.units[str(unit.inputs[0])].inner_quant.get(("output", "cell")[unit.attrs["index"]])
+            return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(unit, choice)
         incoming = self._grid_of(unit.inputs[0]) if unit.inputs else None
         info = self.quantizers.get(incoming or "")
-        asks_for_another = choice.named and source != _FLOAT and not (info and info.spec == str(source))
-        if _moves(unit) and not asks_for_another:
+        if info and info.spec and info.spec.startswith("binary") and unit.op in ("pad", "relu", "zeros_like"):
+            return unit  # they make zeros, which that grid lacks
+        asks_for_another = (
+            choice.named
+            and source != _FLOAT
+            and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
+        )
+        if moves(unit) and not asks_for_another:
             return dataclasses.replace(unit, output_quant=incoming, rounding="kept" if incoming else None)
         if source == _FLOAT or self._feeds_written_quantizer(unit.result):
             return unit
@@ -208,25 +287,28 @@ class _Placer:
                 f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
                 "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
             )
-        is_final = unit.op == "softmax" and all(user is None for user in self.users[unit.result])
-        path = self._add(unit, "output_quant", source, "activations", result.shape[-1:], choice.delay)
+        is_final = unit.op == "softmax" and self._only_leaves(unit.result)
+        if unit.repeats or unit.name in self.repeated:
+            source = _for_all_steps(source)
+        path = self._for_output(unit, "output_quant", source, result.shape[-1:], choice.delay)
         return dataclasses.replace(unit, output_quant=path, rounding="eval" if is_final else "own")
 
     def _spec_for(self, unit: Node, choice: Choice) -> Any:
         spec = choice.activations
         if choice.named or spec == _FLOAT:
             return spec
-        is_wide = isinstance(spec, Spec) and spec.format in ("int", "uint") and spec.bits >= 8
         if unit.op == "softmax" and not unit.fused:
-            return Spec("uint", bits := spec.bits if is_wide else 8, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
-        if unit.result in self.edges and not is_wide:
-            return Spec("uint", 8, range="ema", pow2=isinstance(spec, Spec) and spec.pow2)
-        return spec
+            bits = spec.bits if _is_wide(spec) else 8
+            return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
+        return _for_edge(spec) if unit.result in self.edges else spec
+
+    def _only_leaves(self, name: str) -> bool:
+        return all(user is None or (moves(user) and self._only_leaves(user.name)) for user in self.users[name])
 
     def _feeds_written_quantizer(self, name: str) -> bool:
         users = self.users[name]
         return bool(users) and all(
-            user is not None and (user.op == "quantize" or (_moves(user) and self._feeds_written_quantizer(user.name)))
+            user is not None and (user.op == "quantize" or (moves(user) and self._feeds_written_quantizer(user.name)))
             for user in users
         )
 
@@ -236,7 +318,8 @@ class _Placer:
         if info.scheme is None or not info.scheme.has_one_grid or not info.scheme.is_affine:
             return
         owners = [self._private_owner(str(operand), concat) for operand in concat.inputs]
-        replaced = {owner for owner in owners if owner is not None and self.quantizers[owner] == info}
+        sites = Counter(unit.output_quant for unit in self.units.values() if unit.rounding in ("own", "stored"))
+        replaced = {owner for owner in owners if owner and sites[owner] == 1 and self.quantizers[owner] == info}
         for result, unit in self.units.items():
             if unit.output_quant in replaced:
                 self.units[result] = dataclasses.replace(unit, output_quant=concat.output_quant, rounding="deferred")

@@ -36,6 +36,7 @@ class Site:
 class Step:
     """A node with those fused into it."""
 
+    name: str
     slot: int  # where the result goes
     call: Call
     norm: Call | None  # a BatchNorm that is folded into the weights
@@ -43,6 +44,7 @@ class Step:
     weights: Site | None
     plain_weights: bool
     bias_limit: float  # 0 if the bias stays float
+    inner: dict[str, Site]
     output: Site | None
     rounding: str
     gives_grid: bool  # whether the result has one scale, known in advance
@@ -110,12 +112,13 @@ def _step(
     has_accumulator = scheme and scheme.granularity != "group" and source in grid_bits
 
     output = graph.quantizers.get(node.output_quant or node.attrs.get("quantizer") or "")
-    if node.rounding in ("kept", "shared"):
+    if node.rounding in ("kept", "shared") and node.op != "item":
         if source in grid_bits:
             grid_bits[node.result] = grid_bits[source]
     elif node.rounding != "deferred" and output and output.scheme and output.scheme.has_one_grid:
         grid_bits[node.result] = output.scheme.bits
     return Step(
+        name=node.name,
         slot=slots[node.result],
         call=_call(graph, node, slots),
         norm=None if norm is None else _call(graph, norm, slots),
@@ -123,8 +126,9 @@ def _step(
         weights=_site(graph, node.weight_quant),
         plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.written)),
         bias_limit=bias_code_limit(grid_bits[source], scheme.bits) if scheme and has_accumulator else 0.0,
+        inner={place: _site_at(graph, path) for place, path in node.inner_quant.items()},
         output=_site(graph, node.attrs["quantizer"] if node.op == "quantize" else node.output_quant),
-        rounding="own" if node.op == "quantize" else node.rounding or "",
+        rounding="own" if node.op == "quantize" else "item" if node.op == "item" else node.rounding or "",
         gives_grid=node.result in grid_bits,
         frees=frees,
     )
@@ -139,12 +143,16 @@ def _operand(graph: Graph, operand: Operand, slots: dict[str, int]) -> tuple[str
 
 def _call(graph: Graph, node: Node, slots: dict[str, int]) -> Call:
     operation = OPERATIONS[node.op]
-    named = {"layer": f"Layer {node.name!r}"} if operation.kind == "layer" or node.op == "layer_norm" else {}
+    named = (
+        {"layer": f"Layer {node.name!r}"} if operation.kind in ("layer", "recurs") or node.op == "layer_norm" else {}
+    )
     return Call(node.op, operation.run, tuple(_operand(graph, x, slots) for x in node.inputs), node.attrs | named)
 
 
 def _site(graph: Graph, name: str | None) -> Site | None:
-    if name is None:
-        return None
+    return None if name is None else _site_at(graph, name)
+
+
+def _site_at(graph: Graph, name: str) -> Site:
     info = graph.quantizers[name]
     return Site(tuple(name.split(".")), info.spec is None, 0 if info.written else info.delay)

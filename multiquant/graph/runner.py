@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..contract import Flag, Tensor
-from ..dispatch import backend_of, both, may_hold, negate, select
+from ..dispatch import backend_of, both, may_hold, select, settled
 from ..nn.layers import run_dropout
 from ..nn.module import RUNTIME
+from ..nn.quantizer import has_started
 from ..ops import layers
 from ..ops.arguments import as_float
+from ..ops.recurrent import run_lstm
 from ..quant import folding
 from ..quant.grids import least_weight_scale
 from ..quant.rounding import round_values
@@ -25,7 +27,7 @@ Operands = tuple[Any, ...]
 
 def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor) -> Operands:
     clock = (training, calls)
-    norms_live = True if plan.freeze_bn_delay is None else _settled(calls < plan.freeze_bn_delay)
+    norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
     # For each value on a known grid: its scale, its zero point, and whether they apply yet.
     grids: tuple[Any, ...] = (None,) * plan.slots
@@ -35,6 +37,8 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
         else:
             grid = _source_grid(step.call.operands[0], grids)
             y = _run_step(model, step, _fetch(model, values, step.call.operands), grid, clock, norms_live)
+        if model._watcher is not None:
+            model._watcher.see(step.name, y)
         if step.output is not None:
             y, grid = _quantize_output(model, step, step.output, y, grid, clock)
         for slot in step.frees:
@@ -67,10 +71,12 @@ def _fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) 
 
 
 def _run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
-    if step.weights is None:
+    if step.call.op == "lstm":
+        y = _lstm(model, step, operands, grid, clock)
+    elif step.weights is None:
         y = _apply(model, step.call, operands, norms_live)
     elif step.norm is None:
-        y = _quantized_layer(model, step, step.weights, operands, grid, clock)
+        y = _compute(step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock))
     else:
         live = _norm_is_live(model, step.norm, norms_live)
         y = _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
@@ -79,16 +85,8 @@ def _run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Cloc
     return y
 
 
-def _settled(flag: Tensor) -> Flag:
-    """A Python bool where that is free, so that the side not taken is not computed."""
-    return bool(flag) if backend_of(flag).is_concrete(flag) else flag
-
-
-def _is_active(site: Site, clock: Clock) -> Flag:
-    training, calls = clock
-    if site.delay == 0 or not may_hold(training):
-        return True
-    return negate(both(training, _settled(calls < site.delay)))
+def _delay(site: Site, clock: Clock) -> tuple[Tensor, int] | None:
+    return None if site.delay == 0 else (clock[1], site.delay)
 
 
 def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
@@ -105,7 +103,7 @@ def _compute(call: Call, operands: Operands) -> Tensor:
 
 
 def _norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
-    return both(model._member(call.operands[3][1][:-1])._mode(), norms_live)
+    return both(model._member(call.operands[3][1][:-1])._live(), norms_live)
 
 
 def _batch_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
@@ -120,28 +118,56 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
     if step.rounding in ("kept", "deferred"):
         return y, grid
     quantizer = model._member(site.path)
+    if step.rounding == "item":  # on the grid that the loop left stored
+        return y, _stored_grid(quantizer, y, has_started(_delay(site, clock), clock[0])) if step.gives_grid else None
     if step.rounding == "shared":
         if grid is not None:
             b = backend_of(y)
             rounded = round_values(quantizer._scheme, b.cast(y, "float32"), grid[0], grid[1], None)
             y = select(grid[2], b.cast(rounded, b.dtype(y)), y)
         return y, grid
-    active = negate(clock[0]) if step.rounding == "eval" else _is_active(site, clock)
     if site.is_own:
-        return select(active, quantizer(y), y), None
-    y, scale, zero_point, active = quantizer._quantize(y, active, None)
-    return y, None if scale is None else (scale, zero_point, active)
-
-
-def _quantized_layer(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Tensor:
-    quantizer, active = model._member(site.path), _is_active(site, clock)
-    if site.is_own:
-        quantized = (select(active, quantizer(operands[1]), operands[1]),) + operands[2:]
-    elif len(operands) == 2:
-        quantized = (quantizer._quantize(operands[1], active, None)[0],)
+        rounded, grid = _round_at(model, site, y, clock), None
     else:
-        quantized = _weights_and_bias(step, quantizer, operands[1], operands[2], None, grid, active)
-    return _compute(step.call, operands[:1] + quantized)
+        rounded, scale, zero_point, active = quantizer._quantize(
+            y, _delay(site, clock), None, step.rounding != "stored"
+        )
+        grid = None if scale is None else (scale, zero_point, active)
+    return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
+
+
+def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
+    if quantizer._observer is not None:
+        return None
+    return quantizer._grid(backend_of(y).cast(y, "float32"), False) + (active,)
+
+
+def _lstm(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock) -> Any:
+    x, weight, recurrent, bias, h, c = operands
+    if step.weights is not None:
+        weight, bias = _quantized_weights(model, step, step.weights, (weight, bias), grid, clock)
+    context = (model, step, clock)
+    operands = (x, weight, _round_inner(context, "recurrent", recurrent), bias, h, c)
+    return run_lstm(operands, step.call.attrs["layer"], _round_inner, context)
+
+
+def _round_inner(context: tuple[Any, Step, Clock], place: str, x: Tensor) -> Tensor:
+    model, step, clock = context
+    return _round_at(model, step.inner[place], x, clock) if place in step.inner else x
+
+
+def _round_at(model: Any, site: Site, x: Tensor, clock: Clock) -> Tensor:
+    quantizer = model._member(site.path)
+    if site.is_own:
+        return select(has_started(_delay(site, clock), clock[0]), quantizer(x), x)
+    return quantizer._quantize(x, _delay(site, clock), None)[0]
+
+
+def _quantized_weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Operands:
+    """A layer's weight and, if it has one, its bias."""
+    if site.is_own or len(operands) == 1:
+        return (_round_at(model, site, operands[0], clock),) + operands[1:]
+    return _weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, _delay(site, clock))
 
 
 def _folded_layer(
@@ -151,8 +177,9 @@ def _folded_layer(
     state = _fetch(model, (), norm.operands[1:])
     factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
     folded = folding.folded_bias(bias, factor, state[1], state[2])
-    quantizer, active = model._member(site.path), _is_active(site, clock)
-    weight, rounded = _weights_and_bias(step, quantizer, weight, folded, factor, grid, active)
+    weight, rounded = _weights_and_bias(
+        step, model._member(site.path), weight, folded, factor, grid, _delay(site, clock)
+    )
     if not may_hold(live):
         return _compute(step.call, (x, weight * factor, rounded))
     # While the batch's own statistics apply there is no fixed bias to round, and one convolution does.
@@ -166,7 +193,7 @@ def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:
 
 
 def _weights_and_bias(
-    step: Step, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, active: Flag
+    step: Step, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, delay: Any
 ) -> tuple[Tensor, Tensor]:
     """The quantized weight, with BatchNorm's `factor` divided out again, and the quantized bias."""
     b, scheme = backend_of(weight), quantizer._scheme
@@ -180,7 +207,7 @@ def _weights_and_bias(
             least = b.divide(least, outer)
         if scheme.granularity == "tensor" and (outer is None or outer.ndim == 0):
             least = b.reduce("max", least, (0,), False)
-    quantized, scale, _, active = quantizer._quantize(weight if inner is None else weight * inner, active, least)
+    quantized, scale, _, active = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
     if inner is not None:
         quantized = quantized / b.where(dead, b.asarray(1.0, inner), inner)
     if dead is not None:  # it adds nothing to the output, but gamma needs a gradient to come back to life

@@ -19,6 +19,15 @@ def _binary(op: str, swapped: bool = False, **attrs: Any) -> Function:
     return method
 
 
+def _in_place(op: str) -> Function:
+    def method(self: "Symbol", other: Any) -> Any:
+        result = self.record(op, (self, other), {})
+        self.overwritten = True
+        return result
+
+    return method
+
+
 def _unary(op: str) -> Function:
     return lambda self: self.record(op, (self,), {})
 
@@ -29,6 +38,7 @@ class Symbol(Traced):
     # Make NumPy and TensorFlow leave `array * symbol` to the symbol.
     __array_ufunc__ = None
     __array_priority__ = 1000
+    overwritten = False
 
     def __init__(self, tracer: "Tracer", name: str, value: Array, from_input: bool) -> None:
         self.tracer, self.name, self.value, self.from_input = tracer, name, value, from_input
@@ -69,6 +79,7 @@ class Symbol(Traced):
     __le__, __ge__ = _binary("compare", relation="<="), _binary("compare", True, relation="<=")
     __eq__, __ne__ = _binary("compare", relation="=="), _binary("compare", relation="!=")
     __neg__, __invert__, __abs__ = _unary("negative"), _unary("logical_not"), _unary("abs")
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, ("add", "subtract", "multiply", "divide"))
     __hash__ = object.__hash__
 
     def __getitem__(self, index: Any) -> Any:

@@ -70,11 +70,11 @@ def capture(model: Any, example: Any) -> Parts:
     traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
     graph = merge(traces)
     if first.read_sizes:
-        graph = _with_free_sizes(model, inventory, inputs, traces) or dataclasses.replace(graph, fixed_size=True)
+        graph = _with_free_sizes(model, inventory, inputs, first, traces) or dataclasses.replace(graph, fixed_size=True)
     values = inventory.values | first.constants
     for path, quantizer in first.quantizers_used.items():
         values |= {state.join(path, name): value for name, value in state.state_dict(quantizer).items()}
-    graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model))
+    graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model), held=state.held(model))
     own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
     return Parts(graph, values, own)
 
@@ -93,8 +93,12 @@ def _examples(model: Any, example: Any) -> list[Array]:
                 f"({error}). Give a tuple with one array for each input."
             ) from None
     looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in state.modules(model).values())
-    kinds = {"b": "bool", "i": "int64" if looks_up else "float32"}
-    return [array[:1].astype(kinds.get(array.dtype.kind, "float32")) for array in arrays]
+
+    def dtype_for(array: Array) -> str:
+        is_index = looks_up and array.dtype.kind in "iu" and array.dtype != np.uint8
+        return "bool" if array.dtype == bool else "int64" if is_index else "float32"
+
+    return [array[:1].astype(dtype_for(array)) for array in arrays]
 
 
 def _is_list_of_arrays(example: Any) -> bool:
@@ -119,7 +123,7 @@ def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> None:
 def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
     """A trace at another batch size and in the other mode, which has to agree with the first."""
     try:
-        tracer, other = _trace_at(model, inventory, inputs, batch=3, training=True)
+        tracer, other = _trace_at(model, inventory, inputs, batch=5, training=True)
         _agree(first, tracer, [graph, other])
         return other
     except Mismatch as mismatch:
@@ -141,19 +145,28 @@ def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], gra
     )
 
 
-def _with_free_sizes(model: Any, inventory: Inventory, inputs: Sequence[Array], traces: list[Graph]) -> Graph | None:
+def _with_free_sizes(
+    model: Any, inventory: Inventory, inputs: Sequence[Array], first: Tracer, traces: list[Graph]
+) -> Graph | None:
     """The graph for any image size or sequence length, if `forward` gives the same one for larger inputs."""
-    larger = []
-    for x in inputs:
-        channels = x.shape[-1:] if x.dtype.kind == "f" and x.ndim > 1 else ()
-        inner = x.shape[1 : x.ndim - len(channels)]
-        larger.append(np.zeros((1, *(2 * size for size in inner), *channels), x.dtype))
-    if all(a.shape[1:] == b.shape[1:] for a, b in zip(inputs, larger, strict=True)):
-        return None
-    try:
-        return merge([*traces, _trace_at(model, inventory, larger, batch=2, training=False)[1]])
-    except (Error, Mismatch):
-        return None
+    for odd in (0, 1):
+        larger = []
+        for x in inputs:
+            channels = x.shape[-1:] if x.dtype.kind == "f" and x.ndim > 1 else ()
+            inner = x.shape[1 : x.ndim - len(channels)]
+            larger.append(np.zeros((1, *(2 * size + odd for size in inner), *channels), x.dtype))
+        if all(a.shape[1:] == b.shape[1:] for a, b in zip(inputs, larger, strict=True)):
+            return None
+        try:
+            tracer, graph = _trace_at(model, inventory, larger, batch=2, training=False)
+            _agree(first, tracer, [*traces, graph])
+            traces = [*traces, graph]
+        except Mismatch:
+            return None
+        except Error:
+            if not odd:  # a model may well need even sizes, and then fails as clearly with a graph
+                return None
+    return merge(traces)
 
 
 def _simplified(graph: Graph) -> Graph:

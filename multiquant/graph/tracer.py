@@ -17,6 +17,7 @@ from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo, 
 from ..ir.operations import OPERATIONS
 from ..nn import slots, state
 from ..nn.module import RUNTIME
+from .call_sites import CallSites
 from .model import GraphModel
 from .symbol import Symbol
 
@@ -59,6 +60,7 @@ class Tracer:
         self._aliases = {alias for info in inventory.state.values() for alias in info.aliases}
         self._taken = {*inventory.state, *self._aliases}
         self._uses: Counter[str] = Counter()
+        self._sites = CallSites()
         self._constant_names: dict[int, tuple[str, Any]] = {}
 
     def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
@@ -72,7 +74,7 @@ class Tracer:
         constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self.constants.items()}
         return Graph(
             nodes=tuple(self._nodes),
-            outputs=tuple(output.name for output in outputs),
+            outputs=tuple(self._operand(output).name for output in outputs),
             packing=self._packing(result, iter(range(len(outputs)))),
             state=self._inventory.state | constants,
             quantizers=self._quantizers,
@@ -117,7 +119,10 @@ class Tracer:
                 return self._quantize(path, *args, *kwargs.values())
             if isinstance(module, GraphModel):
                 return self._inline(path, module, args)
-            return module.forward(*args, **kwargs)
+            with self._sites.call(path, not _is_layer(module), _names((args, kwargs))) as returned:
+                result = module.forward(*args, **kwargs)
+                returned.update(_names(result))
+            return result
         except Exception as error:
             if isinstance(error, Error) and str(error).startswith("Cannot trace "):
                 raise
@@ -129,13 +134,15 @@ class Tracer:
 
     def _quantize(self, path: str, x: Any) -> Any:
         module = self.quantizers_used[path] = self._inventory.quantizers[path]
-        if isinstance(module, nn.Quantizer):
+        if type(module) is nn.Quantizer:  # a subclass has a forward of its own
             info = QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
             if module.spec.format == "float":
                 del self.quantizers_used[path]
                 return x
         else:
-            info = QuantizerInfo(None, "weights" if path.endswith("weight_quant") else "activations", None, 0, True)
+            info = QuantizerInfo(
+                None, "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations", None, 0, True
+            )
         self._quantizers[path] = info
         return self.record("quantize", (x,), {"quantizer": path}, name=path)
 
@@ -146,43 +153,53 @@ class Tracer:
         values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
         self.read_sizes |= graph.fixed_size
         for node in graph.nodes[len(args) :]:
-            operands = [values[name] if isinstance(name, str) else name for name in node.inputs]
+            operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
             if node.weight_quant is not None and graph.quantizers[node.weight_quant].written:
                 operands[1] = self._quantize(state.join(path, node.weight_quant), operands[1])
-            if node.op == "quantize":
+            if node.op == "item":
+                values[node.name] = operands[0][node.attrs["index"]]
+            elif node.op == "quantize":
                 values[node.name] = self._quantize(state.join(path, node.attrs["quantizer"]), operands[0])
             else:
                 values[node.name] = self.record(node.op, tuple(operands), node.attrs, state.join(path, node.name))
                 self._nodes[-1] = dataclasses.replace(self._nodes[-1], module=state.join(path, node.module))
         return model._pack([values[name] for name in graph.outputs])
 
-    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Symbol:
+    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Any:
         items = [self._operand(operand) for operand in operands]
         attrs = {key: _plain(value) for key, value in attrs.items()}
         values = [item.value if isinstance(item, Symbol) else item for item in items]
         # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
         shape_attrs = attrs | {"seed": 0} if op == "stochastic_round" else attrs
-        result = np.asarray(OPERATIONS[op].run(*values, **shape_attrs))
+        result = OPERATIONS[op].run(*values, **shape_attrs)
         from_input = any(item.from_input for item in items if isinstance(item, Symbol))
-        if from_input:
-            result = np.ones_like(result) if result.dtype.kind == "f" else np.zeros_like(result)
         if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
             op, items = "linear", [*items, None]
         inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
-        return self._add(self._name(op, name), op, inputs, attrs, result, from_input)
+        if op != "lstm":
+            return self._add(self._name(op, name), op, inputs, attrs, np.asarray(result), from_input)
+        whole = self._add(self._name(op, name), op, inputs, attrs, result[0], from_input).name
+        return tuple(
+            self._add(unique(f"{whole}.{label}", self._taken), "item", (whole,), {"index": index}, result[index], True)
+            for index, label in enumerate(("outputs", "cell"))
+        )
 
     def _add(
         self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
     ) -> Symbol:
         module = self._stack[-1][0] if self._stack else ""
-        self._nodes.append(Node(name, op, inputs, attrs, module, value.shape, value.dtype.name))
+        self._nodes.append(
+            Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op))
+        )
         self._taken.add(name)
+        if from_input:
+            value = np.ones_like(value) if value.dtype.kind == "f" else np.zeros_like(value)
         return Symbol(self, name, value, from_input)
 
     def _name(self, op: str, name: str | None) -> str:
         path, module = self._stack[-1]
         if name is None:
-            is_layer = path and type(module).forward.__module__.startswith("multiquant.nn.")
+            is_layer = path and _is_layer(module) and op != "slice"
             name = path if is_layer else state.join(path, op)
             if not is_layer and name in self._inventory.modules:
                 self._uses[name] = max(self._uses[name], 1)  # the plain name is that module's
@@ -199,6 +216,11 @@ class Tracer:
         """A symbol, a number or None. Arrays and tensors become constants of the graph."""
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, Symbol) and value.overwritten:
+            self.refuse(
+                f"it uses {value.name!r} again after an operator such as += on it. That changes the tensor on "
+                "torch but not on the other backends. Write a = a + b"
+            )
         if value is None or isinstance(value, (Symbol, int, float)):
             return value
         if id(value) in self._inventory.names:
@@ -213,6 +235,15 @@ class Tracer:
             self._constant_names[id(value)] = name, value  # holding it keeps its id from being reused
         name = self._constant_names[id(value)][0]
         return Symbol(self, name, self.constants[name], False)
+
+
+def _is_layer(module: Any) -> bool:
+    """Whether its `forward` is that of a built-in layer, which is one node."""
+    return not isinstance(module, nn.Sequential) and type(module).forward.__module__.startswith("multiquant.nn.")
+
+
+def _names(tree: Any) -> set[str]:
+    return {leaf.name for leaf in trees.leaves(tree) if isinstance(leaf, Symbol)}
 
 
 def _restore(module: Any, attributes: dict[str, Any]) -> None:

@@ -19,6 +19,7 @@ from .graph import COUNTER, Graph
 
 FORMAT_VERSION = 1
 _PREFIX = "multiquant."
+_RUN_PREFIX = ".run."  # no variable's name starts with a dot
 _VERSION_KEY = _PREFIX + "format_version"
 
 
@@ -28,16 +29,20 @@ class Checkpoint:
     specs: dict[str, str]  # of every nn.Quantizer, by path
     graph: Graph | None = None
     config: dict[str, Any] | None = None
+    # What `fit` needs to resume.
+    run: dict[str, Any] | None = None
+    run_state: dict[str, Array] = dataclasses.field(default_factory=dict)
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
-    parts = {"specs": checkpoint.specs, "graph": checkpoint.graph, "config": checkpoint.config}
+    parts = {"specs": checkpoint.specs, "graph": checkpoint.graph, "config": checkpoint.config, "run": checkpoint.run}
     metadata = {
         _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)
         for key, part in parts.items()
         if part is not None
     }
-    arrays = {name: np.array(value, order="C", copy=None) for name, value in checkpoint.state.items()}
+    state = checkpoint.state | {_RUN_PREFIX + name: value for name, value in checkpoint.run_state.items()}
+    arrays = {name: np.array(value, order="C", copy=None) for name, value in state.items()}
     atomic.write(path, safetensors.numpy.save(arrays, {_VERSION_KEY: str(FORMAT_VERSION), **metadata}))
 
 
@@ -78,13 +83,17 @@ def _check_version(version: str | None, name: str) -> None:
 
 
 def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
-    specs, graph, config = (json.loads(metadata.get(_PREFIX + key, "null")) for key in ("specs", "graph", "config"))
+    keys = ("specs", "graph", "config", "run")
+    specs, graph, config, run = (json.loads(metadata.get(_PREFIX + key, "null")) for key in keys)
+    run_state = {
+        name.removeprefix(_RUN_PREFIX): state.pop(name) for name in list(state) if name.startswith(_RUN_PREFIX)
+    }
     if not isinstance(specs, dict) or not isinstance(config, dict | None):
         raise InvalidValue("its specs or its config are not a JSON object")
     if graph is not None:
         graph = codec.decode(graph)
         _check_state(graph, state)
-    return Checkpoint(state, specs, graph, config)
+    return Checkpoint(state, specs, graph, config, run, run_state)
 
 
 def _check_state(graph: Graph, state: dict[str, Array]) -> None:

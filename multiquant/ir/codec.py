@@ -27,34 +27,34 @@ def encode(value: Any) -> Any:
 
 
 def decode(data: Any) -> Graph:
-    graph: Graph = _read(Graph, data, "graph")
+    graph: Graph = read(Graph, data, "graph")
     _check(graph)
     return graph
 
 
-def _read(kind: Any, data: Any, place: str) -> Any:
+def read(kind: Any, data: Any, place: str) -> Any:
     """`data` as a value of the annotated type."""
     if isinstance(data, dict) and len(data) == 1 and data.get("float") in tuple(_NOT_FINITE):
         data = _NOT_FINITE[data["float"]]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if kind is Any and not isinstance(data, dict):
-        return tuple(_read(Any, item, place) for item in data) if isinstance(data, list) else data
+        return tuple(read(Any, item, place) for item in data) if isinstance(data, list) else data
     if origin in (types.UnionType, typing.Union):
         if type(data) in arguments:
             return data
-        return _read(arguments[0], data, place)
+        return read(arguments[0], data, place)
     if origin is typing.Literal and data in arguments:
         return data
     if origin is tuple and isinstance(data, list):
-        return tuple(_read(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(data))
+        return tuple(read(arguments[0], item, f"{place}[{index}]") for index, item in enumerate(data))
     if origin is dict and isinstance(data, dict):
-        return {key: _read(arguments[1], item, f"{place}[{key!r}]") for key, item in data.items()}
+        return {key: read(arguments[1], item, f"{place}[{key!r}]") for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         fields = dataclasses.fields(kind)
         for field in fields:
-            if field.name not in data and field.default is dataclasses.MISSING:
+            if field.name not in data and field.default is field.default_factory:  # both are missing
                 raise InvalidValue(f"{place} has no {field.name!r}")
-        return kind(**{f.name: _read(f.type, data[f.name], f"{place}.{f.name}") for f in fields if f.name in data})
+        return kind(**{f.name: read(f.type, data[f.name], f"{place}.{f.name}") for f in fields if f.name in data})
     if type(data) is kind:
         return data
     raise InvalidValue(f"{place} is {data!r:.60}, which is not what belongs there")
@@ -97,7 +97,7 @@ def _check_node(graph: Graph, node: Node, known: set[str]) -> None:
         raise InvalidValue(f"node {node.name!r} does not fit its op {node.op!r} ({error})") from None
     if node.op in ("batch_norm", "dropout") and not all(operand in graph.state for operand in node.inputs[1:]):
         raise InvalidValue(f"node {node.name!r} keeps its state in something that is no variable")
-    for quantizer in (node.weight_quant, node.output_quant, node.attrs.get("quantizer")):
+    for quantizer in (node.weight_quant, node.output_quant, node.attrs.get("quantizer"), *node.inner_quant.values()):
         if quantizer is not None and quantizer not in graph.quantizers:
             raise InvalidValue(f"node {node.name!r} uses the quantizer {quantizer!r}, which is not listed")
     if (node.rounding is None) != (node.output_quant is None):

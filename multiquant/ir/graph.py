@@ -13,16 +13,17 @@ Operand: TypeAlias = str | float | int | bool | None
 
 # How a node's output comes to lie on the grid of its `output_quant`.
 #   own: the quantizer runs here.  eval: likewise, but leaves values unrounded in training.
+#   stored: a recurrent state's input, which is rounded to its output's grid as that is stored.
 #   shared: it is rounded to its input's grid.  kept: it is on its input's grid already.
 #   deferred: the quantizer runs at a concatenation that is its only user, which comes to the same.
-Rounding: TypeAlias = Literal["own", "eval", "shared", "kept", "deferred"]
+Rounding: TypeAlias = Literal["own", "eval", "stored", "shared", "kept", "deferred"]
 
 COUNTER = "training_calls"
 
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One operation. The float program stays whole; quantization is the last four fields."""
+    """One operation. The float program stays whole; quantization is `fused` and what follows."""
 
     name: str
     op: str
@@ -31,10 +32,12 @@ class Node:
     module: str  # the path of the module whose `forward` made the call
     shape: tuple[int | None, ...]  # of the example; None where it follows the batch size
     dtype: str
+    repeats: str | None = None  # the node that did this at a recurrent cell's first step
     fused: tuple[str, ...] = ()  # the BatchNorm and ReLU that share this node's output quantizer
     weight_quant: str | None = None
     output_quant: str | None = None
     rounding: Rounding | None = None
+    inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # an LSTM's quantizers, by place
 
     @property
     def result(self) -> str:
@@ -74,6 +77,7 @@ class Graph:
     quantizers: dict[str, QuantizerInfo]
     fixed_size: bool = False  # whether `forward` built the inputs' sizes in
     frozen: tuple[str, ...] = ()  # parameters that do not train
+    held: tuple[str, ...] = ()  # modules whose ranges or statistics do not move
     freeze_bn_delay: int | None = None
 
     @property

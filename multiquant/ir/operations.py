@@ -5,12 +5,13 @@ from typing import Literal, TypeAlias
 
 from .. import ops, quant
 from ..contract import Function, Tensor
-from ..ops import elementwise, layers, operators
+from ..ops import elementwise, layers, operators, recurrent
 
 # layer: has weights to quantize.    computes: makes new values, which need a quantizer.
 # moves: picks or rearranges values, so they stay on their grid.
 # averages: is rounded back to its input's grid.    joins: puts its inputs on one grid.
-Kind: TypeAlias = Literal["layer", "computes", "moves", "averages", "joins"]
+# recurs: has weights, quantizers inside its loop, and several results for `item` nodes to pick.
+Kind: TypeAlias = Literal["layer", "computes", "moves", "averages", "joins", "recurs"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,8 @@ def _group(kind: Kind, *same_name: Function, **renamed: Function) -> dict[str, O
 
 OPERATIONS = {
     **_group("layer", layers.linear, layers.embedding, conv1d=layers.conv, conv2d=layers.conv),
+    **_group("recurs", recurrent.lstm),
+    **_group("moves", recurrent.item),
     **_group("joins", concat=_concat),
     **_group("averages", layers.avg_pool2d),
     **_group("moves", ops.reshape, ops.flatten, ops.transpose, ops.upsample, ops.pad, slice=operators.take_slice),

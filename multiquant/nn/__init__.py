@@ -9,9 +9,11 @@ if TYPE_CHECKING:
     from .module import Buffer, Module, Parameter
     from .normalization import BatchNorm, LayerNorm
     from .quantizer import Quantizer
+    from .recurrent import LSTM
     from .weighted import Conv1d, Conv2d, Embedding, Linear
 
 __all__ = [
+    "LSTM",
     "AvgPool2d",
     "BatchNorm",
     "Buffer",
@@ -38,7 +40,7 @@ def __getattr__(name: str) -> Any:
     # The classes derive from the backend's own, so the first use of one settles the backend.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home in ("module", "containers", "layers", "normalization", "quantizer", "weighted"):
+    for home in ("module", "containers", "layers", "normalization", "quantizer", "recurrent", "weighted"):
         members = vars(importlib.import_module(f".{home}", __name__))
         globals().update({key: members[key] for key in __all__ if key in members})
     return globals()[name]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .. import selection, trees
-from ..contract import Tensor, Variable
+from ..contract import Flag, Tensor, Variable
 from ..dispatch import Traced, backend_of, framework_of, numeric_array, static
 from ..errors import Error, InvalidAttribute, InvalidType, InvalidValue
 from ..ops.arguments import differ, show
@@ -41,6 +41,8 @@ class Module(Host):
 
     # Set only while a graph is being traced.
     _tracer: Any = None
+    # Whether `freeze` keeps this module's own ranges or statistics from moving.
+    _held = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -75,6 +77,10 @@ class Module(Host):
         value = b.asarray(value, current)
         _check_assignment(b.shape(value), b.shape(current), name)
         self._store(name, b.cast(value, b.dtype(current)))
+
+    def _live(self) -> Flag:
+        """Whether this module's ranges or statistics move in this call."""
+        return False if self._held else self._mode()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._tracer is not None:

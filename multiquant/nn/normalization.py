@@ -48,7 +48,7 @@ class BatchNorm(_Norm):
         if traced(x):
             operands = (self.weight, self.bias, self.running_mean, self.running_var)
             return record("batch_norm", x, *operands, eps=self.eps, momentum=self.momentum)
-        live = self._mode()
+        live = self._live()
         weight, bias = RUNTIME.read(self.weight), RUNTIME.read(self.bias)
         state = (weight, bias, RUNTIME.read(self.running_mean), RUNTIME.read(self.running_var))
         y, mean, variance = layers.batch_norm(x, state, live, self.eps, self.momentum, "BatchNorm")

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import checks, rng
 from ..contract import Array, Flag, Shape, Tensor
-from ..dispatch import backend_of, both, may_hold, negate, select, static, to_numpy
+from ..dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
 from ..errors import InvalidAttribute, InvalidValue
 from ..ops.arguments import as_float, differ, show
 from ..ops.shapes import count
@@ -89,34 +89,43 @@ class Quantizer(Module):
         return np.array(np.broadcast_to(values, self._scale_shape or ()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._quantize(x, True, None)[0]
+        return self._quantize(x, None, None)[0]
 
-    def _quantize(self, x: Tensor, active: Flag, least_scale: Tensor) -> tuple[Tensor, Tensor, Tensor, Flag]:
-        """The result, the scale, the zero point, and `active` less this quantizer's own delay.
-
-        Values pass unchanged where not `active`.
+    def _quantize(
+        self, x: Tensor, clock: tuple[Tensor, int] | None, least_scale: Tensor, observe: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor, Flag]:
+        """The result, the scale, the zero point, and whether the delay has passed.
 
         Args:
+            clock: The model's count of training calls and a delay in them, or None.
             least_scale: A bound to widen the scale to, or None.
+            observe: False rounds to nearest on the stored grid, and changes no state.
         """
         scheme = self._scheme
         if scheme.format == "float":
-            return x, None, None, active
+            return x, None, None, True
         x = as_float(x)
         b = backend_of(x)
         _check_shape(b.shape(x), scheme.granularity, self._sizes)
         values = b.cast(x, "float32")
         if self._observer is not None:
-            self._observer.add(b.to_numpy(values))
-            return x, None, None, active
+            if observe:
+                self._observer.add(b.to_numpy(values))
+            return x, None, None, True
         training = self._mode()
-        scale, zero_point = self._grid(values, training)
+        if self.delay > 0:
+            clock = (next_count(self, "calls", both(training, observe)), self.delay)
+        moving = both(training, observe and not self._held)
+        if clock is not None and clock[1] > 1 and scheme.keeping in ("held", "learned") and may_hold(moving):
+            # What was measured at the first call is stale by the time that quantization starts.
+            seen = self._read(("seen",))[0]
+            self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
+        scale, zero_point = self._grid(values, moving)
         if least_scale is not None:
             least_scale = grids.usable_scale(scheme, least_scale)
             scale = b.where(scale < least_scale, least_scale, scale)
-        if self.delay > 0 and may_hold(training):
-            active = both(active, negate(both(training, next_count(self, "calls", training) < self.delay)))
-        y = b.cast(self._round(values, scale, zero_point, training), b.dtype(x))
+        active = has_started(clock, training)
+        y = b.cast(self._round(values, scale, zero_point, both(training, observe)), b.dtype(x))
         return select(active, y, x), scale, zero_point, active
 
     def _round(self, x: Tensor, scale: Tensor, zero_point: Tensor, training: Flag) -> Tensor:
@@ -175,6 +184,13 @@ class Quantizer(Module):
         for i in range(len(names)):
             self._store(names[i], values[i])
         return values
+
+
+def has_started(clock: tuple[Tensor, int] | None, training: Flag) -> Flag:
+    """Whether to quantize, at a count of training calls and a delay. Eval mode never waits."""
+    if clock is None or not may_hold(training):
+        return True
+    return negate(both(training, settled(clock[0] < clock[1])))
 
 
 @static

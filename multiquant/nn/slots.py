@@ -4,13 +4,14 @@ import copy
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from .. import rng
 from ..errors import Error, InvalidType
 from ..quant.spec import Spec
 from .module import RUNTIME, Module
 from .quantizer import Quantizer
 from .state import modules, variables
 
-SLOTS = ("weight_quant", "input_quant", "output_quant")
+SLOTS = ("weight_quant", "recurrent_quant", "input_quant", "output_quant")
 
 # A spec, a module to copy, or a function from the number of channels to a module.
 QuantizerSource: TypeAlias = str | Spec | Module | Callable[[int], Module] | None
@@ -26,8 +27,14 @@ def make_quantizer(source: QuantizerSource, role: str, shape: tuple[int, ...], p
             return None if spec.format == "float" else Quantizer(spec, role=role, channels=shape)
         except Error as error:
             raise type(error)(f"In {place}: {error}") from None
+    if type(source) is Quantizer and source.role != role:  # the slot knows the role better
+        return Quantizer(source.spec, role=role, channels=shape, delay=source.delay)
     if isinstance(source, RUNTIME.MODULE_TYPE):
-        return copy.deepcopy(source)
+        made = copy.deepcopy(source)
+        for module in modules(made).values():
+            if isinstance(module, Quantizer) and module.spec.stochastic:
+                module.assign("draws", rng.new_stream())
+        return made
     made = source(shape[-1]) if callable(source) else source
     if not isinstance(made, RUNTIME.MODULE_TYPE):
         raise InvalidType(

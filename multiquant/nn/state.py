@@ -140,3 +140,8 @@ def frozen(model: Any) -> tuple[str, ...]:
     runtime = selection.runtime()
     named = variables(model).items()
     return tuple(name for name, item in named if not runtime.is_buffer(item) and not runtime.is_trainable(item))
+
+
+def held(model: Any) -> tuple[str, ...]:
+    """The paths of the modules whose ranges or statistics do not move."""
+    return tuple(path for path, module in modules(model).items() if getattr(module, "_held", False))

@@ -4,7 +4,7 @@ import math
 from typing import Any, TypeAlias
 
 from ..contract import Array, Flag, Pairs, Shape, Tensor
-from ..dispatch import backend_of, record, select, static, traced
+from ..dispatch import backend_of, both, record, select, static, traced
 from ..errors import InvalidValue
 from . import reductions
 from .arguments import as_float, as_pair, differ, show
@@ -212,4 +212,5 @@ def batch_norm(
         unbiased = b.where(n > 1.0, b.stop_gradient(biased) * n / b.where(n > 1.0, n - 1.0, n), variance)
     new_mean = mean + (b.stop_gradient(batch_mean) - mean) * momentum
     new_variance = variance + (b.stop_gradient(unbiased) - variance) * momentum
-    return y, select(live, new_mean, mean), select(live, new_variance, variance)
+    moves = both(live, b.unary("isfinite", new_variance))  # one bad batch must not spoil them for good
+    return y, b.where(moves, new_mean, mean), b.where(moves, new_variance, variance)

@@ -1,4 +1,7 @@
-"""Finding a range from a stream of NumPy batches, in memory that does not grow with their number."""
+"""Finding a range from a stream of NumPy batches, in memory that does not grow with their number.
+
+An observer's `result` is the quantizer's new state. It is empty if no finite value came.
+"""
 
 import numpy as np
 
@@ -26,6 +29,8 @@ class RunningObserver:
 
     def result(self) -> dict[str, Array]:
         low, high, seen = self._state
+        if not seen.any():
+            return {}
         # The average counts as fully warmed up, so that training goes on from it without a jump.
         return state.state_for_range(self._scheme, low, high, np.asarray(seen > 0))
 
@@ -57,8 +62,7 @@ class HistogramObserver:
 
     def result(self) -> dict[str, Array]:
         if not self._bins.size:
-            start = np.full(self._shape, ranges.START, np.float32)
-            return state.state_for_range(self._scheme, -start, start, state.UNSEEN)
+            return {}
         edges = np.searchsorted(self._bins, np.arange(1, self._channels) << _KEPT_BITS)
         channels = zip(np.split(self._sums / self._counts, edges), np.split(self._counts, edges), strict=True)
         ends = np.array([self._range(values, counts) for values, counts in channels], np.float32)

@@ -89,7 +89,7 @@ def describe_range(row: Row, scheme: Scheme | None, state: Mapping[str, Array]) 
 
 
 def add_note(row: Row, note: str) -> None:
-    row["note"] = "; ".join(filter(None, [row["note"], note]))
+    row["note"] = "; ".join(dict.fromkeys(filter(None, [*row["note"].split("; "), note])))
 
 
 def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> list[Row]:
@@ -105,8 +105,11 @@ def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> li
             continue
         row = new_row(node.name, node.op) | {"fused": {name: nodes[name].op for name in node.fused}}
         if OPERATIONS[node.op].kind == "layer" and node.inputs[1] not in activations:
-            _describe_weights(row, graph, node, nodes, counted)
-        path = node.output_quant or node.attrs.get("quantizer")
+            _describe_weights(row, graph, node, nodes, counted, 1, node.weight_quant)
+        if node.op == "lstm":
+            _describe_weights(row, graph, node, nodes, counted, 2, node.inner_quant.get("recurrent"))
+            _describe_weights(row, graph, node, nodes, counted, 1, node.weight_quant)
+        path = node.output_quant or node.attrs.get("quantizer") or node.inner_quant.get("output")
         if path is not None:
             info = graph.quantizers[path]
             row["activations"] = info.spec or "own"
@@ -120,15 +123,20 @@ def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> li
     return rows
 
 
-def _describe_weights(row: Row, graph: Graph, node: Node, nodes: dict[str, Node], counted: dict[Any, str]) -> None:
-    info, weight = graph.quantizers.get(node.weight_quant or ""), str(node.inputs[1])
+def _describe_weights(
+    row: Row, graph: Graph, node: Node, nodes: dict[str, Node], counted: dict[Any, str], index: int, path: str | None
+) -> None:
+    weight = str(node.inputs[index])
+    if weight in nodes and nodes[weight].op == "quantize":
+        weight, path = str(nodes[weight].inputs[0]), nodes[weight].attrs["quantizer"]
+    info = graph.quantizers.get(path or "")
     row["weights"] = "float" if info is None else info.spec or "own"
-    first = counted.setdefault((weight, node.weight_quant), node.name)
+    first = counted.setdefault((weight, path), node.name)
     if first != node.name:
         add_note(row, f"weights counted at {first}")
         return
     shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
-    row["bytes"] = weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)
+    row["bytes"] += weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)
 
 
 def _reaches_quantizer(name: str, users: Mapping[str, list[Node | None]]) -> bool:

@@ -2,16 +2,14 @@
 
 import dataclasses
 import fnmatch
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .. import checks
-from ..errors import Error, InvalidType, InvalidValue, nearest
-from ..quant.scheme import scheme_of
+from ..atomic import as_path
+from ..errors import InvalidType, InvalidValue, nearest
 from ..quant.spec import Spec
-
-_ROLES = ("weights", "activations")
-_KEYS = (*_ROLES, "delay")
+from .settings import KEYS, ROLES, checked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +35,10 @@ class Config:
     overrides: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for key in _KEYS:
-            _checked(key, getattr(self, key), "Config")
+        for key in KEYS:
+            checked(key, getattr(self, key), "Config")
         if self.freeze_bn_delay is not None:
-            checks.whole(self.freeze_bn_delay, "Config's freeze_bn_delay", minimum=0)
+            checked("freeze_bn_delay", self.freeze_bn_delay, "Config")
         if self.overrides is not None:
             if not isinstance(self.overrides, Mapping):
                 raise InvalidType(
@@ -51,21 +49,15 @@ class Config:
             object.__setattr__(self, "overrides", copied)
         rules_of(self)
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read a .toml, .json or .yaml file of these fields, or an object-detection config in protobuf text."""
+        from .config_files import read_settings  # few programs need its parsers
+
+        return cls(**read_settings(as_path(path)))
+
     def __hash__(self) -> int:
         return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))
-
-
-def _checked(key: str, value: Any, place: str) -> Any:
-    if key == "delay":
-        return checks.whole(value, f"The delay of {place}", minimum=0)
-    if callable(value):
-        return value
-    try:
-        spec = Spec.parse(value)
-        scheme_of(spec, key)
-    except Error as error:
-        raise type(error)(f"In the {key} of {place}: {error}") from None
-    return spec
 
 
 def rules_of(config: Config) -> list[tuple[str, dict[str, Any]]]:
@@ -76,24 +68,24 @@ def rules_of(config: Config) -> list[tuple[str, dict[str, Any]]]:
         if not isinstance(pattern, str):
             raise InvalidType(f"The key of {place} must be a string. Write {str(pattern)!r}.")
         if isinstance(settings, str) and settings.strip().lower() == "float":
-            settings = dict.fromkeys(_ROLES, "float")
+            settings = dict.fromkeys(ROLES, "float")
         if not isinstance(settings, Mapping):
             raise InvalidValue(
                 f"The value of {place} is {settings!r:.80}. "
                 "Write 'float', or a dict such as {'weights': 'int8', 'activations': 'uint8'}."
             )
         for key in settings:
-            if key not in _KEYS:
+            if key not in KEYS:
                 raise InvalidValue(
                     f"There is no key {key!r} for {place}. Use weights, activations or delay "
-                    f"(the closest is {nearest(str(key), _KEYS)})."
+                    f"(the closest is {nearest(str(key), KEYS)})."
                 )
-        rules.append((pattern, {key: _checked(key, value, place) for key, value in settings.items()}))
+        rules.append((pattern, {key: checked(key, value, place) for key, value in settings.items()}))
     return rules
 
 
 def defaults_of(config: Config) -> dict[str, Any]:
-    return {key: _checked(key, getattr(config, key), "Config") for key in _KEYS}
+    return {key: checked(key, getattr(config, key), "Config") for key in KEYS}
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:

@@ -60,11 +60,12 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
 
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
     specs = _specs(model)
-    for path in specs.keys() & saved.specs.keys():
-        if not _same_scheme(state.modules(model)[path], specs[path], saved.specs[path]):
+    for path in specs | saved.specs:
+        ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")
+        if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
             raise InvalidValue(
-                f"{name} has '{saved.specs[path]}' at {path!r}, but this model has '{specs[path]}'. "
-                "Quantize it as the saved one was, or load the file by itself and quantize that again."
+                f"{name} has '{theirs}' at {path!r}, but this model has '{ours}'. "
+                "Build and quantize it as the saved one was, or load the file first and quantize afterwards."
             )
     try:
         if isinstance(model, GraphModel) and saved.graph is not None:
@@ -74,9 +75,9 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
         raise type(error)(f"Cannot load {name}: {error}") from None
 
 
-def _same_scheme(quantizer: Quantizer, spec: str, other: str) -> bool:
+def _same_scheme(quantizer: Quantizer, other: str) -> bool:
     """Specs that differ only in naming a default are the same."""
-    return spec == other or quantizer._scheme == scheme_of(Spec.parse(other), quantizer.role)
+    return quantizer._scheme == scheme_of(Spec.parse(other), quantizer.role)
 
 
 def _check_same_program(graph: Graph, saved: Graph) -> None:
@@ -87,3 +88,6 @@ def _check_same_program(graph: Graph, saved: Graph) -> None:
             f"its graph differs from this model's at {some(differing)}. "
             "Build and quantize the model as the saved one was, or load the file without into=."
         )
+    delays = [({path: q.delay for path, q in item.quantizers.items()}, item.freeze_bn_delay) for item in (graph, saved)]
+    if delays[0] != delays[1]:
+        raise InvalidValue("its delay or freeze_bn_delay differs from this model's. Quantize with the same config.")

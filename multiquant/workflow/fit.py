@@ -1,25 +1,25 @@
 """The training loop."""
 
-import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import checks, optim, rng, trees
-from ..contract import Function, Tensor
-from ..dispatch import to_numpy
+from .. import checks, optim, rng
+from ..atomic import as_path
+from ..contract import Function
 from ..errors import InvalidType, InvalidValue
 from ..nn import state
-from ..nn.gradients import as_scalar
-from ..nn.module import RUNTIME
-from .data import Batch, Batches, size_of
-from .inference import evaluating, native, score
+from . import resuming
+from .data import Batches, size_of
+from .inference import native, score
 from .progress import progress_bar
-from .scoring import Objective, Tally
-
-History = dict[str, list[float]]
+from .resuming import History, Position
+from .scoring import Objective
+from .trainer import Trainer, interrupts_deferred
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -40,6 +40,7 @@ def fit(
     validation: Any = None,
     seed: int | None = None,
     callback: Callable[[History], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> History:
     """Train a model in place, and return lists by epoch of `loss` and `accuracy`.
@@ -56,6 +57,8 @@ def fit(
             the model ends in a softmax.
         seed: Fixes the shuffling. None follows `mq.seed`.
         callback: Gets the history after each epoch, and stops training by returning true.
+        checkpoint: A file that is written after each epoch and at Ctrl-C. If it exists, training
+            resumes from it, on any backend, until `epochs` are done in all.
         progress: Whether to draw a bar. There is none if standard error is not a terminal.
     """
     state.check_model(model)
@@ -70,33 +73,41 @@ def fit(
     seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
     steps = len(batches)
     state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
-    trainer = _Trainer(model, _optimizer(model, optimizer, lr), Objective(model, loss))
+    optimizer = _optimizer(model, optimizer, lr)
+    trainer = Trainer(model, optimizer, Objective(model, loss))
     for source in (batches, held_out):
         if source is not None and source.arrays is not None:
             trainer.check(next(iter(source)), source.arrays[1])
+    path = None if checkpoint is None else as_path(checkpoint)
+    at = Position(seed, steps) if path is None else resuming.resume(path, model, optimizer, Position(seed, steps))
 
-    history: History = {}
-    with trainer.running(), progress_bar(epochs * steps, progress) as advance:
-        for epoch in range(epochs):
-            tally = Tally()
-            for index, batch in enumerate(batches.shuffled(np.random.default_rng([seed, epoch]))):
-                done = (epoch + min(index / max(steps, 1), 1.0)) / epochs
-                value, hits = trainer.step(batch, checks.real(factor(done), f"The schedule's factor at {done:g}"))
-                if not math.isfinite(value):
-                    raise InvalidValue(
-                        f"The loss is {value} at step {index + 1} of epoch {epoch + 1}. "
-                        "Check the data for NaN and infinities, or lower lr."
-                    )
-                tally.add(value, size_of(batch), hits)
-                advance(f"epoch {epoch + 1}/{epochs}", tally.means())
-            figures = tally.means()
-            if held_out is not None:
-                figures |= {f"val_{name}": x for name, x in score(model, held_out, trainer.objective).items()}
-            for name, figure in figures.items():
-                history.setdefault(name, []).append(figure)
-            if callback is not None and callback(history):
-                break
-    return history
+    def train_epoch(advance: Callable[[str, dict[str, float]], None]) -> None:
+        order = batches.shuffled(np.random.default_rng([at.seed, at.epoch]))
+        for batch in itertools.islice(order, at.step, None):
+            done = (at.epoch + min(at.step / max(steps, 1), 1.0)) / epochs
+            rate = checks.real(factor(done), f"The schedule's factor at {done:g}")
+            with interrupts_deferred():
+                value, hits = trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}")
+                at.tally.add(value, size_of(batch), hits)
+                at.step += 1
+            advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
+
+    try:
+        with progress_bar(epochs * steps, at.epoch * steps + at.step, progress) as advance:
+            while at.epoch < epochs:
+                with trainer.epoch():
+                    train_epoch(advance)
+                checked = {} if held_out is None else score(model, held_out, trainer.objective)
+                at.end_epoch(at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()})
+                if path is not None:
+                    resuming.save(path, model, optimizer, at)
+                if callback is not None and callback(at.lists()):
+                    break
+    except KeyboardInterrupt:
+        if path is not None:
+            resuming.save(path, model, optimizer, at)
+        raise
+    return at.lists()
 
 
 def _schedule(schedule: Any) -> Callable[[float], float]:
@@ -121,53 +132,3 @@ def _optimizer(model: Any, optimizer: Any, lr: float) -> optim.Optimizer:
     if any(own.get(name) is not variable for name, variable in optimizer._parameters.items()):
         raise InvalidValue("This optimizer was made for another model. Make it from this one, after mq.quantize.")
     return optimizer
-
-
-class _Trainer:
-    def __init__(self, model: Any, optimizer: optim.Optimizer, objective: Objective) -> None:
-        self.objective = objective
-        self._model, self._optimizer, self._rate = model, optimizer, optimizer.lr
-        self._parameters = {name: item for name, item in optimizer._parameters.items() if RUNTIME.is_trainable(item)}
-        self._fast_step = RUNTIME.accelerate(self._step)
-        self._layout: Any = None
-        self._outputs: Any = None
-
-    def check(self, batch: Batch, labels: Any) -> None:
-        """Fail on data that does not fit the model, before any state has changed."""
-        with evaluating(self._model):
-            inputs, targets = native(self._model, batch)
-            outputs = self._model(*inputs)
-            self.objective.prepare(outputs)
-            self.objective.check_labels(labels)
-            self.objective(outputs, targets)
-        self._layout = trees.map_leaves(lambda _: 0, batch)
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        # A model in training mode may have parts that its owner has put in eval mode on purpose.
-        in_training = getattr(self._model, "training", False)
-        try:
-            with contextlib.nullcontext() if in_training else state.mode(self._model, True):
-                yield
-        finally:
-            self._optimizer.lr = self._rate
-
-    def step(self, batch: Batch, factor: float) -> tuple[float, Any]:
-        if self._layout is None:
-            self.check(batch, batch[1])
-        self.objective.check_labels(batch[1])
-        self._optimizer.lr = self._rate * factor
-        value, *outputs = self._fast_step(*trees.leaves(native(self._model, batch)))
-        return to_numpy(value).item(), self.objective.hits(trees.with_leaves(self._outputs, outputs), batch[1])
-
-    def _step(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs, labels = trees.with_leaves(self._layout, list(tensors))
-
-        def loss() -> tuple[Tensor, tuple[Tensor, ...]]:
-            outputs = self._model(*inputs)
-            self._outputs = trees.map_leaves(lambda _: 0, outputs)
-            return as_scalar(self.objective(outputs, labels), "The loss"), tuple(trees.leaves(outputs))
-
-        value, outputs, grads = RUNTIME.gradients(loss, (), list(self._parameters.values()))
-        self._optimizer.step(dict(zip(self._parameters, grads, strict=True)))
-        return value, *outputs

@@ -1,17 +1,22 @@
 """From a float model to one that trains with quantization."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import InvalidType
+from ..errors import InvalidType, InvalidValue, some
 from ..graph import placement
 from ..graph.model import GraphModel
+from ..graph.names import names_of
 from ..graph.trace import build, capture
+from ..ir.graph import Graph, numbered
+from ..nn.quantizer import Quantizer
 from .config import Config, as_data, check_matches, defaults_of, matches, rules_of
 
 
-def quantize(model: Any, config: Config | None = None, *, example: Any) -> GraphModel:
+def quantize(
+    model: Any, config: Config | None = None, *, example: Any, state: Mapping[str, str] | None = None
+) -> GraphModel:
     """Trace a model, fold its BatchNorms, and put quantizers where an integer runtime has them.
 
     The result is a new model in the same mode, with copies of the weights. Quantizers written into
@@ -19,13 +24,15 @@ def quantize(model: Any, config: Config | None = None, *, example: Any) -> Graph
 
     Args:
         example: An input array, or a tuple of them, batch first. Only shapes and dtypes matter.
+        state: For a model that is called once for each time step, which output is fed back into which
+            input, as in {"input_1": "output_1"}. Both ends get one quantizer.
     """
     config = Config() if config is None else config
     if not isinstance(config, Config):
         raise InvalidType(f"quantize takes an mq.Config, but got {config!r:.80}. Write mq.Config(weights=...).")
     parts = placement.without_config(capture(model, example))
     defaults, rules = defaults_of(config), rules_of(config)
-    names = sorted({name for group in placement.names_of(parts.graph).values() for name in group})
+    names = sorted({name for group in names_of(parts.graph).values() for name in group})
     for pattern, _ in rules:
         check_matches(pattern, names, "The override")
 
@@ -34,9 +41,33 @@ def quantize(model: Any, config: Config | None = None, *, example: Any) -> Graph
         for pattern, changes in rules:
             if matches(pattern, names):
                 settings |= changes
-        return placement.Choice(**(defaults | settings), named="activations" in settings)
+        chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
+        return placement.Choice(**chosen, named="activations" in settings)
 
-    parts = placement.place(parts, choose)
+    parts = placement.place(parts, choose, _carried(parts.graph, {} if state is None else state))
     data = as_data(config)
     graph = dataclasses.replace(parts.graph, freeze_bn_delay=data["freeze_bn_delay"])
     return build(dataclasses.replace(parts, graph=graph, config=data), like=model)
+
+
+def _spec_if_plain(source: Any) -> Any:
+    return source.spec if type(source) is Quantizer and not source.delay else source
+
+
+def _carried(graph: Graph, state: Mapping[str, str]) -> dict[str, str]:
+    if not isinstance(state, Mapping):
+        raise InvalidType(f"state must be a dict such as {{'input_1': 'output_1'}}, but got {state!r:.80}.")
+    nodes, inputs = graph.by_name(), [node.name for node in graph.inputs]
+    outputs = {numbered("output", index): name for index, name in enumerate(graph.outputs) if name in nodes}
+    for start, end in state.items():
+        if start not in inputs or end not in outputs:
+            raise InvalidValue(
+                f"state maps {start!r} to {end!r}, but must map one of the inputs ({some(inputs)}) "
+                f"to one of the outputs ({some(outputs)})."
+            )
+        if nodes[start].shape != nodes[outputs[end]].shape:
+            raise InvalidValue(
+                f"{end!r} has shape {nodes[outputs[end]].shape}, so it cannot be fed back into {start!r}, "
+                f"which has shape {nodes[start].shape}. Check the order of the inputs and outputs."
+            )
+    return {start: outputs[end] for start, end in state.items()}

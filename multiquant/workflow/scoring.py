@@ -1,5 +1,6 @@
 """Loss and accuracy over batches, for `fit` and `evaluate`."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -75,22 +76,25 @@ class Objective:
         return None
 
 
+@dataclasses.dataclass
 class Tally:
-    """Means over all samples so far."""
+    """Sums over all samples so far."""
 
-    def __init__(self) -> None:
-        self._loss, self._samples, self._hits, self._predictions = 0.0, 0, 0, 0
-        self._has_classes = True
+    loss: float = 0.0
+    samples: int = 0
+    hits: int = 0
+    predictions: int = 0
+    has_classes: bool = True
 
     def add(self, loss: float, samples: int, hits: Array | None) -> None:
-        self._loss += loss * samples
-        self._samples += samples
+        self.loss += loss * samples
+        self.samples += samples
         if hits is None:
-            self._has_classes = False
+            self.has_classes = False
         else:
-            self._hits += int(hits.sum())
-            self._predictions += hits.size
+            self.hits += int(hits.sum())
+            self.predictions += hits.size
 
     def means(self) -> dict[str, float]:
-        accuracy = {"accuracy": self._hits / self._predictions} if self._has_classes and self._predictions else {}
-        return {"loss": self._loss / self._samples, **accuracy}
+        accuracy = {"accuracy": self.hits / self.predictions} if self.has_classes and self.predictions else {}
+        return {"loss": self.loss / self.samples, **accuracy}

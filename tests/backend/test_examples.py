@@ -21,3 +21,11 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     (tmp_path / "page.py").write_text("\n".join(blocks))
     runpy.run_path(tmp_path / "page.py")
+
+
+def test_video_cell(capsys):
+    runpy.run_path(ROOT / "examples/video_cell.py", run_name="__main__")
+    found = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "found" in line]
+    assert len(found) == 3
+    assert min(found[:2]) > 0.9
+    assert found[2] < 0.2

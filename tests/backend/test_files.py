@@ -8,7 +8,7 @@ import safetensors.numpy
 from helpers import ROOT, assert_same_state, calibrated, few_digits, random, refused, small_net
 
 import multiquant as mq
-from multiquant import nn, selection
+from multiquant import nn
 
 X, Y = few_digits(32)
 
@@ -52,9 +52,17 @@ def test_a_file_of_another_config_is_not_loaded_into_a_model(saved):
         mq.load(saved, into=mq.quantize(small_net(), mq.Config("int6/channel"), example=X))
 
 
+def test_a_missing_quantizer_or_another_delay_is_noticed():
+    mq.save(nn.Linear(2, 2, weight_quant="dorefa2"), "q")
+    with refused(ValueError, "'dorefa2'", "'float'"):
+        mq.load("q", into=nn.Linear(2, 2))
+    mq.save(mq.quantize(small_net(), mq.Config(delay=5), example=X), "q")
+    with refused(ValueError, "delay"):
+        mq.load("q", into=mq.quantize(small_net(), mq.Config(freeze_bn_delay=1), example=X))
+
+
 def test_frozen_parameters_stay_frozen():
-    net = small_net()
-    selection.runtime().set_trainable(net[0].weight, False)
+    net = mq.freeze(small_net(), "0")
     mq.save(mq.quantize(net, example=X), "q")
     assert list(mq.parameters(mq.load("q"))) == ["1.weight", "1.bias", "4.weight", "4.bias"]
 

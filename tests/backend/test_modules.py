@@ -140,3 +140,29 @@ def test_batch_norm_takes_a_single_sample():
 def test_a_wrong_shape_or_value_is_named(call, phrases):
     with refused(ValueError, *phrases):
         call(lambda *shape: mq.tensor(random(*shape)))
+
+
+def test_tied_buffers_stay_tied():
+    def counter():
+        return model(lambda self, x: self.assign("n", self.n + 1) or x, n=nn.Buffer(0.0))
+
+    net = nn.Sequential(counter(), counter())
+    net[1].n = net[0].n
+    net(random(1))
+    assert mq.state_dict(net) == {"0.n": 2}
+
+    norm, drop = nn.BatchNorm(2), nn.Dropout()
+    q = mq.quantize(nn.Sequential(nn.Linear(2, 2), norm, drop, nn.Linear(2, 2), norm, drop), example=random(1, 2))
+    names = list(mq.state_dict(q))
+    q(random(8, 2))
+    assert list(mq.state_dict(q)) == names
+
+
+@pytest.mark.trains
+def test_assign_does_not_spoil_the_gradient_of_an_earlier_use():
+    def forward(self, x):
+        y = x * self.gain
+        self.assign("gain", self.gain + 1)
+        return ops.sum(y)
+
+    assert mq.to_numpy(mq.value_and_grad(model(forward, gain=nn.Buffer([2.0])))([1.0])[1][0]) == 2

@@ -167,3 +167,21 @@ def test_summary_shows_names_as_text():
     for shown in (net, mq.quantize(net, example=random(1, 2))):
         assert "[bold]<b>" in str(mq.summary(shown))
         assert "[bold]&lt;b&gt;" in mq.summary(shown)._repr_html_()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32", "float32"])
+def test_indices_are_never_quantized(dtype):
+    net, tokens = nn.Sequential(nn.Flatten(), nn.Embedding(200, 4)), np.arange(200).reshape(50, 2, 2).astype(dtype)
+    np.testing.assert_allclose(mq.predict(calibrated(net, tokens), tokens), mq.predict(net, tokens), atol=1e-3)
+
+
+def test_a_softmax_is_final_through_a_reshape_too():
+    q = mq.quantize(model(lambda self, x: ops.flatten(ops.softmax(x))), example=random(1, 2))
+    assert mq.to_numpy(q(array([[4, -4]])))[0, 1] == pytest.approx(np.exp(-8), rel=0.1)
+
+
+def test_a_quantizer_in_place_of_a_spec_takes_the_role_and_a_stream_of_its_own():
+    given = nn.Quantizer("int8/stochastic")
+    assert nn.Linear(2, 2, weight_quant=given).weight_quant.role == "weights"
+    assert len({int(mq.state_dict(nn.Linear(2, 2, input_quant=given))["input_quant.draws"]) for _ in range(2)}) == 2
+    assert "1" in rows(mq.quantize(small_net(), mq.Config(given), example=IMAGE))["0"]["fused"]

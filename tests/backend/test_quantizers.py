@@ -189,3 +189,17 @@ def test_ones_own_quantizer_is_copied_for_each_place_and_loads_only_into_a_model
     with refused(ValueError, "'a.weight_quant'", "into="):
         mq.load("q")
     assert_same_state(mq.state_dict(mq.load("q", into=build())), mq.state_dict(q))
+
+
+@pytest.mark.parametrize("rule", ["learned", "percentile"])
+def test_a_range_that_is_measured_once_is_measured_again_when_its_delay_ends(rule):
+    quantizer = nn.Quantizer(f"uint8/{rule}", delay=3)
+    for top in (1, 2, 4, 8):
+        quantizer(np.linspace(0, top, 100))
+    assert quantizer.range[1] == pytest.approx(4, rel=0.01)
+
+
+def test_calibrating_leaves_a_quantizer_that_it_does_not_reach():
+    net = model(lambda self, x: self.used(x), used=nn.Quantizer("uint8"), spare=nn.Quantizer("uint8"))
+    net.spare(np.float32([0, 2]))
+    assert mq.calibrate(net, random(4)).spare.range == (0, 2)

@@ -113,6 +113,8 @@ def test_a_size_that_forward_computes_with_is_fixed():
         (lambda self, x: nn.Linear(3, 3)(x), "not part of the model"),
         (lambda self, x: x / x.shape[0], "batch size"),
         (lambda self, x: x + np.zeros((x.shape[0], 3)), "batch size"),
+        (lambda self, x: x[: x.shape[0] // 2], "batch size"),
+        (lambda self, x: x + x.__iadd__(1), "a = a + b"),
         (lambda self, x: x * 2 if self.training else x * 3, "training mode"),
         (lambda self, x: x + np.random.default_rng().normal(size=3), "differently at each call"),
         (lambda self, x: self.assign("count", 1.0), "assign"),
@@ -142,3 +144,24 @@ def test_a_graph_model_can_be_part_of_another():
     outer, x = nn.Sequential(inner, nn.Linear(10, 2)), random(3, 8, 8, 1)
     np.testing.assert_array_equal(mq.predict(mq.trace(outer, x), x), mq.predict(outer, x))
     assert list(rows(mq.quantize(outer, example=x))) == ["input", "0.0", "0.3", "0.4", "1"]
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: ops.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0))),
+        lambda self, x: ops.sum(x, 1) * mq.tensor([1 / x.shape[1]]),
+    ],
+)
+def test_sizes_that_hide_in_padding_or_constants_are_fixed_too(forward):
+    with refused(ValueError, "(None, 4, 2)"):
+        mq.predict(mq.trace(model(forward), random(1, 4, 2)), random(1, 5, 2))
+
+
+def test_a_subclass_of_quantizer_keeps_its_forward():
+    class Squashed(nn.Quantizer):
+        def forward(self, x):
+            return super().forward(ops.tanh(x))
+
+    traced = mq.trace(nn.Sequential(Squashed("int3/fixed(-3,3)")), random(1, 1))
+    assert mq.predict(traced, np.float32([[3]])) == 1

@@ -24,9 +24,9 @@ def test_the_demo_trains_on_each_framework_and_opens_on_the_others():
     result = command("demo", "--json")
     runs = json.loads(succeeded(result))["runs"]
     assert result.stderr == ""
-    assert [run["backend"] for run in runs] == list(FRAMEWORKS)
+    assert [run["backend"] for run in runs] == [*FRAMEWORKS, "relay"]
     for run in runs:
-        assert {run["backend"], *run["opened_on"]} == {*FRAMEWORKS, "numpy"}
+        assert {run["backend"], *run["opened_on"]} - {"relay"} == {*FRAMEWORKS, "numpy"}
         assert min(run["accuracy"], *run["opened_on"].values()) >= 0.97
 
 

@@ -215,7 +215,7 @@ class WithBatchNorm(Weighted):
     def _linear_part(self, x: Tensor) -> Tensor:
         if isinstance(x, Traced):
             x.refuse("its two passes have no graph form. Use a plain layer and nn.BatchNorm, which mq.quantize folds")
-        mean, variance, live = RUNTIME.read(self.moving_mean), RUNTIME.read(self.moving_variance), self._mode()
+        mean, variance, live = RUNTIME.read(self.moving_mean), RUNTIME.read(self.moving_variance), self._live()
         if may_hold(live):
             batch_mean, batch_variance = layers.moments(
                 self._product(x, self.weight, None), tuple(range(x.ndim - 1)), False

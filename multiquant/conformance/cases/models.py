@@ -17,7 +17,7 @@ from ...workflow.inference import predict
 from ...workflow.quantize import quantize
 from .. import formulas
 from ..formulas import F
-from ..harness import Run, case, close, holds, random, same
+from ..harness import EAGER, Run, case, close, holds, random, same
 from .layers import compiled_call
 
 
@@ -135,6 +135,12 @@ def quantized_model(run: Run) -> None:
         same(f"{name} after a call in eval mode", value, before[name])
 
 
+def _reloaded(model: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        save(model, Path(folder, "model.safetensors"))
+        return load(Path(folder, "model.safetensors"))
+
+
 @case()
 def delay_and_freezing(run: Run) -> None:
     plain = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm(2, momentum=1.0))
@@ -142,6 +148,9 @@ def delay_and_freezing(run: Run) -> None:
     model = quantize(plain, Config("int8", "uint8/last", delay=2, freeze_bn_delay=3), example=random(1, 2))
     call = compiled_call(run, model)
     for step in range(1, 5):
+        if step == 2 and run.mode == EAGER:  # both moments have to come across a save and a load
+            model = _reloaded(model).train()
+            call = compiled_call(run, model)
         x, before = random(2000, 2, seed=step) + step, state_dict(model)
         y, state = to_numpy(call(tensor(x))), state_dict(model)
         holds(f"call {step} is {'quantized' if step >= 2 else 'float'}", (len(np.unique(y)) <= 256) == (step >= 2))
@@ -151,13 +160,62 @@ def delay_and_freezing(run: Run) -> None:
         same("the count of calls", state["training_calls"], step)
 
 
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(3, 2)
+
+    def forward(self, x: Any, h: Any, c: Any) -> Any:
+        outputs, state = self.lstm(x, (h, c))
+        return [outputs, state[1]]
+
+
+def _lstm_formula(x: Array, h: Array, c: Array, w: Array, u: Array, bias: Array, rounded: Any = None) -> list[Array]:
+    rounded, outputs = rounded or (lambda place, values: values), []
+    for step in range(x.shape[1]):
+        gates = rounded("gates", x[:, step] @ w + bias + h @ u)
+        i, f, _, o = np.split(rounded("sigmoid", 1 / (1 + np.exp(-gates))), 4, -1)
+        c = rounded("cell", f * c + i * rounded("tanh", np.tanh(np.split(gates, 4, -1)[2])))
+        h = rounded("output", o * rounded("tanh", np.tanh(c)))
+        outputs.append(h)
+    return [np.stack(outputs, 1), c]
+
+
+@case()
+def lstm(run: Run) -> None:
+    model, inputs = _Recurrent(), [random(4, 2, 3), random(4, 2), random(4, 2, seed=1)]
+    weights = [random(3, 8), random(2, 8), random(8)]
+    load_state_dict(model, dict(zip(state_dict(model), weights, strict=True)))
+    upstream = [random(4, 2, 2), random(4, 2, seed=2)]
+    outputs, grads = run.passes(compiled_call(run, model), inputs, upstream, wrt=model)
+    for index, expected in enumerate(_lstm_formula(*(inputs + weights))):
+        close(f"output {index}", outputs[index], expected)
+    if grads is not None:
+        for (name, grad), slope in zip(
+            grads.items(), formulas.slopes(_lstm_formula, inputs + weights, upstream)[3:], strict=True
+        ):
+            close(f"the gradient of {name}", grad, slope, 2e-5)
+
+    def rounded(place: str, values: Array) -> Array:
+        scale, qmin = {"sigmoid": (1 / 256, 0), "tanh": (1 / 128, -128)}.get(place, (8 / 255, -128))
+        return formulas.fake_quant(values.astype(F), scale, 0, qmin, qmin + 255)[0]
+
+    # A range whose zero point is 128 without a tie.
+    config = Config(activations=f"uint8/fixed({-128 * 8 / 255},{127 * 8 / 255})")
+    quantized = quantize(model, config, example=tuple(inputs), state={"input_2": "output_1"})
+    (w, w_scale), (u, _) = _weights(weights[0]), _weights(weights[1])
+    bias = np.rint(weights[2] / (w_scale * 8 / 255)) * w_scale * 8 / 255
+    x, h, c = (rounded("input", values) for values in inputs)
+    outputs = compiled_call(run, quantized)(*map(tensor, inputs))
+    for index, expected in enumerate(_lstm_formula(x, h, c, w, u, bias, rounded)):
+        close(f"quantized output {index}", outputs[index], expected)
+
+
 @case(compiles=False)
 def checkpoints(run: Run) -> None:
     model, x = _quantized_block(), random(6, 4, 4, 2)
     model(x)
-    with tempfile.TemporaryDirectory() as folder:
-        save(model, Path(folder, "block.safetensors"))
-        loaded = load(Path(folder, "block.safetensors"))
+    loaded = _reloaded(model)
     holds("a loaded model has the same names", state_dict(loaded).keys() == state_dict(model).keys())
     for name, value in state_dict(model).items():
         same(name, state_dict(loaded)[name], value)

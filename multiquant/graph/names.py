@@ -1,0 +1,25 @@
+"""The names by which users address a graph's nodes."""
+
+from ..ir.graph import Graph, Node, numbered
+from ..ir.operations import OPERATIONS
+
+
+def moves(node: Node) -> bool:
+    """Whether the node's values all lie on its first input's grid."""
+    return OPERATIONS[node.op].kind == "moves" and node.attrs.get("constant_values", 0) == 0
+
+
+def names_of(graph: Graph) -> dict[str, list[str]]:
+    """For each node: its own name, that of the node it repeats, its modules' paths, and its outputs' names."""
+    found = {}
+    for node in graph.nodes:
+        scopes = node.module.split(".") if node.module else []
+        paths = [".".join(scopes[: depth + 1]) for depth in range(len(scopes))]
+        found[node.name] = [node.name, node.repeats or node.name, *paths]
+    nodes, users = graph.by_name(), graph.users()
+    for index, name in enumerate(graph.outputs):
+        while name in nodes:  # back to the node whose values these are
+            found[name].append(numbered("output", index))
+            source = str(nodes[name].inputs[0]) if moves(nodes[name]) else ""
+            name = source if len(users[source]) == 1 else ""
+    return found

@@ -1,0 +1,106 @@
+"""One training step."""
+
+import contextlib
+import math
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .. import optim, trees
+from ..contract import Array, Tensor
+from ..dispatch import to_numpy
+from ..errors import InvalidValue
+from ..nn import state
+from ..nn.gradients import as_scalar
+from ..nn.module import RUNTIME
+from .data import Batch
+from .diagnosis import first_not_finite
+from .inference import evaluating, native
+from .scoring import Objective
+
+
+class Trainer:
+    def __init__(self, model: Any, optimizer: optim.Optimizer, objective: Objective) -> None:
+        self.objective = objective
+        self._model, self._optimizer, self._rate = model, optimizer, optimizer.lr
+        self._layout: Any = None
+        self._outputs: Any = None
+        self._marks: Any = None
+
+    def check(self, batch: Batch, labels: Any) -> None:
+        """Fail on data that does not fit the model, before any state has changed."""
+        with evaluating(self._model):
+            inputs, targets = native(self._model, batch)
+            outputs = self._model(*inputs)
+            self.objective.prepare(outputs)
+            self.objective.check_labels(labels)
+            self.objective(outputs, targets)
+        self._layout = trees.map_leaves(lambda _: 0, batch)
+
+    @contextlib.contextmanager
+    def epoch(self) -> Iterator[None]:
+        # A model in training mode may have parts that its owner has put in eval mode on purpose.
+        in_training = getattr(self._model, "training", False)
+        try:
+            with contextlib.nullcontext() if in_training else state.mode(self._model, True):
+                self._refresh()
+                yield
+        finally:
+            self._optimizer.lr = self._rate
+
+    def _refresh(self) -> None:
+        """Compile afresh if a callback has frozen or released something, or changed a mode."""
+        self._rate, self._parameters = self._optimizer.lr, state.parameters(self._model)
+        modes = [getattr(module, "training", None) for module in state.modules(self._model).values()]
+        if self._marks != (marks := (list(self._parameters), state.held(self._model), modes)):
+            self._marks = marks
+            self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._apply)
+
+    def step(self, batch: Batch, factor: float, place: str) -> tuple[float, Array | None]:
+        """The loss, and which predictions were right. Weights stay as they are if the loss is not finite."""
+        if self._layout is None:
+            self.check(batch, batch[1])
+        self.objective.check_labels(batch[1])
+        tensors = native(self._model, batch)
+        value, outputs, grads = self._gradients(*trees.leaves(tensors))
+        if not math.isfinite(loss := to_numpy(value).item()):
+            raise InvalidValue(f"The loss is {loss} at {place}. {first_not_finite(self._model, tensors[0])}")
+        self._optimizer.lr = self._rate * factor
+        self._update(*grads)
+        return loss, self.objective.hits(trees.with_leaves(self._outputs, list(outputs)), batch[1])
+
+    def _differentiate(self, *tensors: Tensor) -> tuple[Tensor, Any, list[Tensor]]:
+        inputs, labels = trees.with_leaves(self._layout, list(tensors))
+
+        def loss() -> tuple[Tensor, tuple[Tensor, ...]]:
+            outputs = self._model(*inputs)
+            self._outputs = trees.map_leaves(lambda _: 0, outputs)
+            return as_scalar(self.objective(outputs, labels), "The loss"), tuple(trees.leaves(outputs))
+
+        return RUNTIME.gradients(loss, (), list(self._parameters.values()))
+
+    def _apply(self, *grads: Tensor) -> None:
+        self._optimizer.step(dict(zip(self._parameters, grads, strict=True)))
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Let a first Ctrl-C wait until the block has ended. A second does not wait."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    waiting = []
+
+    def wait(number: int, frame: Any) -> None:
+        waiting.append(number)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, wait)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if waiting:
+        raise KeyboardInterrupt

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+from helpers import calibrated, model, random, refused, rows
+
+import multiquant as mq
+from multiquant import nn, ops
+
+
+def tagger(**options):
+    def forward(self, x):
+        outputs, (h, c) = self.lstm(x)
+        return self.head(h), outputs, c
+
+    return model(forward, lstm=nn.LSTM(3, 4, **options), head=nn.Linear(4, 2))
+
+
+@pytest.mark.only("torch")
+def test_lstm_equals_torchs():
+    import torch
+
+    ours, theirs, x = nn.LSTM(3, 4), torch.nn.LSTM(3, 4, batch_first=True), random(2, 5, 3)
+    state = {name: value.detach().numpy() for name, value in theirs.named_parameters()}
+    bias = state["bias_ih_l0"] + state["bias_hh_l0"]
+    mq.load_state_dict(ours, {"weight_ih": state["weight_ih_l0"].T, "weight_hh": state["weight_hh_l0"].T, "bias": bias})
+    expected, (h, c) = theirs(torch.tensor(x))
+    torch.testing.assert_close(ours(x), (expected, (h[0], c[0])))
+
+
+def test_a_quantized_lstm_takes_any_length_and_keeps_its_state_on_a_grid():
+    net = tagger()
+    q = calibrated(net, random(64, 6, 3))
+    mq.save(q, "q")
+    assert (rows(q)["lstm"]["weights"], rows(q)["lstm"]["bytes"]) == ("int8/channel", 7 * 16 + 2 * 4 * 16)
+    for length in (1, 9):
+        x = 0.5 * random(5, length, 3)
+        _, outputs, c = found = mq.predict(mq.load("q"), x)
+        for actual, expected in zip(found, mq.predict(net, x), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=0.02)
+        for values, quantizer in ((outputs, q.lstm.output_quant), (c, q.lstm.cell_quant)):
+            np.testing.assert_allclose(values / quantizer.scale, np.rint(values / quantizer.scale), atol=1e-3)
+
+
+def test_an_lstms_own_weight_quantizers_are_kept():
+    net, x = tagger(weight_quant="ternary"), random(8, 4, 3)
+    np.testing.assert_equal(mq.predict(mq.trace(net, x), x), mq.predict(net, x))
+    assert rows(calibrated(net, x))["lstm"]["weights"] == rows(net)["lstm"]["weights"] == "ternary"
+
+
+@pytest.mark.trains
+def test_a_quantized_lstm_learns_to_remember():
+    x = np.sign(random(64, 3, 3))
+    data = x, (x[:, 0, 0] > 0).astype(int)
+    q = mq.quantize(model(lambda self, x: self.net(x)[0], net=tagger()), example=x)
+    mq.fit(q, data, epochs=12, batch_size=32, lr=0.1)
+    assert mq.evaluate(q, data)["accuracy"] > 0.95
+
+
+def test_a_wrong_sequence_or_state_is_refused():
+    with refused(ValueError, "(batch, time, features)", "(2, 3)"):
+        nn.LSTM(3, 4)(random(2, 3))
+    with refused(ValueError, "(2, 4)", "(2, 5)"):
+        nn.LSTM(3, 4)(random(2, 1, 3), (random(2, 4), random(2, 5)))
+
+
+def cell():
+    return model(lambda self, x, h: ops.tanh(self.fc(ops.concat([x, h])) + h), fc=nn.Linear(4, 2))
+
+
+def test_a_cell_in_a_loop_shares_its_quantizers_over_time():
+    def forward(self, x):
+        h = ops.zeros_like(x[:, 0])
+        for step in range(x.shape[1]):
+            h = self.cell(x[:, step], h)
+        return h
+
+    net, config = model(forward, cell=cell()), mq.Config(overrides={"cell.add": {"activations": "uint8/fixed(-6,6)"}})
+    short, long = (calibrated(net, random(32, length, 2), config) for length in (2, 5))
+    assert mq.state_dict(short).keys() == mq.state_dict(long).keys()
+    assert {row["range"] for name, row in rows(long).items() if name.startswith("cell.add")} == {(-6, 6)}
+    np.testing.assert_allclose(mq.predict(long, random(32, 5, 2)), mq.predict(net, random(32, 5, 2)), atol=0.08)
+
+
+def test_a_carried_state_has_one_quantizer_which_only_the_output_moves():
+    net = model(
+        lambda self, x, h: (lambda new: (self.head(new), new))(self.cell(x, h)), cell=cell(), head=nn.Linear(2, 1)
+    )
+    x = random(16, 2)
+    q = mq.quantize(net, example=(x, x), state={"input_1": "output_1"})
+    q(x, 100 * x)
+    assert not [name for name in mq.state_dict(q) if name.startswith("input_1")]
+    assert rows(q)["input_1"]["range"] == rows(q)["cell.tanh"]["range"]
+    assert max(map(abs, rows(q)["input_1"]["range"])) <= 1
+    with refused(ValueError, "'output'", "(None, 1)"):
+        mq.quantize(net, example=(x, x), state={"input_1": "output"})
+    with refused(ValueError, "'h'", "'input_1'"):
+        mq.quantize(net, example=(x, x), state={"h": "output_1"})

@@ -4,7 +4,9 @@ READY := .venv/.ready
 FRAMEWORKS := torch tensorflow mindspore
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # A process has one backend, so the tests in tests/backend run once for each.
-SUITES := $(addprefix test-,$(FRAMEWORKS) numpy)
+SUITES := $(addprefix test-,mindspore torch tensorflow numpy)
+# Two suites run at a time, and thread pools that spin would slow both.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
 .PHONY: demo test quick lint bench frameworks test-project $(SUITES)
 
@@ -12,7 +14,7 @@ demo: $(READY)
 	@$(BIN)/python -m multiquant demo
 
 test: lint frameworks
-	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(SYNC) $(SUITES) test-project
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(SYNC) test-project $(SUITES)
 
 quick: $(READY)
 	@$(MAKE) --no-print-directory test PYTEST_ARGS='-m "not slow"'
@@ -32,10 +34,10 @@ frameworks: $(READY)
 	done
 
 $(SUITES): test-%: $(READY)
-	MULTIQUANT_BACKEND=$* $(BIN)/python -m pytest -q tests/backend $(PYTEST_ARGS)
+	MULTIQUANT_BACKEND=$* $(PYTEST) tests/backend $(PYTEST_ARGS)
 
 test-project: $(READY)
-	$(BIN)/python -m pytest -q tests/project $(PYTEST_ARGS)
+	$(PYTEST) tests/project $(PYTEST_ARGS)
 
 # Keeps the output of parallel suites apart, where make can.
 SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)

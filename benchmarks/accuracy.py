@@ -1,44 +1,95 @@
-"""The reference net's test accuracy on Fashion-MNIST, in float and at 8 bits.
+"""The reference net's test accuracy on Fashion-MNIST.
 
-    MULTIQUANT_BACKEND=torch python benchmarks/accuracy.py [--data FOLDER] [--seed N]
+    python benchmarks/accuracy.py trained [BACKEND ...]   8 bits, trained from the start
+    python benchmarks/accuracy.py calibrated [BACKEND]    float, and then 8 bits by calibration alone
+    python benchmarks/accuracy.py relay                   one epoch on each framework, against torch alone
 
-Exits with 1 if the 8-bit net misses its target.
+Exits with 1 if a target is missed.
 """
 
 import argparse
+import concurrent.futures
+import multiprocessing
+import os
 import sys
-import time
+import tempfile
 
 import multiquant as mq
 from multiquant import nn
 
-TARGET = 0.915
+FRAMEWORKS = ["torch", "tensorflow", "mindspore"]
+RECIPE = {"epochs": 3, "batch_size": 128, "lr": 2e-3}
+LEAST_ACCURACY, MOST_CALIBRATION_LOSS, MOST_RELAY_GAP = 91.5, 0.3, 0.5
 
 
 def reference_net():
     layers, channels = [], 1
     for width, stride in ((16, 1), (32, 2), (32, 1), (64, 2)):
-        layers += [nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False), nn.BatchNorm(width), nn.ReLU()]
+        conv = nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm(width), nn.ReLU()]
         channels = width
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(7 * 7 * channels, 10))
 
 
+def percent(model, test):
+    return 100 * mq.evaluate(model, test)["accuracy"]
+
+
+def train(args, checkpoint=None):
+    """The whole recipe or, with a checkpoint, its next epoch."""
+    data, test = mq.datasets.fashion_mnist(args.data)
+    mq.seed(args.seed)
+    model = mq.quantize(reference_net(), example=data[0][:1])
+    mq.fit(model, data, **RECIPE, checkpoint=checkpoint, callback=lambda history: checkpoint is not None)
+    return percent(model, test)
+
+
+def calibrate(args):
+    data, test = mq.datasets.fashion_mnist(args.data)
+    mq.seed(args.seed)
+    model = reference_net()
+    mq.fit(model, data, **RECIPE)
+    return percent(model, test), percent(mq.calibrate(mq.quantize(model, example=data[0][:1]), data[0][:512]), test)
+
+
+def on(backend, function, *arguments):
+    os.environ["MULTIQUANT_BACKEND"] = backend
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def trained(args):
+    for backend in args.backends or FRAMEWORKS:
+        accuracy = on(backend, train, args)
+        yield f"{backend}: {accuracy:.2f}% at 8 bits", accuracy >= LEAST_ACCURACY
+
+
+def calibrated(args):
+    for backend in args.backends or FRAMEWORKS[:1]:
+        before, after = on(backend, calibrate, args)
+        yield f"{backend}: {before:.2f}% in float, {after:.2f}% calibrated", before - after <= MOST_CALIBRATION_LOSS
+
+
+def relay(args):
+    unbroken = on("torch", train, args)
+    with tempfile.TemporaryDirectory() as folder:
+        legs = [on(backend, train, args, f"{folder}/run") for backend in FRAMEWORKS]
+    yield f"{legs[-1]:.2f}% by relay, {unbroken:.2f}% on torch alone", abs(legs[-1] - unbroken) <= MOST_RELAY_GAP
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    runs = {run.__name__: run for run in (trained, calibrated, relay)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", choices=runs)
+    parser.add_argument("backends", nargs="*")
     parser.add_argument("--data", help="the folder with the IDX files")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--no-float", action="store_true", help="leave out the float run")
     args = parser.parse_args()
-    train, test = mq.datasets.fashion_mnist(args.data)
-    for name in ["8 bits"] if args.no_float else ["float", "8 bits"]:
-        mq.seed(args.seed)
-        model = reference_net() if name == "float" else mq.quantize(reference_net(), example=train[0][:1])
-        start = time.perf_counter()
-        mq.fit(model, train, epochs=3, batch_size=128, lr=2e-3)
-        seconds = time.perf_counter() - start
-        accuracy = mq.evaluate(model, test)["accuracy"]
-        print(f"{mq.backend():11}{name:8}{accuracy:.2%}  (trained in {seconds:.0f} s)", flush=True)
-    return 0 if accuracy >= TARGET else 1
+    missed = False
+    for line, met in runs[args.run](args):
+        print(line + ("" if met else "  MISSED"), flush=True)
+        missed |= not met
+    return int(missed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The one source of randomness. It lives on the host, so every backend draws the same numbers."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -39,3 +40,13 @@ def shared_stream() -> int:
 
 def on_seed(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
+
+
+@contextlib.contextmanager
+def unchanged() -> Iterator[None]:
+    """Undo the draws that are made in this block."""
+    before = _generator.bit_generator.state
+    try:
+        yield
+    finally:
+        _generator.bit_generator.state = before

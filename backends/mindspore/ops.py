@@ -256,7 +256,14 @@ _straight_through = _StraightThrough()
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    return _straight_through(native.stop_gradient(value), surrogate)
+    value = native.stop_gradient(value)
+    if not is_compiling():
+        return _straight_through(value, surrogate)
+    # A compiled backward pass mixes up the outputs of different calls of one cell with a bprop.
+    # This sum is exact, but for an infinite surrogate, which keeps its gradient only if it is the value.
+    fixed = native.stop_gradient(surrogate)
+    passed = mint.where(fixed == value, surrogate, value)
+    return mint.where(native.isfinite(fixed), value + (surrogate - fixed), passed)
 
 
 class _ClipGradient(nn.Cell):

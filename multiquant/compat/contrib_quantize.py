@@ -10,7 +10,7 @@ import numpy as np
 from .. import checks
 from ..atomic import as_path
 from ..contract import Shape, Tensor
-from ..dispatch import backend_of, both, may_hold, select, static
+from ..dispatch import backend_of, both, may_hold, select, static, to_numpy
 from ..errors import InvalidType, InvalidValue
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
@@ -28,6 +28,11 @@ from ..workflow.quantize import quantize
 __all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize", "build"]
 
 
+def _refuse_inputs(first_argument: Any) -> None:
+    if getattr(first_argument, "ndim", 0):
+        raise InvalidType("This quantizer is a module, and got a tensor. Make it once, without inputs, and call that.")
+
+
 def _initial_range(init_min: float, init_max: float, may_be_zero: bool) -> tuple[float, float]:
     low, high = checks.real(init_min, "init_min", -math.inf), checks.real(init_max, "init_max", -math.inf)
     if low >= high and not (may_be_zero and low == high == 0):
@@ -42,6 +47,7 @@ class FixedQuantize(Module):
 
     def __init__(self, init_min: float = -6.0, init_max: float = 6.0) -> None:
         super().__init__()
+        _refuse_inputs(init_min)
         self.min, self.max = _initial_range(init_min, init_max, may_be_zero=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,6 +57,7 @@ class FixedQuantize(Module):
 class _Tracking(LazyModule):
     _is_quantizer = True
     _sized_by = ("min", -1)
+    _observer: Any = None  # as in nn.Quantizer
 
     def __init__(
         self,
@@ -68,7 +75,7 @@ class _Tracking(LazyModule):
         self._start(1 if not self.per_channel else None if channels is None else checks.whole(channels, "channels"))
 
     def _build(self, size: int) -> None:
-        shape = (size,) if self.per_channel else ()
+        shape = self._scale_shape = (size,) if self.per_channel else ()
         self.min, self.max = (Buffer(np.full(shape, end, np.float32)) for end in self._init)
         self.seen = Buffer(np.zeros(shape))
 
@@ -81,6 +88,8 @@ class _Tracking(LazyModule):
         b = backend_of(x)
         if self.per_channel:
             _check_channels(b.shape(x), self.min.shape[0])
+        if self._observer is not None:
+            return self._observe(x)
         low, high, seen = RUNTIME.read(self.min), RUNTIME.read(self.max), RUNTIME.read(self.seen)
         live = both(self.is_training, self._live())
         if may_hold(live):
@@ -90,6 +99,11 @@ class _Tracking(LazyModule):
             self._store("max", high)
             self._store("seen", select(live, moved[2], seen))
         return round_to_range(x, low, high, self.num_bits, self.narrow_range, self.per_channel, self.per_channel)
+
+    def _observe(self, x: Tensor) -> Tensor:
+        low, high, found = map(to_numpy, self._batch_range(backend_of(x).cast(x, "float32")))
+        self._observer.add(np.where(found, [low, high], np.float32(np.nan)))
+        return x
 
     def _batch_range(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         low, high, found = ranges.measure(self._scheme, x)
@@ -101,6 +115,7 @@ class _Tracking(LazyModule):
 
 
 def _rule(per_channel: bool, num_bits: int, name: str, *args: float) -> Spec:
+    _refuse_inputs(per_channel)
     bits = checks.whole(num_bits, "num_bits", 2, 16)
     return Spec("uint", bits, "channel" if per_channel else "tensor", range=name, range_args=args)
 

@@ -9,7 +9,6 @@ from ..dispatch import is_float
 from ..errors import Error, InvalidValue
 from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
 from ..ir.operations import OPERATIONS
-from ..nn.quantizer import Quantizer
 from ..nn.slots import make_quantizer
 from ..nn.state import join
 from ..quant import folding
@@ -17,6 +16,7 @@ from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
 from .model import Parts
 from .names import moves, names_of
+from .purposes import Purposes
 
 _FLOAT = Spec.parse("float")
 
@@ -78,6 +78,11 @@ def _for_edge(source: Any) -> Any:
     return source if _is_wide(source) else Spec("uint", 8, range="ema", pow2=isinstance(source, Spec) and source.pow2)
 
 
+def _for_probabilities(source: Any) -> Spec:
+    bits = source.bits if _is_wide(source) else 8
+    return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
+
+
 def _for_all_steps(source: Any) -> Any:
     """By default a range averages its calls, which over time steps would clip the widest of them."""
     if isinstance(source, Spec) and source.range is None and scheme_of(source, "activations").rule == "ema":
@@ -95,7 +100,7 @@ class _Placer:
         self.shared_weights: dict[tuple[Any, ...], str] = {}
         self.units: dict[str, Node] = {}  # by the name of their result
         self.choices: dict[str, Choice] = {}
-        self.edges, self.indices = self._edges(), self._indices()
+        self.purposes = Purposes(self.graph, parts.values)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
         for name, fed_back in carried.items():  # an override on either end sets both
@@ -124,28 +129,6 @@ class _Placer:
         quantizers = {path: info for path, info in self.quantizers.items() if info.written or path in used}
         graph = dataclasses.replace(self.graph, nodes=nodes, quantizers=quantizers)
         return Parts(graph, self.parts.values, {path: self.own[path] for path in self.own if path in quantizers})
-
-    def _edges(self) -> set[str]:
-        """The values that come into the model, or leave it unchanged."""
-        found = {node.name for node in self.graph.inputs}
-        for name in self.graph.outputs:
-            while name in self.nodes:
-                found.add(name)
-                passes = moves(self.nodes[name]) or self.nodes[name].op == "avg_pool2d"
-                name = str(self.nodes[name].inputs[0]) if passes else ""
-        return found
-
-    def _indices(self) -> set[str]:
-        """The values that serve only to look up rows, which must stay whole whatever their dtype."""
-        found: set[str] = set()
-        for node in reversed(self.graph.nodes):
-            users = self.users[node.name]
-            if users and all(
-                user and (user.name in found or (user.op == "embedding" and user.inputs[0] == node.name))
-                for user in users
-            ):
-                found.add(node.name)
-        return found
 
     def _only_user(self, name: str) -> Node | None:
         return self.users[name][0] if len(self.users[name]) == 1 else None
@@ -196,10 +179,12 @@ class _Placer:
         if choice.activations != _FLOAT:
             spec, size = choice.activations, unit.shape[-1] or 1
             bits = spec.bits if _is_wide(spec) else 8
-            leaving = {user.attrs["index"] for user in self.users[unit.name] if user and user.name in self.edges}
+            leaving = {
+                user.attrs["index"] for user in self.users[unit.name] if user and user.name in self.purposes.edges
+            }
             places = {
                 "gates": (spec, 4 * size),
-                "sigmoid": (Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits)), size),
+                "sigmoid": (_for_probabilities(spec), size),
                 "tanh": (Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True), size),
                 "cell": (_for_edge(spec) if 1 in leaving and not choice.named else spec, size),
                 "output": (_for_edge(spec) if 0 in leaving and not choice.named else spec, size),
@@ -240,11 +225,8 @@ class _Placer:
                 self.own[path] = make_quantizer(source, role, shape, f"the config's {role}")
             except Error as error:
                 raise type(error)(f"At {unit.name!r}: {error}") from None
-            made = self.own[path]
-            if type(made) is not Quantizer or made.delay:
-                self.quantizers[path] = QuantizerInfo(None, role, None, delay, written=False)
-                return path
-            source = self.own.pop(path).spec
+            self.quantizers[path] = QuantizerInfo(None, role, None, delay, written=False)
+            return path
         by_channel = source.granularity in ("channel", "group")
         if by_channel and (not shape or None in shape):
             raise InvalidValue(
@@ -260,12 +242,14 @@ class _Placer:
 
     def _with_output(self, unit: Node) -> Node:
         choice, result = self.choices[unit.name], self.nodes[unit.result]
-        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.indices:
+        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.purposes.indices:
             return unit
         if unit.op == "item":
             inner = self.units[str(unit.inputs[0])].inner_quant.get(("output", "cell")[unit.attrs["index"]])
             return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(unit, choice)
+        if not choice.named and unit.result in self.purposes.masked:
+            return unit
         incoming = self._grid_of(unit.inputs[0]) if unit.inputs else None
         info = self.quantizers.get(incoming or "")
         if info and info.spec and info.spec.startswith("binary") and unit.op in ("pad", "relu", "zeros_like"):
@@ -277,7 +261,7 @@ class _Placer:
         )
         if moves(unit) and not asks_for_another:
             return dataclasses.replace(unit, output_quant=incoming, rounding="kept" if incoming else None)
-        if source == _FLOAT or self._feeds_written_quantizer(unit.result):
+        if source == _FLOAT or unit.result in self.purposes.requantized:
             return unit
         scheme = info.scheme if info else None
         if unit.op == "avg_pool2d" and not asks_for_another and scheme and scheme.has_one_grid and scheme.is_affine:
@@ -287,7 +271,7 @@ class _Placer:
                 f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
                 "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
             )
-        is_final = unit.op == "softmax" and self._only_leaves(unit.result)
+        is_final = unit.op == "softmax" and unit.result in self.purposes.final
         if unit.repeats or unit.name in self.repeated:
             source = _for_all_steps(source)
         path = self._for_output(unit, "output_quant", source, result.shape[-1:], choice.delay)
@@ -298,19 +282,8 @@ class _Placer:
         if choice.named or spec == _FLOAT:
             return spec
         if unit.op == "softmax" and not unit.fused:
-            bits = spec.bits if _is_wide(spec) else 8
-            return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
-        return _for_edge(spec) if unit.result in self.edges else spec
-
-    def _only_leaves(self, name: str) -> bool:
-        return all(user is None or (moves(user) and self._only_leaves(user.name)) for user in self.users[name])
-
-    def _feeds_written_quantizer(self, name: str) -> bool:
-        users = self.users[name]
-        return bool(users) and all(
-            user is not None and (user.op == "quantize" or (moves(user) and self._feeds_written_quantizer(user.name)))
-            for user in users
-        )
+            return _for_probabilities(spec)
+        return _for_edge(spec) if unit.result in self.purposes.edges else spec
 
     def _defer_to(self, concat: Node) -> None:
         """Put the branches that only `concat` reads on its grid, so that joining them changes no code."""

@@ -207,7 +207,8 @@ def _weights_and_bias(
             least = b.divide(least, outer)
         if scheme.granularity == "tensor" and (outer is None or outer.ndim == 0):
             least = b.reduce("max", least, (0,), False)
-    quantized, scale, _, active = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
+    result = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
+    quantized, scale, active = result[0], result[1], result[3]
     if inner is not None:
         quantized = quantized / b.where(dead, b.asarray(1.0, inner), inner)
     if dead is not None:  # it adds nothing to the output, but gamma needs a gradient to come back to life

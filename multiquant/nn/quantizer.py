@@ -146,14 +146,13 @@ class Quantizer(Module):
                 self._update(("min", "max"), (low, high), both(training, found))
         elif not may_hold(training):
             low, high = self._read(("min", "max"))
-        elif scheme.keeping == "running":
-            names = ("min", "max", "seen")
-            low, high, _ = self._update(
-                names, ranges.advance(scheme, self._read(names), ranges.measure(scheme, x)), training
-            )
         else:
             names = ("min", "max", "seen")
-            low, high, _ = self._update(names, state.settle(scheme, x, self._read(names), training), True)
+            if scheme.keeping == "running":
+                moved = ranges.advance(scheme, self._read(names), ranges.measure(scheme, x))
+            else:
+                moved = state.settle(scheme, x, self._read(names), training)
+            low, high = self._update(names, moved, training)[:2]
         return grids.grid_of(scheme, low, high)
 
     def _learned_grid(self, x: Tensor, training: Flag) -> tuple[Tensor, Tensor]:
@@ -166,7 +165,7 @@ class Quantizer(Module):
             started = state.settle(scheme, x, (value, zero_point, seen), may_start)
             if may_hold(training):
                 self._update(names, started, training)
-            value, zero_point, _ = started
+            value, zero_point = started[:2]
         shape = b.shape(x)
         features = b.cast(b.asarray(count(shape if scheme.for_weights or x.ndim < 2 else shape[1:]), x), "float32")
         damping = 1.0 / b.unary("sqrt", grids.larger(features, b.asarray(1.0, x)) * float(scheme.qmax))

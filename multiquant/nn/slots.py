@@ -39,7 +39,7 @@ def make_quantizer(source: QuantizerSource, role: str, shape: tuple[int, ...], p
     if not isinstance(made, RUNTIME.MODULE_TYPE):
         raise InvalidType(
             f"{place} takes a spec such as 'int8', a module, or a function from the number of channels "
-            f"to a module, but got {made!r:.80}."
+            f"to a module, but got {source!r:.80}. Wrap a function of tensors in an nn.Module."
         )
     return made
 

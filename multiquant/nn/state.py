@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import selection
+from .. import selection, trees
 from ..contract import Array, Variable
 from ..dispatch import numeric_array, to_numpy
 from ..errors import InvalidType, InvalidValue, some
@@ -56,7 +56,22 @@ def named_variables(model: Any) -> list[tuple[list[str], Variable]]:
             )
         for name in sorted(own, key=lambda name, own=own: is_buffer(own[name])):  # type: ignore[misc]
             found.setdefault(id(own[name]), ([], own[name]))[0].append(join(path, name))
+    _check_no_strays(model)
     return list(found.values())
+
+
+def _check_no_strays(model: Any) -> None:
+    """Layers that were appended to a plain list would be left out of training and saving."""
+    runtime, known = selection.runtime(), modules(model)
+    ids = set(map(id, known.values()))
+    for path, module in known.items():
+        for name, value in vars(module).items() if isinstance(module, runtime.HOST) else ():
+            items = trees.leaves(value) if isinstance(value, (list, dict)) and not name.startswith("_") else ()
+            if any(isinstance(item, runtime.MODULE_TYPE) and id(item) not in ids for item in items):
+                raise InvalidType(
+                    f"{join(path, name)!r} is a plain {type(value).__name__} of layers, which would not be "
+                    "trained or saved. Use nn.ModuleList."
+                )
 
 
 def _is_pending(module: Any) -> bool:

@@ -21,10 +21,10 @@ def check_input(shape: Shape, ndim: int | None, features: int | None, layer: str
     if ndim is not None and len(shape) != ndim:
         raise InvalidValue(f"{layer} takes {_AXES[ndim]}, but got shape {show(shape)}. Add the missing axes.")
     if features is not None and (len(shape) == 0 or differ(shape[-1], features)):
-        hint = "Channels come last: transpose the input" if len(shape) > 2 else "Change the input"
+        hint = {1: "Is the batch axis missing? ", 2: ""}.get(len(shape), "Channels come last. ")
         raise InvalidValue(
             f"{layer} takes {features} features on the last axis, but got shape {show(shape)}. "
-            f"{hint}, or the layer's size."
+            f"{hint}Change the input's shape, or the layer's size."
         )
 
 

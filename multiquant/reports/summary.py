@@ -9,6 +9,7 @@ import numpy as np
 
 from ..contract import Array
 from ..dispatch import is_float
+from ..graph.purposes import Purposes
 from ..ir.graph import Graph, Node
 from ..ir.operations import OPERATIONS
 from ..quant.scheme import Scheme, scale_shape
@@ -93,7 +94,12 @@ def add_note(row: Row, note: str) -> None:
 
 
 def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> list[Row]:
-    nodes, users, activations = graph.by_name(), graph.users(), graph.activations()
+    nodes, activations, purposes = graph.by_name(), graph.activations(), Purposes(graph, values)
+    reasons = [
+        (purposes.requantized, "quantized by the model's own quantizer"),
+        (purposes.indices, "indices"),
+        (purposes.masked, "masked scores for a softmax"),
+    ]
     states: dict[str, dict[str, Array]] = {}
     for name, value in values.items():
         owner, _, key = name.rpartition(".")
@@ -117,8 +123,8 @@ def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> li
         elif is_float(nodes[node.result].dtype):
             row["activations"] = "float"
         if quantized and "float" in (row["weights"], row["activations"]):
-            later = row["weights"] != "float" and _reaches_quantizer(node.result, users)
-            add_note(row, "quantized by the model's own quantizer" if later else "float by the config")
+            reason = next((text for names, text in reasons if node.result in names and row["weights"] != "float"), None)
+            add_note(row, reason or "float by the config")
         rows.append(row)
     return rows
 
@@ -137,11 +143,3 @@ def _describe_weights(
         return
     shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
     row["bytes"] += weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)
-
-
-def _reaches_quantizer(name: str, users: Mapping[str, list[Node | None]]) -> bool:
-    return any(
-        user.op == "quantize" or (OPERATIONS[user.op].kind == "moves" and _reaches_quantizer(user.name, users))
-        for user in users.get(name, [])
-        if user is not None
-    )

@@ -8,7 +8,6 @@ import numpy as np
 from ..contract import Array
 from ..nn import state
 from ..nn.module import RUNTIME
-from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver, observer_for
 from .data import Batches
 from .inference import evaluating, native, observed
@@ -26,7 +25,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs"))
     first = next(batches)
     state.build_pending(model, lambda: model(*native(model, first[0])))
-    quantizers = [module for module in state.modules(model).values() if isinstance(module, Quantizer)]
+    quantizers = [module for module in state.modules(model).values() if hasattr(module, "_observer")]
     stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
     before = state.state_dict(model)
     try:
@@ -47,7 +46,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     return model
 
 
-def _adopt(observers: dict[Quantizer, Any]) -> None:
+def _adopt(observers: dict[Any, Any]) -> None:
     for quantizer, observer in observers.items():
         found: dict[str, Array] = observer.result()
         for name, value in found.items():

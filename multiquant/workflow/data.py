@@ -21,7 +21,7 @@ class Batches:
 
     def __init__(self, model: Any, data: Any, batch_size: int, *, labelled: bool, what: str, passes: int = 1) -> None:
         self._batch_size = checks.whole(batch_size, "batch_size")
-        self._labelled, self._what, self._most_inputs = labelled, what, _input_count(model)
+        self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = labelled, what, _input_count(model)
         self._source: Iterable[Any] = ()
         self._length: int | None = None
         self.arrays: Batch | None = None
@@ -63,6 +63,11 @@ class Batches:
         if _is_group(parts[0]):
             parts = parts[0]
         inputs = self._arrays(parts if self._labelled else parts[: self._most_inputs], "inputs")
+        if not self._fewest_inputs <= len(inputs) <= (self._most_inputs or len(inputs)):
+            raise InvalidType(
+                f"The model takes {self._fewest_inputs} input(s), but {self._what} has {len(inputs)}. "
+                "Several inputs go in a tuple, and several batches in a list."
+            )
         # Whole numbers may be indices, except for bytes, which are pixels.
         inputs = tuple(x.astype(np.int64) if x.dtype.kind in "iu" and x.dtype != np.uint8 else x for x in inputs)
         lengths = [len(x) for x in (*inputs, *label_arrays(labels))]
@@ -146,13 +151,12 @@ def _is_group(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and len(value) > 0 and not _is_numbers(value)
 
 
-def _input_count(model: Any) -> int | None:
+def _input_count(model: Any) -> tuple[int, int | None]:
+    """The fewest and the most."""
     if isinstance(model, GraphModel):
-        return len(model._graph.inputs)
+        return len(model._graph.inputs), len(model._graph.inputs)
     method = next((getattr(model, name) for name in ("forward", "call", "construct") if hasattr(model, name)), model)
     parameters = inspect.signature(method).parameters.values()
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
-        return None
-    return sum(
-        parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD) for parameter in parameters
-    )
+    positional = [item for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+    is_open = any(item.kind is item.VAR_POSITIONAL for item in parameters)
+    return sum(item.default is item.empty for item in positional), None if is_open else len(positional)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
+from .. import rng
 from ..atomic import as_path
 from ..errors import Error, InvalidValue, some
 from ..graph.model import GraphModel, Parts
@@ -53,7 +54,8 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
             "Build and quantize the model again, and call mq.load(path, into=model)."
         )
     try:
-        return GraphModel(Parts(saved.graph, saved.state, config=saved.config)).eval()
+        with rng.unchanged():  # the random streams come from the file
+            return GraphModel(Parts(saved.graph, saved.state, config=saved.config)).eval()
     except Error as error:
         raise InvalidValue(f"{name} is damaged: {error}") from None
 

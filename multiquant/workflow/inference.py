@@ -26,18 +26,22 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     state.check_model(model)
     batches = Batches(model, inputs, batch_size, labelled=False, what="inputs")
     with evaluating(model), refusing_unseen_ranges(model):
-        results = [trees.map_leaves(to_numpy, model(*native(model, batch))) for batch, _ in batches]
+        runs = [(size_of(batch), trees.map_leaves(to_numpy, model(*native(model, batch[0])))) for batch in batches]
+    sizes, results = zip(*runs, strict=True)
     columns = zip(*map(trees.leaves, results), strict=True)
-    return trees.with_leaves(results[0], [_joined(column) for column in columns])
+    return trees.with_leaves(results[0], [_joined(column, sizes) for column in columns])
 
 
-def _joined(parts: tuple[Array, ...]) -> Array:
-    if len(parts) > 1 and (parts[0].ndim == 0 or len({part.shape[1:] for part in parts}) > 1):
-        raise InvalidValue(
-            f"The batches gave outputs of shapes {sorted({part.shape for part in parts})}, which cannot be joined "
-            "along a batch axis. Predict one batch at a time."
-        )
-    return np.concatenate(parts) if len(parts) > 1 else parts[0]
+def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    for part, size in zip(parts, sizes, strict=True):
+        if part.ndim == 0 or len(part) % size or part.shape[1:] != parts[0].shape[1:]:
+            raise InvalidValue(
+                f"A batch of {size} gave an output of shape {part.shape}, which cannot be joined to the others "
+                "along a batch axis. Pass batches, not single samples, or predict one batch at a time."
+            )
+    return np.concatenate(parts)
 
 
 def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size: int = 128) -> dict[str, float]:

@@ -205,3 +205,11 @@ def test_contrib_modules_follow_tensorflows_own_ops_for_twenty_steps(per_channel
         np.testing.assert_array_equal(
             contrib.FixedQuantize(-1, 3)(x), tf.quantization.fake_quant_with_min_max_args(x, -1, 3)
         )
+
+
+def test_contrib_modules_can_be_calibrated():
+    quantizer = contrib.LastValueQuantize(per_channel=True, narrow_range=True, symmetric=True)
+    mq.calibrate(nn.Sequential(quantizer), np.float32([[-50, 1], [20, 3]]))
+    assert mq.to_numpy([quantizer.min, quantizer.max]).tolist() == [[-50, -3], [50, 3]]
+    with refused(TypeError, "Make it once"):
+        contrib.MovingAvgQuantize(mq.tensor([1.0, 2.0]))

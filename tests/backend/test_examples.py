@@ -8,7 +8,7 @@ pytestmark = [pytest.mark.trains, pytest.mark.slow]
 
 
 def test_quickstart(capsys):
-    runpy.run_path(ROOT / "examples/quickstart.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) >= 0.97
 
 
@@ -20,11 +20,11 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's `python` blocks form one program, with asserts of its own."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
     (tmp_path / "page.py").write_text("\n".join(blocks))
-    runpy.run_path(tmp_path / "page.py")
+    runpy.run_path("page.py")
 
 
 def test_video_cell(capsys):
-    runpy.run_path(ROOT / "examples/video_cell.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/video_cell.py"), run_name="__main__")
     found = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "found" in line]
     assert len(found) == 3
     assert min(found[:2]) > 0.9

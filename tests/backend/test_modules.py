@@ -59,6 +59,11 @@ def test_layers_outside_the_module_tree_are_refused():
     with refused(TypeError, "Module.stack", "nn.ModuleList"):
         nn.Module().stack = [nn.Linear(1, 1)]
 
+    net = model(lambda self, x: x, stack=[])
+    net.stack.append(nn.Linear(1, 1))
+    with refused(TypeError, "'stack'", "nn.ModuleList"):
+        mq.parameters(net)
+
     class Hasty(nn.Module):
         def __init__(self):
             self.fc = nn.Linear(1, 1)

@@ -185,3 +185,18 @@ def test_a_quantizer_in_place_of_a_spec_takes_the_role_and_a_stream_of_its_own()
     assert nn.Linear(2, 2, weight_quant=given).weight_quant.role == "weights"
     assert len({int(mq.state_dict(nn.Linear(2, 2, input_quant=given))["input_quant.draws"]) for _ in range(2)}) == 2
     assert "1" in rows(mq.quantize(small_net(), mq.Config(given), example=IMAGE))["0"]["fused"]
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x: ops.where(x > 0, x, -1e9),
+        lambda x: ops.where(x > 0, x, -np.inf),
+        lambda x: x + ops.where(x > 0, 0.0, 1.0) * -1e4,
+        lambda x: x + mq.tensor([0, 0, 0, -1e9]),
+    ],
+)
+def test_a_mask_does_not_flatten_its_softmax(masked):
+    q, x = calibrated(model(lambda self, x: ops.softmax(masked(x))), array([[3, 1, 0.5, -1]])), array([[3, 1, 0.5, -1]])
+    np.testing.assert_allclose(mq.predict(q, x)[0], [*np.exp(x[0, :3]) / np.exp(x[0, :3]).sum(), 0], atol=2 / 256)
+    assert mq.summary(q).rows[-2]["note"] == "masked scores for a softmax"

@@ -73,11 +73,14 @@ def test_a_cell_in_a_loop_shares_its_quantizers_over_time():
             h = self.cell(x[:, step], h)
         return h
 
-    net, config = model(forward, cell=cell()), mq.Config(overrides={"cell.add": {"activations": "uint8/fixed(-6,6)"}})
+    net, config = (
+        model(forward, cell=cell()),
+        mq.Config("int16", "uint16", overrides={"cell.add": {"activations": "uint16/fixed(-6,6)"}}),
+    )
     short, long = (calibrated(net, random(32, length, 2), config) for length in (2, 5))
     assert mq.state_dict(short).keys() == mq.state_dict(long).keys()
     assert {row["range"] for name, row in rows(long).items() if name.startswith("cell.add")} == {(-6, 6)}
-    np.testing.assert_allclose(mq.predict(long, random(32, 5, 2)), mq.predict(net, random(32, 5, 2)), atol=0.08)
+    np.testing.assert_allclose(mq.predict(long, random(32, 5, 2)), mq.predict(net, random(32, 5, 2)), atol=1e-3)
 
 
 def test_a_carried_state_has_one_quantizer_which_only_the_output_moves():

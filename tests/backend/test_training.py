@@ -162,3 +162,10 @@ def test_an_optimizer_of_the_float_model_is_refused():
 def test_a_loss_that_is_not_finite_stops_training():
     with refused(ValueError, "nan", "step 2 of epoch 1"):
         mq.fit(nn.Sequential(nn.ReLU(), classifier()), [(X, Y), (X * np.nan, Y)])
+
+
+def test_single_samples_and_misplaced_inputs_are_refused():
+    with refused(ValueError, "not single samples"):
+        mq.predict(classifier(), list(X))
+    with refused(TypeError, "2 input(s)", "tuple"):
+        mq.predict(model(lambda self, a, b: a + b), [X, X])

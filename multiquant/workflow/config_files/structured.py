@@ -28,6 +28,7 @@ def from_toml(source: Source) -> dict[str, Any]:
         return _settings(source, tomllib.loads(source.text))
     except tomllib.TOMLDecodeError as error:
         problem = str(error).replace("Cannot overwrite a value", "A key is there twice")
+        problem = problem.replace("at end of document", f"at line {source.line_at(len(source.text.rstrip()))}")
         source.refuse(None, f"this is not valid TOML. {problem}")
 
 

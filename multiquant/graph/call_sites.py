@@ -1,39 +1,44 @@
 """Telling which nodes are one place in a recurrent cell, at different time steps."""
 
 import contextlib
-import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-Site = tuple[int, ...]
+Site = tuple[tuple[str, int], ...]
 
 
 class CallSites:
-    """A site is a node's position in each call that leads to it.
+    """A site is the chain of calls that leads to a node: each a module or an op, and its number among its like.
 
     A module counts as a cell when it is given something that it returned before. That call gets
     the site of the earlier one, so the nodes in both get equal sites.
     """
 
     def __init__(self) -> None:
-        self._frames: list[tuple[Site, Iterator[int]]] = [((), itertools.count())]
-        self._returned: dict[tuple[str, str], Site] = {}
-        self._first: dict[tuple[Site, str], str] = {}
+        self._frames: list[tuple[Site, Counter[str]]] = [((), Counter())]
+        # For each value: the modules that returned it, with the sites of those calls.
+        self._returned: dict[str, dict[str, Site]] = defaultdict(dict)
+        self._first: dict[Site, str] = {}
 
-    def _next(self) -> Site:
-        site, positions = self._frames[-1]
-        return (*site, next(positions))
+    def _next(self, label: str) -> Site:
+        site, counts = self._frames[-1]
+        counts[label] += 1
+        return (*site, (label, counts[label]))
 
     @contextlib.contextmanager
     def call(self, path: str, may_be_cell: bool, given: set[str]) -> Iterator[set[str]]:
         """Gives a set to add the names of the returned values to."""
-        earlier = [self._returned[path, name] for name in given if may_be_cell and (path, name) in self._returned]
-        site, returned = min([*earlier, self._next()]), set[str]()
-        self._frames.append((site, itertools.count()))
+        earlier = [self._returned[name][path] for name in given if may_be_cell and path in self._returned[name]]
+        site, returned = min(earlier, default=self._next(f"module {path}")), set[str]()
+        self._frames.append((site, Counter()))
         yield returned
         self._frames.pop()
-        self._returned |= {(path, name): site for name in returned}
+        for name in returned:
+            self._returned[name][path] = site
 
-    def repeats(self, name: str, op: str) -> str | None:
-        """The earlier node at the site of this new one, if any."""
-        first = self._first.setdefault((self._next(), op), name)
+    def repeats(self, name: str, op: str, same_as: str | None) -> str | None:
+        """The earlier node at the site of this new one, if any. `same_as` is a value that it only passes on."""
+        if same_as is not None:
+            self._returned[name] |= self._returned[same_as]
+        first = self._first.setdefault(self._next(op), name)
         return None if first == name else first

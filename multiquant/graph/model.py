@@ -61,11 +61,7 @@ class GraphModel(Module):
             if name in parts.values and name not in graph.state:
                 value = parts.values[name].astype(backend_of(variable).dtype(variable))
                 RUNTIME.write(variable, RUNTIME.tensor(value, variable))
-            if name in graph.frozen and not RUNTIME.is_buffer(variable):
-                RUNTIME.set_trainable(variable, False)
-        for path, module in state.modules(self).items():
-            if path in graph.held:
-                module._held = True
+        state.set_marks(self, set(graph.frozen), set(graph.held))
         self._graph, self._config, self._plan = graph, parts.config, make_plan(graph)
 
     def _populate(self, members: dict[str, Any]) -> None:

@@ -9,6 +9,11 @@ def moves(node: Node) -> bool:
     return OPERATIONS[node.op].kind == "moves" and node.attrs.get("constant_values", 0) == 0
 
 
+def passes_on(node: Node) -> bool:
+    """Whether the node's values are those of its first input's only result."""
+    return moves(node) and node.op != "item"
+
+
 def names_of(graph: Graph) -> dict[str, list[str]]:
     """For each node: its own name, that of the node it repeats, its modules' paths, and its outputs' names."""
     found = {}
@@ -20,6 +25,6 @@ def names_of(graph: Graph) -> dict[str, list[str]]:
     for index, name in enumerate(graph.outputs):
         while name in nodes:  # back to the node whose values these are
             found[name].append(numbered("output", index))
-            source = str(nodes[name].inputs[0]) if moves(nodes[name]) else ""
+            source = str(nodes[name].inputs[0]) if passes_on(nodes[name]) else ""
             name = source if len(users[source]) == 1 else ""
     return found

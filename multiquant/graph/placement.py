@@ -15,10 +15,11 @@ from ..quant import folding
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
 from .model import Parts
-from .names import moves, names_of
+from .names import moves, names_of, passes_on
 from .purposes import Purposes
 
 _FLOAT = Spec.parse("float")
+_LSTM_RESULTS = ("output", "cell")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +105,7 @@ class _Placer:
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
         for name, fed_back in carried.items():  # an override on either end sets both
-            while moves(self.nodes[fed_back]) and self.nodes[fed_back].inputs[0] in self.nodes:
+            while passes_on(self.nodes[fed_back]) and self.nodes[fed_back].inputs[0] in self.nodes:
                 self.names[fed_back].append(name)
                 fed_back = str(self.nodes[fed_back].inputs[0])
             self.names[fed_back].append(name)
@@ -172,25 +173,33 @@ class _Placer:
 
     def _with_inner(self, unit: Node, choice: Choice) -> Node:
         """An LSTM's quantizers. Each serves all time steps."""
-        inner, source = {}, self.nodes.get(str(unit.inputs[1]))
-        if choice.weights != _FLOAT and not (source and source.op == "quantize"):
+        inner, weight = {}, self.nodes.get(str(unit.inputs[1]))
+        if choice.weights != _FLOAT and not (weight and weight.op == "quantize"):
             unit = dataclasses.replace(unit, weight_quant=self._for_weight(unit, 1, "weight_quant", choice, False))
             inner["recurrent"] = self._for_weight(unit, 2, "recurrent_quant", choice, False)
-        if choice.activations != _FLOAT:
-            spec, size = choice.activations, unit.shape[-1] or 1
-            bits = spec.bits if _is_wide(spec) else 8
-            leaving = {
-                user.attrs["index"] for user in self.users[unit.name] if user and user.name in self.purposes.edges
+        spec, size = choice.activations, unit.shape[-1] or 1
+        bits = spec.bits if _is_wide(spec) else 8
+        places = (
+            {
+                "gates": (spec, choice.delay),
+                "sigmoid": (_for_probabilities(spec), choice.delay),
+                "tanh": (
+                    Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True),
+                    choice.delay,
+                ),
             }
-            places = {
-                "gates": (spec, 4 * size),
-                "sigmoid": (_for_probabilities(spec), size),
-                "tanh": (Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True), size),
-                "cell": (_for_edge(spec) if 1 in leaving and not choice.named else spec, size),
-                "output": (_for_edge(spec) if 0 in leaving and not choice.named else spec, size),
-            }
-            for place, (item, channels) in places.items():
-                inner[place] = self._for_output(unit, f"{place}_quant", _for_all_steps(item), (channels,), choice.delay)
+            if spec != _FLOAT
+            else {}
+        )
+        for index, place in enumerate(_LSTM_RESULTS):  # each can be named by itself, as the node that picks it
+            items = [user.name for user in self.users[unit.name] if user and user.attrs["index"] == index]
+            own = self.choose([name for node in (unit.name, *items) for name in self.names[node]])
+            is_edge = self.purposes.edges.intersection(items) and not own.named
+            if own.activations != _FLOAT:
+                places[place] = _for_edge(own.activations) if is_edge else own.activations, own.delay
+        for place, (source, delay) in places.items():
+            shape = (4 * size if place == "gates" else size,)
+            inner[place] = self._for_output(unit, f"{place}_quant", _for_all_steps(source), shape, delay)
         return dataclasses.replace(unit, inner_quant=inner)
 
     def _for_output(self, unit: Node, slot: str, source: Any, shape: tuple[Any, ...], delay: int) -> str:
@@ -245,7 +254,7 @@ class _Placer:
         if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.purposes.indices:
             return unit
         if unit.op == "item":
-            inner = self.units[str(unit.inputs[0])].inner_quant.get(("output", "cell")[unit.attrs["index"]])
+            inner = self.units[str(unit.inputs[0])].inner_quant.get(_LSTM_RESULTS[unit.attrs["index"]])
             return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(unit, choice)
         if not choice.named and unit.result in self.purposes.masked:

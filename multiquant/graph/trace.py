@@ -81,6 +81,7 @@ def capture(model: Any, example: Any) -> Parts:
 
 def _examples(model: Any, example: Any) -> list[Array]:
     given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
+    check_flat(given, "The example's inputs")
     arrays = [numeric_array(item, "The example") for item in given]
     if any(array.ndim == 0 for array in arrays):
         raise InvalidValue("The example needs a batch axis first. Pass x[:1], not x[0].")
@@ -99,6 +100,11 @@ def _examples(model: Any, example: Any) -> list[Array]:
         return "bool" if array.dtype == bool else "int64" if is_index else "float32"
 
     return [array[:1].astype(dtype_for(array)) for array in arrays]
+
+
+def check_flat(items: Sequence[Any], what: str) -> None:
+    if any(isinstance(item, tuple) and item and hasattr(item[0], "shape") for item in items):
+        raise InvalidType(f"{what} are nested in tuples. Give each its own place, as in forward(x, h, c).")
 
 
 def _is_list_of_arrays(example: Any) -> bool:

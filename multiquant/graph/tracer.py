@@ -117,10 +117,9 @@ class Tracer:
         try:
             if path in self._inventory.quantizers:
                 return self._quantize(path, *args, *kwargs.values())
-            if isinstance(module, GraphModel):
-                return self._inline(path, module, args)
             with self._sites.call(path, not _is_layer(module), _names((args, kwargs))) as returned:
-                result = module.forward(*args, **kwargs)
+                is_graph = isinstance(module, GraphModel)
+                result = self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs)
                 returned.update(_names(result))
             return result
         except Exception as error:
@@ -162,7 +161,9 @@ class Tracer:
                 values[node.name] = self._quantize(state.join(path, node.attrs["quantizer"]), operands[0])
             else:
                 values[node.name] = self.record(node.op, tuple(operands), node.attrs, state.join(path, node.name))
-                self._nodes[-1] = dataclasses.replace(self._nodes[-1], module=state.join(path, node.module))
+                made = self._nodes[-1]
+                repeats = values[node.repeats].name if isinstance(values.get(node.repeats), Symbol) else made.repeats
+                self._nodes[-1] = dataclasses.replace(made, module=state.join(path, node.module), repeats=repeats)
         return model._pack([values[name] for name in graph.outputs])
 
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Any:
@@ -188,8 +189,9 @@ class Tracer:
         self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
     ) -> Symbol:
         module = self._stack[-1][0] if self._stack else ""
+        same_as = str(inputs[0]) if OPERATIONS[op].kind == "moves" or op == "quantize" else None
         self._nodes.append(
-            Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op))
+            Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op, same_as))
         )
         self._taken.add(name)
         if from_input:

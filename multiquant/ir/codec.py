@@ -11,7 +11,7 @@ from ..errors import InvalidValue
 from .graph import Graph, Node
 from .operations import OPERATIONS
 
-_DTYPES = ("float32", "float16", "int64", "int32", "int16", "int8", "uint8", "bool")
+_DTYPES = ("float32", "float16", "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 

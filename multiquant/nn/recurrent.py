@@ -44,6 +44,7 @@ class LSTM(Module):
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         _check_pair(state is None or (isinstance(state, (tuple, list)) and len(state) == 2))
+        _check_tensor(not isinstance(x, tuple))
         h, c = (None, None) if state is None else state
         weight_ih = self.weight_ih if self.weight_quant is None else self.weight_quant(self.weight_ih)
         weight_hh = self.weight_hh if self.recurrent_quant is None else self.recurrent_quant(self.weight_hh)
@@ -55,3 +56,9 @@ class LSTM(Module):
 def _check_pair(is_pair: bool) -> None:
     if not is_pair:
         raise InvalidType("An LSTM's state is a pair. Call it as lstm(x, (h, c)).")
+
+
+@static
+def _check_tensor(is_tensor: bool) -> None:
+    if not is_tensor:
+        raise InvalidType("An LSTM returns (outputs, state). To stack them, pass on only the outputs, in a forward.")

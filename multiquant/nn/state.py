@@ -1,7 +1,7 @@
 """Walking a model, and reading and writing its state."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -160,3 +160,13 @@ def frozen(model: Any) -> tuple[str, ...]:
 def held(model: Any) -> tuple[str, ...]:
     """The paths of the modules whose ranges or statistics do not move."""
     return tuple(path for path, module in modules(model).items() if getattr(module, "_held", False))
+
+
+def set_marks(model: Any, frozen: Container[str], held: Container[str]) -> None:
+    runtime = selection.runtime()
+    for name, variable in variables(model).items():
+        if not runtime.is_buffer(variable):
+            runtime.set_trainable(variable, name not in frozen)
+    for path, module in modules(model).items():
+        if hasattr(module, "_held") and module._held != (path in held):
+            module._held = path in held

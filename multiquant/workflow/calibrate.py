@@ -1,16 +1,21 @@
 """Setting ranges from data, without training."""
 
 import itertools
+import warnings
 from typing import Any
 
 import numpy as np
 
 from ..contract import Array
+from ..graph.model import GraphModel
 from ..nn import state
 from ..nn.module import RUNTIME
+from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver, observer_for
 from .data import Batches
 from .inference import evaluating, native, observed
+
+_NEGLIGIBLE = 1e-12
 
 
 def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
@@ -43,6 +48,20 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     except BaseException:
         state.load_state_dict(model, before)
         raise
+    for node in model._graph.inputs if isinstance(model, GraphModel) else ():
+        quantizer = (
+            model._member(tuple(node.output_quant.split("."))) if node.rounding == "own" and node.output_quant else None
+        )
+        if (
+            isinstance(quantizer, Quantizer)
+            and quantizer in activations
+            and np.abs(quantizer.range).max() < _NEGLIGIBLE
+        ):
+            warnings.warn(
+                f"{node.name!r} was all zeros, so any other value will be clipped to 0. Calibrate on typical "
+                "values, or if it is a recurrent state, name it in mq.quantize(state=).",
+                stacklevel=2,
+            )
     return model
 
 

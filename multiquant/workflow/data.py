@@ -11,6 +11,7 @@ from ..contract import Array
 from ..dispatch import framework_of, numeric_array
 from ..errors import InvalidType, InvalidValue
 from ..graph.model import GraphModel
+from ..graph.trace import check_flat
 
 # A batch's inputs, and its labels: None, an array, or a tuple of arrays.
 Batch = tuple[tuple[Array, ...], Any]
@@ -78,6 +79,7 @@ class Batches:
         return inputs, labels
 
     def _arrays(self, items: Sequence[Any], kind: str) -> tuple[Array, ...]:
+        check_flat(items, f"The {kind} in {self._what}")
         arrays = tuple(numeric_array(item, f"Each of the {kind} in {self._what}") for item in items)
         if any(array.ndim == 0 for array in arrays):
             raise InvalidValue(f"The {kind} in {self._what} have no batch axis. Pass batches, not single samples.")

@@ -7,7 +7,6 @@ import numpy as np
 
 from .. import trees
 from ..dispatch import framework_of, to_numpy
-from ..graph.model import GraphModel
 from ..ir.graph import numbered
 from ..nn import state
 from ..nn.module import RUNTIME, Module
@@ -19,18 +18,19 @@ class _Watcher:
     def __init__(self, model: Any) -> None:
         self.first: str | None = None
         self._paths = {id(module): path for path, module in state.modules(model).items()}
-        self._prefix = ""
+        self._places: list[tuple[str, str]] = []  # the path and the name of each module that is running
 
     def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        path, outer = self._paths[id(module)], self._prefix
-        self._prefix = path if isinstance(module, GraphModel) else outer
+        path = self._paths[id(module)]
+        if self._places:  # then what the caller computed by itself comes first
+            self._note(self._places[-1][1], (args, kwargs))
+        self._places.append((path, repr(path) if path else f"{type(module).__name__}.forward"))
         result = module.forward(*args, **kwargs)
-        self._prefix = outer
-        self._note(repr(path) if path else f"{type(module).__name__}.forward", result)
+        self._note(self._places.pop()[1], result)
         return result
 
     def see(self, node: str, result: Any) -> None:
-        self._note(repr(state.join(self._prefix, node)), result)
+        self._note(repr(state.join(self._places[-1][0], node)), result)
 
     def _note(self, place: str, result: Any) -> None:
         if self.first is None and not _is_finite(result):

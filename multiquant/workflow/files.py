@@ -8,7 +8,7 @@ from .. import rng
 from ..atomic import as_path
 from ..errors import Error, InvalidValue, some
 from ..graph.model import GraphModel, Parts
-from ..ir import checkpoint
+from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..nn import state
 from ..nn.quantizer import Quantizer
@@ -83,8 +83,8 @@ def _same_scheme(quantizer: Quantizer, other: str) -> bool:
 
 
 def _check_same_program(graph: Graph, saved: Graph) -> None:
-    nodes = {node.name: repr(dataclasses.replace(node, shape=())) for node in graph.nodes}
-    saved_nodes = {node.name: repr(dataclasses.replace(node, shape=())) for node in saved.nodes}
+    nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in graph.nodes}
+    saved_nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in saved.nodes}
     if differing := [name for name in nodes | saved_nodes if nodes.get(name) != saved_nodes.get(name)]:
         raise InvalidValue(
             f"its graph differs from this model's at {some(differing)}. "

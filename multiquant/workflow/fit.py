@@ -75,21 +75,31 @@ def fit(
     state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
     optimizer = _optimizer(model, optimizer, lr)
     trainer = Trainer(model, optimizer, Objective(model, loss))
-    for source in (batches, held_out):
-        if source is not None and source.arrays is not None:
-            trainer.check(next(iter(source)), source.arrays[1])
+    if held_out is not None and len(held_out):  # counting makes a one-shot iterator safe to peek at
+        trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
+    trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
     path = None if checkpoint is None else as_path(checkpoint)
-    at = Position(seed, steps) if path is None else resuming.resume(path, model, optimizer, Position(seed, steps))
+    at = Position(seed, steps, first_marks=resuming.marks_of(model))
+    first_rate, mid_step = optimizer.lr, False
+    if path is not None:
+        at = resuming.resume(path, model, optimizer, at)
+
+    def save() -> None:
+        if path is not None:
+            at.lr_factor, at.marks = optimizer.lr / first_rate if first_rate else 1.0, resuming.marks_of(model)
+            resuming.save(path, model, optimizer, at)
 
     def train_epoch(advance: Callable[[str, dict[str, float]], None]) -> None:
+        nonlocal mid_step
         order = batches.shuffled(np.random.default_rng([at.seed, at.epoch]))
         for batch in itertools.islice(order, at.step, None):
             done = (at.epoch + min(at.step / max(steps, 1), 1.0)) / epochs
             rate = checks.real(factor(done), f"The schedule's factor at {done:g}")
             with interrupts_deferred():
+                mid_step = True
                 value, hits = trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}")
                 at.tally.add(value, size_of(batch), hits)
-                at.step += 1
+                at.step, mid_step = at.step + 1, False
             advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
 
     try:
@@ -99,13 +109,16 @@ def fit(
                     train_epoch(advance)
                 checked = {} if held_out is None else score(model, held_out, trainer.objective)
                 at.end_epoch(at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()})
-                if path is not None:
-                    resuming.save(path, model, optimizer, at)
-                if callback is not None and callback(at.lists()):
+                save()
+                before = optimizer.lr, resuming.marks_of(model)
+                stop = callback is not None and callback(at.lists())
+                if before != (optimizer.lr, resuming.marks_of(model)):
+                    save()
+                if stop:
                     break
     except KeyboardInterrupt:
-        if path is not None:
-            resuming.save(path, model, optimizer, at)
+        if not (mid_step and path is not None and path.exists()):  # half a step is worth less than an older file
+            save()
         raise
     return at.lists()
 

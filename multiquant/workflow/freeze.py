@@ -11,8 +11,8 @@ from ..nn.module import RUNTIME, Module
 from .config import check_matches, matches
 
 
-def freeze(model: Any, pattern: str = "*", *, weights: bool = True, ranges: bool = True) -> Any:
-    """Hold the matching nodes or modules still in training, and return the model.
+def freeze(model: Any, pattern: str = "*", *, weights: bool = True, ranges: bool = True) -> None:
+    """Hold the matching nodes or modules still in training.
 
     Do it before compiling the model or making a framework's own optimizer, since both take note only once.
 
@@ -22,15 +22,15 @@ def freeze(model: Any, pattern: str = "*", *, weights: bool = True, ranges: bool
             normalises by its running statistics.
         ranges: Whether to hold their quantizers' ranges and learned steps.
     """
-    return _hold(model, pattern, weights, ranges, True)
+    _hold(model, pattern, weights, ranges, True)
 
 
-def unfreeze(model: Any, pattern: str = "*", *, weights: bool = True, ranges: bool = True) -> Any:
-    """Release what `freeze` holds, with the same arguments, and return the model."""
-    return _hold(model, pattern, weights, ranges, False)
+def unfreeze(model: Any, pattern: str = "*", *, weights: bool = True, ranges: bool = True) -> None:
+    """Release what `freeze` holds, with the same arguments."""
+    _hold(model, pattern, weights, ranges, False)
 
 
-def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> Any:
+def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> None:
     if not isinstance(pattern, str):
         raise InvalidType(f"The pattern must be a string such as 'body.*', but got {pattern!r:.80}.")
     modules, variables = state.modules(model), state.named_variables(model)
@@ -58,7 +58,6 @@ def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> 
                 RUNTIME.is_buffer(variable) and not names[0].endswith(("draws", "calls"))
             ):
                 owner._held = held
-    return model
 
 
 def _scopes(path: str) -> list[str]:

@@ -100,7 +100,7 @@ class _Refusal:
     def add(self, x: Array) -> None:
         raise InvalidValue(
             f"{self._place} has seen no data, so its range is only a placeholder. "
-            "Call mq.calibrate(model, inputs) or mq.fit(model, data) first."
+            "Call mq.calibrate(model, inputs) on finite data first, or mq.fit(model, data) with its range not frozen."
         )
 
 

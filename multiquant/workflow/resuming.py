@@ -29,6 +29,10 @@ class Position:
     step: int = 0  # how many batches of the next one are done
     tally: Tally = dataclasses.field(default_factory=Tally)
     history: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    # What callbacks have changed: the factor on the rate, and the marks of `freeze` at the start and now.
+    lr_factor: float = 1.0
+    first_marks: tuple[tuple[str, ...], ...] = ()
+    marks: tuple[tuple[str, ...], ...] = ()
 
     def end_epoch(self, figures: dict[str, float]) -> None:
         history = self.history | {name: (*self.history.get(name, ()), figure) for name, figure in figures.items()}
@@ -37,6 +41,10 @@ class Position:
 
     def lists(self) -> History:
         return {name: list(values) for name, values in self.history.items()}
+
+
+def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
+    return tuple(sorted(state.frozen(model))), tuple(sorted(state.held(model)))
 
 
 def _run_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -83,10 +91,16 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
     if same_model and saved.run_state.keys() != shapes.keys():
         raise InvalidValue(f"{name} was made with another kind of optimizer. {advice}")
     before = state.state_dict(model)
-    restore(model, saved, name)
+    try:
+        restore(model, saved, name)
+    except InvalidValue as error:
+        raise InvalidValue(f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}") from None
     if {key: array.shape for key, array in saved.run_state.items()} != shapes:
         state.load_state_dict(model, before)
         raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
     for key, variable in variables.items():
         RUNTIME.write(variable, RUNTIME.tensor(saved.run_state[key].astype(to_numpy(variable).dtype), variable))
+    optimizer.lr *= position.lr_factor
+    if len(position.marks) == 2 and fresh.first_marks == position.first_marks:  # else the caller has chosen anew
+        state.set_marks(model, *position.marks)
     return dataclasses.replace(position, steps_per_epoch=fresh.steps_per_epoch)

@@ -41,7 +41,7 @@ class Trainer:
     @contextlib.contextmanager
     def epoch(self) -> Iterator[None]:
         # A model in training mode may have parts that its owner has put in eval mode on purpose.
-        in_training = getattr(self._model, "training", False)
+        in_training, self._rate = getattr(self._model, "training", False), self._optimizer.lr
         try:
             with contextlib.nullcontext() if in_training else state.mode(self._model, True):
                 self._refresh()
@@ -51,7 +51,7 @@ class Trainer:
 
     def _refresh(self) -> None:
         """Compile afresh if a callback has frozen or released something, or changed a mode."""
-        self._rate, self._parameters = self._optimizer.lr, state.parameters(self._model)
+        self._parameters = state.parameters(self._model)
         modes = [getattr(module, "training", None) for module in state.modules(self._model).values()]
         if self._marks != (marks := (list(self._parameters), state.held(self._model), modes)):
             self._marks = marks
@@ -59,8 +59,6 @@ class Trainer:
 
     def step(self, batch: Batch, factor: float, place: str) -> tuple[float, Array | None]:
         """The loss, and which predictions were right. Weights stay as they are if the loss is not finite."""
-        if self._layout is None:
-            self.check(batch, batch[1])
         self.objective.check_labels(batch[1])
         tensors = native(self._model, batch)
         value, outputs, grads = self._gradients(*trees.leaves(tensors))

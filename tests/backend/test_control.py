@@ -1,11 +1,12 @@
 """Freezing, resuming, and what stops a run."""
 
+import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, calibrated, few_digits, model, random, refused, rows, small_net
+from helpers import ROOT, assert_same_state, calibrated, few_digits, model, random, refused, rows, small_net
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -35,25 +36,30 @@ def test_frozen_layers_hold_still_across_a_save_until_released():
         for name in mq.state_dict(q)
         if name.startswith(("0.", "1.")) and not name.endswith(("seen", "zero", "min"))
     }
-    assert mq.freeze(q, "2") is q
+    mq.freeze(q, "2")
     mq.save(q, "q")
     loaded = mq.load("q")
     changed = changed_by_training(loaded)
     assert {"4.weight", "input.output_quant.max"} <= changed
     assert not changed & first
     ranges = {"0.weight_quant.step", "0.output_quant.max"}
-    assert changed_by_training(mq.unfreeze(loaded, "0", weights=False)) & first == ranges
-    assert changed_by_training(mq.freeze(mq.unfreeze(loaded), weights=False)) & first == first - ranges
+    mq.unfreeze(loaded, "0", weights=False)
+    assert changed_by_training(loaded) & first == ranges
+    mq.unfreeze(loaded)
+    mq.freeze(loaded, weights=False)
+    assert changed_by_training(loaded) & first == first - ranges
     with refused(ValueError, "'inptu'", "'input'"):
         mq.freeze(q, "inptu")
 
 
 def test_a_callback_may_freeze_and_release():
-    net, seen = mq.freeze(small_net(), "0"), []
+    net, seen = small_net(), []
+    mq.freeze(net, "0")
 
     def swap(history):
         seen.append(mq.state_dict(net))
-        mq.unfreeze(mq.freeze(net), "0")
+        mq.freeze(net)
+        return mq.unfreeze(net, "0")
 
     start = mq.state_dict(net)
     mq.fit(net, (X, Y), epochs=2, callback=swap)
@@ -95,7 +101,7 @@ def test_a_checkpoint_of_something_else_is_refused_and_kept():
     before = Path("run").read_bytes()
     for q, options, phrase in (
         (build(config=mq.Config()), {}, "another config"),
-        (mq.quantize(nn.Sequential(nn.Flatten(), nn.Linear(64, 10)), CONFIG, example=X), {}, "as the saved one was"),
+        (mq.quantize(nn.Sequential(nn.Flatten(), nn.Linear(64, 10)), CONFIG, example=X), {}, "another model"),
         (build(), {"optimizer": "sgd"}, "optimizer"),
         (build(), {"checkpoint": "saved"}, "mq.save"),
     ):
@@ -149,3 +155,68 @@ def test_the_rewriter_has_a_training_an_eval_and_an_export_form():
         frozen = contrib_quantize.build(rewriter, Path("pinned.pbtxt"), False, is_export)(small_net(), X)
         mq.load_state_dict(frozen, mq.state_dict(training))
         np.testing.assert_array_equal(mq.to_numpy(frozen(X)), mq.predict(training, X))
+
+
+def row_reader():
+    def forward(self, x):
+        return self.head(self.lstm(x[:, 2:5, :, 0])[1][0])
+
+    q = mq.quantize(model(forward, lstm=nn.LSTM(8, 4), head=nn.Linear(4, 10)), example=X)
+    mq.freeze(q, "input")
+    return q
+
+
+def test_the_frozen_run_of_version_1_resumes():
+    """It is one epoch of `row_reader`, calibrated."""
+    shutil.copy(ROOT / "tests/frozen/version1-run.safetensors", "run")
+    assert mq.predict(mq.load("run"), X).shape == (96, 10)
+    losses = mq.fit(row_reader(), (X, Y), **OPTIONS, checkpoint="run")["loss"]
+    assert len(losses) == 3
+    assert losses[2] < losses[0] == pytest.approx(np.log(10), abs=0.05)
+
+
+def test_a_quantized_classifier_trains_as_well_with_a_final_softmax():
+    losses = []
+    for last in (lambda x: x, ops.softmax):
+        mq.seed(0)
+        q = mq.quantize(model(lambda self, x, last=last: last(self.net(x)), net=small_net()), example=X)
+        losses.append(mq.fit(q, (X, Y), **OPTIONS)["loss"])
+    np.testing.assert_allclose(losses[1], losses[0], rtol=0.01)
+
+
+def test_what_a_callback_changed_is_resumed_too():
+    def run(path, stop):
+        q = build()
+        optimizer = mq.optim.Adam(q, 0.01)
+
+        def callback(history):
+            if len(history["loss"]) == 1:
+                mq.freeze(q, "0")
+                optimizer.lr /= 4
+            return stop
+
+        mq.fit(q, (X, Y), **OPTIONS, optimizer=optimizer, callback=callback, checkpoint=path)
+        return mq.state_dict(q)
+
+    run("run", stop=True)
+    assert_same_state(run("run", stop=False), run(None, stop=False))
+
+
+def test_a_step_that_is_cut_short_does_not_replace_the_checkpoint():
+    stop_after_an_epoch(build())
+    before, q = Path("run").read_bytes(), build()
+
+    def loss(outputs, labels):
+        if q.training:
+            raise KeyboardInterrupt
+        return ops.cross_entropy(outputs, labels)
+
+    with pytest.raises(KeyboardInterrupt):
+        mq.fit(q, (X, Y), **OPTIONS, loss=loss, checkpoint="run")
+    assert Path("run").read_bytes() == before
+
+
+def test_an_op_between_layers_is_blamed_on_its_own_module():
+    net = model(lambda self, x: self.head(ops.log(x - 2)), head=nn.Linear(8, 10))
+    with refused(ValueError, "Model.forward"):
+        mq.fit(net, (X[:, 0, :, 0], Y))

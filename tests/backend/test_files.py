@@ -62,7 +62,8 @@ def test_a_missing_quantizer_or_another_delay_is_noticed():
 
 
 def test_frozen_parameters_stay_frozen():
-    net = mq.freeze(small_net(), "0")
+    net = small_net()
+    mq.freeze(net, "0")
     mq.save(mq.quantize(net, example=X), "q")
     assert list(mq.parameters(mq.load("q"))) == ["1.weight", "1.bias", "4.weight", "4.bias"]
 

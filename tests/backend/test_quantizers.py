@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from helpers import assert_same_state, calibrated, few_digits, model, random, refused, rows, small_net
@@ -203,3 +205,16 @@ def test_calibrating_leaves_a_quantizer_that_it_does_not_reach():
     net = model(lambda self, x: self.used(x), used=nn.Quantizer("uint8"), spare=nn.Quantizer("uint8"))
     net.spare(np.float32([0, 2]))
     assert mq.calibrate(net, random(4)).spare.range == (0, 2)
+
+
+@pytest.mark.parametrize("rule", ["ema", "percentile", "mse"])
+def test_the_memory_of_calibration_does_not_grow_with_the_data(rule):
+    def peak(batches):
+        quantizer = nn.Quantizer(f"uint8/{rule}")
+        tracemalloc.start()
+        mq.calibrate(quantizer, (random(100, 1000, seed=seed) for seed in range(batches)))
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    assert peak(40) < 1.5 * peak(4)

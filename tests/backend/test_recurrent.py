@@ -97,3 +97,49 @@ def test_a_carried_state_has_one_quantizer_which_only_the_output_moves():
         mq.quantize(net, example=(x, x), state={"input_1": "output"})
     with refused(ValueError, "'h'", "'input_1'"):
         mq.quantize(net, example=(x, x), state={"h": "output_1"})
+
+
+def test_a_cell_is_known_through_dropout_a_special_first_step_and_an_earlier_trace():
+    def step(self, x, h):
+        return ops.tanh(self.a(x) + self.b(ops.zeros_like(x) if h is None else h))
+
+    def forward(self, x):
+        h = None
+        for index in range(3):
+            h = self.drop(self.cell(x[:, index], h))
+        return h
+
+    net, x = model(forward, cell=model(step, a=nn.Linear(2, 2), b=nn.Linear(2, 2)), drop=nn.Dropout()), random(4, 3, 2)
+    for wrapped in (net, mq.trace(net, x)):
+        names = [
+            name for name in mq.state_dict(mq.quantize(nn.Sequential(wrapped), example=x)) if "output_quant.max" in name
+        ]
+        assert {name.split(".")[2] for name in names if ".cell." in name} == {"a", "b", "add", "tanh"}
+
+
+@pytest.mark.parametrize("name", ["output_2", "lstm.cell"])
+def test_an_lstms_cell_state_can_be_pinned_by_itself(name):
+    q = mq.quantize(
+        tagger(), mq.Config(overrides={name: {"activations": "uint16/fixed(-6,6)"}}), example=random(1, 2, 3)
+    )
+    assert [str(getattr(q.lstm, f"{place}_quant").spec) for place in ("cell", "output", "gates")] == [
+        "uint16/fixed(-6,6)",
+        "uint8/minmax",
+        "uint8/minmax",
+    ]
+
+
+def test_an_lstms_state_as_an_input():
+    def forward(self, x, h, c):
+        outputs, (h, c) = self.lstm(x, (h, c))
+        return outputs, h, c
+
+    net, x, zeros = model(forward, lstm=nn.LSTM(3, 4)), random(8, 6, 3), np.zeros((8, 4))
+    inputs = x, zeros, zeros
+    q = mq.calibrate(mq.quantize(net, example=inputs, state={"input_1": "output_1", "input_2": "output_2"}), inputs)
+    _, h, c = mq.predict(q, (x[:, :3], zeros, zeros))
+    np.testing.assert_array_equal(mq.predict(q, (x[:, 3:], h, c))[0], mq.predict(q, inputs)[0][:, 3:])
+    with pytest.warns(UserWarning, match="'input_[12]' was all zeros"):
+        calibrated(net, inputs)
+    with refused(TypeError, "forward(x, h, c)"):
+        mq.quantize(net, example=(x, (zeros, zeros)))

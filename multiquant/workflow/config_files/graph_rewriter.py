@@ -1,6 +1,5 @@
 """TensorFlow object detection's `graph_rewriter` and `quant_configs`, as a config's settings."""
 
-import math
 import re
 from collections.abc import Collection
 from typing import Any
@@ -59,8 +58,8 @@ def _our_blocks(source: Source, fields: list[Field], allowed: Collection[str]) -
     """The `quantization` and `quant_configs` blocks, out of whatever holds them."""
     found, seen = [], set()
     for field in fields:
-        name = field.name.rpartition(".")[2]
-        if name not in allowed and "." not in field.name:  # a name with dots extends the pipeline
+        name = field.name.strip("[]").rpartition(".")[2] if field.name.startswith("[") else field.name
+        if name not in allowed and not (field.name.startswith("[") and "model" in allowed):  # a pipeline's extension
             _refuse_unknown(source, field, allowed)
         if name in ("graph_rewriter", "quant_overrides"):
             if name in seen:
@@ -70,7 +69,16 @@ def _our_blocks(source: Source, fields: list[Field], allowed: Collection[str]) -
             found += _our_blocks(source, _fields_of(source, field), (inner,))
         elif name in _OURS:
             found.append(Field(name, field.value, field.line))
+        else:
+            _refuse_misplaced(source, field)
     return found
+
+
+def _refuse_misplaced(source: Source, block: Field) -> None:
+    for field in block.value if isinstance(block.value, list) else ():
+        if field.name in ("graph_rewriter", "quant_configs"):
+            source.refuse(field.line, f"{field.name} would be ignored inside {block.name}. Move it to the top level")
+        _refuse_misplaced(source, field)
 
 
 def _refuse_unknown(source: Source, field: Field, known: Collection[str]) -> None:
@@ -108,7 +116,7 @@ def _scalar(source: Source, field: Field, kind: type) -> Any:
     if kind is int and re.fullmatch(r"[0-9]{1,18}", text) and (not is_bits or 2 <= int(text) <= 16):
         return int(text)
     is_number = re.fullmatch(r"(?i)[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?f?", text)
-    if kind is float and is_number and math.isfinite(number := float(text.rstrip("fF"))):
+    if kind is float and is_number and abs(number := float(text.rstrip("fF"))) < 1e38:
         return number
     whole = "a whole number " + ("from 2 to 16" if is_bits else "of 0 or more")
     wanted = {str: "a name in quotes", bool: "true or false", float: "a number", int: whole}[kind]

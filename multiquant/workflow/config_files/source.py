@@ -38,8 +38,8 @@ class Source:
         try:
             return cls.of_text(content.decode(encoding), name)
         except UnicodeDecodeError as error:
-            line = content[: error.start].count(b"\n") + 1
-            cls(name, "").refuse(line, f"the byte {content[error.start]:#x} is not {encoding}. Save the file as UTF-8")
+            line, byte = error.object[: error.start].count(b"\n") + 1, error.object[error.start]
+            cls(name, "").refuse(line, f"the byte {byte:#x} is not {error.encoding}. Save the file as UTF-8")
 
     def line_at(self, position: int) -> int:
         return self.text.count("\n", 0, position) + 1
@@ -49,7 +49,10 @@ class Source:
         position = 0
         for index, key in enumerate(keys):
             word = re.compile(rf"(?im)^[^#\n]*?(?<![\w.])({re.escape(str(key).strip())})(?!\w)")
-            found = [match.start(1) for match in word.finditer(self.text) if match.start(1) >= position]
+            matches = [match for match in word.finditer(self.text) if match.start(1) >= position]
+            indents = [match.start(1) - match.start() for match in matches]
+            least = min(indents, default=0)  # an override may have a key of the same name, further to the right
+            found = [m.start(1) for m, indent in zip(matches, indents, strict=True) if index or last or indent == least]
             position = found[min(len(found) - 1, last and index == len(keys) - 1)] if found else position
         return self.line_at(position)
 

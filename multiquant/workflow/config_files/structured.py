@@ -13,7 +13,7 @@ from ..settings import KEYS, checked
 from .source import MOST_NESTING, Source
 
 _FIELDS = (*KEYS, "freeze_bn_delay", "overrides")
-_STRING_COMMENT_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|#.*|[\[\]{}]""")
+_STRING_COMMENT_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|[\[\]{}]""")
 
 
 class _Pairs(list[tuple[Any, Any]]):
@@ -25,11 +25,12 @@ def from_toml(source: Source) -> dict[str, Any]:
     if match := re.search(rf"(?m)^[^#=\n]*?(?:\.[^.#=\n]*){{{MOST_NESTING}}}", source.text):
         source.refuse_nesting(source.line_at(match.start()))
     try:
-        return _settings(source, tomllib.loads(source.text))
-    except tomllib.TOMLDecodeError as error:
+        table = tomllib.loads(source.text)
+    except ValueError as error:
         problem = str(error).replace("Cannot overwrite a value", "A key is there twice")
         problem = problem.replace("at end of document", f"at line {source.line_at(len(source.text.rstrip()))}")
         source.refuse(None, f"this is not valid TOML. {problem}")
+    return _settings(source, table)
 
 
 def from_json(source: Source) -> dict[str, Any]:
@@ -52,11 +53,15 @@ def from_yaml(source: Source) -> dict[str, Any]:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MOST_NESTING:
                 source.refuse_nesting(event.start_mark.line + 1 if event.start_mark else None)
-        return _settings(source, _yaml_value(yaml.compose(source.text, yaml.SafeLoader), depth=0))
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
+        table = _yaml_value(yaml.compose(source.text, yaml.SafeLoader), depth=0)
+    except Error:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        mark, position = getattr(error, "problem_mark", None), getattr(error, "position", None)
+        line = mark.line + 1 if mark else None if position is None else source.line_at(position)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        source.refuse(mark and mark.line + 1, f"this is not valid YAML: {problem}")
+        source.refuse(line, f"this is not valid YAML: {problem}. Patterns and specs are safest in quotes")
+    return _settings(source, table)
 
 
 def _yaml_value(node: Any, depth: int) -> Any:
@@ -82,12 +87,17 @@ def _table(source: Source, table: Any, known: Sequence[str] | None, *place: str)
     """A table with tidy keys. If they are not `known` ones, they are patterns, which keep their case."""
     if not isinstance(table, (dict, _Pairs)):
         what = repr(place[-1]) if place else "the file"
-        source.refuse(source.line_of(*place), f"{what} must hold keys and values, but is {table!r:.60}")
+        source.refuse(
+            source.line_of(*place),
+            f"{what} must {'be float, or ' * (len(place) == 2)}hold keys and values, but is {table!r:.60}",
+        )
     found: dict[str, Any] = {}
     for written, value in table.items() if isinstance(table, dict) else table:
         key = str(written).strip() if known is None else str(written).strip().lower()
+        if not isinstance(written, str):
+            source.refuse(source.line_of(*place), "a key is empty, null or not text. Put it in quotes")
         if known is not None and key not in known:
-            hint = " A pattern with dots in it needs quotes." if place and isinstance(value, dict | str) else ""
+            hint = " A pattern with dots, or a spec with a comma, needs quotes." if place else ""
             problem = (
                 f"there is no key {written!r} (the closest is {nearest(key, known)}). Use {', '.join(known)}.{hint}"
             )
@@ -113,7 +123,7 @@ def _value(source: Source, key: str, value: Any, *place: str) -> Any:
 
 
 def _settings(source: Source, table: Any) -> dict[str, Any]:
-    if table is None or table == {}:
+    if table in (None, {}, []):
         source.refuse(None, "there are no settings. Give at least one, such as weights")
     fields = _table(source, table, _FIELDS)
     overrides = fields.pop("overrides", None)

@@ -57,6 +57,7 @@ class _Parser:
             name = self._take().lower()
             if is_extension:
                 self._expect(self._skip("]"), "']'")
+                name = f"[{name}]"
             has_colon = self._skip(":")
             fields += [Field(name, value, line) for value in self._values(name, has_colon, depth)]
             self._skip(",", ";")

@@ -29,9 +29,7 @@ def quantize(
     """
     config = Config() if config is None else config
     if not isinstance(config, Config):
-        raise InvalidType(
-            f"quantize takes an mq.Config, but got {config!r:.80}. Write mq.Config(weights=...), or mq.Config.load(path)."
-        )
+        raise InvalidType(f"quantize takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load.")
     parts = placement.without_config(capture(model, example))
     defaults, rules = defaults_of(config), rules_of(config)
     names = sorted({name for group in names_of(parts.graph).values() for name in group})

@@ -39,6 +39,9 @@ def _warm_up() -> None:
     on_cpu = ms.get_context("device_target") == "CPU"
     if on_cpu and (os.cpu_count() or 1) <= _FEW_CORES and "MS_DEV_LAUNCH_BLOCKING" not in os.environ:
         ms.runtime.launch_blocking()  # or its dispatch threads would spin on the cores that kernels need
+    if on_cpu and (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():
+        with contextlib.suppress(RuntimeError, ValueError):  # set already, or out of its range
+            ms.device_context.cpu.op_tuning.threads_num(int(threads))
     # With NumPy 2, the first operation prints a traceback and raises. All later ones work.
     with contextlib.suppress(SystemError), contextlib.redirect_stderr(io.StringIO()):
         (ms.Tensor(np.ones(1, np.float32)) + 1).asnumpy()

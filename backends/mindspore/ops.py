@@ -262,7 +262,7 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     # A compiled backward pass mixes up the outputs of different calls of one cell with a bprop.
     # This sum is exact, but for an infinite surrogate, which keeps its gradient only if it is the value.
     fixed = native.stop_gradient(surrogate)
-    passed = mint.where(fixed == value, surrogate, value)
+    passed = mint.where((fixed == value) | (native.isnan(fixed) & native.isnan(value)), surrogate, value)
     return mint.where(native.isfinite(fixed), value + (surrogate - fixed), passed)
 
 

@@ -70,6 +70,18 @@ class Host(nn.Cell):
     def _mode(self) -> Flag:
         return self._training_variable > 0 if is_compiling() else self.training
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # The library reads its own state through `read`. A user's forward reads it bare, and a
+        # backward pass would then see what was assigned meanwhile.
+        is_ours = type(self).forward.__module__.startswith("multiquant.")
+        buffers = () if is_ours else {item.data_ptr() for item in members(self)[0].values() if is_buffer(item)}
+        if not buffers:
+            return super().__call__(*args, **kwargs)
+        with ms.saved_tensors_hooks(
+            lambda saved: saved * 1 if saved.data_ptr() in buffers else saved, lambda saved: saved
+        ):
+            return super().__call__(*args, **kwargs)
+
     def construct(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 

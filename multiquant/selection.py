@@ -81,8 +81,11 @@ def require(name: str) -> None:
 
 def load(name: str) -> Any:
     """A backend's package. This imports its framework."""
+    package = f"multiquant.backends.{name}"
+    if hasattr(sys.modules.get(package), "RUNTIME"):  # tf.function warns when it meets the import machinery
+        return sys.modules[package]
     try:
-        return importlib.import_module(f"multiquant.backends.{name}")
+        return importlib.import_module(package)
     except ImportError as error:
         raise MissingPackage(
             f"The {name} backend could not be loaded ({error}). To repair it, {install_hint(name)}."

@@ -128,6 +128,23 @@ def test_keras_fit_and_weight_files():
 
 
 @pytest.mark.only("tensorflow")
+def test_a_neutral_step_under_tf_function(caplog):
+    import tensorflow as tf
+
+    q = quantized()
+    optimizer, with_grads = mq.optim.Adam(q, 0.02), mq.value_and_grad(lambda x, y: mq.ops.cross_entropy(q(x), y), q)
+
+    @tf.function
+    def step(x, y):
+        loss, grads = with_grads(x, y)
+        optimizer.step(grads)
+        return loss
+
+    check_loop(q, step, q)
+    assert "AutoGraph" not in caplog.text
+
+
+@pytest.mark.only("tensorflow")
 def test_keras_children_follow_the_mode():
     import keras
 

@@ -125,3 +125,10 @@ def test_fit_draws_a_bar_on_a_terminal():
     assert "epoch 2/2" in os.read(screen, 65536).decode(errors="replace")
     os.close(screen)
     os.close(terminal)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("onednn", ["0", "1"])
+def test_tensorflow_convolves_with_and_without_onednn(onednn):
+    arguments = "--backend", "tf", "--case", "convolutions", "--eager"
+    assert "1 passed, 0 failed" in succeeded(command("conformance", *arguments, TF_ENABLE_ONEDNN_OPTS=onednn))

@@ -14,13 +14,15 @@ def passes_on(node: Node) -> bool:
     return moves(node) and node.op != "item"
 
 
+def scopes_of(path: str) -> list[str]:
+    """A dotted path and those of its parents, outermost first."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
 def names_of(graph: Graph) -> dict[str, list[str]]:
     """For each node: its own name, that of the node it repeats, its modules' paths, and its outputs' names."""
-    found = {}
-    for node in graph.nodes:
-        scopes = node.module.split(".") if node.module else []
-        paths = [".".join(scopes[: depth + 1]) for depth in range(len(scopes))]
-        found[node.name] = [node.name, node.repeats or node.name, *paths]
+    found = {node.name: [node.name, node.repeats or node.name, *scopes_of(node.module)] for node in graph.nodes}
     nodes, users = graph.by_name(), graph.users()
     for index, name in enumerate(graph.outputs):
         while name in nodes:  # back to the node whose values these are

@@ -48,21 +48,23 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     except BaseException:
         state.load_state_dict(model, before)
         raise
-    for node in model._graph.inputs if isinstance(model, GraphModel) else ():
-        quantizer = (
-            model._member(tuple(node.output_quant.split("."))) if node.rounding == "own" and node.output_quant else None
-        )
-        if (
-            isinstance(quantizer, Quantizer)
-            and quantizer in activations
-            and np.abs(quantizer.range).max() < _NEGLIGIBLE
-        ):
+    if isinstance(model, GraphModel):
+        _warn_of_zero_inputs(model)
+    return model
+
+
+def _warn_of_zero_inputs(model: GraphModel) -> None:
+    for node in model._graph.inputs:
+        if node.rounding != "own":
+            continue
+        quantizer = model._member(tuple(str(node.output_quant).split(".")))
+        is_measured = isinstance(quantizer, Quantizer) and quantizer._scheme.needs_data
+        if is_measured and np.abs(quantizer.range).max() < _NEGLIGIBLE:
             warnings.warn(
                 f"{node.name!r} was all zeros, so any other value will be clipped to 0. Calibrate on typical "
                 "values, or if it is a recurrent state, name it in mq.quantize(state=).",
-                stacklevel=2,
+                stacklevel=3,
             )
-    return model
 
 
 def _adopt(observers: dict[Any, Any]) -> None:

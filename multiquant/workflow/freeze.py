@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InvalidType
 from ..graph.model import GraphModel
-from ..graph.names import names_of
+from ..graph.names import names_of, scopes_of
 from ..ir.graph import Graph
 from ..nn import slots, state
 from ..nn.module import RUNTIME, Module
@@ -61,8 +61,7 @@ def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> 
 
 
 def _scopes(path: str) -> list[str]:
-    parts = path.split(".")
-    return ["", *(".".join(parts[: depth + 1]) for depth in range(len(parts)))]
+    return ["", *scopes_of(path)]
 
 
 def _node_names(graph: Graph) -> dict[str, list[str]]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from . import datasets, nn, ops, optim, quant
+    from . import datasets, fixedpoint, nn, ops, optim, quant
     from .dispatch import tensor, to_numpy
     from .errors import Error
     from .graph.trace import trace
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .workflow.freeze import freeze, unfreeze
     from .workflow.inference import evaluate, predict
     from .workflow.quantize import quantize
+    from .workflow.quantize_layers import quantize_layers
 
 __all__ = [
     "Config",
@@ -33,6 +34,7 @@ __all__ = [
     "datasets",
     "evaluate",
     "fit",
+    "fixedpoint",
     "freeze",
     "load",
     "load_state_dict",
@@ -43,6 +45,7 @@ __all__ = [
     "predict",
     "quant",
     "quantize",
+    "quantize_layers",
     "save",
     "seed",
     "state_dict",
@@ -69,6 +72,7 @@ _HOMES = {
     "parameters": "nn.state",
     "predict": "workflow.inference",
     "quantize": "workflow.quantize",
+    "quantize_layers": "workflow.quantize_layers",
     "save": "workflow.files",
     "seed": "rng",
     "state_dict": "nn.state",

@@ -96,6 +96,12 @@ def runtime() -> Runtime:
     return load(backend()).RUNTIME
 
 
+def part(name: str) -> Any:
+    """A module of the selected backend that only some programs need, and that loads at first use."""
+    load(backend())
+    return importlib.import_module(f"multiquant.backends.{backend()}.{name}")
+
+
 def wants_gpu(has_gpu: bool) -> bool:
     """Whether new modules and tensors go on the GPU, by `MULTIQUANT_DEVICE`."""
     value = os.environ.get("MULTIQUANT_DEVICE", "")

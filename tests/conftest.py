@@ -11,6 +11,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--downloads", action="store_true", help="also run the tests that download pretrained models")
+
+
 def pytest_report_header():
     return f"multiquant backend: {mq.backend()} (`make test` runs all four)"
 
@@ -19,6 +23,8 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         only = item.get_closest_marker("only")
         trains = item.get_closest_marker("trains")
+        if item.get_closest_marker("downloads") and not config.getoption("--downloads"):
+            return False
         return not (only and mq.backend() not in only.args) and not (trains and mq.backend() == "numpy")
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])

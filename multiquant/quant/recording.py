@@ -1,0 +1,30 @@
+"""The switch that recorders and integer models read."""
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Iterator
+
+from ..errors import InvalidType
+
+_enabled: contextvars.ContextVar[bool | None] = contextvars.ContextVar("recording", default=None)
+
+
+@contextlib.contextmanager
+def recording(enable: bool) -> Iterator[None]:
+    """Switch recording on or off for this thread, and afterwards back, also after an error.
+
+    Outside such a block, recording is on only if the variable RECORDING_ENABLED is exactly 1.
+    """
+    if enable not in (True, False):
+        raise InvalidType(f"recording takes True or False, but got {enable!r:.80}.")
+    token = _enabled.set(bool(enable))
+    try:
+        yield
+    finally:
+        _enabled.reset(token)
+
+
+def is_recording() -> bool:
+    enabled = _enabled.get()
+    return os.environ.get("RECORDING_ENABLED") == "1" if enabled is None else enabled

@@ -8,27 +8,14 @@ Exits with 1 if a target is missed.
 """
 
 import argparse
-import concurrent.futures
-import multiprocessing
-import os
 import sys
 import tempfile
 
+from reference import FRAMEWORKS, RECIPE, on, reference_net
+
 import multiquant as mq
-from multiquant import nn
 
-FRAMEWORKS = ["torch", "tensorflow", "mindspore"]
-RECIPE = {"epochs": 3, "batch_size": 128, "lr": 2e-3}
 LEAST_ACCURACY, MOST_CALIBRATION_LOSS, MOST_RELAY_GAP = 91.5, 0.3, 0.5
-
-
-def reference_net():
-    layers, channels = [], 1
-    for width, stride in ((16, 1), (32, 2), (32, 1), (64, 2)):
-        conv = nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False)
-        layers += [conv, nn.BatchNorm(width), nn.ReLU()]
-        channels = width
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(7 * 7 * channels, 10))
 
 
 def percent(model, test):
@@ -50,12 +37,6 @@ def calibrate(args):
     model = reference_net()
     mq.fit(model, data, **RECIPE)
     return percent(model, test), percent(mq.calibrate(mq.quantize(model, example=data[0][:1]), data[0][:512]), test)
-
-
-def on(backend, function, *arguments):
-    os.environ["MULTIQUANT_BACKEND"] = backend
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def trained(args):

@@ -1,0 +1,50 @@
+"""The reference net, and what the benchmarks on it share."""
+
+import concurrent.futures
+import multiprocessing
+import os
+from pathlib import Path
+
+import multiquant as mq
+from multiquant import nn
+
+FRAMEWORKS = ["torch", "tensorflow", "mindspore"]
+RECIPE = {"epochs": 3, "batch_size": 128, "lr": 2e-3}
+
+
+def reference_net():
+    layers, channels = [], 1
+    for width, stride in ((16, 1), (32, 2), (32, 1), (64, 2)):
+        conv = nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm(width), nn.ReLU()]
+        channels = width
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(7 * 7 * channels, 10))
+
+
+def config_for(bits, options=""):
+    """Below 8 bits, the first and the last layer's weights stay at 8."""
+    wide = {"weights": f"int8/channel{options}"}
+    return mq.Config(f"int{bits}/channel{options}", f"uint{bits}{options}", overrides={"0": wide, "13": wide})
+
+
+def on(backend, function, *arguments):
+    os.environ["MULTIQUANT_BACKEND"] = backend
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _train(path, bits, options, data):
+    (x, y), _ = mq.datasets.fashion_mnist(data)
+    mq.seed(0)
+    model = mq.quantize(reference_net(), config_for(bits, options), example=x[:1])
+    mq.fit(model, (x, y), **RECIPE | {"epochs": 1}, progress=False)
+    mq.save(model, path)
+
+
+def checkpoint(folder, backend, bits, options="", data=None):
+    """The path of the net after one epoch on `backend`. It is trained unless `folder` has it already."""
+    path = Path(folder, f"{backend}-{bits}{options.replace('/', '-')}.safetensors")
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        on(backend, _train, path, bits, options, data)
+    return path

@@ -163,6 +163,18 @@ def _finite_range(x: Any, inner: int, out: Any) -> None:
                 out[2, block, i] = max(out[2, block, i], found[start + i])
 
 
+@_kernel
+def _scale_and_round(x: Any, biases: Any, factors: Any, low: float, high: float, y: Any) -> None:
+    length = _row_length(x.size, factors.size)
+    bias, factor = np.empty(length), np.empty(length)
+    _tile(biases, bias)
+    _tile(factors, factor)
+    for start in range(0, x.size, length):
+        part, out = x[start : start + length], y[start : start + length]
+        for i in range(part.size):
+            out[i] = _clip(np.rint((part[i] + bias[i]) * factor[i]), low, high)
+
+
 class Grid:
     """A scale and zero point that broadcast against a tensor, laid out for the kernels.
 
@@ -220,3 +232,9 @@ def finite_range(blocks: Array) -> Array:
     out = np.zeros((3, outer, inner), np.float32)
     _finite_range(blocks.reshape(outer, -1), inner, out)
     return out[:, :, None]
+
+
+def scale_and_round(x: Array, bias: Array, factor: Array, low: float, high: float, y: Array) -> None:
+    """Fill `y` as `integer.arithmetic.composed_scale_and_round` would. Both are contiguous."""
+    bias, factor = (np.array(values, ndmin=1) for values in np.broadcast_arrays(bias, factor))
+    _scale_and_round(x.reshape(-1), bias, factor, float(low), float(high), y.reshape(-1))

@@ -1,18 +1,15 @@
 """Small pieces that several backends need."""
 
-import contextlib
 import copy
 import importlib.util
-import os
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from multiquant.contract import Array
 from multiquant.dispatch import is_float, numeric_array, static
+from multiquant.silence import silenced as silenced
 
 # Without numba, the composed operations run instead.
 HAS_KERNELS = importlib.util.find_spec("numba") is not None
@@ -32,30 +29,6 @@ def plain_array(value: Any) -> Array:
     """An operand that is no tensor, in a dtype that every framework computes with."""
     array = numeric_array(value, "An operand")
     return array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array
-
-
-@contextlib.contextmanager
-def silenced() -> Iterator[None]:
-    """Hold back what is written to standard error, by C++ too, and show it only after a failure."""
-    try:
-        saved = os.dup(2)
-    except OSError:
-        yield
-        return
-    with tempfile.TemporaryFile("w+", errors="replace") as held:
-        sys.stderr.flush()
-        os.dup2(held.fileno(), 2)
-        failed = True
-        try:
-            yield
-            failed = False
-        finally:
-            sys.stderr.flush()
-            os.dup2(saved, 2)
-            os.close(saved)
-            if failed:
-                held.seek(0)
-                sys.stderr.write(held.read())
 
 
 def copy_module(module: Any, memo: dict[int, Any], copy_variable: Callable[[Any], Any]) -> Any:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .selection import backend
     from .workflow.calibrate import calibrate
     from .workflow.config import Config
+    from .workflow.convert import convert
+    from .workflow.export import export
     from .workflow.files import load, save
     from .workflow.fit import fit
     from .workflow.freeze import freeze, unfreeze
@@ -31,8 +33,10 @@ __all__ = [
     "Spec",
     "backend",
     "calibrate",
+    "convert",
     "datasets",
     "evaluate",
+    "export",
     "fit",
     "fixedpoint",
     "freeze",
@@ -64,7 +68,9 @@ _HOMES = {
     "Spec": "quant.spec",
     "backend": "selection",
     "calibrate": "workflow.calibrate",
+    "convert": "workflow.convert",
     "evaluate": "workflow.inference",
+    "export": "workflow.export",
     "fit": "workflow.fit",
     "freeze": "workflow.freeze",
     "load": "workflow.files",

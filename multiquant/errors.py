@@ -1,7 +1,7 @@
 """Errors that users can cause. Each is an `Error` and the fitting built-in exception."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Error(Exception):
@@ -42,3 +42,9 @@ def some(names: Iterable[str], limit: int = 5) -> str:
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(map(repr, listed[:limit])) + rest
+
+
+def listed(heading: str, problems: Mapping[str, str], limit: int = 5) -> str:
+    """A message with a line for each of the first few names that has a problem of its own."""
+    lines = [f"{name!r} {problem}." for name, problem in problems.items() if problem]
+    return "\n  ".join([heading, *lines[:limit], *[f"So it is with {len(lines) - limit} more."] * (len(lines) > limit)])

@@ -96,10 +96,17 @@ def runtime() -> Runtime:
     return load(backend()).RUNTIME
 
 
-def part(name: str) -> Any:
-    """A module of the selected backend that only some programs need, and that loads at first use."""
-    load(backend())
-    return importlib.import_module(f"multiquant.backends.{backend()}.{name}")
+def part(module: str, name: str | None = None) -> Any:
+    """A module that only some programs need, of the backend `name` or else the selected one."""
+    name = name or backend()
+    load(name)
+    return importlib.import_module(f"multiquant.backends.{name}.{module}")
+
+
+def do_without_framework() -> None:
+    """Settle on NumPy, whatever the environment says, unless a backend is in use already."""
+    global _selected
+    _selected = _selected or "numpy"
 
 
 def wants_gpu(has_gpu: bool) -> bool:

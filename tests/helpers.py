@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import multiquant as mq
-from multiquant import nn
+from multiquant import nn, trees
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
@@ -91,3 +91,11 @@ def small_net():
 def few_digits(count=128):
     (x, y), _ = mq.datasets.digits()
     return x[:count], y[:count]
+
+
+def simulated(q, *inputs):
+    """Eval mode's float simulation, which a compiled graph gets."""
+    from multiquant.graph.model import simulate
+
+    with mq.nn.state.mode(q, False), np.errstate(all="ignore"):
+        return trees.map_leaves(mq.to_numpy, q._pack(simulate(q, [mq.tensor(x) for x in inputs])))

@@ -11,7 +11,7 @@ from .framework import tf
 _WORTHWHILE = 16384
 
 
-class _Island:
+class Island:
     """A function compiled once for each number of axes, so that new sizes need no new trace."""
 
     def __init__(self, function: Function) -> None:
@@ -50,10 +50,10 @@ def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Ten
     return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(inverse))
 
 
-_forward = _Island(_values_and_mask)
-_input_gradient = _Island(_mask)
-_scale_gradient = _Island(_weighted_slope)
-_finite_range = _Island(statistics.composed_finite_range)
+_forward = Island(_values_and_mask)
+_input_gradient = Island(_mask)
+_scale_gradient = Island(_weighted_slope)
+_finite_range = Island(statistics.composed_finite_range)
 
 
 def fuses(x: Tensor) -> bool:

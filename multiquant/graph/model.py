@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array, Shape, Tensor
+from ..contract import Array, Tensor
 from ..dispatch import backend_of, static
-from ..errors import InvalidType, InvalidValue
+from ..errors import InvalidValue
+from ..ir import signature
 from ..ir.graph import COUNTER, Graph
 from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
 from ..nn.quantizer import Quantizer
-from ..ops.arguments import differ, show
+from .exact import EXACT, run_exactly
 from .plan import make_plan
 from .runner import run
 
@@ -92,16 +93,30 @@ class GraphModel(Module):
 
     def _check_inputs(self, inputs: Sequence[Tensor]) -> None:
         shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
-        _check_shapes(shapes, self._plan.input_names, self._plan.input_shapes, self._plan.input_examples)
+        signature.check_shapes(shapes, *self._plan.accepted)
 
     def _pack(self, outputs: Sequence[Tensor]) -> Any:
-        return _packed(self._plan.packing, outputs)
+        return signature.packed(self._plan.packing, outputs)
 
     def forward(self, *inputs: Tensor) -> Any:
         self._check_inputs(inputs)
         training = self._mode()
-        calls = next_count(self, COUNTER, training) if self._plan.counts_calls else None
-        return self._pack(run(self, self._plan, inputs, training, calls))
+        if isinstance(training, bool) and not training and self._watcher is None and _is_eager(inputs[0]):
+            return self._pack(_run_exactly(self, inputs, simulate))
+        return self._pack(simulate(self, inputs))
+
+
+def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    training = model._mode()
+    calls = next_count(model, COUNTER, training) if model._plan.counts_calls else None
+    return run(model, model._plan, inputs, training, calls)
+
+
+def _is_eager(x: Tensor) -> bool:
+    return EXACT.place(backend_of(x).asarray(x)) is not None
+
+
+_run_exactly = static(run_exactly)  # so that no compiler reads it, though none reaches it
 
 
 def _fill(module: Module, tree: dict[str, Any]) -> None:
@@ -114,28 +129,3 @@ def _fill(module: Module, tree: dict[str, Any]) -> None:
         if hasattr(module, name) and name not in ("input", "output"):
             raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")
         setattr(module, name, member)
-
-
-def _packed(packing: Any, outputs: Sequence[Tensor]) -> Any:
-    if packing is None:
-        return None
-    if isinstance(packing, int):
-        return outputs[packing]
-    items = [_packed(item, outputs) for item in packing[1]]
-    if packing[0] == "dict":
-        return {packing[2][index]: items[index] for index in range(len(items))}
-    return items if packing[0] == "list" else tuple(items)
-
-
-@static
-def _check_shapes(
-    shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]
-) -> None:
-    if len(shapes) != len(names):
-        raise InvalidType(f"This model takes {len(names)} input(s), but got {len(shapes)}. Pass each as an argument.")
-    for name, shape, expected, example in zip(names, shapes, wanted, examples, strict=True):
-        if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
-            raise InvalidValue(
-                f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
-                f"(it was traced on {show(example)}). Reshape the input, with the batch first and the channels last."
-            )

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ..contract import Function
-from ..dispatch import is_float
+from ..ir import signature
 from ..ir.graph import Graph, Node, Operand
 from ..ir.operations import OPERATIONS
 from ..quant import folding
@@ -55,10 +55,8 @@ class Step:
 class Plan:
     steps: tuple[Step, ...]
     slots: int  # how many values are alive at most; the inputs come first
-    input_names: tuple[str, ...]
+    accepted: tuple[Any, ...]  # what `signature.check_shapes` holds the inputs to
     input_dtypes: tuple[str, ...]
-    input_shapes: tuple[tuple[int | None, ...], ...]
-    input_examples: tuple[tuple[int | None, ...], ...]
     outputs: tuple[tuple[str, Any], ...]
     packing: Any
     counts_calls: bool
@@ -81,20 +79,13 @@ def make_plan(graph: Graph) -> Plan:
     return Plan(
         steps=tuple(steps),
         slots=count,
-        input_names=tuple(node.name for node in inputs),
+        accepted=signature.accepted(graph),
         input_dtypes=tuple(node.dtype for node in inputs),
-        input_shapes=tuple(node.shape if graph.fixed_size else _free_shape(node) for node in inputs),
-        input_examples=tuple(node.shape for node in inputs),
         outputs=tuple(_operand(graph, name, slots) for name in graph.outputs),
         packing=graph.packing,
         counts_calls=graph.counts_calls,
         freeze_bn_delay=graph.freeze_bn_delay,
     )
-
-
-def _free_shape(node: Node) -> tuple[int | None, ...]:
-    has_channels = len(node.shape) > 2 and is_float(node.dtype)
-    return (None,) * (len(node.shape) - 1) + (node.shape[-1] if has_channels else None,)
 
 
 def _step(

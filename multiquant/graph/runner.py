@@ -16,7 +16,6 @@ from ..ops import layers
 from ..ops.arguments import as_float
 from ..ops.recurrent import run_lstm
 from ..quant import folding
-from ..quant.grids import least_weight_scale
 from ..quant.rounding import round_values
 from .plan import Call, Plan, Site, Step
 
@@ -202,11 +201,7 @@ def _weights_and_bias(
     )
     least = None
     if bias is not None and input_grid is not None and step.bias_limit > 0:
-        least = least_weight_scale(bias, input_grid[0], step.bias_limit)
-        if outer is not None:
-            least = b.divide(least, outer)
-        if scheme.granularity == "tensor" and (outer is None or outer.ndim == 0):
-            least = b.reduce("max", least, (0,), False)
+        least = folding.least_scale(scheme, bias, input_grid[0], step.bias_limit, outer)
     result = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
     quantized, scale, active = result[0], result[1], result[3]
     if inner is not None:

@@ -29,13 +29,13 @@ def run_lstm(operands: tuple[Tensor, ...], layer: str, rounding: Function, conte
     x, weight_ih, weight_hh, bias, h, c = operands
     b, size = backend_of(x, weight_ih), weight_hh.shape[0]
     x = as_float(b.asarray(x, weight_ih))
-    _check_sequence(b.shape(x), layer)
+    check_sequence(b.shape(x), layer)
     check_input(b.shape(x), None, weight_ih.shape[0], layer)
     from_inputs = linear(x, weight_ih, bias)
     if h is None:
         h = b.zeros_like(from_inputs[:, 0, :size])
         c = h
-    _check_state(b.shape(b.asarray(h)), b.shape(b.asarray(c)), (b.shape(x)[0], size), layer)
+    check_state(b.shape(b.asarray(h)), b.shape(b.asarray(c)), (b.shape(x)[0], size), layer)
     outputs: tuple[Tensor, ...] = ()
     for step in range(x.shape[1]):
         gates = rounding(context, "gates", from_inputs[:, step] + linear(h, weight_hh))
@@ -48,7 +48,7 @@ def run_lstm(operands: tuple[Tensor, ...], layer: str, rounding: Function, conte
 
 
 @static
-def _check_sequence(shape: Shape, layer: str) -> None:
+def check_sequence(shape: Shape, layer: str) -> None:
     if len(shape) != 3 or not isinstance(shape[1], int) or shape[1] == 0:
         raise InvalidValue(
             f"{layer} takes (batch, time, features), but got shape {show(shape)}. "
@@ -57,7 +57,7 @@ def _check_sequence(shape: Shape, layer: str) -> None:
 
 
 @static
-def _check_state(h: Shape, c: Shape, wanted: Shape, layer: str) -> None:
+def check_state(h: Shape, c: Shape, wanted: Shape, layer: str) -> None:
     for shape in (h, c):
         if len(shape) != 2 or differ(shape[0], wanted[0]) or differ(shape[1], wanted[1]):
             raise InvalidValue(f"{layer} takes a state (h, c), each of shape {show(wanted)}, but got {show(shape)}.")

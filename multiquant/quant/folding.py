@@ -46,11 +46,26 @@ def folded_bias(bias: Tensor, factor: Tensor, beta: Tensor, mean: Tensor) -> Ten
     return beta + b.rounded((-mean if bias is None else bias - mean) * factor)
 
 
-def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit: float) -> Tensor:
-    """Round to the accumulator's grid, whose step is the product of the two scales."""
+def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float, outer: Tensor) -> Tensor:
+    """The finest scale for the weights' quantizer at which the bias's codes are within `limit`."""
     b = backend_of(bias)
-    step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, bias))
-    step = b.where(step > 2.0**120, b.asarray(2.0**120, bias), step)
+    least = b.divide(b.unary("abs", b.stop_gradient(bias)), b.stop_gradient(input_scale) * limit)
+    if outer is not None:
+        least = b.divide(least, outer)
+    if scheme.granularity == "tensor" and (outer is None or outer.ndim == 0):
+        return b.reduce("max", least, (0,), False)
+    return least
+
+
+def accumulator_step(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
+    """What one unit of a layer's accumulator stands for: the product of the two scales, kept finite."""
+    b = backend_of(weight_scale)
+    step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, weight_scale))
+    return b.where(step > 2.0**120, b.asarray(2.0**120, step), step)
+
+
+def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit: float) -> Tensor:
+    b, step = backend_of(bias), accumulator_step(input_scale, weight_scale)
     # Twice the limit, so that a code which the scale was widened for cannot be clipped by rounding.
     y = affine.nearest_values(b.stop_gradient(bias), step, b.asarray(0.0, bias), -2 * limit, 2 * limit)
     return b.straight_through(y, bias)

@@ -51,9 +51,3 @@ def _next_power_of_two(x: Tensor) -> Tensor:
 def bias_code_limit(input_bits: int, weight_bits: int) -> float:
     """The largest bias code: half of an int32 accumulator, or above 8 bits a part of an int64 one."""
     return 2.0**30 if max(input_bits, weight_bits) <= 8 else 2.0**46
-
-
-def least_weight_scale(bias: Tensor, input_scale: Tensor, limit: float) -> Tensor:
-    """For each output channel, the finest weight scale at which the bias's code is within `limit`."""
-    b = backend_of(bias)
-    return b.divide(b.unary("abs", b.stop_gradient(bias)), b.stop_gradient(input_scale) * limit)

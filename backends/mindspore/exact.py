@@ -1,0 +1,36 @@
+"""Exact integer arithmetic on MindSpore tensors."""
+
+import numpy as np
+from mindspore.graph.api import _pynative_executor
+
+from multiquant.contract import Array, Function, Tensor
+from multiquant.integer.arithmetic import composed_scale_and_round
+
+from . import ops
+from .framework import is_compiling, ms
+
+
+def place(x: Tensor) -> str | None:
+    return None if is_compiling() else "default"  # a process has one device
+
+
+def records_gradients() -> bool:
+    return _pynative_executor.requires_grad()
+
+
+def constant(array: Array, like: Tensor) -> Tensor:
+    return ms.Tensor(array)
+
+
+def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
+    return function(x, weight)
+
+
+def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
+    if not ops.fuses(x) or x.shape[-1:] != np.broadcast_shapes(x.shape[-1:], factor.shape):
+        return composed_scale_and_round(x, bias, factor, low, high)
+    from .. import kernels
+
+    y = np.empty(x.shape, np.float32)
+    kernels.scale_and_round(np.asarray(x.asnumpy(), order="C"), bias.asnumpy(), factor.asnumpy(), low, high, y)
+    return ms.Tensor.from_numpy(y)

@@ -1,0 +1,35 @@
+"""Exact integer arithmetic on TensorFlow tensors."""
+
+from tensorflow.python.eager import record
+
+from multiquant.contract import Array, Function, Tensor
+from multiquant.integer.arithmetic import composed_scale_and_round
+
+from . import fused
+from .framework import tf
+
+_scale_and_round = fused.Island(composed_scale_and_round)
+
+
+def place(x: Tensor) -> str | None:
+    return x.device if tf.executing_eagerly() else None
+
+
+def records_gradients() -> bool:
+    return record.could_possibly_record()
+
+
+def constant(array: Array, like: Tensor) -> Tensor:
+    with tf.device(like.device):
+        return tf.constant(array)
+
+
+def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
+    if "CPU" in x.device:
+        return function(x, weight)
+    # cuDNN may convolve by Winograd's method or by FFT, whose errors only float64 keeps below one half.
+    return tf.cast(tf.math.rint(function(tf.cast(x, tf.float64), tf.cast(weight, tf.float64))), tf.float32)
+
+
+def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
+    return (_scale_and_round if fused.fuses(x) else composed_scale_and_round)(x, bias, factor, low, high)

@@ -1,0 +1,40 @@
+"""Exact integer arithmetic on torch tensors."""
+
+import torch
+
+from multiquant.contract import Array, Function, Tensor
+from multiquant.integer.arithmetic import composed_scale_and_round
+
+from . import ops
+
+
+def place(x: Tensor) -> str | None:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+        return None
+    return str(x.device) if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta else None
+
+
+def records_gradients() -> bool:
+    return torch.is_grad_enabled()
+
+
+def constant(array: Array, like: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(like.device)
+
+
+def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
+    # NNPACK and cuDNN may convolve by Winograd's method or by FFT, whose errors only float64 keeps below one half.
+    with torch.autocast(x.device.type, enabled=False):
+        if x.is_cpu and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled:
+            return function(x, weight)
+        return function(x.double(), weight.double()).round().float()
+
+
+def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
+    if not ops.fuses(x) or x.shape[-1:] != torch.broadcast_shapes(x.shape[-1:], factor.shape):
+        return composed_scale_and_round(x, bias, factor, low, high)
+    from .. import kernels
+
+    y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+    kernels.scale_and_round(x.contiguous().numpy(), bias.numpy(), factor.numpy(), low, high, y.numpy())
+    return y

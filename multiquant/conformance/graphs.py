@@ -1,0 +1,192 @@
+"""Seeded random models: one for each operation that has an integer form, and whole nets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import nn, ops
+from ..contract import Array, Function
+from ..nn.state import load_state_dict, state_dict
+from ..workflow.calibrate import calibrate
+from ..workflow.config import Config
+from ..workflow.quantize import quantize
+
+Generator = np.random.Generator
+# A model, and the shape of one sample of each of its inputs.
+Recipe = tuple[Any, list[tuple[int, ...]]]
+_ROWS = 11
+
+
+class Lambda(nn.Module):
+    """Calls `function(*inputs, *layers)`."""
+
+    def __init__(self, function: Function, *layers: Any) -> None:
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(layers)
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.function(*inputs, *self.parts)
+
+
+def _whole(g: Generator, low: int, high: int) -> int:
+    return int(g.integers(low, high + 1))
+
+
+def _pair(g: Generator, low: int, high: int) -> tuple[int, int]:
+    return _whole(g, low, high), _whole(g, low, high)
+
+
+def _image(g: Generator, channels: int = 0) -> tuple[int, ...]:
+    return (*_pair(g, 7, 10), channels or _whole(g, 2, 6))
+
+
+def _padding(g: Generator, axes: int, most: int = 2) -> Any:
+    return ("valid", "same", [_pair(g, 0, most) for _ in range(axes)])[_whole(g, 0, 2)]
+
+
+def _conv(g: Generator, axes: int, groups: int, width: int, dilation: int = 1) -> Recipe:
+    size, stride = _pair(g, 1, 3)[:axes], _pair(g, 1, 3)[:axes]
+    layer = (nn.Conv1d, nn.Conv2d)[axes - 1](
+        groups * width,
+        groups * _whole(g, 1, 3),
+        size,
+        stride=stride,
+        padding=_padding(g, axes),
+        dilation=dilation,
+        groups=groups,
+    )
+    return layer, [_image(g, groups * width)[2 - axes :]]
+
+
+def _pool(g: Generator, kind: Any) -> Recipe:
+    return kind(_pair(g, 2, 3), stride=_pair(g, 1, 3), padding=_padding(g, 2, 1)), [_image(g)]
+
+
+def _on_image(function: Function) -> Callable[[Generator], Recipe]:
+    return lambda g: (Lambda(function), [_image(g)])
+
+
+def _on_two(function: Function) -> Callable[[Generator], Recipe]:
+    def recipe(g: Generator) -> Recipe:
+        shape = _image(g)
+        return Lambda(function), [shape, shape if g.random() < 0.6 else (1, 1, shape[-1])]
+
+    return recipe
+
+
+def _with_constant(function: Function) -> Callable[[Generator], Recipe]:
+    def recipe(g: Generator) -> Recipe:
+        shape = _image(g)
+        constant = g.uniform(0.3, 2, shape[_whole(g, 0, 3) :]).astype(np.float32) * g.choice([-1, 1]).item()
+        return Lambda(lambda x: function(x, constant)), [shape]
+
+    return recipe
+
+
+def _lstm(x: Any, *rest: Any) -> Any:
+    outputs, (_, c) = rest[-1](x, rest[:-1] or None)
+    return outputs, c
+
+
+OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
+    "dense": lambda g: (nn.Linear(17, _whole(g, 1, 9)), [(*_pair(g, 1, 4)[: _whole(g, 0, 2)], 17)]),
+    "dense with ReLU6": lambda g: (nn.Sequential(nn.Linear(9, 8), nn.BatchNorm(8), nn.ReLU6()), [(9,)]),
+    "conv1d": lambda g: _conv(g, 1, _whole(g, 1, 2), 3, _whole(g, 1, 2)),
+    "conv2d": lambda g: _conv(g, 2, 1, 3),
+    "grouped conv2d": lambda g: _conv(g, 2, 2, 3),
+    "depthwise conv2d": lambda g: _conv(g, 2, 4, 1, _whole(g, 1, 2)),
+    "dilated conv2d": lambda g: _conv(g, 2, 1, 2, _whole(g, 2, 3)),
+    "add": _on_two(lambda a, b: a + b),
+    "subtract": _on_two(lambda a, b: ops.relu(a - b)),
+    "multiply": _on_two(lambda a, b: a * b),
+    "maximum": _on_two(ops.maximum),
+    "minimum": _on_two(ops.minimum),
+    "add a constant": _with_constant(lambda x, constant: constant - x),
+    "multiply by a constant": _with_constant(lambda x, constant: x * constant),
+    "divide by a constant": _with_constant(lambda x, constant: x / constant),
+    "negative": _on_image(lambda x: -x),
+    "batch_norm": lambda g: (nn.BatchNorm(5), [_image(g, 5)[_whole(g, 0, 2) :]]),
+    "concat": lambda g: (Lambda(lambda a, b: (ops.concat([a, b, a], axis=1), a, b)), [_image(g)] * 2),
+    "split": lambda g: (Lambda(lambda x: ops.split(x, 2)), [_image(g, 6)]),
+    "slice": _on_image(lambda x: x[:, 1:-1:2, None, -3, 1:]),
+    "transpose": _on_image(lambda x: ops.transpose(x, (0, 2, 3, 1))),
+    "reshape": _on_image(lambda x: (ops.reshape(x, (x.shape[0], -1, x.shape[-1])), ops.flatten(x))),
+    "pad": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (2, 0)])),
+    "pad with a constant": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], constant_values=9)),
+    "upsample": lambda g: (Lambda(lambda x: ops.upsample(x, 3)), [_image(g)[_whole(g, 0, 1) :]]),
+    "max_pool2d": lambda g: _pool(g, nn.MaxPool2d),
+    "avg_pool2d": lambda g: _pool(g, nn.AvgPool2d),
+    "mean": lambda g: (nn.GlobalAvgPool(), [_image(g)[_whole(g, 0, 1) :]]),
+    "sum": _on_image(lambda x: ops.sum(x, (1, 3), keepdims=True)),
+    "max and min": _on_image(lambda x: (ops.max(x, 1), ops.min(x, (2, 3), keepdims=True))),
+    "zeros_like": _on_image(ops.zeros_like),
+    **{name: _on_image(getattr(ops, name)) for name in ("relu", "relu6", "gelu", "silu", "hardswish", "sigmoid")},
+    **{name: _on_image(getattr(ops, name)) for name in ("tanh", "exp", "abs", "sign", "round", "floor")},
+    "sqrt": _on_image(lambda x: ops.sqrt(ops.relu(x))),
+    "log": _on_image(lambda x: ops.log(ops.relu(x))),
+    "power": _on_image(lambda x: x**2),
+    "clip": _on_image(lambda x: (ops.clip(x, -0.4, 0.7), ops.maximum(x, 0.2))),
+    "softmax": lambda g: (Lambda(lambda x, axis=_whole(g, 1, 3): ops.softmax(x, axis)), [_image(g)]),  # type: ignore[misc]  # noqa: B008
+    "embedding": lambda g: (nn.Embedding(_ROWS, _whole(g, 2, 9)), [(5,)]),
+    "lstm": lambda g: (Lambda(_lstm, nn.LSTM(3, 4)), [(_whole(g, 1, 5), 3), (4,), (4,)][: 1 + 2 * _whole(g, 0, 1)]),
+}
+
+
+def _residual(g: Generator, width: int) -> Any:
+    layers = nn.Conv2d(width, width, 3, padding="same", bias=False), nn.BatchNorm(width)
+    return Lambda(lambda x, conv, norm: ops.relu(norm(conv(x)) + x), *layers)
+
+
+def _depthwise(g: Generator, width: int) -> Any:
+    conv = nn.Conv2d(width, width, _pair(g, 2, 3), stride=_pair(g, 1, 2), padding="same", groups=width)
+    return nn.Sequential(conv, nn.BatchNorm(width), nn.ReLU6(), nn.Conv2d(width, width, 1))
+
+
+def _branches(g: Generator, width: int) -> Any:
+    layers = nn.Conv2d(width, 3, 1), nn.AvgPool2d(3, stride=1, padding="same"), nn.Conv2d(2 * width + 3, width, 1)
+    return Lambda(lambda x, conv, pool, mix: mix(ops.concat([ops.relu(conv(x)), pool(x), x])), *layers)
+
+
+def _strided(g: Generator, width: int) -> Any:
+    conv = nn.Conv2d(width, width, _pair(g, 1, 3), stride=_pair(g, 1, 3), padding=[_pair(g, 1, 2), _pair(g, 1, 2)])
+    return nn.Sequential(conv, Lambda(ops.hardswish), nn.BatchNorm(width), nn.MaxPool2d(2, stride=1, padding="same"))
+
+
+def _gated(g: Generator, width: int) -> Any:
+    return Lambda(lambda x, fc: x * ops.sigmoid(fc(ops.mean(x, (1, 2), keepdims=True))), nn.Linear(width, width))
+
+
+def net(g: Generator, recurrent: bool = True) -> Recipe:
+    """Residual, depthwise, branching, oddly strided and gated blocks in a random order, an LSTM and a softmax."""
+    width, makers = _whole(g, 3, 6), (_residual, _depthwise, _branches, _strided, _gated)
+    blocks = [makers[index](g, width) for index in g.permutation(len(makers))]
+    rows = Lambda(lambda x, lstm: lstm(ops.mean(x, 2))[1][0], nn.LSTM(width, width))
+    head = [rows if recurrent else nn.GlobalAvgPool(), nn.Linear(width, 4), Lambda(lambda x: (x, ops.softmax(x)))]
+    return nn.Sequential(nn.Conv2d(2, width, 3, padding="same"), *blocks, *head), [_image(g, 2)]
+
+
+def quantized(
+    recipe: Callable[[Generator], Recipe], seed: int, config: Any = None, samples: int = 8
+) -> tuple[Any, Any]:
+    """A calibrated model in eval mode, with random state, and inputs of which a few are out of its range."""
+    g = np.random.default_rng(seed)
+    model, shapes = recipe(g)
+    load_state_dict(model, {name: _state(g, name, x.shape) for name, x in state_dict(model).items()})
+    inputs = _inputs(g, model, shapes, samples)
+    narrower = tuple(x * np.float32(0.9) if x.dtype.kind == "f" else x for x in inputs)
+    return calibrate(quantize(model, config or Config(), example=inputs), narrower).eval(), inputs
+
+
+def _state(g: Generator, name: str, shape: Sequence[int]) -> Array:
+    if name.endswith("running_var"):
+        return g.uniform(0.3, 2, shape)
+    return g.normal(0, 1.5 / np.sqrt(np.prod(shape[:-1])) if len(shape) > 1 else 0.7, shape)
+
+
+def _inputs(g: Generator, model: Any, shapes: Sequence[tuple[int, ...]], samples: int) -> tuple[Array, ...]:
+    if isinstance(model, nn.Embedding):
+        return (g.integers(_ROWS, size=(samples, *shapes[0])),)
+    spreads = g.uniform(0.3, 3, len(shapes))
+    pairs = zip(spreads, shapes, strict=True)
+    return tuple(g.normal(g.normal(0, 0.5) * s, s, (samples, *shape)).astype(np.float32) for s, shape in pairs)

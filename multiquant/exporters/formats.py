@@ -1,0 +1,63 @@
+"""What the two formats have in common."""
+
+import dataclasses
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from .. import selection
+from ..contract import Array
+from ..errors import InvalidValue, MissingPackage, listed
+from ..integer.program import Value
+from ..integer.units import Deployed
+from .sizes import Sizes
+
+_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output of a file. An int8 one stands for (code - zero_point) * scale."""
+
+    name: str
+    shape: tuple[int | None, ...]
+    dtype: str
+    scale: float | None = None
+    zero_point: int = 0
+
+
+class Session(Protocol):
+    """A file, opened by its runtime with the default options."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]: ...
+
+
+class Format(Protocol):
+    RUNTIME: str
+
+    def write(self, deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
+        """The file whose outputs are the results named."""
+
+    def open_session(self, content: bytes) -> Session: ...
+
+
+def format_for(path: Path) -> Format:
+    name = path.suffix.lower().removeprefix(".")
+    if name not in _PACKAGES:
+        raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
+    if missing := [package for package in _PACKAGES[name] if not selection.is_installed(package)]:
+        raise MissingPackage(f"Exporting to .{name} needs {' and '.join(missing)}: {selection.install_hint(name)}.")
+    return importlib.import_module(f".to_{name}", __package__)
+
+
+def int8_offset(value: Value) -> int:
+    """What is added to codes of up to 8 bits, to store them as int8."""
+    return -128 if value.dtype == "uint8" else 0
+
+
+def cannot_express(format: str, problems: dict[str, str]) -> InvalidValue:
+    return InvalidValue(listed(f"{format} cannot express this model:", problems))

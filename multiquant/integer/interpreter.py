@@ -1,0 +1,65 @@
+"""Runs a program on one backend's tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..contract import Array, Tensor
+from ..dispatch import backend_of
+from .arithmetic import Machine, clipped, signs
+from .kernels import KERNELS, Context
+from .program import Program, Value
+
+Record = dict[str, Array]
+
+
+class Interpreter:
+    def __init__(self, program: Program, machine: Machine) -> None:
+        self._program = program
+        self._inputs = [program.values[name] for name in program.inputs]
+        self._outputs = [program.values[name] for name in program.outputs]
+        self._kernels = [KERNELS[step.op](Context(machine, step, program.values)) for step in program.steps]
+        self._last_reads = {x: step for step in program.steps for x in step.inputs if x not in program.outputs}
+
+    def quantize(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Floats without NaN, as centred codes."""
+        return [_quantized(value, x) for value, x in zip(self._inputs, inputs, strict=True)]
+
+    def dequantize(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        # Adding 0 gives a zero the same sign everywhere.
+        pairs = zip(self._outputs, outputs, strict=True)
+        return [y if value.scale is None else y * value.scale + 0.0 for value, y in pairs]
+
+    def run(self, inputs: Sequence[Tensor], records: dict[str, Record] | None = None) -> list[Tensor]:
+        """From centred codes to centred codes. NumPy arrays can be recorded on the way."""
+        program = self._program
+        live = dict(zip(program.inputs, inputs, strict=True))
+        for step, kernel in zip(program.steps, self._kernels, strict=True):
+            notes: Record | None = None if records is None else {}
+            results = kernel(notes, *(live[name] for name in step.inputs))
+            live |= zip(step.outputs, results if isinstance(results, tuple) else (results,), strict=True)
+            if records is not None and notes is not None:
+                records[step.name] = self._codes("input", step.inputs, live) | notes
+                records[step.name] |= self._codes("output", step.outputs, live)
+            for name in set(step.inputs):
+                if self._last_reads.get(name) is step:
+                    del live[name]
+        return [live[name] for name in program.outputs]
+
+    def _codes(self, label: str, names: Sequence[str], live: dict[str, Array]) -> Record:
+        return {f"{label}_{i}": as_codes(self._program.values[name], live[name]) for i, name in enumerate(names)}
+
+
+def as_codes(value: Value, centred: Array) -> Array:
+    return np.asarray(centred + value.zero_point).astype(value.dtype)
+
+
+def _quantized(value: Value, x: Tensor) -> Tensor:
+    b = backend_of(x)
+    if value.scale is None:
+        return x
+    x = b.cast(x, "float32")
+    if value.binary:
+        return signs(x)
+    steps = x * float(np.float32(1) / np.float32(value.scale))  # as fake_quant does; x / scale differs near ties
+    return b.unary("round", clipped(steps, value.qmin - value.zero_point, value.qmax - value.zero_point))

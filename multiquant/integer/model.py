@@ -1,0 +1,119 @@
+"""What `mq.convert` returns."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array, Function
+from ..dispatch import numeric_array
+from ..errors import InvalidType, InvalidValue
+from ..ir import signature
+from ..ir.graph import Graph, numbered
+from ..quant.recording import is_recording
+from .arithmetic import host_machine
+from .interpreter import Interpreter, Record, as_codes
+from .program import Program, Step, Value
+
+# Samples run in batches whose largest tensor has about this many values, which a cache holds.
+_VALUES_AT_ONCE = 2**18
+
+
+class IntegerModel:
+    """A program of integers, run with NumPy alone. docs/integers.md defines its steps.
+
+    Attributes:
+        inputs, outputs: Each has a `name`, `shape`, `dtype`, `scale`, `zero_point`, `qmin` and `qmax`.
+        steps: The program. Each has a `name`, `op`, `inputs`, `outputs`, `attrs` and `arrays`.
+        values: What the steps' `inputs` and `outputs` name, with the same fields as `inputs`.
+        records: By step, the codes and accumulators of the last call that was made under `recording(True)`.
+    """
+
+    def __init__(self, graph: Graph, program: Program) -> None:
+        self.steps, self.values = list(program.steps), dict(program.values)
+        self.inputs = [program.values[name] for name in program.inputs]
+        self.outputs = [
+            dataclasses.replace(program.values[name], name=numbered("output", index))
+            for index, name in enumerate(program.outputs)
+        ]
+        self.records: dict[str, Record] = {}
+        self._graph, self._program = graph, program
+        self._interpreter = Interpreter(program, host_machine())
+        sizes = [math.prod(size or 1 for size in value.shape) for value in program.values.values()]
+        self._batch_size = max(1, _VALUES_AT_ONCE // max(1, *sizes)) if _keeps_samples_apart(program) else None
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(value.name for value in values) for values in (self.inputs, self.outputs))
+        return f"<IntegerModel of {len(self.steps)} steps: {inputs} -> {outputs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IntegerModel, (self._graph, self._program)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Floats in and out, packed as the model's `forward` returns them."""
+
+        def quantize(arrays: Sequence[Array]) -> list[Array]:
+            for value, x in zip(self.inputs, arrays, strict=True):
+                if x.dtype.kind == "f" and np.isnan(x).any():
+                    raise InvalidValue(f"{value.name!r} holds NaN, which no integer stands for. Clean the data.")
+            return self._interpreter.quantize(arrays)
+
+        return self._in_batches(inputs, quantize, self._interpreter.dequantize)
+
+    def run(self, *codes: Any) -> Any:
+        """Integer codes in and out, on the grids that `inputs` and `outputs` give."""
+        return self._in_batches(
+            codes,
+            lambda arrays: [_centred(value, x) for value, x in zip(self.inputs, arrays, strict=True)],
+            lambda results: [as_codes(value, y) for value, y in zip(self.outputs, results, strict=True)],
+        )
+
+    def _in_batches(self, given: Sequence[Any], before: Function, after: Function) -> Any:
+        given = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
+        arrays = [x if _is_numeric(x) else numeric_array(x, "An IntegerModel's input") for x in given]
+        signature.check_shapes([x.shape for x in arrays], *signature.accepted(self._graph))
+        records: dict[str, Record] | None = {} if is_recording() else None
+        total, size = len(arrays[0]), self._batch_size
+        with np.errstate(all="ignore"):
+            if size is None or records is not None or total <= size or any(len(x) != total for x in arrays):
+                outputs = list(map(np.asarray, after(self._interpreter.run(before(arrays), records))))
+            else:
+                outputs = []
+                for start in range(0, total, size):
+                    parts = after(self._interpreter.run(before([x[start : start + size] for x in arrays])))
+                    outputs = outputs or [np.empty((len(y) // size * total, *y.shape[1:]), y.dtype) for y in parts]
+                    for whole, part in zip(outputs, parts, strict=True):
+                        whole[len(whole) // total * start :][: len(part)] = part
+        if records is not None:
+            self.records = records
+        return signature.packed(self._graph.packing, outputs)
+
+
+def _is_numeric(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
+
+
+def _centred(value: Value, codes: Array) -> Array:
+    if codes.dtype.kind not in "iu":
+        raise InvalidType(f"run takes integer codes, but {value.name!r} is {codes.dtype}. For floats, call the model.")
+    wrong = codes[(codes < value.qmin) | (codes > value.qmax) | (value.binary & (codes == 0))]
+    if wrong.size:
+        span = "-1 and 1" if value.binary else f"{value.qmin} to {value.qmax}"
+        raise InvalidValue(f"{value.name!r} takes the codes {span}, but got {wrong[0]}. Quantize it by its scale.")
+    return codes if value.scale is None else codes.astype(np.float32) - value.zero_point
+
+
+def _keeps_samples_apart(program: Program) -> bool:
+    shapes = [value.shape for value in program.values.values()]
+    return all(x[:1] == (None,) and None not in x[1:] for x in shapes) and not any(map(_crosses_samples, program.steps))
+
+
+def _crosses_samples(step: Step) -> bool:
+    attrs = step.attrs
+    return (
+        0 in np.ravel(attrs.get("axis", ()))
+        or any(attrs.get("pad_width", [()])[0])
+        or any(item not in ((None, None, None), (0, None, None)) for item in attrs.get("index", ())[:1])
+    )

@@ -1,0 +1,44 @@
+"""Real factors as integer multipliers and a shift, and bounds under which nothing wraps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..contract import Array
+
+# One code's distance times this is beyond every output range, so a larger factor changes no result.
+_SATURATING = 2.0**20
+_PRODUCT_BITS = 61
+
+
+def fixed_point(
+    factors: Sequence[Any], bounds: Sequence[Any], offset: Any = 0.0, *, most_shift: int, bits: int = 31
+) -> tuple[Array, Array, Array]:
+    """Integers m[i], b and n, so that (sum(x[i] * m[i]) + b) / 2^n is sum(x[i] * factors[i]) + offset.
+
+    The arguments broadcast, and each element has a shift of its own. No multiplier has more than `bits`
+    bits, the sum fits int64 while |x[i]| <= bounds[i], and a power of two gives the smallest multipliers.
+    """
+    *parts, offset = (x.astype(np.float64) for x in np.broadcast_arrays(*factors, offset, *bounds)[: len(factors) + 1])
+    real, limits = np.stack(parts), np.stack([np.broadcast_to(x, offset.shape) for x in bounds]).astype(np.float64)
+    largest, total = np.abs(real).max(0), (np.abs(real) * limits).sum(0)
+    excess = np.maximum(1.0, np.maximum(largest / _SATURATING, total / 2.0 ** (_PRODUCT_BITS - 2)))
+    excess = 2.0 ** np.ceil(np.log2(excess))
+    real, largest, total = real / excess, largest / excess, total / excess
+    offset = np.clip(offset / excess, -total - _SATURATING, total + _SATURATING)
+    shift = np.minimum(bits - np.frexp(largest * (1 + 2.0**-bits))[1], _PRODUCT_BITS - np.frexp(total + abs(offset))[1])
+    shift = np.clip(shift, 0, most_shift).astype(np.int64)
+    multipliers, addend = (np.rint(np.ldexp(x, shift)).astype(np.int64) for x in (real, offset))
+    ones = np.bitwise_or.reduce(multipliers, 0) | addend | (1 << shift)
+    zeros = np.frexp(ones & -ones)[1] - 1
+    return (multipliers >> zeros).astype(np.int32), np.asarray(addend >> zeros), np.asarray(shift - zeros, np.int32)
+
+
+def sum_bound(weights: Array, low: int, high: int) -> Array:
+    """For each output channel, the largest magnitude of any part of sum(x * weights), with low <= x <= high."""
+    rows = weights.reshape(-1, weights.shape[-1])
+    above = np.maximum(rows, 0).sum(0, np.int64)
+    below = above - rows.sum(0, np.int64)
+    low, high = max(-low, 0), max(high, 0)
+    return np.maximum(high * above + low * below, high * below + low * above)

@@ -1,0 +1,47 @@
+"""What a graph takes, and how it returns its outputs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..contract import Shape, Tensor
+from ..dispatch import is_float, static
+from ..errors import InvalidType, InvalidValue
+from ..ops.arguments import differ, show
+from .graph import Graph, Node
+
+
+def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...]]:
+    """The inputs' names, the shapes that they may have, and those of the example."""
+    inputs = graph.inputs
+    shapes = tuple(node.shape if graph.fixed_size else _free_shape(node) for node in inputs)
+    return tuple(node.name for node in inputs), shapes, tuple(node.shape for node in inputs)
+
+
+def _free_shape(node: Node) -> tuple[int | None, ...]:
+    has_channels = len(node.shape) > 2 and is_float(node.dtype)
+    return (None,) * (len(node.shape) - 1) + (node.shape[-1] if has_channels else None,)
+
+
+def packed(packing: Any, outputs: Sequence[Tensor]) -> Any:
+    if packing is None:
+        return None
+    if isinstance(packing, int):
+        return outputs[packing]
+    items = [packed(item, outputs) for item in packing[1]]
+    if packing[0] == "dict":
+        return {packing[2][index]: items[index] for index in range(len(items))}
+    return items if packing[0] == "list" else tuple(items)
+
+
+@static
+def check_shapes(
+    shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]
+) -> None:
+    if len(shapes) != len(names):
+        raise InvalidType(f"This model takes {len(names)} input(s), but got {len(shapes)}. Pass each as an argument.")
+    for name, shape, expected, example in zip(names, shapes, wanted, examples, strict=True):
+        if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
+            raise InvalidValue(
+                f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
+                f"(it was traced on {show(example)}). Reshape the input, with the batch first and the channels last."
+            )

@@ -1,0 +1,38 @@
+"""From a trained model to integers."""
+
+import warnings
+from typing import Any
+
+from ..errors import InvalidType, some
+from ..graph.model import GraphModel
+from ..integer.lowering import lower
+from ..integer.model import IntegerModel
+from ..integer.units import Deployed, deploy, waiting_quantizers
+from ..nn import state
+
+
+def convert(model: Any) -> IntegerModel:
+    """The model as a program of integers only, which NumPy runs with the same bits as eval mode.
+
+    It is a snapshot: later training does not reach it. A node with no integer form is refused by name.
+    """
+    deployed = deployed_form(model, "mq.convert")
+    return IntegerModel(deployed.graph, lower(deployed))
+
+
+def deployed_form(model: Any, call: str) -> Deployed:
+    state.check_model(model)
+    if not isinstance(model, GraphModel):
+        raise InvalidType(
+            f"{call} takes a model with a graph, and this {type(model).__name__} has none. "
+            "Pass what mq.quantize(model, example=...) returns, after training or calibrating it."
+        )
+    parts = model._parts()
+    deployed = deploy(parts.graph, parts.values)
+    if waiting := waiting_quantizers(parts.graph, parts.values):
+        warnings.warn(
+            f"The delay of {some(waiting, 3)} has not passed, so the model has not been trained with that rounding. "
+            "Train for longer, or use a shorter delay.",
+            stacklevel=3,
+        )
+    return deployed

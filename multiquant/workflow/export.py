@@ -1,0 +1,174 @@
+"""Writing ONNX and TFLite files, and proving each on its runtime."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import atomic, trees
+from ..contract import Array
+from ..dispatch import to_numpy
+from ..errors import Error, InvalidValue
+from ..exporters import agreement
+from ..exporters.agreement import Batch, Export, Tally
+from ..exporters.formats import Format, format_for
+from ..exporters.sizes import Sizes
+from ..integer.lowering import lower
+from ..integer.model import IntegerModel
+from ..integer.units import Deployed, NotDeployable
+from ..quant.recording import recording
+from .convert import deployed_form
+from .data import Batches
+from .inference import evaluating, native
+
+_BATCH_SIZE, _VALUES_AT_ONCE = 128, 2**21
+
+
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    *,
+    check: Any = None,
+    io: str = "float",
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+) -> Export:
+    """Write an .onnx or a .tflite file, run it on the real runtime, and return how well it agrees.
+
+    It warns if the file agrees poorly. If it fails, nothing is written, and an older file stays whole.
+
+    Args:
+        check: Inputs to compare on, as `predict` takes them. By default, random ones in range.
+        io: "float", or "int8" for a file whose inputs and outputs are codes.
+        shapes: By input name, with None for a free size. By default the example's, with a free batch.
+    """
+    target = atomic.as_path(path)
+    format = format_for(target)
+    if io not in ("float", "int8"):
+        raise InvalidValue(f'io must be "float" or "int8", but got {io!r:.80}.')
+    deployed = deployed_form(model, "mq.export")
+    sizes = Sizes(deployed, shapes)
+    batches = agreement.random_batches(deployed, sizes) if check is None else _fitting(model, check, sizes)
+    content = format.write(deployed, sizes, io, deployed.graph.outputs)
+    report = _Proof(model, deployed, sizes, format).run(content, batches, str(path))
+    atomic.write(target, content)
+    if not report.agrees:
+        where = (
+            f"The first node that differs is {report.first_difference!r}"
+            if report.first_difference
+            else "No node before the outputs differs"
+        )
+        warnings.warn(
+            f"The file does not agree with the model. {report} {where}. Check its accuracy before you ship it.",
+            stacklevel=2,
+        )
+    return report
+
+
+def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[Batch]:
+    """The user's inputs, in batches that the file takes. The first is a single sample, as a device would send."""
+    names, shapes = list(sizes.inputs), list(sizes.inputs.values())
+    fixed, is_first = shapes[0][0], True
+    most = max(1, min(_BATCH_SIZE, _VALUES_AT_ONCE // sum(int(np.prod(sizes.trials[0][name][1:])) for name in names)))
+    for inputs, _ in Batches(model, check, fixed or most, labelled=False, what="check"):
+        for name, x, shape in zip(names, inputs, shapes, strict=True):
+            if x.ndim != len(shape) or any(
+                size not in (None, given) for size, given in zip(shape[1:], x.shape[1:], strict=True)
+            ):
+                raise InvalidValue(
+                    f"check has shape {x.shape} for {name!r}, but the file takes {shape}. Change check, or pass shapes=."
+                )
+            if x.dtype.kind == "f" and np.isnan(x).any():
+                raise InvalidValue(f"check holds NaN in {name!r}, which no integer stands for. Clean the data.")
+        rows = np.arange(len(inputs[0]))
+        cuts = range(fixed, len(rows), fixed) if fixed else [1] * (is_first and len(rows) > 1)
+        for part in np.split(rows, cuts):  # a short last batch is filled with repeats
+            yield [x[np.resize(part, fixed or len(part))] for x in inputs]
+        is_first = False
+
+
+class _Proof:
+    def __init__(self, model: Any, deployed: Deployed, sizes: Sizes, format: Format) -> None:
+        self._model, self._deployed, self._sizes, self._format = model, deployed, sizes, format
+        self._grids = agreement.grids_of(deployed)
+        self._input_grids = [self._grids[name] for name in sizes.inputs]
+        try:
+            self._program: IntegerModel | None = IntegerModel(deployed.graph, lower(deployed))
+        except NotDeployable:
+            self._program = None
+
+    def run(self, content: bytes, batches: Iterable[Batch], path: str) -> Export:
+        with self._on_runtime():
+            session = self._format.open_session(content)
+        tally, worst = Tally([self._grids[name] for name in self._deployed.graph.outputs]), None
+        for batch in batches:
+            expected, before = self._expected(batch), tally.most
+            with self._on_runtime():
+                tally.add(len(batch[0]), agreement.run_file(session, batch, self._input_grids), expected)
+            worst = batch if tally.most > before else worst
+        return Export(
+            path=path,
+            bytes=len(content),
+            runtime=self._format.RUNTIME,
+            samples=tally.samples,
+            max_lsb=tally.most,
+            mean_lsb=tally.mean,
+            identical=tally.identical,
+            changed=tally.changed,
+            agrees=tally.agrees,
+            first_difference=None if tally.agrees or worst is None else self._first_difference(worst),
+            inputs=session.inputs,
+            outputs=session.outputs,
+        )
+
+    @contextlib.contextmanager
+    def _on_runtime(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:  # each runtime has classes of its own
+            raise InvalidValue(
+                f"{self._format.RUNTIME} could not run the file, so it was not written: {str(error).strip():.600} "
+                "Change the node that it names, or use the other format."
+            ) from error
+
+    def _expected(self, batch: Batch) -> list[Array]:
+        if self._program is not None:
+            with recording(False):
+                return trees.leaves(self._program(*batch))
+        with evaluating(self._model):
+            return list(map(to_numpy, trees.leaves(self._model(*native(self._model, tuple(batch))))))
+
+    def _first_difference(self, batch: Batch) -> str | None:
+        """By a file that gives every node's output."""
+        expected = self._by_node(batch)
+        units = [unit for unit in self._deployed.units if unit.name in expected]
+        results = [unit.results[0] for unit in units]
+        with self._on_runtime():
+            session = self._format.open_session(self._format.write(self._deployed, self._sizes, "float", results))
+            actual = agreement.run_file(session, batch, self._input_grids)
+        names = [unit.name for unit in units]
+        return agreement.first_differing(names, actual, [expected[x] for x in names], map(self._grids.get, results))
+
+    def _by_node(self, batch: Batch) -> dict[str, Array]:
+        seen: dict[str, Array] = {}
+        if self._program is not None:
+            with recording(True):
+                self._program(*batch)
+            for step in self._program.steps:
+                value, codes = self._program.values[step.outputs[0]], self._program.records[step.name]["output_0"]
+                seen[step.name] = (codes.astype(np.float32) - value.zero_point) * np.float32(value.scale or 1)
+            return seen
+        watcher = type("Watcher", (), {"see": lambda _, name, y: seen.update({name: to_numpy(trees.leaves(y)[0])})})
+        vars(self._model)["_watcher"] = watcher()
+        try:
+            self._expected(batch)
+        finally:
+            del vars(self._model)["_watcher"]
+        for unit in self._deployed.units:  # the watcher sees a result before it is rounded
+            if (grid := self._grids[unit.results[0]]) and unit.name in seen:
+                seen[unit.name] = (grid.codes(seen[unit.name]) - grid.zero_point) * grid.scale
+        return seen

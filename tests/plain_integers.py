@@ -1,0 +1,155 @@
+"""An interpreter on Python integers, written from docs/integers.md. NumPy only holds and moves them, as objects."""
+
+import itertools
+import math
+
+import numpy as np
+
+
+def whole(array):
+    assert np.asarray(array).dtype.kind in "iu"
+    return np.asarray(array).astype(object)
+
+
+def rounded(total, divisor):
+    quotient, rest = divmod(total, divisor)
+    return quotient + (2 * rest > divisor or (2 * rest == divisor and quotient % 2 == 1))
+
+
+def narrowed(total, shift, zero_point, low, high, divisor=1, binary=False):
+    def one(total, shift, divisor):
+        assert type(total) is int
+        assert abs(total) < 2**63
+        if binary:
+            return 1 if total >= 0 else -1
+        return min(max(rounded(total, divisor << shift) + zero_point, low), high)
+
+    return np.frompyfunc(one, 3, 1)(total, shift, divisor)
+
+
+def padded(x, widths, fill):
+    result = np.full([size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)], fill, object)
+    result[tuple(slice(before, before + size) for size, (before, _) in zip(x.shape, widths, strict=True))] = x
+    return result
+
+
+def taps(x, size, attrs, fill):
+    """For each position in the window, the values that it meets."""
+    stride, dilation = attrs["stride"], attrs.get("dilation", (1, 1))
+    extents = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
+    padding = [(0, 0)] * len(size) if attrs["padding"] == "valid" else attrs["padding"]
+    if padding == "same":
+        triples = zip(x.shape[1:-1], stride, extents, strict=True)
+        missing = [max((-(-n // s) - 1) * s + extent - n, 0) for n, s, extent in triples]
+        padding = [(total // 2, total - total // 2) for total in missing]
+    x = padded(x, [(0, 0), *padding, (0, 0)], fill)
+    for position in itertools.product(*map(range, size)):
+        axes = zip(position, dilation, x.shape[1:-1], extents, stride, strict=True)
+        yield position, x[(slice(None), *(slice(p * d, p * d + n - e + 1, s) for p, d, n, e, s in axes))]
+
+
+def convolved(x, weight, attrs):
+    groups, total = attrs["groups"], 0
+    for position, tap in taps(x, weight.shape[:-2], attrs, 0):
+        pairs = zip(np.split(tap, groups, -1), np.split(weight[position], groups, -1), strict=True)
+        total = total + np.concatenate([np.dot(part, kernel) for part, kernel in pairs], -1)
+    return total
+
+
+def lstm(attrs, arrays, x, h=None, c=None):
+    def narrow(place, total):
+        return narrowed(total, arrays[f"{place}_shift"], *attrs[place]) - attrs[place][0]
+
+    def look_up(table, x, source, result):
+        return arrays[table][(x + attrs[source][0] - attrs[source][1]).astype(int)] - attrs[result][0]
+
+    weight, recurrent = (arrays[name] - arrays[f"{name}_zero_point"] for name in ("weight", "recurrent"))
+    if h is None:
+        h = c = np.full((len(x), len(recurrent)), 0, object)
+    to_gates, to_cell, outputs = arrays["gates_multiplier"], arrays["cell_multiplier"], []
+    for time in range(x.shape[1]):
+        row = 1 if time else 2
+        from_x = np.dot(x[:, time], weight) + arrays["bias"]
+        gates = narrow("gates", from_x * to_gates[0] + np.dot(h, recurrent) * to_gates[row])
+        i, f, _, o = np.split(look_up("sigmoid_table", gates, "gates", "sigmoid"), 4, -1)
+        g = np.split(look_up("tanh_table", gates, "gates", "tanh"), 4, -1)[2]
+        c = narrow("cell", i * g * to_cell[0] + f * c * to_cell[row])
+        h = narrow("output", o * look_up("cell_table", c, "cell", "tanh") * arrays["output_multiplier"][0])
+        outputs.append(h)
+    return np.stack(outputs, 1) + attrs["output"][0], c + attrs["cell"][0]
+
+
+def moved(op, attrs, codes):
+    x = codes[0]
+    match op:
+        case "reshape":
+            return x.reshape([x.shape[axis] if size is None else size for axis, size in enumerate(attrs["shape"])])
+        case "flatten":
+            return x.reshape(len(x), -1)
+        case "transpose":
+            return x.transpose(attrs["axes"])
+        case "slice":
+            return x[tuple(slice(*item) if isinstance(item, (tuple, list)) else item for item in attrs["index"])]
+        case "pad":
+            return padded(x, attrs["pad_width"], attrs["code"])
+        case "upsample":
+            for axis, factor in enumerate(attrs["factor"], 1):
+                x = x.repeat(factor, axis)
+            return x
+        case "max_pool2d":
+            return np.max([tap for _, tap in taps(x, attrs["size"], attrs, attrs["min"])], 0)
+        case "min" | "max":
+            return getattr(x, op)(tuple(attrs["axis"]), keepdims=attrs["keepdims"])
+        case "concat":
+            return np.concatenate(codes, attrs["axis"])
+        case "maximum" | "minimum":
+            return getattr(np, op)(*codes)
+        case "clamp":
+            return np.minimum(np.maximum(x, attrs["min"]), attrs["max"])
+    raise AssertionError(f"the docs define no {op}")
+
+
+def run_step(op, attrs, arrays, codes):
+    """The output codes, and the accumulator if there is one."""
+    arrays = {name: whole(array) for name, array in arrays.items()}
+    centred = [x - zero for x, zero in zip(codes, attrs["input_zero_points"], strict=True)]
+    x, divisor, multiplier = centred[0], 1, arrays.get("multiplier")
+    weight = arrays["weight"] - arrays["weight_zero_point"] if "weight" in arrays else None
+    match op:
+        case "lstm":
+            return lstm(attrs, arrays, *centred), None
+        case "table":
+            return [arrays["table"][(codes[0] - attrs["first"]).astype(int)]], None
+        case "linear" | "conv1d" | "conv2d":
+            total = (np.dot(x, weight) if op == "linear" else convolved(x, weight, attrs)) + arrays["bias"]
+            assert np.abs(total).max() < 2 ** (attrs["accumulator_bits"] - 1)
+        case "embedding":
+            total = weight[x.astype(int)]
+        case "affine":
+            total = sum(term * m for term, m in zip(centred, multiplier, strict=True)) + arrays["offset"]
+            multiplier = 1
+        case "multiply":
+            total = x * centred[1]
+        case "mean" | "sum":
+            total = x.sum(tuple(attrs["axis"]), keepdims=attrs["keepdims"])
+            divisor = x.size // np.size(total) if op == "mean" else 1
+        case "avg_pool2d":
+            total, divisor = sum(tap for _, tap in taps(x, attrs["size"], attrs, 0)), math.prod(attrs["size"])
+            if attrs["padding"] == "same":
+                divisor = sum(tap for _, tap in taps(x * 0 + 1, attrs["size"], attrs, 0))
+        case "softmax":
+            total = arrays["table"][(x.max(attrs["axis"], keepdims=True) - x).astype(int)]
+            divisor = total.sum(attrs["axis"], keepdims=True)
+        case _:
+            return [moved(op, attrs, codes)], None
+    limits = attrs["zero_point"], attrs["min"], attrs["max"]
+    return [narrowed(total * multiplier, arrays["shift"], *limits, divisor, attrs["binary"])], total
+
+
+def run(model, *codes):
+    """Every value of an IntegerModel, by name."""
+    values = {value.name: whole(x) for value, x in zip(model.inputs, codes, strict=True)}
+    for step in model.steps:
+        outputs, _ = run_step(step.op, step.attrs, step.arrays, [values[name] for name in step.inputs])
+        values |= zip(step.outputs, outputs, strict=True)
+    return values

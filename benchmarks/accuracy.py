@@ -11,7 +11,7 @@ import argparse
 import sys
 import tempfile
 
-from reference import FRAMEWORKS, RECIPE, on, reference_net
+from reference import FRAMEWORKS, RECIPE, on, reference_net, show
 
 import multiquant as mq
 
@@ -66,11 +66,7 @@ def main():
     parser.add_argument("--data", help="the folder with the IDX files")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    missed = False
-    for line, met in runs[args.run](args):
-        print(line + ("" if met else "  MISSED"), flush=True)
-        missed |= not met
-    return int(missed)
+    return show(runs[args.run](args))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,11 @@
 """The reference net, and what the benchmarks on it share."""
 
+import argparse
 import concurrent.futures
 import multiprocessing
 import os
+import statistics
+import timeit
 from pathlib import Path
 
 import multiquant as mq
@@ -48,3 +51,29 @@ def checkpoint(folder, backend, bits, options="", data=None):
         path.parent.mkdir(parents=True, exist_ok=True)
         on(backend, _train, path, bits, options, data)
     return path
+
+
+def medians(calls, rounds):
+    """Each call's median time. They take turns, after one round that is not counted."""
+    times = [[timeit.timeit(call, number=1) for call in calls] for _ in range(rounds + 1)]
+    return [statistics.median(column) for column in zip(*times[1:], strict=True)]
+
+
+def show(results):
+    """Print (line, whether it meets its target) pairs, and return the exit status."""
+    missed = False
+    for line, met in results:
+        print(line + ("" if met else "  MISSED"), flush=True)
+        missed |= not met
+    return int(missed)
+
+
+def main(about, *runs):
+    by_name = {run.__name__: run for run in runs}
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("run", choices=by_name)
+    parser.add_argument("folder")
+    parser.add_argument("--data", help="the folder with the IDX files")
+    args = parser.parse_args()
+    Path(args.folder).mkdir(parents=True, exist_ok=True)
+    return show(by_name[args.run](args))

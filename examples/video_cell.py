@@ -1,10 +1,15 @@
 """A convolutional LSTM cell that finds an object which is no longer in view.
 
 A square shows in the first frame only, and the model has to mark it in the last. It is called once
-for each frame, as on a device, with its state fed back. MULTIQUANT_BACKEND chooses the framework.
+for each frame, as on a device, with its state fed back, and at the end so are its exported files.
+MULTIQUANT_BACKEND chooses the framework.
 """
 
+import tempfile
+
 import numpy as np
+import onnxruntime
+from ai_edge_litert.interpreter import Interpreter
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -62,11 +67,24 @@ def loss(outputs, marks):
     return ops.cross_entropy(ops.flatten(heat), ops.flatten(marks) / 4) + 0.01 * ops.mean(state * state)
 
 
-def share_found(detector, size, remember=True):
+def share_found(step, size, remember=True):
     (clips, state), marks = make_clips(100, size, seed=1)
-    for step in range(FRAMES):
-        heat, state = mq.predict(detector, (clips[:, step], state * remember))
+    for time in range(FRAMES):
+        heat, state = step(np.float32(clips[:, time]), np.float32(state * remember))
     return marks.reshape(100, -1)[np.arange(100), heat.reshape(100, -1).argmax(1)].mean()
+
+
+def by_predict(frame, state):
+    return mq.predict(detector, (frame, state))
+
+
+def by_onnx(frame, state):
+    return session.run(["output", "output_1"], {"input": frame, "input_1": state})
+
+
+def by_tflite(frame, state):
+    outputs = runner(input=frame, input_1=state)
+    return outputs["output"], outputs["output_1"]
 
 
 mq.seed(0)
@@ -76,6 +94,13 @@ config = mq.Config(activations="uint8/minmax", delay=FRAMES * 16, overrides={"ce
 detector = mq.quantize(Detector(), config, example=(clips[:1, 0], start[:1]), state={"input_1": "output_1"})
 mq.fit(OverFrames(detector), ((clips, start), marks), epochs=6, batch_size=32, lr=0.03, loss=loss)
 
-print("found at 8x8, the size in training:", share_found(detector, 8))
-print("found at 20x20:", share_found(detector, 20))
-print("found at 8x8 without the state:", share_found(detector, 8, remember=False))
+print("found at 8x8, the size in training:", share_found(by_predict, 8))
+print("found at 20x20:", share_found(by_predict, 20))
+print("found at 8x8 without the state:", share_found(by_predict, 8, remember=False))
+
+shapes = {"input": (None, None, None, 1), "input_1": (None, None, None, 2 * WIDTH)}
+with tempfile.TemporaryDirectory() as folder:
+    session = onnxruntime.InferenceSession(mq.export(detector, f"{folder}/cell.onnx", shapes=shapes).path)
+    runner = Interpreter(mq.export(detector, f"{folder}/cell.tflite", shapes=shapes).path).get_signature_runner()
+    print("found at 20x20 from the ONNX file:", share_found(by_onnx, 20))
+    print("found at 20x20 from the TFLite file:", share_found(by_tflite, 20))

@@ -12,6 +12,7 @@ from multiquant import nn, trees
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
+FORMATS = ("onnx", "tflite")
 
 
 def python(*arguments, executable=sys.executable, **environment):
@@ -99,3 +100,26 @@ def simulated(q, *inputs):
 
     with mq.nn.state.mode(q, False), np.errstate(all="ignore"):
         return trees.map_leaves(mq.to_numpy, q._pack(simulate(q, [mq.tensor(x) for x in inputs])))
+
+
+def from_file(path, *inputs):
+    """An exported file's outputs, with its runtime used as its own docs say."""
+    names = ["input", *(f"input_{index}" for index in range(1, len(inputs)))]
+    feed = {name: x.astype(np.float32) if x.dtype.kind == "f" else x for name, x in zip(names, inputs, strict=True)}
+    if path.endswith(".onnx"):
+        import onnxruntime
+
+        return onnxruntime.InferenceSession(path).run(None, feed)
+    from ai_edge_litert.interpreter import Interpreter
+
+    feed = {name: x.astype(np.int32) if x.dtype == np.int64 else x for name, x in feed.items()}
+    outputs = Interpreter(path).get_signature_runner()(**feed)
+    return [outputs[name] for name in sorted(outputs)]
+
+
+def everywhere(q, inputs, weights="int8"):
+    """A model's output by predict, by convert and from both files; TFLite's spec has no place for some weights."""
+    inputs = inputs if isinstance(inputs, tuple) else (inputs,)
+    formats = FORMATS[:1] if weights.startswith(("uint8", "int16")) else FORMATS
+    files = [from_file(mq.export(q, f"model.{suffix}").path, *inputs)[0] for suffix in formats]
+    return [mq.predict(q, inputs), mq.convert(q)(*inputs), *files]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import Error
-from . import conformance, demo, info
+from . import conformance, demo, export, info, inspect, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"multiquant {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (demo, info, conformance):
+    for module in (demo, info, conformance, inspect, run, export):
         about = module.__doc__ or ""
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=about, description=about)
         command.add_argument("--json", action="store_true", help="print JSON in place of the table")

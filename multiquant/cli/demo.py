@@ -1,4 +1,4 @@
-"""Train one 8-bit model on each framework, and open each checkpoint on the other backends."""
+"""Train one 8-bit model on each framework, open each checkpoint on the other backends, and export one."""
 
 import argparse
 import json
@@ -12,21 +12,21 @@ import numpy as np
 
 from .. import checks, selection
 from ..contract import Array
-from ..errors import InvalidValue, MissingPackage
+from ..errors import InvalidValue, MissingFile, MissingPackage
+from ..exporters import formats
 from ..reports import tables
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line
 
 # By default, enough epochs to see about this many samples.
 _SAMPLES, _MOST_EPOCHS = 17_000, 50
-# Float sums differ between backends, which may tip a prediction that was nearly tied.
-_LEAST_AGREEMENT = 0.99
 _RELAY = "relay"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="Fashion-MNIST's IDX folder, or an .npz with x and y")
     parser.add_argument("--epochs", type=int, metavar="N", help="by default 12 for the digits, fewer for more data")
+    parser.add_argument("--keep", metavar="FOLDER", help="where to keep demo.onnx and demo.tflite")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,20 +35,28 @@ def run(args: argparse.Namespace) -> int:
     default = min(_MOST_EPOCHS, -(-_SAMPLES // len(x)))
     epochs = default if args.epochs is None else checks.whole(args.epochs, "--epochs")
     data = None if args.data is None else str(Path(args.data).resolve())
+    if args.keep is not None and not Path(args.keep).is_dir():
+        raise MissingFile(f"--keep is {args.keep!r}, which is no folder. Create it.")
+    absent = [name for name in formats.PACKAGES if formats.missing_packages(name)]
+    absent += [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
         demo = _Demo(data, y_test, Path(folder), show)
         demo.train(trainers, epochs)
         for reader in filter(selection.is_installed, selection.BACKENDS):
             demo.open_on(reader)
+        exports = demo.export([x for x in formats.PACKAGES if x not in absent], Path(args.keep or folder).resolve())
     rows, failures = list(demo.rows.values()), demo.failures
-    missing = {name: selection.install_hint(name) for name in selection.FRAMEWORKS if not selection.is_installed(name)}
+    missing = {name: selection.install_hint(name) for name in absent}
     if args.json:
-        print(json.dumps({"data": args.data or "digits", "epochs": epochs, "runs": rows, "missing": missing}, indent=2))
+        report = {"data": args.data or "digits", "epochs": epochs, "runs": rows, "exports": exports, "missing": missing}
+        print(json.dumps(report, indent=2))
     else:
         print(f"8-bit test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s)\n")
         print(_table(rows))
         if _RELAY in demo.rows:
             print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
+        if exports:
+            print(f"\nThe last of these, exported and checked on the test set:\n\n{_exports_table(exports)}")
         for name, hint in missing.items():
             print(f"\n{name} is not installed, so it was left out: {hint}.")
     for failure in failures:
@@ -111,8 +119,24 @@ class _Demo:
             return
         for name, found in zip(sources, results, strict=True):
             self.rows[name]["opened_on"][reader] = float(np.mean(self._labels == found))
-            if (agreement := np.mean(self._classes[name] == found)) < _LEAST_AGREEMENT:
-                self.failures.append(f"On {reader}, {name}'s checkpoint keeps only {agreement:.1%} of its predictions.")
+            if changed := int(np.sum(self._classes[name] != found)):
+                self.failures.append(f"On {reader}, {name}'s checkpoint changes {changed} of its predictions.")
+
+    def export(self, suffixes: list[str], folder: Path) -> list[dict[str, Any]]:
+        """The last model that was trained."""
+        if not self.rows or not suffixes:
+            return []
+        self._show("exporting")
+        path, targets = str(self._folder / list(self.rows)[-1]), [str(folder / f"demo.{name}") for name in suffixes]
+        try:
+            reports = list(run_job("numpy", "export", data=self._data, path=path, targets=targets))
+        except JobFailed as failure:
+            self.failures.append(f"Exporting failed: {failure}")
+            return []
+        self.failures += [
+            f"{x['runtime']} differs from {x['first_difference']!r} on." for x in reports if not x["agrees"]
+        ]
+        return [report | {"path": Path(report["path"]).name} for report in reports]
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -128,3 +152,12 @@ def _table(rows: list[dict[str, Any]]) -> str:
         for row in rows
     ]
     return tables.as_text(header, cells, right=header[1:])
+
+
+def _exports_table(reports: list[dict[str, Any]]) -> str:
+    header = ["file", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
+    cells = [
+        [x["path"], x["runtime"], f"{x['bytes']:,}", f"{x['identical']:.2%}", str(x["max_lsb"]), str(x["changed"])]
+        for x in reports
+    ]
+    return tables.as_text(header, cells, right=header[2:])

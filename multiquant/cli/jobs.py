@@ -1,5 +1,6 @@
 """What the commands run in each backend's process."""
 
+import dataclasses
 import json
 import sys
 import time
@@ -77,8 +78,17 @@ def classify(data: str | None, paths: list[str]) -> Iterator[Any]:
         yield np.argmax(predict(load(path), x_test), -1).tolist()
 
 
+def export(data: str | None, path: str, targets: list[str]) -> Iterator[Any]:
+    from ..workflow.export import export
+    from ..workflow.files import load
+
+    _, (x_test, _) = load_data(data)
+    for target in targets:
+        yield dataclasses.asdict(export(load(path), target, check=x_test))
+
+
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (describe, conformance, train, classify)}[sys.argv[1]]
+    job = {job.__name__: job for job in (describe, conformance, train, classify, export)}[sys.argv[1]]
     try:
         for result in job(**json.loads(sys.argv[2])):
             print(MARK + json.dumps(result), flush=True)

@@ -1,5 +1,6 @@
 """Seeded random models: one for each operation that has an integer form, and whole nets."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,7 +128,7 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "log": _on_image(lambda x: ops.log(ops.relu(x))),
     "power": _on_image(lambda x: x**2),
     "clip": _on_image(lambda x: (ops.clip(x, -0.4, 0.7), ops.maximum(x, 0.2))),
-    "softmax": lambda g: (Lambda(lambda x, axis=_whole(g, 1, 3): ops.softmax(x, axis)), [_image(g)]),  # type: ignore[misc]  # noqa: B008
+    "softmax": lambda g: (Lambda(functools.partial(ops.softmax, axis=_whole(g, 1, 3))), [_image(g)]),
     "embedding": lambda g: (nn.Embedding(_ROWS, _whole(g, 2, 9)), [(5,)]),
     "lstm": lambda g: (Lambda(_lstm, nn.LSTM(3, 4)), [(_whole(g, 1, 5), 3), (4,), (4,)][: 1 + 2 * _whole(g, 0, 1)]),
 }

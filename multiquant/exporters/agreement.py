@@ -45,10 +45,10 @@ class Export:
     outputs: list[Port]
 
     def __str__(self) -> str:
+        share = np.floor(self.identical * 1e4) / 100  # so that 100% means all
         return (
-            f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, "
-            f"{np.floor(self.identical * 1e4) / 100:.2f}% of outputs are identical, none is more than {self.max_lsb} step(s) away, "
-            f"and {self.changed} prediction(s) changed."
+            f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
+            f"outputs are identical, none is over {self.max_lsb} step(s) away, and {self.changed} prediction(s) changed."
         )
 
 
@@ -98,9 +98,9 @@ class Tally:
             self._values, self._equal = self._values + steps.size, self._equal + int((steps == 0).sum())
         if expected[0].ndim > 1 and expected[0].shape[-1] > 1:
             picked, best = actual[0].argmax(-1)[..., None], expected[0].argmax(-1)[..., None]
-            scores = (np.take_along_axis(expected[0], index, -1) for index in (picked, best))
+            now, before = (np.take_along_axis(expected[0], index, -1) for index in (picked, best))
             self._predictions, self.changed = self._predictions + best.size, self.changed + int((picked != best).sum())
-            self._clear_changes += int((steps_apart(*scores, grid=self._grids[0]) > 2).sum())
+            self._clear_changes += int((steps_apart(now, before, self._grids[0]) > 2).sum())
 
     @property
     def identical(self) -> float:
@@ -115,7 +115,7 @@ class Tally:
         return self.mean <= MOST_MEAN_STEPS and self._clear_changes <= MOST_CHANGED * self._predictions
 
 
-def random_batches(deployed: Deployed, sizes: Sizes) -> Iterator[Batch]:
+def random_batches(deployed: Deployed, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
     """Inputs in range, at each size that was tried, and in a larger batch."""
     generator, units = np.random.default_rng(0), [unit for unit in deployed.units if unit.call.op == "input"]
     highest = deployed.highest_indices()
@@ -133,11 +133,11 @@ def random_batches(deployed: Deployed, sizes: Sizes) -> Iterator[Batch]:
     count = min(_RANDOM_SAMPLES, _RANDOM_VALUES // sum(int(np.prod(first[unit.name])) for unit in units))
     done = 0
     for trial in sizes.trials:
-        yield [draw(unit, trial[unit.name]) for unit in units]
+        yield [draw(unit, trial[unit.name]) for unit in units], trial[units[0].name][0]
         done += trial[units[0].name][0]
     while done < count:
         rows = sizes.inputs[units[0].name][0] or count - done
-        yield [draw(unit, (sizes.inputs[unit.name][0] or rows, *first[unit.name][1:])) for unit in units]
+        yield [draw(unit, (sizes.inputs[unit.name][0] or rows, *first[unit.name][1:])) for unit in units], rows
         done += rows
 
 

@@ -13,7 +13,7 @@ from ..integer.program import Value
 from ..integer.units import Deployed
 from .sizes import Sizes
 
-_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",)}
+PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +45,15 @@ class Format(Protocol):
     def open_session(self, content: bytes) -> Session: ...
 
 
+def missing_packages(format: str) -> list[str]:
+    return [package for package in PACKAGES[format] if not selection.is_installed(package)]
+
+
 def format_for(path: Path) -> Format:
     name = path.suffix.lower().removeprefix(".")
-    if name not in _PACKAGES:
+    if name not in PACKAGES:
         raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
-    if missing := [package for package in _PACKAGES[name] if not selection.is_installed(package)]:
+    if missing := missing_packages(name):
         raise MissingPackage(f"Exporting to .{name} needs {' and '.join(missing)}: {selection.install_hint(name)}.")
     return importlib.import_module(f".to_{name}", __package__)
 

@@ -25,8 +25,8 @@ def refuse(problem: str) -> NoReturn:
     raise NoIntegerForm(problem)
 
 
-def override(unit: Unit, role: str, spec: str) -> str:
-    return f'overrides={{"{unit.name}": {{"{role}": "{spec}"}}}}'
+def override(name: str, role: str, spec: str) -> str:
+    return f'overrides={{"{name}": {{"{role}": "{spec}"}}}}'
 
 
 def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
@@ -59,7 +59,7 @@ class Builder:
         return self.values.get(operand) or refuse("")
 
     def grid(self, unit: Unit, grid: Grid | None) -> Grid:
-        fix = override(unit, "activations", "uint8")
+        fix = override(unit.name, "activations", "uint8")
         if grid is None:
             refuse(f"has a float output. Use mq.quantize, or give it a quantizer, as in {fix}")
         if not grid.is_plain:
@@ -111,7 +111,7 @@ class Builder:
         return self.affine(name, [x], [1.0], 0.0, dataclasses.replace(like, name=name, shape=x.shape))
 
     def weights(self, unit: Unit, index: int) -> Weights:
-        weights, fix = unit.call.operands[index], override(unit, "weights", "int8/channel")
+        weights, fix = unit.call.operands[index], override(unit.name, "weights", "int8/channel")
         if isinstance(weights, str) or any(isinstance(x, str) for x in unit.call.operands[2:4]):
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):

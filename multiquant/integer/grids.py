@@ -29,11 +29,18 @@ class Grid:
     def is_binary(self) -> bool:
         return self.scheme.format == "binary"
 
+    def rounded(self, x: Array) -> Array:
+        return (
+            round_values(self.scheme, x, self.scale, self.zero_point, None)
+            if self.scale.size
+            else rounded(self.scheme, {}, x)
+        )
+
     def codes(self, x: Array) -> Array:
-        """The nearest codes, in `x`'s own precision."""
+        """The nearest codes of float32 values, as fake_quant finds them."""
         if self.is_binary:
             return np.where(x >= 0, 1, -1)
-        steps = x / self.scale if x.dtype == np.float64 else x * affine.reciprocal(self.scale)
+        steps = x * affine.reciprocal(self.scale)
         return np.clip(np.rint(steps) + self.zero_point, self.scheme.qmin, self.scheme.qmax).astype(np.int64)
 
 
@@ -112,7 +119,7 @@ def deployed_weights(
         least = folding.least_scale(scheme, bias, source.scale, limit, outer)
         scale = grids.larger(scale, grids.usable_scale(scheme, least))
     centred = np.rint(round_values(scheme, seen, scale, zero_point, None) / spread(scheme, scale, weight.shape))
-    if factor is not None:
+    if factor is not None and dead is not None:
         centred = np.where(dead, 0, centred if inner is not None else centred * np.sign(factor))
         scale = scale * outer
     shape = (-1, weight.shape[-1]) if np.ndim(scale) > 1 else weight.shape[-1:]

@@ -179,7 +179,7 @@ def _move(builder: Builder, unit: Unit) -> None:
     fill, name = attrs.pop("constant_values", 0), unit.results[0]
     target = x if x.scale is None and unit.grids == (None,) else builder.result(unit)
     if target.binary and op in ("pad", "relu", "zeros_like"):
-        refuse(f"makes zeros, which binary values lack. Use {override(unit, 'activations', 'int8')}")
+        refuse(f"makes zeros, which binary values lack. Use {override(unit.name, 'activations', 'int8')}")
     x = builder.rescaled(name if op == "identity" else f"{unit.name}:0", x, target)
     if op == "identity":
         builder.values[name] = x

@@ -17,4 +17,4 @@ def table_of(function: Function, x: Value, grid: Grid, result: Value) -> Array |
     values = function((steps * np.float32(scale_of(x))).astype(np.float64))
     if np.isnan(values).any():
         return None
-    return np.clip(grid.codes(values), result.qmin, result.qmax).astype(result.dtype)
+    return np.clip(grid.codes(values.astype(np.float32)), result.qmin, result.qmax).astype(result.dtype)

@@ -55,20 +55,14 @@ def export(
     report = _Proof(model, deployed, sizes, format).run(content, batches, str(path))
     atomic.write(target, content)
     if not report.agrees:
-        where = (
-            f"The first node that differs is {report.first_difference!r}"
-            if report.first_difference
-            else "No node before the outputs differs"
-        )
-        warnings.warn(
-            f"The file does not agree with the model. {report} {where}. Check its accuracy before you ship it.",
-            stacklevel=2,
-        )
+        node = report.first_difference
+        where = "No single node differs" if node is None else f"The first node that differs is {node!r}"
+        warnings.warn(f"The file agrees poorly. {report} {where}. Check its accuracy before you ship it.", stacklevel=2)
     return report
 
 
-def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[Batch]:
-    """The user's inputs, in batches that the file takes. The first is a single sample, as a device would send."""
+def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
+    """The user's inputs, in batches that the file takes, each with its count of samples. The first is a single one."""
     names, shapes = list(sizes.inputs), list(sizes.inputs.values())
     fixed, is_first = shapes[0][0], True
     most = max(1, min(_BATCH_SIZE, _VALUES_AT_ONCE // sum(int(np.prod(sizes.trials[0][name][1:])) for name in names)))
@@ -85,7 +79,7 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[Batch]:
         rows = np.arange(len(inputs[0]))
         cuts = range(fixed, len(rows), fixed) if fixed else [1] * (is_first and len(rows) > 1)
         for part in np.split(rows, cuts):  # a short last batch is filled with repeats
-            yield [x[np.resize(part, fixed or len(part))] for x in inputs]
+            yield [x[np.resize(part, fixed or len(part))] for x in inputs], len(part)
         is_first = False
 
 
@@ -99,14 +93,14 @@ class _Proof:
         except NotDeployable:
             self._program = None
 
-    def run(self, content: bytes, batches: Iterable[Batch], path: str) -> Export:
+    def run(self, content: bytes, batches: Iterable[tuple[Batch, int]], path: str) -> Export:
         with self._on_runtime():
             session = self._format.open_session(content)
         tally, worst = Tally([self._grids[name] for name in self._deployed.graph.outputs]), None
-        for batch in batches:
+        for batch, samples in batches:
             expected, before = self._expected(batch), tally.most
             with self._on_runtime():
-                tally.add(len(batch[0]), agreement.run_file(session, batch, self._input_grids), expected)
+                tally.add(samples, agreement.run_file(session, batch, self._input_grids), expected)
             worst = batch if tally.most > before else worst
         return Export(
             path=path,
@@ -169,6 +163,6 @@ class _Proof:
         finally:
             del vars(self._model)["_watcher"]
         for unit in self._deployed.units:  # the watcher sees a result before it is rounded
-            if (grid := self._grids[unit.results[0]]) and unit.name in seen:
-                seen[unit.name] = (grid.codes(seen[unit.name]) - grid.zero_point) * grid.scale
+            if (grid := unit.grids[0]) and unit.name in seen:
+                seen[unit.name] = grid.rounded(seen[unit.name])
         return seen

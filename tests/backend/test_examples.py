@@ -26,6 +26,6 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
 def test_video_cell(capsys):
     runpy.run_path(str(ROOT / "examples/video_cell.py"), run_name="__main__")
     found = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "found" in line]
-    assert len(found) == 3
-    assert min(found[:2]) > 0.9
+    assert len(found) == 5
+    assert min(found[:2] + found[3:]) > 0.9
     assert found[2] < 0.2

@@ -1,12 +1,19 @@
 """Faults that users of other quantization tools have met."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 from helpers import (
+    FORMATS,
     array,
     assert_same_state,
     calibrated,
+    everywhere,
     few_digits,
+    from_file,
     model,
     random,
     refused,
@@ -20,16 +27,16 @@ import multiquant as mq
 from multiquant import nn, ops
 
 
-def assert_near(q, inputs, expected):
-    """Within two steps of the output's grid."""
-    low, high = mq.summary(q).rows[-1]["range"]
-    np.testing.assert_allclose(mq.predict(q, inputs), expected, rtol=0, atol=2 * (high - low) / 255)
+def assert_near(q, inputs, expected, weights="int8"):
+    """Within two steps of the output's grid, by predict, by convert and from both files."""
+    for result in everywhere(q, inputs, weights):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2 * mq.convert(q).outputs[0].scale)
 
 
 def test_relu_survives_symmetric_activations():
     net = with_state(nn.Sequential(nn.Linear(1, 1), nn.ReLU()), {"0.weight": 1})
     q = calibrated(net, span(-1, 1, 1), mq.Config(activations="int8"))
-    assert mq.predict(q, array([[-1], [-0.5]])).tolist() == [[0], [0]]
+    assert [y.tolist() for y in everywhere(q, array([[-1], [-0.5]]))] == [[[0], [0]]] * 4
     assert_near(q, array([[1]]), [[1]])
 
 
@@ -37,8 +44,8 @@ def test_concatenated_inputs_share_one_scale():
     q = calibrated(model(lambda self, a, b: ops.concat([a, b])), (span(0, 1, 1), span(-4, 12, 2)))
     assert q.concat.output_quant.scale == np.float32(16 / 255)
     assert {row["range"] for row in rows(q).values()} == {(-4, 12)}
-    result = mq.predict(q, (array([[1]]), array([[-4, 12]])))
-    np.testing.assert_allclose(result, np.array([[16, -64, 191]]) * 16 / 255, rtol=1e-6)
+    for result in everywhere(q, (array([[1]]), array([[-4, 12]]))):
+        np.testing.assert_allclose(result, np.array([[16, -64, 191]]) * 16 / 255, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +56,51 @@ def test_weights_have_the_stated_scale_and_codes(spec, scale, codes):
     q = calibrated(net, span(0, 1, 4), mq.Config(f"int4/{spec}", "float"))
     assert q.linear.weight_quant.scale == pytest.approx(scale)
     np.testing.assert_allclose(mq.predict(q, np.eye(4))[:, 0], np.multiply(codes, scale), rtol=1e-6)
+
+
+@pytest.mark.parametrize("rule", ["last", "last/full", pytest.param("learned", marks=pytest.mark.trains)])
+def test_the_files_hold_the_very_scale_and_codes(rule):
+    weight, x = array([[-1.4], [-0.55], [0.25], [0.65]]), span(0, 1, 4)
+    q = calibrated(with_state(nn.Linear(4, 1), {"weight": weight}), x, mq.Config(f"int4/{rule}"))
+    scale, codes = {"last/full": (0.175, [-8, -3, 1, 4])}.get(rule, (0.2, [-7, -3, 1, 3]))
+    if rule == "learned":
+        mq.fit(q, (x, x[:, :1]), epochs=3, lr=0.02, loss=ops.mse, progress=False)
+        state = mq.state_dict(q)
+        scale = state["linear.weight_quant.step"]
+        codes = np.clip(np.rint(state["weight"][:, 0] / scale), -7, 7).tolist()
+    (step,) = mq.convert(q).steps
+    assert step.arrays["weight"].ravel().tolist() == codes
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(mq.export(q, "q.onnx").path).graph.initializer}
+    assert [x.astype(int).ravel().tolist() for x in stored.values() if x.shape == (4, 1)] == [codes]
+    assert any(x.shape == () and x == pytest.approx(scale, rel=1e-7) for x in stored.values())
+    file = schema.ModelT.InitFromPackedBuf(Path(mq.export(q, "q.tflite").path).read_bytes())
+    (tensor,) = (x for x in file.subgraphs[0].tensors if list(x.shape) == [1, 4] and x.buffer)
+    data = file.buffers[tensor.buffer].data.view(np.int8)
+    assert (data if len(data) == 4 else np.stack([data << 4 >> 4, data >> 4], 1).ravel()).tolist() == codes
+    assert tensor.quantization.scale == pytest.approx(scale, rel=1e-7)
+
+
+def test_sums_of_large_products_do_not_saturate():
+    q = calibrated(with_state(nn.Linear(64, 1), {"weight": 1}), array([[0] * 64, [1] * 64]))
+    assert_near(q, np.ones((1, 64)), [[64]])
+
+
+@pytest.mark.trains
+def test_a_depthwise_net_keeps_its_accuracy_after_a_few_steps():
+    def block(*sizes, **options):
+        return nn.Conv2d(*sizes, **options), nn.BatchNorm(sizes[1]), nn.ReLU6()
+
+    (x, y), (x_test, y_test) = mq.datasets.digits()
+    blocks = *block(1, 8, 1), *block(8, 8, 3, stride=2, padding="same", groups=8), *block(8, 8, 1)
+    net = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128, 10))
+    mq.fit(net, (x, y), epochs=4, lr=0.02, progress=False)
+    q = mq.quantize(net, example=x)
+    mq.fit(q, (x[:1280], y[:1280]), progress=False)
+    accuracy = mq.evaluate(q, (x_test, y_test))["accuracy"]
+    assert accuracy > 0.9
+    for suffix in FORMATS:
+        (scores,) = from_file(mq.export(q, f"net.{suffix}").path, x_test)
+        assert abs(np.mean(scores.argmax(1) == y_test) - accuracy) <= 0.01
 
 
 @pytest.mark.parametrize("rule", ["minmax", "ema", "percentile", "mse", "learned"])
@@ -173,6 +225,7 @@ def test_ranges_do_not_move_in_eval():
     assert_same_state(states[1], states[0])
     mq.predict(q, 100 * x)
     mq.evaluate(q, (100 * x, y))
+    mq.export(q, "net.onnx", check=100 * x)
     assert q.training
     q.eval()(100 * x)
     assert_same_state(mq.state_dict(q), states[0])
@@ -189,7 +242,8 @@ WEIGHT_SPECS = ["int8/channel", "int8", "uint8/channel", "int4/channel", "int8/p
 @pytest.mark.parametrize("spec", WEIGHT_SPECS)
 def test_a_zero_gamma_gives_its_bias(spec):
     q = calibrated(conv_and_norm(weight=[0, 1]), span(0, 1, 2, 2, 1), mq.Config(spec))
-    np.testing.assert_allclose(mq.predict(q, span(0, 1, 2, 2, 1))[..., 0], 0.5, atol=2 / 255)
+    for result in everywhere(q, span(0, 1, 2, 2, 1), spec):
+        np.testing.assert_allclose(result[..., 0], 0.5, atol=2 / 255)
 
 
 @pytest.mark.trains
@@ -224,7 +278,7 @@ def test_folding_leaves_other_uses_of_a_layer_alone(forward):
 @pytest.mark.parametrize("spec", ["int8/channel", "int8", "uint8", "int4/channel", "int8/pow2", "int16"])
 def test_a_large_bias_widens_the_weight_scale(spec):
     q = calibrated(with_state(nn.Linear(1, 2), {"weight": 1e-7, "bias": [3, -2]}), span(0, 1, 1), mq.Config(spec))
-    assert_near(q, array([[0], [0.3], [1]]), [[3, -2]] * 3)
+    assert_near(q, array([[0], [0.3], [1]]), [[3, -2]] * 3, spec)
 
 
 @pytest.mark.trains

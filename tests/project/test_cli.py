@@ -21,13 +21,16 @@ def command(*arguments, **environment):
 
 @pytest.mark.slow
 def test_the_demo_trains_on_each_framework_and_opens_on_the_others():
-    result = command("demo", "--json")
-    runs = json.loads(succeeded(result))["runs"]
+    result = command("demo", "--json", "--keep", ".")
+    runs, exports = (json.loads(succeeded(result))[key] for key in ("runs", "exports"))
+    assert {x["path"]: x["bytes"] for x in exports} == {path.name: path.stat().st_size for path in Path().iterdir()}
+    assert [x["identical"] >= 0.99 for x in exports] == [True, True]
     assert result.stderr == ""
     assert [run["backend"] for run in runs] == [*FRAMEWORKS, "relay"]
     for run in runs:
         assert {run["backend"], *run["opened_on"]} - {"relay"} == {*FRAMEWORKS, "numpy"}
-        assert min(run["accuracy"], *run["opened_on"].values()) >= 0.97
+        assert set(run["opened_on"].values()) == {run["accuracy"]}
+        assert run["accuracy"] >= 0.97
 
 
 @pytest.mark.slow

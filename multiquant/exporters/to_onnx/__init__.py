@@ -7,12 +7,12 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from ... import __version__
 from ...contract import Array
 from ...integer.builder import NoIntegerForm
 from ...integer.lowering import lower_all
 from ...integer.units import Deployed
 from ...ir.graph import numbered
+from ...version import __version__
 from ..formats import Port, cannot_express
 from ..sizes import Sizes
 from .edges import add_input, add_output

@@ -1,6 +1,7 @@
 """Dense layers, convolutions, pooling and embeddings."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ...integer.builder import refuse
 from ...integer.grids import Weights
 from ...integer.units import Unit
 from ...ops.layers import explicit_padding
-from .operands import tensor
+from .operands import float_matrix, tensor
 from .rounding import pair
 from .weights import dequantize, float_bias, stored_codes
 from .writer import Held, Writer, channels_first, natural
@@ -37,15 +38,18 @@ def _bias(writer: Writer, unit: Unit) -> list[str]:
     return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
 
 
-def linear(writer: Writer, unit: Unit, finish: Any) -> Held:
+def linear(writer: Writer, unit: Unit, finish: Callable[[Held], Held]) -> Held:
     operand, weights, _ = unit.call.operands
     x, shape = tensor(writer, operand), writer.shape(unit.results[0])
+    grid = writer.values[operand].grid if isinstance(operand, str) else None
+    # Where only the weights are quantized, the runtime may use its kernels for packed weights.
+    may_fuse = runs_in_integers(writer, unit) or (grid is None and unit.grids == (None,))
+    rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
+    rows = rows if rows == x or grid is None else pair(writer, rows, grid)
+    matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
+    y = finish(Held(writer.add("Gemm", rows, matrix, *_bias(writer, unit)), (0, 1), "float32"))
     if len(shape) == 2:
-        return finish(Held(writer.add("Gemm", x, tensor(writer, weights), *_bias(writer, unit)), (0, 1), "float32"))
-    rows = writer.add("Flatten", x, axis=len(shape) - 1)
-    if isinstance(operand, str) and (grid := writer.values[operand].grid):
-        rows = pair(writer, rows, grid)
-    y = finish(Held(writer.add("Gemm", rows, tensor(writer, weights), *_bias(writer, unit)), (0, 1), "float32"))
+        return y
     if shape.count(None) < 2:
         target = writer.integers([size or -1 for size in shape])
     else:

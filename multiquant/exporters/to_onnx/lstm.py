@@ -14,7 +14,7 @@ from ...integer.arithmetic import FLOAT32_WHOLE
 from ...integer.grids import Weights
 from ...integer.program import Step
 from ...integer.units import Unit
-from .operands import tensor
+from .operands import float_matrix, tensor
 from .rounding import pair, rounded
 from .weights import float_bias, stored_codes
 from .writer import Held, Writer, natural
@@ -57,9 +57,9 @@ def _quarters(writer: Writer, x: str) -> Sequence[str]:
 
 def _in_floats(writer: Writer, unit: Unit) -> tuple[str, str]:
     source, weights, recurrent, bias, *state = unit.call.operands
-    add, x, matrix = writer.add, tensor(writer, source), tensor(writer, recurrent)
+    add, x, matrix = writer.add, tensor(writer, source), float_matrix(writer, recurrent)
     bias = float_bias(weights) if isinstance(weights, Weights) else bias
-    sequence = add("Add", add("MatMul", x, tensor(writer, weights)), tensor(writer, bias))
+    sequence = add("Add", add("MatMul", x, float_matrix(writer, weights)), tensor(writer, bias))
     start = _zero_state(writer, unit, x, "float32") if state[0] is None else [tensor(writer, item) for item in state]
 
     def narrow(place: str, name: str) -> str:

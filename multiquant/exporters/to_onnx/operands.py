@@ -30,3 +30,9 @@ def common_order(writer: Writer, operands: Sequence[Any], rank: int) -> tuple[in
     if any(0 < len(order) < rank for order in orders):
         return natural(rank)
     return next((order for order in orders if len(order) == rank), natural(rank))
+
+
+def float_matrix(writer: Writer, operand: Any) -> str:
+    """A matrix for a product in float. Straight after DequantizeLinear, a runtime would quantize the other factor."""
+    name = tensor(writer, operand)
+    return writer.add("Max", name, writer.constant(-np.inf)) if isinstance(operand, Weights) else name

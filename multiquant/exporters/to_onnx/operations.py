@@ -52,7 +52,9 @@ def _finish(writer: Writer, unit: Unit, y: Held) -> Held:
         return dataclasses.replace(y, name=pair(writer, y.name, grid), grid=grid)
     if op in ("linear", "conv1d", "conv2d"):
         return rounded(writer, y, grid, limits, apart=not layers.runs_in_integers(writer, unit))
-    return rounded(writer, y, grid, limits, apart=unit.moves and op != "concat")
+    # These meet ties often, and ONNX Runtime's fused kernels would break them in another way.
+    has_ties = op in ("sign", "round", "floor") or (grid.scheme.pow2 and op in ("add", "multiply"))
+    return rounded(writer, y, grid, limits, apart=has_ties or (unit.moves and op != "concat"))
 
 
 def _normalized(writer: Writer, x: Held, state: tuple[Any, ...], eps: float) -> Held:

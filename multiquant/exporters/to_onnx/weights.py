@@ -15,13 +15,14 @@ _SAFE_INT8 = 64
 def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, str, int]:
     """A constant of `codes`, the dtype that it is read as, and what has been added to each."""
     scheme = weights.scheme
-    if scheme.bits <= 4:  # the casts are folded when the file is loaded, which leaves 8-bit kernels to run
-        if scheme.format == "dorefa":  # its codes are the odd numbers
-            halves = writer.cast(writer.constant((codes + scheme.qmax) // 2, "uint4"), "int32")
-            odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
-            return writer.cast(odd, "int8"), "int8", 0
+    # The casts are folded when the file is loaded, which leaves 8-bit kernels to run.
+    if scheme.qmax - scheme.qmin < 16:
         kind = "int" if scheme.qmin < 0 else "uint"
         return writer.cast(writer.constant(codes, f"{kind}4"), f"{kind}8"), f"{kind}8", 0
+    if scheme.bits <= 4 and (codes % 2).all():  # as DoReFa's are, unless a channel is switched off
+        halves = writer.cast(writer.constant((codes + scheme.qmax) // 2, "uint4"), "int32")
+        odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
+        return writer.cast(odd, "int8"), "int8", 0
     if codes.dtype == np.int8 and -scheme.qmin > _SAFE_INT8:
         return writer.constant(codes.astype(np.int16) + 128, "uint8"), "uint8", 128
     return writer.constant(codes, codes.dtype.name), codes.dtype.name, 0
@@ -46,8 +47,9 @@ def dequantized(writer: Writer, weights: Weights, axes: tuple[int, ...]) -> str:
 def dequantize(writer: Writer, codes: str, scale: Array, zero_point: Any, dtype: str, axis: int) -> str:
     zero_point = np.broadcast_to(zero_point, scale.shape)
     if (scale == scale[0]).all() and (zero_point == zero_point[0]).all():
-        return writer.add("DequantizeLinear", codes, writer.constant(scale[0]), writer.constant(zero_point[0], dtype))
-    return writer.add("DequantizeLinear", codes, writer.constant(scale), writer.constant(zero_point, dtype), axis=axis)
+        scale, zero_point = scale[0], zero_point[0]
+    given = [] if dtype == "int32" else [writer.constant(zero_point, dtype)]
+    return writer.add("DequantizeLinear", codes, writer.constant(scale), *given, **{"axis": axis} if scale.ndim else {})
 
 
 def float_bias(weights: Weights) -> Array:

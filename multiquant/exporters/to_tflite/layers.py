@@ -8,7 +8,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...contract import Array, Shape
-from ...integer.builder import refuse
+from ...integer.builder import override, refuse
 from ...integer.program import Step
 from ...ops.layers import explicit_padding
 from .moves import as_image, from_image, padded, reshaped_like
@@ -27,11 +27,9 @@ def _parameters(
     writer: Writer, x: Held, form: Form, codes: Array, scale: Array, bias: Array, axis: int, dtype: str = "int8"
 ) -> list[Held]:
     """A layer's weights and bias, whose scale has to be the input's times the weights'."""
-    scale = np.float32(scale[:1] if (scale == scale[0]).all() else scale)
+    scale = (scale[:1] if (scale == scale[0]).all() else scale).astype(np.float32)
     if (scale * np.float32(x.form.scale) / form.scale).max() >= _MOST_MULTIPLIER:
-        refuse(
-            "has an output range far finer than its accumulator, as when calibration saw only zeros. Calibrate on typical data"
-        )
+        refuse("has an all but empty output range, as when calibration saw only zeros there. Calibrate on typical data")
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
     return [weights, writer.constant(bias, "int32", scale * np.float32(x.form.scale))]
 
@@ -39,7 +37,7 @@ def _parameters(
 def _codes(step: Step) -> Array:
     codes = step.arrays["weight"].astype(np.int32) - step.arrays["weight_zero_point"]
     if np.abs(codes).max() > _TOP:
-        fix = f'overrides={{"{step.name}": {{"weights": "int8/channel"}}}}'
+        fix = override(step.name, "weights", "int8/channel")
         refuse(f"has weights that are not symmetric codes from -127 to 127. Use {fix}")
     if step.attrs["accumulator_bits"] > 32:
         refuse("has sums that int32 cannot hold. Give it or its input fewer bits")
@@ -52,7 +50,7 @@ def dense(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> H
     packs = codes.min() >= -7 and codes.max() <= 7 and len(codes) % 2 == 0
     inputs = [x, *_parameters(writer, x, form, codes.T, scale, step.arrays["bias"], 0, "int4" if packs else "int8")]
     keeps = len(form.shape) != 2
-    version = 12 if np.size(inputs[1].form.scale) > 1 else 10 if packs else 5 if keeps else 4
+    version = 10 if packs else 5 if keeps else 4
     options = {"fusedActivationFunction": activation, "keepNumDims": keeps}
     return writer.add("FULLY_CONNECTED", inputs, form, "FullyConnected", version, **options)
 

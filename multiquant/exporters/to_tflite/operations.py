@@ -8,7 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...contract import Array
 from ...integer.arithmetic import host_machine
-from ...integer.builder import refuse
+from ...integer.builder import override, refuse
 from ...integer.kernels import KERNELS, Context
 from ...integer.program import Step, Value
 from ..formats import int8_offset
@@ -17,12 +17,13 @@ from .writer import Form, Held, Writer
 
 _NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU
 _MOST_AXES = 5
+_PROBABILITIES = "uint8/fixed(0,0.99609375)"
 
 
 def _form(writer: Writer, value: Value, name: str, sources: Sequence[Held] = ()) -> Form:
     if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
-        refuse(f'has {what}. Use overrides={{"{name}": {{"activations": "uint8"}}}}, or export to ONNX')
+        refuse(f"has {what}. Use {override(name, 'activations', 'uint8')}, or export to ONNX")
     if len(value.shape) > _MOST_AXES:
         refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
     # A step that only rescales, before a node's own, has its input's shape.
@@ -99,9 +100,7 @@ def _reduce(writer: Writer, step: Step, x: Held, *, form: Form, activation: int 
 
 def _softmax(writer: Writer, step: Step, x: Held, *, form: Form, activation: int) -> Held:
     if (form.scale, form.zero_point) != (1 / 256, -128):
-        refuse(
-            f'is a softmax whose scale is not 1/256. Use overrides={{"{step.name}": {{"activations": "uint8/fixed(0,0.99609375)"}}}}'
-        )
+        refuse(f"is a softmax whose scale is not 1/256. Use {override(step.name, 'activations', _PROBABILITIES)}")
     axes, axis = list(range(len(form.shape))), step.attrs["axis"]
     axes[axis], axes[-1] = axes[-1], axes[axis]
     is_last = axis == len(axes) - 1

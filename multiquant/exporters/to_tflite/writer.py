@@ -8,12 +8,12 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ... import __version__
 from ...contract import Shape
 from ...integer.grids import Weights, packed_halves
 from ...integer.program import Value
 from ...integer.units import Deployed
 from ...ir.graph import unique
+from ...version import __version__
 from ..sizes import Sizes
 
 _SCHEMA_VERSION = 3

@@ -1,0 +1,42 @@
+"""Write a checkpoint as ONNX or TFLite, and check the file on its runtime."""
+
+import argparse
+import dataclasses
+import json
+import re
+
+from ..errors import InvalidValue
+from ..reports import tables
+from . import files
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
+    parser.add_argument("out", metavar="OUT", help="a name that ends in .onnx or .tflite")
+    parser.add_argument(
+        "--check", action="append", metavar="INPUT.npy", help="data to compare on, once for each input; else random"
+    )
+    parser.add_argument("--io", choices=["float", "int8"], default="float", help="the dtype of inputs and outputs")
+    parser.add_argument(
+        "--shape", action="append", metavar="NAME=SIZES", help="as in input=1,None,None,3, where None is a free size"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    shapes = dict(map(_shape, args.shape or []))
+    files.check_targets([args.out], [args.file, *(args.check or [])])
+    model, check = files.open_model(args.file), args.check and files.read_arrays(args.check)
+    from ..workflow.export import export  # importing this settles the backend
+
+    with files.plain_warnings():
+        report = export(model, args.out, check=check, io=args.io, shapes=shapes)
+    print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else tables.printable(str(report)))
+    return 0 if report.agrees else 1
+
+
+def _shape(text: str) -> tuple[str, tuple[int | None, ...]]:
+    name, _, sizes = text.partition("=")
+    items = [item.strip().lower() for item in sizes.strip("() ").split(",")]
+    if not all(re.fullmatch(r"none|[0-9]{1,9}", item) for item in items):
+        raise InvalidValue(f"--shape is {text!r}. Write it as in input=1,None,None,3.")
+    return name.strip(), tuple(None if item == "none" else int(item) for item in items)

@@ -1,0 +1,58 @@
+"""Show what a checkpoint holds, and whether it converts to integers."""
+
+import argparse
+import dataclasses
+import json
+from typing import Any
+
+from ..atomic import as_path
+from ..errors import InvalidValue
+from ..integer.lowering import lower
+from ..integer.model import IntegerModel
+from ..integer.units import deploy
+from ..ir import checkpoint
+from ..ir.graph import Graph
+from ..reports import tables
+from ..reports.summary import Summary, graph_rows
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
+
+
+def run(args: argparse.Namespace) -> int:
+    saved = checkpoint.read(as_path(args.file))
+    report: dict[str, Any] = {
+        "config": saved.config,
+        "specs": saved.specs,
+        "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in saved.state.items()},
+        "nodes": None,
+    }
+    if saved.graph is not None:
+        report["nodes"] = graph_rows(saved.graph, saved.state, quantized=saved.config is not None)
+        report |= _integers(saved.graph, saved)
+    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    return 0
+
+
+def _integers(graph: Graph, saved: checkpoint.Checkpoint) -> dict[str, Any]:
+    try:
+        model = IntegerModel(graph, lower(deploy(graph, saved.state)))
+    except InvalidValue as error:
+        return {"problem": str(error)}
+    inputs, outputs = (list(map(dataclasses.asdict, values)) for values in (model.inputs, model.outputs))
+    return {"problem": None, "steps": len(model.steps), "inputs": inputs, "outputs": outputs}
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    if report["nodes"] is None:
+        rows = [[name, x["dtype"], str(x["shape"])] for name, x in report["arrays"].items()]
+        return f"{tables.as_text(['name', 'dtype', 'shape'], rows)}\n\nIt has no graph, so it loads only with into=."
+    if report["problem"] is not None:
+        return "\n".join([str(Summary(report["nodes"])), *map(tables.printable, report["problem"].split("\n"))])
+    rows = [
+        [x["name"], str(x["shape"]), x["dtype"], f"{x['scale']:.9g}" if x["scale"] else "", str(x["zero_point"])]
+        for x in report["inputs"] + report["outputs"]
+    ]
+    ports = tables.as_text(["name", "shape", "dtype", "scale", "zero point"], rows, ["scale", "zero point"])
+    return f"{Summary(report['nodes'])}\nIt converts to {report['steps']} integer step(s).\n\n{ports}"

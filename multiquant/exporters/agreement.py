@@ -48,7 +48,8 @@ class Export:
         share = np.floor(self.identical * 1e4) / 100  # so that 100% means all
         return (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
-            f"outputs are identical, none is over {self.max_lsb} step(s) away, and {self.changed} prediction(s) changed."
+            f"outputs are identical, none is over {self.max_lsb} step(s) away, "
+            f"and {self.changed} prediction(s) changed."
         )
 
 

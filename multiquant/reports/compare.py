@@ -1,0 +1,171 @@
+"""Finding the nodes at which quantization costs accuracy."""
+
+import glob
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from .. import trees
+from ..contract import Array, Tensor
+from ..dispatch import is_float, to_numpy
+from ..errors import InvalidType, InvalidValue
+from ..graph.model import GraphModel
+from ..graph.trace import trace
+from ..graph.watching import Results, watching
+from ..integer.grids import activation_grid
+from ..ir.graph import Node, QuantizerInfo
+from ..nn import state
+from ..workflow.config import Config
+from ..workflow.data import Batches
+from ..workflow.inference import evaluating, native, refusing_unseen_ranges
+from ..workflow.quantize import quantize
+from .comparison import Comparison
+from .isolation import ROLES, Isolation
+from .statistics import Noise, Spread
+from .summary import Row, graph_rows, states_by_owner
+
+# Every node's result is held for one batch, so large inputs come a few at a time.
+_INPUT_VALUES = 2**19
+# An override is suggested for the few nodes that are this close to the worst, and that are below a harmless level.
+_MOST_SUGGESTIONS, _CLOSE_DB, _HARMLESS_DB = 5, 6.0, 35.0
+_DB_PER_BIT, _NOTABLE_CLIPPING = 6.0, 1e-3
+
+
+def compare(reference: Any, model: Any, inputs: Any) -> Comparison:
+    """Measure each node's error, and suggest overrides for the worst.
+
+    The rest of the model runs once more for each quantized node, so a few hundred samples are plenty.
+
+    Args:
+        reference: The model before `quantize`, or None for `model`'s own weights in float.
+        model: What `quantize` returned, calibrated or trained.
+        inputs: As `predict` takes them.
+    """
+    state.check_model(model)
+    if not isinstance(model, GraphModel) or not model._graph.quantizers:
+        raise InvalidType(
+            f"mq.compare takes what mq.quantize returned as its second argument, but got a {type(model).__name__} "
+            "without a quantized graph. Call it as compare(float_model, quantized_model, inputs)."
+        )
+    measurement, first = _Measurement(model), None
+    for batch in _batches(model, inputs):
+        if first is None:
+            first = batch
+            if reference is None:
+                reference = quantize(model, Config("float", "float"), example=batch)
+            reference = reference if isinstance(reference, GraphModel) else trace(reference, batch)
+        measurement.add(reference, batch)
+    rows = measurement.rows()
+    overrides = measurement.suggestions(rows, first)
+    return Comparison(rows, measurement.output.decibels, overrides, measurement.samples, measurement.spreads)
+
+
+def _batches(model: GraphModel, inputs: Any) -> Iterator[tuple[Array, ...]]:
+    size = sum(math.prod(size or 1 for size in node.shape) for node in model._graph.inputs)
+    batch_size = max(1, min(256, _INPUT_VALUES // size))
+    return (batch for batch, _ in Batches(model, inputs, batch_size, labelled=False, what="inputs"))
+
+
+class _Observer(Results):
+    def __init__(self, spreads: dict[str, Spread]) -> None:
+        super().__init__()
+        self._spreads = spreads
+
+    def computed(self, node: str, y: Tensor) -> None:
+        if node in self._spreads:
+            self._spreads[node].add(to_numpy(y))
+
+
+def _watched(model: GraphModel, batch: tuple[Array, ...], watcher: Results) -> tuple[list[Array], dict[str, Array]]:
+    """The outputs, and each unit's result under the name of its last node."""
+    with evaluating(model), refusing_unseen_ranges(model), watching(model, watcher):
+        outputs = list(map(to_numpy, trees.leaves(model(*native(model, batch)))))
+    return outputs, {node.result: watcher.by_node[node.name] for node in model._graph.units}
+
+
+class _Measurement:
+    def __init__(self, model: GraphModel) -> None:
+        self._model, self._isolation, parts = model, Isolation(model), model._parts()
+        self._graph, self._summary = parts.graph, graph_rows(parts.graph, parts.values, quantized=True)
+        self._units = {node.name: node for node in parts.graph.units}
+        self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
+        self.output, self.samples, self.spreads = Noise(), 0, dict[str, Spread]()
+        stored = states_by_owner(parts.values)
+        for row in self._summary:
+            node = self._units[row["name"]]
+            if (path := _output_quantizer(node)) and "activations" in self._isolation.roles[node.name]:
+                scheme = parts.graph.quantizers[path].scheme
+                self.spreads[node.name] = Spread(scheme and activation_grid(path, scheme, stored[path]))
+
+    def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
+        outputs, results = _watched(self._model, batch, _Observer(self.spreads))
+        expected_outputs, expected = _watched(reference, batch, Results())
+        shapes = [[y.shape for y in found] for found in (expected_outputs, outputs)]
+        if shapes[0] != shapes[1]:
+            raise InvalidValue(
+                f"The reference's outputs have the shapes {shapes[0]}, and the model's {shapes[1]}. "
+                "Pass the model that was quantized as the reference."
+            )
+        self.samples += len(batch[0])
+        _add_all(self.output, expected_outputs, outputs)
+        for name, node in self._units.items():
+            if node.result in expected and expected[node.result].shape == results[node.result].shape:
+                _add_all(self._accumulated[name], [expected[node.result]], [results[node.result]])
+        self._isolate(batch, {name: ROLES for name, roles in self._isolation.roles.items() if roles}, self._own)
+
+    def _isolate(self, batch: Any, wanted: dict[str, Any], noises: dict[str, Noise]) -> None:
+        with evaluating(self._model):
+            inputs = native(self._model, batch)
+            expected = self._isolation.outputs(inputs)
+            for name, outputs in self._isolation.each(inputs, wanted):
+                _add_all(noises[name], expected, outputs)
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for row in self._summary:
+            name, spread = row["name"], self.spreads.get(row["name"], Spread(None))
+            used, available = spread.levels or (None, None)
+            errors = {"sqnr_db": self._accumulated[name].decibels, "own_sqnr_db": self._own[name].decibels}
+            rows.append(row | errors | {"clipped": spread.clipped, "levels": used, "levels_available": available})
+        return rows
+
+    def suggestions(self, rows: list[Row], batch: Any) -> dict[str, dict[str, str]]:
+        ranked = sorted((row for row in rows if row["own_sqnr_db"] is not None), key=lambda row: row["own_sqnr_db"])
+        limit = min([_HARMLESS_DB, *(row["own_sqnr_db"] + _CLOSE_DB for row in ranked[:1])])
+        worst = {row["name"]: row for row in ranked[:_MOST_SUGGESTIONS] if row["own_sqnr_db"] <= limit}
+        found: dict[str, dict[str, str]] = {name: {} for name in worst}
+        for role in ROLES:
+            noises = defaultdict[str, Noise](Noise)
+            self._isolate(batch, {name: (role,) for name in worst if role in self._isolation.roles[name]}, noises)
+            for name, noise in noises.items():
+                node, decibels = self._units[name], noise.decibels or 0.0
+                path = node.weight_quant if role == "weights" else node.inner_quant.get("output", _output_quantizer(node))
+                is_to_blame = decibels < min(_HARMLESS_DB + _CLOSE_DB, worst[name]["own_sqnr_db"] + 2 * _CLOSE_DB)
+                if path and is_to_blame and (spec := _wider(self._graph.quantizers[path], decibels, worst[name])):
+                    found[name][role] = spec
+        return {glob.escape(name): specs for name, specs in found.items() if specs}
+
+
+def _output_quantizer(node: Node) -> str | None:
+    return node.output_quant or node.attrs.get("quantizer")
+
+
+def _add_all(noise: Noise, expected: list[Array], actual: list[Array]) -> None:
+    for wanted, found in zip(expected, actual, strict=True):
+        if is_float(wanted.dtype.name):
+            noise.add(wanted, found)
+
+
+def _wider(info: QuantizerInfo, decibels: float, row: Row) -> str | None:
+    """The next spec to try. It stays at 8 bits, which every runtime has, if those may be enough."""
+    scheme = info.scheme
+    if scheme is None or info.written:
+        return None
+    may_do = scheme.bits < 8 and decibels + (8 - scheme.bits) * _DB_PER_BIT > _HARMLESS_DB - 2 * _CLOSE_DB
+    if scheme.for_weights:
+        bits = 8 if may_do or (scheme.granularity == "tensor" and scheme.bits <= 8) else 16
+        return "float" if scheme.bits == 16 else f"int{bits}/channel" + "/pow2" * scheme.pow2
+    clips = (row["clipped"] or 0) > _NOTABLE_CLIPPING and scheme.rule != "minmax"
+    bits = 8 if may_do or (clips and scheme.bits == 8) else 16
+    return "float" if scheme.bits == 16 and not clips else f"uint{bits}/minmax" + "/pow2" * scheme.pow2

@@ -1,0 +1,97 @@
+"""What `mq.compare` returns: a table, and a page."""
+
+import html
+import math
+import os
+from typing import Any
+
+from .. import atomic, selection
+from . import charts, tables
+from .statistics import Spread
+from .summary import Row
+
+_HEADER = ("name", "op", "weights", "activations", "own dB", "accumulated dB", "clipped", "levels", "bytes")
+_SHOWN_FIRST = 12
+
+
+class Comparison:
+    """Prints as a table with the worst nodes first, and shows as a page in notebooks.
+
+    Attributes:
+        rows: A dict for each node, the worst first. Beside what `summary` has, each holds `own_sqnr_db` (the
+            model's output, with only this node quantized), `sqnr_db` (this node's output, against the
+            reference's), `clipped` (a share of its values), `levels` (the codes in use) and `levels_available`.
+            A figure that does not apply is None.
+        sqnr_db: The model's output, against the reference's.
+        overrides: Wider specs for the worst nodes, to add to the config's own.
+    """
+
+    def __init__(
+        self, rows: list[Row], sqnr_db: float | None, overrides: dict[str, Any], samples: int, spreads: dict[str, Spread]
+    ) -> None:
+        self.rows = sorted(rows, key=lambda row: (row["own_sqnr_db"] is None, row["own_sqnr_db"]))
+        self.sqnr_db, self.overrides = sqnr_db, overrides
+        self._by_depth, self._samples, self._spreads = rows, samples, spreads
+
+    def __repr__(self) -> str:
+        table = tables.as_text(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
+        advice = f"Try overrides={self.overrides!r}" if self.overrides else "No override is suggested."
+        return f"{table}\nThe output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples. {advice}\n"
+
+    def _repr_html_(self) -> str:
+        if not selection.is_installed("jinja2"):
+            return tables.as_html(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
+        # In a frame, so that the page's styles and the notebook's do not meet.
+        return f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:800px;border:0"></iframe>'
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML file that needs no other, no script and no network."""
+        atomic.write(atomic.as_path(path), self._page().encode(errors="backslashreplace"))
+
+    def _page(self) -> str:
+        selection.require_extra("report", "A report's page", ["jinja2"])
+        import jinja2
+
+        templates = jinja2.Environment(
+            loader=jinja2.PackageLoader(__package__, "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        )
+        nodes = [
+            {
+                "cells": dict(zip(_HEADER, map(tables.printable, _cells(row)), strict=True)),
+                "severity": charts.severity(row["own_sqnr_db"]),
+                "histogram": charts.histogram(self._spreads[row["name"]]) if row["name"] in self._spreads else None,
+            }
+            for row in self.rows
+        ]
+        return templates.get_template("comparison.html").render(
+            header=_HEADER,
+            nodes=nodes,
+            shown=_SHOWN_FIRST,
+            sqnr=_decibels(self.sqnr_db),
+            samples=f"{self._samples:,}",
+            size=f"{sum(row['bytes'] for row in self.rows):,}",
+            overrides=self.overrides,
+            depth=charts.error_by_depth(self._by_depth),
+        )
+
+
+def _decibels(value: float | None) -> str:
+    return "" if value is None else "exact" if value == math.inf else f"{value:.1f}"
+
+
+def _cells(row: Row) -> list[str]:
+    return [
+        row["name"],
+        " + ".join([row["op"], *row["fused"].values()]),
+        row["weights"] or "",
+        row["activations"] or "",
+        _decibels(row["own_sqnr_db"]),
+        _decibels(row["sqnr_db"]),
+        "" if row["clipped"] is None else f"{row['clipped']:.2%}",
+        "" if row["levels"] is None else f"{row['levels']:,} / {row['levels_available']:,}",
+        f"{row['bytes']:,}" if row["bytes"] else "",
+    ]

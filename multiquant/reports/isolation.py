@@ -1,0 +1,68 @@
+"""Running a graph in float, but for one node."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import trees
+from ..contract import Array, Tensor
+from ..dispatch import to_numpy
+from ..graph import runner
+from ..graph.model import GraphModel
+from ..graph.names import moves
+from ..graph.plan import Step, make_plan
+from ..ir.graph import Graph, Node
+
+ROLES = ("weights", "activations")
+
+
+def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[Step, ...]:
+    """The graph's steps with the quantizers of these roles. A shared one is charged to each node that it rounds."""
+
+    def stripped(node: Node) -> Node:
+        inner = {place: path for place, path in node.inner_quant.items() if ROLES[place != "recurrent"] in roles}
+        node = dataclasses.replace(node, weight_quant=node.weight_quant if "weights" in roles else None, inner_quant=inner)
+        if node.op == "quantize" and graph.quantizers[node.attrs["quantizer"]].role not in roles:
+            return dataclasses.replace(node, op="stop_gradient", attrs={})
+        rounds = "activations" in roles and node.rounding not in (None, "kept")
+        if rounds and (node.rounding != "deferred" or node.op == "concat" or not moves(node)):
+            return dataclasses.replace(node, rounding="own")
+        return dataclasses.replace(node, output_quant=None, rounding=None)
+
+    return make_plan(dataclasses.replace(graph, nodes=tuple(map(stripped, graph.nodes)))).steps
+
+
+class Isolation:
+    def __init__(self, model: GraphModel) -> None:
+        self._model, self._plan = model, dataclasses.replace(model._plan, freeze_bn_delay=None)
+        self._steps = {roles: _with_only(model._graph, roles) for roles in ((), ROLES[:1], ROLES[1:], ROLES)}
+        self.roles = {
+            weights.name: [role for role, step in zip(ROLES, (weights, others), strict=True) if _quantizes(step)]
+            for weights, others in zip(self._steps[ROLES[:1]], self._steps[ROLES[1:]], strict=True)
+        }
+
+    def _run(self, steps: Sequence[Step], values: Sequence[Tensor], outputs: Any) -> Sequence[Tensor]:
+        plan = dataclasses.replace(self._plan, steps=tuple(steps), outputs=outputs)
+        return runner.run(self._model, plan, values, False, None)
+
+    def outputs(self, inputs: Sequence[Tensor]) -> list[Array]:
+        """With nothing quantized."""
+        return _arrays(self._run(self._steps[()], inputs, self._plan.outputs))
+
+    def each(self, inputs: Sequence[Tensor], wanted: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[str, list[Array]]]:
+        """The outputs with each node alone quantized, in the roles wanted. What comes before it runs only once."""
+        plain, everything = self._steps[()], tuple(("value", slot) for slot in range(self._plan.slots))
+        values = inputs
+        for index, step in enumerate(plain):
+            if step.name in wanted:
+                steps = self._steps[wanted[step.name]][index], *plain[index + 1 :]
+                yield step.name, _arrays(self._run(steps, values, self._plan.outputs))
+            values = self._run([step], values, everything)
+
+
+def _quantizes(step: Step) -> bool:
+    return bool(step.weights or step.output or step.inner)
+
+
+def _arrays(outputs: Sequence[Tensor]) -> list[Array]:
+    return list(map(to_numpy, trees.leaves(list(outputs))))

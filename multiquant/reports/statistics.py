@@ -1,0 +1,76 @@
+"""Figures that are gathered batch by batch, in memory that does not grow."""
+
+import math
+
+import numpy as np
+
+from ..contract import Array
+from ..integer.grids import Grid
+
+_BINS = 96
+
+
+class Noise:
+    def __init__(self) -> None:
+        self._signal = self._error = 0.0
+        self._seen = False
+
+    def add(self, expected: Array, actual: Array) -> None:
+        finite = np.isfinite(expected)
+        expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+        self._signal += float(expected @ expected)
+        self._error += float(np.nan_to_num((actual - expected) @ (actual - expected), nan=math.inf, posinf=math.inf))
+        self._seen = True
+
+    @property
+    def decibels(self) -> float | None:
+        """The signal's power over the error's. It is infinite if there is no error, and None without data."""
+        if not self._seen or self._error == 0:
+            return math.inf if self._seen else None
+        ratio = self._signal / self._error
+        return 10 * math.log10(ratio) if ratio else -math.inf
+
+
+class Spread:
+    """How the values that reach a quantizer lie on its grid.
+
+    Attributes:
+        edges: The histogram's, which span the grid and the first batch. Later values beyond them count at the ends.
+        range: The widest of the grid's, or None if it is measured at each call.
+    """
+
+    def __init__(self, grid: Grid | None) -> None:
+        self.grid = grid if grid is not None and grid.scale.size else None
+        self.counts: Array = np.zeros(_BINS, np.int64)
+        self.edges: Array | None = None
+        self.range: tuple[float, float] | None = None
+        self._clipped, self._codes = 0, set[int]()
+        if self.grid is not None:
+            scheme, scale, zero_point = self.grid.scheme, self.grid.scale, self.grid.zero_point
+            self.range = float(np.min((scheme.qmin - zero_point) * scale)), float(np.max((scheme.qmax - zero_point) * scale))
+
+    def add(self, x: Array) -> None:
+        finite = np.isfinite(x)
+        values = x[finite].astype(np.float64)
+        if self.edges is None:
+            low, high = self.range or (0.0, 0.0)
+            low, high = values.min(initial=low), values.max(initial=high)
+            self.edges = np.linspace(low, high if high > low else low + 1, _BINS + 1)
+        self.counts += np.histogram(np.clip(values, self.edges[0], self.edges[-1]), _BINS, self.edges[[0, -1]])[0]
+        if (grid := self.grid) is not None:
+            with np.errstate(all="ignore"):
+                codes = grid.codes(np.where(finite, x, 0).astype(np.float32))
+                # The nearest code is half a step away at most, unless the range ends before the value.
+                self._clipped += int((np.abs(x / grid.scale + grid.zero_point - codes) > 0.501)[finite].sum())
+            self._codes.update((np.flatnonzero(np.bincount(codes[finite] - grid.scheme.qmin))).tolist())
+
+    @property
+    def clipped(self) -> float | None:
+        return None if self.grid is None or self.grid.is_binary else self._clipped / max(int(self.counts.sum()), 1)
+
+    @property
+    def levels(self) -> tuple[int, int] | None:
+        """How many codes are in use, and how many there are."""
+        if self.grid is None:
+            return None
+        return len(self._codes), 2 if self.grid.is_binary else self.grid.scheme.qmax - self.grid.scheme.qmin + 1

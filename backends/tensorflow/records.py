@@ -1,0 +1,65 @@
+"""Values kept between calls on TensorFlow, in variables that a graph can write and no layer tracks."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from multiquant.contract import Shape, Tensor
+
+from .framework import tf
+
+
+class _Kept:
+    def __init__(self, start: Tensor, shape: Shape) -> None:
+        self.variable = _variable(start, shape)
+        self.waits: Any = None  # for a first value that only a run of the graph can give
+
+
+def _variable(start: Any, shape: Shape) -> Any:
+    # Outside the graph, since tf.function lets only its first trace make variables.
+    with tf.init_scope():
+        return tf.Variable(
+            start,
+            trainable=False,
+            shape=tf.TensorShape(shape),
+            synchronization=tf.VariableSynchronization.ON_READ,
+            aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
+        )
+
+
+@tf.autograph.experimental.do_not_convert
+def keep(value: Tensor, shape: Shape) -> _Kept:
+    if not tf.is_symbolic_tensor(value):
+        return _Kept(value, shape)
+    kept = _Kept(np.zeros([size or 0 for size in value.shape], value.dtype.as_numpy_dtype), shape)
+    kept.waits = _variable(True, ())
+    replace(kept, tf.cond(kept.waits.read_value(), lambda: tf.identity(value), kept.variable.read_value))
+    return kept
+
+
+def read(kept: _Kept) -> Tensor:
+    return tf.stop_gradient(kept.variable.read_value())
+
+
+def replace(kept: _Kept, value: Tensor) -> _Kept:
+    kept.variable.assign(tf.stop_gradient(value))
+    if kept.waits is not None:
+        kept.waits.assign(False)
+    return kept
+
+
+def is_eager(x: Tensor) -> bool:
+    return tf.executing_eagerly()
+
+
+def fail_later_if(wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
+    tf.raw_ops.Assert(condition=~tf.reduce_any(wrong), data=[tf.constant(message), *values])
+
+
+if TYPE_CHECKING:
+    from multiquant.fixedpoint.backend import Records
+
+    from . import records
+
+    _: Records = records

@@ -1,0 +1,97 @@
+"""Taps that keep the last tensor to pass them while recording is on."""
+
+from typing import Any, TypeVar
+
+from ..contract import Tensor
+from ..errors import InvalidType
+from ..quant.recording import is_recording
+from .fixed_point import FixedPoint
+from .qfloat import QFloat
+from .storage import Stored, describe, storable
+
+_Input = TypeVar("_Input")
+
+
+class _Recorder:
+    def __init__(self, name: str = "") -> None:
+        self._owner = describe(self, name)
+        self.name = name
+        self._stored: list[Stored] = []
+
+    @property
+    def recording(self) -> bool:
+        """Whether a call made now, in this thread, would be recorded."""
+        return is_recording()
+
+    def _see(self, *parts: Any) -> bool:
+        """Record all the parts or none, and say which."""
+        if self._stored and not self.recording:
+            return False
+        tensors = [storable(part, self._owner) for part in parts]
+        self._stored = self._stored or [Stored.zeros(x, self._owner) for x in tensors]
+        if not self.recording:
+            return False
+        for stored, x in zip(self._stored, tensors, strict=True):
+            stored.check(x)
+        for stored, x in zip(self._stored, tensors, strict=True):
+            stored.write(x)
+        return True
+
+
+class TensorRecorder(_Recorder):
+    """Returns the tensor that it is called on, and keeps a copy while `recording` is on.
+
+    The first call fixes the shape. The record is neither trained nor saved.
+    """
+
+    @property
+    def value(self) -> Tensor:
+        """The last record: None before any call, and zeros while no call was recorded."""
+        return self._stored[0].read() if self._stored else None
+
+    def __call__(self, inputs: _Input) -> _Input:
+        self._see(inputs)
+        return inputs
+
+
+class _PartsRecorder(_Recorder):
+    _kind: type[FixedPoint] | type[QFloat]
+    _value_bits: int | None = None
+
+    def __call__(self, inputs: _Input) -> _Input:
+        if not isinstance(inputs, self._kind):
+            raise InvalidType(
+                f"{self._owner} takes a {self._kind.__name__}, but got {inputs!r:.80}. "
+                "TensorRecorder, FixedPointRecorder and QFloatRecorder each take their own kind."
+            )
+        value_bits, tensors = inputs._parts()
+        if self._see(*tensors):
+            self._value_bits = value_bits
+        return inputs
+
+    def _record(self) -> Any:
+        if self._value_bits is None:
+            return None
+        return self._kind._from_parts(self._value_bits, [stored.read() for stored in self._stored])
+
+
+class FixedPointRecorder(_PartsRecorder):
+    """A `TensorRecorder` for a `FixedPoint`: its codes and both its widths."""
+
+    _kind = FixedPoint
+
+    @property
+    def value(self) -> FixedPoint | None:
+        """The last record, or None."""
+        return self._record()
+
+
+class QFloatRecorder(_PartsRecorder):
+    """A `TensorRecorder` for a `QFloat`: its codes, both its widths and its scales."""
+
+    _kind = QFloat
+
+    @property
+    def value(self) -> QFloat | None:
+        """The last record, or None."""
+        return self._record()

@@ -12,6 +12,10 @@ def keep(value: Tensor, shape: Shape) -> Tensor:
     return np.array(value)
 
 
+def start(kept: Tensor, value: Tensor) -> None:
+    """`keep` has had the values already."""
+
+
 def read(kept: Tensor) -> Tensor:
     return np.array(kept)
 

@@ -1,6 +1,7 @@
 """Values kept between calls on TensorFlow, in variables that a graph can write and no layer tracks."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,21 +12,15 @@ from .framework import tf
 
 
 class _Kept:
-    def __init__(self, start: Tensor, shape: Shape) -> None:
-        self.variable = _variable(start, shape)
+    def __init__(self, value: Tensor, shape: Shape) -> None:
+        self.variable = _variable(value, shape)
         self.waits: Any = None  # for a first value that only a run of the graph can give
 
 
-def _variable(start: Any, shape: Shape) -> Any:
-    # Outside the graph, since tf.function lets only its first trace make variables.
-    with tf.init_scope():
-        return tf.Variable(
-            start,
-            trainable=False,
-            shape=tf.TensorShape(shape),
-            synchronization=tf.VariableSynchronization.ON_READ,
-            aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA,
-        )
+def _variable(value: Any, shape: Shape) -> Any:
+    # Another thread is outside every trace. Even under init_scope, only a function's first trace may make variables.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(tf.Variable, value, trainable=False, shape=tf.TensorShape(shape)).result()
 
 
 @tf.autograph.experimental.do_not_convert
@@ -34,8 +29,14 @@ def keep(value: Tensor, shape: Shape) -> _Kept:
         return _Kept(value, shape)
     kept = _Kept(np.zeros([size or 0 for size in value.shape], value.dtype.as_numpy_dtype), shape)
     kept.waits = _variable(True, ())
-    replace(kept, tf.cond(kept.waits.read_value(), lambda: tf.identity(value), kept.variable.read_value))
+    start(kept, value)
     return kept
+
+
+@tf.autograph.experimental.do_not_convert
+def start(kept: _Kept, value: Tensor) -> None:
+    if kept.waits is not None and kept.variable.shape.is_compatible_with(value.shape):
+        replace(kept, tf.cond(kept.waits.read_value(), lambda: tf.identity(value), kept.variable.read_value))
 
 
 def read(kept: _Kept) -> Tensor:

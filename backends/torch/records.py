@@ -14,6 +14,10 @@ def keep(value: Tensor, shape: Shape) -> Tensor:
     return _copy(value)
 
 
+def start(kept: Tensor, value: Tensor) -> None:
+    """`keep` has had the values already."""
+
+
 def read(kept: Tensor) -> Tensor:
     return kept.clone()
 

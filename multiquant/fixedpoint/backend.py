@@ -17,6 +17,9 @@ class Records(Protocol):
         `value` may be an array. `shape` has None for each size that may change later.
         """
 
+    def start(self, kept: Any, value: Tensor) -> None:
+        """Store `value` only if the first one was a graph's, and that graph has not run."""
+
     def read(self, kept: Any) -> Tensor:
         """A copy, without gradient."""
 

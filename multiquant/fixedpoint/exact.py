@@ -73,6 +73,8 @@ def real_numbers(value: Any, what: str) -> Tensor:
 def power_of_two(exponent: Tensor) -> Tensor:
     """2^exponent in float64. It is looked up, since no framework's `exp` or `pow` promises exactness."""
     b = backend_of(exponent)
+    if b.is_concrete(exponent) and np.all(np.abs(known := to_numpy(exponent)) <= _REACH):  # far fewer operations
+        return wide(b.asarray(_POWERS[known.astype(int) + _REACH], exponent))
     low = b.asarray(-2.0 * _REACH, exponent)
     exponent = b.where(exponent > low, exponent, low)  # also in place of NaN
     exponent = b.where(exponent > -low, -low, exponent)
@@ -91,6 +93,8 @@ def shifted(x: Tensor, bits: Tensor) -> Tensor:
 def ceil_log2(x: Tensor) -> Tensor:
     """Exact, also at powers of two: the logarithm only finds the nearest one. 0 gives -inf."""
     b = backend_of(x)
+    if framework_of(x) and b.is_concrete(x):  # for a few numbers without gradient, the host is quicker
+        return b.asarray(ceil_log2(to_numpy(x)), x)
     x = b.stop_gradient(x)
     nearest = b.unary("round", b.unary("log", x) * (1 / math.log(2)))
     found = nearest + b.cast(wide(x) > power_of_two(nearest), "float32")

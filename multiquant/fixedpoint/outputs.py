@@ -1,12 +1,14 @@
 """Modules that narrow an accumulator, and that turn fixed-point tensors back into floats."""
 
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import ops
 from ..contract import Tensor, Variable
-from ..dispatch import backend_of, to_numpy
+from ..dispatch import Traced, backend_of, to_numpy
 from ..errors import InvalidType, InvalidValue
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
@@ -140,6 +142,13 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
     seen = min
 
 
+@dataclasses.dataclass
+class _Several:
+    """Hides a list from Keras, which refuses one that holds both tensors and other things."""
+
+    items: Sequence[Any]
+
+
 class Dequantizer(Module):
     """`to_float` of a fixed-point tensor, or of each in a list. Floats pass as they are.
 
@@ -153,9 +162,12 @@ class Dequantizer(Module):
         self.frac_bits: Any = None
         self.scales: Any = None
 
+    def __call__(self, inputs: Any, **kwargs: Any) -> Any:
+        return super().__call__(_Several(inputs) if isinstance(inputs, (list, tuple)) else inputs, **kwargs)
+
     def forward(self, inputs: Any) -> Any:
-        several = isinstance(inputs, (list, tuple))
-        items = list(inputs) if several else [inputs]
+        several = isinstance(inputs, _Several)
+        items = inputs.items if several else [inputs]
         kinds = several, tuple([type(x) if isinstance(x, QTensor) else None for x in items])
         if kinds != self._kinds:
             frac_bits = [self._recorder("frac_bits", isinstance(x, QTensor)) for x in items]
@@ -171,7 +183,7 @@ class Dequantizer(Module):
 
     def _to_float(self, x: Any, frac_bits: Any, scales: Any) -> Tensor:
         if not isinstance(x, (FixedPoint, QFloat)):
-            return x
+            return x if isinstance(x, Traced) else self._native(x)
         x = x._map(self._native)
         frac_bits(x.frac_bits)
         if isinstance(x, QFloat):

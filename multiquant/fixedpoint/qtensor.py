@@ -46,7 +46,9 @@ class QTensor:
     def __tf_unflatten__(cls, value_bits: int, tensors: Sequence[Tensor]) -> Self:
         return cls._from_parts(value_bits, tensors)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    @property
+    def __array_interface__(self) -> NoReturn:
+        # NumPy would make an array of objects. With `__array__`, TensorFlow would take this for an array.
         raise InvalidType(
             f"A {type(self).__name__} was used as a plain tensor. Take its to_float() or its values, "
             "or end the model with a Dequantizer."

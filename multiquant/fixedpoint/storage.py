@@ -30,6 +30,9 @@ class Stored:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
         return Stored(self.read(), self._shape, self._owner)
 
+    def start(self, value: Tensor) -> None:
+        records().start(self._kept, value)
+
     def read(self) -> Tensor:
         return records().read(self._kept)
 

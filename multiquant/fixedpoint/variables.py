@@ -19,9 +19,16 @@ class Untracked:
     def _float32(self, value: Any) -> Tensor:
         return exact.narrow(storable(value, self._owner))
 
-    def _start(self, value: Any, fixed_shape: bool) -> Stored:
-        x = self._float32(value)
-        return Stored(x, shape_of(x) if fixed_shape else (None,) * x.ndim, self._owner)
+    def _start(self, validate_shape: bool, *parts: Any) -> None:
+        tensors = [self._float32(part) for part in parts]
+        if self._stored:  # the first call may have been traced into a graph that never runs
+            for stored, x in zip(self._stored, tensors, strict=True):
+                stored.start(x)
+            return
+        shapes = [shape_of(x) for x in tensors]
+        if not validate_shape:
+            shapes[0] = (None,) * len(shapes[0])
+        self._stored = [Stored(x, shape, self._owner) for x, shape in zip(tensors, shapes, strict=True)]
 
     def _check_started(self, method: str) -> None:
         if not self._stored:
@@ -51,8 +58,7 @@ class NonTrackVariable(Untracked):
 
     def init_var(self, init_value: Any, validate_shape: bool = False) -> None:
         """Set the first value; later calls do nothing. It fixes the rank, and with `validate_shape` the sizes."""
-        if not self._stored:
-            self._stored = [self._start(init_value, validate_shape)]
+        self._start(validate_shape, init_value)
 
     def set_var(self, new_value: Any) -> None:
         """Replace the value."""
@@ -73,8 +79,8 @@ class NonTrackFixedPointVariable(Untracked):
         """As for `NonTrackVariable`. The shape of `frac_bits` is always fixed."""
         self._check_kind(init_value, "init_var")
         if not self._stored:
-            self._stored = [self._start(init_value.values, validate_shape), self._start(init_value.frac_bits, True)]
             self._value_bits = init_value.value_bits
+        self._start(validate_shape, init_value.values, init_value.frac_bits)
 
     def set_var(self, new_value: FixedPoint) -> None:
         """Replace the codes and both widths."""

@@ -84,6 +84,9 @@ class AlignedWeightQuantizer(WidthQuantizer):
         self.qweights = QFloatRecorder(self._prefix + "qweights")
         self.shift = TensorRecorder(self._prefix + "shift")
 
+    def __call__(self, inputs: Tensor, other: QFloat, **kwargs: Any) -> Any:
+        return super().__call__(inputs, other=other, **kwargs)  # Keras refuses tensors and others side by side
+
     def forward(self, inputs: Tensor, other: QFloat) -> QFloat:
         weights = self._floats(inputs)
         if not isinstance(other, QFloat):

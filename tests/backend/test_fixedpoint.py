@@ -232,6 +232,7 @@ def test_scales_pass_gradients_and_computed_bits_do_not():
 
 
 @pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_tf_function_takes_and_returns_them_and_keeps_the_checks(channels):
     import tensorflow as tf
 
@@ -243,3 +244,21 @@ def test_tf_function_takes_and_returns_them_and_keeps_the_checks(channels):
     assert (parts(result), listed(result.scales)) == (([[2, 1, 0], [-4, 2, 5]], 7, 0), 0.5)
     with pytest.raises(tf.errors.InvalidArgumentError, match="equal frac_bits"):
         step(channels, channels >> 1)
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.slow
+@pytest.mark.parametrize("xla", [False, True])
+def test_powers_of_two_and_quotients_are_exact_in_a_graph(xla):
+    import tensorflow as tf
+
+    @tf.function(jit_compile=xla, autograph=False)
+    def step(ranges, codes):
+        bits = FixedPoint.max_frac_bits(7, ranges, clamp=False)
+        return bits, FixedPoint.quantize(ranges, 8, bits).values, (FixedPoint(codes, 24, 0) / 49).values
+
+    exponents = np.arange(-125, 127)
+    powers = np.ldexp(np.float32(1), exponents)
+    bits, codes, quotients = step(np.append(powers, np.nextafter(powers, np.inf)), array(np.arange(4000) * 49))
+    assert listed(bits) == [*(7 - exponents), *(6 - exponents)]
+    assert (listed(codes), listed(quotients)) == ([128] * 252 + [64] * 252, list(range(4000)))

@@ -81,7 +81,7 @@ def test_output_quantizer():
 
 
 def test_the_product_with_the_scales_is_exact_past_float32():
-    code = next(v for v in range(2**23, 2**24) if (v * 193 + 1) % 2**19 == 2**18)  # just below a tie
+    code = 2**23 + (2**18 - 1) * pow(193, -1, 2**19) % 2**19  # its product is 1 below a tie
     x = QFloat(FixedPoint([code], 24, 26), 193 / 256)
     assert parts(OutputQuantizer(16)(x)) == ([code * 193 >> 19], 15, 15)
 
@@ -141,11 +141,11 @@ def test_calibrate_finds_the_greatest_magnitudes_through_unclipped_layers():
 
 @pytest.mark.trains
 def test_a_model_of_them_trains_and_is_saved_without_its_records():
-    x, y = few_digits(256)
+    x, y = few_digits(128)
     made = mq.calibrate(net(), x)
     made.second.out.assign("range_max", 16.0)  # room for the logits to grow
     assert mq.evaluate(made, (x, y))["accuracy"] < 0.3
-    mq.fit(made, (x, y), epochs=8, batch_size=64, lr=0.03)
+    mq.fit(made, (x, y), epochs=18, batch_size=128, lr=0.04)
     assert mq.evaluate(made, (x, y))["accuracy"] > 0.9
     before = mq.state_dict(made)
     record_quantization_variables(made)

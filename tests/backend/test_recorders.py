@@ -218,3 +218,15 @@ def test_under_tf_function_the_switch_is_read_at_tracing():
     assert listed(made.after.value) == [[13, 26]]
     saved = tf.train.list_variables(tf.train.Checkpoint(model=made).write("saved"))
     assert [name for name, _ in saved] == ["_CHECKPOINTABLE_OBJECT_GRAPH"]
+
+
+@pytest.mark.only("tensorflow")
+def test_a_later_trace_may_be_the_first_to_reach_a_recorder():
+    import tensorflow as tf
+
+    taps = {1: TensorRecorder(), 2: TensorRecorder()}
+    step = tf.function(lambda x: taps[x.shape[0]](x + 1))
+    with recording(True):
+        step(array([1]))
+        step(array([2, 3]))
+    assert [listed(tap.value) for tap in taps.values()] == [[2], [3, 4]]

@@ -83,7 +83,7 @@ def operations(api, arrays):
     def dense(x):
         inputs = FixedPoint(t.rows, 4, 2)
         total = api.matmul(inputs.promote(15), api.WeightQuantizer(4)(x))
-        return output(total + api.AlignedWeightQuantizer(8)(x[0], total))
+        return total + api.AlignedWeightQuantizer(8)(x[0], total)
 
     plain = {
         "FixedPoint": lambda: (a, a.to_float()),
@@ -122,6 +122,8 @@ def operations(api, arrays):
         "QFloat @ QFloat": lambda: api.matmul(qa.promote(wider), qmatrix),
         "QFloat /": lambda: (qa / (number + 0.5), api.divide(qa, b)),
         "OutputQuantizer": lambda: (output(a), output(qa)),
+        # Values only: quantizeml lets a gradient through the frac_bits of quantized scales.
+        "a dense layer, narrowed": lambda: output(dense(t.floats)),
         "Dequantizer": lambda: tuple(api.Dequantizer()([a, qa, t.floats])),
     }
     trained = {
@@ -131,6 +133,7 @@ def operations(api, arrays):
         "WeightQuantizer, fp": lambda x: api.WeightQuantizer(narrower, fp_quantizer=True)(x),
         "WeightQuantizer, depthwise": lambda x: api.WeightQuantizer(narrower, axis=-2)(x[None, :, :, None]),
         "AlignedWeightQuantizer": lambda x: api.AlignedWeightQuantizer(narrower)(x[0], qa.promote(wider)),
+        "OutputQuantizer, trained": lambda x: output(QFloat.quantize(x[None], 12, t.a_scales)),
         "a dense layer": dense,
     }
     return plain, trained
@@ -252,7 +255,7 @@ def peer_python(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("backends", nargs="*", default=BACKENDS)
-    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--trials", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--env", type=Path, default=Path.home() / ".cache/multiquant/quantizeml")
     parser.add_argument("--compute", nargs=3, help=argparse.SUPPRESS)

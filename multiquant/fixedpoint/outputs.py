@@ -63,7 +63,7 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
         self._start(1 if axis == "per-tensor" else None)
 
     def _build(self, size: int) -> None:
-        self._scale_shape = (size,) if self.axis == "per-axis" else ()
+        self._scale_shape: tuple[int, ...] = (size,) if self.axis == "per-axis" else ()
         self.range_max = Buffer(np.ones(self._scale_shape))
         self.rescaling_rate = Buffer(np.ones(self._scale_shape))
 

@@ -8,5 +8,9 @@ setup(
         *(f"multiquant.{name}" for name in find_packages(include=["backends*"])),
     ],
     package_dir={"multiquant": "multiquant", "multiquant.backends": "backends"},
-    package_data={"multiquant": ["py.typed"], "multiquant.datasets": ["digits.csv.gz"]},
+    package_data={
+        "multiquant": ["py.typed"],
+        "multiquant.datasets": ["digits.csv.gz"],
+        "multiquant.reports": ["*.html"],
+    },
 )

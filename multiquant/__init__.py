@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .nn.gradients import value_and_grad
     from .nn.state import load_state_dict, parameters, state_dict
     from .quant.spec import Spec
+    from .reports.compare import compare
     from .reports.summary import summary
     from .rng import seed
     from .selection import backend
@@ -33,6 +34,7 @@ __all__ = [
     "Spec",
     "backend",
     "calibrate",
+    "compare",
     "convert",
     "datasets",
     "evaluate",
@@ -68,6 +70,7 @@ _HOMES = {
     "Spec": "quant.spec",
     "backend": "selection",
     "calibrate": "workflow.calibrate",
+    "compare": "reports.compare",
     "convert": "workflow.convert",
     "evaluate": "workflow.inference",
     "export": "workflow.export",

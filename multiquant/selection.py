@@ -79,6 +79,19 @@ def require(name: str) -> None:
         )
 
 
+# The packages of each extra that is no framework.
+EXTRAS = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",), "report": ("jinja2", "tensorboardX")}
+
+
+def has_extra(name: str) -> bool:
+    return all(map(is_installed, EXTRAS[name]))
+
+
+def require_extra(name: str, what: str) -> None:
+    if not has_extra(name):
+        raise MissingPackage(f"{what} needs {' and '.join(EXTRAS[name])}: {install_hint(name)}.")
+
+
 def load(name: str) -> Any:
     """A backend's package. This imports its framework."""
     package = f"multiquant.backends.{name}"

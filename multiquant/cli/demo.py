@@ -12,8 +12,7 @@ import numpy as np
 
 from .. import checks, selection
 from ..contract import Array
-from ..errors import InvalidValue, MissingFile, MissingPackage
-from ..exporters import formats
+from ..errors import FileError, InvalidValue, MissingPackage
 from ..reports import tables
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line
@@ -26,7 +25,7 @@ _RELAY = "relay"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="Fashion-MNIST's IDX folder, or an .npz with x and y")
     parser.add_argument("--epochs", type=int, metavar="N", help="by default 12 for the digits, fewer for more data")
-    parser.add_argument("--keep", metavar="FOLDER", help="where to keep demo.onnx and demo.tflite")
+    parser.add_argument("--out", metavar="FOLDER", default="multiquant-demo", help="where the files go")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,20 +34,20 @@ def run(args: argparse.Namespace) -> int:
     default = min(_MOST_EPOCHS, -(-_SAMPLES // len(x)))
     epochs = default if args.epochs is None else checks.whole(args.epochs, "--epochs")
     data = None if args.data is None else str(Path(args.data).resolve())
-    if args.keep is not None and not Path(args.keep).is_dir():
-        raise MissingFile(f"--keep is {args.keep!r}, which is no folder. Create it.")
-    absent = [name for name in formats.PACKAGES if formats.missing_packages(name)]
-    absent += [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
+    out = _made_folder(args.out)
+    absent = [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
+    absent += [name for name in selection.EXTRAS if not selection.has_extra(name)]
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
         demo = _Demo(data, y_test, Path(folder), show)
         demo.train(trainers, epochs)
         for reader in filter(selection.is_installed, selection.BACKENDS):
             demo.open_on(reader)
-        exports = demo.export([x for x in formats.PACKAGES if x not in absent], Path(args.keep or folder).resolve())
+        shipped = demo.ship(out)
+    exports, page = shipped["exports"], shipped["page"]
     rows, failures = list(demo.rows.values()), demo.failures
     missing = {name: selection.install_hint(name) for name in absent}
     if args.json:
-        report = {"data": args.data or "digits", "epochs": epochs, "runs": rows, "exports": exports, "missing": missing}
+        report = {"data": args.data or "digits", "epochs": epochs, "runs": rows, **shipped, "missing": missing}
         print(json.dumps(report, indent=2))
     else:
         print(f"8-bit test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s)\n")
@@ -57,11 +56,21 @@ def run(args: argparse.Namespace) -> int:
             print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
         if exports:
             print(f"\nThe last of these, exported and checked on the test set:\n\n{_exports_table(exports)}")
+        if page:
+            print(f"\nSee what quantization did to it in {tables.printable(page)}")
         for name, hint in missing.items():
             print(f"\n{name} is not installed, so it was left out: {hint}.")
     for failure in failures:
         print(f"multiquant: {failure}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _made_folder(path: str) -> Path:
+    try:
+        Path(path).mkdir(exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot make the folder {path!r}: {error.strerror}. Give another with --out.") from None
+    return Path(path).resolve()
 
 
 def _trainers() -> list[str]:
@@ -122,21 +131,20 @@ class _Demo:
             if changed := int(np.sum(self._classes[name] != found)):
                 self.failures.append(f"On {reader}, {name}'s checkpoint changes {changed} of its predictions.")
 
-    def export(self, suffixes: list[str], folder: Path) -> list[dict[str, Any]]:
-        """The last model that was trained."""
-        if not self.rows or not suffixes:
-            return []
+    def ship(self, folder: Path) -> dict[str, Any]:
+        """Export the last model that was trained, and write a page about it."""
         self._show("exporting")
-        path, targets = str(self._folder / list(self.rows)[-1]), [str(folder / f"demo.{name}") for name in suffixes]
-        try:
-            reports = list(run_job("numpy", "export", data=self._data, path=path, targets=targets))
-        except JobFailed as failure:
-            self.failures.append(f"Exporting failed: {failure}")
-            return []
-        self.failures += [
-            f"{x['runtime']} differs from {x['first_difference']!r} on." for x in reports if not x["agrees"]
-        ]
-        return [report | {"path": Path(report["path"]).name} for report in reports]
+        for name in list(self.rows)[-1:]:
+            try:
+                (shipped,) = run_job("numpy", "ship", data=self._data, path=str(self._folder / name), out=str(folder))
+            except JobFailed as failure:
+                self.failures.append(f"Exporting failed: {failure}")
+                break
+            self.failures += [
+                f"{x['path']} agrees poorly with the model." for x in shipped["exports"] if not x["agrees"]
+            ]
+            return shipped
+        return {"exports": [], "page": None}
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -157,7 +165,14 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def _exports_table(reports: list[dict[str, Any]]) -> str:
     header = ["file", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
     cells = [
-        [x["path"], x["runtime"], f"{x['bytes']:,}", f"{x['identical']:.2%}", str(x["max_lsb"]), str(x["changed"])]
+        [
+            Path(x["path"]).name,
+            x["runtime"],
+            f"{x['bytes']:,}",
+            f"{x['identical']:.2%}",
+            str(x["max_lsb"]),
+            str(x["changed"]),
+        ]
         for x in reports
     ]
     return tables.as_text(header, cells, right=header[2:])

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import nn, rng, selection
 from ..errors import Error
+from ..exporters.formats import FORMATS
 from .demo_data import load_data
 from .processes import MARK
 
@@ -78,17 +79,22 @@ def classify(data: str | None, paths: list[str]) -> Iterator[Any]:
         yield np.argmax(predict(load(path), x_test), -1).tolist()
 
 
-def export(data: str | None, path: str, targets: list[str]) -> Iterator[Any]:
+def ship(data: str | None, path: str, out: str) -> Iterator[Any]:
+    """Write those files for which the packages are installed."""
+    from ..reports.compare import compare
     from ..workflow.export import export
-    from ..workflow.files import load
+    from ..workflow.files import load, save
 
-    _, (x_test, _) = load_data(data)
-    for target in targets:
-        yield dataclasses.asdict(export(load(path), target, check=x_test))
+    model, (_, (x_test, _)), page = load(path), load_data(data), None
+    save(model, f"{out}/demo.safetensors")
+    reports = [export(model, f"{out}/demo.{name}", check=x_test) for name in filter(selection.has_extra, FORMATS)]
+    if selection.has_extra("report"):
+        compare(None, model, x_test[:256]).save(page := f"{out}/demo.html")
+    yield {"exports": list(map(dataclasses.asdict, reports)), "page": page}
 
 
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (describe, conformance, train, classify, export)}[sys.argv[1]]
+    job = {job.__name__: job for job in (describe, conformance, train, classify, ship)}[sys.argv[1]]
     try:
         for result in job(**json.loads(sys.argv[2])):
             print(MARK + json.dumps(result), flush=True)

@@ -8,12 +8,12 @@ from typing import Protocol
 
 from .. import selection
 from ..contract import Array
-from ..errors import InvalidValue, MissingPackage, listed
+from ..errors import InvalidValue, listed
 from ..integer.program import Value
 from ..integer.units import Deployed
 from .sizes import Sizes
 
-PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",)}
+FORMATS = ("onnx", "tflite")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,16 +45,11 @@ class Format(Protocol):
     def open_session(self, content: bytes) -> Session: ...
 
 
-def missing_packages(format: str) -> list[str]:
-    return [package for package in PACKAGES[format] if not selection.is_installed(package)]
-
-
 def format_for(path: Path) -> Format:
     name = path.suffix.lower().removeprefix(".")
-    if name not in PACKAGES:
+    if name not in FORMATS:
         raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
-    if missing := missing_packages(name):
-        raise MissingPackage(f"Exporting to .{name} needs {' and '.join(missing)}: {selection.install_hint(name)}.")
+    selection.require_extra(name, f"Exporting to .{name}")
     return importlib.import_module(f".to_{name}", __package__)
 
 

@@ -38,7 +38,7 @@ class Scope(Module):
 class GraphModel(Module):
     """A traced model. Its variables and quantizers are attributes, at the paths that they had."""
 
-    # Set only while a fault is looked for: something to show each node's result to.
+    # Set only by `watching`: something to show each node's result to.
     _watcher: Any = None
 
     def __init__(self, parts: Parts) -> None:

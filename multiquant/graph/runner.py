@@ -37,9 +37,11 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
             grid = _source_grid(step.call.operands[0], grids)
             y = _run_step(model, step, _fetch(model, values, step.call.operands), grid, clock, norms_live)
         if model._watcher is not None:
-            model._watcher.see(step.name, y)
+            model._watcher.computed(step.name, y)
         if step.output is not None:
             y, grid = _quantize_output(model, step, step.output, y, grid, clock)
+        if model._watcher is not None:
+            model._watcher.finished(step.name, y)
         for slot in step.frees:
             values = _with(values, slot, None)
         values = _with(values, step.slot, y)

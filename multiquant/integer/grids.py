@@ -29,13 +29,6 @@ class Grid:
     def is_binary(self) -> bool:
         return self.scheme.format == "binary"
 
-    def rounded(self, x: Array) -> Array:
-        return (
-            round_values(self.scheme, x, self.scale, self.zero_point, None)
-            if self.scale.size
-            else rounded(self.scheme, {}, x)
-        )
-
     def codes(self, x: Array) -> Array:
         """The nearest codes of float32 values, as fake_quant finds them."""
         if self.is_binary:

@@ -13,7 +13,7 @@ import numpy as np
 from ..contract import Array
 from ..dispatch import is_float
 from ..errors import InvalidValue, some
-from ..ir.graph import COUNTER, Graph, Node, Operand, unique
+from ..ir.graph import COUNTER, Graph, Node, Operand, states_by_owner, unique
 from ..ir.operations import OPERATIONS
 from ..ops.layers import norm_factor
 from ..quant import folding
@@ -105,10 +105,7 @@ class _Resolver:
         self._graph, self._nodes, self._users = graph, graph.by_name(), graph.users()
         values = {name: x.astype(np.float32, copy=False) if x.dtype.kind == "f" else x for name, x in state.items()}
         self.constants = {name: values[name] for name in graph.state}
-        self._stored: dict[str, dict[str, Array]] = defaultdict(dict)
-        for name, value in values.items():
-            owner, _, key = name.rpartition(".")
-            self._stored[owner][key] = value
+        self._stored = states_by_owner(values)
         self._schemes = {path: info.scheme for path, info in graph.quantizers.items() if info.scheme}
         self._by_path: dict[str, Grid] = {}
         self._grids: dict[Operand, Grid | None] = {}

@@ -1,6 +1,7 @@
 """The checkpoint file. docs/checkpoints.md has its layout."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,15 @@ from ..contract import Array
 from ..errors import Error, FileError, InvalidValue, MissingFile, some
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
-from . import codec
+from . import codec, validation
 from .graph import COUNTER, Graph
 
 FORMAT_VERSION = 1
 _PREFIX = "multiquant."
 _RUN_PREFIX = ".run."  # no variable's name starts with a dot
 _VERSION_KEY = _PREFIX + "format_version"
+_CHECKSUM_KEY = _PREFIX + "checksum"
+_PARTS = ("specs", "graph", "config", "run")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +38,9 @@ class Checkpoint:
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
-    parts = {"specs": checkpoint.specs, "graph": checkpoint.graph, "config": checkpoint.config, "run": checkpoint.run}
+    parts = {key: getattr(checkpoint, key) for key in _PARTS}
+    if checkpoint.graph is not None:
+        _check_readable(checkpoint.graph)
     metadata = {
         _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)
         for key, part in parts.items()
@@ -43,7 +48,25 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     }
     state = checkpoint.state | {_RUN_PREFIX + name: value for name, value in checkpoint.run_state.items()}
     arrays = {name: np.array(value, order="C", copy=None) for name, value in state.items()}
-    atomic.write(path, safetensors.numpy.save(arrays, {_VERSION_KEY: str(FORMAT_VERSION), **metadata}))
+    metadata |= {_VERSION_KEY: str(FORMAT_VERSION), _CHECKSUM_KEY: _checksum(arrays, metadata)}
+    atomic.write(path, safetensors.numpy.save(arrays, metadata))
+
+
+def _check_readable(graph: Graph) -> None:
+    try:
+        validation.check(graph)
+    except InvalidValue as error:
+        raise InvalidValue(f"This model could not be loaded again, so it is not saved: {error}.") from None
+
+
+def _checksum(arrays: dict[str, Array], metadata: dict[str, str]) -> str:
+    names = sorted(arrays)
+    table = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
+    texts = [metadata.get(_PREFIX + key) for key in _PARTS]
+    digest = hashlib.sha256(json.dumps([texts, table]).encode())
+    for name in names:
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 def read(path: Path) -> Checkpoint:
@@ -83,16 +106,19 @@ def _check_version(version: str | None, name: str) -> None:
 
 
 def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
-    keys = ("specs", "graph", "config", "run")
-    specs, graph, config, run = (json.loads(metadata.get(_PREFIX + key, "null")) for key in keys)
+    is_as_saved = _CHECKSUM_KEY not in metadata or metadata[_CHECKSUM_KEY] == _checksum(state, metadata)
+    specs, graph, config, run = (json.loads(metadata.get(_PREFIX + key, "null")) for key in _PARTS)
     run_state = {
         name.removeprefix(_RUN_PREFIX): state.pop(name) for name in list(state) if name.startswith(_RUN_PREFIX)
     }
-    if not isinstance(specs, dict) or not isinstance(config, dict | None):
+    has_specs = isinstance(specs, dict) and all(isinstance(spec, str) for spec in specs.values())
+    if not has_specs or not isinstance(config, dict | None):
         raise InvalidValue("its specs or its config are not a JSON object")
     if graph is not None:
         graph = codec.decode(graph)
         _check_state(graph, state)
+    if not is_as_saved:  # last, since the other checks can say what is wrong
+        raise InvalidValue("it has been altered since it was saved, as its checksum shows")
     return Checkpoint(state, specs, graph, config, run, run_state)
 
 

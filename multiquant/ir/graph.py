@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import Any, Literal, TypeAlias
 
 from ..quant.scheme import Scheme, scheme_of
@@ -127,3 +127,12 @@ def unique(base: str, taken: Container[str], start: int = 0) -> str:
     while numbered(base, index) in taken:
         index += 1
     return numbered(base, index)
+
+
+def states_by_owner(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """A flat state as a dict for each module's path, which is empty for a module that has none."""
+    states: dict[str, dict[str, Any]] = defaultdict(dict)
+    for name, value in values.items():
+        owner, _, key = name.rpartition(".")
+        states[owner][key] = value
+    return states

@@ -36,7 +36,7 @@ def error_by_depth(rows: list[Row]) -> dict[str, Any]:
     def label(name: str) -> str:
         return printable(name if len(name) <= _LONGEST_LABEL else "…" + name[1 - _LONGEST_LABEL :])
 
-    named = sorted(set(np.linspace(0, len(rows) - 1, _MOST_LABELS).round().astype(int)))
+    named = np.linspace(0, len(rows) - 1, len(rows) if len(rows) < 8 else _MOST_LABELS).round().astype(int)
     return {
         "ticks": [(y(value), value) for value in range(low, high + 1, step)],
         "labels": [(x(index), label(rows[index]["name"])) for index in named],

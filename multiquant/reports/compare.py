@@ -14,7 +14,7 @@ from ..graph.model import GraphModel
 from ..graph.trace import trace
 from ..graph.watching import Results, watching
 from ..integer.grids import activation_grid
-from ..ir.graph import Node, QuantizerInfo
+from ..ir.graph import Node, QuantizerInfo, states_by_owner
 from ..nn import state
 from ..workflow.config import Config
 from ..workflow.data import Batches
@@ -23,12 +23,12 @@ from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .isolation import ROLES, Isolation
 from .statistics import Noise, Spread
-from .summary import Row, graph_rows, states_by_owner
+from .summary import Row, graph_rows
 
 # Every node's result is held for one batch, so large inputs come a few at a time.
 _INPUT_VALUES = 2**19
-# An override is suggested for the few nodes that are this close to the worst, and that are below a harmless level.
-_MOST_SUGGESTIONS, _CLOSE_DB, _HARMLESS_DB = 5, 6.0, 35.0
+# Overrides are suggested for the few nodes that make most of the error, unless theirs is harmless.
+_MOST_SUGGESTIONS, _SHARE_OF_ERROR, _HARMLESS_DB = 5, 0.95, 35.0
 _DB_PER_BIT, _NOTABLE_CLIPPING = 6.0, 1e-3
 
 
@@ -118,8 +118,8 @@ class _Measurement:
         with evaluating(self._model):
             inputs = native(self._model, batch)
             expected = self._isolation.outputs(inputs)
-            for name, outputs in self._isolation.each(inputs, wanted):
-                _add_all(noises[name], expected, outputs)
+            for name, errors in self._isolation.errors(inputs, wanted):
+                _add_all(noises[name], expected, [y + error for y, error in zip(expected, errors, strict=True)])
 
     def rows(self) -> list[Row]:
         rows = []
@@ -131,20 +131,30 @@ class _Measurement:
         return rows
 
     def suggestions(self, rows: list[Row], batch: Any) -> dict[str, dict[str, str]]:
-        ranked = sorted((row for row in rows if row["own_sqnr_db"] is not None), key=lambda row: row["own_sqnr_db"])
-        limit = min([_HARMLESS_DB, *(row["own_sqnr_db"] + _CLOSE_DB for row in ranked[:1])])
-        worst = {row["name"]: row for row in ranked[:_MOST_SUGGESTIONS] if row["own_sqnr_db"] <= limit}
+        worst = _worst(rows)
         found: dict[str, dict[str, str]] = {name: {} for name in worst}
         for role in ROLES:
             noises = defaultdict[str, Noise](Noise)
             self._isolate(batch, {name: (role,) for name in worst if role in self._isolation.roles[name]}, noises)
             for name, noise in noises.items():
                 node, decibels = self._units[name], noise.decibels or 0.0
-                path = node.weight_quant if role == "weights" else node.inner_quant.get("output", _output_quantizer(node))
-                is_to_blame = decibels < min(_HARMLESS_DB + _CLOSE_DB, worst[name]["own_sqnr_db"] + 2 * _CLOSE_DB)
+                path = (
+                    node.weight_quant if role == "weights" else node.inner_quant.get("output", _output_quantizer(node))
+                )
+                is_to_blame = decibels < min(_HARMLESS_DB + _DB_PER_BIT, worst[name]["own_sqnr_db"] + 2 * _DB_PER_BIT)
                 if path and is_to_blame and (spec := _wider(self._graph.quantizers[path], decibels, worst[name])):
                     found[name][role] = spec
         return {glob.escape(name): specs for name, specs in found.items() if specs}
+
+
+def _worst(rows: list[Row]) -> dict[str, Row]:
+    ranked = sorted((row for row in rows if row["own_sqnr_db"] is not None), key=lambda row: row["own_sqnr_db"])
+    powers = [10 ** (-max(row["own_sqnr_db"], -300) / 10) for row in ranked]
+    return {
+        row["name"]: row
+        for index, row in enumerate(ranked[:_MOST_SUGGESTIONS])
+        if row["own_sqnr_db"] < _HARMLESS_DB and sum(powers[:index]) < _SHARE_OF_ERROR * sum(powers)
+    }
 
 
 def _output_quantizer(node: Node) -> str | None:
@@ -162,7 +172,7 @@ def _wider(info: QuantizerInfo, decibels: float, row: Row) -> str | None:
     scheme = info.scheme
     if scheme is None or info.written:
         return None
-    may_do = scheme.bits < 8 and decibels + (8 - scheme.bits) * _DB_PER_BIT > _HARMLESS_DB - 2 * _CLOSE_DB
+    may_do = scheme.bits < 8 and decibels + (8 - scheme.bits) * _DB_PER_BIT > _HARMLESS_DB - 2 * _DB_PER_BIT
     if scheme.for_weights:
         bits = 8 if may_do or (scheme.granularity == "tensor" and scheme.bits <= 8) else 16
         return "float" if scheme.bits == 16 else f"int{bits}/channel" + "/pow2" * scheme.pow2

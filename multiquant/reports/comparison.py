@@ -19,7 +19,7 @@ class Comparison:
 
     Attributes:
         rows: A dict for each node, the worst first. Beside what `summary` has, each holds `own_sqnr_db` (the
-            model's output, with only this node quantized), `sqnr_db` (this node's output, against the
+            model's output, against the error that this node alone adds), `sqnr_db` (this node's output, against the
             reference's), `clipped` (a share of its values), `levels` (the codes in use) and `levels_available`.
             A figure that does not apply is None.
         sqnr_db: The model's output, against the reference's.
@@ -27,7 +27,12 @@ class Comparison:
     """
 
     def __init__(
-        self, rows: list[Row], sqnr_db: float | None, overrides: dict[str, Any], samples: int, spreads: dict[str, Spread]
+        self,
+        rows: list[Row],
+        sqnr_db: float | None,
+        overrides: dict[str, Any],
+        samples: int,
+        spreads: dict[str, Spread],
     ) -> None:
         self.rows = sorted(rows, key=lambda row: (row["own_sqnr_db"] is None, row["own_sqnr_db"]))
         self.sqnr_db, self.overrides = sqnr_db, overrides
@@ -39,17 +44,19 @@ class Comparison:
         return f"{table}\nThe output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples. {advice}\n"
 
     def _repr_html_(self) -> str:
-        if not selection.is_installed("jinja2"):
+        if not selection.has_extra("report"):
             return tables.as_html(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
         # In a frame, so that the page's styles and the notebook's do not meet.
-        return f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:800px;border:0"></iframe>'
+        return (
+            f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:800px;border:0"></iframe>'
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML file that needs no other, no script and no network."""
         atomic.write(atomic.as_path(path), self._page().encode(errors="backslashreplace"))
 
     def _page(self) -> str:
-        selection.require_extra("report", "A report's page", ["jinja2"])
+        selection.require_extra("report", "A report's page")
         import jinja2
 
         templates = jinja2.Environment(

@@ -1,8 +1,14 @@
-"""Running a graph in float, but for one node."""
+"""What one node's quantizers do to a graph's outputs.
+
+All that follows the node runs in float. All before it stays quantized: its range was made for those
+inputs, and on float ones it would be blamed for clipping what an earlier node has spoilt.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from .. import trees
 from ..contract import Array, Tensor
@@ -21,7 +27,9 @@ def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[Step, ...]:
 
     def stripped(node: Node) -> Node:
         inner = {place: path for place, path in node.inner_quant.items() if ROLES[place != "recurrent"] in roles}
-        node = dataclasses.replace(node, weight_quant=node.weight_quant if "weights" in roles else None, inner_quant=inner)
+        node = dataclasses.replace(
+            node, weight_quant=node.weight_quant if "weights" in roles else None, inner_quant=inner
+        )
         if node.op == "quantize" and graph.quantizers[node.attrs["quantizer"]].role not in roles:
             return dataclasses.replace(node, op="stop_gradient", attrs={})
         rounds = "activations" in roles and node.rounding not in (None, "kept")
@@ -49,14 +57,20 @@ class Isolation:
         """With nothing quantized."""
         return _arrays(self._run(self._steps[()], inputs, self._plan.outputs))
 
-    def each(self, inputs: Sequence[Tensor], wanted: Mapping[str, tuple[str, ...]]) -> Iterator[tuple[str, list[Array]]]:
-        """The outputs with each node alone quantized, in the roles wanted. What comes before it runs only once."""
+    def errors(
+        self, inputs: Sequence[Tensor], wanted: Mapping[str, tuple[str, ...]]
+    ) -> Iterator[tuple[str, list[Array]]]:
+        """What quantizing each node, in the roles wanted, changes in the outputs."""
         plain, everything = self._steps[()], tuple(("value", slot) for slot in range(self._plan.slots))
-        values = inputs
-        for index, step in enumerate(plain):
-            if step.name in wanted:
-                steps = self._steps[wanted[step.name]][index], *plain[index + 1 :]
-                yield step.name, _arrays(self._run(steps, values, self._plan.outputs))
+        values, before = inputs, None
+        for index, step in enumerate(self._steps[ROLES]):
+            roles, after = wanted.get(step.name), None
+            if roles is not None:
+                before = before or _arrays(self._run(plain[index:], values, self._plan.outputs))
+                after = _arrays(self._run((self._steps[roles][index], *plain[index + 1 :]), values, self._plan.outputs))
+                yield step.name, [np.float64(new) - old for new, old in zip(after, before, strict=True)]
+            if _quantizes(step):
+                before = after if roles == ROLES else None
             values = self._run([step], values, everything)
 
 

@@ -47,7 +47,10 @@ class Spread:
         self._clipped, self._codes = 0, set[int]()
         if self.grid is not None:
             scheme, scale, zero_point = self.grid.scheme, self.grid.scale, self.grid.zero_point
-            self.range = float(np.min((scheme.qmin - zero_point) * scale)), float(np.max((scheme.qmax - zero_point) * scale))
+            self.range = (
+                float(np.min((scheme.qmin - zero_point) * scale)),
+                float(np.max((scheme.qmax - zero_point) * scale)),
+            )
 
     def add(self, x: Array) -> None:
         finite = np.isfinite(x)

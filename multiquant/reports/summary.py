@@ -10,7 +10,7 @@ import numpy as np
 from ..contract import Array
 from ..dispatch import is_float
 from ..graph.purposes import Purposes
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.operations import OPERATIONS
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.state import stored_range
@@ -100,10 +100,7 @@ def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> li
         (purposes.indices, "indices"),
         (purposes.masked, "masked scores for a softmax"),
     ]
-    states: dict[str, dict[str, Array]] = {}
-    for name, value in values.items():
-        owner, _, key = name.rpartition(".")
-        states.setdefault(owner, {})[key] = value
+    states = states_by_owner(values)
     counted: dict[tuple[Any, ...], str] = {}
     rows = []
     for node in graph.units:

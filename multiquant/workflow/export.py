@@ -16,6 +16,7 @@ from ..exporters import agreement
 from ..exporters.agreement import Batch, Export, Tally
 from ..exporters.formats import Format, format_for
 from ..exporters.sizes import Sizes
+from ..graph.watching import Results, watching
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..integer.units import Deployed, NotDeployable
@@ -72,7 +73,7 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]
                 size not in (None, given) for size, given in zip(shape[1:], x.shape[1:], strict=True)
             ):
                 raise InvalidValue(
-                    f"check has shape {x.shape} for {name!r}, but the file takes {shape}. Change check, or pass shapes=."
+                    f"check has shape {x.shape} for {name!r}, but the file takes {shape}. Change it, or pass shapes=."
                 )
             if x.dtype.kind == "f" and np.isnan(x).any():
                 raise InvalidValue(f"check holds NaN in {name!r}, which no integer stands for. Clean the data.")
@@ -156,13 +157,7 @@ class _Proof:
                 value, codes = self._program.values[step.outputs[0]], self._program.records[step.name]["output_0"]
                 seen[step.name] = (codes.astype(np.float32) - value.zero_point) * np.float32(value.scale or 1)
             return seen
-        watcher = type("Watcher", (), {"see": lambda _, name, y: seen.update({name: to_numpy(trees.leaves(y)[0])})})
-        vars(self._model)["_watcher"] = watcher()
-        try:
+        results = Results()
+        with watching(self._model, results):
             self._expected(batch)
-        finally:
-            del vars(self._model)["_watcher"]
-        for unit in self._deployed.units:  # the watcher sees a result before it is rounded
-            if (grid := unit.grids[0]) and unit.name in seen:
-                seen[unit.name] = grid.rounded(seen[unit.name])
-        return seen
+        return results.by_node

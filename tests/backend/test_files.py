@@ -1,11 +1,15 @@
 import json
 import os
+import signal
 from pathlib import Path
 
+import fuzz
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import ROOT, assert_same_state, calibrated, few_digits, random, refused, small_net
+from helpers import ROOT, assert_same_state, calibrated, few_digits, python, random, refused, small_net
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import multiquant as mq
 from multiquant import nn
@@ -24,7 +28,7 @@ def rewrite(path, change):
         metadata = file.metadata()
     graph, state = json.loads(metadata["multiquant.graph"]), safetensors.numpy.load_file(path)
     change(metadata, graph, state)
-    safetensors.numpy.save_file(state, path, metadata | {"multiquant.graph": json.dumps(graph)})
+    safetensors.numpy.save_file(state, path, metadata | {"multiquant.graph": json.dumps(graph, separators=(",", ":"))})
 
 
 def test_the_frozen_file_of_version_1_opens_whole():
@@ -70,7 +74,9 @@ def test_frozen_parameters_stay_frozen():
 
 def test_unknown_metadata_is_ignored(saved):
     expected = mq.predict(mq.load(saved), X)
-    rewrite(saved, lambda metadata, graph, state: (metadata.update(author="x"), graph.update(comment="y")))
+    rewrite(saved, lambda metadata, graph, state: metadata.update(author="x"))
+    np.testing.assert_array_equal(mq.predict(mq.load(saved), X), expected)
+    rewrite(saved, lambda metadata, graph, state: (metadata.pop("multiquant.checksum"), graph.update(comment="y")))
     np.testing.assert_array_equal(mq.predict(mq.load(saved), X), expected)
 
 
@@ -103,12 +109,57 @@ def test_foreign_and_missing_files_are_refused():
         (lambda metadata, graph, state: graph["quantizers"]["0.weight_quant"].update(shape=[10**12]), "another shape"),
         (lambda metadata, graph, state: graph.update(nodes=7), "graph.nodes is 7"),
         (lambda metadata, graph, state: state.pop("4.bias"), "'4.bias'"),
+        (lambda metadata, graph, state: graph["nodes"][0].update(shape=[None, 10**6, 10**6, 1]), "2^31 values"),
+        (lambda metadata, graph, state: graph["nodes"][1]["attrs"].update(padding=[[0, 10**9]] * 2), "beyond its own"),
+        (lambda metadata, graph, state: graph["nodes"][1]["attrs"].update(stride=[0, 1]), "stride=(0, 1)"),
+        (lambda metadata, graph, state: graph["nodes"][1]["attrs"].update(stride=[3, 3]), "checksum"),
+        (lambda metadata, graph, state: state.update({"4.bias": state["4.bias"] + 1e-6}), "checksum"),
     ],
 )
 def test_an_altered_file_is_refused(saved, change, phrase):
     rewrite(saved, change)
     with refused(ValueError, "'q'", phrase):
         mq.load(saved)
+
+
+@pytest.mark.only("numpy")
+def test_no_flipped_bit_changes_a_model_unnoticed(saved):
+    content, expected, refusals = saved.read_bytes(), mq.predict(mq.load(saved), X), 0
+    for position in range(0, len(content), 11):
+        saved.write_bytes(content[:position] + bytes([content[position] ^ 1 << position % 8]) + content[position + 1 :])
+        try:
+            loaded = mq.load(saved)
+        except mq.Error:
+            refusals += 1
+        else:  # the checksum's own name, or padding
+            np.testing.assert_array_equal(mq.predict(loaded, X), expected)
+    assert refusals > 0.99 * len(content) / 11
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("target", [fuzz.spec, fuzz.text_proto, fuzz.graph])
+@settings(max_examples=300)
+@given(data=st.binary(min_size=5, max_size=40))
+def test_parsers_raise_only_our_errors(target, data):
+    target(data)
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.skipif(os.name != "posix", reason="sends a signal")
+def test_a_kill_in_the_middle_of_a_save_loses_nothing(saved):
+    """Passing the limit on a file's size kills a process that has not chosen to ignore it."""
+    before = saved.read_bytes()
+    script = """
+import resource, signal, multiquant as mq
+model, save = mq.nn.Linear(1000, 1000), mq.save
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+save(model, "q")
+"""
+    assert python("-c", script, MULTIQUANT_BACKEND="numpy").returncode == -signal.SIGXFSZ
+    assert saved.read_bytes() == before
+    assert [path.stat().st_size for path in Path().glob(".q.*.tmp")] == [10**6]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="limits the size of files")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FRAMEWORKS, ROOT, python, refused, succeeded
+from helpers import FORMATS, FRAMEWORKS, ROOT, python, refused, succeeded
 
 import multiquant as mq
 from multiquant.cli import main
@@ -21,9 +21,10 @@ def command(*arguments, **environment):
 
 @pytest.mark.slow
 def test_the_demo_trains_on_each_framework_and_opens_on_the_others():
-    result = command("demo", "--json", "--keep", ".")
+    result = command("demo", "--json")
     runs, exports = (json.loads(succeeded(result))[key] for key in ("runs", "exports"))
-    assert {x["path"]: x["bytes"] for x in exports} == {path.name: path.stat().st_size for path in Path().iterdir()}
+    assert [x["bytes"] for x in exports] == [Path(f"multiquant-demo/demo.{name}").stat().st_size for name in FORMATS]
+    assert "Worst nodes" in Path("multiquant-demo/demo.html").read_text()
     assert [x["identical"] >= 0.99 for x in exports] == [True, True]
     assert result.stderr == ""
     assert [run["backend"] for run in runs] == [*FRAMEWORKS, "relay"]

@@ -1,5 +1,6 @@
 """The base class of all layers and models."""
 
+import types
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -46,7 +47,7 @@ class Module(Host):
 
     def __init__(self) -> None:
         super().__init__()
-        vars(self)["_ready"] = True
+        self._attach("_ready", True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise InvalidType(f"{type(self).__name__} cannot be called, because it has no forward method. Write one.")
@@ -115,6 +116,8 @@ class Module(Host):
         if "_ready" not in vars(self):
             if is_member:
                 raise InvalidAttribute(f"{type(self).__name__} sets {name!r} too early. Call super().__init__() first.")
+        elif name == "construct" and isinstance(value, types.MethodType) and value.__self__ is self:
+            pass  # MindSpore's automatic mixed precision wraps the method
         elif name in RESERVED and (is_member or name not in SETTINGS):
             raise InvalidValue(
                 f"{type(self).__name__} cannot have an attribute {name!r}: {RESERVED[name]} uses that name, "

@@ -1,6 +1,7 @@
 """Walking a model, and reading and writing its state."""
 
 import contextlib
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -42,6 +43,19 @@ def _walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variab
 def modules(model: Any) -> dict[str, Any]:
     """Every module once, by its first path. The model's own path is ""."""
     return {path: module for path, module, _ in _walk(model, repeat=False)}
+
+
+def module_paths(model: Any) -> list[list[str]]:
+    """For each module, all its paths. The first is the one that `modules` gives."""
+    found: dict[int, list[str]] = {}
+    for path, module, _ in _walk(model, repeat=True):
+        found.setdefault(id(module), []).append(path)
+    return list(found.values())
+
+
+def kind_name(module: Any) -> str:
+    """The class's name in snake case, which also names a layer that is the whole model."""
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z][a-z])", "_", type(module).__name__).lower()
 
 
 def named_variables(model: Any) -> list[tuple[list[str], Variable]]:

@@ -13,7 +13,7 @@ from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver, observer_for
 from .data import Batches
-from .inference import evaluating, native, observed
+from .inference import evaluating, observed, run
 
 _NEGLIGIBLE = 1e-12
 
@@ -24,29 +24,31 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     Weights and BatchNorm statistics stay as they are. Training afterwards goes on from these ranges.
 
     Args:
-        inputs: An array, a tuple of arrays for a model with several inputs, or an iterable of batches.
+        inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
+            passed as keywords), or an iterable of such batches.
     """
     state.check_model(model)
-    batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs"))
+    batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True))
     first = next(batches)
-    state.build_pending(model, lambda: model(*native(model, first[0])))
+    state.build_pending(model, lambda: run(model, first[0]))
     quantizers = [module for module in state.modules(model).values() if hasattr(module, "_observer")]
     stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
-    before = state.state_dict(model)
+    before = [(q, state.state_dict(q)) for q in stateful]
     try:
         with evaluating(model), np.errstate(all="ignore"):
             # Weights first, since the activations are to be those of the quantized weights.
             weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
             with observed(weights):
-                model(*native(model, first[0]))
-            _adopt(weights)
+                run(model, first[0])
+            adopt(weights)
             activations = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
             with observed(activations):
                 for batch, _ in itertools.chain([first], batches):
-                    model(*native(model, batch))
-            _adopt(activations)
+                    run(model, batch)
+            adopt(activations)
     except BaseException:
-        state.load_state_dict(model, before)
+        for quantizer, values in before:
+            state.load_state_dict(quantizer, values)
         raise
     if isinstance(model, GraphModel):
         _warn_of_zero_inputs(model)
@@ -67,7 +69,8 @@ def _warn_of_zero_inputs(model: GraphModel) -> None:
             )
 
 
-def _adopt(observers: dict[Any, Any]) -> None:
+def adopt(observers: dict[Any, Any]) -> None:
+    """Give each quantizer the state that its observer has found."""
     for quantizer, observer in observers.items():
         found: dict[str, Array] = observer.result()
         for name, value in found.items():

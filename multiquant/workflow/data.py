@@ -1,6 +1,5 @@
 """Users' data, in whatever form, as batches of NumPy arrays."""
 
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,24 +9,38 @@ from .. import checks
 from ..contract import Array
 from ..dispatch import framework_of, numeric_array
 from ..errors import InvalidType, InvalidValue
-from ..graph.model import GraphModel
 from ..graph.trace import check_flat
+from .calling import input_count
 
+# A tuple of arrays, or a dict of keywords, in which other values than arrays may be too.
+Inputs = Any
 # A batch's inputs, and its labels: None, an array, or a tuple of arrays.
-Batch = tuple[tuple[Array, ...], Any]
+Batch = tuple[Inputs, Any]
 
 
 class Batches:
-    """Arrays to cut into batches, or a re-iterable of batches."""
+    """Arrays to cut into batches, or a re-iterable of batches. With `keywords`, inputs may be dicts."""
 
-    def __init__(self, model: Any, data: Any, batch_size: int, *, labelled: bool, what: str, passes: int = 1) -> None:
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        batch_size: int,
+        *,
+        labelled: bool,
+        what: str,
+        passes: int = 1,
+        keywords: bool = False,
+    ) -> None:
+        self._keywords = keywords
         self._batch_size = checks.whole(batch_size, "batch_size")
-        self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = labelled, what, _input_count(model)
+        self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = labelled, what, input_count(model)
         self._source: Iterable[Any] = ()
         self._length: int | None = None
         self.arrays: Batch | None = None
         if self._is_one_batch(data):
             self.arrays = self._parse(data)
+            self._check_lengths(self.arrays)
             if size_of(self.arrays) == 0:
                 self._refuse_empty()
         elif isinstance(data, (str, bytes, Mapping)) or not (
@@ -44,23 +57,28 @@ class Batches:
             self._source = data
 
     def _is_one_batch(self, data: Any) -> bool:
-        if _is_array(data):
+        if is_array(data) or self._is_keywords(data):
             return True
         if not isinstance(data, list) or not data:
             return isinstance(data, tuple)
         # Labelled batches are sequences themselves, so a list that ends in an array is a single pair.
-        return _is_numbers(data) or (self._labelled and (_is_array(data[-1]) or _is_numbers(data[-1])))
+        return _is_numbers(data) or (self._labelled and (is_array(data[-1]) or _is_numbers(data[-1])))
+
+    def _is_keywords(self, value: Any) -> bool:
+        return self._keywords and isinstance(value, Mapping)
 
     def _parse(self, item: Any) -> Batch:
-        parts = [item] if _is_array(item) or _is_numbers(item) else item
+        parts = [item] if is_array(item) or _is_numbers(item) or self._is_keywords(item) else item
         if not isinstance(parts, (tuple, list)) or len(parts) < 1 + self._labelled:
             form = "(inputs, labels)" if self._labelled else "an array or a tuple of arrays"
-            shown = f"one array of shape {tuple(item.shape)}" if _is_array(item) else f"{item!r:.80}"
+            shown = f"one array of shape {tuple(item.shape)}" if is_array(item) else f"{item!r:.80}"
             raise InvalidType(f"{self._what} must be {form}, alone or in batches, but got {shown}.")
         labels = None
         if self._labelled:
             *parts, given = parts
             labels = self._arrays(given, "labels") if _is_group(given) else self._arrays([given], "labels")[0]
+        if self._is_keywords(parts[0]):
+            return self._named(parts[0]), labels
         if _is_group(parts[0]):
             parts = parts[0]
         inputs = self._arrays(parts if self._labelled else parts[: self._most_inputs], "inputs")
@@ -69,14 +87,23 @@ class Batches:
                 f"The model takes {self._fewest_inputs} input(s), but {self._what} has {len(inputs)}. "
                 "Several inputs go in a tuple, and several batches in a list."
             )
-        # Whole numbers may be indices, except for bytes, which are pixels.
-        inputs = tuple(x.astype(np.int64) if x.dtype.kind in "iu" and x.dtype != np.uint8 else x for x in inputs)
-        lengths = [len(x) for x in (*inputs, *label_arrays(labels))]
+        batch = tuple(map(_widened, inputs)), labels
+        self._check_lengths(batch)
+        return batch
+
+    def _named(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        names = [name for name, value in given.items() if is_array(value) or _is_numbers(value)]
+        if not names or not all(isinstance(name, str) for name in given):
+            raise InvalidType(f"A dict in {self._what} must map argument names to arrays, but got {given!r:.80}.")
+        arrays = self._arrays([given[name] for name in names], "inputs")
+        return {**given, **dict(zip(names, map(_widened, arrays), strict=True))}
+
+    def _check_lengths(self, batch: Batch) -> None:
+        lengths = [len(x) for x in (*_input_arrays(batch[0]), *label_arrays(batch[1]))]
         if len(set(lengths)) > 1:
             raise InvalidValue(
                 f"The arrays in {self._what} have unequal lengths: {lengths}. Each needs one row for each sample."
             )
-        return inputs, labels
 
     def _arrays(self, items: Sequence[Any], kind: str) -> tuple[Array, ...]:
         check_flat(items, f"The {kind} in {self._what}")
@@ -124,21 +151,36 @@ class Batches:
 def select(batch: Batch, rows: Any) -> Batch:
     inputs, labels = batch
     picked = tuple(x[rows].astype(np.int64) if x.dtype.kind in "iub" else x[rows] for x in label_arrays(labels))
+
+    def pick(x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return x
+        return x[rows].astype(np.float32) if x.dtype in (np.uint8, np.float16) else x[rows]
+
     return (
-        tuple(x[rows].astype(np.float32) if x.dtype in (np.uint8, np.float16) else x[rows] for x in inputs),
+        {name: pick(x) for name, x in inputs.items()} if isinstance(inputs, dict) else tuple(map(pick, inputs)),
         picked if isinstance(labels, tuple) else picked[0] if picked else None,
     )
 
 
 def size_of(batch: Batch) -> int:
-    return len(batch[0][0])
+    return len(_input_arrays(batch[0])[0])
+
+
+def _input_arrays(inputs: Inputs) -> Sequence[Array]:
+    return [x for x in inputs.values() if isinstance(x, np.ndarray)] if isinstance(inputs, dict) else inputs
+
+
+def _widened(x: Array) -> Array:
+    """Whole numbers may be indices, except for bytes, which are pixels."""
+    return x.astype(np.int64) if x.dtype.kind in "iu" and x.dtype != np.uint8 else x
 
 
 def label_arrays(labels: Any) -> tuple[Array, ...]:
     return labels if isinstance(labels, tuple) else () if labels is None else (labels,)
 
 
-def _is_array(value: Any) -> bool:
+def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") or framework_of(value) != ""
 
 
@@ -151,14 +193,3 @@ def _is_numbers(value: Any) -> bool:
 
 def _is_group(value: Any) -> bool:
     return isinstance(value, (tuple, list)) and len(value) > 0 and not _is_numbers(value)
-
-
-def _input_count(model: Any) -> tuple[int, int | None]:
-    """The fewest and the most."""
-    if isinstance(model, GraphModel):
-        return len(model._graph.inputs), len(model._graph.inputs)
-    method = next((getattr(model, name) for name in ("forward", "call", "construct") if hasattr(model, name)), model)
-    parameters = inspect.signature(method).parameters.values()
-    positional = [item for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
-    is_open = any(item.kind is item.VAR_POSITIONAL for item in parameters)
-    return sum(item.default is item.empty for item in positional), None if is_open else len(positional)

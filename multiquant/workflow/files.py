@@ -14,6 +14,7 @@ from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
+from .renumbering import under_own_names
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -61,7 +62,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
 
 
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
-    specs = _specs(model)
+    specs, saved = _specs(model), under_own_names(model, saved)
     for path in specs | saved.specs:
         ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")
         if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):

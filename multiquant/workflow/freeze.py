@@ -6,7 +6,7 @@ from ..errors import InvalidType
 from ..graph.model import GraphModel
 from ..graph.names import names_of, scopes_of
 from ..ir.graph import Graph
-from ..nn import slots, state
+from ..nn import sites, slots, state
 from ..nn.module import RUNTIME, Module
 from .config import check_matches, matches
 
@@ -58,6 +58,8 @@ def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> 
                 RUNTIME.is_buffer(variable) and not names[0].endswith(("draws", "calls"))
             ):
                 owner._held = held
+            elif RUNTIME.is_buffer(variable) and not isinstance(owner, Module):
+                sites.backend_layers().hold_statistics(owner, held)
 
 
 def _scopes(path: str) -> list[str]:

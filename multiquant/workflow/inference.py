@@ -8,28 +8,36 @@ import numpy as np
 
 from .. import trees
 from ..contract import Array, Function
-from ..dispatch import to_numpy
+from ..dispatch import backend_of, is_float, to_numpy
 from ..errors import InvalidValue
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
-from .data import Batches, size_of
+from .calling import call
+from .data import Batches, Inputs, is_array, size_of
 from .scoring import Objective, Tally
 
 
 def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """The outputs in eval mode, as NumPy arrays, packed as `forward` returns them.
 
+    An output that is no tensor, such as a language model's cache, becomes None.
+
     Args:
-        inputs: An array, a tuple of arrays for a model with several inputs, or an iterable of batches.
+        inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
+            passed as keywords), or an iterable of such batches.
     """
     state.check_model(model)
-    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs")
+    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
     with evaluating(model), refusing_unseen_ranges(model):
-        runs = [(size_of(batch), trees.map_leaves(to_numpy, model(*native(model, batch[0])))) for batch in batches]
+        runs = [(size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))) for batch in batches]
     sizes, results = zip(*runs, strict=True)
     columns = zip(*map(trees.leaves, results), strict=True)
     return trees.with_leaves(results[0], [_joined(column, sizes) for column in columns])
+
+
+def _as_output(value: Any) -> Array | None:
+    return to_numpy(value) if is_array(value) or isinstance(value, (int, float)) else None
 
 
 def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
@@ -52,15 +60,15 @@ def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size:
         loss: A function of `(outputs, labels)`. The default is cross-entropy.
     """
     state.check_model(model)
-    return score(model, Batches(model, data, batch_size, labelled=True, what="data"), Objective(model, loss))
+    batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
+    return score(model, batches, Objective(model, loss))
 
 
 def score(model: Any, batches: Batches, objective: Objective) -> dict[str, float]:
     tally = Tally()
     with evaluating(model), refusing_unseen_ranges(model):
         for batch in batches:
-            inputs, labels = native(model, batch)
-            outputs = model(*inputs)
+            outputs, labels = run(model, batch[0]), native(model, batch[1])
             objective.prepare(outputs)
             value = to_numpy(objective(outputs, labels))
             if value.size != 1:
@@ -70,9 +78,18 @@ def score(model: Any, batches: Batches, objective: Objective) -> dict[str, float
 
 
 def native(model: Any, arrays: Any) -> Any:
-    """A tree of arrays as tensors on the model's device."""
+    """A tree of arrays as tensors on the model's device. Other leaves stay as they are."""
     like = state.first_variable(model)
-    return trees.map_leaves(lambda array: RUNTIME.tensor(array, like), arrays)
+    return trees.map_leaves(lambda leaf: RUNTIME.tensor(leaf, like) if is_array(leaf) else leaf, arrays)
+
+
+def run(model: Any, inputs: Inputs) -> Any:
+    """The model's outputs for a batch's inputs, which take the precision of its weights."""
+    tensors, like = native(model, inputs), state.first_variable(model)
+    if like is not None and (dtype := backend_of(like).dtype(like)) != "float32" and is_float(dtype):
+        b = backend_of(like)
+        tensors = trees.map_leaves(lambda x: b.cast(x, dtype) if is_array(x) and is_float(b.dtype(x)) else x, tensors)
+    return call(model, tensors)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,7 @@ class Objective:
     def prepare(self, outputs: Any) -> None:
         if not self._classifies or self._scores_shape is not None:
             return
+        outputs = _scores(outputs)
         if len(found := trees.leaves(outputs)) != 1 or found[0] is not outputs:
             raise InvalidValue(
                 f"The model returns {len(found)} outputs in a {type(outputs).__name__}, and the default loss takes "
@@ -59,10 +60,11 @@ class Objective:
 
     def __call__(self, outputs: Any, labels: Any) -> Tensor:
         assert self._loss is not None, "prepare comes first"
-        return self._loss(outputs, labels)
+        return self._loss(_scores(outputs) if self._classifies else outputs, labels)
 
     def hits(self, outputs: Any, labels: Any) -> Array | None:
         """Whether each prediction is right, or None if the labels are not classes."""
+        outputs = _scores(outputs)
         if isinstance(labels, tuple) or isinstance(outputs, (tuple, list, dict)):
             return None
         scores = to_numpy(outputs)
@@ -74,6 +76,11 @@ class Objective:
         if labels.size * scores.shape[-1] == scores.size and (self._classifies or labels.dtype.kind == "i"):
             return scores.argmax(-1) == labels.reshape(scores.shape[:-1])
         return None
+
+
+def _scores(outputs: Any) -> Any:
+    """Hugging Face's models, among others, return their scores under a name."""
+    return outputs["logits"] if isinstance(outputs, dict) and "logits" in outputs else outputs
 
 
 @dataclasses.dataclass

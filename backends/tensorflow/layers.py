@@ -1,0 +1,131 @@
+"""Quantizers on Keras's own layers."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from keras.src.backend.common.variables import AutocastScope
+
+from multiquant.contract import Tensor
+from multiquant.nn import sites
+from multiquant.nn.sites import Description, Layers, Layout, Site, input_site, weight_site
+
+from .framework import keras, tf
+from .host import Host, is_buffer
+from .layers_copy import copy_model
+
+_NATIVE = keras.layers
+_PLAIN = (_NATIVE.Conv1D, _NATIVE.Conv2D, _NATIVE.Conv3D)
+_TRANSPOSED = (_NATIVE.Conv1DTranspose, _NATIVE.Conv2DTranspose, _NATIVE.Conv3DTranspose)
+_DEPTHWISE = (_NATIVE.DepthwiseConv1D, _NATIVE.DepthwiseConv2D)
+_SEPARABLE = (_NATIVE.SeparableConv1D, _NATIVE.SeparableConv2D)
+# The attention layers are made of EinsumDense layers.
+_COVERED = (_NATIVE.Dense, _NATIVE.EinsumDense, _NATIVE.Embedding, *_PLAIN, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+_ATTENTION = (_NATIVE.MultiHeadAttention, _NATIVE.GroupQueryAttention)
+_BY_MULTIPLIER = Layout((-2, -1), 2)
+
+
+class _Layers:
+    NUMBERS_NAMES = True
+
+    def copy_model(self, model: Any) -> Any:
+        return copy_model(model, {})
+
+    def describe(self, layer: Any) -> Description | None:
+        if isinstance(layer, (*_COVERED, *_ATTENTION)) and not layer.built:
+            return Description(is_built=False)
+        if not isinstance(layer, _COVERED):
+            return None
+        if layer.quantization_mode is not None:
+            return Description(obstacle=f"Keras has quantized it to {layer.quantization_mode}")
+        if "call" in vars(layer) and sites.sites_in_use(layer) is None:
+            return Description(obstacle="other code has replaced its call")
+        return Description(_sites(layer))
+
+    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
+        was_locked, layer._tracker.locked = layer._tracker.locked, False
+        for slot, quantizer in quantizers.items():
+            layer._tracker.untrack(getattr(layer, slot, None))
+            layer._delete_tracking(slot)
+            setattr(layer, slot, quantizer)
+        layer._tracker.locked = was_locked
+        for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
+            variable._is_buffer = False
+        sites.reroute(layer, "call", _call)
+
+    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
+        for variable in model.variables:  # or a frozen weight would pass for a buffer
+            variable._is_buffer = is_buffer(variable)
+        for module in modules.values():
+            if not isinstance(module, Host):
+                vars(module)["__deepcopy__"] = functools.partial(copy_model, module)
+
+    def hold_statistics(self, layer: Any, held: bool) -> None:
+        if isinstance(layer, _NATIVE.BatchNormalization):
+            layer._trainable = not held
+
+
+LAYERS: Layers = _Layers()
+
+
+def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
+    """Some layers keep the variable behind a property, which adds LoRA's product to it."""
+    return weight_site(layer, f"_{name}" if f"_{name}" in vars(layer) else name, layout, slot)
+
+
+def _sites(layer: Any) -> tuple[Site, ...]:
+    call = type(layer).call
+    if isinstance(layer, _NATIVE.Embedding):
+        return (_weight(layer, "embeddings", Layout()),)
+    if isinstance(layer, _NATIVE.EinsumDense):
+        return _einsum_sites(layer)
+    if isinstance(layer, _NATIVE.Dense):
+        return _weight(layer, "kernel", Layout()), input_site(call, layer.kernel.shape[0], Layout())
+    layout = Layout((1,)) if layer.data_format == "channels_first" else Layout()
+    if isinstance(layer, _SEPARABLE):
+        return (
+            _weight(layer, "pointwise_kernel", Layout()),
+            _weight(layer, "depthwise_kernel", _BY_MULTIPLIER, "depthwise_quant"),
+            input_site(call, layer.depthwise_kernel.shape[-2], layout),
+        )
+    shape = layer.kernel.shape
+    if isinstance(layer, _DEPTHWISE):
+        return _weight(layer, "kernel", _BY_MULTIPLIER), input_site(call, shape[-2], layout)
+    if isinstance(layer, _TRANSPOSED):
+        return _weight(layer, "kernel", Layout((-1, -2))), input_site(call, shape[-1], layout)
+    return _weight(layer, "kernel", Layout()), input_site(call, shape[-2] * layer.groups, layout)
+
+
+def _einsum_sites(layer: Any) -> tuple[Site, ...]:
+    """As the dense layer that it is: the axes that are summed over are its inputs, and the kernel's others outputs."""
+    operands, result = layer.equation.replace(" ", "").split("->")
+    given, kernel = operands.split(",")
+    summed = [axis for axis, letter in enumerate(kernel) if letter not in result]
+    kept = [axis for axis, letter in enumerate(kernel) if letter in result]
+    weight = _weight(layer, "kernel", Layout((*summed, *kept), len(kept)) if kept else Layout())
+    features = [axis for axis in summed or kept if kernel[axis] in given]
+    leading = given.partition("...")[0]
+    letters = [kernel[axis] for axis in features]
+    tail = tuple(given.index(letter) - (0 if letter in leading else len(given)) for letter in letters)
+    channels = math.prod(layer.kernel.shape[axis] for axis in features)
+    return weight, input_site(type(layer).call, channels, Layout(tail, len(tail)))
+
+
+def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
+    return sites.quantized(layer, name, tf.identity(x))  # without its mask, which is the layer's affair
+
+
+def _quantized_weight(layer: Any, name: str) -> Tensor:
+    """Under mixed precision: rounded from the float32 values, and only then cast."""
+    variable = getattr(layer, name)
+    with AutocastScope(None):
+        rounded = sites.quantized(layer, name, tf.convert_to_tensor(variable))
+    return variable._maybe_autocast(rounded)
+
+
+@tf.autograph.experimental.do_not_convert
+def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    changes = {site.name: _quantized_weight(layer, site.name) for site in layer._sites if site.position is None}
+    args, kwargs = sites.with_inputs_quantized(layer, _quantized_input, args, kwargs)
+    return sites.call_stand_in(layer, type(layer), "call", changes, args, kwargs)

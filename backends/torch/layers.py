@@ -1,0 +1,135 @@
+"""Quantizers on torch's own layers."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from multiquant.contract import Tensor
+from multiquant.errors import InvalidValue
+from multiquant.nn import sites
+from multiquant.nn.sites import Description, Layers, Layout, Site, input_site, weight_site
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+
+
+class _Layers:
+    NUMBERS_NAMES = False
+
+    def copy_model(self, model: Any) -> Any:
+        # deepcopy refuses a tensor that is part of a graph, as pruning leaves one in each layer.
+        results = [item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item)]
+        try:
+            return copy.deepcopy(model, {id(item): item.detach().clone() for item in results if not item.is_leaf})
+        except (TypeError, RuntimeError) as error:
+            raise InvalidValue(
+                f"quantize_layers works on a copy, but copy.deepcopy fails on this {type(model).__name__} "
+                f"({error!s:.200}). Take that attribute off the model, and put it back afterwards."
+            ) from error
+
+    def describe(self, layer: Any) -> Description | None:
+        if isinstance(layer, nn.MultiheadAttention):
+            is_plain = type(layer).forward is nn.MultiheadAttention.forward
+            return (
+                Description(sites.attention_sites(layer)) if is_plain else Description(obstacle="has its own forward")
+            )
+        if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
+            return None
+        if nn.parameter.is_lazy(layer.weight):
+            return Description(is_built=False)
+        obstacle = _obstacle(layer)
+        return Description(obstacle=obstacle) if obstacle else Description(_sites(layer))
+
+    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
+        for slot, quantizer in quantizers.items():
+            setattr(layer, slot, quantizer)
+        sites.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
+
+    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
+        # In eval mode these two hand their layers' float weights to one fused kernel.
+        for module in modules.values():
+            if isinstance(module, nn.TransformerEncoderLayer):
+                module.activation_relu_or_gelu = 0
+            elif isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+
+    def hold_statistics(self, layer: Any, held: bool) -> None:
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            if held:
+                sites.reroute(layer, "forward", _forward_in_eval)
+            elif getattr(vars(layer).get("forward"), "func", None) is _forward_in_eval:
+                del layer.forward
+
+
+LAYERS: Layers = _Layers()
+
+
+def _is_hugging_face_conv(layer: Any) -> bool:
+    """GPT-2's Conv1D is a dense layer whose weight is (in, out)."""
+    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(layer).mro())
+
+
+def _obstacle(layer: Any) -> str:
+    if "forward" in vars(layer) and sites.sites_in_use(layer) is None:
+        return "other code has replaced its forward"
+    if type(layer.weight) not in (torch.Tensor, nn.Parameter) or not layer.weight.is_floating_point():
+        return "its weight is no plain float tensor"
+    if layer.weight.is_meta or layer.weight.numel() == 0:
+        return "its weight has no values"
+    return "has sparse gradients" if isinstance(layer, _EMBEDDINGS) and layer.sparse else ""
+
+
+def _sites(layer: Any) -> tuple[Site, ...]:
+    shape, forward = tuple(layer.weight.shape), type(layer).forward
+    if isinstance(layer, _EMBEDDINGS):
+        return (weight_site(layer, "weight", Layout()),)
+    if isinstance(layer, _CONVOLUTIONS):
+        layout = sites.inputs_first(shape, layer.groups) if layer.transposed else sites.outputs_first(len(shape))
+        return weight_site(layer, "weight", layout), input_site(forward, layer.in_channels, Layout((1 - len(shape),)))
+    weight = weight_site(layer, "weight", sites.outputs_first(2) if isinstance(layer, nn.Linear) else Layout())
+    return weight, input_site(forward, weight.shape[0], Layout())
+
+
+def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
+    y = sites.quantized(layer, name, x)
+    # A convolution's result takes the memory format of its operands, and a later `view` relies on that.
+    return y if x.ndim < 3 or y.stride() == x.stride() else torch.empty_like(x).copy_(y)
+
+
+def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    kind = type(layer)
+    if "parametrizations" in layer._modules:  # they are properties of a subclass, which no attribute could hide
+        kind = parametrize.type_before_parametrizations(layer)
+        changes = {name: getattr(layer, name) for name in layer.parametrizations} | changes
+    for site in layer._sites:
+        if site.position is None:
+            weight = changes[site.name] if site.name in changes else getattr(layer, site.name)
+            changes[site.name] = _quantized(layer, site.name, weight)
+    args, kwargs = sites.with_inputs_quantized(layer, _quantized, args, kwargs)
+    return sites.call_stand_in(layer, kind, "forward", changes, args, kwargs)
+
+
+def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _run(layer, {}, args, kwargs)
+
+
+class _Identity:
+    """Stands for an output projection that changes nothing."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.weight = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+        self.bias = like.new_zeros(like.shape[1])
+
+
+def _attend(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # torch's attention reads out_proj's weight, and never shows its input. So it is applied afterwards.
+    attended, weights = _run(layer, {"out_proj": _Identity(layer.out_proj.weight)}, args, kwargs)
+    return layer.out_proj(attended), weights
+
+
+def _forward_in_eval(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return sites.call_stand_in(layer, type(layer), "forward", {"training": False}, args, kwargs)

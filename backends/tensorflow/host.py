@@ -19,6 +19,7 @@ class _Call(threading.local):
     training: bool | None = None  # Keras's training=, if it was given
     fixed_modes = False  # the graph being traced will never see a mode change
     error: Error | None = None
+    arguments: Any = None  # those of the call that is starting, if Keras was not shown them all
 
 
 _call = _Call()
@@ -146,19 +147,30 @@ class Host(keras.layers.Layer):
         if _call.inside and "training" not in kwargs:
             return self.forward(*args, **kwargs)
         try:
-            return super().__call__(*args, **kwargs)
+            return self._call_through_keras(args, kwargs)
         except Exception as wrapped:
             error, _call.error = _call.error, None
             if error is None or not isinstance(wrapped, type(error)):
                 raise
             raise error from error.__cause__  # without the paragraphs that Keras adds
 
+    def _call_through_keras(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Keras refuses *args or **kwargs that mix tensors with other values, so then it sees only the tensors."""
+        own = {name: value for name, value in kwargs.items() if name != "training"}
+        leaves = [leaf for leaf in tf.nest.flatten((args, own)) if leaf is not None]
+        tensors = [leaf for leaf in leaves if tf.is_tensor(leaf)]
+        if len(tensors) in (0, len(leaves)) or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+            return super().__call__(*args, **kwargs)
+        with call_state(arguments=(args, own)):
+            return super().__call__(*tensors, **{name: kwargs[name] for name in kwargs.keys() - own.keys()})
+
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
+        args, kwargs = _call.arguments or (args, kwargs)
         given = _call.training if training is None else bool(training)
         if given is None:  # Keras children, such as Dropout, read the mode from here
             self._get_call_context().set_value("training", self._training)
         try:
-            with call_state(inside=True, training=given):
+            with call_state(inside=True, training=given, arguments=None):
                 return self.forward(*args, **kwargs)
         except Error as error:
             _call.error = error

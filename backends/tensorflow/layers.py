@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from keras.src.backend.common.variables import AutocastScope
+from keras.src.backend.common.autocast_scope import AutocastScope
 
 from multiquant.contract import Tensor
 from multiquant.nn import sites

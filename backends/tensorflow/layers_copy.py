@@ -13,7 +13,7 @@ from keras.src.ops.function import Function
 from keras.src.ops.node import Node
 from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.utils.tracking import Tracker
+from keras.src.utils.tracking import DotNotTrackScope, Tracker
 
 from .framework import keras, tf
 
@@ -116,7 +116,8 @@ class _Copier:
             vars(twin)["_nodes"] = {f"{id(self._memo[int(number)])}_{rest}" for number, _, rest in keys}
         for name in vars(original).get("_self_unconditional_dependency_names", ()):
             if isinstance(child := vars(twin).get(name), tf.__internal__.tracking.Trackable):
-                twin._track_trackable(child, name, overwrite=True)
+                with DotNotTrackScope():
+                    twin._track_trackable(child, name, overwrite=True)
 
 
 def _copy_variable(variable: Any) -> Any:

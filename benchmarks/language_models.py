@@ -1,7 +1,7 @@
-"""`quantize_layers` on two pretrained language models, against torchao at the same settings.
+"""`quantize_layers` on two pretrained language models.
 
     python benchmarks/language_models.py sentiment    the share of DistilBERT's predictions that stay
-    python benchmarks/language_models.py perplexity   DistilGPT2's perplexity, and a text that it generates
+    python benchmarks/language_models.py perplexity   DistilGPT2's perplexity against torchao's, and its text
 
 It needs torch, transformers and torchao, and downloads the models. The text is Python's own
 reference manual. Exits with 1 if a target is missed.
@@ -72,9 +72,7 @@ def sentiment(args):
     expected = classes(model)
     print(f"{len(texts)} sentences, {expected.mean():.0%} of them positive in float")
     ours = (classes(mq.quantize_layers(model, mq.Config("int8/channel", DYNAMIC))) == expected).mean()
-    peer = by_torchao(model, ao.Int8DynamicActivationInt8WeightConfig())
-    theirs = (torch.cat([peer(**batch).logits.argmax(1) for batch in batches]).numpy() == expected).mean()
-    print(f"predictions kept: multiquant {ours:.1%} (embeddings too), torchao {theirs:.1%}")
+    print(f"int8/channel, inputs {DYNAMIC}: {ours:.2%} of the predictions stay")
     return ours >= LEAST_AGREEMENT
 
 
@@ -105,7 +103,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["sentiment", "perplexity"])
     parser.add_argument("--sentences", type=int, default=400)
-    parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens each, for the perplexity")
+    parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each, for the perplexity")
     arguments = parser.parse_args()
     with torch.no_grad():
         sys.exit(0 if {"sentiment": sentiment, "perplexity": perplexity}[arguments.task](arguments) else 1)

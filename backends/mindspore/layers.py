@@ -9,7 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.contract import Tensor
+from multiquant.contract import Function, Tensor
 from multiquant.nn import sites
 from multiquant.nn.sites import Description, Layers, Layout, Site, quantized, weight_site
 
@@ -92,7 +92,8 @@ def _copy(model: Any, memo: dict[int, Any]) -> Any:
     if isinstance(model, Host):
         twin = copy.deepcopy(model, memo)
     else:
-        twin = memo[id(model)] = type(model).__new__(type(model))
+        kind: Any = type(model)
+        twin = memo[id(model)] = kind.__new__(kind)
         twin.__setstate__(copy.deepcopy(model.__getstate__(), memo))
     for old, new in zip(model.get_parameters(), twin.get_parameters(), strict=True):
         new.name, new._is_buffer = old.name, is_buffer(old)
@@ -115,7 +116,8 @@ def _reroute(layer: Any) -> None:
     if isinstance(layer, (nn.MultiheadAttention, mint.nn.Embedding)):
         own["construct"] = types.MethodType(_attend if isinstance(layer, nn.MultiheadAttention) else _embed, layer)
         return
-    name, method = next(name for kind, name in _OPERATORS.items() if isinstance(layer, kind)), _product
+    name = next(name for kind, name in _OPERATORS.items() if isinstance(layer, kind))
+    method: Function = _product
     if isinstance(layer, nn.Embedding):
         name, method = ("array_mul", _one_hot_product) if layer.use_one_hot else (name, _look_up)
     own["_operator"], own[name] = own[name], types.MethodType(method, layer)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,8 @@ class _Layers:
         for module in modules.values():
             if not isinstance(module, Host):
                 vars(module)["__deepcopy__"] = functools.partial(copy_model, module)
+        if isinstance(model, keras.Model):
+            sites.reroute(model, "save", _save)
 
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):
@@ -67,6 +70,15 @@ class _Layers:
 
 
 LAYERS: Layers = _Layers()
+
+
+def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    warnings.warn(
+        "Keras's load_model will rebuild this model without its quantizers. Read the file with load_weights, "
+        "into a model that mq.quantize_layers has quantized the same way.",
+        stacklevel=2,
+    )
+    return type(model).save(model, *args, **kwargs)
 
 
 def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:

@@ -17,6 +17,7 @@ from keras.src.utils.tracking import DotNotTrackScope, Tracker
 
 from .framework import keras, tf
 
+_TRACKING = tf.__internal__.tracking
 # These are made empty at first and filled later, since a functional model is a chain too long to recurse along.
 _LINKED = (KerasSaveable, Node, SymbolicArguments, Tracker, keras.KerasTensor, keras.random.SeedGenerator)
 _SHARED = (tf.Tensor, tf.distribute.Strategy, keras.DTypePolicy, types.ModuleType)
@@ -50,8 +51,9 @@ class _Copier:
             self._copy(member)
         for original, twin in self._pairs:  # it grows meanwhile
             self._fill(original, twin)
-        for original, twin in self._pairs:
-            self._relink(original, twin)
+        with DotNotTrackScope():
+            for original, twin in self._pairs:
+                self._relink(original, twin)
         return self._memo[id(model)]
 
     def _copy(self, value: Any) -> Any:
@@ -77,6 +79,8 @@ class _Copier:
             made = functools.partial(self._copy(value.func), *self._copy(value.args), **self._copy(value.keywords))
             vars(made).update(self._copy(vars(value)))
             return made
+        if _is_wrapper(value):  # `_relink` wraps the copy, once the layers in it are whole
+            return self._copy(value._storage if isinstance(value, list) else value.__wrapped__)
         if isinstance(value, tuple):
             items = [self._copy(item) for item in value]
             return kind(*items) if hasattr(value, "_fields") else tuple(items)
@@ -114,10 +118,17 @@ class _Copier:
         if isinstance(twin, Function):
             keys = (key.partition("_") for key in original._nodes)
             vars(twin)["_nodes"] = {f"{id(self._memo[int(number)])}_{rest}" for number, _, rest in keys}
+        for name, value in list(vars(twin).items()):
+            if not name.startswith("_self_") and _is_wrapper(vars(original).get(name)):
+                vars(twin)[name] = _TRACKING.wrap(value)
         for name in vars(original).get("_self_unconditional_dependency_names", ()):
-            if isinstance(child := vars(twin).get(name), tf.__internal__.tracking.Trackable):
-                with DotNotTrackScope():
-                    twin._track_trackable(child, name, overwrite=True)
+            if isinstance(child := vars(twin).get(name), _TRACKING.Trackable):
+                twin._track_trackable(child, name, overwrite=True)
+
+
+def _is_wrapper(value: Any) -> bool:
+    """TensorFlow wraps the containers in a layer's attributes, for its checkpoints."""
+    return isinstance(value, _TRACKING.Trackable) and isinstance(value, (list, tuple, dict))
 
 
 def _copy_variable(variable: Any) -> Any:

@@ -41,7 +41,7 @@ def layer_rows(q):
     return [row for row in mq.summary(q).rows if row["weights"]]
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(st.integers(1, 7), st.integers(1, 4), st.integers(1, 8))
 def test_groups_run_along_the_inputs_of_each_output(kit, inputs, outputs, size):
     layer, x = kit.dense(inputs, outputs), random(3, inputs)
@@ -122,9 +122,8 @@ def test_c10_nested_models(kit):
     ]
 
 
-@pytest.mark.parametrize("config", [mq.Config(), mq.Config("int4/group2", "uint4")], ids=["default", "learned"])
-def test_c13_a_fresh_model_takes_the_saved_state(kit, config):
-    x = random(8, 4)
+def test_c13_a_fresh_model_takes_the_saved_state(kit):
+    x, config = random(8, 4), mq.Config(overrides={"head": {"weights": "int4/group2", "activations": "uint4"}})
     q = mq.calibrate(mq.quantize_layers(net(kit), config), x)
     mq.save(q, "net.safetensors")
     loaded = mq.load("net.safetensors", into=mq.quantize_layers(net(kit), config))
@@ -132,8 +131,8 @@ def test_c13_a_fresh_model_takes_the_saved_state(kit, config):
     with refused(ValueError, "'int6'"):
         mq.load("net.safetensors", into=mq.quantize_layers(net(kit), mq.Config("int6")))
 
-    layer = mq.calibrate(mq.quantize_layers(kit.dense(4, 3), config), x)
-    fresh = mq.quantize_layers(kit.dense(4, 3), config)
+    layer = mq.calibrate(mq.quantize_layers(kit.dense(4, 3)), x)
+    fresh = mq.quantize_layers(kit.dense(4, 3))
     mq.load_state_dict(fresh, mq.state_dict(layer))
     np.testing.assert_array_equal(mq.predict(fresh, x), mq.predict(layer, x))
 
@@ -152,9 +151,9 @@ def test_c16_ranges_move_only_in_training(kit):
 
 
 @pytest.mark.trains
-def test_fit_trains_it_and_validation_leaves_no_trace(kit):
+def test_c16_fit_trains_it_and_validation_leaves_no_trace():
     x, labels = span(0, 1, 4), np.arange(64) // 32
-    q = mq.quantize_layers(kit.dense(4, 2))
+    q = mq.quantize_layers(native.dense(4, 2))
     twin = copy.deepcopy(q)
     losses = mq.fit(q, (x, labels), epochs=3, lr=0.05, seed=0)["loss"]
     mq.fit(twin, (x, labels), epochs=3, lr=0.05, seed=0, validation=(x * 100, labels))

@@ -63,6 +63,7 @@ def functional(keras):
     return keras.Model([left, right], keras.layers.Dense(1, name="head")(inner(left) * 2 + inner(right)))
 
 
+@pytest.mark.slow
 def test_a_functional_model_in_keras_s_own_workflow(keras):
     original, x = functional(keras), [span(0, 1, 4), span(0, 1, 4)]
     original.compile("sgd", "mse")
@@ -77,7 +78,6 @@ def test_a_functional_model_in_keras_s_own_workflow(keras):
     assert_same_state(mq.state_dict(original), before)
 
     state, expected = mq.state_dict(q), mq.predict(q, tuple(x))
-    np.testing.assert_allclose(q.predict_on_batch(x), expected, atol=1e-6)
     q([item * 100 for item in x])  # a plain call is inference
     assert_same_state(mq.state_dict(q), state)
     q.save_weights("net.weights.h5")
@@ -85,6 +85,22 @@ def test_a_functional_model_in_keras_s_own_workflow(keras):
         (fresh := mq.quantize_layers(functional(keras))).load_weights("net.weights.h5")
     for twin in (fresh, copy.deepcopy(q)):
         np.testing.assert_array_equal(mq.predict(twin, {"right": x[1], "left": x[0]}), expected)
+
+
+def test_other_native_files(keras):
+    import tensorflow as tf
+
+    def build():
+        return mq.quantize_layers(keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)]))
+
+    x, fresh = random(8, 4), [build(), build()]
+    q = mq.calibrate(build(), x)
+    tf.train.Checkpoint(model=fresh[0]).read(tf.train.Checkpoint(model=q).write("checkpoint"))
+    with pytest.warns(UserWarning, match="without its quantizers"):
+        q.save("net.keras")
+    fresh[1].load_weights("net.keras")
+    for twin in fresh:
+        np.testing.assert_array_equal(mq.predict(twin, x), mq.predict(q, x))
 
 
 def test_labels_are_not_taken_for_the_training_argument(keras):

@@ -29,13 +29,13 @@ CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 GENERATOR = "distilbert/distilgpt2"
 LEAST_AGREEMENT, MOST_PERPLEXITY_RATIO = 0.99, 1.01
 WINDOW, BATCH = 256, 8
-DYNAMIC = "int8/token/dynamic"
+DYNAMIC, SYMMETRIC = "uint8/token/dynamic", "int8/token/dynamic"  # the latter is torchao's
 
 # torchao leaves embeddings float, so the comparison does too.
 FLOAT_EMBEDDINGS = {"*.wte": "float", "*.wpe": "float"}
 SETTINGS = [
     ("int8/channel", "float", ao.Int8WeightOnlyConfig),
-    ("int8/channel", DYNAMIC, ao.Int8DynamicActivationInt8WeightConfig),
+    ("int8/channel", SYMMETRIC, ao.Int8DynamicActivationInt8WeightConfig),
     ("int4/group32", "float", lambda: ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32))),
 ]
 
@@ -71,9 +71,12 @@ def sentiment(args):
 
     expected = classes(model)
     print(f"{len(texts)} sentences, {expected.mean():.0%} of them positive in float")
-    ours = (classes(mq.quantize_layers(model, mq.Config("int8/channel", DYNAMIC))) == expected).mean()
-    print(f"int8/channel, inputs {DYNAMIC}: {ours:.2%} of the predictions stay")
-    return ours >= LEAST_AGREEMENT
+    kept = {}
+    for activations in (DYNAMIC, SYMMETRIC):
+        q = mq.quantize_layers(model, mq.Config("int8/channel", activations))
+        kept[activations] = (classes(q) == expected).mean()
+        print(f"int8/channel, inputs {activations}: {kept[activations]:.2%} of the predictions stay", flush=True)
+    return kept[DYNAMIC] >= LEAST_AGREEMENT
 
 
 def perplexity(args):

@@ -105,7 +105,7 @@ def perplexity(args):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=["sentiment", "perplexity"])
-    parser.add_argument("--sentences", type=int, default=400)
+    parser.add_argument("--sentences", type=int, default=500)
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each, for the perplexity")
     arguments = parser.parse_args()
     with torch.no_grad():

@@ -80,7 +80,7 @@ class _Copier:
             vars(made).update(self._copy(vars(value)))
             return made
         if _is_wrapper(value):  # `_relink` wraps the copy, once the layers in it are whole
-            return self._copy(value._storage if isinstance(value, list) else value.__wrapped__)
+            return self._copy(value.__wrapped__ if hasattr(value, "__wrapped__") else value._storage)
         if isinstance(value, tuple):
             items = [self._copy(item) for item in value]
             return kind(*items) if hasattr(value, "_fields") else tuple(items)

@@ -26,7 +26,7 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 
 bench: $(READY)
-	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/fake_quant.py
 
 frameworks: $(READY)
 	@for name in $(FRAMEWORKS); do \

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .nn.state import load_state_dict, parameters, state_dict
     from .quant.spec import Spec
     from .reports.compare import compare
+    from .reports.profile import profile
     from .reports.summary import summary
     from .rng import seed
     from .selection import backend
@@ -49,6 +50,7 @@ __all__ = [
     "optim",
     "parameters",
     "predict",
+    "profile",
     "quant",
     "quantize",
     "quantize_layers",
@@ -80,6 +82,7 @@ _HOMES = {
     "load_state_dict": "nn.state",
     "parameters": "nn.state",
     "predict": "workflow.inference",
+    "profile": "reports.profile",
     "quantize": "workflow.quantize",
     "quantize_layers": "workflow.quantize_layers",
     "save": "workflow.files",

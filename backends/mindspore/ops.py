@@ -10,7 +10,7 @@ from multiquant.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.dispatch import is_float, static
 
 from ..shared import HAS_KERNELS, number_dtype, plain_array
-from . import fused
+from . import fused, precision
 from .framework import is_compiling, mint, ms, nn
 from .framework import ops as native
 
@@ -159,6 +159,8 @@ def take(table: Tensor, indices: Tensor) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not is_compiling():
+        a, b = precision.operands(a, b)
     return native.matmul(a, b)
 
 
@@ -218,6 +220,8 @@ def _channels_last(x: Tensor) -> Tensor:
 
 
 def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
+    if not is_compiling():
+        x, weight = precision.operands(x, weight)
     (top, bottom), (left, right) = padding
     if top != bottom or left != right:
         x, top, left = pad(x, ((0, 0),) + padding + ((0, 0),), 0.0), 0, 0

@@ -11,6 +11,7 @@ from multiquant.contract import Array, Flag, Function, Tensor, Variable
 from multiquant.selection import wants_gpu
 
 from ..shared import copy_module
+from . import precision
 from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
@@ -20,6 +21,7 @@ _BASE = nn.Cell()
 class Host(nn.Cell):
     forward: Function
     training: bool
+    _product_dtype: Any = None
 
     def __init__(self) -> None:
         self._reset()
@@ -62,7 +64,14 @@ class Host(nn.Cell):
     def add_flags(self, **flags: Any) -> Any:  # set_train ends here
         if "training" in flags and flags["training"] != self.training:
             write(self._training_variable, ms.Tensor(float(flags["training"]), ms.float32))
+        asked = [dtype for flag, dtype in precision.FLAGS.items() if flags.get(flag)]
+        if asked and self._is_ours():
+            self.__dict__.update(_product_dtype=asked[0], mixed_precision_type=precision.OFF)
+            flags = {name: value for name, value in flags.items() if name not in precision.FLAGS}
         return super().add_flags(**flags)
+
+    def _is_ours(self) -> bool:
+        return type(self).forward.__module__.startswith("multiquant.")
 
     def _set_training(self, mode: bool) -> None:
         self.add_flags(training=mode)
@@ -71,9 +80,12 @@ class Host(nn.Cell):
         return self._training_variable > 0 if is_compiling() else self.training
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._product_dtype is not None:
+            with precision.products_in(self._product_dtype):
+                return super().__call__(*args, **kwargs)
         # The library reads its own state through `read`. A user's forward reads it bare, and a
         # backward pass would then see what was assigned meanwhile.
-        is_ours = type(self).forward.__module__.startswith("multiquant.")
+        is_ours = self._is_ours()
         buffers = () if is_ours else {item.data_ptr() for item in members(self)[0].values() if is_buffer(item)}
         if not buffers:
             return super().__call__(*args, **kwargs)

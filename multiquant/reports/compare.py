@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .. import trees
 from ..contract import Array, Tensor
 from ..dispatch import is_float, to_numpy
@@ -16,6 +18,7 @@ from ..graph.watching import Results, watching
 from ..integer.grids import activation_grid
 from ..ir.graph import Node, QuantizerInfo, states_by_owner
 from ..nn import state
+from ..quant.grids import SCALE_FLOOR
 from ..workflow.config import Config
 from ..workflow.data import Batches
 from ..workflow.inference import evaluating, native, refusing_unseen_ranges
@@ -88,6 +91,7 @@ class _Measurement:
     def __init__(self, model: GraphModel) -> None:
         self._model, self._isolation, parts = model, Isolation(model), model._parts()
         self._graph, self._summary = parts.graph, graph_rows(parts.graph, parts.values, quantized=True)
+        self._values = parts.values
         self._units = {node.name: node for node in parts.graph.units}
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
         self.output, self.samples, self.spreads = Noise(), 0, dict[str, Spread]()
@@ -141,8 +145,13 @@ class _Measurement:
                 path = (
                     node.weight_quant if role == "weights" else node.inner_quant.get("output", _output_quantizer(node))
                 )
+                weight = self._values.get(str(node.inputs[1])) if node.weight_quant else None
                 is_to_blame = decibels < min(_HARMLESS_DB + _DB_PER_BIT, worst[name]["own_sqnr_db"] + 2 * _DB_PER_BIT)
-                if path and is_to_blame and (spec := _wider(self._graph.quantizers[path], decibels, worst[name])):
+                if (
+                    path
+                    and is_to_blame
+                    and (spec := _wider(self._graph.quantizers[path], decibels, worst[name], weight))
+                ):
                     found[name][role] = spec
         return {glob.escape(name): specs for name, specs in found.items() if specs}
 
@@ -167,15 +176,18 @@ def _add_all(noise: Noise, expected: list[Array], actual: list[Array]) -> None:
             noise.add(wanted, found)
 
 
-def _wider(info: QuantizerInfo, decibels: float, row: Row) -> str | None:
+def _wider(info: QuantizerInfo, decibels: float, row: Row, weight: Array | None) -> str | None:
     """The next spec to try. It stays at 8 bits, which every runtime has, if those may be enough."""
     scheme = info.scheme
     if scheme is None or info.written:
         return None
-    may_do = scheme.bits < 8 and decibels + (8 - scheme.bits) * _DB_PER_BIT > _HARMLESS_DB - 2 * _DB_PER_BIT
-    if scheme.for_weights:
-        bits = 8 if may_do or (scheme.granularity == "tensor" and scheme.bits <= 8) else 16
-        return "float" if scheme.bits == 16 else f"int{bits}/channel" + "/pow2" * scheme.pow2
-    clips = (row["clipped"] or 0) > _NOTABLE_CLIPPING and scheme.rule != "minmax"
-    bits = 8 if may_do or (clips and scheme.bits == 8) else 16
-    return "float" if scheme.bits == 16 and not clips else f"uint{bits}/minmax" + "/pow2" * scheme.pow2
+    gain = (8 - scheme.bits) * _DB_PER_BIT
+    if scheme.for_weights and scheme.granularity == "tensor" and weight is not None:
+        peaks = np.abs(weight).reshape(-1, weight.shape[-1]).max(0) + SCALE_FLOOR
+        gain += 20 * math.log10(peaks.max() / np.median(peaks))
+    clips = not scheme.for_weights and (row["clipped"] or 0) > _NOTABLE_CLIPPING and scheme.rule != "minmax"
+    if scheme.bits == 16 and not clips:
+        return "float"
+    is_enough = gain > 0 and decibels + gain > _HARMLESS_DB - 2 * _DB_PER_BIT
+    bits = 8 if is_enough or (clips and scheme.bits == 8) else 16
+    return (f"int{bits}/channel" if scheme.for_weights else f"uint{bits}/minmax") + "/pow2" * scheme.pow2

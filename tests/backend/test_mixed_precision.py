@@ -46,7 +46,7 @@ def with_amp(level, build):
 WAYS = {
     "torch": [(with_autocast, "float16"), (with_autocast, "bfloat16")],
     "tensorflow": [(with_policy, "float16"), (with_policy, "bfloat16")],
-    "mindspore": [(with_amp, "auto")],
+    "mindspore": [(with_amp, "auto"), (with_amp, "O2"), (with_amp, "O3")],
 }
 
 
@@ -111,3 +111,17 @@ def test_c20_a_convolution_with_batch_norm(mixed, config):
     full = mq.quantize(layers(), config, example=x)
     expected = step(full, lambda x: in_training(full, x), x)[1]["4.weight"]
     np.testing.assert_allclose(grads["4.weight"], expected, atol=0.1 * np.abs(expected).max())
+
+
+@pytest.mark.slow
+@pytest.mark.only("mindspore")
+def test_to_float_leaves_compiled_quantizers_in_float32():
+    ms, x = framework(), random(8, 4)
+    q = mq.quantize_layers(native.dense(4, 2), mq.Config("int8", "float")).set_train().to_float(ms.float16)
+
+    def run(x):
+        return q(x)
+
+    assert ms.jit(run)(mq.tensor(x)).dtype == ms.float16
+    assert q.weight_quant.range[1] == pytest.approx(mq.to_numpy(q.weight).max(), rel=1e-3)
+    assert q.weight_quant.max.dtype == ms.float32

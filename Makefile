@@ -8,12 +8,12 @@ SUITES := $(addprefix test-,mindspore torch tensorflow numpy)
 # Two suites run at a time, and thread pools that spin would slow both.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test quick lint bench frameworks test-project $(SUITES)
+.PHONY: demo test quick lint bench docs frameworks test-project $(SUITES)
 
 demo: $(READY)
 	@$(BIN)/python -m multiquant demo
 
-test: lint frameworks
+test: lint docs frameworks
 	@$(MAKE) --no-print-directory --jobs=2 --keep-going $(SYNC) test-project $(SUITES)
 
 quick: $(READY)
@@ -27,6 +27,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/fake_quant.py
+
+docs: $(READY)
+	$(BIN)/mkdocs build --strict
 
 frameworks: $(READY)
 	@for name in $(FRAMEWORKS); do \

@@ -1,6 +1,6 @@
 """Fake quantization, forward and backward, against a ReLU and the framework's own operation.
 
-    python benchmarks/kernels.py [torch] [tensorflow] [mindspore]
+    python benchmarks/fake_quant.py [torch] [tensorflow] [mindspore]
 
 Fake quantization is bound by memory, so a ReLU of the same tensor is the limit. All candidates
 take turns in one process, and the medians are compared. Exits with 1 if a target is missed.

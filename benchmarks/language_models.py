@@ -16,7 +16,6 @@ import sys
 from pydoc_data.topics import topics
 
 os.environ["MULTIQUANT_BACKEND"] = "torch"
-sys.path.pop(0)  # transformers would take kernels.py, beside this file, for a package that it can use
 
 import torch
 import transformers

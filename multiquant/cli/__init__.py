@@ -10,7 +10,7 @@ from ..errors import Error
 from . import conformance, demo, export, info, inspect, run
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="multiquant", description="Quantization-aware training on PyTorch, TensorFlow and MindSpore."
     )
@@ -22,7 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print JSON in place of the table")
         command.set_defaults(run=module.run)
         module.add_arguments(command)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
     try:
         return args.run(args)
     except Error as error:

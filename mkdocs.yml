@@ -1,0 +1,52 @@
+site_name: multiquant
+site_description: Quantization-aware training, written once for PyTorch, TensorFlow and MindSpore
+theme:
+  name: readthedocs
+  highlightjs: false
+exclude_docs: "*.py"
+validation:
+  omitted_files: warn
+  anchors: warn
+  unrecognized_links: warn
+markdown_extensions:
+  - toc: { permalink: true }
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: false
+            merge_init_into_class: true
+            separate_signature: true
+            filters: ["!^_"]
+            docstring_section_style: list
+            docstring_options: { warnings: false }
+nav:
+  - Getting started: index.md
+  - Building and training:
+      - Models: models.md
+      - Quantizers: quantizers.md
+      - Quantizing a model: quantizing.md
+      - A framework's own models: native.md
+      - Layer by layer: layers.md
+      - Training: training.md
+      - Recurrent models: recurrent.md
+      - Several workers: workers.md
+      - Finding an accuracy loss: accuracy.md
+  - Shipping:
+      - Integers: integers.md
+      - Export: export.md
+      - Checkpoints: checkpoints.md
+      - Backends and the command line: backends.md
+  - Predecessors:
+      - TensorLayer and tf.contrib.quantize: compat.md
+      - Fixed point and quantizeml: fixedpoint.md
+  - Reference:
+      - API: api.md
+      - Benchmarks: benchmarks.md
+      - Architecture: architecture.md

@@ -1,7 +1,8 @@
 """What a backend must provide.
 
 A backend is a package `backends/NAME` with two members: `OPS`, which meets `Ops`, and `RUNTIME`,
-which meets `Runtime`. It holds no quantization policy, and may assume that arguments were checked.
+which meets `Runtime`. Its module `workers` meets `Workers`. It holds no quantization policy, and may
+assume that arguments were checked.
 
 Its tensors must support `+ - * /`, unary minus, comparisons, `& | ~` on booleans, `ndim` and basic
 slicing. Dtypes are named as in NumPy. Activations are channels-last, and weights outputs-last.
@@ -213,3 +214,41 @@ class Runtime(Protocol):
 
     def accelerate(self, step: Function) -> Function:
         """The fastest safe form of a function of tensors that is called often, in fixed modes."""
+
+
+class Workers(Protocol):
+    """Data parallelism, by the framework's own collectives. None of them needs a gradient."""
+
+    def index(self) -> int:
+        """This process's number among those that the framework's launcher started, or 0."""
+
+    def count(self) -> int:
+        """How many there are, or 1."""
+
+    def connect(self) -> None:
+        """Join the others, unless that has been done. Every worker calls it before a collective."""
+
+    def unwrapped(self, model: Any) -> Any:
+        """The model inside the framework's data-parallel wrapper, or `model` itself."""
+
+    def replicas(self) -> int:
+        """How many replicas of a user's own data-parallel loop make the present call together, or 1."""
+
+    def gather(self, x: Tensor, live: Flag) -> Tensor:
+        """Each one's float32 or int32 `x`, all of one shape, along a new first axis. Also in a compiled graph.
+
+        It spans the replicas if there are several, and else the workers. Where `live` does not hold,
+        the values are not used.
+        """
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum of the workers' float32 vectors, with the same bits on all. Outside graphs only."""
+
+    def can_run_eagerly(self) -> bool:
+        """Whether `run_eagerly` works here."""
+
+    def run_eagerly(self, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+        """For the inside of `Ops.update_if`: call `update` such that it can read values, and gather."""
+
+    def seeded_loaders(self, seed: int) -> AbstractContextManager[Any]:
+        """A block in which a loader that starts a pass shuffles by `seed`, if that can be set from outside."""

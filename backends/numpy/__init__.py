@@ -1,6 +1,7 @@
-from multiquant.contract import Ops, Runtime
+from multiquant.contract import Ops, Runtime, Workers
 
-from . import ops, runtime
+from . import ops, runtime, workers
 
 OPS: Ops = ops
 RUNTIME: Runtime = runtime
+WORKERS: Workers = workers

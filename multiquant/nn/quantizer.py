@@ -14,6 +14,7 @@ from ..quant import grids, ranges, state
 from ..quant.rounding import round_values
 from ..quant.scheme import scale_shape, scheme_of
 from ..quant.spec import Spec
+from . import pooling
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter
 
@@ -141,17 +142,19 @@ class Quantizer(Module):
         if scheme.keeping == "fixed":
             low, high = state.fixed_range(scheme, x)
         elif scheme.keeping == "present":
-            low, high, found = ranges.measure(scheme, x)
-            if self._scale_shape is not None and may_hold(training):  # only for the `range` property
-                self._update(("min", "max"), (low, high), both(training, found))
+            # Only for the `range` property.
+            stores = False if self._scale_shape is None else training
+            low, high, found = pooling.batch_range(scheme, x, stores)
+            if may_hold(stores):
+                self._update(("min", "max"), (low, high), both(stores, found))
         elif not may_hold(training):
             low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
             if scheme.keeping == "running":
-                moved = ranges.advance(scheme, self._read(names), ranges.measure(scheme, x))
+                moved = ranges.advance(scheme, self._read(names), pooling.batch_range(scheme, x, training))
             else:
-                moved = state.settle(scheme, x, self._read(names), training)
+                moved = pooling.settled_range(scheme, x, self._read(names), training)
             low, high = self._update(names, moved, training)[:2]
         return grids.grid_of(scheme, low, high)
 
@@ -162,7 +165,7 @@ class Quantizer(Module):
         # Weights are at hand in eval mode too, so they need not wait for training to get a step.
         may_start = True if scheme.for_weights else training
         if may_hold(may_start):
-            started = state.settle(scheme, x, (value, zero_point, seen), may_start)
+            started = pooling.settled_range(scheme, x, (value, zero_point, seen), may_start)
             if may_hold(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]

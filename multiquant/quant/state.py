@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array, Flag, Tensor
+from ..contract import Array, Flag, Function, Tensor
 from ..dispatch import backend_of, both
 from . import grids, ranges
 from .scheme import Scheme
@@ -64,17 +64,19 @@ def stored_range(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Arr
     return np.asarray((scheme.qmin - zero_point) * scale), np.asarray((scheme.qmax - zero_point) * scale)
 
 
-def settle(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor], may_start: Flag) -> Any:
+def settle(
+    scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor], may_start: Flag, start: Function | None = None
+) -> Any:
     """For the rules that measure once: `stored`, or what `x` gives if they have not settled yet.
 
-    `stored` is (min, max, seen), or (step, zero point, seen) for a learned step.
+    `stored` is (min, max, seen), or (step, zero point, seen) for a learned step. `start` stands in for `measured`.
     """
-    b = backend_of(x)
-    first, second, seen = b.update_if(both(may_start, stored[2] < SETTLED), _start, scheme, b.stop_gradient(x), stored)
+    b, start = backend_of(x), measured if start is None else start
+    first, second, seen = b.update_if(both(may_start, stored[2] < SETTLED), start, scheme, b.stop_gradient(x), stored)
     return b.stop_gradient(first), b.stop_gradient(second), b.stop_gradient(seen)
 
 
-def _start(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def measured(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     b = backend_of(x)
     low, high, found = ranges.measure(scheme, x)
     low, high = ranges.fill_dead(low, high)

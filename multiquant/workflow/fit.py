@@ -6,19 +6,19 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from .. import checks, optim, rng
+from .. import checks, optim, rng, workers
 from ..atomic import as_path
 from ..contract import Function
 from ..errors import InvalidType, InvalidValue
 from ..nn import state
-from . import resuming
-from .data import Batches, size_of
-from .inference import native, score
+from . import exchange, replicas, resuming
+from .data import Batches
+from .inference import native
 from .progress import progress_bar
 from .resuming import History, Position
 from .scoring import Objective
+from .sharding import Shard
+from .shared_trainer import SharedTrainer
 from .trainer import Trainer, interrupts_deferred
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -48,6 +48,9 @@ def fit(
     With `validation` there are `val_loss` and `val_accuracy` too. The accuracies are left out if
     the labels are not classes. The model ends in the mode that it had.
 
+    Under torchrun, msrun or TF_CONFIG, all workers call it and train one model together, each on
+    `batch_size` samples a step. They end with the same state and history: see docs/workers.md.
+
     Args:
         data: `(inputs, labels)`, which is shuffled for each epoch, or a re-iterable of such batches.
         lr: The rate for an optimizer given by name. An instance has its own.
@@ -61,28 +64,37 @@ def fit(
             resumes from it, on any backend, until `epochs` are done in all.
         progress: Whether to draw a bar. There is none if standard error is not a terminal.
     """
-    state.check_model(model)
-    epochs = checks.whole(epochs, "epochs")
-    factor = _schedule(schedule)
-    if callback is not None and not callable(callback):
-        raise InvalidType(f"callback must be a function of the history, but got {callback!r:.80}.")
-    batches = Batches(model, data, batch_size, labelled=True, what="data", passes=epochs)
-    held_out = None
-    if validation is not None:
-        held_out = Batches(model, validation, batch_size, labelled=True, what="validation", passes=epochs)
-    seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
-    steps = len(batches)
-    state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
-    optimizer = _optimizer(model, optimizer, lr)
-    trainer = Trainer(model, optimizer, Objective(model, loss))
-    if held_out is not None and len(held_out):  # counting makes a one-shot iterator safe to peek at
-        trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
-    trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
-    path = None if checkpoint is None else as_path(checkpoint)
+    exchange.connect()
+    model = workers.engine().unwrapped(model)
+    with exchange.together():
+        state.check_model(model)
+        epochs = checks.whole(epochs, "epochs")
+        factor = _schedule(schedule)
+        if callback is not None and not callable(callback):
+            raise InvalidType(f"callback must be a function of the history, but got {callback!r:.80}.")
+        batches = Batches(model, data, batch_size, labelled=True, what="data", passes=epochs)
+        held_out = None
+        if validation is not None:
+            held_out = Batches(model, validation, batch_size, labelled=True, what="validation", passes=epochs)
+        seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
+        len(batches)  # counting makes a one-shot iterator safe to peek at
+        state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
+        optimizer = _optimizer(model, optimizer, lr)
+        trainer = (Trainer if workers.count() == 1 else SharedTrainer)(model, optimizer, Objective(model, loss))
+        if held_out is not None and len(held_out):
+            trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
+        trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
+        path = None if checkpoint is None or workers.index() > 0 else as_path(checkpoint)
+    replicas.check_alike(model, optimizer, epochs)
+    training, checking = Shard(batches, data), Shard(held_out, validation)
+    steps = training.steps
     at = Position(seed, steps, first_marks=resuming.marks_of(model))
     first_rate, mid_step = optimizer.lr, False
-    if path is not None:
-        at = resuming.resume(path, model, optimizer, at)
+    with exchange.together():
+        if path is not None:
+            at = resuming.resume(path, model, optimizer, at)
+    at = resuming.first_workers(at)
+    replicas.follow_first(model, optimizer)
 
     def save() -> None:
         if path is not None:
@@ -91,30 +103,37 @@ def fit(
 
     def train_epoch(advance: Callable[[str, dict[str, float]], None]) -> None:
         nonlocal mid_step
-        order = batches.shuffled(np.random.default_rng([at.seed, at.epoch]))
-        for batch in itertools.islice(order, at.step, None):
+        for batch in itertools.islice(training.epoch(at.seed, at.epoch), at.step, None):
             done = (at.epoch + min(at.step / max(steps, 1), 1.0)) / epochs
             rate = checks.real(factor(done), f"The schedule's factor at {done:g}")
             with interrupts_deferred():
                 mid_step = True
-                value, hits = trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}")
-                at.tally.add(value, size_of(batch), hits)
+                trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}", at.tally)
                 at.step, mid_step = at.step + 1, False
             advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
 
+    def end_epoch() -> bool:
+        """Whether to stop."""
+        checked = checking.figures(model, trainer.objective)
+        at.end_epoch(at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()})
+        with exchange.together():
+            save()
+        before = optimizer.lr, resuming.marks_of(model)
+        with exchange.together():
+            stop = callback is not None and bool(callback(at.lists()))
+        replicas.follow_first(model, optimizer)
+        with exchange.together():
+            if before != (optimizer.lr, resuming.marks_of(model)):
+                save()
+        return any(exchange.everyones(stop))
+
+    shown = progress and workers.index() == 0
     try:
-        with progress_bar(epochs * steps, at.epoch * steps + at.step, progress) as advance:
+        with training.interruptible(), progress_bar(epochs * steps, at.epoch * steps + at.step, shown) as advance:
             while at.epoch < epochs:
                 with trainer.epoch():
                     train_epoch(advance)
-                checked = {} if held_out is None else score(model, held_out, trainer.objective)
-                at.end_epoch(at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()})
-                save()
-                before = optimizer.lr, resuming.marks_of(model)
-                stop = callback is not None and callback(at.lists())
-                if before != (optimizer.lr, resuming.marks_of(model)):
-                    save()
-                if stop:
+                if end_epoch():
                     break
     except KeyboardInterrupt:
         if not (mid_step and path is not None and path.exists()):  # half a step is worth less than an older file

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import selection
+from .. import selection, workers
 from ..dispatch import to_numpy
 from ..errors import InvalidValue, MissingFile, some
 from ..graph.model import GraphModel
@@ -15,6 +15,7 @@ from ..nn import state
 from ..nn.module import RUNTIME
 from ..optim import Optimizer
 from ..quant import draws
+from . import exchange
 from .files import restore, snapshot
 from .scoring import Tally
 
@@ -43,17 +44,21 @@ class Position:
         return {name: list(values) for name, values in self.history.items()}
 
 
+def first_workers(position: Position) -> Position:
+    return position if workers.count() == 1 else codec.read(Position, exchange.first(codec.encode(position)), "run")
+
+
 def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
     return tuple(sorted(state.frozen(model))), tuple(sorted(state.held(model)))
 
 
-def _run_state(optimizer: Optimizer) -> dict[str, Any]:
+def run_state(optimizer: Optimizer) -> dict[str, Any]:
     return optimizer._state | {"draws": getattr(draws, f"{selection.backend()}_counter")}
 
 
 def save(path: Path, model: Any, optimizer: Optimizer, position: Position) -> None:
     saved = snapshot(model)
-    arrays = {name: to_numpy(variable) for name, variable in _run_state(optimizer).items()}
+    arrays = {name: to_numpy(variable) for name, variable in run_state(optimizer).items()}
     if spoilt := [name for name in state.parameters(model) if not np.isfinite(saved.state[name]).all()]:
         raise InvalidValue(
             f"Training has made {some(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. "
@@ -69,7 +74,7 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
         raise MissingFile(f"The folder of the checkpoint {name} does not exist. Create it.")
     if not path.exists():
         return fresh
-    saved, variables = checkpoint.read(path), _run_state(optimizer)
+    saved, variables = checkpoint.read(path), run_state(optimizer)
     if saved.run is None:
         raise InvalidValue(f"{name} was written by mq.save, so it has no run to resume. {advice}")
     try:
@@ -84,7 +89,7 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
     if position.step and position.steps_per_epoch != fresh.steps_per_epoch:
         raise InvalidValue(
             f"{name} stopped within an epoch of {position.steps_per_epoch} batches, but this data has "
-            f"{fresh.steps_per_epoch}. Pass the same data and batch_size."
+            f"{fresh.steps_per_epoch}. Pass the same data and batch_size, to as many workers."
         )
     same_model = saved.state.keys() == state.variables(model).keys()
     shapes = {key: tuple(variable.shape) for key, variable in variables.items()}

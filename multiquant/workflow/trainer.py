@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import optim, trees
-from ..contract import Array, Tensor
+from ..contract import Array, Function, Tensor
 from ..dispatch import to_numpy
 from ..errors import InvalidValue
 from ..nn import state
 from ..nn.gradients import as_scalar
 from ..nn.module import RUNTIME
-from .data import Batch
+from .data import Batch, size_of
 from .diagnosis import first_not_finite
 from .inference import evaluating, native
-from .scoring import Objective
+from .scoring import Objective, Tally
 
 
 class Trainer:
@@ -55,18 +55,32 @@ class Trainer:
         modes = [getattr(module, "training", None) for module in state.modules(self._model).values()]
         if self._marks != (marks := (list(self._parameters), state.held(self._model), modes)):
             self._marks = marks
-            self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._apply)
+            self._compile()
 
-    def step(self, batch: Batch, factor: float, place: str) -> tuple[float, Array | None]:
-        """The loss, and which predictions were right. Weights stay as they are if the loss is not finite."""
+    def _compile(self) -> None:
+        self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._apply)
+
+    def step(self, batch: Batch, factor: float, place: str, tally: Tally) -> None:
+        """Train on a batch, and add its figures to `tally`. Weights stay as they are if the loss is not finite."""
         self.objective.check_labels(batch[1])
-        tensors = native(self._model, batch)
-        value, outputs, grads = self._gradients(*trees.leaves(tensors))
-        if not math.isfinite(loss := to_numpy(value).item()):
-            raise InvalidValue(f"The loss is {loss} at {place}. {first_not_finite(self._model, tensors[0])}")
+        loss, hits, grads = self._run(self._gradients, batch)
+        if not math.isfinite(loss):
+            raise InvalidValue(self._diagnosis(loss, batch, place))
+        self._descend(grads, factor)
+        tally.add(loss, size_of(batch), hits)
+
+    def _run(self, gradients: Function, batch: Batch) -> tuple[float, Array | None, list[Tensor]]:
+        """The loss, which predictions were right, and the gradients."""
+        value, outputs, grads = gradients(*trees.leaves(native(self._model, batch)))
+        hits = self.objective.hits(trees.with_leaves(self._outputs, list(outputs)), batch[1])
+        return to_numpy(value).item(), hits, grads
+
+    def _diagnosis(self, loss: float, batch: Batch, place: str) -> str:
+        return f"The loss is {loss} at {place}. {first_not_finite(self._model, native(self._model, batch[0]))}"
+
+    def _descend(self, grads: list[Tensor], factor: float) -> None:
         self._optimizer.lr = self._rate * factor
         self._update(*grads)
-        return loss, self.objective.hits(trees.with_leaves(self._outputs, list(outputs)), batch[1])
 
     def _differentiate(self, *tensors: Tensor) -> tuple[Tensor, Any, list[Tensor]]:
         inputs, labels = trees.with_leaves(self._layout, list(tensors))
@@ -83,13 +97,13 @@ class Trainer:
 
 
 @contextlib.contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Let a first Ctrl-C wait until the block has ended. A second does not wait."""
+def interrupts_deferred() -> Iterator[list[int]]:
+    """Let a first Ctrl-C wait, in the list that this gives, until the block has ended. A second does not wait."""
+    waiting: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
+        yield waiting
         return
-    waiting = []
 
     def wait(number: int, frame: Any) -> None:
         waiting.append(number)
@@ -97,7 +111,7 @@ def interrupts_deferred() -> Iterator[None]:
 
     signal.signal(signal.SIGINT, wait)
     try:
-        yield
+        yield waiting
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     if waiting:

@@ -1,0 +1,110 @@
+"""Collectives by tf.distribute: among the replicas of `strategy.run`, or the workers in TF_CONFIG."""
+
+import contextlib
+import itertools
+import os
+import zlib
+from typing import Any
+
+from multiquant.contract import Flag, Function, Shape, Tensor
+from multiquant.errors import InvalidValue
+
+from ..launching import claim_place
+from .framework import tf
+
+_GROUP_KEY = 0x6D71_0000  # far from those that strategies count through
+_KEYS_FOR_A_SHAPE = 16
+_calls = itertools.count()
+
+
+def _place() -> tuple[int, int]:
+    """This worker's index, and how many there are."""
+    if not os.environ.get("TF_CONFIG"):
+        return 0, 1
+    try:
+        resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+        cluster, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InvalidValue(f"TF_CONFIG cannot be read ({error}). Correct it, or leave it unset.") from error
+    if not cluster or "ps" in cluster.jobs or task[0] == "evaluator":
+        return 0, 1
+    tasks = [
+        (job, number) for job in ("chief", "worker") if job in cluster.jobs for number in cluster.task_indices(job)
+    ]
+    if task not in tasks:
+        raise InvalidValue(f"TF_CONFIG names the task {task}, but its cluster has only {tasks}. Name one of those.")
+    return (tasks.index(task), len(tasks)) if len(tasks) > 1 and claim_place() else (0, 1)
+
+
+_index, _count = _place()
+_strategy = _too_late = None
+if _count > 1:
+    try:
+        # It starts the server that collectives need, which is possible only before the first operation.
+        _strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    except RuntimeError as error:
+        _too_late = error
+
+
+def index() -> int:
+    return _index
+
+
+def count() -> int:
+    return _count
+
+
+def connect() -> None:
+    if _too_late is not None:
+        raise InvalidValue(
+            f"TF_CONFIG names {_count} workers, but TensorFlow ran an operation before they could connect. "
+            "Put `from multiquant import nn` at the top of the script."
+        ) from _too_late
+
+
+def unwrapped(model: Any) -> Any:
+    return model
+
+
+def replicas() -> int:
+    context = tf.distribute.get_replica_context()
+    return 1 if context is None else context.num_replicas_in_sync
+
+
+def gather(x: Tensor, live: Flag) -> Tensor:
+    if replicas() > 1:
+        rows = tf.distribute.get_replica_context().all_gather(x[None], 0)
+        return tf.ensure_shape(rows, [replicas(), *x.shape])
+    if not tf.executing_eagerly():
+        # Through Python, these keep their order, and match those of a worker whose step is not a graph.
+        return tf.ensure_shape(tf.py_function(lambda x: gather(x, True), [x], x.dtype), [_count, *x.shape])
+    return tf.reshape(_collective(tf.raw_ops.CollectiveGatherV2, tf.reshape(x, [-1])), [_count, *x.shape])
+
+
+def total(x: Tensor) -> Tensor:
+    return _collective(tf.raw_ops.CollectiveReduceV2, x, merge_op="Add", final_op="Id")
+
+
+def _collective(operation: Function, x: Tensor, **attributes: str) -> Tensor:
+    # A key is tied to one shape, is never freed, and cannot be used twice in close succession.
+    kind = zlib.crc32(repr((attributes, x.dtype.name, x.shape.as_list())).encode()) % (2**31 // _KEYS_FOR_A_SHAPE)
+    key = kind * _KEYS_FOR_A_SHAPE + next(_calls) % _KEYS_FOR_A_SHAPE
+    with tf.device("/CPU:0"):
+        return operation(
+            input=x, group_size=_count, group_key=_GROUP_KEY, instance_key=key, ordering_token=[], **attributes
+        )
+
+
+def can_run_eagerly() -> bool:
+    return tf.executing_eagerly() or replicas() == 1
+
+
+def run_eagerly(update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+    if tf.executing_eagerly():
+        return update(settings, x, state)
+    found = tf.py_function(lambda x, *state: update(settings, x, state), [x, *state], [item.dtype for item in state])
+    return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(found, state, strict=True))
+
+
+def seeded_loaders(seed: int) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()

@@ -12,8 +12,9 @@ os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 with silenced():
     import keras
     import tensorflow as tf
+    from tensorflow.python.eager import context as eager_context
 
-__all__ = ["check_keras", "keras", "tf"]
+__all__ = ["check_keras", "eager_context", "keras", "tf"]
 
 
 def check_keras() -> None:

@@ -89,6 +89,14 @@ def set_training(module: Any, mode: bool) -> None:
         module._set_training(mode)
 
 
+def _watchable(variable: Any) -> Any:
+    """Outside `strategy.run`, a variable from a strategy's scope is read from its first local copy."""
+    in_run = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    if in_run or not isinstance(variable, tf.distribute.DistributedValues):
+        return variable
+    return variable.distribute_strategy.experimental_local_results(variable)[0]
+
+
 def gradients(
     function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
 ) -> tuple[Tensor, Any, list[Tensor]]:
@@ -96,7 +104,7 @@ def gradients(
         # Copies, so that one tensor passed twice gets each argument's own gradient.
         args = sources = [tf.identity(arg) for arg in args]
     else:
-        sources = [variable.value for variable in variables]
+        sources = [_watchable(variable.value) for variable in variables]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([source for source in sources if source.dtype.is_floating])
         value, extras = function(*args)

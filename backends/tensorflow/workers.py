@@ -10,7 +10,7 @@ from multiquant.contract import Flag, Function, Shape, Tensor
 from multiquant.errors import InvalidValue
 
 from ..launching import claim_place
-from .framework import tf
+from .framework import eager_context, tf
 
 _GROUP_KEY = 0x6D71_0000  # far from those that strategies count through
 _KEYS_FOR_A_SHAPE = 16
@@ -26,7 +26,7 @@ def _place() -> tuple[int, int]:
         cluster, task = resolver.cluster_spec(), (resolver.task_type, resolver.task_id)
     except (ValueError, TypeError, AttributeError) as error:
         raise InvalidValue(f"TF_CONFIG cannot be read ({error}). Correct it, or leave it unset.") from error
-    if not cluster or "ps" in cluster.jobs or task[0] == "evaluator":
+    if not cluster or "ps" in cluster.jobs or task[0] not in ("chief", "worker", None):
         return 0, 1
     tasks = [
         (job, number) for job in ("chief", "worker") if job in cluster.jobs for number in cluster.task_indices(job)
@@ -38,7 +38,7 @@ def _place() -> tuple[int, int]:
 
 _index, _count = _place()
 _strategy = _too_late = None
-if _count > 1:
+if _count > 1 and eager_context.context().coordination_service is None:  # else the user has made a strategy
     try:
         # It starts the server that collectives need, which is possible only before the first operation.
         _strategy = tf.distribute.MultiWorkerMirroredStrategy()

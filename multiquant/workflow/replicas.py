@@ -103,4 +103,4 @@ def _merged(rows: Mapping[str, Array], weights: Sequence[int]) -> dict[str, Arra
 
 def _write(variable: Variable, array: Array) -> None:
     b, value = backend_of(variable), RUNTIME.tensor(array, variable)
-    RUNTIME.write(variable, b.cast(value, b.dtype(RUNTIME.read(variable))))
+    RUNTIME.write(variable, b.cast(value, b.dtype(b.asarray(variable))))

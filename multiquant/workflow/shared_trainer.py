@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .. import trees
 from ..contract import Tensor
 from ..dispatch import backend_of
 from ..errors import InvalidValue
@@ -57,7 +58,7 @@ class SharedTrainer(Trainer):
                 found.append([0, None])
             else:
                 self.objective.check_labels(batch[1])
-                found.append([size_of(batch), [self._modes, [x.shape[1:] for x in batch[0]]]])
+                found.append([size_of(batch), [self._modes, [x.shape[1:] for x in trees.leaves(batch[0])]]])
         return [size for size, _ in found], pooling.ENABLED and all(form == found[0][1] for _, form in found)
 
     def _mean(self, grads: Sequence[Tensor] | None, share: float) -> list[Tensor]:
@@ -73,6 +74,6 @@ class SharedTrainer(Trainer):
             flat = b.concat([b.reshape(b.cast(grad, "float32"), (-1,)) for grad in grads], 0) * share
         flat = exchange.total(flat)
         return [
-            b.cast(b.reshape(flat[start:end], tuple(variable.shape)), b.dtype(RUNTIME.read(variable)))
+            b.cast(b.reshape(flat[start:end], tuple(variable.shape)), b.dtype(b.asarray(variable)))
             for variable, (start, end) in zip(variables, itertools.pairwise(ends), strict=True)
         ]

@@ -194,10 +194,7 @@ def test_c21_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
     (state, outputs), (other_state, other_outputs) = (found[compiled] for found in job.own_loops)
     assert_same_state(other_state, state)
     np.testing.assert_array_equal(other_outputs, outputs)
-    ranges = {name: value for name, value in state.items() if name.endswith((".min", ".max"))}
-    assert [value for name, value in ranges.items() if name.startswith("input")] == [0, 5]
-    # The layer multiplies by its weights, which have hardly moved, and the percentile is close to the extreme.
-    extreme = max(-ranges["0.output_quant.min"], ranges["0.output_quant.max"])
-    assert extreme == pytest.approx(5 * np.abs(state["0.weight"]).max(), abs=0.3)
+    assert (state["0.min"], state["0.max"]) == (0, 5)
+    assert (state["1.min"], state["1.max"]) == (0, pytest.approx(5, abs=0.002))  # the percentile 99.99
     for index in (0, 1):
         assert_same_state(safetensors.numpy.load_file(job.folder / f"own-{compiled}-{index}.safetensors"), state)

@@ -22,9 +22,9 @@ FOUND = {"place": (ME, workers.count())}
 
 
 def record(function):
-    start = time.time()
+    start = time.process_time()
     FOUND[function.__name__] = function()
-    print(function.__name__, f"{time.time() - start:.1f} s", flush=True)
+    print(function.__name__, f"{time.process_time() - start:.1f} s of CPU", flush=True)
     Path(f"{STAGE}-{ME}.pickle").write_bytes(pickle.dumps(FOUND))
 
 
@@ -160,12 +160,13 @@ def one_worker_acts():
 def own_loops():
     def build():
         mq.seed(0)
-        net = nn.Sequential(nn.Linear(1, 2))
-        return mq.quantize(net, mq.Config(overrides={"0": {"activations": "uint8/percentile"}}), example=x)
+        return nn.Sequential(nn.Quantizer("uint8"), nn.Quantizer(rule), nn.Linear(1, 2))
 
     x = np.linspace(0, 5 if ME else 1, 8, dtype=np.float32)[:, None]
     found = {}
     for compiled in (False, True):
+        # mindspore.jit takes half a minute over a rule that measures once.
+        rule = "uint8/minmax" if compiled and mq.backend() == "mindspore" else "uint8/percentile"
         model = own_loop(build, mq.tensor(x), 3, compiled)
         mq.save(model, f"own-{compiled}-{ME}.safetensors")
         found[compiled] = mq.state_dict(model), mq.predict(model, np.linspace(0, 5, 9)[:, None])
@@ -175,7 +176,7 @@ def own_loops():
 def long_run(checkpoint, schedule=lambda progress: 1.0, seed=None):
     """Five batches in an epoch, so that one worker has none at its last step."""
     mq.seed(ME if seed is None else seed)
-    x, y = samples(18)
+    x, y = samples(20)
     net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm(6), nn.ReLU(), nn.Dropout(0.2), nn.Linear(6, 2))
     q = mq.quantize(net, mq.Config("int8/channel/stochastic", delay=2), example=x)
     options = {"batch_size": 4, "lr": 0.02, "schedule": schedule, "loss": eager, "validation": samples(10)}

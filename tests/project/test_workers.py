@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +16,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FRAMEWORKS, ROOT, assert_same_state
+from helpers import FRAMEWORKS, ROOT, array, assert_same_state, few_digits, small_net
+
+import multiquant as mq
+from multiquant.nn import pooling
 
 pytestmark = pytest.mark.slow
 
@@ -44,14 +48,31 @@ def launch_lines(backend):
     return [([python], {"TF_CONFIG": json.dumps(task)}) for task in tasks]
 
 
-def launch(backend, folder, stage):
+@pytest.fixture(scope="module")
+def enclosure():
+    """A prefix that runs a command where loopback is the only network, on systems that allow it.
+
+    TensorFlow's server and torchrun's store listen on every interface, whatever address they are given.
+    """
+    if not all(map(shutil.which, ("unshare", "nsenter", "ip"))):
+        yield []
+        return
+    command = ["unshare", "--map-root-user", "--net", "sh", "-c", "ip link set lo up && echo up && exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        is_up = holder.stdout.readline()
+        yield ["nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials"] if is_up else []
+
+
+def launch(enclosure, backend, folder, stage):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     shared = inherited | {"PYTHONPATH": str(ROOT), "PATH": path, "MULTIQUANT_BACKEND": backend, "OMP_NUM_THREADS": "1"}
     log = folder / f"{stage}.log"
     with log.open("w") as output:
         started = [
-            subprocess.Popen([*command, SCRIPT, stage], cwd=folder, env=shared | own, stdout=output, stderr=output)
+            subprocess.Popen(
+                [*enclosure, *command, SCRIPT, stage], cwd=folder, env=shared | own, stdout=output, stderr=output
+            )
             for command, own in launch_lines(backend)
         ]
     try:
@@ -66,13 +87,13 @@ def launch(backend, folder, stage):
 
 
 @pytest.fixture(scope="module", params=FRAMEWORKS)
-def job(request, tmp_path_factory):
+def job(request, enclosure, tmp_path_factory):
     """Starting workers is dear, so all tests share two launches for each framework."""
     folder = tmp_path_factory.mktemp(request.param)
-    codes, log = launch(request.param, folder, "first")
+    codes, log = launch(enclosure, request.param, folder, "first")
     assert (folder / "killed-at").exists(), log[-6000:]
     seconds_to_fail = time.time() - (folder / "killed-at").stat().st_mtime
-    later_codes, log = launch(request.param, folder, "again")
+    later_codes, log = launch(enclosure, request.param, folder, "again")
     assert set(later_codes) == {0}, log[-6000:]
     first, again = (
         [pickle.loads((folder / f"{stage}-{index}.pickle").read_bytes()) for index in (0, 1)]
@@ -198,3 +219,25 @@ def test_c21_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
     assert (state["1.min"], state["1.max"]) == (0, pytest.approx(5, abs=0.002))  # the percentile 99.99
     for index in (0, 1):
         assert_same_state(safetensors.numpy.load_file(job.folder / f"own-{compiled}-{index}.safetensors"), state)
+
+
+def test_fit_takes_over_a_model_from_the_frameworks_own_loop(job):
+    state, other = (found["fit"] for found in job.own_loops)
+    assert_same_state(other, state)
+    assert not np.array_equal(state["2.weight"], job.own_loops[0][False][0]["2.weight"])
+
+
+def test_the_widest_state_leaves_out_replicas_that_have_seen_nothing():
+    seen = array([[1, 0, 0], [1, 1, 0]])
+    low, high = array([[-1, -6, -6], [-2, 0, -6]]), array([[3, 6, 6], [1, 2, 6]])
+    np.testing.assert_equal(pooling.widest(False, (low, high, seen)), ([-2, 0, -6], [3, 2, 6], [1, 1, 0]))
+    step, zero_point = array([[0.5, 9, 9], [0.25, 2, 9]]), array([[3, 8, 8], [7, 1, 8]])
+    np.testing.assert_equal(pooling.widest(True, (step, zero_point, seen)), ([0.5, 2, 9], [3, 1, 8], [1, 1, 0]))
+
+
+@pytest.mark.trains
+def test_another_frameworks_launcher_gets_a_warning(monkeypatch):
+    variable, wanted = ("TORCHELASTIC_RUN_ID", "torch") if mq.backend() == "mindspore" else ("MS_ROLE", "mindspore")
+    monkeypatch.setenv(variable, "any")
+    with pytest.warns(UserWarning, match=f"trains alone. Set MULTIQUANT_BACKEND={wanted}"):
+        mq.fit(small_net(), few_digits(8))

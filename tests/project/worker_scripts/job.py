@@ -170,6 +170,9 @@ def own_loops():
         model = own_loop(build, mq.tensor(x), 3, compiled)
         mq.save(model, f"own-{compiled}-{ME}.safetensors")
         found[compiled] = mq.state_dict(model), mq.predict(model, np.linspace(0, 5, 9)[:, None])
+        if not compiled:
+            mq.fit(model, (x, np.zeros(8, int)), optimizer="sgd", loss=eager)
+            found["fit"] = mq.state_dict(model)
     return found
 
 

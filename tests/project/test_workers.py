@@ -19,6 +19,7 @@ import safetensors.numpy
 from helpers import FRAMEWORKS, ROOT, array, assert_same_state, few_digits, small_net
 
 import multiquant as mq
+from multiquant.ir import checkpoint
 from multiquant.nn import pooling
 
 pytestmark = pytest.mark.slow
@@ -88,18 +89,24 @@ def launch(enclosure, backend, folder, stage):
 
 @pytest.fixture(scope="module", params=FRAMEWORKS)
 def job(request, enclosure, tmp_path_factory):
-    """Starting workers is dear, so all tests share two launches for each framework."""
-    folder = tmp_path_factory.mktemp(request.param)
+    """Starting workers is dear, so all tests share one launch for each framework.
+
+    That resumes from a checkpoint equal to the one that it leaves when it is killed. With RELAUNCH=1,
+    a second launch resumes from that file itself.
+    """
+    folder, stages = tmp_path_factory.mktemp(request.param), ["first"]
     codes, log = launch(enclosure, request.param, folder, "first")
     assert (folder / "killed-at").exists(), log[-6000:]
     seconds_to_fail = time.time() - (folder / "killed-at").stat().st_mtime
-    later_codes, log = launch(enclosure, request.param, folder, "again")
-    assert set(later_codes) == {0}, log[-6000:]
-    first, again = (
-        [pickle.loads((folder / f"{stage}-{index}.pickle").read_bytes()) for index in (0, 1)]
-        for stage in ("first", "again")
-    )
-    found = {name: [(first[index] | again[index])[name] for index in (0, 1)] for name in first[0] | again[0]}
+    shutil.copy(folder / "killed-0", folder / "left")
+    if os.environ.get("RELAUNCH") == "1":
+        later_codes, log = launch(enclosure, request.param, folder, "again")
+        assert set(later_codes) == {0}, log[-6000:]
+        stages.append("again")
+    found = {}
+    for stage in stages:
+        first, second = (pickle.loads((folder / f"{stage}-{index}.pickle").read_bytes()) for index in (0, 1))
+        found |= {name: [first[name], second[name]] for name in first}
     return SimpleNamespace(backend=request.param, folder=folder, codes=codes, seconds_to_fail=seconds_to_fail, **found)
 
 
@@ -203,6 +210,9 @@ def test_only_the_first_worker_writes_the_checkpoint(job):
 def test_a_killed_worker_fails_the_job_which_then_resumes_to_the_same_bits(job):
     assert 0 not in job.codes
     assert job.seconds_to_fail < 120
+    left, halfway = (checkpoint.read(job.folder / name) for name in ("left", "halfway"))
+    assert left.run == halfway.run
+    assert_same_state(left.state | left.run_state, halfway.state | halfway.run_state)
     for (history, state, _), progress in job.resumed:
         assert progress == pytest.approx([3 / 6, 4 / 6, 5 / 6])
         assert history == job.unbroken[0][0]

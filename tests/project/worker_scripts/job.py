@@ -1,10 +1,11 @@
-"""What each of two workers runs for test_workers.py: `job.py first`, which is killed, and then `job.py again`.
+"""What each of two workers runs for test_workers.py: `job.py first` ends by being killed, and `job.py again` resumes.
 
 It only records what happens, in STAGE-INDEX.pickle. The tests judge it.
 """
 
 import os
 import pickle
+import shutil
 import signal
 import sys
 import time
@@ -176,24 +177,29 @@ def own_loops():
     return found
 
 
-def long_run(checkpoint, schedule=lambda progress: 1.0, seed=None):
+def long_run(checkpoint, schedule=lambda progress: 1.0, seed=None, callback=None):
     """Five batches in an epoch, so that one worker has none at its last step."""
     mq.seed(ME if seed is None else seed)
     x, y = samples(20)
     net = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm(6), nn.ReLU(), nn.Dropout(0.2), nn.Linear(6, 2))
     q = mq.quantize(net, mq.Config("int8/channel/stochastic", delay=2), example=x)
     options = {"batch_size": 4, "lr": 0.02, "schedule": schedule, "loss": eager, "validation": samples(10)}
-    history = mq.fit(q, (x, y), epochs=2, checkpoint=f"{checkpoint}-{ME}", **options)
+    history = mq.fit(q, (x, y), epochs=2, checkpoint=f"{checkpoint}-{ME}", callback=callback, **options)
     return history, mq.state_dict(q), mq.evaluate(q, samples(10))
 
 
 def unbroken():
-    return long_run("unbroken")
+    def keep_first_epoch(history):
+        if ME == 0 and len(history["loss"]) == 1:
+            shutil.copy("unbroken-0", "halfway")
+            shutil.copy("unbroken-0", "copy-0")
+
+    return long_run("unbroken", callback=keep_first_epoch)
 
 
 def resumed():
-    progress = []
-    return long_run("killed", lambda done: progress.append(done) or 1.0, seed=7 + ME), progress
+    progress, checkpoint = [], "copy" if STAGE == "first" else "killed"
+    return long_run(checkpoint, lambda done: progress.append(done) or 1.0, seed=7 + ME), progress
 
 
 def die(progress):
@@ -204,9 +210,10 @@ def die(progress):
 
 
 if STAGE == "first":
-    for scenario in (doubled_batch, sharding, batch_norm, sequences_of_two_lengths, one_worker_acts, unbroken):
+    for scenario in (doubled_batch, sharding, batch_norm, sequences_of_two_lengths, one_worker_acts):
+        record(scenario)
+    for scenario in (own_loops, unbroken, resumed):
         record(scenario)
     long_run("killed", die)
 else:
     record(resumed)
-    record(own_loops)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from . import datasets, fixedpoint, nn, ops, optim, quant
+    from . import datasets, fixedpoint, nn, ops, optim, quant, workers
     from .dispatch import tensor, to_numpy
     from .errors import Error
     from .graph.trace import trace
@@ -63,6 +63,7 @@ __all__ = [
     "trace",
     "unfreeze",
     "value_and_grad",
+    "workers",
 ]
 
 # Names load at first use, because most of them settle the backend and import its framework.

@@ -212,6 +212,9 @@ class Runtime(Protocol):
 
     def no_gradients(self) -> AbstractContextManager[Any]: ...
 
+    def wait(self) -> None:
+        """Return when the device has done all the work that it was given."""
+
     def accelerate(self, step: Function) -> Function:
         """The fastest safe form of a function of tensors that is called often, in fixed modes."""
 

@@ -71,7 +71,7 @@ class Host(nn.Cell):
         return super().add_flags(**flags)
 
     def _is_ours(self) -> bool:
-        return type(self).forward.__module__.startswith("multiquant.")
+        return (type(self).forward.__module__ or "").startswith("multiquant.")
 
     def _set_training(self, mode: bool) -> None:
         self.add_flags(training=mode)
@@ -193,6 +193,10 @@ def gradients(
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
+
+
+def wait() -> None:
+    ms.runtime.synchronize()
 
 
 def accelerate(step: Function) -> Function:

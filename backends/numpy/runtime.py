@@ -125,5 +125,9 @@ def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def wait() -> None:
+    pass
+
+
 def accelerate(step: Function) -> Function:
     return step

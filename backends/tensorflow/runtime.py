@@ -118,6 +118,11 @@ def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
+def wait() -> None:
+    if "gpu" in devices():
+        tf.test.experimental.sync_devices()
+
+
 def accelerate(step: Function) -> Function:
     graphs: dict[Any, Function] = {}
 

@@ -136,5 +136,10 @@ def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return torch.no_grad()
 
 
+def wait() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def accelerate(step: Function) -> Function:
     return step

@@ -9,9 +9,10 @@ import numpy as np
 
 from .. import checks
 from ..atomic import as_path
-from ..contract import Shape, Tensor
+from ..contract import Flag, Shape, Tensor
 from ..dispatch import backend_of, both, may_hold, select, static, to_numpy
 from ..errors import InvalidType, InvalidValue
+from ..nn import pooling
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
 from ..ops.arguments import as_float, differ, show
@@ -93,7 +94,7 @@ class _Tracking(LazyModule):
         low, high, seen = RUNTIME.read(self.min), RUNTIME.read(self.max), RUNTIME.read(self.seen)
         live = both(self.is_training, self._live())
         if may_hold(live):
-            moved = ranges.advance(self._scheme, (low, high, seen), self._batch_range(b.cast(x, "float32")))
+            moved = ranges.advance(self._scheme, (low, high, seen), self._batch_range(b.cast(x, "float32"), live))
             low, high = select(live, moved[0], low), select(live, moved[1], high)
             self._store("min", low)
             self._store("max", high)
@@ -101,12 +102,12 @@ class _Tracking(LazyModule):
         return round_to_range(x, low, high, self.num_bits, self.narrow_range, self.per_channel, self.per_channel)
 
     def _observe(self, x: Tensor) -> Tensor:
-        low, high, found = map(to_numpy, self._batch_range(backend_of(x).cast(x, "float32")))
+        low, high, found = map(to_numpy, self._batch_range(backend_of(x).cast(x, "float32"), False))
         self._observer.add(np.where(found, [low, high], np.float32(np.nan)))
         return x
 
-    def _batch_range(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        low, high, found = ranges.measure(self._scheme, x)
+    def _batch_range(self, x: Tensor, live: Flag) -> tuple[Tensor, Tensor, Tensor]:
+        low, high, found = pooling.batch_range(self._scheme, x, live)
         if not self.symmetric:
             return low, high, found
         b = backend_of(x)

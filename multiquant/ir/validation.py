@@ -117,7 +117,7 @@ def _check_sizes(node: Node, shapes: dict[Any, Any]) -> None:
     sizes, attrs = [size for size in node.shape if size is not None], node.attrs
     if len(node.shape) > MOST_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MOST_VALUES:
         raise InvalidValue(
-            f"node {node.name!r} has the shape {node.shape!r:.60}, and a sample may have {MOST_AXES} axes and 2^31 values"
+            f"node {node.name!r} has the shape {node.shape!r:.60}, beyond {MOST_AXES} axes or 2^31 values a sample"
         )
     spatial = len(node.shape) - 2
     if any(len(attrs[key]) != spatial for key in attrs.keys() & {"stride", "dilation", "size", "factor"}):

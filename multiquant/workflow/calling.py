@@ -24,10 +24,12 @@ def input_count(model: Any) -> tuple[int, int | None]:
     return sum(item.default is item.empty for item in positional), None if is_open else len(positional)
 
 
-def call(model: Any, inputs: Any) -> Any:
+def call(model: Any, inputs: Any, training: bool = False) -> Any:
     """Call a model on a tuple of tensors, or on a dict of keywords."""
     if not isinstance(inputs, dict):
-        return model(list(inputs)) if _declared_inputs(model) > 1 else model(*inputs)
+        # Keras's own layers have no mode, and are told at each call.
+        mode = {"training": True} if training and _method_name(model) == "call" else {}
+        return model(list(inputs), **mode) if _declared_inputs(model) > 1 else model(*inputs, **mode)
     signature = _signature(model)
     try:
         signature.bind(**inputs)

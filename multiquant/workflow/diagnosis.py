@@ -12,6 +12,7 @@ from ..graph.watching import Watcher, state_restored, watching
 from ..ir.graph import numbered
 from ..nn import state
 from ..nn.module import RUNTIME
+from .calling import call
 
 
 class _FirstNotFinite(Watcher):
@@ -46,7 +47,7 @@ def first_not_finite(model: Any, inputs: Sequence[Any]) -> str:
             return f"The batch's {numbered('input', index)!r} is not finite to begin with. Clean the data."
     watcher = _FirstNotFinite()
     with state_restored(model), RUNTIME.no_gradients(), watching(model, watcher):
-        model(*inputs)
+        call(model, inputs, training=True)
     if watcher.first is None:
         return "The model's outputs are finite, so check the labels and the loss function."
     return f"The first node whose output is not finite is {watcher.first}. Check its inputs' range, or lower lr."

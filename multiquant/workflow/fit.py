@@ -14,6 +14,7 @@ from ..nn import state
 from . import exchange, replicas, resuming
 from .data import Batches
 from .inference import native
+from .logbook import Logbook
 from .progress import progress_bar
 from .resuming import History, Position
 from .scoring import Objective
@@ -41,6 +42,7 @@ def fit(
     seed: int | None = None,
     callback: Callable[[History], Any] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> History:
     """Train a model in place, and return lists by epoch of `loss` and `accuracy`.
@@ -62,6 +64,7 @@ def fit(
         callback: Gets the history after each epoch, and stops training by returning true.
         checkpoint: A file that is written after each epoch and at Ctrl-C. If it exists, training
             resumes from it, on any backend, until `epochs` are done in all.
+        log_dir: A folder for TensorBoard events: figures, ranges, and histograms of quantized values.
         progress: Whether to draw a bar. There is none if standard error is not a terminal.
     """
     exchange.connect()
@@ -85,6 +88,7 @@ def fit(
             trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
         trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
         path = None if checkpoint is None or workers.index() > 0 else as_path(checkpoint)
+        log = Logbook(None if log_dir is None or workers.index() > 0 else as_path(log_dir), model, first[0])
     replicas.check_alike(model, optimizer, epochs)
     training, checking = Shard(batches, data), Shard(held_out, validation)
     steps = training.steps
@@ -111,13 +115,16 @@ def fit(
                 trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}", at.tally)
                 at.step, mid_step = at.step + 1, False
             advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
+            log.within_epoch(at.epoch * steps + at.step, at.tally.means())
 
     def end_epoch() -> bool:
         """Whether to stop."""
         checked = checking.figures(model, trainer.objective)
-        at.end_epoch(at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()})
+        figures = at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()}
+        at.end_epoch(figures)
         with exchange.together():
             save()
+            log.end_epoch(at.epoch * steps, figures)
         before = optimizer.lr, resuming.marks_of(model)
         with exchange.together():
             stop = callback is not None and bool(callback(at.lists()))
@@ -129,7 +136,7 @@ def fit(
 
     shown = progress and workers.index() == 0
     try:
-        with training.interruptible(), progress_bar(epochs * steps, at.epoch * steps + at.step, shown) as advance:
+        with log, training.interruptible(), progress_bar(epochs * steps, at.epoch * steps + at.step, shown) as advance:
             while at.epoch < epochs:
                 with trainer.epoch():
                     train_epoch(advance)

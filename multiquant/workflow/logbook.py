@@ -1,9 +1,9 @@
 """TensorBoard events from `fit`."""
 
-import contextlib
 import secrets
+import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..nn import state
 from ..nn.quantizer import Quantizer
 from .inference import evaluating, run
 
-STEPS_BETWEEN = 50
+_STEPS_BETWEEN = 50
 _BINS = 64
 
 
@@ -34,16 +34,41 @@ class _Quantized(Watcher):
 
 
 class Logbook:
-    """Tags are the history's keys, `running/KEY`, and `min/`, `max/`, `scale/` and `values/` with a quantizer's path."""
+    """Writes events inside a `with` block, and nothing without a folder. docs/accuracy.md lists the tags.
 
-    def __init__(self, writer: Any, model: Any, inputs: Any) -> None:
-        self._writer, self._model, self._inputs = writer, model, inputs
+    Args:
+        inputs: The batch that the histograms are taken on.
+    """
+
+    def __init__(self, folder: Path | None, model: Any, inputs: Any) -> None:
+        self._folder, self._model, self._inputs = folder, model, inputs
+        self._writer: Any = None
+        if folder is not None:
+            selection.require_extra("report", "log_dir")
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                raise FileError(f"Cannot write to log_dir {str(folder)!r}: {error.strerror}. Give a folder.") from error
+
+    def __enter__(self) -> None:
+        if self._folder is not None:
+            from tensorboardX import SummaryWriter
+
+            # An absolute path, which it cannot take for a bucket's address. The suffix keeps apart runs of one second.
+            self._writer = SummaryWriter(str(self._folder.resolve()), filename_suffix=f".{secrets.token_hex(4)}")
+
+    def __exit__(self, *exception: object) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
     def within_epoch(self, step: int, figures: Mapping[str, float]) -> None:
-        if step % STEPS_BETWEEN == 0:
+        if self._writer is not None and step % _STEPS_BETWEEN == 0:
             self._scalars(step, {f"running/{name}": figure for name, figure in figures.items()})
 
     def end_epoch(self, step: int, figures: Mapping[str, float]) -> None:
+        if self._writer is None:
+            return
         self._scalars(step, figures)
         seen = _Quantized()
         with evaluating(self._model), watching(self._model, seen):
@@ -61,24 +86,3 @@ class Logbook:
                 figures |= {f"min/{path}": low.min(), f"max/{path}": high.max(), f"scale/{path}": module.scale.max()}
         for tag, figure in figures.items():
             self._writer.add_scalar(tag, float(figure), step)
-
-
-@contextlib.contextmanager
-def logbook(folder: Path | None, model: Any, inputs: Any) -> Iterator[Logbook | None]:
-    """`inputs` is the batch that the histograms are taken on."""
-    if folder is None:
-        yield None
-        return
-    selection.require_extra("report", "log_dir")
-    from tensorboardX import SummaryWriter
-
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        # An absolute path, which it cannot take for a bucket's address. The suffix keeps apart runs of one second.
-        writer = SummaryWriter(str(folder.resolve()), filename_suffix=f".{secrets.token_hex(4)}")
-    except OSError as error:
-        raise FileError(
-            f"Cannot write to log_dir {str(folder)!r}: {error.strerror or error}. Give a folder."
-        ) from error
-    with writer:
-        yield Logbook(writer, model, inputs)

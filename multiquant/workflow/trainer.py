@@ -14,6 +14,7 @@ from ..errors import InvalidValue
 from ..nn import state
 from ..nn.gradients import as_scalar
 from ..nn.module import RUNTIME
+from .calling import call
 from .data import Batch, size_of
 from .diagnosis import first_not_finite
 from .inference import evaluating, native
@@ -32,7 +33,7 @@ class Trainer:
         """Fail on data that does not fit the model, before any state has changed."""
         with evaluating(self._model):
             inputs, targets = native(self._model, batch)
-            outputs = self._model(*inputs)
+            outputs = call(self._model, inputs)
             self.objective.prepare(outputs)
             self.objective.check_labels(labels)
             self.objective(outputs, targets)
@@ -86,7 +87,7 @@ class Trainer:
         inputs, labels = trees.with_leaves(self._layout, list(tensors))
 
         def loss() -> tuple[Tensor, tuple[Tensor, ...]]:
-            outputs = self._model(*inputs)
+            outputs = call(self._model, inputs, training=True)
             self._outputs = trees.map_leaves(lambda _: 0, outputs)
             return as_scalar(self.objective(outputs, labels), "The loss"), tuple(trees.leaves(outputs))
 

@@ -17,6 +17,7 @@ MODULES = (
     ".quant",
     ".optim",
     ".datasets",
+    ".workers",
     ".fixedpoint",
     ".compat.tensorlayer",
     ".compat.contrib_quantize",

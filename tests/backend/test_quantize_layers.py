@@ -267,3 +267,15 @@ def test_bad_input(kit):
         mq.quantize_layers(nn.ReLU())
     with pytest.warns(UserWarning, match="freeze_bn_delay"):
         mq.quantize_layers(net(kit), mq.Config(freeze_bn_delay=3))
+
+
+@pytest.mark.only("tensorflow")
+def test_fit_puts_keras_layers_in_training_mode():
+    import keras
+
+    a, b = keras.Input((2,)), keras.Input((2,))
+    norm = keras.layers.BatchNormalization(momentum=0.0)
+    q = mq.quantize_layers(keras.Model([a, b], keras.layers.Dense(2)(norm(a) + b)))
+    x = np.full((8, 2), 3, np.float32)
+    mq.fit(q, ((x, x), np.zeros(8, int)), progress=False)
+    assert q.get_layer(norm.name).moving_mean.numpy().tolist() == [3, 3]

@@ -2,6 +2,7 @@
 
     python benchmarks/exports.py agreement FOLDER    the reference net, on Fashion-MNIST's 10,000 test images
     python benchmarks/exports.py residual FOLDER     the accuracy of a net of 8 residual blocks
+    python benchmarks/exports.py reference FOLDER    the reference net on LiteRT's reference kernels
     python benchmarks/exports.py operations FOLDER   each operation that is not identical
     python benchmarks/exports.py speed FOLDER        against float, and ONNX Runtime's quantize_static
 
@@ -33,6 +34,28 @@ def agreement(args):
         for report in on("numpy", reports, checkpoint(args.folder, name, bits, options, args.data), args.data):
             is_close = report.identical >= (1 if options else LEAST_IDENTICAL) and report.changed <= MOST_CHANGED
             yield str(report), is_close and (bits < 8 or report.max_lsb <= MOST_STEPS)
+
+
+def on_reference_kernels(path, data):
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    x, y = mq.datasets.fashion_mnist(data)[1]
+    file = mq.export(model := mq.load(path), path.with_suffix(".tflite")).path
+    run = Interpreter(file, experimental_op_resolver_type=OpResolverType.BUILTIN_REF).get_signature_runner()
+    theirs, ours = np.concatenate([run(input=part)["output"] for part in np.split(x, 100)]), mq.predict(model, x)
+    changed, accuracies = (
+        np.sum(theirs.argmax(1) != ours.argmax(1)),
+        [np.mean(s.argmax(1) == y) for s in (theirs, ours)],
+    )
+    return "{:.2%} identical, {} predictions changed; accuracy {:.2%}, against {:.2%}".format(
+        np.mean(theirs == ours), changed, *accuracies
+    )
+
+
+def reference(args):
+    for bits in (8, 4):
+        path = checkpoint(args.folder, "torch", bits, data=args.data)
+        yield f"{bits} bits: {on('numpy', on_reference_kernels, path, args.data)}", True
 
 
 def train_residual(path, data):
@@ -169,4 +192,4 @@ def speed(args):
 
 
 if __name__ == "__main__":
-    sys.exit(main(__doc__, agreement, residual, operations, speed))
+    sys.exit(main(__doc__, agreement, residual, reference, operations, speed))

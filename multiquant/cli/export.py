@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
     parser.add_argument("out", metavar="OUT", help="a name that ends in .onnx or .tflite")
     parser.add_argument(
-        "--check", action="append", metavar="INPUT.npy", help="data to compare on, once for each input; else random"
+        "--check", action="extend", nargs="+", metavar="INPUT.npy", help="an array for each input; else random ones"
     )
     parser.add_argument("--io", choices=["float", "int8"], default="float", help="the dtype of inputs and outputs")
     parser.add_argument(

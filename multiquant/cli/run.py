@@ -24,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not args.output.lower().endswith((".npy", ".npz")):
+        raise InvalidValue(f"The output {args.output!r} would be a NumPy file. End it in .npy or .npz.")
     files.check_targets([args.output, args.record], [args.file, *args.inputs])
     loaded, inputs = files.open_model(args.file), files.read_arrays(args.inputs)
     from ..workflow.convert import convert  # importing this settles the backend

@@ -88,8 +88,11 @@ def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
                     made = operands[0] if call.op == "identity" else OPERATIONS[call.op].run(*operands, **call.attrs)
                 shapes |= zip(unit.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
     except (Error, IndexError) as error:
+        problem = str(error).partition(". ")[0].rstrip(".")
+        if deployed.graph.fixed_size and not place:
+            problem = "its forward computes with its input's sizes, as ops.split does, so they are those of the example"
         raise InvalidValue(
-            f"The model cannot take the shapes {inputs}{place}: {str(error).rstrip('.')}. "
-            "Or give shapes= the example's sizes there."
+            f"The model cannot take the shapes asked for. Trying {inputs} failed{place}: {problem}. "
+            "Give shapes= the example's sizes on those axes."
         ) from None
     return shapes

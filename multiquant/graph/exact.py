@@ -38,10 +38,8 @@ class _Cache:
         self._interpreter, self._place = None, None
         try:
             self._interpreter = Interpreter(lower(deploy(model._graph, values)), Machine(EXACT, like))
-        except NotDeployable:
-            self.is_hopeless = True
-        except InvalidValue:
-            return None
+        except InvalidValue as error:
+            self.is_hopeless = isinstance(error, NotDeployable) and error.lasts
         self._values, self._place = ({}, None) if self.is_hopeless else (values, place)
         return self._interpreter
 

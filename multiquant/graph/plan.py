@@ -9,6 +9,7 @@ from ..ir.graph import Graph, Node, Operand
 from ..ir.operations import OPERATIONS
 from ..quant import folding
 from ..quant.grids import bias_code_limit
+from .names import moves
 
 Path = tuple[str, ...]
 
@@ -44,6 +45,7 @@ class Step:
     weights: Site | None
     plain_weights: bool
     bias_limit: float  # 0 if the bias stays float
+    feeds_binary: bool
     inner: dict[str, Site]
     output: Site | None
     rounding: str
@@ -69,13 +71,13 @@ def make_plan(graph: Graph) -> Plan:
     slots = {node.name: index for index, node in enumerate(inputs)}
     count, vacant = len(slots), list[int]()
     grid_bits: dict[Operand, int] = {}
-    steps = []
+    steps, users = [], graph.users()
     for node in units:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
         vacant += frees
         if node.result not in slots:
             slots[node.result], count = (vacant.pop(), count) if vacant else (count, count + 1)
-        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees))
+        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees, users))
     return Plan(
         steps=tuple(steps),
         slots=count,
@@ -95,6 +97,7 @@ def _step(
     grid_bits: dict[Operand, int],
     slots: dict[str, int],
     frees: tuple[int, ...],
+    users: dict[str, list[Node | None]],
 ) -> Step:
     source = node.inputs[0] if node.inputs else None
     weights = graph.quantizers.get(node.weight_quant or "")
@@ -117,11 +120,23 @@ def _step(
         weights=_site(graph, node.weight_quant),
         plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.written)),
         bias_limit=bias_code_limit(grid_bits[source], scheme.bits) if scheme and has_accumulator else 0.0,
+        feeds_binary=bool(has_accumulator) and node.op != "lstm" and _feeds_binary(graph, node, users),
         inner={place: _site_at(graph, path) for place, path in node.inner_quant.items()},
         output=_site(graph, node.attrs["quantizer"] if node.op == "quantize" else node.output_quant),
         rounding="own" if node.op == "quantize" else "item" if node.op == "item" else node.rounding or "",
         gives_grid=node.result in grid_bits,
         frees=frees,
+    )
+
+
+def _feeds_binary(graph: Graph, node: Node, users: dict[str, list[Node | None]]) -> bool:
+    """Whether nothing but the sign of a node's result is used."""
+    if path := node.output_quant or node.attrs.get("quantizer"):
+        scheme = graph.quantizers[path].scheme
+        return scheme is not None and scheme.format == "binary"
+    return all(
+        user is not None and (moves(user) or user.op == "quantize") and _feeds_binary(graph, user, users)
+        for user in users[node.result]
     )
 
 

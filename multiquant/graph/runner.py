@@ -124,7 +124,9 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
     if step.rounding == "shared":
         if grid is not None:
             b = backend_of(y)
-            rounded = round_values(quantizer._scheme, b.cast(y, "float32"), grid[0], grid[1], None)
+            rounded = round_values(
+                quantizer._scheme, _ties_to_even(b.cast(y, "float32"), grid[0]), grid[0], grid[1], None
+            )
             y = select(grid[2], b.cast(rounded, b.dtype(y)), y)
         return y, grid
     if site.is_own:
@@ -135,6 +137,14 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
         )
         grid = None if scale is None else (scale, zero_point, active)
     return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
+
+
+def _ties_to_even(mean: Tensor, scale: Tensor) -> Tensor:
+    """A mean of codes is often halfway between two, where its float error would decide the rounding."""
+    b = backend_of(mean)
+    step = b.stop_gradient(scale)
+    steps = b.unary("round", b.stop_gradient(mean) / step * 1024.0) * (1 / 1024)
+    return b.straight_through(b.unary("round", steps) * step, mean)
 
 
 def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
@@ -210,9 +220,11 @@ def _weights_and_bias(
         quantized = quantized / b.where(dead, b.asarray(1.0, inner), inner)
     if dead is not None:  # it adds nothing to the output, but gamma needs a gradient to come back to life
         quantized = b.where(dead, weight, quantized)
-    if least is None or scale is None:
+    if scale is None or input_grid is None or (least is None and not step.feeds_binary):
         return quantized, bias
-    rounded = folding.quantize_bias(
-        bias, input_grid[0], scale if outer is None else b.rounded(scale * outer), step.bias_limit
-    )
-    return quantized, select(both(active, input_grid[2]), rounded, bias)
+    scale = scale if outer is None else b.rounded(scale * outer)
+    exact = b.zeros_like(scale) if bias is None else bias
+    rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
+    if step.feeds_binary:  # a sum of exactly 0 is positive to it, and float rounding must not tip that
+        rounded = rounded + folding.accumulator_step(input_grid[0], scale) * 0.25
+    return quantized, select(both(active, input_grid[2]), rounded, exact)

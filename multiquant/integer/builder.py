@@ -10,7 +10,7 @@ from ..contract import Array
 from .grids import Grid, Weights, code_dtype
 from .multipliers import fixed_point, sum_bound
 from .program import Step, Value
-from .units import Unit
+from .units import Deployed, Unit
 
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
 _NARROW_SHIFT, _WIDE_SHIFT = 44, 61
@@ -21,12 +21,12 @@ class NoIntegerForm(Exception):
     """Why a node cannot be lowered, and what to do. It is empty if an earlier node is to blame."""
 
 
-def refuse(problem: str) -> NoReturn:
-    raise NoIntegerForm(problem)
+class NoIntegerFormYet(NoIntegerForm):
+    """The same, where other ranges or weights might have one."""
 
 
-def override(name: str, role: str, spec: str) -> str:
-    return f'overrides={{"{name}": {{"{role}": "{spec}"}}}}'
+def refuse(problem: str, lasts: bool = True) -> NoReturn:
+    raise (NoIntegerForm if lasts else NoIntegerFormYet)(problem)
 
 
 def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
@@ -49,7 +49,9 @@ def most_shift(result: Value, bound: Any) -> int:
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, deployed: Deployed) -> None:
+        self.fix = deployed.fix
+        self.has_lasting_problem = False
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by the name of a result; one that changes nothing gives its source's
 
@@ -59,24 +61,22 @@ class Builder:
         return self.values.get(operand) or refuse("")
 
     def grid(self, unit: Unit, grid: Grid | None) -> Grid:
-        fix = override(unit.name, "activations", "uint8")
+        fix = self.fix(unit.name, "activations", "uint8")
         if grid is None:
-            refuse(f"has a float output. Use mq.quantize, or give it a quantizer, as in {fix}")
+            refuse(f"has a float output. Use mq.quantize, or {fix}")
         if not grid.is_plain:
             how = "is measured at each call" if grid.scheme.keeping == "present" else "differs by channel"
-            refuse(f"has an output whose range {how}. Use one stored range, as in {fix}")
+            refuse(f"has an output whose range {how}. For one stored range, use {fix}")
         return grid
 
     def result(self, unit: Unit) -> Value:
         """The unit's output, narrowed to what a fused ReLU leaves."""
         grid = self.grid(unit, unit.grids[0])
-        value = value_on(grid, unit.results[0], unit.node.shape)
         for call in unit.after:
             if call.op not in ("relu", "relu6") or grid.is_binary:
                 refuse(f"is followed by a {call.op} that cannot be joined to it. Quantize its weights, or remove that")
-            top = int(grid.codes(np.array(6, np.float32))) if call.op == "relu6" else value.qmax
-            value = dataclasses.replace(value, qmin=value.zero_point, qmax=top)
-        return value
+        low, high = unit.limits(grid)
+        return dataclasses.replace(value_on(grid, unit.results[0], unit.node.shape), qmin=low, qmax=high)
 
     def add(
         self,
@@ -95,7 +95,7 @@ class Builder:
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
         """A step for sum(inputs[i] * factors[i]) + offset, in real numbers."""
         if not all(np.isfinite(x).all() for x in (*factors, offset)):
-            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one")
+            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", lasts=False)
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
         bounds = [x.reach for x in inputs]
@@ -111,11 +111,11 @@ class Builder:
         return self.affine(name, [x], [1.0], 0.0, dataclasses.replace(like, name=name, shape=x.shape))
 
     def weights(self, unit: Unit, index: int) -> Weights:
-        weights, fix = unit.call.operands[index], override(unit.name, "weights", "int8/channel")
+        weights, fix = unit.call.operands[index], self.fix(unit.name, "weights", "int8/channel")
         if isinstance(weights, str) or any(isinstance(x, str) for x in unit.call.operands[2:4]):
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):
-            refuse(f"has float weights. Use mq.quantize, or give them a quantizer, as in {fix}")
+            refuse(f"has float weights. Use mq.quantize, or {fix}")
         if weights.scheme.granularity == "group":
             refuse(f"has a scale for each group, and an accumulator can have only one. Use {fix}")
         return weights
@@ -125,5 +125,5 @@ class Builder:
         bound = sum_bound(weights.centred, x.qmin - x.zero_point, x.qmax - x.zero_point)
         bound = bound + (0 if weights.bias_codes is None else np.abs(weights.bias_codes))
         if bound.max() >= 2**53:
-            refuse("has sums beyond 2^53. Use fewer bits, or a smaller bias")
+            refuse("has sums beyond 2^53. Use fewer bits, or a smaller bias", lasts=False)
         return bound

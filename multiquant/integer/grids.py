@@ -41,6 +41,7 @@ class Grid:
 class Weights:
     """A layer's weights as deployed, with its BatchNorm folded in. They stand for (codes - zero_point) * scale."""
 
+    path: str
     scheme: Scheme
     codes: Array
     scale: Array  # for each output channel, or (groups, outputs)
@@ -84,6 +85,7 @@ def spread(scheme: Scheme, values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def deployed_weights(
+    path: str,
     scheme: Scheme,
     stored: Mapping[str, Array],
     weight: Array,
@@ -118,7 +120,7 @@ def deployed_weights(
     shape = (-1, weight.shape[-1]) if np.ndim(scale) > 1 else weight.shape[-1:]
     scale, zero_point = (x.reshape(shape) for x in np.broadcast_arrays(scale, zero_point, np.empty(shape[-1]))[:2])
     codes = (centred + spread(scheme, zero_point, weight.shape)).astype(code_dtype(scheme.qmin, scheme.qmax))
-    weights = Weights(scheme, codes, scale, zero_point.astype(np.int32), bias)
+    weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias)
     if source is None:
         return weights
     step = folding.accumulator_step(source.scale, scale)

@@ -179,8 +179,9 @@ def _softmax(context: Context) -> Function:
 
 def _lstm(context: Context) -> Function:
     machine, arrays, attrs = context.machine, context.arrays, context.attrs
-    places = ("gates", "sigmoid", "tanh", "cell", "output")
-    spans = {place: (attrs[place][1] - attrs[place][0], attrs[place][2] - attrs[place][0]) for place in places}
+    spans = {
+        place: (attrs[place][1] - attrs[place][0], attrs[place][2] - attrs[place][0]) for place in recurrent.LSTM_PLACES
+    }
     x_span, *given = map(_span, context.inputs)
     h_spans, c_spans = ([spans[x], *given[i : i + 1]] for i, x in enumerate(("output", "cell")))
     h_span = min(low for low, _ in h_spans), max(high for _, high in h_spans)

@@ -11,7 +11,7 @@ from ..dispatch import is_float
 from ..errors import listed
 from ..ir.operations import OPERATIONS
 from ..ops.layers import norm_factor
-from .builder import Builder, NoIntegerForm, most_shift, override, refuse, scale_of, value_on
+from .builder import Builder, NoIntegerForm, NoIntegerFormYet, most_shift, refuse, scale_of, value_on
 from .lowering_lstm import lower_lstm
 from .multipliers import fixed_point
 from .program import Program, Value
@@ -23,7 +23,7 @@ def lower(deployed: Deployed) -> Program:
     """The program, or an error that names the nodes which have no integer form."""
     builder, problems = lower_all(deployed)
     if problems:
-        raise NotDeployable(listed("This model is not all integers:", problems))
+        raise NotDeployable(listed("This model is not all integers:", problems), builder.has_lasting_problem)
     graph = deployed.graph
     return Program(
         tuple(builder.steps),
@@ -35,17 +35,20 @@ def lower(deployed: Deployed) -> Program:
 
 def lower_all(deployed: Deployed) -> tuple[Builder, dict[str, str]]:
     """The steps of the units that have an integer form, and for each of the others why it has none."""
-    builder, problems = Builder(), {}
+    builder, problems = Builder(deployed), {}
     indices = deployed.highest_indices()
     for unit in deployed.units:
         try:
             if unit.call.op == "input" and unit.grids == (None,) and unit.name in indices:
                 builder.values[unit.name] = Value(unit.name, unit.node.shape, "int64", None, 0, 0, 2**31 - 1)
                 continue
+            if unit.results[0] in indices and not unit.moves and unit.call.op != "input":
+                refuse("computes indices for an embedding. Do that before the model, or export to ONNX")
             with np.errstate(all="ignore"):
                 _LOWERINGS.get(unit.call.op, _unknown)(builder, unit)
         except NoIntegerForm as problem:
             problems[unit.name] = str(problem)
+            builder.has_lasting_problem |= bool(str(problem)) and not isinstance(problem, NoIntegerFormYet)
             for name, grid in zip(unit.results, unit.grids, strict=True):
                 if grid is not None and grid.is_plain:
                     builder.values[name] = value_on(grid, name, unit.node.shape)
@@ -152,7 +155,9 @@ def _table(builder: Builder, unit: Unit) -> None:
 
     table = table_of(function, x, builder.grid(unit, unit.grids[0]), result)
     if table is None:
-        refuse(f"is not defined for all of {x.name!r}'s range. Put ops.relu, ops.abs or ops.clip before it")
+        refuse(
+            f"is not defined for all of {x.name!r}'s range. Put ops.relu, ops.abs or ops.clip before it", lasts=False
+        )
     builder.add(unit.name, "table", [x], result, {"first": x.qmin}, {"table": table})
 
 
@@ -179,7 +184,7 @@ def _move(builder: Builder, unit: Unit) -> None:
     fill, name = attrs.pop("constant_values", 0), unit.results[0]
     target = x if x.scale is None and unit.grids == (None,) else builder.result(unit)
     if target.binary and op in ("pad", "relu", "zeros_like"):
-        refuse(f"makes zeros, which binary values lack. Use {override(unit.name, 'activations', 'int8')}")
+        refuse(f"makes zeros, which binary values lack. Use {builder.fix(unit.name, 'activations', 'int8')}")
     x = builder.rescaled(name if op == "identity" else f"{unit.name}:0", x, target)
     if op == "identity":
         builder.values[name] = x

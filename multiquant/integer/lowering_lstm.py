@@ -3,23 +3,23 @@
 import numpy as np
 
 from .. import ops
+from ..ops.recurrent import LSTM_PLACES
 from .builder import Builder, refuse, scale_of, value_on
 from .multipliers import fixed_point
 from .program import Step
 from .tables import table_of
 from .units import Unit
 
-_PLACES = ("gates", "sigmoid", "tanh", "cell", "output")
 _MOST_SHIFT = 61
 
 
 def lower_lstm(builder: Builder, unit: Unit) -> None:
     operands, shape = unit.call.operands, unit.node.shape
     weights, recurrent = builder.weights(unit, 1), builder.weights(unit, 2)
-    grids = {place: builder.grid(unit, unit.inner.get(place)) for place in _PLACES}
+    grids = {place: builder.grid(unit, unit.inner.get(place)) for place in LSTM_PLACES}
     if any(grid.is_binary for grid in grids.values()):
         refuse("has binary activations, which an LSTM's integer form does not take. Use 2 bits or more")
-    gates, sigmoid, tanh = (value_on(grids[place], place, ()) for place in _PLACES[:3])
+    gates, sigmoid, tanh = (value_on(grids[place], place, ()) for place in LSTM_PLACES[:3])
     h = value_on(grids["output"], unit.results[0], shape)
     c = value_on(grids["cell"], unit.results[1], (shape[0], shape[2]))
     inputs = [builder.source(x) for x in (operands[0], *operands[4:]) if x is not None]
@@ -53,7 +53,7 @@ def lower_lstm(builder: Builder, unit: Unit) -> None:
     ):
         arrays[name] = np.asarray(table_of(function, source, grids[result.name], result))
 
-    values = zip(_PLACES, (gates, sigmoid, tanh, c, h), strict=True)
+    values = zip(LSTM_PLACES, (gates, sigmoid, tanh, c, h), strict=True)
     attrs = {place: (value.zero_point, value.qmin, value.qmax) for place, value in values}
     names, zero_points = tuple(x.name for x in inputs), tuple(x.zero_point for x in inputs)
     builder.steps.append(

@@ -97,11 +97,15 @@ def _is_numeric(x: Any) -> bool:
 
 def _centred(value: Value, codes: Array) -> Array:
     if codes.dtype.kind not in "iu":
-        raise InvalidType(f"run takes integer codes, but {value.name!r} is {codes.dtype}. For floats, call the model.")
+        raise InvalidType(
+            f"{value.name!r} is {codes.dtype}, not integer codes. For floats, call the model, or leave out --codes."
+        )
     wrong = codes[(codes < value.qmin) | (codes > value.qmax) | (value.binary & (codes == 0))]
     if wrong.size:
         span = "-1 and 1" if value.binary else f"{value.qmin} to {value.qmax}"
-        raise InvalidValue(f"{value.name!r} takes the codes {span}, but got {wrong[0]}. Quantize it by its scale.")
+        is_from_file = codes.dtype == np.int8 and value.dtype == "uint8"
+        fix = "Add 128 to the codes of an exported file" if is_from_file else "Quantize it by its scale"
+        raise InvalidValue(f"{value.name!r} takes the codes {span}, but got {wrong[0]}. {fix}.")
     return codes if value.scale is None else codes.astype(np.float32) - value.zero_point
 
 

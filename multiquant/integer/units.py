@@ -16,16 +16,20 @@ from ..errors import InvalidValue, some
 from ..ir.graph import COUNTER, Graph, Node, Operand, states_by_owner, unique
 from ..ir.operations import OPERATIONS
 from ..ops.layers import norm_factor
+from ..ops.recurrent import LSTM_RESULTS
 from ..quant import folding
 from ..quant.scheme import Scheme
-from .grids import Grid, activation_grid, deployed_weights, rounded
+from .grids import Grid, Weights, activation_grid, deployed_weights, rounded
 
 _IDENTITIES = ("quantize", "dropout", "stop_gradient", "clip_gradient")
-_LSTM_RESULTS = ("output", "cell")
 
 
 class NotDeployable(InvalidValue):
-    """The graph itself stands in the way, whatever its state may become."""
+    """A model has no integer form. If that `lasts`, its graph is to blame, whatever its state may become."""
+
+    def __init__(self, message: str, lasts: bool = True) -> None:
+        super().__init__(message)
+        self.lasts = lasts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +55,12 @@ class Unit:
     def sources(self) -> list[str]:
         return [operand for operand in self.call.operands if isinstance(operand, str)]
 
+    def limits(self, grid: Grid) -> tuple[int, int]:
+        """The codes that a fused ReLU leaves."""
+        ops = [call.op for call in self.after]
+        low = int(grid.zero_point) if {"relu", "relu6"}.intersection(ops) else grid.scheme.qmin
+        return low, int(grid.codes(np.array(6, np.float32))) if "relu6" in ops else grid.scheme.qmax
+
     @property
     def moves(self) -> bool:
         """Whether it only picks or rearranges values, so that rounding may as well come before it."""
@@ -61,6 +71,15 @@ class Unit:
 class Deployed:
     graph: Graph
     units: tuple[Unit, ...]
+
+    def fix(self, name: str, role: str, spec: str) -> str:
+        """What gives a unit another spec. No override reaches a quantizer that is written into the model."""
+        unit = next(unit for unit in self.units if unit.name == name)
+        holders = unit.grids if role == "activations" else unit.call.operands
+        for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
+            if self.graph.quantizers[path].written:
+                return f'"{spec}" for the model\'s own quantizer {path!r}'
+        return f'overrides={{"{name.partition("@")[0]}": {{"{role}": "{spec}"}}}}'
 
     def highest_indices(self) -> dict[str, int]:
         """The values that lead to an embedding, each with the highest index that all their tables have."""
@@ -148,10 +167,8 @@ class _Resolver:
             operands[1] = self._weights(node, 1, node.weight_quant, operands[3], None)
             operands[2] = self._weights(node, 2, node.inner_quant.get("recurrent"), None, None)
             items = {user.attrs["index"]: user.name for user in self._users[node.name] if user}
-            results = tuple(
-                items.get(i) or unique(f"{node.name}.{x}", self._nodes) for i, x in enumerate(_LSTM_RESULTS)
-            )
-            grids = tuple(inner.get(place) for place in _LSTM_RESULTS)
+            results = tuple(items.get(i) or unique(f"{node.name}.{x}", self._nodes) for i, x in enumerate(LSTM_RESULTS))
+            grids = tuple(inner.get(place) for place in LSTM_RESULTS)
         elif OPERATIONS[node.op].kind == "layer" and not isinstance(operands[1], str):
             norm = after.pop(0) if node.weight_quant and after and after[0].op == "batch_norm" else None
             operands[1] = self._weights(node, 1, node.weight_quant, operands[2] if operands[2:] else None, norm)
@@ -182,6 +199,7 @@ class _Resolver:
             bias = folding.folded_bias(bias, factor, beta, mean)
             self._check_finite(node, [factor, bias])
         return deployed_weights(
+            path,
             scheme,
             self._stored[path],
             self.constants[name],

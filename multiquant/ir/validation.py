@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import InvalidValue
+from ..ops.recurrent import LSTM_PLACES
 from .graph import Graph, Node
 from .operations import OPERATIONS
 
@@ -15,7 +16,7 @@ _DTYPES = ("float32", "float16", "bool", *(f"{kind}{bits}" for kind in ("int", "
 # The number of axes of a layer's weight.
 _WEIGHT_AXES = {"linear": 2, "embedding": 2, "lstm": 2, "conv1d": 3, "conv2d": 4, "batch_norm": 1, "layer_norm": 1}
 _TAKE_NUMBERS = ("computes", "joins")
-_INNER_PLACES = ("recurrent", "gates", "sigmoid", "tanh", "cell", "output")
+_INNER_PLACES = ("recurrent", *LSTM_PLACES)
 Test = Callable[[Any], bool]
 
 

@@ -1,6 +1,7 @@
 """Walking a model, and reading and writing its state."""
 
 import contextlib
+import os
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from .. import selection, trees
 from ..contract import Array, Variable
 from ..dispatch import numeric_array, to_numpy
 from ..errors import InvalidType, InvalidValue, some
+from ..integer.model import IntegerModel
 
 
 def join(path: str, name: str) -> str:
@@ -20,6 +22,10 @@ def join(path: str, name: str) -> str:
 def check_model(model: Any) -> None:
     if not isinstance(model, selection.runtime().MODULE_TYPE):
         hint = "Make an instance of the class." if isinstance(model, type) else "Derive it from mq.nn.Module."
+        if isinstance(model, (str, os.PathLike)):
+            hint = "Read a checkpoint with mq.load first, and check the order of the arguments."
+        elif isinstance(model, IntegerModel):
+            hint = "Pass the model that mq.convert was given."
         raise InvalidType(f"Expected a model on the {selection.backend()} backend, but got {model!r:.80}. {hint}")
 
 

@@ -10,6 +10,9 @@ from .elementwise import sigmoid, tanh
 from .layers import check_input, linear
 from .shapes import stack
 
+# Where an integer runtime narrows a value, and which of those places give the two results.
+LSTM_PLACES, LSTM_RESULTS = ("gates", "sigmoid", "tanh", "cell", "output"), ("output", "cell")
+
 
 def lstm(
     x: Tensor, weight_ih: Tensor, weight_hh: Tensor, bias: Tensor, h: Tensor, c: Tensor, *, layer: str = "LSTM"

@@ -58,7 +58,7 @@ def histogram(spread: Spread) -> dict[str, Any] | None:
     # On a log scale, since the few values at the ends are what sets a range.
     heights = np.log1p(spread.counts) / max(np.log1p(spread.counts.max()), 1)
     steps = zip(spread.edges[1:], heights, strict=True)
-    chart = {
+    chart: dict[str, Any] = {
         "outline": "M0 100" + "".join(f"V{100 - 96 * height:.0f}H{x(edge):g}" for edge, height in steps) + "V100Z",
         "ends": (f"{low:.3g}", f"{high:.3g}"),
         "range": spread.range and tuple(map(x, spread.range)),

@@ -100,7 +100,7 @@ class _Measurement:
             node = self._units[row["name"]]
             if (path := _output_quantizer(node)) and "activations" in self._isolation.roles[node.name]:
                 scheme = parts.graph.quantizers[path].scheme
-                self.spreads[node.name] = Spread(scheme and activation_grid(path, scheme, stored[path]))
+                self.spreads[node.name] = Spread(activation_grid(path, scheme, stored[path]) if scheme else None)
 
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
         outputs, results = _watched(self._model, batch, _Observer(self.spreads))

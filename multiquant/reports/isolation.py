@@ -43,7 +43,9 @@ def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[Step, ...]:
 class Isolation:
     def __init__(self, model: GraphModel) -> None:
         self._model, self._plan = model, dataclasses.replace(model._plan, freeze_bn_delay=None)
-        self._steps = {roles: _with_only(model._graph, roles) for roles in ((), ROLES[:1], ROLES[1:], ROLES)}
+        self._steps: dict[tuple[str, ...], tuple[Step, ...]] = {
+            roles: _with_only(model._graph, roles) for roles in ((), ROLES[:1], ROLES[1:], ROLES)
+        }
         self.roles = {
             weights.name: [role for role, step in zip(ROLES, (weights, others), strict=True) if _quantizes(step)]
             for weights, others in zip(self._steps[ROLES[:1]], self._steps[ROLES[1:]], strict=True)

@@ -59,7 +59,9 @@ class Spread:
             low, high = self.range or (0.0, 0.0)
             low, high = values.min(initial=low), values.max(initial=high)
             self.edges = np.linspace(low, high if high > low else low + 1, _BINS + 1)
-        self.counts += np.histogram(np.clip(values, self.edges[0], self.edges[-1]), _BINS, self.edges[[0, -1]])[0]
+        self.counts += np.histogram(np.clip(values, self.edges[0], self.edges[-1]), _BINS, tuple(self.edges[[0, -1]]))[
+            0
+        ]
         if (grid := self.grid) is not None:
             with np.errstate(all="ignore"):
                 codes = grid.codes(np.where(finite, x, 0).astype(np.float32))

@@ -308,7 +308,9 @@ def test_a_fixed_batch_and_outputs_that_repeat(suffix):
 @host
 def test_a_wrong_file_gets_a_warning_that_names_the_node(monkeypatch):
     right = tflite_layers._codes
-    monkeypatch.setattr(tflite_layers, "_codes", lambda step: right(step) // (2 if step.name == "1" else 1))
+    monkeypatch.setattr(
+        tflite_layers, "_codes", lambda writer, step: right(writer, step) // (2 if step.name == "1" else 1)
+    )
     q = calibrated(nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 3)), random(64, 4))
     with pytest.warns(UserWarning, match="first node that differs is '1'"):
         report = mq.export(q, "net.tflite")
@@ -319,3 +321,25 @@ def test_a_wrong_file_gets_a_warning_that_names_the_node(monkeypatch):
 def test_export_warns_of_a_delay(suffix):
     with pytest.warns(UserWarning, match="delay"):
         mq.export(calibrated(nn.Linear(2, 2), random(8, 2), mq.Config(delay=5)), f"net.{suffix}")
+
+
+@host
+@formats
+def test_a_dead_layer_exports(suffix):
+    net = with_state(nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2)), {"0.bias": -100, "2.bias": [1, -2]})
+    export(calibrated(net, random(8, 6)), f"net.{suffix}")
+    np.testing.assert_allclose(from_file(f"net.{suffix}", 500 * random(8, 6))[0], [[1, -2]] * 8, atol=3 / 255)
+
+
+@host
+def test_tflite_at_the_ends_of_its_ranges():
+    x = span(1, 2, 3)
+    assert export(calibrated(graphs.Lambda(lambda x: x[:, 1 : sys.maxsize]), x), "net.tflite").outputs[0].shape == (
+        None,
+        2,
+    )
+    with refused(ValueError, "'slice' has no values"):
+        mq.export(calibrated(graphs.Lambda(lambda x: ops.concat([x[:, :0], x])), x), "net.tflite")
+    dead = graphs.Lambda(lambda x: ops.relu(-x - x))
+    with refused(ValueError, "'subtract'", "uint8/fixed(0,1)"):
+        mq.export(calibrated(dead, x), "net.tflite")

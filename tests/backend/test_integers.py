@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 import multiquant as mq
 from multiquant import nn, ops, trees
 from multiquant.conformance import graphs
+from multiquant.graph import exact
 from multiquant.integer.multipliers import fixed_point
 from multiquant.quant.recording import recording
 
@@ -66,10 +67,10 @@ def test_each_operation_is_integer_only_and_within_a_step_of_the_simulation(name
         assert_plain_integers_agree(q, inputs)
         program = mq.convert(q)
         pairs = zip(program.outputs, trees.leaves(program(*inputs)), trees.leaves(simulated(q, *inputs)), strict=True)
-        for value, exact, near in pairs:
+        for value, y, near in pairs:
             # An LSTM rounds many times, and feeds back a tie that float32 has tipped.
             steps = 1 if name != "lstm" else 2 * -(-(value.qmax - value.qmin) // 255)
-            assert np.abs(np.rint((exact - near) / value.scale)).max() <= steps, config
+            assert np.abs(np.rint((y - near) / value.scale)).max() <= steps, config
 
 
 @host
@@ -240,6 +241,7 @@ def test_inputs_are_checked():
         (lambda: nn.Linear(4, 2), {"input": {"activations": "uint8/dynamic"}}, ["'input'", "at each call"]),
         (lambda: nn.Linear(4, 2), {"linear": {"activations": "uint8/channel"}}, ["'linear'", "by channel"]),
         (lambda: nn.Linear(4, 2, weight_quant=nn.ReLU()), {}, ["'weight_quant'", "own module"]),
+        (lambda: nn.Linear(4, 2, weight_quant="int4/group2"), {}, ["for the model's own quantizer 'weight_quant'"]),
         (lambda: model(lambda self, x: ops.log(x)), {}, ["'log'", "not defined", "ops.relu"]),
         (lambda: model(lambda self, x: ops.where(x > 0, x, x * x)), {}, ["'compare'", "'where'"]),
     ],
@@ -255,6 +257,10 @@ def test_what_has_no_integer_form_is_refused_by_name(net, overrides, phrases):
 def test_models_that_are_not_ready_are_refused():
     with refused(TypeError, "Linear", "mq.quantize"):
         mq.convert(nn.Linear(2, 2))
+    with refused(TypeError, "mq.load"):
+        mq.convert("net.safetensors")
+    with refused(TypeError, "that mq.convert was given"):
+        mq.export(mq.convert(calibrated(nn.Linear(2, 2), random(8, 2))), "net.onnx")
     q = mq.quantize(nn.Linear(2, 2), example=random(1, 2))
     with refused(ValueError, "'input.output_quant'", "mq.calibrate"):
         mq.convert(q)
@@ -319,3 +325,29 @@ def test_copies_compute_the_same():
     assert not mq.predict(q, x).any()
     np.testing.assert_array_equal(mq.predict(twin, x), expected)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(program))(x), expected)
+
+
+def test_eval_mode_becomes_exact_once_the_ranges_allow_it():
+    x = span(0, 1, 2)
+    q = calibrated(graphs.Lambda(ops.sqrt), x - 0.1)
+    assert np.isnan(mq.predict(q, x - 0.1)).any()
+    mq.calibrate(q, x)
+    assert mq.predict(q, x).tobytes() == mq.convert(q)(x).tobytes()
+    assert exact._caches[q]._interpreter is not None
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_simulation_gives_a_sum_of_zero_a_positive_sign(bias):
+    layer, x = nn.Linear(64, 64, bias=bias, weight_quant="binary"), random(32, 64)
+    q = mq.trace(nn.Sequential(nn.Quantizer("binary"), layer, nn.Flatten(), nn.Quantizer("binary")), x)
+    sums = np.sign(x) @ np.sign(mq.state_dict(layer)["weight"])
+    assert (sums == 0).mean() > 0.05
+    for outputs in (mq.predict(q, x), mq.to_numpy(q(x))):
+        np.testing.assert_array_equal(outputs, np.where(sums >= 0, 1, -1))
+
+
+def test_the_simulation_rounds_a_pool_s_ties_to_even():
+    codes, scale = np.random.default_rng(0).integers(0, 256, (64, 2, 2, 8)), np.float32(1.7) / np.float32(255)
+    q = mq.quantize(nn.AvgPool2d(2), mq.Config(activations="uint8/fixed(0,1.7)"), example=codes)
+    for outputs in (mq.predict(q, codes * scale), mq.to_numpy(q(codes * scale))):
+        np.testing.assert_array_equal(np.rint(outputs / scale), np.rint(codes.mean((1, 2), keepdims=True)))

@@ -40,8 +40,7 @@ def _finish(writer: Writer, unit: Unit, y: Held) -> Held:
         if call.op == "batch_norm":
             y = _normalized(writer, y, call.operands, call.attrs["eps"])
         elif grid is not None and grid.is_plain and not grid.is_binary:
-            top = grid.codes(np.array(6, np.float32)) if call.op == "relu6" else grid.scheme.qmax
-            limits = int(grid.zero_point), int(top)
+            limits = unit.limits(grid)
         else:
             ends = (0, 6) if call.op == "relu6" else (0,)
             y = dataclasses.replace(y, name=writer.add("Clip", y.name, *map(writer.constant, ends)))

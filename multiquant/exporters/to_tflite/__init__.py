@@ -14,10 +14,10 @@ from ...ir.graph import numbered
 from ...silence import silenced
 from ..formats import Port, cannot_express
 from ..sizes import Sizes
-from .operations import add_input, add_output, add_step
+from .operations import add_input, add_output, add_step, node_of
 from .writer import Writer
 
-RUNTIME = "LiteRT"
+RUNTIME = "LiteRT with XNNPACK"
 
 
 def write(deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
@@ -35,7 +35,7 @@ def write(deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> 
         try:
             add_step(writer, step)
         except NoIntegerForm as problem:
-            problems[step.name.partition(":")[0]] = str(problem)
+            problems[node_of(step)] = str(problem)
     if problems:
         raise cannot_express("An int8 TFLite file", problems)
     results = {name: add_output(writer, name, result, io) for name, result in zip(names, outputs, strict=True)}

@@ -8,15 +8,15 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...contract import Array, Shape
-from ...integer.builder import override, refuse
+from ...integer.builder import refuse
 from ...integer.program import Step
 from ...ops.layers import explicit_padding
 from .moves import as_image, from_image, padded, reshaped_like
 from .writer import Form, Held, Writer
 
 _TOP, _BIAS_TOP = 127, 2**30
-# XNNPACK refuses a layer that multiplies its accumulator by this much.
-_MOST_MULTIPLIER = 256
+# XNNPACK refuses multipliers from 256 on, as a dead layer has. With this one, any sum but 0 saturates just the same.
+_MOST_MULTIPLIER = 255.5
 
 
 def _real(step: Step, name: str = "multiplier") -> Array:
@@ -27,17 +27,16 @@ def _parameters(
     writer: Writer, x: Held, form: Form, codes: Array, scale: Array, bias: Array, axis: int, dtype: str = "int8"
 ) -> list[Held]:
     """A layer's weights and bias, whose scale has to be the input's times the weights'."""
-    scale = (scale[:1] if (scale == scale[0]).all() else scale).astype(np.float32)
-    if (scale * np.float32(x.form.scale) / form.scale).max() >= _MOST_MULTIPLIER:
-        refuse("has an all but empty output range, as when calibration saw only zeros there. Calibrate on typical data")
+    scale = np.minimum(scale[:1] if (scale == scale[0]).all() else scale, _MOST_MULTIPLIER * form.scale / x.form.scale)
+    scale = scale.astype(np.float32)
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
     return [weights, writer.constant(bias, "int32", scale * np.float32(x.form.scale))]
 
 
-def _codes(step: Step) -> Array:
+def _codes(writer: Writer, step: Step) -> Array:
     codes = step.arrays["weight"].astype(np.int32) - step.arrays["weight_zero_point"]
     if np.abs(codes).max() > _TOP:
-        fix = override(step.name, "weights", "int8/channel")
+        fix = writer.fix(step.name, "weights", "int8/channel")
         refuse(f"has weights that are not symmetric codes from -127 to 127. Use {fix}")
     if step.attrs["accumulator_bits"] > 32:
         refuse("has sums that int32 cannot hold. Give it or its input fewer bits")
@@ -45,7 +44,7 @@ def _codes(step: Step) -> Array:
 
 
 def dense(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
-    codes, scale = _codes(step), writer.weight_scales[step.name]
+    codes, scale = _codes(writer, step), writer.weight_scales[step.name]
     # Rows of an odd length would share a byte, which kernels read in different ways.
     packs = codes.min() >= -7 and codes.max() <= 7 and len(codes) % 2 == 0
     inputs = [x, *_parameters(writer, x, form, codes.T, scale, step.arrays["bias"], 0, "int4" if packs else "int8")]
@@ -86,7 +85,7 @@ def _depthwise(writer: Writer, x: Held, form: Form, codes: Array, scale: Array, 
 
 
 def conv(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
-    codes, scale, bias = _codes(step), writer.weight_scales[step.name], step.arrays["bias"]
+    codes, scale, bias = _codes(writer, step), writer.weight_scales[step.name], step.arrays["bias"]
     x, options = _windows(writer, x, step, codes.shape[:-2], x.form.zero_point)
     options["fusedActivationFunction"], groups = activation, step.attrs["groups"]
     image = form if codes.ndim == 4 else form.reshaped(lambda shape: (shape[0], 1, *shape[1:]))

@@ -58,13 +58,19 @@ def padded(writer: Writer, x: Held, widths: Pairs, fill: int) -> Held:
     return writer.add("PADV2", [x, writer.constant(widths), code], form)
 
 
+def _as_int32(position: int) -> int:
+    return min(max(position, -(2**30)), 2**30)  # with room for the runtime to add a size
+
+
 def take_slice(writer: Writer, step: Step, x: Held, form: Form) -> Held:
     index = step.attrs["index"]
     items = [item for item in index if item is not None]
     if any(item != (None, None, None) for item in items):
         items += [(None, None, None)] * (len(x.form.shape) - len(items))
         cuts = [(item, item + 1 or None, 1) if isinstance(item, int) else item for item in items]
-        begin, end, strides = ([cut[part] or default for cut in cuts] for part, default in enumerate((0, 0, 1)))
+        begin, end, strides = (
+            [_as_int32(cut[part] or default) for cut in cuts] for part, default in enumerate((0, 0, 1))
+        )
         masks = {
             "beginMask": sum(1 << axis for axis, cut in enumerate(cuts) if cut[0] is None),
             "endMask": sum(1 << axis for axis, cut in enumerate(cuts) if cut[1] is None),

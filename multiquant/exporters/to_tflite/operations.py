@@ -1,6 +1,7 @@
 """The TFLite form of each step of an integer program."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...contract import Array
 from ...integer.arithmetic import host_machine
-from ...integer.builder import override, refuse
+from ...integer.builder import refuse
 from ...integer.kernels import KERNELS, Context
 from ...integer.program import Step, Value
 from ..formats import int8_offset
@@ -17,13 +18,21 @@ from .writer import Form, Held, Writer
 
 _NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU
 _MOST_AXES = 5
+# Of an input's scale to the output's. Beyond 2^19, LiteRT's kernel ends the process.
+_MOST_ADD_RATIO = 2**18
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
+
+
+def node_of(step: Step) -> str:
+    return re.sub(r":[0-9]+$", "", step.name)
 
 
 def _form(writer: Writer, value: Value, name: str, sources: Sequence[Held] = ()) -> Form:
     if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
-        refuse(f"has {what}. Use {override(name, 'activations', 'uint8')}, or export to ONNX")
+        refuse(f"has {what}. Use {writer.fix(name, 'activations', 'uint8')}, or export to ONNX")
+    if 0 in value.shape:
+        refuse("has no values. Leave it out")
     if len(value.shape) > _MOST_AXES:
         refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
     # A step that only rescales, before a node's own, has its input's shape.
@@ -71,7 +80,7 @@ def add_step(writer: Writer, step: Step) -> None:
     inputs = [writer.held[name] for name in step.inputs if name in writer.held]
     if len(inputs) < len(step.inputs):
         return  # an earlier node has been refused
-    form = _form(writer, value, step.name.partition(":")[0], inputs)
+    form = _form(writer, value, node_of(step), inputs)
     if step.op in _PICKS:
         y = _PICKS[step.op](writer, step, *inputs, form=form)
     else:
@@ -84,6 +93,9 @@ def add_step(writer: Writer, step: Step) -> None:
 def _affine(writer: Writer, step: Step, *inputs: Held, form: Form, activation: int) -> Held:
     if len(inputs) == 1:
         return layers.scaled(writer, step, inputs[0], form, activation)
+    if max(x.form.scale for x in inputs) >= _MOST_ADD_RATIO * form.scale:
+        fix = writer.fix(step.name, "activations", "uint8/fixed(0,1)")
+        refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}")
     op = "Sub" if step.arrays["multiplier"][1] < 0 else "Add"
     return writer.add(op.upper(), inputs, form, op, fusedActivationFunction=activation)
 
@@ -100,7 +112,7 @@ def _reduce(writer: Writer, step: Step, x: Held, *, form: Form, activation: int 
 
 def _softmax(writer: Writer, step: Step, x: Held, *, form: Form, activation: int) -> Held:
     if (form.scale, form.zero_point) != (1 / 256, -128):
-        refuse(f"is a softmax whose scale is not 1/256. Use {override(step.name, 'activations', _PROBABILITIES)}")
+        refuse(f"is a softmax whose scale is not 1/256. Use {writer.fix(step.name, 'activations', _PROBABILITIES)}")
     axes, axis = list(range(len(form.shape))), step.attrs["axis"]
     axes[axis], axes[-1] = axes[-1], axes[axis]
     is_last = axis == len(axes) - 1

@@ -70,7 +70,7 @@ def _made(kind: Any, **fields: Any) -> Any:
 
 class Writer:
     def __init__(self, deployed: Deployed, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
-        self.sizes, self.values = sizes, values
+        self.sizes, self.values, self.fix = sizes, values, deployed.fix
         # The program has folded these into its multipliers, which a runtime makes for itself.
         self.weight_scales = {
             unit.name: x.scale for unit in deployed.units for x in unit.call.operands if isinstance(x, Weights)

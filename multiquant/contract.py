@@ -1,8 +1,11 @@
 """What a backend must provide.
 
-A backend is a package `backends/NAME` with two members: `OPS`, which meets `Ops`, and `RUNTIME`,
-which meets `Runtime`. Its module `workers` meets `Workers`. It holds no quantization policy, and may
-assume that arguments were checked.
+A backend is a package `backends/NAME` with the members `OPS`, `RUNTIME` and `WORKERS`, which meet the
+protocols below. It holds no quantization policy, and may assume that arguments were checked.
+
+Four more of its modules load at first use, and each has its protocol beside the code that uses it:
+`exact` (integer/arithmetic.py), `importer` (graph/importing/importer.py), `layers` (nn/sites.py) and
+`records` (fixedpoint/backend.py).
 
 Its tensors must support `+ - * /`, unary minus, comparisons, `& | ~` on booleans, `ndim` and basic
 slicing. Dtypes are named as in NumPy. Activations are channels-last, and weights outputs-last.

@@ -7,12 +7,24 @@ differs must be something that a graph can leave open: the sizes of a reshape.
 import dataclasses
 from collections.abc import Sequence
 
+from ..dispatch import is_float
 from ..ir.graph import Graph, Node
+from .names import channel_axes
 
 
 class Mismatch(Exception):
     def __init__(self, node: Node | None) -> None:
         self.node = node
+
+
+def larger_shapes(graph: Graph, odd: int) -> list[tuple[int, ...]]:
+    """For one sample of each input: twice the image size or sequence length, plus `odd`."""
+    shapes, channels = [], channel_axes(graph)
+    for node in graph.inputs:
+        kept = channels[node.name] if is_float(node.dtype) else None
+        sizes = enumerate((size or 1 for size in node.shape[1:]), 1)
+        shapes.append(tuple(size if axis == kept else 2 * size + odd for axis, size in sizes))
+    return shapes
 
 
 def merge(traces: Sequence[Graph]) -> Graph:

@@ -1,7 +1,48 @@
 """The names by which users address a graph's nodes."""
 
-from ..ir.graph import Graph, Node, numbered
+import re
+from collections import Counter
+from collections.abc import Container, Mapping
+
+from ..ir.graph import COUNTER, Graph, Node, StateInfo, numbered
 from ..ir.operations import OPERATIONS
+from ..nn.reserved import RESERVED
+from ..nn.state import join
+
+
+class NewNames:
+    """Gives each node and constant of one graph a name that no other, no variable and no other module has."""
+
+    def __init__(self, state: Mapping[str, StateInfo], modules: Container[str]) -> None:
+        self._taken = {*state, *(alias for info in state.values() for alias in info.aliases)}
+        self._modules, self._uses = modules, Counter[str]()
+
+    def for_input(self) -> str:
+        self._uses["input"] += 1
+        name = numbered("input", self._uses["input"] - 1)
+        self._taken.add(name)
+        return name
+
+    def for_op(self, path: str, op: str) -> str:
+        name = join(path, op)
+        if name in self._modules:
+            self._uses[name] = max(self._uses[name], 1)  # the plain name is that module's
+        return self.for_layer(name)
+
+    def for_layer(self, path: str) -> str:
+        if re.fullmatch(r"input(_[0-9]+)?", path):
+            path += "_module"  # the plain name is an input's
+        while True:
+            name = numbered(path, self._uses[path])
+            self._uses[path] += 1
+            if name not in self._taken and (name == path or name not in self._modules):
+                self._taken.add(name)
+                return name
+
+
+def portable(path: str) -> str:
+    """A part of a path that one of the frameworks keeps for itself gets an underscore."""
+    return ".".join(part + "_" if part in RESERVED or part == COUNTER else part for part in path.split("."))
 
 
 def moves(node: Node) -> bool:
@@ -18,6 +59,23 @@ def scopes_of(path: str) -> list[str]:
     """A dotted path and those of its parents, outermost first."""
     parts = path.split(".") if path else []
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
+
+
+def channel_axes(graph: Graph) -> dict[str, int]:
+    """For each input, the axis of its channels: the last, unless the graph moves another there for a layer."""
+    users, found = graph.users(), {}
+    for start in graph.inputs:
+        found[start.name], pending, seen = len(start.shape) - 1, [start], set()
+        while pending:
+            for user in users[pending.pop().name]:
+                if user is None or user.name in seen or len(user.shape) != len(start.shape):
+                    continue
+                seen.add(user.name)
+                if user.op == "transpose" and user.attrs["axes"] == (0, *range(2, len(start.shape)), 1):
+                    found[start.name] = 1
+                elif user.op not in ("transpose", "reshape", "batch_norm") and OPERATIONS[user.op].kind != "layer":
+                    pending.append(user)
+    return found
 
 
 def names_of(graph: Graph) -> dict[str, list[str]]:

@@ -1,7 +1,7 @@
 """Putting quantizers where an integer runtime has them."""
 
 import dataclasses
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..quant import folding
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
 from .model import Parts
-from .names import moves, names_of, passes_on
+from .names import moves, names_of, passes_on, scopes_of
 from .purposes import Purposes
 
 _FLOAT = Spec.parse("float")
@@ -47,12 +47,15 @@ def without_config(parts: Parts) -> Parts:
         )
         for node in graph.nodes
     )
-    dropped = tuple(path + "." for path in graph.quantizers if path not in kept)
-    frozen = tuple(name for name in graph.frozen if not name.startswith(dropped))
-    held = tuple(path for path in graph.held if not f"{path}.".startswith(dropped))
+    dropped = graph.quantizers.keys() - kept
+
+    def stays(name: str) -> bool:
+        return dropped.isdisjoint(scopes_of(name))
+
+    frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
     return Parts(
         dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None),
-        {name: value for name, value in parts.values.items() if name != COUNTER and not name.startswith(dropped)},
+        {name: value for name, value in parts.values.items() if name != COUNTER and stays(name)},
         {path: module for path, module in parts.own_quantizers.items() if path in kept},
     )
 
@@ -121,9 +124,12 @@ class _Placer:
             self.units[result] = self._with_output(unit)
         for name, fed_back in self.carried.items():
             self._close_loop(name, self._grid_of(fed_back))
+        on_grid: dict[str | None, list[str]] = defaultdict(list)
+        for result, unit in self.units.items():
+            on_grid[unit.output_quant].append(result)
         for unit in self.units.values():
             if unit.op == "concat" and unit.rounding == "own":
-                self._defer_to(unit)
+                self._defer_to(unit, on_grid)
         placed = {unit.name: unit for unit in self.units.values()}
         nodes = tuple(placed.get(node.name, node) for node in self.graph.nodes)
         used = {name for node in nodes for name in (node.weight_quant, node.output_quant, *node.inner_quant.values())}
@@ -294,17 +300,21 @@ class _Placer:
             return _for_probabilities(spec)
         return _for_edge(spec) if unit.result in self.purposes.edges else spec
 
-    def _defer_to(self, concat: Node) -> None:
+    def _defer_to(self, concat: Node, on_grid: dict[str | None, list[str]]) -> None:
         """Put the branches that only `concat` reads on its grid, so that joining them changes no code."""
         info = self.quantizers[str(concat.output_quant)]
         if info.scheme is None or not info.scheme.has_one_grid or not info.scheme.is_affine:
             return
-        owners = [self._private_owner(str(operand), concat) for operand in concat.inputs]
-        sites = Counter(unit.output_quant for unit in self.units.values() if unit.rounding in ("own", "stored"))
-        replaced = {owner for owner in owners if owner and sites[owner] == 1 and self.quantizers[owner] == info}
-        for result, unit in self.units.items():
-            if unit.output_quant in replaced:
-                self.units[result] = dataclasses.replace(unit, output_quant=concat.output_quant, rounding="deferred")
+        for owner in [self._private_owner(str(operand), concat) for operand in concat.inputs]:
+            if not owner or self.quantizers[owner] != info:
+                continue
+            if sum(self.units[result].rounding in ("own", "stored") for result in on_grid[owner]) == 1:
+                moved = on_grid.pop(owner)
+                on_grid[concat.output_quant] += moved
+                for result in moved:
+                    self.units[result] = dataclasses.replace(
+                        self.units[result], output_quant=concat.output_quant, rounding="deferred"
+                    )
 
     def _private_owner(self, name: str, reader: Node) -> str | None:
         """The quantizer of the value `name`, if no node but `reader` sees what that quantizer gives."""

@@ -2,14 +2,23 @@
 
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from ..contract import Array, Function
 from ..dispatch import Traced
 from ..errors import InvalidAttribute
 
-if TYPE_CHECKING:
-    from .tracer import Tracer
+
+class Owner(Protocol):
+    """What writes down the operations on its symbols."""
+
+    read_sizes: bool
+
+    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
+
+    def refuse(self, problem: str) -> NoReturn: ...
+
+    def place(self) -> str: ...
 
 
 def _binary(op: str, swapped: bool = False, **attrs: Any) -> Function:
@@ -40,7 +49,7 @@ class Symbol(Traced):
     __array_priority__ = 1000
     overwritten = False
 
-    def __init__(self, tracer: "Tracer", name: str, value: Array, from_input: bool) -> None:
+    def __init__(self, tracer: Owner, name: str, value: Array, from_input: bool) -> None:
         self.tracer, self.name, self.value, self.from_input = tracer, name, value, from_input
 
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,14 @@ import numpy as np
 from .. import nn
 from ..contract import Array
 from ..dispatch import numeric_array
-from ..errors import Error, InvalidType, InvalidValue
+from ..errors import Error, InvalidType, InvalidValue, some
 from ..ir.graph import Graph
 from ..ir.operations import OPERATIONS
 from ..nn import state
 from ..nn.module import RUNTIME
 from .generalize import Mismatch, merge
 from .model import GraphModel, Parts
+from .names import portable
 from .tracer import Inventory, Tracer
 
 
@@ -24,7 +25,8 @@ def trace(model: Any, example: Any) -> GraphModel:
     """A graph model that computes the same as `model`, with copies of its state under the same names.
 
     Args:
-        example: An input array, or a tuple of them, batch first. Only shapes and dtypes matter.
+        model: An `mq.nn` model, or a native one of the backend's framework, which keeps its inputs' and outputs' layout.
+        example: An input array, or a tuple of them, batch first. A native model's graph is checked on it.
             The batch size stays free, and so do other sizes unless `forward` builds them in.
     """
     if not isinstance(model, GraphModel) and isinstance(model, RUNTIME.MODULE_TYPE):
@@ -42,23 +44,36 @@ def build(parts: Parts, like: Any) -> GraphModel:
     built = GraphModel(parts)
     if (variable := state.first_variable(like)) is not None:
         RUNTIME.move(built, variable)
-    built.train(like.training)
-    originals = state.modules(like)
+    training = getattr(like, "training", False)  # a Keras model has no mode of its own
+    built.train(training)
+    originals = {portable(path): module for path, module in state.modules(like).items()}
     for path, module in state.modules(built).items():
-        if path in originals:
-            RUNTIME.set_training(module, getattr(originals[path], "training", like.training))
-        elif path:
-            parent = built._member(tuple(path.split(".")[:-1]))
-            RUNTIME.set_training(module, getattr(parent, "training", like.training))
+        source = originals[path] if path in originals else built._member(tuple(path.split(".")[:-1]))
+        if getattr(source, "training", training) != getattr(module, "training", None):
+            RUNTIME.set_training(module, getattr(source, "training", training))
     return built
 
 
 def capture(model: Any, example: Any) -> Parts:
     state.check_model(model)
     if not isinstance(model, nn.Module):
-        raise InvalidType(
-            f"Only mq.nn models can be traced, and {type(model).__name__} is not one. Write it with mq.nn."
-        )
+        return _capture_native(model, example)
+    try:
+        return _capture_neutral(model, example)
+    except Error:
+        if all(isinstance(module, nn.Module) for module in state.modules(model).values()):
+            raise
+    return _capture_native(model, example)  # it calls layers of the framework
+
+
+def _capture_native(model: Any, example: Any) -> Parts:
+    from .importing.capture import capture_native  # few programs need it
+
+    parts = capture_native(model, _arrays(example))
+    return dataclasses.replace(parts, graph=_simplified(parts.graph))
+
+
+def _capture_neutral(model: Any, example: Any) -> Parts:
     inputs = _examples(model, example)
     state.build_pending(model, lambda: model(*inputs))
     inventory = Inventory(model)
@@ -79,12 +94,22 @@ def capture(model: Any, example: Any) -> Parts:
     return Parts(graph, values, own)
 
 
-def _examples(model: Any, example: Any) -> list[Array]:
+def _arrays(example: Any) -> list[Array]:
+    if isinstance(example, Mapping):
+        raise InvalidType(
+            f"The example is a dict of {some(map(str, example))}, but a graph model takes its inputs by position. "
+            "Give a tuple of arrays, in the order of the model's arguments."
+        )
     given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
     check_flat(given, "The example's inputs")
     arrays = [numeric_array(item, "The example") for item in given]
     if any(array.ndim == 0 for array in arrays):
         raise InvalidValue("The example needs a batch axis first. Pass x[:1], not x[0].")
+    return arrays
+
+
+def _examples(model: Any, example: Any) -> list[Array]:
+    arrays = _arrays(example)
     if not isinstance(model, GraphModel):
         try:
             inspect.signature(model.forward).bind(*arrays)

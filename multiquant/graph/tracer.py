@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,12 +12,14 @@ from .. import nn, trees
 from ..contract import Array
 from ..dispatch import framework_of, numeric_array, to_numpy
 from ..errors import Error, InvalidValue
-from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo, numbered, unique
+from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo
 from ..ir.operations import OPERATIONS
 from ..nn import slots, state
 from ..nn.module import RUNTIME
 from .call_sites import CallSites
+from .inference import placeholder, result_like
 from .model import GraphModel
+from .names import NewNames, scopes_of
 from .symbol import Symbol
 
 
@@ -29,8 +30,9 @@ class Inventory:
         self.modules = state.modules(model)
         self.paths = {id(module): path for path, module in self.modules.items()}
         found = slots.quantizers(model)
-        inside = tuple(path + "." for path in found)
-        self.quantizers = {path: module for path, module in found.items() if not path.startswith(inside)}
+        self.quantizers = {
+            path: module for path, module in found.items() if found.keys().isdisjoint(scopes_of(path)[:-1])
+        }
         if "" in found:  # a lone quantizer needs a name in its graph
             self.quantizers = {"quantizer": model}
             self.paths[id(model)] = "quantizer"
@@ -57,14 +59,12 @@ class Tracer:
         self._nodes: list[Node] = []
         self._quantizers: dict[str, QuantizerInfo] = {}
         self._stack: list[tuple[str, Any]] = []
-        self._aliases = {alias for info in inventory.state.values() for alias in info.aliases}
-        self._taken = {*inventory.state, *self._aliases}
-        self._uses: Counter[str] = Counter()
+        self._names = NewNames(inventory.state, inventory.modules)
         self._sites = CallSites()
         self._constant_names: dict[int, tuple[str, Any]] = {}
 
     def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
-        symbols = [self._add(numbered("input", index), "input", (), {}, x, True) for index, x in enumerate(inputs)]
+        symbols = [self._add(self._names.for_input(), "input", (), {}, x, True) for x in inputs]
         with self._installed(), np.errstate(all="ignore"):
             result = self.call(model, symbols, {})
         self._stack.append(("", model))
@@ -75,20 +75,10 @@ class Tracer:
         return Graph(
             nodes=tuple(self._nodes),
             outputs=tuple(self._operand(output).name for output in outputs),
-            packing=self._packing(result, iter(range(len(outputs)))),
+            packing=packing_of(result, self.refuse),
             state=self._inventory.state | constants,
             quantizers=self._quantizers,
         )
-
-    def _packing(self, result: Any, indices: Iterator[int]) -> Any:
-        if isinstance(result, dict):
-            if not all(isinstance(key, (str, int)) for key in result):
-                self.refuse("it returns a dict whose keys are not strings")
-            return "dict", tuple(self._packing(item, indices) for item in result.values()), tuple(result)
-        if isinstance(result, (tuple, list)):
-            kind = "list" if isinstance(result, list) else "tuple"
-            return kind, tuple(self._packing(item, indices) for item in result)
-        return None if result is None else next(indices)
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
@@ -98,7 +88,7 @@ class Tracer:
         with contextlib.ExitStack() as stack:
             for module in inventory.modules.values():
                 own = RUNTIME.members(module)[0]
-                stack.callback(_restore, module, dict(vars(module)))
+                stack.callback(restore, module, dict(vars(module)))
                 vars(module)["_tracer"] = self
                 names = {key: inventory.names.get(id(variable)) for key, variable in own.items()}
                 vars(module).update({key: symbols[name] for key, name in names.items() if name is not None})
@@ -117,10 +107,10 @@ class Tracer:
         try:
             if path in self._inventory.quantizers:
                 return self._quantize(path, *args, *kwargs.values())
-            with self._sites.call(path, not _is_layer(module), _names((args, kwargs))) as returned:
+            with self._sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
                 is_graph = isinstance(module, GraphModel)
                 result = self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs)
-                returned.update(_names(result))
+                returned.update(symbol_names(result))
             return result
         except Exception as error:
             if isinstance(error, Error) and str(error).startswith("Cannot trace "):
@@ -132,17 +122,11 @@ class Tracer:
             self._stack.pop()
 
     def _quantize(self, path: str, x: Any) -> Any:
-        module = self.quantizers_used[path] = self._inventory.quantizers[path]
-        if type(module) is nn.Quantizer:  # a subclass has a forward of its own
-            info = QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
-            if module.spec.format == "float":
-                del self.quantizers_used[path]
-                return x
-        else:
-            info = QuantizerInfo(
-                None, "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations", None, 0, True
-            )
-        self._quantizers[path] = info
+        module = self._inventory.quantizers[path]
+        info = quantizer_info(path, module)
+        if info.spec == "float":
+            return x
+        self.quantizers_used[path], self._quantizers[path] = module, info
         return self.record("quantize", (x,), {"quantizer": path}, name=path)
 
     def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
@@ -168,12 +152,12 @@ class Tracer:
 
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Any:
         items = [self._operand(operand) for operand in operands]
-        attrs = {key: _plain(value) for key, value in attrs.items()}
+        attrs = {key: plain(value) for key, value in attrs.items()}
         values = [item.value if isinstance(item, Symbol) else item for item in items]
         # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
         shape_attrs = attrs | {"seed": 0} if op == "stochastic_round" else attrs
-        result = OPERATIONS[op].run(*values, **shape_attrs)
         from_input = any(item.from_input for item in items if isinstance(item, Symbol))
+        result = result_like(op, values, shape_attrs)
         if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
             op, items = "linear", [*items, None]
         inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
@@ -181,7 +165,7 @@ class Tracer:
             return self._add(self._name(op, name), op, inputs, attrs, np.asarray(result), from_input)
         whole = self._add(self._name(op, name), op, inputs, attrs, result[0], from_input).name
         return tuple(
-            self._add(unique(f"{whole}.{label}", self._taken), "item", (whole,), {"index": index}, result[index], True)
+            self._add(self._names.for_layer(f"{whole}.{label}"), "item", (whole,), {"index": index}, result[index], True)
             for index, label in enumerate(("outputs", "cell"))
         )
 
@@ -193,26 +177,14 @@ class Tracer:
         self._nodes.append(
             Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op, same_as))
         )
-        self._taken.add(name)
-        if from_input:
-            value = np.ones_like(value) if value.dtype.kind == "f" else np.zeros_like(value)
-        return Symbol(self, name, value, from_input)
+        return Symbol(self, name, placeholder(value.shape, value.dtype), from_input)
 
     def _name(self, op: str, name: str | None) -> str:
         path, module = self._stack[-1]
-        if name is None:
-            is_layer = path and _is_layer(module) and op != "slice"
-            name = path if is_layer else state.join(path, op)
-            if not is_layer and name in self._inventory.modules:
-                self._uses[name] = max(self._uses[name], 1)  # the plain name is that module's
-        if re.fullmatch(r"input(_[0-9]+)?", name):
-            name += "_module"  # the plain name is an input's
-        start, self._uses[name] = self._uses[name], self._uses[name] + 1
-        while True:
-            candidate = unique(name, self._taken, start)
-            if candidate == name or candidate not in self._inventory.modules:
-                return candidate
-            start += 1
+        if name is not None:
+            return self._names.for_layer(name)
+        is_whole = path and is_layer(module) and op != "slice"
+        return self._names.for_layer(path) if is_whole else self._names.for_op(path, op)
 
     def _operand(self, value: Any) -> Any:
         """A symbol, a number or None. Arrays and tensors become constants of the graph."""
@@ -231,29 +203,52 @@ class Tracer:
         if framework_of(value) and RUNTIME.is_variable(value):
             self.refuse("it uses a variable that is not part of the model. Keep it in an attribute of a module")
         if id(value) not in self._constant_names:
-            name = unique(state.join(self._stack[-1][0], "constant"), {*self._taken, *self._inventory.modules})
+            name = self._names.for_op(self._stack[-1][0], "constant")
             self.constants[name] = np.array(numeric_array(value, "An operand"))
-            self._taken.add(name)
             self._constant_names[id(value)] = name, value  # holding it keeps its id from being reused
         name = self._constant_names[id(value)][0]
         return Symbol(self, name, self.constants[name], False)
 
 
-def _is_layer(module: Any) -> bool:
+def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:
+    """A graph's `packing`, for outputs in the order of `trees.leaves(result)`."""
+    indices = itertools.count()
+
+    def pack(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            if not all(isinstance(key, (str, int)) for key in tree):
+                refuse("it returns a dict whose keys are not strings")
+            return "dict", tuple(map(pack, tree.values())), tuple(tree)
+        if isinstance(tree, (tuple, list)):
+            return "list" if isinstance(tree, list) else "tuple", tuple(map(pack, tree))
+        return None if tree is None else next(indices)
+
+    return pack(result)
+
+
+def quantizer_info(path: str, module: Any) -> QuantizerInfo:
+    """For a quantizer that the model's author wrote."""
+    if type(module) is nn.Quantizer:  # a subclass has a forward of its own
+        return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
+    role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"
+    return QuantizerInfo(None, role, None, 0, written=True)
+
+
+def is_layer(module: Any) -> bool:
     """Whether its `forward` is that of a built-in layer, which is one node."""
     return not isinstance(module, nn.Sequential) and type(module).forward.__module__.startswith("multiquant.nn.")
 
 
-def _names(tree: Any) -> set[str]:
+def symbol_names(tree: Any) -> set[str]:
     return {leaf.name for leaf in trees.leaves(tree) if isinstance(leaf, Symbol)}
 
 
-def _restore(module: Any, attributes: dict[str, Any]) -> None:
+def restore(module: Any, attributes: dict[str, Any]) -> None:
     vars(module).clear()
     vars(module).update(attributes)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
-        return tuple(map(_plain, value))
+        return tuple(map(plain, value))
     return value.item() if isinstance(value, np.generic) else value

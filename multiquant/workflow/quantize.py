@@ -19,11 +19,12 @@ def quantize(
 ) -> GraphModel:
     """Trace a model, fold its BatchNorms, and put quantizers where an integer runtime has them.
 
-    The result is a new model in the same mode, with copies of the weights. Quantizers written into
-    `model` are kept, and those that an earlier config made are replaced.
+    The result is a new model in the same mode (eval for a Keras model), with copies of the weights.
+    Quantizers written into `model` are kept, and those that an earlier config made are replaced.
 
     Args:
-        example: An input array, or a tuple of them, batch first. Only shapes and dtypes matter.
+        model: An `mq.nn` model, or a native one of the backend's framework.
+        example: An input array, or a tuple of them, batch first, in the layout that the model takes.
         state: For a model that is called once for each time step, which output is fed back into which
             input, as in {"input_1": "output_1"}. Both ends get one quantizer.
     """

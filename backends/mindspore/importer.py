@@ -1,0 +1,179 @@
+"""Follows a MindSpore cell through the dispatcher, in PyNative mode."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from multiquant.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.dispatch import is_float
+from multiquant.graph.importing import elementwise, layers, shapes
+from multiquant.graph.importing.recorder import Missing
+from multiquant.graph.importing.session import Session, patched
+
+from . import ops as primitives
+from . import runtime
+from .framework import ms, nn
+from .importer_rules import rule_for
+
+_READS = ("asnumpy", "numpy", "item", "tolist", "__bool__", "__float__", "__int__")
+_HOOKS = {
+    "later calls of a forward hook": ("_forward_hook", "_forward_pre_hook"),
+    "a backward hook": ("_backward_hook", "_backward_pre_hook"),
+    "a gradient from bprop": ("has_bprop",),
+}
+
+
+class _Watcher(ms.MsDispatchMode):
+    """The dispatcher shows a tensor in a new Python object each time, so tensors are known by their memory."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._marks: dict[Any, tuple[Any, Tensor]] = {}  # holding a tensor keeps its address from being reused
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in _READS:
+                stack.enter_context(patched(ms.Tensor, name, self._session.guard))
+            # Indexing passes the dispatcher by.
+            stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
+            stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
+            yield stack.enter_context(self)
+
+    def mark(self, tensor: Tensor, mark: Any) -> None:
+        self._marks[_key(tensor)] = mark, tensor
+
+    def mark_of(self, tensor: Tensor) -> Any:
+        return self._marks.get(_key(tensor), (None,))[0]
+
+    def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
+        # NumPy's zeros take no memory until they are written.
+        made = ms.Tensor.from_numpy(np.zeros(shape, np.float32))
+        return made if like.dtype == ms.float32 else made.astype(like.dtype)
+
+    def _reading(self, original: Function) -> Function:
+        return lambda x, index: self._session.operation(
+            "indexing", shapes.index, (x, index), {}, lambda: original(x, index)
+        )
+
+    def _writing(self, original: Function) -> Function:
+        def write(x: Tensor, index: Any, value: Any) -> Any:
+            self._session.check_write(x)
+            if not self._session.is_live((x, index, value)):
+                return original(x, index, value)
+            return self._session.operation("item assignment", None, (x, index, value), {}, lambda: x)
+
+        return write
+
+    def __ms_dispatch__(self, func: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
+        session, run = self._session, functools.partial(func, *args, **(kwargs or {}))
+        is_primitive = len(args) == 3 and isinstance(args[0], ms.ops.Primitive)
+        attrs, operands = (args[0].attrs, args[2]) if is_primitive else ({}, args)
+        in_place = func.name.startswith(("Inplace", "Assign"))
+        if in_place:
+            session.check_write(operands[0])
+        if not session.is_live(list(operands)):
+            return run()
+        if func.name == "Cast":
+            result = run()
+            dtype = primitives.dtype(result)
+            rule = functools.partial(elementwise.cast, kind="f" if is_float(dtype) else "b" if dtype == "bool" else "i")
+            return session.operation("Cast", rule, operands[:1], {}, lambda: result, may_skip=False)
+        known = rule_for(func.name.removeprefix("Inplace"), attrs)
+        return session.operation(func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place)
+
+
+def _key(tensor: Tensor) -> Any:
+    return tensor.data_ptr(), tensor.shape, tuple(tensor.stride())
+
+
+def _dense(session: Session, layer: Any, x: Tensor) -> Tensor:
+    weight, bias = session.lift((layer.weight, layer.bias if layer.has_bias else None))
+    y = layers.linear(x, layers.outputs_last(weight), bias)
+    return session.lift(layer.activation(session.lower(y, layer.weight))) if layer.activation_flag else y
+
+
+def _conv1d(session: Session, layer: Any, x: Tensor) -> Tensor:
+    weight, bias = session.lift((layer.weight, layer.bias if layer.has_bias else None))
+    padding = (layer.padding[2:],) if layer.pad_mode == "pad" else layer.pad_mode
+    weight = layers.outputs_last(shapes.squeeze(weight, 2))
+    return layers.conv(x, weight, bias, layer.stride, padding, layer.dilation, layer.group, 1)
+
+
+def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if layer.use_batch_statistics:
+        raise Missing
+    if layer.use_batch_statistics is not None:
+        session.hold()
+    state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
+    return layers.batch_norm(x, state, layer.eps, layer.bn_train.momentum, -1 if layer.format == "NHWC" else 1)
+
+
+def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
+    return elementwise.dropout(x, 1 - layer.keep_prob if layer.p is None else layer.p)
+
+
+def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
+    return layers.gather(session.lift(layer.embedding_table), x)
+
+
+def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: Any = None) -> Any:
+    if not isinstance(layer, nn.LSTM) or seq_length is not None:
+        raise Missing
+    lists = (layer.w_ih_list, layer.w_hh_list, *((layer.b_ih_list, layer.b_hh_list) if layer.has_bias else ()))
+    weights, directions = session.lift(list(zip(*lists, strict=True))), 1 + layer.bidirectional
+    outputs, h, c = layers.stacked_lstm(x, hx or (None, None), weights, directions, layer.dropout, layer.batch_first)
+    return outputs, (h, c)
+
+
+METHOD, PACKAGE = "construct", "mindspore."
+LAYERS: Mapping[Function, Function] = {
+    nn.Dense.construct: _dense,
+    nn.Conv1d.construct: _conv1d,
+    nn.BatchNorm2d.construct: _batch_norm,
+    nn.Dropout.construct: _dropout,
+    nn.Embedding.construct: _embedding,
+    nn.LSTM.construct: _lstm,
+    nn.GELU.construct: lambda session, layer, x: elementwise.gelu(x, layer.approximate),
+}
+
+
+def watcher(session: Session) -> _Watcher:
+    return _Watcher(session)
+
+
+def tensor(model: Any, array: Array) -> Tensor:
+    return runtime.tensor(array)
+
+
+def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    before = os.environ.get("MS_JIT")
+    os.environ["MS_JIT"] = "0"  # graph mode and `jit` then run the Python
+    try:
+        return model(*inputs)
+    finally:
+        os.environ.pop("MS_JIT")
+        os.environ.update({} if before is None else {"MS_JIT": before})
+
+
+def is_buffer(module: Any, variable: Variable) -> bool:
+    """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""
+    if type(module).construct.__module__.startswith(PACKAGE):
+        return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
+    return runtime.is_buffer(variable)
+
+
+def dropped(module: Any) -> list[str]:
+    return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
+
+
+if TYPE_CHECKING:
+    from multiquant.graph.importing.importer import Importer
+
+    from . import importer
+
+    _: Importer = importer

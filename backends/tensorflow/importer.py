@@ -1,0 +1,129 @@
+"""Follows a Keras model: its built-in layers whole, and all else at TensorFlow's operations."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorflow.python.framework import op_callbacks
+
+from multiquant import ops
+from multiquant.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.graph.importing import elementwise
+from multiquant.graph.importing.session import Session, patched
+
+from . import importer_layers, runtime
+from .framework import keras, tf
+from .importer_rules import rule_for
+
+_SIZES = ("Shape", "ShapeN", "Size", "Rank")
+# TensorFlow makes these of several operations, which would each be quantized.
+_WHOLE: Mapping[str, Function] = {
+    "gelu": lambda features, approximate=False, name=None: elementwise.gelu(features, approximate),
+    "silu": lambda features, beta=1.0: ops.silu(features * beta) / beta,
+}
+
+
+class _Watcher:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._variables: dict[int, Any] = {}
+        self._zeros: dict[Any, Tensor] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for name in _WHOLE:
+                stack.enter_context(patched(tf.nn, name, functools.partial(self._as_one, name)))
+            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+            tf.config.run_functions_eagerly(True)
+            op_callbacks.add_op_callback(self._see)
+            stack.callback(op_callbacks.remove_op_callback, self._see)
+            stack.callback(self._zeros.clear)
+            yield
+
+    def mark(self, tensor: Tensor, mark: Any) -> None:
+        if runtime.is_variable(tensor):
+            self._variables |= dict.fromkeys(map(id, (tensor, tensor.value, tensor.value.handle)), mark)
+            return
+        tensor._multiquant_mark = self, mark
+        if self._session.is_live(tensor):
+            tensor._numpy = self._session.refuse_reading
+
+    def mark_of(self, tensor: Tensor) -> Any:
+        owner, mark = getattr(tensor, "_multiquant_mark", (None, None))
+        return mark if owner is self else self._variables.get(id(tensor))
+
+    def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
+        key = (shape, tf.as_dtype(like.dtype))
+        if key not in self._zeros:
+            self._zeros[key] = tf.zeros(*key)
+        return tf.raw_ops.Identity(input=self._zeros[key])  # another tensor, in the same memory
+
+    def _as_one(self, name: str, original: Function) -> Function:
+        return lambda *args, **kwargs: self._session.operation(
+            name, _WHOLE[name], args, kwargs, lambda: original(*args, **kwargs)
+        )
+
+    def _see(self, name: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
+        name = tf.compat.as_str(name)
+        if graph is not None or name in _SIZES:
+            return
+        if name.startswith("Assign"):
+            self._session.check_write(inputs[0])
+        elif name in ("ReadVariableOp", "Identity"):
+            if (mark := self.mark_of(inputs[0])) is not None:
+                self.mark(outputs[0], mark)
+        else:
+            rule = rule_for(name, dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {})
+            self._session.operation(name, rule, inputs, {}, lambda: list(outputs), may_skip=False)
+
+
+METHOD, PACKAGE = "call", "keras."
+LAYERS: Mapping[Function, Function] = importer_layers.LAYERS
+
+
+def watcher(session: Session) -> _Watcher:
+    return _Watcher(session)
+
+
+def tensor(model: Any, array: Array) -> Tensor:
+    return runtime.tensor(array)
+
+
+def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    structure = getattr(model, "_inputs_struct", None)  # a functional model's: a tensor, a list or a dict
+    if structure is not None and len(keras.tree.flatten(structure)) == len(inputs):
+        return model(keras.tree.pack_sequence_as(structure, inputs), training=training)
+    if isinstance(model, runtime.HOST):
+        return model(*inputs)
+    parameters = list(inspect.signature(model.call).parameters.values())[1 : len(inputs)]
+    takes_each = len(parameters) == len(inputs) - 1 and not {"training", "mask"} & {item.name for item in parameters}
+    return model(*inputs, training=training) if takes_each else model(list(inputs), training=training)
+
+
+def is_buffer(module: Any, variable: Variable) -> bool:
+    # A frozen layer still lists its parameters as those that it would train.
+    return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
+
+
+def dropped(module: Any) -> list[str]:
+    variables = runtime.members(module)[0].values()
+    found = {
+        "a regularizer": module.activity_regularizer or any(item.regularizer for item in variables),
+        "a constraint": any(item.constraint for item in variables),
+        "a loss from add_loss": module._losses and not module.activity_regularizer,
+        "dropout's noise_shape": getattr(module, "noise_shape", None),
+        "an LSTM's dropout": isinstance(module, keras.layers.LSTM) and (module.dropout or module.recurrent_dropout),
+        "batch renormalization": getattr(module, "renorm", False),
+    }
+    return [what for what, holds in found.items() if holds]
+
+
+if TYPE_CHECKING:
+    from multiquant.graph.importing.importer import Importer
+
+    from . import importer
+
+    _: Importer = importer

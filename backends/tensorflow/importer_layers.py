@@ -1,0 +1,118 @@
+"""Keras's built-in layers as a graph's operations. Any other layer is followed into TensorFlow's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from multiquant import ops
+from multiquant.contract import Function, Tensor
+from multiquant.graph.importing import elementwise, layers
+from multiquant.graph.importing.recorder import Missing
+from multiquant.graph.importing.session import Session
+
+from .framework import keras, tf
+
+_ACTIVATIONS: Mapping[Function, Function] = {
+    keras.activations.linear: elementwise.identity,
+    keras.activations.relu: ops.relu,
+    keras.activations.relu6: ops.relu6,
+    keras.activations.hard_silu: ops.hardswish,
+}
+
+
+def _activation(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if layer.activation in _ACTIVATIONS:
+        return _ACTIVATIONS[layer.activation](x)
+    return session.lift(layer.activation(session.lower(x, tf.zeros((), layer.compute_dtype))))
+
+
+def _channels(layer: Any) -> int:
+    return 1 if layer.data_format == "channels_first" else -1
+
+
+def _dense(session: Session, layer: Any, x: Tensor, training: Any = None) -> Tensor:
+    return _activation(session, layer, layers.linear(x, *session.lift((layer.kernel, layer.bias))))
+
+
+def _convolved(layer: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int) -> Tensor:
+    causal = ((layer.dilation_rate[0] * (layer.kernel_size[0] - 1), 0),)
+    padding = causal if layer.padding == "causal" else layer.padding
+    return layers.conv(x, weight, bias, layer.strides, padding, layer.dilation_rate, groups, _channels(layer))
+
+
+def _conv(session: Session, layer: Any, x: Tensor) -> Tensor:
+    return _activation(session, layer, _convolved(layer, x, *session.lift((layer.kernel, layer.bias)), layer.groups))
+
+
+def _depthwise(session: Session, layer: Any, x: Tensor) -> Tensor:
+    weight, bias = session.lift((layer.kernel, layer.bias))
+    return _activation(session, layer, _convolved(layer, x, layers.depthwise_weight(weight), bias, weight.shape[-2]))
+
+
+def _separable(session: Session, layer: Any, x: Tensor) -> Tensor:
+    first, second, bias = session.lift((layer.depthwise_kernel, layer.pointwise_kernel, layer.bias))
+    y = _convolved(layer, x, layers.depthwise_weight(first), None, first.shape[-2])
+    return _activation(session, layer, layers.conv(y, second, bias, 1, "valid", 1, 1, _channels(layer)))
+
+
+def _batch_norm(session: Session, layer: Any, x: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
+    if mask is not None:
+        raise Missing
+    if not layer.trainable:
+        session.hold()
+    state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
+    return layers.batch_norm(x, state, layer.epsilon, 1 - layer.momentum, layer.axis)
+
+
+def _layer_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if layer.rms_scaling:
+        raise Missing
+    axes = [layer.axis] if isinstance(layer.axis, int) else layer.axis
+    return layers.layer_norm(x, axes, *session.lift((layer.gamma, layer.beta)), layer.epsilon)
+
+
+def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
+    return layers.gather(session.lift(layer.embeddings), x)
+
+
+def _dropout(session: Session, layer: Any, x: Tensor, training: Any = None) -> Tensor:
+    return elementwise.dropout(x, layer.rate)
+
+
+def _upsample(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if getattr(layer, "interpolation", "nearest") != "nearest":
+        raise Missing
+    channels = _channels(layer) if x.ndim > 3 else -1
+    return layers.with_channels_last(lambda x: ops.upsample(x, layer.size), x, channels)
+
+
+def _lstm(
+    session: Session, layer: Any, x: Tensor, initial_state: Any = None, mask: Tensor = None, training: Any = None
+) -> Any:
+    cell, activations = layer.cell, (keras.activations.tanh, keras.activations.sigmoid)
+    if mask is not None or layer.stateful or (cell.activation, cell.recurrent_activation) != activations:
+        raise Missing
+    weights = session.lift((cell.kernel, cell.recurrent_kernel, cell.bias))
+    h, c = initial_state or (None, None)
+    outputs, c = layers.lstm(x, weights, h, c, layer.go_backwards)
+    h = outputs[:, -1]
+    result = outputs if layer.return_sequences else h
+    return (result, h, c) if layer.return_state else result
+
+
+LAYERS: Mapping[Function, Function] = {
+    getattr(keras.layers, name).call: rule
+    for names, rule in (
+        ("Dense", _dense),
+        ("Conv1D Conv2D", _conv),
+        ("DepthwiseConv2D", _depthwise),
+        ("SeparableConv2D", _separable),
+        ("BatchNormalization", _batch_norm),
+        ("LayerNormalization", _layer_norm),
+        ("Embedding", _embedding),
+        ("Dropout SpatialDropout2D", _dropout),
+        ("Activation", _activation),
+        ("UpSampling1D UpSampling2D", _upsample),
+        ("LSTM", _lstm),
+    )
+    for name in names.split()
+}

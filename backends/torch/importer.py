@@ -1,0 +1,149 @@
+"""Follows a torch model through the dispatcher, at the ATen operations that `torch.export` records."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from multiquant.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.graph.importing import elementwise, layers
+from multiquant.graph.importing.session import Session, patched
+
+from . import runtime
+from .importer_rules import RULES
+
+_READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
+_CASTS = ("to", "_to_copy", "type_as")
+# Their results depend on their operand's shape and dtype at most.
+_MAKERS = ("new_zeros", "new_ones", "new_full", "new_empty", "_assert_tensor_metadata")
+_HOOKS = {
+    "later calls of a forward hook": ("_forward_hooks", "_forward_pre_hooks"),
+    "a backward hook": ("_backward_hooks", "_backward_pre_hooks"),
+}
+
+
+class _Watcher(TorchDispatchMode):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session, self._marks = session, torch.utils.weak.WeakTensorKeyDictionary()
+        self._outer: list[str] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would take seconds to import
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            # Below autograd, operations such as `linear` and `lstm` arrive whole.
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            for name in ("numpy", "tolist"):
+                stack.enter_context(patched(torch.Tensor, name, self._session.guard))
+            stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
+            # As under torch.export, by which libraries know to leave out their checks of values.
+            stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
+            if "torch._dynamo" in sys.modules:
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield stack.enter_context(self)
+
+    def mark(self, tensor: Tensor, mark: Any) -> None:
+        self._marks[tensor] = mark
+
+    def mark_of(self, tensor: Tensor) -> Any:
+        return self._marks.get(tensor)
+
+    def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
+        return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        session, name, kwargs = self._session, func.overloadpacket.__name__, kwargs or {}
+        run = functools.partial(func, *args, **kwargs)
+        in_place = name.endswith("_") and func._schema.is_mutable
+        if in_place:
+            session.check_write(args[0])
+        if name in _MAKERS or not session.is_live((args, kwargs)):
+            return run()
+        if name in _READS:
+            session.refuse_reading()
+        if name in _CASTS:
+            result = run()
+            kind = "f" if result.is_floating_point() else "b" if result.dtype == torch.bool else "i"
+            rule = functools.partial(elementwise.cast, kind=kind)
+            return session.operation(f"aten.{name}", rule, args[:1], {}, lambda: result, may_skip=False)
+        known = RULES.get(elementwise.key(name))
+        if known is None:
+            with self._inside(name):
+                if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return parts
+        label = f"aten.{(*self._outer, name)[0]}"
+        return session.operation(label, known, args, kwargs, (lambda: args[0]) if in_place else run, not in_place)
+
+    @contextlib.contextmanager
+    def _inside(self, name: str) -> Iterator[None]:
+        """Watch the parts of an operation. If one is lacking, users know it by the name of the whole."""
+        self._outer.append(name)
+        try:
+            with self:
+                yield
+        finally:
+            self._outer.pop()
+
+
+def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
+    state = session.lift((layer.weight, layer.bias, layer.running_mean, layer.running_var))
+    return layers.batch_norm(x, state, layer.eps, 0.1 if layer.momentum is None else layer.momentum, 1)
+
+
+def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
+    return elementwise.dropout(x, layer.p)
+
+
+_CHANNEL_DROPOUTS = (torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
+
+METHOD, PACKAGE = "forward", "torch."
+LAYERS: Mapping[Function, Function] = {
+    torch.nn.BatchNorm2d.forward: _batch_norm,
+    torch.nn.SyncBatchNorm.forward: _batch_norm,
+    **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
+}
+
+
+def watcher(session: Session) -> _Watcher:
+    return _Watcher(session)
+
+
+def tensor(model: Any, array: Array) -> Tensor:
+    like = next((item for item in model.parameters() if item.is_floating_point()), None)
+    made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
+    return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
+
+
+def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    with torch.no_grad():
+        return model(*inputs)
+
+
+def is_buffer(module: Any, variable: Variable) -> bool:
+    return runtime.is_buffer(variable)
+
+
+def dropped(module: Any) -> list[str]:
+    found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
+    found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
+    found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
+    found["momentum=None, which becomes 0.1"] = hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
+    found["the zero gradient at padding_idx"] = isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
+    return [what for what, holds in found.items() if holds]
+
+
+if TYPE_CHECKING:
+    from multiquant.graph.importing.importer import Importer
+
+    from . import importer
+
+    _: Importer = importer

@@ -330,7 +330,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for part in args.parts or RUNS:
             for backend in RUNS[part]:
-                command = [sys.executable, __file__, part, "--crops", str(args.crops), "--worker", folder]
+                # -P, or transformers would take kernels.py here for the package of that name.
+                command = [sys.executable, "-P", __file__, part, "--crops", str(args.crops), "--worker", folder]
                 failed |= subprocess.run(command, env=os.environ | {"MULTIQUANT_BACKEND": backend}).returncode != 0
     return failed
 

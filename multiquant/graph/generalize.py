@@ -8,8 +8,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from ..dispatch import is_float
+from ..ir.channels import channel_axes
 from ..ir.graph import Graph, Node
-from .names import channel_axes
 
 
 class Mismatch(Exception):

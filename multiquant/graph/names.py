@@ -61,23 +61,6 @@ def scopes_of(path: str) -> list[str]:
     return [".".join(parts[: depth + 1]) for depth in range(len(parts))]
 
 
-def channel_axes(graph: Graph) -> dict[str, int]:
-    """For each input, the axis of its channels: the last, unless the graph moves another there for a layer."""
-    users, found = graph.users(), {}
-    for start in graph.inputs:
-        found[start.name], pending, seen = len(start.shape) - 1, [start], set()
-        while pending:
-            for user in users[pending.pop().name]:
-                if user is None or user.name in seen or len(user.shape) != len(start.shape):
-                    continue
-                seen.add(user.name)
-                if user.op == "transpose" and user.attrs["axes"] == (0, *range(2, len(start.shape)), 1):
-                    found[start.name] = 1
-                elif user.op not in ("transpose", "reshape", "batch_norm") and OPERATIONS[user.op].kind != "layer":
-                    pending.append(user)
-    return found
-
-
 def names_of(graph: Graph) -> dict[str, list[str]]:
     """For each node: its own name, that of the node it repeats, its modules' paths, and its outputs' names."""
     found = {node.name: [node.name, node.repeats or node.name, *scopes_of(node.module)] for node in graph.nodes}

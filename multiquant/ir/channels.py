@@ -1,0 +1,21 @@
+"""Where a graph's inputs have their channels. A graph from a native model may take them first."""
+
+from .graph import Graph
+from .operations import OPERATIONS
+
+
+def channel_axes(graph: Graph) -> dict[str, int]:
+    """For each input, the axis of its channels: the last, unless the graph moves another there for a layer."""
+    users, found = graph.users(), {}
+    for start in graph.inputs:
+        found[start.name], pending, seen = len(start.shape) - 1, [start], set()
+        while pending:
+            for user in users[pending.pop().name]:
+                if user is None or user.name in seen or len(user.shape) != len(start.shape):
+                    continue
+                seen.add(user.name)
+                if user.op == "transpose" and user.attrs["axes"] == (0, *range(2, len(start.shape)), 1):
+                    found[start.name] = 1
+                elif user.op not in ("transpose", "reshape", "batch_norm") and OPERATIONS[user.op].kind != "layer":
+                    pending.append(user)
+    return found

@@ -147,7 +147,13 @@ def residual_cell(depths):
         def __init__(self, inputs, width, stride):
             super().__init__()
             self.body = nn.SequentialCell(
-                [*conv(inputs, width, 1), nn.ReLU(), *conv(width, width, 3, stride), nn.ReLU(), *conv(width, 4 * width, 1)]
+                [
+                    *conv(inputs, width, 1),
+                    nn.ReLU(),
+                    *conv(width, width, 3, stride),
+                    nn.ReLU(),
+                    *conv(width, 4 * width, 1),
+                ]
             )
             self.skip = nn.SequentialCell(conv(inputs, 4 * width, 1, stride)) if inputs != 4 * width else nn.Identity()
             self.relu = nn.ReLU()

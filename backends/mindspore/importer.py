@@ -42,6 +42,7 @@ class _Watcher(ms.MsDispatchMode):
             # Indexing passes the dispatcher by.
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
+            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # which is made of erf, and graphs have none
             yield stack.enter_context(self)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
@@ -54,6 +55,11 @@ class _Watcher(ms.MsDispatchMode):
         # NumPy's zeros take no memory until they are written.
         made = ms.Tensor.from_numpy(np.zeros(shape, np.float32))
         return made if like.dtype == ms.float32 else made.astype(like.dtype)
+
+    def _as_one(self, gelu: Function) -> Function:
+        return lambda input, approximate="none": self._session.operation(
+            "gelu", elementwise.gelu, (input, approximate == "tanh"), {}, lambda: gelu(input, approximate)
+        )
 
     def _reading(self, original: Function) -> Function:
         return lambda x, index: self._session.operation(
@@ -84,7 +90,9 @@ class _Watcher(ms.MsDispatchMode):
             rule = functools.partial(elementwise.cast, kind="f" if is_float(dtype) else "b" if dtype == "bool" else "i")
             return session.operation("Cast", rule, operands[:1], {}, lambda: result, may_skip=False)
         known = rule_for(func.name.removeprefix("Inplace"), attrs)
-        return session.operation(func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place)
+        return session.operation(
+            func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place
+        )
 
 
 def _key(tensor: Tensor) -> Any:
@@ -107,10 +115,9 @@ def _conv1d(session: Session, layer: Any, x: Tensor) -> Tensor:
 def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
     if layer.use_batch_statistics:
         raise Missing
-    if layer.use_batch_statistics is not None:
-        session.hold()
+    channels, held = -1 if layer.format == "NHWC" else 1, layer.use_batch_statistics is not None
     state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
-    return layers.batch_norm(x, state, layer.eps, layer.bn_train.momentum, -1 if layer.format == "NHWC" else 1)
+    return layers.batch_norm(x, state, layer.eps, layer.bn_train.momentum, channels, held)
 
 
 def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
@@ -138,7 +145,6 @@ LAYERS: Mapping[Function, Function] = {
     nn.Dropout.construct: _dropout,
     nn.Embedding.construct: _embedding,
     nn.LSTM.construct: _lstm,
-    nn.GELU.construct: lambda session, layer, x: elementwise.gelu(x, layer.approximate),
 }
 
 

@@ -33,7 +33,9 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
     if attrs["data_format"] != "NCHW":
         raise Missing("in NHWC")
     padding = np.reshape(attrs["pad"], (2, 2)) if attrs["pad_mode"] == "pad" else attrs["pad_mode"]
-    return layers.conv(x, layers.outputs_last(weight), None, attrs["stride"], padding, attrs["dilation"], attrs["group"], 1)
+    return layers.conv(
+        x, layers.outputs_last(weight), None, attrs["stride"], padding, attrs["dilation"], attrs["group"], 1
+    )
 
 
 def _conv_transpose(attrs: Attrs, x: Tensor, weight: Tensor, sizes: Any) -> Tensor:
@@ -47,14 +49,18 @@ def _conv_transpose(attrs: Attrs, x: Tensor, weight: Tensor, sizes: Any) -> Tens
 
 
 def _max_pool(attrs: Attrs, x: Tensor) -> Tensor:
-    return layers.pool("max", x, attrs["kernel_size"], attrs["strides"], attrs["pad_mode"], _channels(attrs["data_format"]))
+    return layers.pool(
+        "max", x, attrs["kernel_size"], attrs["strides"], attrs["pad_mode"], _channels(attrs["data_format"])
+    )
 
 
 def _padded_max_pool(attrs: Attrs, x: Tensor) -> Any:
     size = attrs.get("kernel_size") or attrs["ksize"]
     if max(attrs["dilation"]) > 1:
         raise Missing("with dilation")
-    return _as_2d(x, size, lambda x: layers.torch_pool("max", x, size, attrs["strides"], attrs["pads"], attrs["ceil_mode"])), None
+    return _as_2d(
+        x, size, lambda x: layers.torch_pool("max", x, size, attrs["strides"], attrs["pads"], attrs["ceil_mode"])
+    ), None
 
 
 def _padded_avg_pool(attrs: Attrs, x: Tensor) -> Tensor:
@@ -74,8 +80,8 @@ def _as_2d(x: Tensor, size: Any, pool: Function) -> Tensor:
 
 
 def _batch_norm(x: Tensor, *args: Any) -> Any:
-    *state, _, eps, momentum, data_format = args
-    return layers.batch_norm(x, state, eps, momentum, _channels(data_format)), None
+    *state, live, eps, momentum, data_format = args
+    return layers.batch_norm(x, state, eps, momentum, _channels(data_format), x.tracer.training and not live), None
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, first: int, first_of_weight: int, eps: float) -> Any:
@@ -109,7 +115,10 @@ _WITH_ATTRS: dict[str, Function] = {
     **_each("MaxPoolWithArgmaxV2 MaxPool3DWithArgmax", _padded_max_pool),
     "AvgPool3D": _padded_avg_pool,
     "AdaptiveAvgPool2D": lambda attrs, x: layers.adaptive_pool("avg", x, attrs["output_size"]),
-    "AdaptiveMaxPool2D": lambda attrs, x, size=None: (layers.adaptive_pool("max", x, size or attrs["output_size"]), None),
+    "AdaptiveMaxPool2D": lambda attrs, x, size=None: (
+        layers.adaptive_pool("max", x, size or attrs["output_size"]),
+        None,
+    ),
     "Stack": lambda attrs, parts: shapes.stack(parts, attrs["axis"]),
     "Unstack": lambda attrs, x: shapes.unstack(x, attrs["axis"]),
     "Pad": lambda attrs, x: shapes.pad(x, attrs["paddings"]),
@@ -124,7 +133,9 @@ _PLAIN: dict[str, Function] = {
     "LayerNorm": _layer_norm,
     "LayerNormExt": lambda x, sizes, *rest: (layers.layer_norm(x, range(-len(sizes), 0), *rest), None),
     "GroupNorm": lambda x, groups, weight, bias, eps: (layers.group_norm(x, groups, weight, bias, eps, 1), None),
-    "AvgPool": lambda x, size, stride, mode, form: layers.pool("avg", x, size, stride, _PAD_MODES[mode], _channels(form)),
+    "AvgPool": lambda x, size, stride, mode, form: layers.pool(
+        "avg", x, size, stride, _PAD_MODES[mode], _channels(form)
+    ),
     **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", lambda x, sizes, *options: layers.upsample(x, sizes, 1)),
     "UpsampleNearest2D": lambda x, sizes, factors: layers.upsample(x, sizes or np.multiply(x.shape[2:], factors), 1),
     "Gather": lambda table, indices, axis, batch_dims=0: layers.gather(table, indices, axis),

@@ -13,7 +13,7 @@ from multiquant.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.graph.importing import elementwise
 from multiquant.graph.importing.session import Session, patched
 
-from . import importer_layers, runtime
+from . import host, importer_layers, runtime
 from .framework import keras, tf
 from .importer_rules import rule_for
 
@@ -96,7 +96,7 @@ def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
     structure = getattr(model, "_inputs_struct", None)  # a functional model's: a tensor, a list or a dict
     if structure is not None and len(keras.tree.flatten(structure)) == len(inputs):
         return model(keras.tree.pack_sequence_as(structure, inputs), training=training)
-    if isinstance(model, runtime.HOST):
+    if isinstance(model, host.Host):
         return model(*inputs)
     parameters = list(inspect.signature(model.call).parameters.values())[1 : len(inputs)]
     takes_each = len(parameters) == len(inputs) - 1 and not {"training", "mask"} & {item.name for item in parameters}

@@ -40,7 +40,8 @@ def _convolved(layer: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int)
 
 
 def _conv(session: Session, layer: Any, x: Tensor) -> Tensor:
-    return _activation(session, layer, _convolved(layer, x, *session.lift((layer.kernel, layer.bias)), layer.groups))
+    weight, bias = session.lift((layer.kernel, layer.bias))
+    return _activation(session, layer, _convolved(layer, x, weight, bias, layer.groups))
 
 
 def _depthwise(session: Session, layer: Any, x: Tensor) -> Tensor:
@@ -57,17 +58,15 @@ def _separable(session: Session, layer: Any, x: Tensor) -> Tensor:
 def _batch_norm(session: Session, layer: Any, x: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
     if mask is not None:
         raise Missing
-    if not layer.trainable:
-        session.hold()
     state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
-    return layers.batch_norm(x, state, layer.epsilon, 1 - layer.momentum, layer.axis)
+    return layers.batch_norm(x, state, layer.epsilon, 1 - layer.momentum, layer.axis, held=not layer.trainable)
 
 
 def _layer_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
     if layer.rms_scaling:
         raise Missing
     axes = [layer.axis] if isinstance(layer.axis, int) else layer.axis
-    return layers.layer_norm(x, axes, *session.lift((layer.gamma, layer.beta)), layer.epsilon)
+    return layers.layer_norm(x, axes, session.lift(layer.gamma), session.lift(layer.beta), layer.epsilon)
 
 
 def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:

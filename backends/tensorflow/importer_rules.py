@@ -41,7 +41,9 @@ def _padding(attrs: Attrs) -> Any:
 
 def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
     stride, dilation, channels = _spatial(attrs, "strides"), _spatial(attrs, "dilations"), _channels(attrs)
-    return layers.conv(x, weight, None, stride, _padding(attrs), dilation, x.shape[channels] // weight.shape[2], channels)
+    return layers.conv(
+        x, weight, None, stride, _padding(attrs), dilation, x.shape[channels] // weight.shape[2], channels
+    )
 
 
 def _conv_transpose(attrs: Attrs, sizes: Any, weight: Tensor, x: Tensor) -> Tensor:

@@ -136,8 +136,12 @@ def dropped(module: Any) -> list[str]:
     found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
     found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
     found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
-    found["momentum=None, which becomes 0.1"] = hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
-    found["the zero gradient at padding_idx"] = isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
+    found["momentum=None, which becomes 0.1"] = (
+        hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
+    )
+    found["the zero gradient at padding_idx"] = (
+        isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
+    )
     return [what for what, holds in found.items() if holds]
 
 

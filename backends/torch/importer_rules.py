@@ -13,7 +13,13 @@ from multiquant.graph.importing.recorder import Missing
 
 
 def _conv(
-    x: Tensor, weight: Tensor, bias: Tensor = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Tensor:
     return layers.conv(x, layers.outputs_last(weight), bias, stride, padding, dilation, groups, 1)
 
@@ -31,7 +37,9 @@ def _convolution(
     return layers.conv_transpose(x, weight, bias, stride, tuple((crop, crop - extra) for crop, extra in sides), 1)
 
 
-def _max_pool(x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False) -> Tensor:
+def _max_pool(
+    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil: bool = False
+) -> Tensor:
     if np.max(dilation) > 1:
         raise Missing("with dilation")
     return layers.torch_pool("max", x, size, stride, padding, ceil)
@@ -48,8 +56,8 @@ def _upsample(x: Tensor, sizes: Any, *factors: Any) -> Tensor:
 
 
 def _batch_norm(x: Tensor, *args: Any) -> Tensor:
-    *state, _, momentum, eps, _ = args
-    return layers.batch_norm(x, state, eps, momentum, 1)
+    *state, live, momentum, eps, _ = args
+    return layers.batch_norm(x, state, eps, momentum, 1, held=x.tracer.training and not live)
 
 
 def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, *rest: Any) -> Tensor:
@@ -58,11 +66,15 @@ def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, *rest:
     return layers.group_norm(x, x.shape[1], weight, bias, rest[-2], 1)
 
 
-def _layer_norm(x: Tensor, sizes: Any, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any) -> Tensor:
+def _layer_norm(
+    x: Tensor, sizes: Any, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
     return layers.layer_norm(x, range(-len(sizes), 0), weight, bias, eps)
 
 
-def _group_norm(x: Tensor, groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any) -> Tensor:
+def _group_norm(
+    x: Tensor, groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any
+) -> Tensor:
     return layers.group_norm(x, groups, weight, bias, eps, 1)
 
 
@@ -78,7 +90,9 @@ def _norm(x: Tensor, order: float | None = 2, axes: Any = None, keepdim: bool = 
     return total if order == 1 else ops.sqrt(total)
 
 
-def _variance(x: Tensor, axes: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None) -> Tensor:
+def _variance(
+    x: Tensor, axes: Any = None, unbiased: bool = True, keepdim: bool = False, correction: Any = None
+) -> Tensor:
     if isinstance(axes, bool):
         axes, unbiased = None, axes
     return shapes.variance(x, axes, unbiased if correction is None else correction, keepdim)
@@ -108,9 +122,20 @@ def _lstm(x: Tensor, state: Any, flat: Any, has_biases: bool, count: int, p: flo
 
 def _index(x: Tensor, indices: Any) -> Tensor:
     chosen = [axis for axis, item in enumerate(indices) if item is not None]
-    if len(chosen) > 1 or getattr(indices[chosen[0]], "dtype", None) == bool:
+    if len(chosen) == x.ndim > 1:
+        return _whole_grid(x, indices)
+    if len(chosen) > 1 or getattr(indices[chosen[0]], "dtype", None) == np.bool_:
         raise Missing("by a mask, or along several axes")
     return layers.gather(x, indices[chosen[0]], chosen[0])
+
+
+def _whole_grid(x: Tensor, indices: Any) -> Tensor:
+    """Indices that list every value in order only change the shape, as in Hugging Face's attention masks."""
+    if all(isinstance(item, np.ndarray) and item.dtype.kind == "i" for item in indices):
+        places = np.ravel_multi_index(indices, x.shape, mode="wrap")
+        if np.array_equal(places.ravel(), np.arange(x.value.size)):
+            return ops.reshape(x, places.shape)
+    raise Missing("along several axes")
 
 
 def _divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:

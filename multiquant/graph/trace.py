@@ -25,7 +25,7 @@ def trace(model: Any, example: Any) -> GraphModel:
     """A graph model that computes the same as `model`, with copies of its state under the same names.
 
     Args:
-        model: An `mq.nn` model, or a native one of the backend's framework, which keeps its inputs' and outputs' layout.
+        model: An `mq.nn` model, or a native one of the backend, whose layout of inputs and outputs stays.
         example: An input array, or a tuple of them, batch first. A native model's graph is checked on it.
             The batch size stays free, and so do other sizes unless `forward` builds them in.
     """

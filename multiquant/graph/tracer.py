@@ -165,7 +165,9 @@ class Tracer:
             return self._add(self._name(op, name), op, inputs, attrs, np.asarray(result), from_input)
         whole = self._add(self._name(op, name), op, inputs, attrs, result[0], from_input).name
         return tuple(
-            self._add(self._names.for_layer(f"{whole}.{label}"), "item", (whole,), {"index": index}, result[index], True)
+            self._add(
+                self._names.for_layer(f"{whole}.{label}"), "item", (whole,), {"index": index}, result[index], True
+            )
             for index, label in enumerate(("outputs", "cell"))
         )
 

@@ -130,7 +130,9 @@ def filled(model, value=None):
         if value is not None:
             state[name] = np.full_like(old, value if old.ndim > 1 else 0)
         elif old.dtype.kind == "f":
-            state[name] = abs(random(*old.shape, seed=seed)) + 0.5 if "var" in name else random(*old.shape, seed=seed) / 2
+            state[name] = (
+                abs(random(*old.shape, seed=seed)) + 0.5 if "var" in name else random(*old.shape, seed=seed) / 2
+            )
     mq.load_state_dict(model, state)
     return model
 
@@ -164,11 +166,17 @@ def test_a_residual_net_keeps_its_outputs_names_and_layout(kit):
 
     state, kernel = mq.state_dict(graph), f"stem.{kit.kernel}"
     assert {name for name in before if "num_batches" not in name} == state.keys() - {"drop.draws"}
-    np.testing.assert_array_equal(state[kernel], before[kernel].transpose(2, 3, 1, 0) if kit.channels == 1 else before[kernel])
+    np.testing.assert_array_equal(
+        state[kernel], before[kernel].transpose(2, 3, 1, 0) if kit.channels == 1 else before[kernel]
+    )
     assert graph.training == (mq.backend() == "torch")
 
     table = rows(mq.quantize(net, example=images(kit, 1)))
-    assert [tuple(table[name]["fused"]) for name in ("stem", "conv", "add")] == [("norm", "act"), ("norm2",), ("act_1",)]
+    assert [tuple(table[name]["fused"]) for name in ("stem", "conv", "add")] == [
+        ("norm", "act"),
+        ("norm2",),
+        ("act_1",),
+    ]
     assert [name for name, row in table.items() if row["op"] == "transpose"] == ["transpose"] * (kit.channels == 1)
 
 
@@ -251,6 +259,15 @@ def test_frozen_layers_stay_frozen_until_released(kit):
     assert len(mq.parameters(graph)) == 4
 
 
+@pytest.mark.only("tensorflow")
+def test_a_frozen_keras_batch_norm_keeps_its_statistics(kit):
+    net = native(kit, lambda self, x: self.live(self.still(x)), still=kit.norm(3), live=kit.norm(3))
+    kit.freeze(net.still)
+    graph = mq.trace(net, images(kit, 1)).train()
+    graph(images(kit, 2))
+    assert [mq.state_dict(graph)[f"{name}.moving_mean"].any() for name in ("still", "live")] == [False, True]
+
+
 def test_several_inputs_and_outputs_and_a_reserved_name(kit):
     def forward(self, tokens, x):
         h = self.table(tokens) + x
@@ -328,7 +345,10 @@ def test_a_chain_longer_than_the_recursion_limit(kit):
             x = -x
         return x
 
-    assert len(mq.quantize(native(kit, forward), mq.Config(activations="float"), example=random(1, 2))._graph.nodes) == 1101
+    assert (
+        len(mq.quantize(native(kit, forward), mq.Config(activations="float"), example=random(1, 2))._graph.nodes)
+        == 1101
+    )
 
 
 @pytest.mark.only("torch")

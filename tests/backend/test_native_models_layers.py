@@ -42,6 +42,7 @@ def torch_models():
             functional.normalize(x), x.max(1)[0], torch.einsum("bij,bkj->bik", x, x), x.std(1), x.repeat(1, 2, 1),
             functional.pixel_shuffle(x.view(-1, 4, 3, 1), 2), x[:, [0, 2]].masked_fill(x[:, :2] > 0, 1.0),
             functional.dropout(x, 0.1, self.training), functional.pad(x, (1, -1, 0, 2), value=3.0), (x > 0).float(),
+            x[..., 0][torch.arange(len(x))[:, None, None], torch.arange(3)],
         )  # fmt: skip
 
     return {
@@ -143,7 +144,7 @@ def mindspore_models():
     @mindspore.jit
     def functions(self, x):
         return (
-            x.max(1)[0], ops.matmul(x, mint.transpose(x, 1, 2)), x[..., None, ::2], ops.stack(ops.split(x, 2, 2), 1),
+            ops.amax(x, 1), ops.matmul(x, mint.transpose(x, 1, 2)), x[..., None, ::2], ops.stack(ops.split(x, 2, 2), 1),
             ops.where(x > 0, x, x * x), (x > 0).astype(mindspore.float32), ops.pad(x, (1, 2), value=3.0),
             ops.clamp(x, 0.0, 1.0), ops.dropout(x, 0.1, self.training), x.swapaxes(1, 2).contiguous().view(-1, 12),
         )  # fmt: skip

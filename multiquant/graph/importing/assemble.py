@@ -60,7 +60,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
     named = _named(nodes, r.calls, names, renamed)
     quantizers = {node.attrs["quantizer"] for node in named if node.op == "quantize"}
     scopes = {scope for name in (*state, *quantizers) for scope in scopes_of(name)}
-    held = session.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
+    held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
     graph = Graph(
         nodes=named,
         outputs=tuple(renamed.get(name, name) for name in outputs),
@@ -96,9 +96,7 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
         )
 
 
-def _with_weights_rearranged(
-    nodes: list[Node], outputs: list[str], values: dict[str, Array]
-) -> list[Node]:
+def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict[str, Array]) -> list[Node]:
     """Store each variable in the layout that all its users see it in. One that is tied across two keeps its own."""
     uses: dict[Operand, int] = defaultdict(int)
     for operand in (*outputs, *(operand for node in nodes for operand in node.inputs)):
@@ -135,7 +133,9 @@ def _named(nodes: list[Node], calls: dict[str, Call], names: NewNames, renamed: 
         else:
             name = names.for_op(module, node.op)
         inputs = tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs)
-        named.append(dataclasses.replace(node, name=name, inputs=inputs, module=module, repeats=renamed.get(node.repeats)))
+        named.append(
+            dataclasses.replace(node, name=name, inputs=inputs, module=module, repeats=renamed.get(node.repeats))
+        )
         renamed[node.name] = name
     return tuple(named)
 

@@ -140,12 +140,12 @@ class _Probes:
     def _run(self, batch: int, training: bool, shapes: Sequence[Any] | None = None) -> Trace:
         shapes = shapes or [x.shape[1:] for x in self._inputs]
         zeros = [np.zeros((batch, *shape), x.dtype) for shape, x in zip(shapes, self._inputs, strict=True)]
-        session, model = Session(self._importer, self.inventory, self._batch_axes), self.inventory.modules[""]
+        session, model = Session(self._importer, self.inventory, self._batch_axes, training), self.inventory.modules[""]
         self.label, self._made_shapes = session.recorder.place(), session.recorder.made_shapes
         try:
             with state.mode(model, training), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the run on the example has shown them
-                result = session.run(zeros, training)
+                result = session.run(zeros)
         except Exception as error:
             if session.refusal is not None:
                 raise session.refusal from None

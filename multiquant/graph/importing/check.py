@@ -53,7 +53,7 @@ def _evaluate(
     known: dict[str, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
     reads = Counter((*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)))
     for node in graph.nodes[len(inputs) :]:
-        operands = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+        operands: list[Any] = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
         if node.op == "quantize":
             quantizer = quantizers[node.attrs["quantizer"]]
             with state.mode(quantizer, False):

@@ -15,7 +15,7 @@ _GELU_LIMIT = 4.5
 
 
 def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:
-    if isinstance(slope, (int, float, np.generic)) and 0 <= slope <= 1:
+    if isinstance(slope, (int, float)) and 0 <= slope <= 1:
         return ops.maximum(x, x * slope)
     return ops.relu(x) + ops.minimum(x, 0.0) * slope
 

@@ -100,7 +100,9 @@ def pool(kind: str, x: Tensor, size: Any, stride: Any, padding: Any, channels: i
         if count == 2:
             return function(x, size=size, stride=stride, padding=padding)
         pairs = padding if isinstance(padding, str) else ((0, 0), *padding)
-        return shapes.squeeze(function(shapes.expand_dims(x, 1), size=(1, *size), stride=(1, *stride), padding=pairs), 1)
+        return shapes.squeeze(
+            function(shapes.expand_dims(x, 1), size=(1, *size), stride=(1, *stride), padding=pairs), 1
+        )
 
     return with_channels_last(pooled, x, channels)
 
@@ -162,13 +164,20 @@ def _affine(size: int, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return np.ones(size, np.float32) if weight is None else weight, np.zeros(size, np.float32) if bias is None else bias
 
 
-def batch_norm(x: Tensor, state: Sequence[Tensor], eps: float, momentum: float, channels: int) -> Tensor:
-    """`state` is (weight, bias, running mean, running variance), and `momentum` the weight of a new batch."""
+def batch_norm(
+    x: Tensor, state: Sequence[Tensor], eps: float, momentum: float, channels: int, held: bool = False
+) -> Tensor:
+    """`state` is (weight, bias, running mean, running variance), and `momentum` the weight of a new batch.
+
+    One that is `held` uses its running statistics in training too.
+    """
     if state[2] is None or state[3] is None:
         raise Missing("without running statistics")
     computed = any(isinstance(item, Symbol) and item.name in x.tracer.nodes for item in state)
     if computed or not all(isinstance(item, Symbol) for item in state[2:]):
         raise Missing("whose weights or statistics are not variables of the model")
+    if held:
+        x.tracer.held.add(state[2].name.rpartition(".")[0])
     operands = (*_affine(x.shape[channels], state[0], state[1]), *state[2:])
     return with_channels_last(
         lambda x: record("batch_norm", x, *operands, eps=float(eps), momentum=float(momentum)), x, channels
@@ -204,7 +213,9 @@ def _scaled(x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Te
 
 
 def gather(table: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
-    if isinstance(indices, Symbol) or (table.ndim == 2 and np.ndim(indices) and not table.from_input and int(axis) == 0):
+    if isinstance(indices, Symbol) or (
+        table.ndim == 2 and np.ndim(indices) and not table.from_input and int(axis) == 0
+    ):
         if table.ndim != 2 or int(axis) != 0 or getattr(table, "from_input", False):
             raise Missing("other than of a table's rows")
         return layers.embedding(indices, table)
@@ -222,7 +233,7 @@ def attention(
     if causal:
         mask = np.tri(*scores.shape[-2:], dtype=bool)
     if mask is not None:
-        is_switch = getattr(mask, "value", mask).dtype == bool
+        is_switch = (mask.value if isinstance(mask, Symbol) else mask).dtype == np.bool_
         scores = ops.where(mask, scores, -1e30) if is_switch else scores + mask
     return ops.matmul(dropout(ops.softmax(scores), p), values)
 
@@ -236,7 +247,12 @@ def lstm(x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, backwards: 
 
 
 def stacked_lstm(
-    x: Tensor, state: Sequence[Tensor], weights: Sequence[Sequence[Tensor]], directions: int, p: float, batch_first: bool
+    x: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Sequence[Tensor]],
+    directions: int,
+    p: float,
+    batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As torch and MindSpore have it. Each layer and direction has two weights, and two biases or none."""
     x, last = x if batch_first else shapes.swap_axes(x, 0, 1), []

@@ -42,8 +42,9 @@ class Recorder:
         batch_axes: For the constants and broadcasts that follow the batch size, by their number, that axis.
     """
 
-    def __init__(self, root: Call, batch_axes: Mapping[int, int]) -> None:
-        self.read_sizes = False
+    def __init__(self, root: Call, batch_axes: Mapping[int, int], training: bool) -> None:
+        self.read_sizes, self.training = False, training
+        self.held: set[str] = set()  # the BatchNorms whose statistics never move
         self.nodes: dict[str, Node] = {}
         self.calls: dict[str, Call] = {}  # in which each node and constant was made
         self.constants: dict[str, Array] = {}

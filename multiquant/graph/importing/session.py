@@ -29,17 +29,16 @@ class Session:
     What depends on no input and no parameter is simply computed, and is a constant where it is used.
     """
 
-    def __init__(self, importer: Importer, inventory: Inventory, batch_axes: Mapping[int, int]) -> None:
+    def __init__(self, importer: Importer, inventory: Inventory, batch_axes: Mapping[int, int], training: bool) -> None:
         self._importer, self._inventory, self._model = importer, inventory, inventory.modules[""]
-        self.recorder = Recorder(self._call_of("", self._model), batch_axes)
+        self.recorder = Recorder(self._call_of("", self._model), batch_axes, training)
         self.quantizers: dict[str, QuantizerInfo] = {}
-        self.held: set[str] = set()  # the BatchNorms whose statistics never move
         self.lowest_precision = "float32"
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._paths = {id(module): path for path, module in inventory.modules.items()}
         self._watcher = importer.watcher(self)
 
-    def run(self, inputs: Sequence[Array], training: bool) -> Any:
+    def run(self, inputs: Sequence[Array]) -> Any:
         """The outputs as symbols and arrays."""
         for name, variable in self._inventory.variables.items():
             self._watcher.mark(variable, self.recorder.symbol(name, self._inventory.values[name]))
@@ -48,7 +47,7 @@ class Session:
             self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
             self._watcher.mark(tensor, self.recorder.inputs[-1])
         with self._installed(), self._watcher.watching(), np.errstate(all="ignore"):
-            result = self._importer.call(self._model, tensors, training)
+            result = self._importer.call(self._model, tensors, self.recorder.training)
         return self.lift(as_tree(result))
 
     def refuse(self, problem: str) -> NoReturn:
@@ -76,15 +75,13 @@ class Session:
     def check_write(self, tensor: Tensor) -> None:
         """This tensor is about to be changed in place."""
         symbol = self._symbol(tensor)
-        if symbol is not None and symbol.name in self._inventory.state:
+        if symbol is None or (self.recorder.training and symbol.value.dtype.kind == "i"):
+            return  # the latter is a count of batches, as BatchNorms keep
+        if symbol.name in self._inventory.state:
             self.refuse(
                 f"it changes its variable {symbol.name!r}, which in a graph only BatchNorm and quantizers can do. "
                 "Use mq.quantize_layers, which needs no graph"
             )
-
-    def hold(self) -> None:
-        """The running BatchNorm uses its stored statistics in training too."""
-        self.held.add(self.recorder.stack[-1].path)
 
     def _symbol(self, value: Any) -> Symbol | None:
         return self._watcher.mark_of(value) if _is_tensor(value) else None
@@ -178,11 +175,11 @@ class Session:
 
     def _call_of(self, path: str, module: Any) -> Call:
         method = self._method(module)
-        function = getattr(type(module), method)
+        function = getattr(type(module), method, None)  # a TorchScript module's class has none
         if isinstance(module, nn.Module):
             is_whole = is_layer(module)
         else:
-            is_own = getattr(function, "__module__", "").startswith(self._importer.PACKAGE)
+            is_own = (getattr(function, "__module__", None) or "").startswith(self._importer.PACKAGE)
             is_whole = function in self._importer.LAYERS or (is_own and not RUNTIME.members(module)[1])
         return Call(path, f"{type(module).__name__}.{method}", is_whole and path != "")
 

@@ -71,7 +71,9 @@ def _open_ended(item: Any, size: int) -> Any:
     """A slice to the end should stay that at another size."""
     if not isinstance(item, slice):
         return item
-    start, stop, step = (None if part is None else whole_numbers(part)[0] for part in (item.start, item.stop, item.step))
+    start, stop, step = (
+        None if part is None else whole_numbers(part)[0] for part in (item.start, item.stop, item.step)
+    )
     if step is not None and step < 1:
         raise Missing("with a negative step")
     is_end = stop is None or stop == size or stop >= _ENDLESS

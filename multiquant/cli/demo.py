@@ -1,4 +1,4 @@
-"""Train one 8-bit model on each framework, and open each checkpoint on the other backends."""
+"""Train one 8-bit model on each framework, open each checkpoint on the other backends, and export one."""
 
 import argparse
 import json
@@ -12,21 +12,20 @@ import numpy as np
 
 from .. import checks, selection
 from ..contract import Array
-from ..errors import InvalidValue, MissingPackage
+from ..errors import FileError, InvalidValue, MissingPackage
 from ..reports import tables
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line
 
 # By default, enough epochs to see about this many samples.
 _SAMPLES, _MOST_EPOCHS = 17_000, 50
-# Float sums differ between backends, which may tip a prediction that was nearly tied.
-_LEAST_AGREEMENT = 0.99
 _RELAY = "relay"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", metavar="PATH", help="Fashion-MNIST's IDX folder, or an .npz with x and y")
     parser.add_argument("--epochs", type=int, metavar="N", help="by default 12 for the digits, fewer for more data")
+    parser.add_argument("--out", metavar="FOLDER", default="multiquant-demo", help="where the files go")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -35,25 +34,43 @@ def run(args: argparse.Namespace) -> int:
     default = min(_MOST_EPOCHS, -(-_SAMPLES // len(x)))
     epochs = default if args.epochs is None else checks.whole(args.epochs, "--epochs")
     data = None if args.data is None else str(Path(args.data).resolve())
+    out = _made_folder(args.out)
+    absent = [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
+    absent += [name for name in selection.EXTRAS if not selection.has_extra(name)]
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
         demo = _Demo(data, y_test, Path(folder), show)
         demo.train(trainers, epochs)
         for reader in filter(selection.is_installed, selection.BACKENDS):
             demo.open_on(reader)
+        shipped = demo.ship(out)
+    exports, page = shipped["exports"], shipped["page"]
     rows, failures = list(demo.rows.values()), demo.failures
-    missing = {name: selection.install_hint(name) for name in selection.FRAMEWORKS if not selection.is_installed(name)}
+    missing = {name: selection.install_hint(name) for name in absent}
     if args.json:
-        print(json.dumps({"data": args.data or "digits", "epochs": epochs, "runs": rows, "missing": missing}, indent=2))
+        report = {"data": args.data or "digits", "epochs": epochs, "runs": rows, **shipped, "missing": missing}
+        print(json.dumps(report, indent=2))
     else:
         print(f"8-bit test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s)\n")
         print(_table(rows))
         if _RELAY in demo.rows:
             print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
+        if exports:
+            print(f"\nThe last of these, exported and checked on the test set:\n\n{_exports_table(exports)}")
+        if page:
+            print(f"\nSee what quantization did to it in {tables.printable(page)}")
         for name, hint in missing.items():
             print(f"\n{name} is not installed, so it was left out: {hint}.")
     for failure in failures:
         print(f"multiquant: {failure}", file=sys.stderr)
     return 1 if failures else 0
+
+
+def _made_folder(path: str) -> Path:
+    try:
+        Path(path).mkdir(exist_ok=True)
+    except OSError as error:
+        raise FileError(f"Cannot make the folder {path!r}: {error.strerror}. Give another with --out.") from None
+    return Path(path).resolve()
 
 
 def _trainers() -> list[str]:
@@ -111,8 +128,23 @@ class _Demo:
             return
         for name, found in zip(sources, results, strict=True):
             self.rows[name]["opened_on"][reader] = float(np.mean(self._labels == found))
-            if (agreement := np.mean(self._classes[name] == found)) < _LEAST_AGREEMENT:
-                self.failures.append(f"On {reader}, {name}'s checkpoint keeps only {agreement:.1%} of its predictions.")
+            if changed := int(np.sum(self._classes[name] != found)):
+                self.failures.append(f"On {reader}, {name}'s checkpoint changes {changed} of its predictions.")
+
+    def ship(self, folder: Path) -> dict[str, Any]:
+        """Export the last model that was trained, and write a page about it."""
+        self._show("exporting")
+        for name in list(self.rows)[-1:]:
+            try:
+                (shipped,) = run_job("numpy", "ship", data=self._data, path=str(self._folder / name), out=str(folder))
+            except JobFailed as failure:
+                self.failures.append(f"Exporting failed: {failure}")
+                break
+            self.failures += [
+                f"{x['path']} agrees poorly with the model." for x in shipped["exports"] if not x["agrees"]
+            ]
+            return shipped
+        return {"exports": [], "page": None}
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -128,3 +160,19 @@ def _table(rows: list[dict[str, Any]]) -> str:
         for row in rows
     ]
     return tables.as_text(header, cells, right=header[1:])
+
+
+def _exports_table(reports: list[dict[str, Any]]) -> str:
+    header = ["file", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
+    cells = [
+        [
+            Path(x["path"]).name,
+            x["runtime"],
+            f"{x['bytes']:,}",
+            f"{x['identical']:.2%}",
+            str(x["max_lsb"]),
+            str(x["changed"]),
+        ]
+        for x in reports
+    ]
+    return tables.as_text(header, cells, right=header[2:])

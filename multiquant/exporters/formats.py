@@ -8,12 +8,12 @@ from typing import Protocol
 
 from .. import selection
 from ..contract import Array
-from ..errors import InvalidValue, MissingPackage, listed
+from ..errors import InvalidValue, listed
 from ..integer.program import Value
 from ..integer.units import Deployed
 from .sizes import Sizes
 
-_PACKAGES = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",)}
+FORMATS = ("onnx", "tflite")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,10 +47,9 @@ class Format(Protocol):
 
 def format_for(path: Path) -> Format:
     name = path.suffix.lower().removeprefix(".")
-    if name not in _PACKAGES:
+    if name not in FORMATS:
         raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
-    if missing := [package for package in _PACKAGES[name] if not selection.is_installed(package)]:
-        raise MissingPackage(f"Exporting to .{name} needs {' and '.join(missing)}: {selection.install_hint(name)}.")
+    selection.require_extra(name, f"Exporting to .{name}")
     return importlib.import_module(f".to_{name}", __package__)
 
 

@@ -190,11 +190,11 @@ def resnet_and_capture():
     return residual_cell((3, 4, 6, 3)), x, to_mindir
 
 
-def seconds(function):
+def seconds(function, clock=time.perf_counter):
     gc.collect()
-    start = time.perf_counter()
+    start = clock()
     function()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def added_memory(function):
@@ -240,7 +240,7 @@ def stack(depth):
     if mq.backend() == "tensorflow":
         import keras
 
-        class Stack(keras.Model):  # Keras's own Sequential recurses over its layers, and cannot be this deep
+        class Stack(keras.Model):  # subclassed, since Keras recurses over the layers of a Sequential to build it
             def __init__(self):
                 super().__init__()
                 self.dense = [keras.layers.Dense(8, activation="relu") for _ in range(depth)]
@@ -272,8 +272,9 @@ def neutral_stack(depth):
 def growth(folder, count):
     x, results = np.ones((1, 8), np.float32), []
     for name, make in (("native", stack), ("mq.nn", neutral_stack)):
-        _, small, large = (seconds(lambda m=m: mq.quantize(m, example=x)) for m in map(make, (2, 100, 1000)))
-        text = f"{name}: 100 layers {small:.2f} s, 1,000 layers {large:.2f} s: {large / small:.1f}x"
+        calls = (lambda m=m: mq.quantize(m, example=x) for m in map(make, (2, 100, 1000)))
+        _, small, large = (seconds(call, time.process_time) for call in calls)
+        text = f"{name}: 100 layers {small:.2f} s, 1,000 layers {large:.2f} s of CPU: {large / small:.1f}x"
         results.append(report(text, large <= 10 * OF_LINEAR * small))
     return results
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import nn
+from .. import nn, selection
 from ..contract import Array
 from ..dispatch import numeric_array
 from ..errors import Error, InvalidType, InvalidValue, some
@@ -19,6 +19,8 @@ from .generalize import Mismatch, merge
 from .model import GraphModel, Parts
 from .names import portable
 from .tracer import Inventory, Tracer
+
+_NATIVE_BASES = ("Module", "Layer", "Cell")
 
 
 def trace(model: Any, example: Any) -> GraphModel:
@@ -55,6 +57,7 @@ def build(parts: Parts, like: Any) -> GraphModel:
 
 
 def capture(model: Any, example: Any) -> Parts:
+    _check_framework(model)
     state.check_model(model)
     if not isinstance(model, nn.Module):
         return _capture_native(model, example)
@@ -64,6 +67,16 @@ def capture(model: Any, example: Any) -> Parts:
         if all(isinstance(module, nn.Module) for module in state.modules(model).values()):
             raise
     return _capture_native(model, example)  # it calls layers of the framework
+
+
+def _check_framework(model: Any) -> None:
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__ if base.__name__ in _NATIVE_BASES}
+    owner = "tensorflow" if "keras" in packages else next(iter(packages.intersection(selection.FRAMEWORKS)), None)
+    if owner not in (None, selection.backend()):
+        raise InvalidType(
+            f"{type(model).__name__} is a {owner} model, but the backend is {selection.backend()}. Set "
+            f"MULTIQUANT_BACKEND={owner} to trace it; what mq.save then writes loads on any backend."
+        )
 
 
 def _capture_native(model: Any, example: Any) -> Parts:

@@ -165,3 +165,10 @@ def test_a_subclass_of_quantizer_keeps_its_forward():
 
     traced = mq.trace(nn.Sequential(Squashed("int3/fixed(-3,3)")), random(1, 1))
     assert mq.predict(traced, np.float32([[3]])) == 1
+
+
+def test_a_model_of_another_framework_is_told_its_backend():
+    other = "mindspore" if mq.backend() == "torch" else "torch"
+    base = type("Cell" if other == "mindspore" else "Module", (), {"__module__": f"{other}.nn"})
+    with refused(TypeError, "Net is a", f"MULTIQUANT_BACKEND={other}"):
+        mq.trace(type("Net", (base,), {})(), random(1, 2))

@@ -189,5 +189,5 @@ def _warn_of_dropped(importer: Importer, inventory: Inventory, differs_in_traini
     if dropped:
         warnings.warn(
             f"The graph of {name} does not keep {'; '.join(dropped)}. mq.quantize_layers keeps the model as it is.",
-            stacklevel=5,
+            stacklevel=6,
         )

@@ -223,7 +223,10 @@ def cost(folder, count):
     model(mq.tensor(x))  # and so does this, of the framework's
     added = added_memory(lambda: mq.quantize(model, example=x))
     weights = sum(value.nbytes for value in mq.state_dict(model).values())
-    rounds = [(seconds(lambda: mq.quantize(model, example=x)), seconds(lambda: capture(model, x))) for _ in range(3)]
+    rounds = []
+    for _ in range(3):
+        fresh = resnet_and_capture()[0]  # MindSpore would reuse an earlier capture of the same model
+        rounds.append((seconds(lambda m=fresh: mq.quantize(m, example=x)), seconds(lambda m=fresh: capture(m, x))))
     ours, theirs = np.median(rounds, axis=0)
     return [
         report(f"quantize {ours:.2f} s, own capture {theirs:.2f} s: {ours / theirs:.2f}x", ours <= OF_CAPTURE * theirs),

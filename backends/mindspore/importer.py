@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -19,6 +21,7 @@ from . import runtime
 from .framework import ms, nn
 from .importer_rules import rule_for
 
+_SMALL = 2**14
 _READS = ("asnumpy", "numpy", "item", "tolist", "__bool__", "__float__", "__int__")
 _HOOKS = {
     "later calls of a forward hook": ("_forward_hook", "_forward_pre_hook"),
@@ -52,8 +55,9 @@ class _Watcher(ms.MsDispatchMode):
         return self._marks.get(_key(tensor), (None,))[0]
 
     def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
-        # NumPy's zeros take no memory until they are written.
-        made = ms.Tensor.from_numpy(np.zeros(shape, np.float32))
+        size = math.prod(shape)  # mapped pages take no memory until they are written, and these never are
+        zeros = np.frombuffer(mmap.mmap(-1, 4 * size), np.float32) if size > _SMALL else np.zeros(size, np.float32)
+        made = ms.Tensor.from_numpy(zeros.reshape(shape))
         return made if like.dtype == ms.float32 else made.astype(like.dtype)
 
     def _as_one(self, gelu: Function) -> Function:

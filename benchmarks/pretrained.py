@@ -109,7 +109,7 @@ def accuracy(folder, count):
     q = mq.calibrate(mq.quantize(model, example=calibration[:1]), calibration, batch_size=BATCH)
     for suffix in ("onnx", "tflite"):
         result = mq.export(q, folder / f"ours.{suffix}", check=test[:BATCH])
-        report(f"{suffix}: {result.bytes:,} bytes, {result.max_lsb} steps from predict, {result.changed} changed")
+        report(f"{result} The mean is {result.mean_lsb:.2f} steps.", result.agrees)
 
     scores = {}
     for name, path in (("ours", folder / "ours.onnx"), ("peer", quantize_with_onnxruntime(model, calibration, folder))):
@@ -340,8 +340,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         for part in args.parts or RUNS:
             for backend in RUNS[part]:
-                # -P, or transformers would take kernels.py here for the package of that name.
-                command = [sys.executable, "-P", __file__, part, "--crops", str(args.crops), "--worker", folder]
+                command = [sys.executable, __file__, part, "--crops", str(args.crops), "--worker", folder]
                 failed |= subprocess.run(command, env=os.environ | {"MULTIQUANT_BACKEND": backend}).returncode != 0
     return failed
 

@@ -1,5 +1,7 @@
 """Exact integer arithmetic on MindSpore tensors."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from mindspore.graph.api import _pynative_executor
 
@@ -34,3 +36,11 @@ def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: f
     y = np.empty(x.shape, np.float32)
     kernels.scale_and_round(np.asarray(x.asnumpy(), order="C"), bias.asnumpy(), factor.asnumpy(), low, high, y)
     return ms.Tensor.from_numpy(y)
+
+
+if TYPE_CHECKING:
+    from multiquant.integer.arithmetic import Exact
+
+    from . import exact
+
+    _: Exact = exact

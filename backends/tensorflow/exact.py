@@ -1,5 +1,7 @@
 """Exact integer arithmetic on TensorFlow tensors."""
 
+from typing import TYPE_CHECKING
+
 from tensorflow.python.eager import record
 
 from multiquant.contract import Array, Function, Tensor
@@ -33,3 +35,11 @@ def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
 
 def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
     return (_scale_and_round if fused.fuses(x) else composed_scale_and_round)(x, bias, factor, low, high)
+
+
+if TYPE_CHECKING:
+    from multiquant.integer.arithmetic import Exact
+
+    from . import exact
+
+    _: Exact = exact

@@ -1,5 +1,7 @@
 """Exact integer arithmetic on torch tensors."""
 
+from typing import TYPE_CHECKING
+
 import torch
 
 from multiquant.contract import Array, Function, Tensor
@@ -38,3 +40,11 @@ def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: f
     y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
     kernels.scale_and_round(x.contiguous().numpy(), bias.numpy(), factor.numpy(), low, high, y.numpy())
     return y
+
+
+if TYPE_CHECKING:
+    from multiquant.integer.arithmetic import Exact
+
+    from . import exact
+
+    _: Exact = exact

@@ -1,5 +1,6 @@
 """What a graph's values are used for, where that changes how they are quantized."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from ..contract import Array
@@ -29,6 +30,7 @@ class Purposes:
             lambda user, name: user is not None and user.op == "embedding" and user.inputs[0] == name, lambda user: True
         )
         self.requantized = self._only_for(lambda user, name: user is not None and user.op == "quantize", moves)
+        self.requantized -= self._inputs_of_several_quantizers()
         self.masked = self._masked(values)
 
     def _only_for(self, is_goal: Callable[[Node | None, str], bool], passes: Callable[[Node], bool]) -> set[str]:
@@ -41,6 +43,15 @@ class Purposes:
             ):
                 found.add(node.name)
         return found
+
+    def _inputs_of_several_quantizers(self) -> set[str]:
+        """An input arrives as one tensor of codes, so it needs a grid of its own to serve these."""
+        reached: dict[str, set[str]] = defaultdict(set)
+        for node in reversed(self._graph.nodes):
+            paths = {node.attrs["quantizer"]} if node.op == "quantize" else reached[node.name] if moves(node) else set()
+            if paths:
+                reached[str(node.inputs[0])] |= paths
+        return {node.name for node in self._graph.inputs if len(reached[node.name]) > 1}
 
     def _edges(self) -> set[str]:
         nodes, found = self._graph.by_name(), {node.name for node in self._graph.inputs}

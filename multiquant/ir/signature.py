@@ -7,19 +7,20 @@ from ..contract import Shape, Tensor
 from ..dispatch import is_float, static
 from ..errors import InvalidType, InvalidValue
 from ..ops.arguments import differ, show
+from .channels import channel_axes
 from .graph import Graph, Node
 
 
 def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...]]:
     """The inputs' names, the shapes that they may have, and those of the example."""
-    inputs = graph.inputs
-    shapes = tuple(node.shape if graph.fixed_size else _free_shape(node) for node in inputs)
+    inputs, channels = graph.inputs, channel_axes(graph)
+    shapes = tuple(node.shape if graph.fixed_size else _free_shape(node, channels[node.name]) for node in inputs)
     return tuple(node.name for node in inputs), shapes, tuple(node.shape for node in inputs)
 
 
-def _free_shape(node: Node) -> tuple[int | None, ...]:
+def _free_shape(node: Node, channels: int) -> tuple[int | None, ...]:
     has_channels = len(node.shape) > 2 and is_float(node.dtype)
-    return (None,) * (len(node.shape) - 1) + (node.shape[-1] if has_channels else None,)
+    return tuple(size if has_channels and axis == channels else None for axis, size in enumerate(node.shape))
 
 
 def packed(packing: Any, outputs: Sequence[Tensor]) -> Any:
@@ -43,5 +44,5 @@ def check_shapes(
         if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
             raise InvalidValue(
                 f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
-                f"(it was traced on {show(example)}). Reshape the input, with the batch first and the channels last."
+                f"(it was traced on {show(example)}). Give it the example's axes, with the batch first."
             )

@@ -351,3 +351,9 @@ def test_the_simulation_rounds_a_pool_s_ties_to_even():
     q = mq.quantize(nn.AvgPool2d(2), mq.Config(activations="uint8/fixed(0,1.7)"), example=codes)
     for outputs in (mq.predict(q, codes * scale), mq.to_numpy(q(codes * scale))):
         np.testing.assert_array_equal(np.rint(outputs / scale), np.rint(codes.mean((1, 2), keepdims=True)))
+
+
+def test_an_input_that_two_written_quantizers_read():
+    a, b = (with_state(nn.Linear(1, 1, input_quant=spec), {"weight": 1}) for spec in ("uint8", "uint2"))
+    q = calibrated(model(lambda self, x: self.a(x) + self.b(x), a=a, b=b), span(0, 3, 1))
+    np.testing.assert_allclose(mq.convert(q)(array([[1.3], [2.6]])), [[2.3], [5.6]], atol=2 * 6 / 255)

@@ -161,7 +161,7 @@ def test_a_residual_net_keeps_its_outputs_names_and_layout(kit):
     with warnings.catch_warnings(action="error", category=UserWarning):
         graph = mq.trace(net, images(kit, 1))
     assert_same_state(mq.state_dict(net), before)
-    for x in (images(kit, 5), images(kit, 1, height=13)):
+    for x in (images(kit, 5), images(kit, 1, height=13), images(kit, 1, width=11)):
         assert_close(mq.predict(graph, x), mq.predict(net, x))
 
     state, kernel = mq.state_dict(graph), f"stem.{kit.kernel}"

@@ -92,7 +92,12 @@ def graph(data):
     path = Path(FOLDER.name, "fuzz.safetensors")
     safetensors.numpy.save_file(state, path, metadata | {"multiquant.graph": json.dumps(tree)})
     with contextlib.suppress(mq.Error), warnings.catch_warnings(action="ignore"):
-        str(mq.summary(mq.load(path)))
+        model = mq.load(path)
+        str(mq.summary(model))
+        if all(np.prod([size or 1 for size in node.shape]) < 10**5 for node in model._graph.nodes):
+            inputs = tuple(np.ones([size or 2 for size in x.shape], x.dtype) for x in model._graph.inputs)
+            mq.predict(model, inputs)
+            mq.convert(model)(inputs)
 
 
 if __name__ == "__main__":

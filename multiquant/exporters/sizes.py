@@ -12,7 +12,7 @@ from ..errors import Error, InvalidType, InvalidValue, some
 from ..integer.grids import Weights
 from ..integer.units import Deployed
 from ..ir import signature
-from ..ir.operations import OPERATIONS
+from ..ir.inference import placeholder, result_like
 
 
 class Sizes:
@@ -74,8 +74,8 @@ def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
 
     def stand_in(operand: Any) -> Any:
         if isinstance(operand, Weights):
-            return np.zeros(operand.codes.shape, np.float32)
-        return np.zeros(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
+            return placeholder(operand.codes.shape, np.float32)
+        return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
 
     try:
         signature.check_shapes(list(inputs.values()), *signature.accepted(deployed.graph))
@@ -85,7 +85,7 @@ def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
             if call.op != "input":
                 with np.errstate(all="ignore"):
                     operands = list(map(stand_in, call.operands))
-                    made = operands[0] if call.op == "identity" else OPERATIONS[call.op].run(*operands, **call.attrs)
+                    made = operands[0] if call.op == "identity" else result_like(call.op, operands, call.attrs)
                 shapes |= zip(unit.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
     except (Error, IndexError) as error:
         problem = str(error).partition(". ")[0].rstrip(".")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..contract import Tensor, Variable
+from ..contract import Array, Tensor
 from ..dispatch import Traced, backend_of, to_numpy
 from ..errors import InvalidType, InvalidValue
 from ..nn.lazy import LazyModule
@@ -130,16 +130,9 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
         ranges = np.asarray(sizes.max(axes, initial=0, where=np.isfinite(sizes)))
         return FixedPoint.max_frac_bits(self.value_bits, self._native(ranges))
 
-    # `calibrate` writes what it found to `min`, `max` and `seen`. Of magnitudes, only `max` says anything.
-    @property
-    def max(self) -> Variable:
-        return self.range_max
-
-    @property
-    def min(self) -> Variable:
-        return Buffer(np.zeros(self._scale_shape))
-
-    seen = min
+    def _adopt(self, found: dict[str, Array]) -> None:
+        if found:  # of magnitudes, only the maximum says anything
+            RUNTIME.write(self.range_max, RUNTIME.tensor(found["max"], self.range_max))
 
 
 @dataclasses.dataclass

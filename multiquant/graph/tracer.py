@@ -13,11 +13,11 @@ from ..contract import Array
 from ..dispatch import framework_of, numeric_array, to_numpy
 from ..errors import Error, InvalidValue
 from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo
+from ..ir.inference import placeholder, result_like
 from ..ir.operations import OPERATIONS
 from ..nn import slots, state
 from ..nn.module import RUNTIME
 from .call_sites import CallSites
-from .inference import placeholder, result_like
 from .model import GraphModel
 from .names import NewNames, scopes_of
 from .symbol import Symbol

@@ -45,7 +45,7 @@ def limits(value: Value) -> dict[str, Any]:
 
 
 def most_shift(result: Value, bound: Any) -> int:
-    return _NARROW_SHIFT if result.reach < 256 and np.max(bound) < 2**31 else _WIDE_SHIFT
+    return _NARROW_SHIFT if result._reach < 256 and np.max(bound) < 2**31 else _WIDE_SHIFT
 
 
 class Builder:
@@ -98,7 +98,7 @@ class Builder:
             refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", lasts=False)
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
-        bounds = [x.reach for x in inputs]
+        bounds = [x._reach for x in inputs]
         multiplier, addend, shift = fixed_point(ratios, bounds, np.float64(offset) / unit, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)

@@ -87,7 +87,7 @@ def _embedding(context: Context) -> Function:
 
 def _affine(context: Context) -> Function:
     offset, multipliers = context.arrays["offset"], context.arrays["multiplier"]
-    requantize = context.requantizer([x.reach for x in context.inputs], offset=offset)
+    requantize = context.requantizer([x._reach for x in context.inputs], offset=offset)
 
     def run(notes: Notes, *terms: Tensor) -> Tensor:
         for term in terms:
@@ -105,7 +105,7 @@ def _exact_product(a: Tensor, b: Tensor, bound: int) -> Tensor:
 
 
 def _multiply(context: Context) -> Function:
-    bound = math.prod(x.reach for x in context.inputs)
+    bound = math.prod(x._reach for x in context.inputs)
     requantize = context.requantizer([bound])
 
     def run(notes: Notes, a: Tensor, b: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def _table(context: Context) -> Function:
 
 
 def _reduction(context: Context) -> Function:
-    requantize, reach = context.requantizer([0], divides=True), context.inputs[0].reach
+    requantize, reach = context.requantizer([0], divides=True), context.inputs[0]._reach
 
     def run(notes: Notes, x: Tensor) -> Tensor:
         count = math.prod(x.shape[axis] for axis in context.attrs["axis"])

@@ -78,7 +78,7 @@ def _layer(builder: Builder, unit: Unit) -> None:
     (multiplier,), _, shift = fixed_point(
         [np.float64(weights.step) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
     )
-    bits = 32 if bound.max() < 2**31 and max(x.reach, np.abs(weights.centred).max()) < 256 else 64
+    bits = 32 if bound.max() < 2**31 and max(x._reach, np.abs(weights.centred).max()) < 256 else 64
     arrays = {
         "weight": weights.codes,
         "weight_zero_point": weights.zero_point,
@@ -121,7 +121,7 @@ def _multiply(builder: Builder, unit: Unit) -> None:
         factor = next(x for x in unit.call.operands if not isinstance(x, str))
         builder.affine(unit.name, inputs, [factor], 0.0, result)
         return
-    bound, ratio = math.prod(x.reach for x in inputs), math.prod(map(scale_of, inputs)) / scale_of(result)
+    bound, ratio = math.prod(x._reach for x in inputs), math.prod(map(scale_of, inputs)) / scale_of(result)
     (multiplier,), _, shift = fixed_point([ratio], [bound], most_shift=most_shift(result, bound))
     builder.add(unit.name, "multiply", inputs, result, {}, {"multiplier": multiplier, "shift": shift})
 
@@ -203,7 +203,7 @@ def _move(builder: Builder, unit: Unit) -> None:
 def _average(builder: Builder, unit: Unit) -> None:
     result, x = builder.result(unit), builder.source(unit.call.operands[0])
     # The number of values is known only at run time, so the multiplier leaves room for millions.
-    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x.reach], most_shift=36, bits=23)
+    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x._reach], most_shift=36, bits=23)
     builder.add(unit.name, unit.call.op, [x], result, unit.call.attrs, {"multiplier": multiplier, "shift": shift})
 
 

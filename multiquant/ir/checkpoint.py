@@ -117,6 +117,8 @@ def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
     if graph is not None:
         graph = codec.decode(graph)
         _check_state(graph, state)
+        if _CHECKSUM_KEY not in metadata:  # else the tracer has vouched for them
+            validation.check_shapes(graph)
     if not is_as_saved:  # last, since the other checks can say what is wrong
         raise InvalidValue("it has been altered since it was saved, as its checksum shows")
     return Checkpoint(state, specs, graph, config, run, run_state)

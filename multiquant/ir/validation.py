@@ -5,13 +5,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ..errors import InvalidValue
+from ..ops.arguments import differ
 from ..ops.recurrent import LSTM_PLACES
 from .graph import Graph, Node
+from .inference import placeholder, result_like
 from .operations import OPERATIONS
 
 # For one sample, in any tensor.
 MOST_VALUES, MOST_AXES = 2**31, 8
+_TRACED_BATCH = 2
 _DTYPES = ("float32", "float16", "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 # The number of axes of a layer's weight.
 _WEIGHT_AXES = {"linear": 2, "embedding": 2, "lstm": 2, "conv1d": 3, "conv2d": 4, "batch_norm": 1, "layer_norm": 1}
@@ -87,6 +92,27 @@ def check(graph: Graph) -> None:
         raise InvalidValue("its packing does not list each output once")
 
 
+def check_shapes(graph: Graph) -> None:
+    """That each node gives the shape and dtype which it declares. A graph that `check` has passed is safe to try."""
+    values = {name: placeholder(info.shape, info.dtype) for name, info in graph.state.items()}
+    for node in graph.nodes:
+        try:
+            with np.errstate(all="ignore"):
+                operands = [values[x] if isinstance(x, str) else x for x in node.inputs]
+                declared = [_TRACED_BATCH if size is None else size for size in node.shape]
+                made = (
+                    placeholder(declared, node.dtype)
+                    if node.op == "input"
+                    else result_like(node.op, operands, node.attrs)
+                )
+                values[node.name], first = made, np.asarray(made[0] if isinstance(made, tuple) else made)
+        except Exception as error:  # whatever NumPy makes of operands that do not fit
+            raise InvalidValue(f"node {node.name!r} does not fit its operands ({error!s:.200})") from None
+        fits = first.ndim == len(node.shape) and not any(map(differ, first.shape, node.shape))
+        if not fits or first.dtype != node.dtype:
+            raise InvalidValue(f"node {node.name!r} gives {first.dtype} {first.shape}, which is not what it declares")
+
+
 def _check_node(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
     if node.op not in OPERATIONS:
         raise InvalidValue(f"node {node.name!r} has the unknown op {node.op!r}, perhaps from a newer multiquant")
@@ -109,6 +135,8 @@ def _check_node(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
         raise InvalidValue(f"node {node.name!r} reads a number beyond 64 bits")
     if node.op in _WEIGHT_AXES and len(shapes.get(node.inputs[1], ())) != _WEIGHT_AXES[node.op]:
         raise InvalidValue(f"node {node.name!r} lacks a weight of {_WEIGHT_AXES[node.op]} axes")
+    if node.op == "lstm" and node.inputs[4:] != (None, None) and not all(named[4:]):
+        raise InvalidValue(f"node {node.name!r} has only half of a state")
     if node.op in ("batch_norm", "dropout") and not all(operand in graph.state for operand in node.inputs[1:]):
         raise InvalidValue(f"node {node.name!r} keeps its state in something that is no variable")
 

@@ -73,6 +73,9 @@ def adopt(observers: dict[Any, Any]) -> None:
     """Give each quantizer the state that its observer has found."""
     for quantizer, observer in observers.items():
         found: dict[str, Array] = observer.result()
+        if hasattr(quantizer, "_adopt"):  # its state has other names
+            quantizer._adopt(found)
+            continue
         for name, value in found.items():
             variable = getattr(quantizer, name)
             RUNTIME.write(variable, RUNTIME.tensor(value, variable))

@@ -11,9 +11,9 @@ from ... import ops
 from ...contract import Array, Shape
 from ...errors import InvalidValue
 from ...ir.graph import Node
+from ...ir.inference import placeholder, result_like
 from ...ir.operations import OPERATIONS
 from ..call_sites import CallSites
-from ..inference import placeholder, result_like
 from ..symbol import Symbol
 from ..tracer import plain
 from .rewrites import rewritten

@@ -13,7 +13,7 @@ import numpy as np
 
 from ... import ops
 from ...contract import Shape
-from ..inference import BROADCASTING, UNARY, result_like
+from ...ir.inference import BROADCASTING, UNARY, result_like
 from ..symbol import Symbol
 
 if TYPE_CHECKING:

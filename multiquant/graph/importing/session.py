@@ -14,8 +14,8 @@ from ...contract import Array, Function, Tensor
 from ...dispatch import backend_of, framework_of, is_float, to_numpy
 from ...errors import Error
 from ...ir.graph import QuantizerInfo
+from ...ir.inference import placeholder
 from ...nn.module import RUNTIME
-from ..inference import placeholder
 from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from .importer import Importer

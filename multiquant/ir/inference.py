@@ -7,7 +7,7 @@ import numpy as np
 
 from ..contract import Array
 from ..errors import Error
-from ..ir.operations import OPERATIONS
+from .operations import OPERATIONS
 
 UNARY = frozenset(
     """

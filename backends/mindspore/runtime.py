@@ -196,7 +196,8 @@ def no_gradients() -> contextlib.AbstractContextManager[Any]:
 
 
 def wait() -> None:
-    ms.runtime.synchronize()
+    if "gpu" in devices():  # on a CPU it is not supported
+        ms.runtime.synchronize()
 
 
 def accelerate(step: Function) -> Function:

@@ -55,11 +55,17 @@ def _separable(session: Session, layer: Any, x: Tensor) -> Tensor:
     return _activation(session, layer, layers.conv(y, second, bias, 1, "valid", 1, 1, _channels(layer)))
 
 
+def _is_switched_off(session: Session, training: Any) -> bool:
+    """As a pretrained base is by `base(x, training=False)`, while the model around it trains."""
+    return session.recorder.training and training is False
+
+
 def _batch_norm(session: Session, layer: Any, x: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
     if mask is not None:
         raise Missing
     state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
-    return layers.batch_norm(x, state, layer.epsilon, 1 - layer.momentum, layer.axis, held=not layer.trainable)
+    held = not layer.trainable or _is_switched_off(session, training)
+    return layers.batch_norm(x, state, layer.epsilon, 1 - layer.momentum, layer.axis, held)
 
 
 def _layer_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
@@ -74,7 +80,7 @@ def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _dropout(session: Session, layer: Any, x: Tensor, training: Any = None) -> Tensor:
-    return elementwise.dropout(x, layer.rate)
+    return x if _is_switched_off(session, training) else elementwise.dropout(x, layer.rate)
 
 
 def _upsample(session: Session, layer: Any, x: Tensor) -> Tensor:

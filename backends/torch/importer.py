@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from multiquant import trees
 from multiquant.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.graph.importing import elementwise, layers
 from multiquant.graph.importing.session import Session, patched
@@ -20,6 +21,8 @@ _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _CASTS = ("to", "_to_copy", "type_as")
 # Their results depend on their operand's shape and dtype at most.
 _MAKERS = ("new_zeros", "new_ones", "new_full", "new_empty", "_assert_tensor_metadata")
+_MAY_COPY = ("contiguous", *_CASTS)
+_DRAWS = ("rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal_")
 _HOOKS = {
     "later calls of a forward hook": ("_forward_hooks", "_forward_pre_hooks"),
     "a backward hook": ("_backward_hooks", "_backward_pre_hooks"),
@@ -31,6 +34,8 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self._session, self._marks = session, torch.utils.weak.WeakTensorKeyDictionary()
         self._outer: list[str] = []
+        self._views = torch.utils.weak.WeakTensorKeyDictionary()  # for each tensor, all that share its memory
+        self._without_gradients = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -47,9 +52,18 @@ class _Watcher(TorchDispatchMode):
             stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
             # As under torch.export, by which libraries know to leave out their checks of values.
             stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
+            for name, change in (("__enter__", 1), ("__exit__", -1)):
+                stack.enter_context(patched(torch.no_grad, name, functools.partial(self._counting, change)))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield stack.enter_context(self)
+
+    def _counting(self, change: int, original: Function) -> Function:
+        def counted(*args: Any) -> Any:
+            self._without_gradients += change
+            return original(*args)
+
+        return counted
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
         self._marks[tensor] = mark
@@ -61,13 +75,30 @@ class _Watcher(TorchDispatchMode):
         return torch.empty(shape, dtype=like.dtype, device=like.device)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        session, name, kwargs = self._session, func.overloadpacket.__name__, kwargs or {}
-        run = functools.partial(func, *args, **kwargs)
+        name = func.overloadpacket.__name__
         in_place = name.endswith("_") and func._schema.is_mutable
-        if in_place:
-            session.check_write(args[0])
+        shared = self._views.get(args[0], [args[0]]) if in_place or (func.is_view and name not in _MAY_COPY) else []
+        for tensor in shared if in_place else ():
+            self._session.check_write(tensor)
+        result = self._translate(func, name, in_place, args, kwargs or {})
+        for tensor in shared if in_place else ():
+            if tensor is not args[0]:
+                self._session.outdate(tensor)
+        if shared and not in_place:
+            shared += trees.leaves(result)
+            self._views.update((tensor, shared) for tensor in (args[0], *trees.leaves(result)))
+        return result
+
+    def _translate(self, func: Any, name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        session, run = self._session, functools.partial(func, *args, **kwargs)
+        if name in _DRAWS and session.recorder.training:
+            session.dropped["its own random draws"] = None
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
+        if self._without_gradients > 1:  # the outermost is that of `call`
+            session.dropped["torch.no_grad() inside forward, for which there is mq.freeze"] = None
+        if name == "feature_dropout":
+            session.dropped["dropout by whole channels"] = None
         if name in _READS:
             session.refuse_reading()
         if name in _CASTS:
@@ -138,6 +169,9 @@ def dropped(module: Any) -> list[str]:
     found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
     found["momentum=None, which becomes 0.1"] = (
         hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
+    )
+    found["track_running_stats=False"] = getattr(module, "running_mean", None) is not None and not getattr(
+        module, "track_running_stats", True
     )
     found["the zero gradient at padding_idx"] = (
         isinstance(module, torch.nn.Embedding) and module.padding_idx is not None

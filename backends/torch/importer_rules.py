@@ -109,7 +109,13 @@ def _attention(
 ) -> Tensor:
     if keys.shape[:-2] != query.shape[:-2] and options.get("enable_gqa"):
         raise Missing("with grouped queries")
-    return layers.attention(query, keys, values, mask, p, causal, options.get("scale"))
+    y = layers.attention(query, keys, values, mask, p, causal, options.get("scale"))
+    is_known = isinstance(mask, np.ndarray)
+    if mask is None or (mask if is_known else mask.value).dtype != np.bool_ or mask.ndim < 2 or mask.shape[-2] == 1:
+        return y
+    # A query that may see no key gets zeros, as those of padding may.
+    sees = ops.max(mask, -1, keepdims=True) > 0
+    return y if is_known and sees.all() else ops.where(sees, y, 0.0)
 
 
 def _lstm(x: Tensor, state: Any, flat: Any, has_biases: bool, count: int, p: float, training: bool, *rest: Any) -> Any:

@@ -5,11 +5,17 @@ differs must be something that a graph can leave open: the sizes of a reshape.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
+from ..contract import Array, Shape
 from ..dispatch import is_float
+from ..errors import Error, InvalidValue
 from ..ir.channels import channel_axes
 from ..ir.graph import Graph, Node
+
+Resize = Callable[[int], int]
 
 
 class Mismatch(Exception):
@@ -17,14 +23,52 @@ class Mismatch(Exception):
         self.node = node
 
 
-def larger_shapes(graph: Graph, odd: int) -> list[tuple[int, ...]]:
-    """For one sample of each input: twice the image size or sequence length, plus `odd`."""
+class CannotTake(InvalidValue):
+    """The model itself fails on an input."""
+
+
+def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
+    """The graph for any image size or sequence length, if the model gives the same one for larger inputs.
+
+    Args:
+        merge_in: Traces at these shapes of one sample of each input, and merges that with all earlier traces.
+    """
+    # Next to a power of two, a size stays odd through halvings that round down, or else through those that round up.
+    odd: list[Resize] = [lambda size: _power_above(size) - 1, lambda size: _power_above(size) + 1]
+    even: list[Resize] = [lambda size: 2 * size]
+    free = None
+    for resizes in (odd, even):
+        for resize in resizes:
+            if (shapes := _resized(graph, resize)) == [node.shape[1:] for node in graph.inputs]:
+                return graph
+            try:
+                free = merge_in(shapes)
+            except CannotTake:
+                pass  # a model may well need even sizes, and then fails as clearly with a graph
+            except (Mismatch, Error):
+                return dataclasses.replace(graph, fixed_size=True)
+        if free is not None:
+            return free
+    return dataclasses.replace(graph, fixed_size=True)
+
+
+def _power_above(size: int) -> int:
+    return 2 ** (size + 1).bit_length()
+
+
+def _resized(graph: Graph, resize: Resize) -> list[Shape]:
     shapes, channels = [], channel_axes(graph)
     for node in graph.inputs:
         kept = channels[node.name] if is_float(node.dtype) else None
         sizes = enumerate((size or 1 for size in node.shape[1:]), 1)
-        shapes.append(tuple(size if axis == kept else 2 * size + odd for axis, size in sizes))
+        shapes.append(tuple(size if axis == kept else resize(size) for axis, size in sizes))
     return shapes
+
+
+def check_constants(graph: Graph, first: Mapping[str, Array], other: Mapping[str, Array]) -> None:
+    for name, value in first.items():
+        if not np.array_equal(value, other[name], equal_nan=True):
+            raise Mismatch(next((node for node in graph.nodes if name in node.inputs), None))
 
 
 def merge(traces: Sequence[Graph]) -> Graph:

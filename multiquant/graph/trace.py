@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from .. import nn, selection
-from ..contract import Array
+from ..contract import Array, Shape
 from ..dispatch import numeric_array
 from ..errors import Error, InvalidType, InvalidValue, some
 from ..ir.graph import Graph
 from ..ir.operations import OPERATIONS
 from ..nn import state
 from ..nn.module import RUNTIME
-from .generalize import Mismatch, merge
+from .generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
 from .model import GraphModel, Parts
 from .names import portable
 from .tracer import Inventory, Tracer
@@ -97,8 +97,18 @@ def _capture_neutral(model: Any, example: Any) -> Parts:
     first, graph = _trace_at(model, inventory, inputs, batch=2, training=False)
     traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
     graph = merge(traces)
+
+    def merge_in(shapes: list[Shape]) -> Graph:
+        larger = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+        try:
+            tracer, other = _trace_at(model, inventory, larger, batch=2, training=False)
+        except Error as error:
+            raise CannotTake(error) from error
+        traces.append(other)
+        return _agree(first, tracer, traces)
+
     if first.read_sizes:
-        graph = _with_free_sizes(model, inventory, inputs, first, traces) or dataclasses.replace(graph, fixed_size=True)
+        graph = with_free_sizes(graph, merge_in)
     values = inventory.values | first.constants
     for path, quantizer in first.quantizers_used.items():
         values |= {state.join(path, name): value for name, value in state.state_dict(quantizer).items()}
@@ -157,11 +167,10 @@ def _trace_at(
         return tracer, tracer.run(model, [np.zeros((batch, *x.shape[1:]), x.dtype) for x in inputs])
 
 
-def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> None:
-    merge(traces)
-    for name, value in first.constants.items():
-        if not np.array_equal(value, second.constants[name], equal_nan=True):
-            raise Mismatch(next(node for node in traces[0].nodes if name in node.inputs))
+def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> Graph:
+    graph = merge(traces)
+    check_constants(graph, first.constants, second.constants)
+    return graph
 
 
 def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
@@ -187,30 +196,6 @@ def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], gra
         f"Cannot trace {place}: it builds the batch size in, which has to stay free. "
         "Use the batch size only in ops.reshape; ops.mean and ops.zeros_like need none."
     )
-
-
-def _with_free_sizes(
-    model: Any, inventory: Inventory, inputs: Sequence[Array], first: Tracer, traces: list[Graph]
-) -> Graph | None:
-    """The graph for any image size or sequence length, if `forward` gives the same one for larger inputs."""
-    for odd in (0, 1):
-        larger = []
-        for x in inputs:
-            channels = x.shape[-1:] if x.dtype.kind == "f" and x.ndim > 1 else ()
-            inner = x.shape[1 : x.ndim - len(channels)]
-            larger.append(np.zeros((1, *(2 * size + odd for size in inner), *channels), x.dtype))
-        if all(a.shape[1:] == b.shape[1:] for a, b in zip(inputs, larger, strict=True)):
-            return None
-        try:
-            tracer, graph = _trace_at(model, inventory, larger, batch=2, training=False)
-            _agree(first, tracer, [*traces, graph])
-            traces = [*traces, graph]
-        except Mismatch:
-            return None
-        except Error:
-            if not odd:  # a model may well need even sizes, and then fails as clearly with a graph
-                return None
-    return merge(traces)
 
 
 def _simplified(graph: Graph) -> Graph:

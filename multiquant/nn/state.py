@@ -1,6 +1,7 @@
 """Walking a model, and reading and writing its state."""
 
 import contextlib
+import inspect
 import os
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -10,7 +11,7 @@ import numpy as np
 
 from .. import selection, trees
 from ..contract import Array, Variable
-from ..dispatch import numeric_array, to_numpy
+from ..dispatch import backend_of, numeric_array, to_numpy
 from ..errors import InvalidType, InvalidValue, some
 from ..integer.model import IntegerModel
 
@@ -24,6 +25,8 @@ def check_model(model: Any) -> None:
         hint = "Make an instance of the class." if isinstance(model, type) else "Derive it from mq.nn.Module."
         if isinstance(model, (str, os.PathLike)):
             hint = "Read a checkpoint with mq.load first, and check the order of the arguments."
+        elif inspect.isroutine(model):
+            hint = "Call the function, and pass the model that it returns."
         elif isinstance(model, IntegerModel):
             hint = "Pass the model that mq.convert was given."
         raise InvalidType(f"Expected a model on the {selection.backend()} backend, but got {model!r:.80}. {hint}")
@@ -144,6 +147,12 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     runtime = selection.runtime()
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
+
+
+def write(variable: Variable, array: Array) -> None:
+    """Set a variable, at its own precision and on its own device."""
+    b, runtime = backend_of(variable), selection.runtime()
+    runtime.write(variable, b.cast(runtime.tensor(array, variable), b.dtype(b.asarray(variable))))
 
 
 def _fitted(name: str, value: Any, current: Array) -> Array:

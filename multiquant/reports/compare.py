@@ -13,6 +13,7 @@ from ..contract import Array, Tensor
 from ..dispatch import is_float, to_numpy
 from ..errors import InvalidType, InvalidValue
 from ..graph.model import GraphModel
+from ..graph.names import scopes_of
 from ..graph.trace import trace
 from ..graph.watching import Results, watching
 from ..integer.grids import activation_grid
@@ -136,24 +137,38 @@ class _Measurement:
 
     def suggestions(self, rows: list[Row], batch: Any) -> dict[str, dict[str, str]]:
         worst = _worst(rows)
-        found: dict[str, dict[str, str]] = {name: {} for name in worst}
-        for role in ROLES:
-            noises = defaultdict[str, Noise](Noise)
+        by_role = {role: defaultdict[str, Noise](Noise) for role in ROLES}
+        for role, noises in by_role.items():
             self._isolate(batch, {name: (role,) for name in worst if role in self._isolation.roles[name]}, noises)
-            for name, noise in noises.items():
-                node, decibels = self._units[name], noise.decibels or 0.0
-                path = (
-                    node.weight_quant if role == "weights" else node.inner_quant.get("output", _output_quantizer(node))
-                )
-                weight = self._values.get(str(node.inputs[1])) if node.weight_quant else None
-                is_to_blame = decibels < min(_HARMLESS_DB + _DB_PER_BIT, worst[name]["own_sqnr_db"] + 2 * _DB_PER_BIT)
-                if (
-                    path
-                    and is_to_blame
-                    and (spec := _wider(self._graph.quantizers[path], decibels, worst[name], weight))
-                ):
+        found: dict[str, dict[str, str]] = defaultdict(dict)
+        for name, row in worst.items():
+            node = self._units[name]
+            own = {role: noises[name].decibels or 0.0 for role, noises in by_role.items() if name in noises}
+            paths = {
+                "weights": node.weight_quant,
+                "activations": node.inner_quant.get("output", _output_quantizer(node)),
+            }
+            weight = self._values.get(str(node.inputs[1])) if node.weight_quant else None
+            for role, decibels in own.items():
+                limit = min(min(own.values()) + 2 * _DB_PER_BIT, max(min(own.values()), _HARMLESS_DB + _DB_PER_BIT))
+                is_to_blame = decibels <= limit or (role == "activations" and _clips(row))
+                info = self._graph.quantizers.get(paths[role] or "")
+                if is_to_blame and info and (spec := _wider(info, decibels, row, weight)):
                     found[name][role] = spec
-        return {glob.escape(name): specs for name, specs in found.items() if specs}
+        return {glob.escape(name): specs for name, specs in (found | self._softmaxes_kept(found)).items()}
+
+    def _softmaxes_kept(self, found: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
+        """An override on a layer reaches its softmax too, whose scale a runtime may insist on."""
+        return {
+            node.name: {"activations": str(self._graph.quantizers[node.output_quant].spec)}
+            for node in self._units.values()
+            if node.op == "softmax" and node.output_quant and node.name not in found
+            if any("activations" in found.get(scope, ()) for scope in scopes_of(node.module))
+        }
+
+
+def _clips(row: Row) -> bool:
+    return (row["clipped"] or 0) > _NOTABLE_CLIPPING
 
 
 def _worst(rows: list[Row]) -> dict[str, Row]:
@@ -185,7 +200,7 @@ def _wider(info: QuantizerInfo, decibels: float, row: Row, weight: Array | None)
     if scheme.for_weights and scheme.granularity == "tensor" and weight is not None:
         peaks = np.abs(weight).reshape(-1, weight.shape[-1]).max(0) + SCALE_FLOOR
         gain += 20 * math.log10(peaks.max() / np.median(peaks))
-    clips = not scheme.for_weights and (row["clipped"] or 0) > _NOTABLE_CLIPPING and scheme.rule != "minmax"
+    clips = not scheme.for_weights and _clips(row) and scheme.rule != "minmax"
     if scheme.bits == 16 and not clips:
         return "float"
     is_enough = gain > 0 and decibels + gain > _HARMLESS_DB - 2 * _DB_PER_BIT

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from .. import atomic, selection
+from ..quant.spec import Spec
 from . import charts, tables
 from .statistics import Spread
 from .summary import Row
@@ -41,7 +42,16 @@ class Comparison:
     def __repr__(self) -> str:
         table = tables.as_text(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
         advice = f"Try overrides={self.overrides!r}" if self.overrides else "No override is suggested."
-        return f"{table}\nThe output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples. {advice}\n"
+        return f"{table}\nThe output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples. {advice}\n{self._caution()}"
+
+    def _caution(self) -> str:
+        specs = [spec for specs in self.overrides.values() for spec in specs.values()]
+        if all(Spec.parse(spec).bits <= 8 for spec in specs):
+            return ""
+        return (
+            "TFLite takes no more than 8 bits. A need for more often means that channels differ widely in size, "
+            "so try standardizing each input feature first.\n"
+        )
 
     def _repr_html_(self) -> str:
         if not selection.has_extra("report"):
@@ -82,6 +92,7 @@ class Comparison:
             samples=f"{self._samples:,}",
             size=f"{sum(row['bytes'] for row in self.rows):,}",
             overrides=self.overrides,
+            caution=self._caution(),
             depth=charts.error_by_depth(self._by_depth),
         )
 

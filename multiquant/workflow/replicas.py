@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import workers
 from ..contract import Array, Variable
-from ..dispatch import backend_of, to_numpy
+from ..dispatch import to_numpy
 from ..errors import InvalidValue
 from ..nn import pooling, state
 from ..nn.module import RUNTIME
@@ -48,7 +48,7 @@ def follow_first(model: Any, optimizer: Optimizer) -> None:
     sums = exchange.everyones([exchange.checksum(to_numpy(variable)) for variable in variables])
     for variable, column in zip(variables, zip(*sums, strict=True), strict=True):
         if len(set(column)) > 1:
-            _write(variable, exchange.firsts_array(to_numpy(variable)))
+            state.write(variable, exchange.firsts_array(to_numpy(variable)))
 
 
 def merge(model: Any, counter: Variable, samples: Sequence[int], pooled: bool) -> None:
@@ -72,7 +72,7 @@ def merge(model: Any, counter: Variable, samples: Sequence[int], pooled: bool) -
             rows[name] = np.stack([np.frombuffer(row, own.dtype, own.size, offset).reshape(own.shape) for row in found])
             offset += own.nbytes
         for name, merged in _merged(rows, weights).items():
-            _write(groups[index][name], np.asarray(merged, rows[name].dtype))
+            state.write(groups[index][name], np.asarray(merged, rows[name].dtype))
 
 
 def _moving(model: Any, pooled: bool) -> list[dict[str, Variable]]:
@@ -99,8 +99,3 @@ def _merged(rows: Mapping[str, Array], weights: Sequence[int]) -> dict[str, Arra
     aligned = seen.reshape(seen.shape + (1,) * (first.ndim - seen.ndim))
     merged = pooling.widest("step" in rows, (first, second, aligned))
     return dict(zip(rows, (merged[0], merged[1], seen.max(0)), strict=False))
-
-
-def _write(variable: Variable, array: Array) -> None:
-    b, value = backend_of(variable), RUNTIME.tensor(array, variable)
-    RUNTIME.write(variable, b.cast(value, b.dtype(b.asarray(variable))))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class Objective:
     def __init__(self, model: Any, loss: Function | None) -> None:
         if loss is not None and not callable(loss):
             raise InvalidType(f"loss must be a function of (outputs, labels), such as ops.mse, but got {loss!r:.80}.")
-        self._model, self._loss = model, loss
+        self._model, self._loss = model, None if loss is None else _outputs_first(loss)
         self._classifies = loss is None or loss is ops.cross_entropy
         self._scores_shape: tuple[int, ...] | None = None
 
@@ -76,6 +77,15 @@ class Objective:
         if labels.size * scores.shape[-1] == scores.size and (self._classifies or labels.dtype.kind == "i"):
             return scores.argmax(-1) == labels.reshape(scores.shape[:-1])
         return None
+
+
+def _outputs_first(loss: Function) -> Function:
+    """Keras's losses take the labels first, and would give a wrong figure in silence."""
+    try:
+        names = list(inspect.signature(loss).parameters)
+    except (TypeError, ValueError):
+        return loss
+    return (lambda outputs, labels: ops.mean(loss(labels, outputs))) if names[:2] == ["y_true", "y_pred"] else loss
 
 
 def _scores(outputs: Any) -> Any:

@@ -363,3 +363,9 @@ def test_resnet_50_from_hugging_face():
     assert sum(row["op"] == "conv2d" and bool(row["fused"]) for row in rows(q).values()) == 53
     for path in ("resnet.onnx", "resnet.tflite"):
         assert mq.export(q, path, check=x).samples == 2
+
+
+def test_the_quantizers_of_quantize_layers_are_traced(kit):
+    x = random(16, 4)
+    q = mq.calibrate(mq.quantize_layers(filled(kit.sequence(kit.dense(4, 3))), mq.Config("int3/last", "uint3")), x)
+    assert_close(mq.predict(mq.trace(q, x), x), mq.predict(q, x))

@@ -1,7 +1,6 @@
 """From a native model to the parts of a graph model."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +15,7 @@ from ...errors import Error, InvalidValue, some
 from ...ir.graph import Graph
 from ...nn import state
 from ...nn.module import RUNTIME
-from ..generalize import Mismatch, larger_shapes, merge
+from ..generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
 from ..model import Parts
 from .assemble import Trace, assemble, refuse_missing
 from .check import EXACT, ROUGH, check
@@ -33,12 +32,13 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Parts:
     with _buffers_kept(model, importer):
         expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input
         probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
-        trace, graph = probes.general_graph()
+        with _parameters_kept(probes.inventory):
+            trace, graph = probes.general_graph()
     inventory = probes.inventory
     is_exact = probes.lowest_precision == "float32" and not graph.quantizers and "gpu" not in RUNTIME.devices()
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
     check(graph, trace.values, inventory.quantizers, given, expected, EXACT if is_exact else ROUGH, probes.label)
-    _warn_of_dropped(importer, inventory, probes.differs_in_training)
+    _warn_of_dropped(importer, inventory, list(probes.dropped))
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
     for path in graph.quantizers:
@@ -72,8 +72,30 @@ def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
     finally:
         for variable, value in before:
             if not np.array_equal(to_numpy(variable), value, equal_nan=True):
-                b = backend_of(variable)
-                RUNTIME.write(variable, b.cast(RUNTIME.tensor(value, variable), b.dtype(variable)))
+                state.write(variable, value)
+
+
+@contextlib.contextmanager
+def _parameters_kept(inventory: Inventory) -> Iterator[None]:
+    """A forward that writes a parameter behind the framework's back would leave a stand-in in it."""
+    before = {
+        name: to_numpy(variable) if backend_of(variable).dtype(variable) == "float64" else inventory.values[name]
+        for name, variable in inventory.variables.items()
+        if not inventory.state[name].buffer
+    }
+    try:
+        yield
+    finally:
+        changed = [name for name, x in before.items() if not _holds(inventory.variables[name], x)]
+        for name in changed:
+            state.write(inventory.variables[name], before[name])
+        if changed:
+            raise InvalidValue(f"Cannot trace this model: it changes its variable {some(changed)}. {_INSTEAD}")
+
+
+def _holds(variable: Any, value: Array) -> bool:
+    now = to_numpy(variable)
+    return np.array_equal(now, value) or np.array_equal(now, value, equal_nan=True)  # the first is quicker
 
 
 def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> Any:
@@ -94,7 +116,8 @@ class _Probes:
 
     def __init__(self, importer: Importer, inventory: Inventory, inputs: Sequence[Array]) -> None:
         self.inventory, self._importer, self._inputs = inventory, importer, inputs
-        self.label, self.lowest_precision, self.differs_in_training = "", "float32", False
+        self.label, self.lowest_precision = "", "float32"
+        self.dropped: dict[str, None] = {}
         self._batch_axes: dict[int, int] = {}
         self._made_shapes: list[Any] = []
 
@@ -105,7 +128,8 @@ class _Probes:
             trained = self._run(2, True)
             training = _without_dropout(trained.graph) == _without_dropout(first.graph)
             first, made_shapes = (trained, self._made_shapes) if training else (first, made_shapes)
-        self.differs_in_training = not training
+        if not training:
+            self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
         second = self._run(3, training)
         for index, (a, b) in enumerate(zip(made_shapes, self._made_shapes, strict=False)):
             if a != b and (2, 3) in (pairs := list(zip(a, b, strict=False))):
@@ -120,22 +144,13 @@ class _Probes:
                 f"Cannot trace {self.label}{where}: it computes differently at each call, or builds the batch size "
                 f"in, which has to stay free. {_INSTEAD}"
             ) from None
-        return first, self._with_free_sizes([first, second], training) or dataclasses.replace(graph, fixed_size=True)
+        traces = [first, second]
 
-    def _with_free_sizes(self, traces: list[Trace], training: bool) -> Graph | None:
-        for odd in (0, 1):
-            shapes = larger_shapes(traces[0].graph, odd)
-            if shapes == [x.shape[1:] for x in self._inputs]:
-                break
-            try:
-                traces = [*traces, self._run(2, training, shapes)]
-                _merged(traces)
-            except Mismatch:
-                return None
-            except Error:
-                if not odd:  # a model may well need even sizes, and then fails as clearly with a graph
-                    return None
-        return _merged(traces)
+        def merge_in(shapes: Sequence[Any]) -> Graph:
+            traces.append(self._run(2, training, shapes))
+            return _merged(traces)
+
+        return first, with_free_sizes(graph, merge_in)
 
     def _run(self, batch: int, training: bool, shapes: Sequence[Any] | None = None) -> Trace:
         shapes = shapes or [x.shape[1:] for x in self._inputs]
@@ -151,18 +166,18 @@ class _Probes:
                 raise session.refusal from None
             refuse_missing(session.recorder, session.recorder.nodes.values())
             when = "while it is followed" if batch == 2 else f"on a batch of {batch}, whose size has to stay free"
-            raise InvalidValue(
+            raise CannotTake(
                 f"Cannot trace {self.label}: it fails {when}. {_INSTEAD} Its error: {str(error).strip()}"
             ) from error
         self.lowest_precision = session.lowest_precision
+        self.dropped |= session.dropped
         return assemble(session, self.inventory, result)
 
 
 def _merged(traces: Sequence[Trace]) -> Graph:
     graph, first = merge([trace.graph for trace in traces]), traces[0]
-    for name in first.constants:
-        if not all(np.array_equal(first.values[name], trace.values[name], equal_nan=True) for trace in traces[1:]):
-            raise Mismatch(next((node for node in graph.nodes if name in node.inputs), None))
+    for trace in traces[1:]:
+        check_constants(graph, {name: first.values[name] for name in first.constants}, trace.values)
     return graph
 
 
@@ -177,15 +192,14 @@ def _without_dropout(graph: Graph) -> list[Any]:
     return [*steps, [places.get(name, name) for name in graph.outputs]]
 
 
-def _warn_of_dropped(importer: Importer, inventory: Inventory, differs_in_training: bool) -> None:
+def _warn_of_dropped(importer: Importer, inventory: Inventory, of_the_whole: list[str]) -> None:
     places: dict[str, list[str]] = defaultdict(list)
     name = type(inventory.modules[""]).__name__
     for path, module in inventory.modules.items():
         for what in () if isinstance(module, nn.Module) else importer.dropped(module):
             places[what].append(path or name)
     dropped = [f"{what} (of {some(paths, 3)})" for what, paths in places.items()]
-    if differs_in_training:
-        dropped.append("what it computes only in training mode, other than dropout and BatchNorm")
+    dropped += of_the_whole
     if dropped:
         warnings.warn(
             f"The graph of {name} does not keep {'; '.join(dropped)}. mq.quantize_layers keeps the model as it is.",

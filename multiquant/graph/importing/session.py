@@ -16,6 +16,7 @@ from ...errors import Error
 from ...ir.graph import QuantizerInfo
 from ...ir.inference import placeholder
 from ...nn.module import RUNTIME
+from ...nn.sites import sites_in_use
 from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from .importer import Importer
@@ -34,6 +35,7 @@ class Session:
         self.recorder = Recorder(self._call_of("", self._model), batch_axes, training)
         self.quantizers: dict[str, QuantizerInfo] = {}
         self.lowest_precision = "float32"
+        self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._paths = {id(module): path for path, module in inventory.modules.items()}
         self._watcher = importer.watcher(self)
@@ -82,6 +84,12 @@ class Session:
                 f"it changes its variable {symbol.name!r}, which in a graph only BatchNorm and quantizers can do. "
                 "Use mq.quantize_layers, which needs no graph"
             )
+
+    def outdate(self, tensor: Tensor) -> None:
+        """This tensor's memory has been changed through another, which a graph cannot follow."""
+        if self.is_live(tensor):
+            what = {"what": "a write through another view of a tensor"}
+            self._watcher.mark(tensor, self.recorder.add(MISSING, [self._symbol(tensor)], what, _like(tensor)))
 
     def _symbol(self, value: Any) -> Symbol | None:
         return self._watcher.mark_of(value) if _is_tensor(value) else None
@@ -164,11 +172,21 @@ class Session:
         with contextlib.ExitStack() as stack:
             for path, module in self._inventory.modules.items():
                 stack.callback(restore, module, dict(vars(module)))
+                for held in vars(module).values():  # such as its table of buffers, or a cache
+                    if isinstance(held, (dict, list)):
+                        stack.callback(_refill, held, list(held.items() if isinstance(held, dict) else enumerate(held)))
                 if isinstance(module, nn.Module) and (path in self._inventory.quantizers or is_layer(module)):
                     vars(module)["_tracer"] = self
                 else:
                     vars(module)[self._method(module)] = self._wrapped(path, module)
             yield
+            self._check_variables()
+
+    def _check_variables(self) -> None:
+        for module in self._inventory.modules.values():
+            for name, variable in RUNTIME.members(module)[0].items():
+                if (symbol := self._symbol(variable)) is not None and symbol.from_input:
+                    self.refuse(f"it replaces its variable {name!r}. Use mq.quantize_layers, which needs no graph")
 
     def _method(self, module: Any) -> str:
         return "forward" if isinstance(module, nn.Module) else self._importer.METHOD
@@ -186,6 +204,7 @@ class Session:
     def _wrapped(self, path: str, module: Any) -> Function:
         original = getattr(module, self._method(module))
         rule = self._importer.LAYERS.get(getattr(original, "__func__", original))
+        rule = None if sites_in_use(module) else rule  # which would pass by the quantizers of `quantize_layers`
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -247,6 +266,13 @@ def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iter
         yield
     finally:
         setattr(owner, name, before) if was_own else delattr(owner, name)
+
+
+def _refill(held: Any, items: list[tuple[Any, Any]]) -> None:
+    now = list(held.items() if isinstance(held, dict) else enumerate(held))
+    if len(now) != len(items) or any(a[1] is not b[1] for a, b in zip(now, items, strict=True)):
+        held.clear()
+        held.update(items) if isinstance(held, dict) else held.extend(item for _, item in items)
 
 
 def as_tree(result: Any) -> Any:

@@ -44,6 +44,6 @@ def check_shapes(
         if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
             raise InvalidValue(
                 f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
-                f"(it was traced on {show(example)}). Reshape it, with the batch first and the channels last, or where the "
-                "example had them."
+                f"(it was traced on {show(example)}). Reshape it, with the batch first and the channels last, "
+                "or where the example had them."
             )

@@ -42,7 +42,8 @@ class Comparison:
     def __repr__(self) -> str:
         table = tables.as_text(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
         advice = f"Try overrides={self.overrides!r}" if self.overrides else "No override is suggested."
-        return f"{table}\nThe output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples. {advice}\n{self._caution()}"
+        overall = f"The output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples."
+        return f"{table}\n{overall} {advice}\n{self._caution()}"
 
     def _caution(self) -> str:
         specs = [spec for specs in self.overrides.values() for spec in specs.values()]

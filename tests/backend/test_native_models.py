@@ -367,5 +367,6 @@ def test_resnet_50_from_hugging_face():
 
 def test_the_quantizers_of_quantize_layers_are_traced(kit):
     x = random(16, 4)
-    q = mq.calibrate(mq.quantize_layers(filled(kit.sequence(kit.dense(4, 3))), mq.Config("int3/last", "uint3")), x)
+    net = filled(kit.sequence(kit.dense(4, 3)), 0.3)  # without a bias, which a graph would round too
+    q = mq.calibrate(mq.quantize_layers(net, mq.Config("int3/last", "uint3")), x)
     assert_close(mq.predict(mq.trace(q, x), x), mq.predict(q, x))

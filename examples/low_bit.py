@@ -34,5 +34,5 @@ train, test = mq.datasets.digits()
 for name, config in CONFIGS.items():
     mq.seed(0)
     model = mq.quantize(Net(), config, example=train[0][:1])
-    mq.fit(model, train, epochs=10, batch_size=64, lr=3e-3)
+    mq.fit(model, train, epochs=10, lr=6e-3)
     print(f"{name:20}{mq.evaluate(model, test)['accuracy']:.4f}")

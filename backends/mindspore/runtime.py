@@ -172,22 +172,27 @@ def gradients(
     function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
 ) -> tuple[Tensor, Any, list[Tensor]]:
     extras: list[Tensor] = []
+    errors: list[BaseException] = []
 
     def scalar(*args: Tensor) -> Tensor:
-        value, others = function(*args)
+        try:
+            value, others = function(*args)
+        except BaseException as error:  # passing through MindSpore, it would leave that recording for good
+            errors.append(error)
+            return ms.Tensor(0.0)
         extras.extend(ops.stop_gradient(other) for other in others)
         return value
 
     if not (args if variables is None else variables):
-        return scalar(*args), tuple(extras), []
-    if variables is not None:
+        value, grads = scalar(*args), ()
+    elif variables is not None:
         value, grads = ms.value_and_grad(lambda: scalar(*args), None, list(variables))()
-        return value, tuple(extras), list(grads)
-    # Copies, so that one tensor passed twice gets each argument's own gradient.
-    copies = [ops.stop_gradient(arg).copy() for arg in args]
-    value, grads = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))(
-        *copies
-    )
+    else:
+        # Copies, so that one tensor passed twice gets each argument's own gradient.
+        differentiated = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))
+        value, grads = differentiated(*[ops.stop_gradient(arg).copy() for arg in args])
+    if errors:
+        raise errors[0]
     return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
 
 

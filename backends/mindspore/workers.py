@@ -8,6 +8,7 @@ from multiquant.contract import Flag, Function, Shape, Tensor
 from multiquant.dispatch import static
 
 from ..launching import claim_place
+from . import exact
 from .framework import is_compiling, ms, ops
 
 _communication = ms.communication
@@ -41,7 +42,7 @@ def replicas() -> int:
 @static
 def _replicas(compiling: bool) -> int:
     # Nothing marks a data-parallel step here. The nearest sign is that gradients are being recorded.
-    return count() if _is_connected() and (compiling or ms.common.api._pynative_executor.requires_grad()) else 1
+    return count() if _is_connected() and (compiling or exact.records_gradients()) else 1
 
 
 def gather(x: Tensor, live: Flag) -> Tensor:

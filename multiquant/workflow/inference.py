@@ -37,7 +37,8 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
 
 
 def _as_output(value: Any) -> Array | None:
-    return to_numpy(value) if is_array(value) or isinstance(value, (int, float)) else None
+    is_numeric = is_array(value) or isinstance(value, (int, float)) or hasattr(type(value), "__array_interface__")
+    return to_numpy(value) if is_numeric else None
 
 
 def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:

@@ -354,6 +354,6 @@ def test_the_simulation_rounds_a_pool_s_ties_to_even():
 
 
 def test_an_input_that_two_written_quantizers_read():
-    a, b = (with_state(nn.Linear(1, 1, input_quant=spec), {"weight": 1}) for spec in ("uint8", "uint2"))
+    a, b = (with_state(nn.Linear(1, 1, input_quant=spec), {"weight": 1}) for spec in ("uint8", "uint2/minmax"))
     q = calibrated(model(lambda self, x: self.a(x) + self.b(x), a=a, b=b), span(0, 3, 1))
     np.testing.assert_allclose(mq.convert(q)(array([[1.3], [2.6]])), [[2.3], [5.6]], atol=2 * 6 / 255)

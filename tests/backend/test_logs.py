@@ -12,11 +12,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import multiquant as mq
 from multiquant import nn
+from multiquant.workflow import logbook
 
 
 @pytest.mark.trains
-def test_tensorboard_reads_back_what_fit_logged():
-    x, y = few_digits(60)
+def test_tensorboard_reads_back_what_fit_logged(monkeypatch):
+    monkeypatch.setattr(logbook, "_STEPS_BETWEEN", 5)
+    x, y = few_digits(6)
     net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
     config = mq.Config(overrides={"input": {"activations": "uint2/fixed(0,1)"}})
     q, twin = (mq.quantize(net, config, example=x) for _ in range(2))
@@ -25,10 +27,10 @@ def test_tensorboard_reads_back_what_fit_logged():
     events = EventAccumulator("logs/run", {"histograms": 0}).Reload()
     for name, figures in history.items():
         assert [(event.step, event.value) for event in events.Scalars(name)] == [
-            (30, np.float32(figures[0])),
-            (60, np.float32(figures[1])),
+            (3, np.float32(figures[0])),
+            (6, np.float32(figures[1])),
         ]
-    assert [event.step for event in events.Scalars("running/loss")] == [50]
+    assert [event.step for event in events.Scalars("running/loss")] == [5]
     state = mq.state_dict(q)
     low, high, scale = (events.Scalars(f"{kind}/1.output_quant")[-1].value for kind in ("min", "max", "scale"))
     assert (low, high) == (state["1.output_quant.min"], state["1.output_quant.max"])

@@ -5,7 +5,7 @@ import pytest
 from helpers import assert_same_state, calibrated, model, random, refused, small_net
 
 import multiquant as mq
-from multiquant import nn, ops
+from multiquant import nn, ops, selection
 from multiquant.nn.reserved import RESERVED
 
 
@@ -171,3 +171,16 @@ def test_assign_does_not_spoil_the_gradient_of_an_earlier_use():
         return ops.sum(y)
 
     assert mq.to_numpy(mq.value_and_grad(model(forward, gain=nn.Buffer([2.0])))([1.0])[1][0]) == 2
+
+
+@pytest.mark.trains
+def test_an_error_while_differentiating_leaves_the_framework_as_it_was():
+    def fails(x):
+        raise KeyError(layer(x).shape)
+
+    layer, x = nn.Linear(2, 2), mq.tensor(np.ones((1, 2)))
+    for wrt in (None, layer, None):
+        with pytest.raises(KeyError):
+            mq.value_and_grad(fails, wrt)(x)
+    assert not selection.part("exact").records_gradients() or mq.backend() == "torch"
+    assert mq.to_numpy(x[0]).tolist() == [1, 1]

@@ -77,7 +77,7 @@ def test_the_files_hold_the_very_scale_and_codes(rule):
     (tensor,) = (x for x in file.subgraphs[0].tensors if list(x.shape) == [1, 4] and x.buffer)
     data = file.buffers[tensor.buffer].data.view(np.int8)
     assert (data if len(data) == 4 else np.stack([data << 4 >> 4, data >> 4], 1).ravel()).tolist() == codes
-    assert tensor.quantization.scale == pytest.approx(scale, rel=1e-7)
+    assert tensor.quantization.scale.item() == pytest.approx(scale, rel=1e-7)
 
 
 def test_sums_of_large_products_do_not_saturate():

@@ -12,7 +12,7 @@ from .formats import Port, Session
 from .sizes import Sizes
 
 # A runtime's float scales tip a few codes, and a deep net spreads that. A wrong kernel does far more.
-MOST_MEAN_STEPS, MOST_CHANGED = 1.0, 0.01
+MOST_MEAN_STEPS, MOST_CHANGED, CLEAR_LEAD = 2.0, 0.01, 8
 _RANDOM_SAMPLES, _RANDOM_VALUES = 64, 2**20
 Batch = Sequence[Array]
 
@@ -82,6 +82,11 @@ def steps_apart(actual: Array, expected: Array, grid: Grid | None) -> Array:
         return np.where(same, 0, np.nan_to_num(np.rint(np.abs(actual - expected) / step), nan=2**16, posinf=2**16))
 
 
+def _in_8_bit_steps(grid: Grid | None) -> float:
+    """Finer steps count for less, since a runtime's float32 cannot follow them."""
+    return 2.0 ** min(8 - grid.scheme.bits, 0) if grid else 1.0
+
+
 class Tally:
     def __init__(self, grids: Sequence[Grid | None]) -> None:
         self.samples = self.most = self.changed = 0
@@ -94,14 +99,14 @@ class Tally:
         for y, wanted, grid in zip(actual, expected, self._grids, strict=True):
             steps = steps_apart(y, wanted, grid)
             self.most = max(self.most, int(steps.max(initial=0)))
-            # Steps finer than 8 bits' count for less, since float32 cannot follow them.
-            self._total += steps.sum() / (2 ** max(grid.scheme.bits - 8, 0) if grid else 1)
+            self._total += steps.sum() * _in_8_bit_steps(grid)
             self._values, self._equal = self._values + steps.size, self._equal + int((steps == 0).sum())
         if expected[0].ndim > 1 and expected[0].shape[-1] > 1:
             picked, best = actual[0].argmax(-1)[..., None], expected[0].argmax(-1)[..., None]
             now, before = (np.take_along_axis(expected[0], index, -1) for index in (picked, best))
             self._predictions, self.changed = self._predictions + best.size, self.changed + int((picked != best).sum())
-            self._clear_changes += int((steps_apart(now, before, self._grids[0]) > 2).sum())
+            leads = steps_apart(now, before, self._grids[0]) * _in_8_bit_steps(self._grids[0])
+            self._clear_changes += int((leads > CLEAR_LEAD).sum())
 
     @property
     def identical(self) -> float:

@@ -7,7 +7,7 @@ from ...integer.builder import refuse, value_on
 from ...integer.grids import Grid
 from ...integer.units import Unit
 from ..formats import Port, int8_offset
-from .rounding import arranged, rounded
+from .rounding import arranged, rounded, snapped
 from .writer import Held, Writer, natural
 
 
@@ -27,7 +27,13 @@ def add_input(writer: Writer, unit: Unit, io: str) -> Port:
             "DequantizeLinear", x.name, writer.constant(port.scale), writer.constant(port.zero_point, "int8")
         )
         x = dataclasses.replace(x, name=name)
-    writer.values[unit.name] = x if grid is None else rounded(writer, x, grid, apart=io == "float")
+    apart = io == "float"
+    if apart and grid is not None and grid.is_plain and not grid.is_binary and port.shape[1:][-1:] == (1,):
+        # ONNX Runtime multiplies value by value along a last axis of one.
+        last = writer.integers([-1])
+        name = snapped(writer, writer.add("Squeeze", x.name, last), grid.scale)
+        x, apart = dataclasses.replace(x, name=writer.add("Unsqueeze", name, last)), False
+    writer.values[unit.name] = x if grid is None else rounded(writer, x, grid, apart=apart)
     return port
 
 

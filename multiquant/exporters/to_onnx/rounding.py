@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...contract import Array
 from ...integer.builder import refuse
 from ...integer.grids import Grid
 from ...quant import affine
@@ -44,14 +45,20 @@ def rounded(writer: Writer, x: Held, grid: Grid, limits: tuple[int, int] | None 
     if grid.is_binary:
         is_positive = writer.add("GreaterOrEqual", name, writer.constant(0))
         name = writer.add("Where", is_positive, writer.constant(scale), writer.constant(-scale))
-    elif apart or not grid.is_plain:
-        steps = writer.add("Round", writer.add("Mul", name, writer.constant(affine.reciprocal(scale))))
-        if not grid.is_plain:
-            steps = _clip(writer, steps, *(writer.constant(end - zero_point) for end in (scheme.qmin, scheme.qmax)))
-        name = writer.add("Mul", steps, writer.constant(scale))
+    elif not grid.is_plain:
+        name = snapped(writer, name, scale, (scheme.qmin - zero_point, scheme.qmax - zero_point))
+    elif apart:
+        name = snapped(writer, name, scale)
     if not grid.is_plain:
         return Held(name, x.order, "float32")
     return Held(pair(writer, name, grid, limits or (scheme.qmin, scheme.qmax)), x.order, "float32", grid)
+
+
+def snapped(writer: Writer, x: str, scale: Array, ends: tuple[Array, Array] | None = None) -> str:
+    """The nearest multiples of `scale`, within so many steps of 0 if `ends` are given."""
+    steps = writer.add("Round", writer.add("Mul", x, writer.constant(affine.reciprocal(scale))))
+    steps = steps if ends is None else _clip(writer, steps, *map(writer.constant, ends))
+    return writer.add("Mul", steps, writer.constant(scale))
 
 
 def _clip(writer: Writer, x: str, low: str, high: str) -> str:

@@ -4,7 +4,7 @@ READY := .venv/.ready
 FRAMEWORKS := torch tensorflow mindspore
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # A process has one backend, so the tests in tests/backend run once for each.
-SUITES := $(addprefix test-,mindspore torch tensorflow numpy)
+SUITES := $(addprefix test-,tensorflow mindspore torch numpy)
 # Two suites run at a time, and thread pools that spin would slow both.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 

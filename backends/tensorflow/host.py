@@ -38,7 +38,7 @@ def call_state(**changes: Any) -> Iterator[None]:
 def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:
     # Every replica computes its own ranges and statistics; the first one's are kept.
     aggregation = "only_first_replica" if buffer else "none"
-    with tf.init_scope():
+    with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():  # which is slow to enter
         made = keras.Variable(
             value, dtype=value.dtype.name, trainable=trainable, autocast=False, aggregation=aggregation
         )

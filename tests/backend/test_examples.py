@@ -1,8 +1,9 @@
+import os
 import re
 import runpy
 
 import pytest
-from helpers import ROOT
+from helpers import FRAMEWORKS, ROOT
 
 pytestmark = [pytest.mark.trains, pytest.mark.slow]
 
@@ -15,7 +16,13 @@ def test_quickstart(capsys):
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+def frameworks_for(index, page):
+    """The first pages run on all. The others take turns, unless ALL_PAGES=1, since their features have tests too."""
+    runs_on_all = page.name in ("README.md", "index.md") or os.environ.get("ALL_PAGES") == "1"
+    return pytest.mark.only(*(FRAMEWORKS if runs_on_all else [FRAMEWORKS[index % 3]]))
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, id=x.name, marks=frameworks_for(i, x)) for i, x in enumerate(PAGES)])
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's `python` blocks form one program, with asserts of its own."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

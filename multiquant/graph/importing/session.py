@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -22,6 +23,8 @@ from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from .importer import Importer
 from .inventory import Inventory
 from .recorder import MISSING, Call, Missing, Recorder
+
+_CONTAINERS = (dict, list, OrderedDict, defaultdict)
 
 
 class Session:
@@ -172,9 +175,9 @@ class Session:
         with contextlib.ExitStack() as stack:
             for path, module in self._inventory.modules.items():
                 stack.callback(restore, module, dict(vars(module)))
-                for held in vars(module).values():  # such as its table of buffers, or a cache
-                    if isinstance(held, (dict, list)):
-                        stack.callback(_refill, held, list(held.items() if isinstance(held, dict) else enumerate(held)))
+                # Such as its table of buffers, or a cache.
+                held = [(x, _entries(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
+                stack.callback(_refill, held)
                 if isinstance(module, nn.Module) and (path in self._inventory.quantizers or is_layer(module)):
                     vars(module)["_tracer"] = self
                 else:
@@ -268,11 +271,16 @@ def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iter
         setattr(owner, name, before) if was_own else delattr(owner, name)
 
 
-def _refill(held: Any, items: list[tuple[Any, Any]]) -> None:
-    now = list(held.items() if isinstance(held, dict) else enumerate(held))
-    if len(now) != len(items) or any(a[1] is not b[1] for a, b in zip(now, items, strict=True)):
-        held.clear()
-        held.update(items) if isinstance(held, dict) else held.extend(item for _, item in items)
+def _entries(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container)) if container else []
+
+
+def _refill(held: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
+    for container, entries in held:
+        now = _entries(container)
+        if (now or entries) and [id(x) for _, x in now] != [id(x) for _, x in entries]:
+            container.clear()
+            container.update(entries) if isinstance(container, dict) else container.extend(x for _, x in entries)
 
 
 def as_tree(result: Any) -> Any:

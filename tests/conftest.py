@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--downloads", action="store_true", help="also run the tests that download pretrained models")
+    parser.addoption("--thorough", action="store_true", help="also run the longest tests")
 
 
 def pytest_report_header():
@@ -23,7 +24,7 @@ def pytest_collection_modifyitems(config, items):
     def applies(item):
         only = item.get_closest_marker("only")
         trains = item.get_closest_marker("trains")
-        if item.get_closest_marker("downloads") and not config.getoption("--downloads"):
+        if any(item.get_closest_marker(name) and not config.getoption(name) for name in ("downloads", "thorough")):
             return False
         return not (only and mq.backend() not in only.args) and not (trains and mq.backend() == "numpy")
 

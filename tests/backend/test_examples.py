@@ -1,9 +1,10 @@
-import os
 import re
 import runpy
 
 import pytest
 from helpers import FRAMEWORKS, ROOT
+
+import multiquant as mq
 
 pytestmark = [pytest.mark.trains, pytest.mark.slow]
 
@@ -16,13 +17,13 @@ def test_quickstart(capsys):
 PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text()]
 
 
-def frameworks_for(index, page):
-    """The first pages run on all. The others take turns, unless ALL_PAGES=1, since their features have tests too."""
-    runs_on_all = page.name in ("README.md", "index.md") or os.environ.get("ALL_PAGES") == "1"
-    return pytest.mark.only(*(FRAMEWORKS if runs_on_all else [FRAMEWORKS[index % 3]]))
+def marks_for(index, page):
+    """The first pages run on all frameworks. The others take turns, since their features have tests of their own."""
+    has_turn = page.name in ("README.md", "index.md") or FRAMEWORKS[index % 3] == mq.backend()
+    return () if has_turn else pytest.mark.thorough
 
 
-@pytest.mark.parametrize("page", [pytest.param(x, id=x.name, marks=frameworks_for(i, x)) for i, x in enumerate(PAGES)])
+@pytest.mark.parametrize("page", [pytest.param(x, id=x.name, marks=marks_for(i, x)) for i, x in enumerate(PAGES)])
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's `python` blocks form one program, with asserts of its own."""
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)

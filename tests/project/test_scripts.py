@@ -3,7 +3,7 @@ import pytest
 from helpers import FRAMEWORKS, ROOT, python, succeeded
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_each_low_bit_net_learns_alike_on_each_framework():
     printed = [succeeded(python(ROOT / "examples/low_bit.py", MULTIQUANT_BACKEND=name)) for name in FRAMEWORKS]
     accuracies = np.array([[float(line.split()[-1]) for line in text.splitlines()] for text in printed])

@@ -7,11 +7,11 @@ import torch
 from multiquant.contract import Array, Function, Tensor
 from multiquant.integer.arithmetic import composed_scale_and_round
 
-from . import ops
+from . import ops, records
 
 
 def place(x: Tensor) -> str | None:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
+    if not records.is_eager(x):
         return None
     return str(x.device) if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta else None
 

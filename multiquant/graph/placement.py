@@ -11,6 +11,7 @@ from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
 from ..ir.operations import OPERATIONS
 from ..nn.slots import make_quantizer
 from ..nn.state import join
+from ..ops.recurrent import LSTM_RESULTS
 from ..quant import folding
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
@@ -19,7 +20,6 @@ from .names import moves, names_of, passes_on, scopes_of
 from .purposes import Purposes
 
 _FLOAT = Spec.parse("float")
-_LSTM_RESULTS = ("output", "cell")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -197,7 +197,7 @@ class _Placer:
             if spec != _FLOAT
             else {}
         )
-        for index, place in enumerate(_LSTM_RESULTS):  # each can be named by itself, as the node that picks it
+        for index, place in enumerate(LSTM_RESULTS):  # each can be named by itself, as the node that picks it
             items = [user.name for user in self.users[unit.name] if user and user.attrs["index"] == index]
             own = self.choose([name for node in (unit.name, *items) for name in self.names[node]])
             is_edge = self.purposes.edges.intersection(items) and not own.named
@@ -260,7 +260,7 @@ class _Placer:
         if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.purposes.indices:
             return unit
         if unit.op == "item":
-            inner = self.units[str(unit.inputs[0])].inner_quant.get(_LSTM_RESULTS[unit.attrs["index"]])
+            inner = self.units[str(unit.inputs[0])].inner_quant.get(LSTM_RESULTS[unit.attrs["index"]])
             return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(unit, choice)
         if not choice.named and unit.result in self.purposes.masked:

@@ -11,7 +11,7 @@ from .. import nn, selection
 from ..contract import Array, Shape
 from ..dispatch import numeric_array
 from ..errors import Error, InvalidType, InvalidValue, some
-from ..ir.graph import Graph
+from ..ir.graph import Graph, needed_nodes
 from ..ir.operations import OPERATIONS
 from ..nn import state
 from ..nn.module import RUNTIME
@@ -201,14 +201,11 @@ def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], gra
 def _simplified(graph: Graph) -> Graph:
     """Without nodes that no output needs, and with quantizers of weights as marks on their layers."""
     by_name, activations = graph.by_name(), graph.activations()
-    nodes, needed = [], set(graph.outputs)
-    for node in reversed(graph.nodes):
-        if node.name not in needed and node.op != "input":
-            continue
+    nodes = []
+    for node in graph.nodes:
         weight = by_name.get(str(node.inputs[1])) if OPERATIONS[node.op].kind == "layer" else None
         if weight is not None and weight.op == "quantize" and weight.name not in activations:
             inputs = (node.inputs[0], weight.inputs[0], *node.inputs[2:])
             node = dataclasses.replace(node, inputs=inputs, weight_quant=weight.attrs["quantizer"])
-        needed.update(operand for operand in node.inputs if isinstance(operand, str))
         nodes.append(node)
-    return dataclasses.replace(graph, nodes=tuple(reversed(nodes)))
+    return dataclasses.replace(graph, nodes=tuple(needed_nodes(nodes, graph.outputs)))

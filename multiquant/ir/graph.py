@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from ..quant.scheme import Scheme, scheme_of
@@ -127,6 +127,16 @@ def unique(base: str, taken: Container[str], start: int = 0) -> str:
     while numbered(base, index) in taken:
         index += 1
     return numbered(base, index)
+
+
+def needed_nodes(nodes: Iterable[Node], outputs: Iterable[str]) -> list[Node]:
+    """The inputs and the nodes that `outputs` depend on, in their order."""
+    kept, needed = [], set(outputs)
+    for node in reversed(list(nodes)):
+        if node.name in needed or node.op == "input":
+            needed.update(operand for operand in node.inputs if isinstance(operand, str))
+            kept.append(node)
+    return kept[::-1]
 
 
 def states_by_owner(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

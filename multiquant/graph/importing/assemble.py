@@ -10,7 +10,7 @@ import numpy as np
 from ... import trees
 from ...contract import Array
 from ...errors import InvalidValue, some
-from ...ir.graph import Graph, Node, Operand, StateInfo
+from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.operations import OPERATIONS
 from ..names import NewNames, scopes_of
 from ..symbol import Symbol
@@ -38,7 +38,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
             "dataclass (for a cache, set use_cache=False), or use mq.quantize_layers, which needs no graph"
         )
     outputs = [r.operand(item).name for item in leaves]
-    nodes = _needed(r.nodes.values(), outputs)
+    nodes = needed_nodes(r.nodes.values(), outputs)
     refuse_missing(r, nodes)
     if not any(item.from_input for item in leaves if isinstance(item, Symbol)):
         r.refuse("no output depends on the input. Compute with the framework's own operations, and not with NumPy's")
@@ -72,15 +72,6 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
     )
     constants, counters = (tuple(renamed[name] for name in made if name in used) for made in (r.constants, r.counters))
     return Trace(graph, {name: values[name] for name in state}, constants, counters)
-
-
-def _needed(nodes: Iterable[Node], outputs: list[str]) -> list[Node]:
-    kept, needed = [], set[Operand](outputs)
-    for node in reversed(list(nodes)):
-        if node.name in needed or node.op == "input":
-            needed.update(node.inputs)
-            kept.append(node)
-    return kept[::-1]
 
 
 def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:

@@ -13,7 +13,7 @@ slicing. Dtypes are named as in NumPy. Activations are channels-last, and weight
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -25,6 +25,14 @@ Pairs: TypeAlias = tuple[tuple[Any, Any], ...]
 # A switch: a Python bool, or a boolean tensor where a compiled graph has to see it change.
 Flag: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
+
+
+class Norm(NamedTuple):
+    """A BatchNorm that normalises by the batch. `state` is the variables weight, bias, running mean and variance."""
+
+    state: tuple[Variable, ...]
+    eps: float
+    momentum: float
 
 
 class Ops(Protocol):
@@ -128,7 +136,7 @@ class Ops(Protocol):
         """`x`, whose gradient is clipped to -1..1 on its way back."""
 
     def fuses(self, x: Tensor) -> bool:
-        """Whether the two functions below can take this float32 tensor, and are worth it."""
+        """Whether the functions below can take this float32 tensor, and are worth it."""
 
     def fused_fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
@@ -137,6 +145,30 @@ class Ops(Protocol):
 
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`quant.statistics.composed_finite_range` in one pass."""
+
+    def fused_activations(
+        self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """In training: `norm`, then "relu", "relu6" or "", then a quantizer whose scheme `is_fusable`.
+
+        It updates the statistics, and `kept`, the variables of the range. It returns the result, and the scale
+        and zero point without a gradient; or None, with nothing changed, to leave it to the composed operations.
+        """
+
+    def fused_weights(
+        self,
+        scheme: Any,
+        kept: Sequence[Variable],
+        weight: Tensor,
+        bias: Tensor,
+        norm: Norm | None,
+        input_scale: Tensor,
+        limit: float,
+    ) -> tuple[Tensor, Tensor] | None:
+        """The same for a layer's weight and bias, as `graph.runner.weights_and_bias` gives them.
+
+        `norm` only widens the scales, and leaves the bias float. So does an `input_scale` of None.
+        """
 
 
 class Host:
@@ -211,6 +243,14 @@ class Runtime(Protocol):
 
         Returns those two and a dense gradient for each variable, or for each argument if
         `variables` is None. One that the scalar does not depend on gets zeros.
+        """
+
+    def adam(
+        self, items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape
+    ) -> bool:
+        """Update each (parameter, gradient, mean, square) by the framework's fused kernel, or return False.
+
+        After blending the gradient into both, it subtracts rate * mean / (sqrt(square) + eps).
         """
 
     def no_gradients(self) -> AbstractContextManager[Any]: ...

@@ -133,11 +133,17 @@ class Adam(Optimizer):
         # The bias corrections, 1 - beta^t, are the same averages taken of the constant 1.
         step_size = lr / self._blend("mean_weight", 1.0, first, 1 - first)
         root_weight = b.unary("sqrt", self._blend("square_weight", 1.0, second, 1 - second))
+        rate, eps = step_size * root_weight, root_weight * self._eps
+        for name in grads if self._weight_decay else ():
+            if name in self._decayed:
+                parameter = self._parameters[name]
+                self._runtime.write(parameter, self._runtime.read(parameter) * (1.0 - lr * self._weight_decay))
+        slots = self._state
+        items = [(self._parameters[name], grads[name], slots[f"mean.{name}"], slots[f"square.{name}"]) for name in grads]
+        if not items or self._runtime.adam(items, rate, eps, (first, second)):
+            return
         for name, grad in grads.items():
             mean = self._blend(f"mean.{name}", grad, first, 1 - first)
             square = self._blend(f"square.{name}", grad * grad, second, 1 - second)
             value = self._runtime.read(self._parameters[name])
-            if self._weight_decay and name in self._decayed:
-                value = value * (1.0 - lr * self._weight_decay)
-            change = step_size * mean / (b.unary("sqrt", square) / root_weight + self._eps)
-            self._runtime.write(self._parameters[name], value - change)
+            self._runtime.write(self._parameters[name], value - rate * mean / (b.unary("sqrt", square) + eps))

@@ -31,11 +31,7 @@ def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
 def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
     if not ops.fuses(x) or x.shape[-1:] != np.broadcast_shapes(x.shape[-1:], factor.shape):
         return composed_scale_and_round(x, bias, factor, low, high)
-    from .. import kernels
-
-    y = np.empty(x.shape, np.float32)
-    kernels.scale_and_round(np.asarray(x.asnumpy(), order="C"), bias.asnumpy(), factor.asnumpy(), low, high, y)
-    return ms.Tensor.from_numpy(y)
+    return ops.FUSED.scale_and_round(x, bias, factor, low, high)
 
 
 if TYPE_CHECKING:

@@ -9,13 +9,15 @@ import numpy as np
 from multiquant.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.dispatch import is_float, static
 
+from ..eager import Fused
 from ..shared import HAS_KERNELS, number_dtype, plain_array
-from . import fused, precision
+from . import bridge, precision
 from .framework import is_compiling, mint, ms, nn
 from .framework import ops as native
 
-fused_fake_quant = fused.fake_quant
-fused_finite_range = fused.finite_range
+FUSED = Fused(bridge)
+fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
+fused_activations, fused_weights = FUSED.activations, FUSED.weights
 
 _NAMES = ("float32", "int64", "bool", "float64", "int32", "float16", "bfloat16", "int16", "int8", "uint8")
 _DTYPES = {name: getattr(ms, name) for name in (*_NAMES, "uint16", "uint32", "uint64")}
@@ -68,8 +70,10 @@ def _keep_nan(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _relu(x: Tensor) -> Tensor:
-    y = native.relu(x)  # makes NaN 0; looking for one is quicker than selecting
-    return _keep_nan(x, y) if is_compiling() or native.isnan(x).any() else y
+    # Its own makes NaN 0. Looking for one is quicker than selecting.
+    if is_compiling() or x.device != "CPU" or x.dtype != ms.float32:
+        return _keep_nan(x, native.relu(x))
+    return _keep_nan(x, native.relu(x)) if np.isnan(x.asnumpy().min(initial=0)) else native.relu(x)
 
 
 def _tanh(x: Tensor) -> Tensor:
@@ -107,7 +111,10 @@ _BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right
 
 
 def unary(name: str, x: Tensor) -> Tensor:
-    return _UNARY[name](x)
+    if is_compiling():
+        return _UNARY[name](x)
+    stored, planar = bridge.as_stored(x)
+    return _channels_last(_UNARY[name](stored)) if planar else _UNARY[name](x)
 
 
 def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
@@ -286,4 +293,4 @@ def clip_gradient(x: Tensor) -> Tensor:
 
 
 def fuses(x: Tensor) -> bool:
-    return HAS_KERNELS and not is_compiling() and fused.takes(x)
+    return HAS_KERNELS and not is_compiling() and x.size > 0 and x.device == "CPU"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
 
 from ..shared import copy_module
@@ -16,6 +16,7 @@ from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
 _BASE = nn.Cell()
+_ADAM = ops.Adam()
 
 
 class Host(nn.Cell):
@@ -194,6 +195,16 @@ def gradients(
     if errors:
         raise errors[0]
     return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
+
+
+def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+    if not all([x.dtype == ms.float32 for item in items for x in item[:2]]):
+        return False
+    # With powers of 0, its own bias corrections are 1.
+    first, second, zero = (ms.Tensor(value, ms.float32) for value in (*betas, 0.0))
+    for parameter, grad, mean, square in items:
+        _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
+    return True
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -212,3 +212,11 @@ def fused_fake_quant(
 
 def fused_finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return statistics.composed_finite_range(blocks)
+
+
+def fused_activations(*arguments: Any) -> None:
+    """The composed operations are the reference."""
+
+
+def fused_weights(*arguments: Any) -> None:
+    """The composed operations are the reference."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
 from multiquant.errors import InvalidValue
 
 
@@ -119,6 +119,10 @@ def gradients(
         "The numpy backend has no gradients, so it cannot train. "
         "Install a framework, and set MULTIQUANT_BACKEND to torch, tensorflow or mindspore."
     )
+
+
+def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+    return False
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

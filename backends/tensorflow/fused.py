@@ -6,33 +6,10 @@ from multiquant.contract import Function, Tensor
 from multiquant.quant import affine, statistics
 
 from .framework import tf
+from .islands import Island, shaped
 
 # Below this many values, entering XLA costs more than fusing saves.
 _WORTHWHILE = 16384
-
-
-class Island:
-    """A function compiled once for each number of axes, so that new sizes need no new trace."""
-
-    def __init__(self, function: Function) -> None:
-        self._function = function
-        self._traced: dict[tuple[Any, ...], Function] = {}
-
-    def __call__(self, *args: Any) -> Any:
-        tensors = [arg for arg in args if tf.is_tensor(arg)]
-        key = tuple((arg.dtype, arg.ndim) if tf.is_tensor(arg) else arg for arg in args)
-        if key not in self._traced:
-            self._traced[key] = self._trace(key)
-        return self._traced[key](*tensors)
-
-    def _trace(self, key: tuple[Any, ...]) -> Function:
-        def run(*tensors: Tensor) -> Any:
-            remaining = iter(tensors)
-            return self._function(*[next(remaining) if isinstance(item, tuple) else item for item in key])
-
-        specs = [tf.TensorSpec([None] * item[1], item[0]) for item in key if isinstance(item, tuple)]
-        with tf.init_scope():
-            return tf.function(run, jit_compile=True, autograph=False).get_concrete_function(*specs)
 
 
 def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
@@ -76,19 +53,33 @@ def fake_quant(
             grad = tf.convert_to_tensor(grad)
             # Flat, since XLA vectorises a short last axis poorly.
             x_grad = tf.reshape(_input_gradient(tf.reshape(grad, [-1]), tf.reshape(inside, [-1])), tf.shape(grad))
-            return _shaped(x_grad, x.shape), _shaped(_scale_gradient(grad, x, *rest), scale.shape) if learn else None
+            return shaped(x_grad, x), shaped(_scale_gradient(grad, x, *rest), scale) if learn else None
 
-        return _shaped(y, x.shape), backward
+        return shaped(y, x), backward
 
     return quantize(x, scale)
 
 
 def finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    shape = tf.TensorShape([blocks.shape[0], 1, blocks.shape[2]])
+    like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])
     low, high, found = _finite_range(blocks)
-    return _shaped(low, shape), _shaped(high, shape), _shaped(found, shape)
+    return shaped(low, like), shaped(high, like), shaped(found, like)
 
 
-def _shaped(x: Tensor, shape: Any) -> Tensor:
-    x.set_shape(shape)
-    return x
+def cond(condition: Tensor, if_true: Function, if_false: Function) -> Any:
+    """`tf.cond` as one node. Lowered, as by default, it would visit every node of the branch that is not taken."""
+    results = tf.cond(condition, if_true, if_false)
+    if not tf.executing_eagerly():
+        node = results[0].op.inputs[0].op if results[0].op.type == "Identity" else results[0].op
+        if node.type in ("If", "StatelessIf"):
+            node._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    return results
+
+
+@tf.custom_gradient
+def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+    return tf.identity(value), lambda grad: (None, grad)
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _straight_through(tf.stop_gradient(value), surrogate)

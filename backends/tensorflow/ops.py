@@ -10,12 +10,15 @@ from multiquant.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.errors import InvalidType
 
 from ..shared import number_dtype, plain_array
-from . import fused
+from . import fused, training
 from .framework import keras, tf
 
 fuses = fused.fuses
 fused_fake_quant = fused.fake_quant
 fused_finite_range = fused.finite_range
+fused_activations = training.activations
+fused_weights = training.weights
+straight_through = fused.straight_through
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:
@@ -105,7 +108,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    return tf.cond(condition, lambda: update(settings, x, state), lambda: state)
+    return fused.cond(condition, lambda: update(settings, x, state), lambda: state)
 
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -207,15 +210,6 @@ def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Ten
 
 def stop_gradient(x: Tensor) -> Tensor:
     return tf.stop_gradient(x)
-
-
-@tf.custom_gradient
-def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
-    return tf.identity(value), lambda grad: (None, grad)
-
-
-def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    return _straight_through(tf.stop_gradient(value), surrogate)
 
 
 @tf.custom_gradient

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from multiquant.contract import Array, Function, Tensor, Variable
+from multiquant.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
 
 from . import host
@@ -27,6 +27,7 @@ def version() -> str:
     return str(tf.__version__)
 
 
+@functools.cache
 def devices() -> list[str]:
     return ["cpu", "gpu"] if tf.config.list_physical_devices("GPU") else ["cpu"]
 
@@ -112,6 +113,19 @@ def gradients(
     grads = [next(found) if source.dtype.is_floating else None for source in sources]
     pairs = zip(grads, sources, strict=True)
     return value, extras, [tf.zeros_like(x) if grad is None else tf.convert_to_tensor(grad) for grad, x in pairs]
+
+
+def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+    variables = [variable.value for item in items for variable in (item[0], *item[2:])]
+    if not all([x.dtype == tf.float32 and not isinstance(x, tf.distribute.DistributedValues) for x in variables]):
+        return False
+    # With powers of 0, its own bias corrections are 1.
+    first, second, zero = tf.constant(betas[0]), tf.constant(betas[1]), tf.constant(0.0)
+    options = {"beta1_power": zero, "beta2_power": zero, "lr": rate, "beta1": first, "beta2": second, "epsilon": eps}
+    for parameter, grad, mean, square in items:
+        handles = {"var": parameter.value.handle, "m": mean.value.handle, "v": square.value.handle}
+        tf.raw_ops.ResourceApplyAdam(grad=tf.cast(grad, tf.float32), **handles, **options)
+    return True
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

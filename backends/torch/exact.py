@@ -35,11 +35,7 @@ def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
 def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
     if not ops.fuses(x) or x.shape[-1:] != torch.broadcast_shapes(x.shape[-1:], factor.shape):
         return composed_scale_and_round(x, bias, factor, low, high)
-    from .. import kernels
-
-    y = torch.empty(x.shape, dtype=torch.float32, device="cpu")
-    kernels.scale_and_round(x.contiguous().numpy(), bias.numpy(), factor.numpy(), low, high, y.numpy())
-    return y
+    return ops.FUSED.scale_and_round(x, bias, factor, low, high)
 
 
 if TYPE_CHECKING:

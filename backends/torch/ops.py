@@ -8,11 +8,13 @@ from torch.nn import functional
 
 from multiquant.contract import Array, Function, Pairs, Shape, Tensor
 
+from ..eager import Fused
 from ..shared import HAS_KERNELS, number_dtype, plain_array
-from . import fused
+from . import bridge
 
-fused_fake_quant = fused.fake_quant
-fused_finite_range = fused.finite_range
+FUSED = Fused(bridge)
+fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
+fused_activations, fused_weights = FUSED.activations, FUSED.weights
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:

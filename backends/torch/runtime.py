@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from multiquant.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
+
+from . import ops
 
 # Where each buffer was first attached.
 _owners = WeakTensorKeyDictionary()
@@ -130,6 +132,23 @@ def gradients(
     by_id = {id(variable): grad for variable, grad in zip(wanted, found, strict=True) if grad is not None}
     grads = [by_id[id(item)] if id(item) in by_id else torch.zeros_like(item) for item in variables]
     return value.detach(), tuple(extra.detach() for extra in extras), grads
+
+
+def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+    # The kernel takes eps as a number, which a GPU would have to send to the host.
+    if not ops.is_concrete(rate) or not all([_is_plain(x) for item in items for x in item[:2]]):
+        return False
+    parameters, grads, means, squares = map(list, zip(*items, strict=True))
+    options = {"lr": rate.item(), "eps": eps.item(), "beta1": betas[0], "beta2": betas[1], "weight_decay": 0.0}
+    # After endless steps, its own bias corrections are 1.
+    steps = [torch.full((), 1e30, device="cpu")] * len(items)
+    torch._fused_adam_(parameters, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
+    torch.autograd.graph.increment_version(parameters)
+    return True
+
+
+def _is_plain(x: Tensor) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype is torch.float32 and not x.is_sparse and x.is_contiguous()
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

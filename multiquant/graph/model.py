@@ -16,6 +16,7 @@ from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
 from ..nn.quantizer import Quantizer
+from . import fusion
 from .exact import EXACT, run_exactly
 from .plan import make_plan
 from .runner import run
@@ -109,7 +110,9 @@ class GraphModel(Module):
 def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     training = model._mode()
     calls = next_count(model, COUNTER, training) if model._plan.counts_calls else None
-    return run(model, model._plan, inputs, training, calls)
+    b = backend_of(inputs[0])
+    fuses = b.fuses(b.asarray(inputs[0])) and isinstance(training, bool) and training and model._watcher is None
+    return run(model, model._plan, inputs, training, calls, _fused_step if fuses else None)
 
 
 def _is_eager(x: Tensor) -> bool:
@@ -117,6 +120,7 @@ def _is_eager(x: Tensor) -> bool:
 
 
 _run_exactly = static(run_exactly)  # so that no compiler reads it, though none reaches it
+_fused_step = static(fusion.run_step)
 
 
 def _fill(module: Module, tree: dict[str, Any]) -> None:

@@ -50,6 +50,7 @@ class Step:
     output: Site | None
     rounding: str
     gives_grid: bool  # whether the result has one scale, known in advance
+    lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
     frees: tuple[int, ...]  # the slots of values that no later step reads
 
 
@@ -72,12 +73,13 @@ def make_plan(graph: Graph) -> Plan:
     count, vacant = len(slots), list[int]()
     grid_bits: dict[Operand, int] = {}
     steps, users = [], graph.users()
+    lent = {node.output_quant for node in units if node.rounding == "shared"}
     for node in units:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
         vacant += frees
         if node.result not in slots:
             slots[node.result], count = (vacant.pop(), count) if vacant else (count, count + 1)
-        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees, users))
+        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees, users, lent))
     return Plan(
         steps=tuple(steps),
         slots=count,
@@ -98,6 +100,7 @@ def _step(
     slots: dict[str, int],
     frees: tuple[int, ...],
     users: dict[str, list[Node | None]],
+    lent: set[str | None],
 ) -> Step:
     source = node.inputs[0] if node.inputs else None
     weights = graph.quantizers.get(node.weight_quant or "")
@@ -105,7 +108,8 @@ def _step(
     norm = members.pop(0) if scheme and members and members[0].op == "batch_norm" else None
     has_accumulator = scheme and scheme.granularity != "group" and source in grid_bits
 
-    output = graph.quantizers.get(node.output_quant or node.attrs.get("quantizer") or "")
+    output_path = node.output_quant or node.attrs.get("quantizer") or ""
+    output = graph.quantizers.get(output_path)
     if node.rounding in ("kept", "shared") and node.op != "item":
         if source in grid_bits:
             grid_bits[node.result] = grid_bits[source]
@@ -125,6 +129,7 @@ def _step(
         output=_site(graph, node.attrs["quantizer"] if node.op == "quantize" else node.output_quant),
         rounding="own" if node.op == "quantize" else "item" if node.op == "item" else node.rounding or "",
         gives_grid=node.result in grid_bits,
+        lends_scale=bool(output_path in lent and output and output.scheme and output.scheme.keeping == "learned"),
         frees=frees,
     )
 

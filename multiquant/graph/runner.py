@@ -24,7 +24,8 @@ Clock = tuple[Flag, Tensor]
 Operands = tuple[Any, ...]
 
 
-def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor) -> Operands:
+def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
+    """`fused` is None, or stands in for `run_step`."""
     clock = (training, calls)
     norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
@@ -32,21 +33,20 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
     grids: tuple[Any, ...] = (None,) * plan.slots
     for step in plan.steps:
         if step.call.op == "input":
-            y, grid = _input(values[step.slot], plan.input_dtypes[step.slot]), None
+            operands, grid = (_input(values[step.slot], plan.input_dtypes[step.slot]),), None
         else:
-            grid = _source_grid(step.call.operands[0], grids)
-            y = _run_step(model, step, _fetch(model, values, step.call.operands), grid, clock, norms_live)
-        if model._watcher is not None:
-            model._watcher.computed(step.name, y)
-        if step.output is not None:
-            y, grid = _quantize_output(model, step, step.output, y, grid, clock)
-        if model._watcher is not None:
-            model._watcher.finished(step.name, y)
+            operands, grid = fetch(model, values, step.call.operands), _source_grid(step.call.operands[0], grids)
+        y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_live)
         for slot in step.frees:
             values = _with(values, slot, None)
         values = _with(values, step.slot, y)
         grids = _with(grids, step.slot, grid if step.gives_grid else None)
-    return _fetch(model, values, plan.outputs)
+    return fetch(model, values, plan.outputs)
+
+
+def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+    """The result and its grid."""
+    return finish(model, step, start(model, step, operands, grid, clock, norms_live), grid, clock, norms_live)
 
 
 def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
@@ -61,7 +61,7 @@ def _source_grid(operand: tuple[str, Any], grids: tuple[Any, ...]) -> Any:
     return grids[operand[1]] if operand[0] == "value" else None
 
 
-def _fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -> Operands:
+def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -> Operands:
     found: Operands = ()
     for kind, key in operands:
         if kind == "state":
@@ -71,43 +71,55 @@ def _fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) 
     return found
 
 
-def _run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+def start(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+    """The node's own work, with that of a folded BatchNorm."""
+    if step.call.op == "input":
+        return operands[0]
     if step.call.op == "lstm":
-        y = _lstm(model, step, operands, grid, clock)
-    elif step.weights is None:
-        y = _apply(model, step.call, operands, norms_live)
-    elif step.norm is None:
-        y = _compute(step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock))
-    else:
-        live = _norm_is_live(model, step.norm, norms_live)
-        y = _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
+        return _lstm(model, step, operands, grid, clock)
+    if step.weights is None:
+        return _apply(model, step.call, operands, norms_live)
+    if step.norm is None:
+        return compute(step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock))
+    live = norm_is_live(model, step.norm, norms_live)
+    return _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
+
+
+def finish(model: Any, step: Step, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+    """The nodes that are fused into it, and its output quantizer."""
     for call in step.rest:
-        y = _apply(model, call, (y,) + _fetch(model, (), call.operands[1:]), norms_live)
-    return y
+        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
+    if model._watcher is not None:
+        model._watcher.computed(step.name, y)
+    if step.output is not None:
+        y, grid = _quantize_output(model, step, step.output, y, grid, clock)
+    if model._watcher is not None:
+        model._watcher.finished(step.name, y)
+    return y, grid
 
 
-def _delay(site: Site, clock: Clock) -> tuple[Tensor, int] | None:
+def delay_at(site: Site, clock: Clock) -> tuple[Tensor, int] | None:
     return None if site.delay == 0 else (clock[1], site.delay)
 
 
 def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
     if call.op == "batch_norm":
-        return _batch_norm(model, call, operands[0], operands[1:], _norm_is_live(model, call, norms_live))
+        return run_norm(model, call, operands[0], operands[1:], norm_is_live(model, call, norms_live))
     if call.op == "dropout":
         path = call.operands[1][1]
         return run_dropout(operands[0], model._member(path[:-1]), path[-1], call.attrs["p"])
-    return _compute(call, operands)
+    return compute(call, operands)
 
 
-def _compute(call: Call, operands: Operands) -> Tensor:
+def compute(call: Call, operands: Operands) -> Tensor:
     return call.run(*operands, **call.attrs)
 
 
-def _norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
+def norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
     return both(model._member(call.operands[3][1][:-1])._live(), norms_live)
 
 
-def _batch_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
+def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
     y, mean, variance = layers.batch_norm(x, state, live, call.attrs["eps"], call.attrs["momentum"], "BatchNorm")
     if may_hold(live):
         for path, value in ((call.operands[3][1], mean), (call.operands[4][1], variance)):
@@ -120,7 +132,7 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
         return y, grid
     quantizer = model._member(site.path)
     if step.rounding == "item":  # on the grid that the loop left stored
-        return y, _stored_grid(quantizer, y, has_started(_delay(site, clock), clock[0])) if step.gives_grid else None
+        return y, _stored_grid(quantizer, y, has_started(delay_at(site, clock), clock[0])) if step.gives_grid else None
     if step.rounding == "shared":
         if grid is not None:
             b = backend_of(y)
@@ -133,7 +145,7 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
         rounded, grid = _round_at(model, site, y, clock), None
     else:
         rounded, scale, zero_point, active = quantizer._quantize(
-            y, _delay(site, clock), None, step.rounding != "stored"
+            y, delay_at(site, clock), None, step.rounding != "stored"
         )
         grid = None if scale is None else (scale, zero_point, active)
     return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
@@ -170,31 +182,31 @@ def _round_inner(context: tuple[Any, Step, Clock], place: str, x: Tensor) -> Ten
 def _round_at(model: Any, site: Site, x: Tensor, clock: Clock) -> Tensor:
     quantizer = model._member(site.path)
     if site.is_own:
-        return select(has_started(_delay(site, clock), clock[0]), quantizer(x), x)
-    return quantizer._quantize(x, _delay(site, clock), None)[0]
+        return select(has_started(delay_at(site, clock), clock[0]), quantizer(x), x)
+    return quantizer._quantize(x, delay_at(site, clock), None)[0]
 
 
 def _quantized_weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Operands:
     """A layer's weight and, if it has one, its bias."""
     if site.is_own or len(operands) == 1:
         return (_round_at(model, site, operands[0], clock),) + operands[1:]
-    return _weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, _delay(site, clock))
+    return weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, delay_at(site, clock))
 
 
 def _folded_layer(
     model: Any, step: Step, site: Site, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> Tensor:
     x, weight, bias = operands
-    state = _fetch(model, (), norm.operands[1:])
+    state = fetch(model, (), norm.operands[1:])
     factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
     folded = folding.folded_bias(bias, factor, state[1], state[2])
-    weight, rounded = _weights_and_bias(
-        step, model._member(site.path), weight, folded, factor, grid, _delay(site, clock)
+    weight, rounded = weights_and_bias(
+        step, model._member(site.path), weight, folded, factor, grid, delay_at(site, clock)
     )
     if not may_hold(live):
-        return _compute(step.call, (x, weight * factor, rounded))
+        return compute(step.call, (x, weight * factor, rounded))
     # While the batch's own statistics apply there is no fixed bias to round, and one convolution does.
-    y = _batch_norm(model, norm, _compute(step.call, (x, weight, bias)), state, live)
+    y = run_norm(model, norm, compute(step.call, (x, weight, bias)), state, live)
     return y if isinstance(live, bool) else layers.add_bias(y, _rounding_error(live, rounded, folded))
 
 
@@ -203,7 +215,7 @@ def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:
     return b.stop_gradient(select(live, b.zeros_like(exact), rounded - exact))
 
 
-def _weights_and_bias(
+def weights_and_bias(
     step: Step, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, delay: Any
 ) -> tuple[Tensor, Tensor]:
     """The quantized weight, with BatchNorm's `factor` divided out again, and the quantized bias."""

@@ -38,7 +38,7 @@ def among(number: int) -> Iterator[None]:
         _among = before
 
 
-def _pools(scheme: Scheme, live: Flag) -> bool:
+def pools(scheme: Scheme, live: Flag) -> bool:
     if scheme.for_weights or not ENABLED or not may_hold(live):
         return False
     return (_among if _among > 0 else ENGINE.replicas()) > 1
@@ -47,7 +47,7 @@ def _pools(scheme: Scheme, live: Flag) -> bool:
 def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
     """`ranges.measure`, over all replicas where `live`."""
     low, high, found = ranges.measure(scheme, x)
-    if not _pools(scheme, live):
+    if not pools(scheme, live):
         return low, high, found
     b = backend_of(x)
     weight = b.cast(found, "float32")
@@ -66,7 +66,7 @@ def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
 
 def settled_range(scheme: Scheme, x: Tensor, stored: Triple, may_start: Flag) -> Any:
     """`state.settle`, over all replicas."""
-    if not _pools(scheme, may_start):
+    if not pools(scheme, may_start):
         return state.settle(scheme, x, stored, may_start)
     if ENGINE.can_run_eagerly():
         return state.settle(scheme, x, stored, may_start, _measured_eagerly)

@@ -9,7 +9,6 @@ from ..contract import Array, Flag, Shape, Tensor
 from ..dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
 from ..errors import InvalidAttribute, InvalidValue
 from ..ops.arguments import as_float, differ, show
-from ..ops.shapes import count
 from ..quant import grids, ranges, state
 from ..quant.rounding import round_values
 from ..quant.scheme import scale_shape, scheme_of
@@ -90,7 +89,32 @@ class Quantizer(Module):
         return np.array(np.broadcast_to(values, self._scale_shape or ()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._quantize(x, None, None)[0]
+        b = backend_of(x)
+        x = b.asarray(x)
+        fused = self._forward_fused(x) if b.fuses(x) else None
+        return self._quantize(x, None, None)[0] if fused is None else fused[0]
+
+    def _forward_fused(self, x: Tensor) -> Any:
+        b, kept = backend_of(x), self._fusing(x, None)
+        if kept is None:
+            return None
+        if self._scheme.for_weights:
+            return b.fused_weights(self._scheme, kept, x, None, None, None, 0.0)
+        return b.fused_activations(self._scheme, kept, x, None, "")
+
+    def _fusing(self, x: Tensor, clock: tuple[Tensor, int] | None) -> Any:
+        """The variables of the range if this is a plain training call, which a backend can fuse; else None."""
+        scheme, b = self._scheme, backend_of(x)
+        is_watched = self._observer is not None or self._tracer is not None
+        if not scheme.is_fusable or is_watched or self._held or self.delay > 0 or self._mode() is not True:
+            return None
+        if clock is not None and settled(clock[0] > clock[1]) is not True:
+            return None
+        shape = b.shape(x)
+        if b.dtype(x) != "float32" or any([size == 0 for size in shape if isinstance(size, int)]):
+            return None
+        _check_shape(shape, scheme.granularity, self._sizes)
+        return None if pooling.pools(scheme, True) else [getattr(self, name) for name in self._stored]
 
     def _quantize(
         self, x: Tensor, clock: tuple[Tensor, int] | None, least_scale: Tensor, observe: bool = True
@@ -169,11 +193,7 @@ class Quantizer(Module):
             if may_hold(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]
-        shape = b.shape(x)
-        features = b.cast(b.asarray(count(shape if scheme.for_weights or x.ndim < 2 else shape[1:]), x), "float32")
-        damping = 1.0 / b.unary("sqrt", grids.larger(features, b.asarray(1.0, x)) * float(scheme.qmax))
-        sign = b.where(value < 0.0, -damping, damping)
-        return b.straight_through(state.learned_scale(scheme, value), step * sign), zero_point
+        return b.straight_through(state.learned_scale(scheme, value), step * state.step_factor(scheme, x, value)), zero_point
 
     def _read(self, names: tuple[str, ...]) -> Any:
         return tuple([RUNTIME.read(getattr(self, name)) for name in names])

@@ -194,7 +194,8 @@ def batch_norm(
     samples = count(shape[:-1])
     if (isinstance(live, bool) and not live) or (isinstance(samples, int) and samples == 0):
         factor = norm_factor(weight, variance, eps)
-        return b.cast(b.cast(x, "float32") * factor + (bias - mean * factor), dtype), mean, variance
+        # The backward pass keeps -mean, a copy, since a fused training pass writes the statistics in place.
+        return b.cast(b.cast(x, "float32") * factor + (bias + -mean * factor), dtype), mean, variance
 
     # The frameworks' own kernels refuse a single sample, and cannot be switched by a tensor.
     native = None

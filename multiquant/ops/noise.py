@@ -1,6 +1,6 @@
 """Random numbers from an integer hash: the same on every backend, and fresh under a compiler.
 
-backends/kernels.py repeats `_mix` for its fused pass, and conformance holds the two together.
+backends/kernels/loops.py repeats `_mix` for its fused pass, and conformance holds the two together.
 """
 
 from ..contract import Flag, Tensor

@@ -45,6 +45,13 @@ class Scheme:
         return self.granularity == "tensor" and self.keeping != "present"
 
     @property
+    def is_fusable(self) -> bool:
+        """Whether the backends' fused training passes know it."""
+        if not self.is_affine or self.stochastic or self.rule in ("percentile", "mse", "fixed", "dynamic"):
+            return False
+        return self.granularity == "tensor" or (self.for_weights and self.granularity == "channel")
+
+    @property
     def needs_data(self) -> bool:
         return not self.for_weights and self.keeping not in ("fixed", "present")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..contract import Array, Flag, Function, Tensor
 from ..dispatch import backend_of, both
+from ..ops.shapes import count
 from . import grids, ranges
 from .scheme import Scheme
 
@@ -46,6 +47,15 @@ def fixed_range(scheme: Scheme, like: Tensor) -> tuple[Tensor, Tensor]:
 def learned_scale(scheme: Scheme, step: Tensor) -> Tensor:
     """An optimizer may push a step through 0, so its magnitude is what counts."""
     return grids.usable_scale(scheme, backend_of(step).unary("abs", step))
+
+
+def step_factor(scheme: Scheme, x: Tensor, step: Tensor) -> Tensor:
+    """From the scale's gradient to the step's: LSQ's damping, with the step's sign."""
+    b = backend_of(x)
+    shape = b.shape(x)
+    features = b.cast(b.asarray(count(shape if scheme.for_weights or x.ndim < 2 else shape[1:]), x), "float32")
+    damping = 1.0 / b.unary("sqrt", grids.larger(features, b.asarray(1.0, x)) * float(scheme.qmax))
+    return b.where(step < 0.0, -damping, damping)
 
 
 def stored_grid(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Array]:

@@ -53,7 +53,7 @@ class Isolation:
 
     def _run(self, steps: Sequence[Step], values: Sequence[Tensor], outputs: Any) -> Sequence[Tensor]:
         plan = dataclasses.replace(self._plan, steps=tuple(steps), outputs=outputs)
-        return runner.run(self._model, plan, values, False, None)
+        return runner.run(self._model, plan, values, False, None, None)
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Array]:
         """With nothing quantized."""

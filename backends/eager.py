@@ -1,0 +1,111 @@
+"""The contract's fused operations, for the frameworks whose CPU tensors have zero-copy views."""
+
+import functools
+import types
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from multiquant.contract import Array, Norm, Tensor, Variable
+from multiquant.quant.scheme import Scheme
+from multiquant.quant.state import SETTLED
+
+
+class Bridge(Protocol):
+    """Between a framework's tensors and gradients, and the arrays and objects of kernels/passes.py."""
+
+    spread: Any
+
+    def view(self, x: Tensor) -> Array:
+        """Contiguous values, which are only read."""
+
+    def memory(self, variables: Sequence[Variable]) -> list[Array] | None:
+        """Their own memory, to be written, or None unless all are contiguous float32 on the CPU."""
+
+    def tensor(self, array: Array) -> Tensor: ...
+
+    def as_stored(self, x: Tensor) -> tuple[Tensor, bool]:
+        """`x` and False or, if its memory has the channels first, a view with them first and True."""
+
+    def channels_last(self, x: Tensor) -> Tensor: ...
+
+    def round(self, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        """`rounding.forward(values)`, with gradients for `x`, whose view `values` is, and `scale` unless it is None."""
+
+    def normalize(self, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+        """The same for `normalizing`."""
+
+    def replace(self, values: Array, x: Tensor) -> Tensor:
+        """`values`, with the gradient of `x`."""
+
+
+class Fused:
+    def __init__(self, bridge: Bridge) -> None:
+        self._bridge = bridge
+
+    @functools.cached_property
+    def _passes(self) -> types.ModuleType:
+        from .kernels import passes
+
+        return passes
+
+    def fake_quant(
+        self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
+    ) -> Tensor:
+        b = self._bridge
+        # Only one grid and no draws make the order of the values immaterial.
+        x, planar = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
+        values = b.view(x)
+        rounding = self._passes.given_grid(b.spread, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
+        y = b.round(rounding, values, x, scale if learn else None)
+        return b.channels_last(y) if planar else y
+
+    def finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        b = self._bridge
+        low, high, found = self._passes.finite_range(b.spread, b.view(blocks))
+        return b.tensor(low), b.tensor(high), b.tensor(found)
+
+    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
+        b = self._bridge
+        return b.tensor(self._passes.scale_and_round(b.spread, b.view(x), b.view(bias), b.view(factor), low, high))
+
+    def _state(self, scheme: Scheme, kept: Sequence[Variable], norm: Norm | None) -> list[Array] | None:
+        """None also while a learned step has not started, which the composed operations see to."""
+        arrays = self._bridge.memory(kept if norm is None else (*kept, *norm.state))
+        return None if arrays is None or (scheme.keeping == "learned" and arrays[2] < SETTLED) else arrays
+
+    def activations(
+        self, scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        b, step = self._bridge, kept[0] if scheme.keeping == "learned" else None
+        if (arrays := self._state(scheme, kept, norm)) is None:
+            return None
+        x, planar = b.as_stored(x)
+        values, own, statistics = b.view(x), arrays[: len(kept)], arrays[len(kept) :]
+        if norm is None:
+            work = self._passes.own_grid(b.spread, scheme, values, own, activation)
+            y = b.round(work, values, x, step)
+        else:
+            settings = activation, statistics, norm.eps, norm.momentum
+            work = self._passes.Normalizing(b.spread, scheme, values, planar, own, *settings)
+            y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
+        return b.channels_last(y) if planar else y, b.tensor(work.grid[0, 0, 0, ...]), b.tensor(work.grid[1, 0, 0, ...])
+
+    def weights(
+        self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
+        input_scale: Tensor, limit: float,
+    ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
+        b, passes = self._bridge, self._passes
+        if (arrays := self._state(scheme, kept, norm)) is None:
+            return None
+        values = b.view(weight)
+        outer = np.ones(values.shape[-1:], np.float32)
+        whole = np.zeros_like(outer) if bias is None else np.array(b.view(bias))
+        if norm is not None and passes.fold(arrays[len(kept) :], norm.eps, whole, outer):
+            return None
+        rounding = passes.own_grid(b.spread, scheme, values, arrays[: len(kept)])
+        if input_scale is not None and (bias is not None or norm is not None):
+            passes.round_bias(scheme, rounding, b.view(input_scale), limit, outer, whole)
+            bias = b.replace(whole, bias) if norm is None else bias
+        return b.round(rounding, values, weight, kept[0] if scheme.keeping == "learned" else None), bias

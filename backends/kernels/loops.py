@@ -1,0 +1,310 @@
+"""The loops over whole tensors, which they take flat.
+
+Each starts with the same arguments: the first task, the one after its last, and `Tiling.sizes`. Within a task,
+a block's parameters are tiled along a row, so that a loop over few channels still vectorises.
+
+`codes` is (qmin, qmax). `bounds` are those of a ReLU that comes before the rounding, and NaN where it has none.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from .compiling import inlined, kernel
+
+NO_DRAW = -1
+
+
+@inlined
+def _rows(sizes: Any, task: int) -> tuple[int, int, int]:
+    """A task's block, its first row, and the one after its last."""
+    repeats, _, size, _, length, parts = sizes
+    block, part = divmod(task, parts)
+    rows = repeats * -(-size // length)
+    return block, part * rows // parts, (part + 1) * rows // parts
+
+
+@inlined
+def _span(sizes: Any, block: int, row: int) -> tuple[int, int]:
+    _, blocks, size, _, length, _ = sizes
+    repeat, within = divmod(row, -(-size // length))
+    origin = (repeat * blocks + block) * size
+    return origin + within * length, origin + min((within + 1) * length, size)
+
+
+@inlined
+def _tile(values: Any, row: Any) -> None:
+    if values.size == 1:
+        row[:] = values[0]
+        return
+    for start in range(0, row.size, values.size):
+        for i in range(values.size):
+            row[start + i] = values[i]
+
+
+@inlined
+def _drain(row: Any, sums: Any) -> None:
+    """Add a tiled row up into `sums`, and clear it."""
+    for start in range(0, row.size, sums.size):
+        for i in range(sums.size):
+            sums[i] += row[start + i]
+    row[:] = 0
+
+
+@inlined
+def _mix(h: Any) -> Any:
+    for _ in range(2):
+        h = np.uint32(np.uint32(h ^ (h >> np.uint32(16))) * np.uint32(0x45D9F3B))
+    return np.uint32(h ^ (h >> np.uint32(16)))
+
+
+@inlined
+def _whole(v: Any, stochastic: bool, position: Any) -> Any:
+    if not stochastic:
+        return np.rint(v)
+    u = np.float32(np.int32(_mix(np.uint32(position)) >> np.uint32(8))) * np.float32(2.0**-24)
+    low = np.floor(v)
+    return low + (np.float32(1) if u < v - low else np.float32(0))
+
+
+@inlined
+def _clip(q: Any, low: Any, high: Any) -> Any:
+    q = low if q < low else q
+    return high if q > high else q
+
+
+@inlined
+def _slope(whole: Any, v: Any, q: Any, code: Any, zero: Any) -> Any:
+    slope = whole - v if code == q else code - zero
+    return slope if slope == slope else np.float32(0)
+
+
+@inlined
+def _round_row(x: Any, grid: Any, codes: Any, bounds: Any, stochastic: bool, start: Any, y: Any, inside: Any) -> None:
+    scale, inverse, zero = grid
+    for i in range(x.size):
+        value = x[i]
+        q = _whole(_clip(value, bounds[0], bounds[1]) * inverse[i], stochastic, start + np.uint32(i)) + zero[i]
+        code = _clip(q, codes[0], codes[1])
+        y[i] = (code - zero[i]) * scale[i]
+        inside[i] = (code == q) & ~((value <= bounds[0]) | (value >= bounds[1]))
+
+
+@kernel
+def round_values(
+    first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
+    x: Any, y: Any, inside: Any,
+) -> None:  # fmt: skip
+    scale, inverse, zero = np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32)
+    key = _mix(np.uint32(draw))
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile(scales[block], scale)
+        _tile(zeros[block], zero)
+        for i in range(scale.size):
+            inverse[i] = np.float32(1) / scale[i]
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part, out, mask, position = x[start:stop], y[start:stop], inside[start:stop], np.uint32(key + start)
+            # Two calls, so that each loop is compiled without the other's work.
+            if draw == NO_DRAW:
+                _round_row(part, (scale, inverse, zero), codes, bounds, False, position, out, mask)
+            else:
+                _round_row(part, (scale, inverse, zero), codes, bounds, True, position, out, mask)
+
+
+@kernel
+def mask_gradient(first: int, last: int, sizes: Any, grad: Any, inside: Any, out: Any) -> None:
+    tasks = sizes[1] * sizes[5]
+    start, stop = first * grad.size // tasks, last * grad.size // tasks
+    incoming, mask, part = grad[start:stop], inside[start:stop], out[start:stop]
+    for i in range(part.size):
+        value = incoming[i]
+        part[i] = value if mask[i] else np.float32(0)
+
+
+@inlined
+def _slope_row(
+    grad: Any, x: Any, inverse: Any, zero: Any, codes: Any, bounds: Any, stochastic: bool, start: Any, sums: Any
+) -> None:
+    for i in range(x.size):
+        v = _clip(x[i], bounds[0], bounds[1]) * inverse[i]
+        whole = _whole(v, stochastic, start + np.uint32(i))
+        q = whole + zero[i]
+        sums[i] += grad[i] * _slope(whole, v, q, _clip(q, codes[0], codes[1]), zero[i])
+
+
+@kernel
+def scale_gradient(
+    first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
+    grad: Any, x: Any, out: Any,
+) -> None:  # fmt: skip
+    inverse, zero, sums = np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32), np.zeros(sizes[4])
+    key = _mix(np.uint32(draw))
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile(scales[block], inverse)
+        _tile(zeros[block], zero)
+        for i in range(inverse.size):
+            inverse[i] = np.float32(1) / inverse[i]
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part, incoming, position = x[start:stop], grad[start:stop], np.uint32(key + start)
+            if draw == NO_DRAW:
+                _slope_row(incoming, part, inverse, zero, codes, bounds, False, position, sums)
+            else:
+                _slope_row(incoming, part, inverse, zero, codes, bounds, True, position, sums)
+        _drain(sums, out[task])
+
+
+@kernel
+def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: Any) -> None:
+    """For each task: the least and greatest of the finite values and 0, and whether there were any."""
+    inner, length = sizes[3], sizes[4]
+    low, high, found = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        low[:], high[:], found[:] = 0, 0, 0
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part = x[start:stop]
+            for i in range(part.size):
+                value = _clip(part[i], bounds[0], bounds[1])
+                finite = abs(value) < np.float32(np.inf)
+                value = value if finite else np.float32(0)
+                low[i] = min(low[i], value)
+                high[i] = max(high[i], value)
+                found[i] = max(found[i], np.float32(finite))
+        for start in range(0, length, inner):
+            for i in range(inner):
+                out[task, 0, i] = min(out[task, 0, i], low[start + i])
+                out[task, 1, i] = max(out[task, 1, i], high[start + i])
+                out[task, 2, i] = max(out[task, 2, i], found[start + i])
+
+
+@kernel
+def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -> None:
+    """For each task: the sums of x - origin and of its square, and the least and greatest x."""
+    inner, length = sizes[3], sizes[4]
+    origin, low, high = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+    sums, squares = np.zeros(length), np.zeros(length)
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile(origins[block], origin)
+        _tile(origins[block], low)
+        _tile(origins[block], high)
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part = x[start:stop]
+            for i in range(part.size):
+                value = part[i]
+                offset = np.float64(value - origin[i])
+                sums[i] += offset
+                squares[i] += offset * offset
+                low[i] = min(low[i], value)
+                high[i] = max(high[i], value)
+        _drain(sums, out[task, 0])
+        _drain(squares, out[task, 1])
+        for i in range(inner):
+            out[task, 2, i], out[task, 3, i] = low[i], high[i]
+        for start in range(inner, length, inner):
+            for i in range(inner):
+                out[task, 2, i] = min(out[task, 2, i], low[start + i])
+                out[task, 3, i] = max(out[task, 3, i], high[start + i])
+
+
+@inlined
+def _tile_three(values: Any, block: int, rows: Any) -> None:
+    _tile(values[0, block], rows[0])
+    _tile(values[1, block], rows[1])
+    _tile(values[2, block], rows[2])
+
+
+@inlined
+def _three_rows(length: int) -> Any:
+    return np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+
+
+@kernel
+def normalize_and_round(
+    first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any, x: Any, y: Any
+) -> None:
+    """`norm` stacks the means, the factors and the biases."""
+    inverse = np.float32(1) / scale
+    mean, factor, bias = _three_rows(sizes[4])
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile_three(norm, block, (mean, factor, bias))
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part, out = x[start:stop], y[start:stop]
+            for i in range(part.size):
+                value = _clip((part[i] - mean[i]) * factor[i] + bias[i], bounds[0], bounds[1])
+                out[i] = (_clip(np.rint(value * inverse) + zero, codes[0], codes[1]) - zero) * scale
+
+
+@kernel
+def normalized_gradient(
+    first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any,
+    grad: Any, x: Any, passed: Any, out: Any,
+) -> None:  # fmt: skip
+    """Fill `passed` with the gradient that reaches the normalised values.
+
+    For each task, `out` gets its sum, the sum of its product with x - mean, and the scale's gradient.
+    """
+    inverse = np.float32(1) / scale
+    mean, factor, bias = _three_rows(sizes[4])
+    sums, products, slopes = _three_rows(sizes[4])
+    sums[:], products[:], slopes[:] = 0, 0, 0
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile_three(norm, block, (mean, factor, bias))
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part, incoming, outgoing = x[start:stop], grad[start:stop], passed[start:stop]
+            for i in range(part.size):
+                centred, g = part[i] - mean[i], incoming[i]
+                value = centred * factor[i] + bias[i]
+                v = _clip(value, bounds[0], bounds[1]) * inverse
+                whole = np.rint(v)
+                q = whole + zero
+                code = _clip(q, codes[0], codes[1])
+                kept = g if (code == q) & ~((value <= bounds[0]) | (value >= bounds[1])) else np.float32(0)
+                outgoing[i] = kept
+                sums[i] += kept
+                products[i] += kept * centred
+                slopes[i] += g * _slope(whole, v, q, code, zero)
+            if row == last_row - 1 or row % 256 == 255:  # often enough that float32 loses little
+                _drain(sums, out[task, 0])
+                _drain(products, out[task, 1])
+                _drain(slopes, out[task, 2])
+
+
+@kernel
+def norm_input_gradient(first: int, last: int, sizes: Any, norm: Any, terms: Any, x: Any, passed: Any) -> None:
+    """Turn `passed` into passed * terms[0] + (x - mean) * terms[1] + terms[2]."""
+    own, along, common = _three_rows(sizes[4])
+    mean = np.empty(sizes[4], np.float32)
+    for task in range(first, last):
+        block, first_row, last_row = _rows(sizes, task)
+        _tile_three(terms, block, (own, along, common))
+        _tile(norm[0, block], mean)
+        for row in range(first_row, last_row):
+            start, stop = _span(sizes, block, row)
+            part, out = x[start:stop], passed[start:stop]
+            for i in range(part.size):
+                out[i] = out[i] * own[i] + (part[i] - mean[i]) * along[i] + common[i]
+
+
+@kernel
+def scale_and_round(
+    first: int, last: int, sizes: Any, biases: Any, factors: Any, low: float, high: float, x: Any, y: Any
+) -> None:
+    bias, factor = np.empty(sizes[4]), np.empty(sizes[4])
+    _tile(biases, bias)
+    _tile(factors, factor)
+    for row in range(_rows(sizes, first)[1], _rows(sizes, last - 1)[2]):
+        start, stop = _span(sizes, 0, row)
+        part, out = x[start:stop], y[start:stop]
+        for i in range(part.size):
+            out[i] = _clip(np.rint((part[i] + bias[i]) * factor[i]), low, high)

@@ -1,0 +1,169 @@
+"""Forward and backward passes over contiguous float32 arrays."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array
+from multiquant.quant.scheme import Scheme
+
+from . import grids, loops
+from .tiling import Spread, Tiling, by_channel, empty, tiling
+
+_F = np.float32
+_NONE = _F(np.nan)
+BOUNDS = {"": (_NONE, _NONE), "relu": (_F(0), _NONE), "relu6": (_F(0), _F(6))}
+_KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
+
+
+@dataclasses.dataclass
+class Rounding:
+    """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
+
+    tiles: Tiling
+    spread: Spread | None
+    grid: Array
+    codes: tuple[Any, Any]
+    scale_shape: tuple[int, ...]
+    activation: str = ""
+    draw: int = loops.NO_DRAW
+    # The shape that the scales were broadcast to, if they were.
+    spread_shape: tuple[int, ...] | None = None
+
+    def _run(self, loop: Any, *arrays: Array) -> None:
+        settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
+        self.tiles.run(self.spread, loop, *settings, *arrays)
+
+    def forward(self, x: Array) -> tuple[Array, Array]:
+        """The result, and where the gradient passes."""
+        y, inside = empty(x.shape), np.empty(x.shape, np.bool_)
+        self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
+        return y, inside
+
+    def input_gradient(self, grad: Array, inside: Array) -> Array:
+        out = empty(grad.shape)
+        self.tiles.run(self.spread, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        return out
+
+    def scale_gradient(self, grad: Array, x: Array) -> Array:
+        sums = np.zeros((self.tiles.tasks, self.tiles.inner))
+        self._run(loops.scale_gradient, grad.ravel(), x.ravel(), sums)
+        sums = sums.reshape(self.tiles.blocks, self.tiles.parts, -1).sum(1) * self.grid[2]
+        if self.spread_shape is not None:
+            sizes = (1,) * (len(self.spread_shape) - len(self.scale_shape)) + self.scale_shape
+            sums = sums.reshape(self.spread_shape).sum(tuple(axis for axis, size in enumerate(sizes) if size == 1))
+        return np.asarray(sums, _F).reshape(self.scale_shape)
+
+
+def given_grid(
+    spread: Spread | None, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
+) -> Rounding:
+    """For a scale and zero point that broadcast against the tensor."""
+    sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
+    stop = len(shape)
+    while stop > 0 and sizes[stop - 1] > 1:
+        stop -= 1
+    start = stop
+    while start > 0 and sizes[start - 1] == 1:
+        start -= 1
+    spread_shape, blocks = (*shape[:start], *(1,) * (stop - start), *shape[stop:]), math.prod(shape[:start])
+    grid = np.ones((3, *spread_shape), _F)
+    grid[0], grid[1] = scale, zero_point
+    tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
+    number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
+    return Rounding(tiles, spread, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape)
+
+
+@functools.cache
+def _rule(scheme: Scheme) -> tuple[Any, ...]:
+    return scheme.format == "uint", scheme.pow2, _F(scheme.qmin), _F(scheme.qmax), _F(2.0 ** (127 - scheme.bits))
+
+
+def _extremes(spread: Spread | None, tiles: Tiling, x: Array, activation: str = "") -> Array:
+    found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
+    tiles.run(spread, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    return found
+
+
+def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extremes: Array | None) -> Array:
+    grid, rule, flat = np.ones((3, 1, kept[0].size), _F), _rule(scheme), [values.ravel() for values in kept]
+    if scheme.keeping == "learned":
+        features = math.prod(shape if scheme.for_weights or len(shape) < 2 else shape[1:])
+        grids.learned_grid(rule, features, flat[0], flat[1], grid)
+    elif scheme.keeping == "present":
+        grids.present_grid(rule, extremes, *flat, grid)
+    else:
+        rate = _F(1.0 - scheme.rule_args[0] if scheme.rule == "ema" else 0)
+        grids.running_grid(rule, _KINDS[scheme.rule], rate, extremes, *flat, grid)
+    return grid
+
+
+def own_grid(spread: Spread | None, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
+    """A quantizer's grid for this training call. It updates the range in `kept`."""
+    tiles = tiling(1, 1, x.size, kept[0].size)
+    extremes = None if scheme.keeping == "learned" else _extremes(spread, tiles, x, activation)
+    return Rounding(tiles, spread, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+
+
+def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
+    return grids.fold(*state, _F(eps), bias, outer)
+
+
+def round_bias(scheme: Scheme, rounding: Rounding, input_scale: Array, limit: float, outer: Array, bias: Array) -> None:
+    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, rounding.grid)
+
+
+class Normalizing:
+    """BatchNorm by the batch, a ReLU and a quantizer, in two passes each way. It updates `state` and `kept`."""
+
+    def __init__(
+        self, spread: Spread | None, scheme: Scheme, x: Array, planar: bool, kept: Sequence[Array], activation: str,
+        state: Sequence[Array], eps: float, momentum: float,
+    ) -> None:  # fmt: skip
+        self.eps, self.activation, self.codes = eps, activation, _rule(scheme)[2:4]
+        self._spread, self._tiles, self._samples = spread, by_channel(x.shape, planar), x.size // state[0].size
+        tiles, bounds = self._tiles, BOUNDS[activation]
+        # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
+        origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
+        moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
+        tiles.run(spread, loops.moments, origins, x.ravel(), moments)
+        self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
+        results = self._norm, self._deviations, extremes
+        grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
+        self.grid = _grid(scheme, x.shape, kept, extremes)
+        self._settings = self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, bounds
+
+    def forward(self, x: Array) -> Array:
+        y = empty(x.shape)
+        self._tiles.run(self._spread, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        return y
+
+    def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
+        """Those of x, BatchNorm's weight and bias, and a learned step."""
+        tiles, out = self._tiles, empty(x.shape)
+        sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
+        weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
+        tiles.run(self._spread, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums)
+        slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
+        tiles.run(self._spread, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
+
+
+def finite_range(spread: Spread | None, blocks: Array) -> tuple[Array, Array, Array]:
+    """As `statistics.composed_finite_range`."""
+    outer, size, inner = blocks.shape
+    tiles = tiling(1, outer, size * inner, inner)
+    found = _extremes(spread, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
+    return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].any(1)
+
+
+def scale_and_round(spread: Spread | None, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
+    """As `integer.arithmetic.composed_scale_and_round`."""
+    bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
+    y, tiles = empty(x.shape), tiling(1, 1, x.size, factor.size)
+    tiles.run(spread, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    return y

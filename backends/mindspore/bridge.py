@@ -1,0 +1,82 @@
+"""The shared CPU kernels as gradient functions, on zero-copy views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from multiquant.contract import Array, Tensor, Variable
+
+from .framework import GradientFunction, ms, ops
+
+spread = None  # its pool takes no outside work, and a second one would compete with it
+
+
+def view(x: Tensor) -> Array:
+    return np.asarray(x.asnumpy(), order="C")
+
+
+def memory(variables: Sequence[Variable]) -> list[Array] | None:
+    if not all([item.dtype == ms.float32 and item.device == "CPU" for item in variables]):
+        return None
+    arrays = [item.asnumpy() for item in variables]
+    is_own = all([array.ctypes.data == item.data_ptr() for array, item in zip(arrays, variables, strict=True)])
+    return arrays if is_own else None
+
+
+def tensor(array: Array) -> Tensor:
+    return ms.Tensor.from_numpy(array) if array.ndim else ms.Tensor(array)
+
+
+# Convolutions leave the channels first in memory. A transposition is a free view, until a kernel asks
+# for contiguous memory and gets a copy that takes 20 times as long as a ReLU.
+def as_stored(x: Tensor) -> tuple[Tensor, bool]:
+    if x.ndim != 4 or x.is_contiguous():
+        return x, False
+    planes = ops.transpose(x, (0, 3, 1, 2))
+    return (planes, True) if planes.is_contiguous() else (x, False)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return ops.transpose(x, (0, 2, 3, 1))
+
+
+# Unlike a Cell with a bprop, these can carry arrays to the backward pass without making them outputs.
+class _Round(GradientFunction):
+    @staticmethod
+    def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        y, inside = rounding.forward(values)
+        ctx.saved = rounding, inside, None if scale is None else values.copy()
+        return tensor(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
+        (rounding, inside, values), incoming = ctx.saved, view(grad)
+        scale_grad = None if values is None else tensor(rounding.scale_gradient(incoming, values))
+        return None, None, tensor(rounding.input_gradient(incoming, inside)), scale_grad
+
+
+class _Normalize(GradientFunction):
+    @staticmethod
+    def forward(ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+        ctx.normalizing, ctx.learns = normalizing, step is not None
+        ctx.save_for_backward(x)
+        return tensor(normalizing.forward(values))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(ctx.saved_tensors[0]))]
+        return None, None, *grads[:3], grads[3] if ctx.learns else None
+
+
+class _Replace(GradientFunction):
+    @staticmethod
+    def forward(ctx: Any, values: Array, x: Tensor) -> Tensor:
+        return tensor(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+round, normalize, replace = _Round.apply, _Normalize.apply, _Replace.apply

@@ -1,0 +1,91 @@
+"""The shared CPU kernels as autograd functions, on zero-copy views."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from multiquant.contract import Array, Tensor, Variable
+from multiquant.quant.affine import composed_fake_quant
+
+from . import threads
+
+spread = threads.spread
+tensor = torch.from_numpy
+
+
+def view(x: Tensor) -> Array:
+    return x.detach().contiguous().numpy()
+
+
+def memory(variables: Sequence[Variable]) -> list[Array] | None:
+    if all([item.is_cpu and item.dtype is torch.float32 and item.is_contiguous() for item in variables]):
+        return [item.detach().numpy() for item in variables]
+    return None
+
+
+def as_stored(x: Tensor) -> tuple[Tensor, bool]:
+    return x, False  # the copy into channels-last memory pays, since convolutions are faster on that
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x
+
+
+class _Round(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        y, inside = rounding.forward(values)
+        ctx.rounding = rounding
+        ctx.save_for_backward(tensor(inside), x if scale is not None and scale.requires_grad else None)
+        return tensor(y)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
+        inside, x = ctx.saved_tensors
+        incoming, x_grad = view(grad), None
+        if ctx.needs_input_grad[2] and grad.requires_grad:  # a second derivative is being taken
+            x_grad = torch.where(inside, grad, 0.0)
+        elif ctx.needs_input_grad[2]:
+            x_grad = tensor(ctx.rounding.input_gradient(incoming, inside.numpy()))
+        return None, None, x_grad, None if x is None else tensor(ctx.rounding.scale_gradient(incoming, view(x)))
+
+
+class _Normalize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+        ctx.normalizing = normalizing
+        ctx.save_for_backward(x, weight, bias)
+        return tensor(normalizing.forward(values))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        saved = ctx.saved_tensors
+        grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
+        if torch.is_grad_enabled() and (wanted := [item for item in saved if item.requires_grad]):
+            found = iter(torch.autograd.grad(_composed(ctx.normalizing, *saved), wanted, grad, create_graph=True))
+            grads[:3] = [next(found) if item.requires_grad else None for item in saved]
+        return None, None, *grads[:3], grads[3] if ctx.needs_input_grad[5] else None
+
+
+def _composed(normalizing: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The same result, in operations that have second derivatives."""
+    y = functional.batch_norm(x.reshape(-1, x.shape[-1]), None, None, weight, bias, True, 0.0, normalizing.eps)
+    y = getattr(functional, normalizing.activation)(y) if normalizing.activation else y
+    scale, zero_point, _ = tensor(normalizing.grid.ravel())
+    qmin, qmax = map(float, normalizing.codes)
+    return composed_fake_quant(y, scale, zero_point, None, qmin, qmax, False).reshape(x.shape)
+
+
+class _Replace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Array, x: Tensor) -> Tensor:
+        return tensor(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
+round, normalize, replace = _Round.apply, _Normalize.apply, _Replace.apply

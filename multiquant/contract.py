@@ -121,9 +121,10 @@ class Ops(Protocol):
     def pool2d(self, name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
         """max or avg, without padding. Of tied maxima, the first gets the gradient."""
 
-    def batch_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
-        """Normalise by the batch: the result, the mean and the unbiased variance.
+    def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Normalise by the batch: the result, and the next running mean and unbiased variance.
 
+        `state` is the weight, the bias and those two, which stay as they are.
         None means that the framework has nothing faster than the composed operations.
         """
 
@@ -252,6 +253,9 @@ class Runtime(Protocol):
 
         After blending the gradient into both, it subtracts rate * mean / (sqrt(square) + eps).
         """
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Call `action` if `condition` holds, also inside `accelerate`."""
 
     def no_gradients(self) -> AbstractContextManager[Any]: ...
 

@@ -9,6 +9,9 @@ a block's parameters are tiled along a row, so that a loop over few channels sti
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import float32
+from numba.extending import intrinsic
 
 from .compiling import inlined, kernel
 
@@ -71,6 +74,30 @@ def _whole(v: Any, stochastic: bool, position: Any) -> Any:
 def _clip(q: Any, low: Any, high: Any) -> Any:
     q = low if q < low else q
     return high if q > high else q
+
+
+def _instruction(name: str) -> Any:
+    def build(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType()] * 2)
+        return builder.call(builder.module.declare_intrinsic(name, [ir.FloatType()], kind), operands)
+
+    return intrinsic(lambda context, a, b: (float32(float32, float32), build))
+
+
+# Python's min and max, or a selection, would become a masked store, which takes four times as long on AMD's cores.
+_least, _greatest = _instruction("llvm.minnum"), _instruction("llvm.maxnum")
+
+
+@inlined
+def _join_extremes(low: Any, high: Any, inner: int) -> None:
+    """Fold tiled rows in half until their first `inner` places hold the extremes."""
+    tiles = low.size // inner
+    while tiles > 1:
+        kept = tiles - tiles // 2
+        lows, highs = low[kept * inner : tiles * inner], high[kept * inner : tiles * inner]
+        for i in range(lows.size):
+            low[i], high[i] = _least(low[i], lows[i]), _greatest(high[i], highs[i])
+        tiles = kept
 
 
 @inlined
@@ -161,25 +188,20 @@ def scale_gradient(
 def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: Any) -> None:
     """For each task: the least and greatest of the finite values and 0, and whether there were any."""
     inner, length = sizes[3], sizes[4]
-    low, high, found = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+    low, high = np.empty(length, np.float32), np.empty(length, np.float32)
     for task in range(first, last):
         block, first_row, last_row = _rows(sizes, task)
-        low[:], high[:], found[:] = 0, 0, 0
+        low[:], high[:] = np.inf, -np.inf
         for row in range(first_row, last_row):
             start, stop = _span(sizes, block, row)
             part = x[start:stop]
             for i in range(part.size):
                 value = _clip(part[i], bounds[0], bounds[1])
-                finite = abs(value) < np.float32(np.inf)
-                value = value if finite else np.float32(0)
-                low[i] = min(low[i], value)
-                high[i] = max(high[i], value)
-                found[i] = max(found[i], np.float32(finite))
-        for start in range(0, length, inner):
-            for i in range(inner):
-                out[task, 0, i] = min(out[task, 0, i], low[start + i])
-                out[task, 1, i] = max(out[task, 1, i], high[start + i])
-                out[task, 2, i] = max(out[task, 2, i], found[start + i])
+                value += value - value  # NaN, which both pass over, in place of an infinity
+                low[i], high[i] = _least(low[i], value), _greatest(high[i], value)
+        _join_extremes(low, high, inner)
+        for i in range(inner):
+            out[task, 0, i], out[task, 1, i], out[task, 2, i] = min(low[i], 0), max(high[i], 0), low[i] <= high[i]
 
 
 @kernel
@@ -201,16 +223,12 @@ def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -
                 offset = np.float64(value - origin[i])
                 sums[i] += offset
                 squares[i] += offset * offset
-                low[i] = min(low[i], value)
-                high[i] = max(high[i], value)
+                low[i], high[i] = _least(low[i], value), _greatest(high[i], value)
         _drain(sums, out[task, 0])
         _drain(squares, out[task, 1])
+        _join_extremes(low, high, inner)
         for i in range(inner):
             out[task, 2, i], out[task, 3, i] = low[i], high[i]
-        for start in range(inner, length, inner):
-            for i in range(inner):
-                out[task, 2, i] = min(out[task, 2, i], low[start + i])
-                out[task, 3, i] = max(out[task, 3, i], high[start + i])
 
 
 @inlined

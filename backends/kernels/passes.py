@@ -38,11 +38,11 @@ class Rounding:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
         self.tiles.run(self.spread, loop, *settings, *arrays)
 
-    def forward(self, x: Array) -> tuple[Array, Array]:
-        """The result, and where the gradient passes."""
+    def forward(self, x: Array) -> tuple[Array, Array | None]:
+        """The result, and where the gradient passes, or None for everywhere."""
         y, inside = empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
-        return y, inside
+        return y, None if inside.all() else inside
 
     def input_gradient(self, grad: Array, inside: Array) -> Array:
         out = empty(grad.shape)

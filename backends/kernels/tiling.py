@@ -1,5 +1,6 @@
 """Cutting a tensor into tasks, and running those on the framework's threads."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -54,7 +55,5 @@ def by_channel(shape: Sequence[int], planar: bool) -> Tiling:
 
 def empty(shape: tuple[int, ...]) -> Array:
     """float32 that is aligned as the frameworks' own memory is, since the bits of their sums can depend on that."""
-    size = math.prod(shape)
-    memory = np.empty(size + _ALIGNMENT // 4, np.float32)
-    start = -memory.__array_interface__["data"][0] % _ALIGNMENT // 4
-    return memory[start : start + size].reshape(shape)
+    memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT)

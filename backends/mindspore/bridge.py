@@ -28,17 +28,16 @@ def tensor(array: Array) -> Tensor:
     return ms.Tensor.from_numpy(array) if array.ndim else ms.Tensor(array)
 
 
-# Convolutions leave the channels first in memory. A transposition is a free view, until a kernel asks
-# for contiguous memory and gets a copy that takes 20 times as long as a ReLU.
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    if x.ndim != 4 or x.is_contiguous():
-        return x, False
-    planes = ops.transpose(x, (0, 3, 1, 2))
-    return (planes, True) if planes.is_contiguous() else (x, False)
+    planes = vars(x).get("_planes")
+    return (x, False) if planes is None else (planes, True)
 
 
 def channels_last(x: Tensor) -> Tensor:
-    return ops.transpose(x, (0, 2, 3, 1))
+    """A view that remembers its source. A kernel that is given a view copies it, at the cost of up to 20 ReLUs."""
+    moved = ops.transpose(x, (0, 2, 3, 1))
+    vars(moved)["_planes"] = x
+    return moved
 
 
 # Unlike a Cell with a bprop, these can carry arrays to the backward pass without making them outputs.
@@ -53,7 +52,7 @@ class _Round(GradientFunction):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         (rounding, inside, values), incoming = ctx.saved, view(grad)
         scale_grad = None if values is None else tensor(rounding.scale_gradient(incoming, values))
-        return None, None, tensor(rounding.input_gradient(incoming, inside)), scale_grad
+        return None, None, grad if inside is None else tensor(rounding.input_gradient(incoming, inside)), scale_grad
 
 
 class _Normalize(GradientFunction):

@@ -1,5 +1,6 @@
 """Primitives on MindSpore tensors. `mindspore.jit` reads all of this as source."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -219,11 +220,14 @@ def zeros_like(x: Tensor) -> Tensor:
 
 # The CPU kernels take only channels first.
 def _channels_first(x: Tensor) -> Tensor:
-    return native.transpose(x, (0, 3, 1, 2))
+    if is_compiling():
+        return native.transpose(x, (0, 3, 1, 2))
+    stored, planar = bridge.as_stored(x)
+    return stored if planar else native.transpose(x, (0, 3, 1, 2))
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return native.transpose(x, (0, 2, 3, 1))
+    return native.transpose(x, (0, 2, 3, 1)) if is_compiling() else bridge.channels_last(x)
 
 
 def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
@@ -242,13 +246,15 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return _channels_last(pool(_channels_first(x)))
 
 
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
     if x.ndim != 4 or is_compiling():
         return None
-    # With a momentum of 1, the running statistics come back as the batch's own.
-    mean, variance = native.zeros_like(weight), native.zeros_like(weight)
-    y = native.BatchNorm(True, eps, 1.0)(_channels_first(x), weight, bias, mean, variance)[0]
+    mean, variance = state[2] * 1, state[3] * 1  # it writes into them
+    y = _batch_norm(eps, momentum)(_channels_first(x), state[0], state[1], mean, variance)[0]
     return _channels_last(y), mean, variance
+
+
+_batch_norm = functools.cache(lambda eps, momentum: native.BatchNorm(True, eps, momentum))
 
 
 def stop_gradient(x: Tensor) -> Tensor:

@@ -147,7 +147,9 @@ def set_trainable(variable: Variable, trainable: bool) -> None:
 
 def read(variable: Variable) -> Tensor:
     # A bare Parameter is read late: a backward pass would see what was assigned to it meanwhile.
-    return variable.value().copy() if is_compiling() else variable * 1
+    if is_compiling():
+        return variable.value().copy()
+    return variable * 1 if is_buffer(variable) else variable
 
 
 def write(variable: Variable, value: Tensor) -> None:
@@ -205,6 +207,11 @@ def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Ten
     for parameter, grad, mean, square in items:
         _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
     return True
+
+
+def when(condition: Tensor, action: Callable[[], None]) -> None:
+    if condition:
+        action()
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -183,7 +183,7 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return np.max(taps, axis=0) if name == "max" else np.mean(taps, axis=0)
 
 
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
     return None
 
 

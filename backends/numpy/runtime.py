@@ -125,6 +125,11 @@ def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Ten
     return False
 
 
+def when(condition: Tensor, action: Callable[[], None]) -> None:
+    if condition:
+        action()
+
+
 def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 

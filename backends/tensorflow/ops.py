@@ -201,11 +201,12 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return (tf.nn.max_pool2d if name == "max" else tf.nn.avg_pool2d)(x, size, stride, "VALID")
 
 
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
+def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
     if x.ndim != 4:
         return None
-    outputs = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
-    return outputs.y, outputs.batch_mean, outputs.batch_variance
+    weight, bias, mean, variance = state
+    y, *batch = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
+    return y, *(old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1])))
 
 
 def stop_gradient(x: Tensor) -> Tensor:

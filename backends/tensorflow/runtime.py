@@ -8,7 +8,7 @@ from typing import Any
 from multiquant.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
 
-from . import host
+from . import fused, host
 from .framework import keras, tf
 
 HOST: type = host.Host
@@ -126,6 +126,14 @@ def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Ten
         handles = {"var": parameter.value.handle, "m": mean.value.handle, "v": square.value.handle}
         tf.raw_ops.ResourceApplyAdam(grad=tf.cast(grad, tf.float32), **handles, **options)
     return True
+
+
+def when(condition: Tensor, action: Callable[[], None]) -> None:
+    def act() -> tuple[Tensor]:
+        action()
+        return (condition,)
+
+    fused.cond(condition, act, lambda: (condition,))
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

@@ -1,7 +1,4 @@
-"""The fused training passes, as XLA islands with their gradients written out.
-
-Scales come from one island and are applied in another. In a single one, XLA would make them anew for each value.
-"""
+"""The fused training passes, as XLA islands with their gradients written out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,32 +55,43 @@ def _slopes(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> Tensor
     return affine.scale_slope(_activated(activation, x), *grid[1:], None, float(scheme.qmin), float(scheme.qmax))
 
 
-def _next_grid(scheme: Scheme, x: Tensor, stored: Tensors, shown: Tensor) -> tuple[Tensors, Tensor, Tensors]:
-    """The grid, the factor for a step's gradient, and the range to keep. `shown` has the extremes of the values."""
+def _measure(scheme: Scheme, activation: str, x: Tensor) -> Any:
+    """`ranges.measure` after the activation. A finite sum shows that no value has to be left out, which is slow."""
+    axes = list(range(x.ndim - (scheme.granularity == "channel")))
+
+    def by_ends() -> Any:
+        low, high = (_activated(activation, reduce(x, axes)) for reduce in (tf.reduce_min, tf.reduce_max))
+        return tf.minimum(low, 0.0), tf.maximum(high, 0.0), low <= high
+
+    is_finite = tf.math.is_finite(tf.reduce_sum(x)) & (tf.size(x) > 0)
+    return tf.cond(is_finite, by_ends, lambda: ranges.measure(scheme, _activated(activation, x)))
+
+
+def _next_grid(scheme: Scheme, x: Tensor, stored: Tensors, measure: Function) -> tuple[Tensor, Tensor, Tensor, Tensors]:
+    """The scale, the zero point, the factor for a step's gradient, and the range to keep."""
     if scheme.keeping == "learned":
-        scale, zero_point, kept = state.learned_scale(scheme, stored[0]), stored[1], ()
-        return (scale, affine.reciprocal(scale), zero_point), state.step_factor(scheme, x, stored[0]), kept
-    low, high, found = ranges.measure(scheme, shown)
-    if scheme.keeping == "present":
-        kept = tf.where(found, low, stored[0]), tf.where(found, high, stored[1])
-    else:
+        return state.learned_scale(scheme, stored[0]), stored[1], state.step_factor(scheme, x, stored[0]), ()
+    low, high, found = measure()
+    kept: Tensors = tf.where(found, low, stored[0]), tf.where(found, high, stored[1])
+    if scheme.keeping == "running":
         kept = ranges.advance(scheme, (stored[0], stored[1], stored[2]), (low, high, found))
         low, high = kept[:2]
-    scale, zero_point = grids.grid_of(scheme, low, high)
-    return (scale, affine.reciprocal(scale), zero_point), None, kept
+    return *grids.grid_of(scheme, low, high), None, kept
 
 
 @Island
-def _activation_grid(scheme: Scheme, activation: str, x: Tensor, stored: Tensors) -> Any:
-    return _next_grid(scheme, x, stored, _activated(activation, x))
+def _round_activations(scheme: Scheme, activation: str, x: Tensor, stored: Tensors) -> Any:
+    scale, zero_point, factor, kept = _next_grid(scheme, x, stored, lambda: _measure(scheme, activation, x))
+    grid = scale, affine.reciprocal(scale), zero_point
+    return (*_round(scheme, activation, x, grid), grid, factor), kept
 
 
 @Island
-def _weight_grid(
+def _round_weights(
     scheme: Scheme, limit: float, eps: float, weight: Tensor, stored: Tensors, bias: Tensor, norm: Any, input_scale: Tensor
 ) -> Any:
-    (scale, _, zero_point), factor, kept = _next_grid(scheme, weight, stored, weight)
-    outer = dead = None
+    scale, zero_point, factor, kept = _next_grid(scheme, weight, stored, lambda: _measure(scheme, "", weight))
+    outer = dead = whole = None
     if norm is not None:
         gain = norm_factor(norm[0], norm[3], eps)
         bias, (_, outer, dead) = folding.folded_bias(bias, gain, norm[1], norm[2]), folding.split_factor(scheme, gain, True)
@@ -91,36 +99,32 @@ def _weight_grid(
         least = grids.usable_scale(scheme, folding.least_scale(scheme, bias, input_scale, limit, outer))
         factor = None if factor is None else tf.where(scale < least, 0.0, factor)
         scale = tf.where(scale < least, least, scale)
-        bias = folding.quantize_bias(bias, input_scale, scale, limit)
-    return (scale, affine.reciprocal(scale), zero_point), factor, kept, dead, bias if norm is None else None
+        whole = folding.quantize_bias(bias, input_scale, scale, limit) if norm is None else None
+    grid = scale, affine.reciprocal(scale), zero_point
+    y, inside = _round(scheme, "", weight, grid)
+    if dead is not None:
+        y, inside, factor = tf.where(dead, weight, y), inside | dead, None if factor is None else tf.where(dead, 0.0, factor)
+    return (y, inside, grid, factor), kept, whole
 
 
 @Island
-def _forward(scheme: Scheme, activation: str, x: Tensor, grid: Tensors, dead: Tensor) -> Any:
-    y, inside = _round(scheme, activation, x, grid)
-    return (y, inside) if dead is None else (tf.where(dead, x, y), inside | dead)
+def _step_gradient(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, grid: Tensors, factor: Tensor) -> Tensor:
+    return tf.reduce_sum(grad * _slopes(scheme, activation, x, grid), list(range(x.ndim - factor.ndim))) * factor
 
 
-@Island
-def _step_gradient(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, grid: Tensors, factor: Tensor, dead: Tensor) -> Any:
-    total = tf.reduce_sum(grad * _slopes(scheme, activation, x, grid), range(x.ndim - factor.ndim)) * factor
-    return total if dead is None else tf.where(dead, 0.0, total)
+def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, rounded: Any) -> Tensor:
+    y, inside, grid, factor = rounded
 
-
-def _rounded(scheme: Scheme, activation: str, x: Tensor, step: Tensor, grid: Tensors, factor: Tensor, dead: Tensor) -> Tensor:
     @tf.custom_gradient
-    def rounded(x: Tensor, *steps: Tensor) -> tuple[Tensor, Function]:
-        x = tf.stop_gradient(x)
-        y, inside = _forward(scheme, activation, x, grid, dead)
-
+    def attach(x: Tensor, *steps: Tensor) -> tuple[Tensor, Function]:
         def backward(grad: Tensor) -> Any:
             grad = tf.convert_to_tensor(grad)
-            others = [shaped(_step_gradient(scheme, activation, grad, x, grid, factor, dead), step) for step in steps]
+            others = [shaped(_step_gradient(scheme, activation, *_plain((grad, x)), grid, factor), step) for step in steps]
             return shaped(tf.raw_ops.Select(condition=inside, x=grad, y=tf.zeros_like(grad)), x), *others
 
-        return shaped(y, x), backward
+        return tf.identity(shaped(y, x)), backward
 
-    return rounded(x) if factor is None else rounded(x, step)
+    return attach(x) if factor is None else attach(x, step)
 
 
 def weights(
@@ -130,29 +134,29 @@ def weights(
     stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.keeping == "learned" else own
     eps, statistics = (0.0, None) if norm is None else (norm.eps, _plain(_read(norm.state)))
     plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
-    grid, factor, moved, dead, whole = _weight_grid(scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale)
+    rounded, moved, whole = _round_weights(scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale)
     _write(kept[: len(moved)], moved)
     bias = bias if whole is None else fused.straight_through(shaped(whole, bias), bias)
-    return _rounded(scheme, "", weight, own[0], grid, factor, dead), bias
+    return _with_gradients(scheme, "", weight, own[0], rounded), bias
 
 
 def activations(
     scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
 ) -> tuple[Tensor, Tensor, Tensor] | None:
+    if norm is not None and (x.shape[1:-1].num_elements() or 0) * (x.shape[0] or 1) < 2:
+        return None  # it may turn out to be a single sample
     own, statistics = _read(kept), () if norm is None else _read(norm.state)
-    if None in x.shape[1:] or (norm is not None and x.shape[0] is None and x.shape[1:-1].num_elements() < 2):
-        return None  # it might be empty, or a single sample
     stored = _plain(own)
     if scheme.keeping == "learned":
         stored = _started(scheme, kept, stored, lambda: _composed(activation, x, statistics, norm))
     if norm is None:
-        grid, factor, moved = _activation_grid(scheme, activation, tf.stop_gradient(x), stored)
-        y = _rounded(scheme, activation, x, own[0], grid, factor, None)
+        rounded, moved = _round_activations(scheme, activation, tf.stop_gradient(x), stored)
+        y, grid = _with_gradients(scheme, activation, x, own[0], rounded), rounded[2]
     else:
         plain = tf.stop_gradient(x), _plain(statistics)
-        batch, running, grid, factor, moved = _statistics(scheme, activation, norm.eps, norm.momentum, *plain, stored)
+        y, batch, grid, factor, running, moved = _normalize_and_round(scheme, activation, norm.eps, norm.momentum, *plain, stored)
         _write(norm.state[2:], running)
-        y = _normalized(scheme, activation, norm, (x, *statistics[:2], own[0]), batch, grid, factor)
+        y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), y, batch, grid, factor)
     _write(kept[: len(moved)], moved)
     return y, grid[0], grid[2]
 
@@ -172,7 +176,7 @@ def _normalize(x: Tensor, batch: Tensors) -> Tensor:
 
 
 @Island
-def _statistics(scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors) -> Any:
+def _normalize_and_round(scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors) -> Any:
     rows = _rows(x)
     samples, mean = tf.cast(tf.shape(rows)[0], tf.float32), tf.reduce_mean(rows, 0)
     variance = tf.reduce_mean(tf.square(rows - mean), 0)
@@ -183,12 +187,9 @@ def _statistics(scheme: Scheme, activation: str, eps: float, momentum: float, x:
     running = tf.where(moves, norm[2] + (mean - norm[2]) * momentum, norm[2]), tf.where(moves, new_variance, norm[3])
     # Normalising keeps a channel's order, or reverses it, so the result's extremes come from those of x.
     ends = _normalize(tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]), batch)
-    return batch, running, *_next_grid(scheme, x, stored, _activated(activation, ends))
-
-
-@Island
-def _normalize_and_round(scheme: Scheme, activation: str, x: Tensor, batch: Tensors, grid: Tensors) -> Tensor:
-    return _round(scheme, activation, _normalize(x, batch), grid)[0]
+    scale, zero_point, factor, kept = _next_grid(scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends)))
+    grid = scale, affine.reciprocal(scale), zero_point
+    return _round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor, running, kept
 
 
 @Island
@@ -203,7 +204,7 @@ def _norm_gradients(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, ba
     return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
 
 
-def _normalized(scheme: Scheme, activation: str, norm: Norm, inputs: Tensors, batch: Tensors, grid: Tensors, factor: Tensor) -> Tensor:
+def _with_norm_gradients(scheme: Scheme, activation: str, norm: Norm, inputs: Tensors, y: Tensor, batch: Tensors, grid: Tensors, factor: Tensor) -> Tensor:
     def second_order(grad: Tensor, sources: Tensors, upstream: Any) -> Any:
         with tf.GradientTape() as outer:
             outer.watch([grad, *sources])
@@ -224,7 +225,6 @@ def _normalized(scheme: Scheme, activation: str, norm: Norm, inputs: Tensors, ba
 
     @tf.custom_gradient
     def normalized(*sources: Tensor) -> tuple[Tensor, Function]:
-        y = _normalize_and_round(scheme, activation, tf.stop_gradient(sources[0]), batch, grid)
-        return shaped(y, sources[0]), lambda grad: gradients(tf.convert_to_tensor(grad), *inputs[:3])
+        return tf.identity(shaped(y, sources[0])), lambda grad: gradients(tf.convert_to_tensor(grad), *inputs[:3])
 
     return normalized(*inputs[: 3 if factor is None else 4])

@@ -16,12 +16,12 @@ tensor = torch.from_numpy
 
 
 def view(x: Tensor) -> Array:
-    return x.detach().contiguous().numpy()
+    return x.contiguous().numpy(force=True)
 
 
 def memory(variables: Sequence[Variable]) -> list[Array] | None:
     if all([item.is_cpu and item.dtype is torch.float32 and item.is_contiguous() for item in variables]):
-        return [item.detach().numpy() for item in variables]
+        return [(item.detach() if item.requires_grad else item).numpy() for item in variables]
     return None
 
 
@@ -38,18 +38,19 @@ class _Round(torch.autograd.Function):
     def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
         y, inside = rounding.forward(values)
         ctx.rounding = rounding
-        ctx.save_for_backward(tensor(inside), x if scale is not None and scale.requires_grad else None)
+        learns = scale is not None and scale.requires_grad
+        ctx.save_for_backward(None if inside is None else tensor(inside), x if learns else None)
         return tensor(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         inside, x = ctx.saved_tensors
-        incoming, x_grad = view(grad), None
-        if ctx.needs_input_grad[2] and grad.requires_grad:  # a second derivative is being taken
-            x_grad = torch.where(inside, grad, 0.0)
-        elif ctx.needs_input_grad[2]:
-            x_grad = tensor(ctx.rounding.input_gradient(incoming, inside.numpy()))
-        return None, None, x_grad, None if x is None else tensor(ctx.rounding.scale_gradient(incoming, view(x)))
+        scale_grad = None if x is None else tensor(ctx.rounding.scale_gradient(view(grad), view(x)))
+        if inside is None or not ctx.needs_input_grad[2]:
+            return None, None, grad, scale_grad
+        if grad.requires_grad:  # a second derivative is being taken
+            return None, None, torch.where(inside, grad, 0.0), scale_grad
+        return None, None, tensor(ctx.rounding.input_gradient(view(grad), inside.numpy())), scale_grad
 
 
 class _Normalize(torch.autograd.Function):
@@ -78,14 +79,10 @@ def _composed(normalizing: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tens
     return composed_fake_quant(y, scale, zero_point, None, qmin, qmax, False).reshape(x.shape)
 
 
-class _Replace(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Array, x: Tensor) -> Tensor:
-        return tensor(values)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad
+def replace(values: Array, x: Tensor) -> Tensor:
+    copy = x.clone()  # its gradient needs no values, so they may change
+    copy.detach().numpy()[...] = values
+    return copy
 
 
-round, normalize, replace = _Round.apply, _Normalize.apply, _Replace.apply
+round, normalize = _Round.apply, _Normalize.apply

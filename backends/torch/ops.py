@@ -46,11 +46,11 @@ def is_concrete(x: Tensor) -> bool:
 
 
 def dtype(x: Tensor) -> str:
-    return str(x.dtype)[len("torch.") :]
+    return "float32" if x.dtype == torch.float32 else str(x.dtype)[len("torch.") :]
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    return x.to(getattr(torch, dtype))
+    return x if dtype == "float32" and x.dtype == torch.float32 else x.to(getattr(torch, dtype))
 
 
 def shape(x: Tensor) -> Shape:
@@ -198,11 +198,10 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return _channels_last(pool(_channels_first(x), size, stride))
 
 
-def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    # With a momentum of 1, the running statistics come back as the batch's own.
-    mean, variance = torch.zeros_like(weight), torch.zeros_like(weight)
+def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
+    mean, variance = state[2].clone(), state[3].clone()
     rows = _channels_first(x) if x.ndim == 4 else x.reshape(-1, x.shape[-1])
-    y = functional.batch_norm(rows, mean, variance, weight, bias, True, 1.0, eps)
+    y = functional.batch_norm(rows, mean, variance, state[0], state[1], True, momentum, eps)
     return _channels_last(y) if x.ndim == 4 else y.reshape(x.shape), mean, variance
 
 

@@ -151,6 +151,11 @@ def _is_plain(x: Tensor) -> bool:
     return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype is torch.float32 and not x.is_sparse and x.is_contiguous()
 
 
+def when(condition: Tensor, action: Callable[[], None]) -> None:
+    if condition:
+        action()
+
+
 def no_gradients() -> contextlib.AbstractContextManager[Any]:
     return torch.no_grad()
 

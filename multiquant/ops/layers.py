@@ -3,6 +3,8 @@
 import math
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from ..contract import Array, Flag, Pairs, Shape, Tensor
 from ..dispatch import backend_of, both, record, select, static, traced
 from ..errors import InvalidValue
@@ -200,9 +202,9 @@ def batch_norm(
     # The frameworks' own kernels refuse a single sample, and cannot be switched by a tensor.
     native = None
     if isinstance(live, bool) and dtype == "float32" and isinstance(samples, int) and samples > 1:
-        native = b.batch_norm(x, weight, bias, eps)
+        native = b.batch_norm(x, state, eps, momentum)
     if native is not None:
-        y, batch_mean, unbiased = native
+        y, new_mean, new_variance = native
     else:
         x = b.cast(x, "float32")
         batch_mean, biased = moments(x, tuple(range(x.ndim - 1)), False)
@@ -211,7 +213,9 @@ def batch_norm(
         n = b.cast(b.asarray(samples, x), "float32")
         # One sample says nothing about the variance.
         unbiased = b.where(n > 1.0, b.stop_gradient(biased) * n / b.where(n > 1.0, n - 1.0, n), variance)
-    new_mean = mean + (b.stop_gradient(batch_mean) - mean) * momentum
-    new_variance = variance + (b.stop_gradient(unbiased) - variance) * momentum
+        new_mean = mean + (b.stop_gradient(batch_mean) - mean) * momentum
+        new_variance = variance + (b.stop_gradient(unbiased) - variance) * momentum
+    if isinstance(live, bool) and b.is_concrete(new_variance) and np.isfinite(b.to_numpy(new_variance)).all():
+        return y, new_mean, new_variance
     moves = both(live, b.unary("isfinite", new_variance))  # one bad batch must not spoil them for good
     return y, b.where(moves, new_mean, mean), b.where(moves, new_variance, variance)

@@ -27,6 +27,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
     labels = b.asarray(labels, logits)
     soft = are_soft_labels(b.shape(logits), b.shape(labels))
     log_p = reductions.log_softmax(logits) if from_logits else b.unary("log", clip(logits, _LEAST_PROBABILITY))
+    if weight is None and not soft and b.is_concrete(labels) and b.is_concrete(logits) and min(b.shape(logits)) > 0:
+        return _mean_at_labels(log_p, b.to_numpy(labels))
     targets = b.cast(labels, "float32") if soft else _one_hot(labels, logits)
     if weight is not None:
         weight = b.cast(b.asarray(weight, logits), "float32")
@@ -37,6 +39,15 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
     if weight is None or soft:
         return reductions.mean(losses)
     return reductions.sum(losses) / reductions.sum(targets)
+
+
+def _mean_at_labels(log_p: Tensor, labels: Array) -> Tensor:
+    """In a third of the operations, for labels that are on the host anyway."""
+    b = backend_of(log_p)
+    shape = b.shape(log_p)
+    check_classes(labels, shape[-1])
+    picked = b.asarray(labels.reshape(shape[:-1] + (1,)) == np.arange(shape[-1]), log_p)
+    return b.reduce("sum", b.where(picked, log_p, b.asarray(0.0, log_p)), tuple(range(len(shape))), False) / -labels.size
 
 
 def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:

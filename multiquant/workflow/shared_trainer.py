@@ -23,7 +23,7 @@ from .trainer import Trainer
 
 class SharedTrainer(Trainer):
     def _compile(self) -> None:
-        super()._compile()
+        self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._descend)
         self._pooled_gradients = RUNTIME.accelerate(self._differentiate)
         self._modes = zlib.crc32(repr(self._marks).encode())
 
@@ -33,7 +33,8 @@ class SharedTrainer(Trainer):
         own, grads = Tally(), None
         if batch is not None:
             with pooling.among(len(samples) if pooled else 1):
-                loss, hits, grads = self._run(self._pooled_gradients if pooled else self._gradients, batch)
+                value, outputs, grads = (self._pooled_gradients if pooled else self._gradients)(*self._tensors(batch))
+            loss, hits = self._figures(batch, value, outputs)
             own.add(loss, size_of(batch), hits)
         with exchange.together() as parts:
             if batch is not None and not math.isfinite(loss):
@@ -41,7 +42,7 @@ class SharedTrainer(Trainer):
                     raise InvalidValue(self._diagnosis(loss, batch, place))
             parts.append(dataclasses.astuple(own))
         replicas.merge(self._model, run_state(self._optimizer)["draws"], samples, pooled)
-        self._descend(self._mean(grads, own.samples / sum(samples)), factor)
+        self._update(self._rate_at(factor), *self._mean(grads, own.samples / sum(samples)))
         for part in itertools.starmap(Tally, parts):
             tally.loss, tally.samples = tally.loss + part.loss, tally.samples + part.samples
             tally.hits, tally.predictions = tally.hits + part.hits, tally.predictions + part.predictions

@@ -7,9 +7,11 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from .. import optim, trees
 from ..contract import Array, Function, Tensor
-from ..dispatch import to_numpy
+from ..dispatch import backend_of, to_numpy
 from ..errors import InvalidValue
 from ..nn import state
 from ..nn.gradients import as_scalar
@@ -52,36 +54,40 @@ class Trainer:
 
     def _refresh(self) -> None:
         """Compile afresh if a callback has frozen or released something, or changed a mode."""
-        self._parameters = state.parameters(self._model)
+        self._parameters, self._like = state.parameters(self._model), state.first_variable(self._model)
         modes = [getattr(module, "training", None) for module in state.modules(self._model).values()]
         if self._marks != (marks := (list(self._parameters), state.held(self._model), modes)):
             self._marks = marks
             self._compile()
 
     def _compile(self) -> None:
-        self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._apply)
+        self._train = RUNTIME.accelerate(self._differentiate_and_descend)
 
     def step(self, batch: Batch, factor: float, place: str, tally: Tally) -> None:
         """Train on a batch, and add its figures to `tally`. Weights stay as they are if the loss is not finite."""
         self.objective.check_labels(batch[1])
-        loss, hits, grads = self._run(self._gradients, batch)
+        loss, hits = self._figures(batch, *self._train(self._rate_at(factor), *self._tensors(batch)))
         if not math.isfinite(loss):
             raise InvalidValue(self._diagnosis(loss, batch, place))
-        self._descend(grads, factor)
         tally.add(loss, size_of(batch), hits)
 
-    def _run(self, gradients: Function, batch: Batch) -> tuple[float, Array | None, list[Tensor]]:
-        """The loss, which predictions were right, and the gradients."""
-        value, outputs, grads = gradients(*trees.leaves(native(self._model, batch)))
-        hits = self.objective.hits(trees.with_leaves(self._outputs, list(outputs)), batch[1])
-        return to_numpy(value).item(), hits, grads
+    def _tensors(self, batch: Batch) -> list[Tensor]:
+        return [RUNTIME.tensor(array, self._like) for array in trees.leaves(batch)]
+
+    def _rate_at(self, factor: float) -> Tensor:
+        return RUNTIME.tensor(np.array(self._rate * factor, np.float32), self._like)
+
+    def _figures(self, batch: Batch, value: Tensor, outputs: Any) -> tuple[float, Array | None]:
+        """The loss, and which predictions were right."""
+        return to_numpy(value).item(), self.objective.hits(trees.with_leaves(self._outputs, list(outputs)), batch[1])
 
     def _diagnosis(self, loss: float, batch: Batch, place: str) -> str:
         return f"The loss is {loss} at {place}. {first_not_finite(self._model, native(self._model, batch[0]))}"
 
-    def _descend(self, grads: list[Tensor], factor: float) -> None:
-        self._optimizer.lr = self._rate * factor
-        self._update(*grads)
+    def _differentiate_and_descend(self, rate: Tensor, *tensors: Tensor) -> tuple[Tensor, Any]:
+        value, outputs, grads = self._differentiate(*tensors)
+        RUNTIME.when(backend_of(value).unary("isfinite", value), lambda: self._descend(rate, *grads))
+        return value, outputs
 
     def _differentiate(self, *tensors: Tensor) -> tuple[Tensor, Any, list[Tensor]]:
         inputs, labels = trees.with_leaves(self._layout, list(tensors))
@@ -93,7 +99,8 @@ class Trainer:
 
         return RUNTIME.gradients(loss, (), list(self._parameters.values()))
 
-    def _apply(self, *grads: Tensor) -> None:
+    def _descend(self, rate: Tensor, *grads: Tensor) -> None:
+        RUNTIME.write(self._optimizer._rate, rate)
         self._optimizer.step(dict(zip(self._parameters, grads, strict=True)))
 
 

@@ -1,0 +1,246 @@
+"""The fused training passes against the composed definitions, which conformance holds to formulas."""
+
+import contextlib
+import multiprocessing
+
+import numpy as np
+import pytest
+from helpers import assert_same_state, model, random, with_state
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import multiquant as mq
+from multiquant import nn, ops
+from multiquant.dispatch import backend_of
+from multiquant.graph.watching import Watcher, watching
+
+pytestmark = pytest.mark.trains
+
+ROWS = 2731  # a prime, and enough for TensorFlow to fuse
+WEIGHTS = ["int8/channel", "uint8/channel", "int8", "int6/full/pow2", "int4/channel", "uint3", "int16/channel"]
+ACTIVATIONS = ["uint8", "int8/minmax", "uint6/narrow/last", "uint8/pow2/ema(0.5)", "int5/full", "uint4", "int3"]
+
+
+@contextlib.contextmanager
+def fused_calls():
+    """Collects whether each fused pass took its call."""
+    backend, taken = backend_of(mq.tensor(0.0)), []
+
+    def counted(function):
+        return lambda *args: taken.append((result := function(*args)) is not None) or result
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("fused_activations", "fused_weights"):
+            patch.setattr(backend, name, counted(getattr(backend, name)))
+        yield taken
+
+
+def both_ways(q, x, upstream):
+    """Output, gradients and state after a training call: fused, and then composed."""
+    before, results = mq.state_dict(q), []
+
+    def total(x):
+        results[-1]["output"] = y = q(x)
+        return ops.sum(y * mq.tensor(upstream))
+
+    for composed in (False, True):
+        results.append({})
+        with watching(q, Watcher()) if composed else contextlib.nullcontext():
+            mq.load_state_dict(q, before)
+            results[-1]["gradient of x"] = mq.value_and_grad(total)(x)[1][0]
+            mq.load_state_dict(q, before)
+            results[-1] |= {f"gradient of {k}": grad for k, grad in mq.value_and_grad(total, q)(x)[1].items()}
+        results[-1] = {name: mq.to_numpy(value) for name, value in results[-1].items()} | mq.state_dict(q)
+    return results
+
+
+def assert_alike(fused, composed):
+    """The same bits, but for the sums that make a step's gradient."""
+    for name in [name for name in composed if name.startswith("gradient") and name.endswith("step")]:
+        expected = composed.pop(name)
+        np.testing.assert_allclose(fused.pop(name), expected, atol=1e-4 * np.abs(expected).max(), err_msg=name)
+    assert_same_state(fused, composed)
+
+
+# Each example on TensorFlow is compiled anew.
+@settings(max_examples=6 if mq.backend() == "tensorflow" else 30)
+@given(
+    st.sampled_from(WEIGHTS),
+    st.sampled_from(ACTIVATIONS),
+    st.sampled_from([[], [nn.ReLU], [nn.ReLU6]]),
+    st.sampled_from([0.0, 1.0, 1e9]),
+    st.integers(0, 99),
+)
+def test_a_dense_layer_has_the_same_bits(weights, activations, relu, bias, seed):
+    layer = with_state(nn.Linear(7, 5), {"weight": random(7, 5, seed=seed), "bias": bias * np.eye(5)[0] + bias**0.1})
+    config = mq.Config(weights, overrides={"0": {"activations": activations}})
+    q = mq.quantize(nn.Sequential(layer, *(kind() for kind in relu)), config, example=random(1, 7))
+    q(random(ROWS, 7))
+    with fused_calls() as taken:
+        assert_alike(*both_ways(q, 2 * random(ROWS, 7, seed=seed), random(ROWS, 5)))
+    assert taken == [True] * 6
+
+
+@pytest.mark.parametrize(("spec", "role"), [("uint8", "activations"), ("int8/channel", "weights"), ("int4", "weights")])
+@pytest.mark.parametrize("odd", [[np.nan, np.inf, -np.inf, 3e38], [np.nan], [0.0]])
+def test_values_that_are_not_finite(spec, role, odd):
+    q, x = nn.Quantizer(spec, role=role, channels=7), random(ROWS, 7)
+    q(x)
+    x[:, 0] = np.resize(odd, ROWS)
+    if len(odd) == 1:
+        x[:] = odd
+    with fused_calls() as taken:
+        assert_alike(*both_ways(q, x, random(ROWS, 7)))
+    assert taken == [True] * 2
+
+
+def normalized(config=None, gamma=1.0):
+    net = nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm(3), nn.ReLU())
+    x = random(41, 15, 15, 2)
+    q = mq.quantize(with_state(net, {"1.weight": gamma}), config, example=x[:1])
+    q(x)
+    return q, x
+
+
+def assert_close(fused, composed):
+    """Float sums differ, and may tip a few codes."""
+    assert (np.abs(fused.pop("output") - composed.pop("output")) > 1e-4).mean() < 1e-3
+    del composed["gradient of 0.bias"]  # rounding noise, since BatchNorm takes the mean away
+    for name, expected in composed.items():
+        np.testing.assert_allclose(fused[name], expected, atol=2e-3 * np.abs(expected).max(), err_msg=name)
+
+
+@pytest.mark.parametrize("gamma", [[1.0, -2.0, 0.5], [1.0, 0.0, 1e-12]])
+@pytest.mark.parametrize("weights", ["int4/channel", "binary/channel"])
+def test_a_normalized_layer(gamma, weights):
+    q, x = normalized(mq.Config(weights), gamma)
+    assert_close(*both_ways(q, x[::-1] + 0.1, 1 + random(41, 15, 15, 3)))
+
+
+def test_a_bad_channel_spoils_no_statistics_or_range():
+    q, x = normalized(mq.Config(overrides={"input": "float"}))
+    before = mq.state_dict(q)
+    x[3, 4, 5, 0] = np.inf
+    assert np.isnan(mq.to_numpy(q(x))).all()
+    assert_same_state(mq.state_dict(q), before)
+
+
+def test_a_step_that_pooling_shares_gets_its_gradient():
+    net = nn.Sequential(nn.Conv2d(2, 3, 1), nn.ReLU(), nn.AvgPool2d(3), nn.Conv2d(3, 1, 1))
+    x = random(41, 15, 15, 2)
+    q = mq.quantize(net, mq.Config(activations="uint4"), example=x[:1])
+    q(x)
+    assert_alike(*both_ways(q, x, random(41, 5, 5, 1)))
+
+
+def test_a_training_call_leaves_a_pending_gradient_alone():
+    q, x = normalized()
+    norm = getattr(q, "1")
+
+    def total(x, interlude):
+        norm.eval()
+        y = ops.sum(q(x))
+        norm.train()
+        interlude()
+        return y
+
+    before, grads = mq.state_dict(q), []
+    for interlude in (lambda: None, lambda: q(x + 3)):
+        mq.load_state_dict(q, before)
+        grads.append(mq.to_numpy(mq.value_and_grad(total, q)(x, interlude)[1]["1.weight"]))
+    np.testing.assert_array_equal(*grads)
+
+
+@pytest.mark.only("torch", "tensorflow")
+def test_second_derivatives_pass_through_a_normalized_layer():
+    q, x = normalized()
+    upstream, direction, before, found = mq.tensor(random(41, 15, 15, 3)), random(*x.shape), mq.state_dict(q), []
+
+    def penalty(x):
+        if mq.backend() == "tensorflow":
+            slope = mq.value_and_grad(lambda x: ops.sum(q(x) * upstream))(x)[1][0]
+        else:
+            import torch
+
+            (slope,) = torch.autograd.grad((q(x) * upstream).sum(), x, create_graph=True)
+        return ops.sum(slope * mq.tensor(direction))
+
+    for way in (contextlib.nullcontext(), watching(q, Watcher())):
+        mq.load_state_dict(q, before)
+        with way:
+            found.append(mq.to_numpy(mq.value_and_grad(penalty)(x)[1][0]))
+    assert np.abs(found[1]).max() > 1e-3
+    np.testing.assert_allclose(*found, atol=1e-2 * np.abs(found[1]).max())
+
+
+@pytest.mark.only("mindspore")
+def test_a_view_that_was_edited_in_place_keeps_its_gradient():
+    def forward(self, x):
+        y = self.first(x)
+        y *= 3
+        return self.second(ops.relu(y))
+
+    ones = {"weight": 1.0}
+    net = model(forward, first=with_state(nn.Conv2d(2, 2, 1, bias=False), ones), second=with_state(nn.Conv2d(2, 2, 1), ones))
+    value, (grad,) = mq.value_and_grad(lambda x: ops.sum(net(x)))(np.ones((1, 2, 2, 2), np.float32))
+    assert mq.to_numpy(value) == 96
+    np.testing.assert_array_equal(mq.to_numpy(grad), np.full((1, 2, 2, 2), 12))
+
+
+@contextlib.contextmanager
+def torch_threads(count):
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _large_call():
+    """Only the library's own sums, over enough values for several tasks."""
+    x, quantizer = random(640, 1000), nn.Quantizer("int4/channel", role="weights", channels=1000)
+    state = mq.state_dict(with_state(quantizer, {"step": 0.3, "seen": 1}))
+    y = quantizer(x)
+    y.backward(mq.tensor(x))
+    return state | {"y": mq.to_numpy(y), "grad": mq.to_numpy(quantizer.step.grad)}
+
+
+@pytest.mark.only("torch")
+def test_the_number_of_threads_changes_no_bit():
+    with torch_threads(1):
+        expected = _large_call()
+    with torch_threads(3):
+        assert_same_state(_large_call(), expected)
+
+
+@pytest.mark.only("torch")
+def test_tasks_run_on_several_threads_and_errors_come_back():
+    import threading
+
+    from multiquant.backends.torch.threads import spread
+
+    meeting, done = threading.Barrier(3, timeout=30), []
+    with torch_threads(3):
+        spread(lambda first, last: done.append((first, last)) or meeting.wait(), 8, 8)
+        assert sorted(done) == [(0, 2), (2, 5), (5, 8)]
+        with pytest.raises(ZeroDivisionError):
+            spread(lambda first, last: 1 / first, 8, 8)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_loader_quantizes_after_its_parent_did():
+    import torch
+
+    x = torch.from_numpy(random(640, 1000))
+
+    def quantized(batch=None):
+        return mq.quant.fake_quant(x, 0.25, 0, -7, 7)
+
+    with torch_threads(2):
+        expected = quantized()
+        options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": multiprocessing.get_context("fork")}
+        assert torch.equal(*torch.utils.data.DataLoader([0], collate_fn=quantized, **options), expected)

@@ -8,7 +8,7 @@ SUITES := $(addprefix test-,tensorflow mindspore torch numpy)
 # Two suites run at a time, and thread pools that spin would slow both.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 
-.PHONY: demo test quick lint bench docs frameworks test-project $(SUITES)
+.PHONY: demo test quick lint bench bench-accuracy docs frameworks test-project $(SUITES)
 
 demo: $(READY)
 	@$(BIN)/python -m multiquant demo
@@ -26,7 +26,13 @@ lint: $(READY)
 	$(BIN)/lint-imports --no-logo
 
 bench: $(READY)
-	$(BIN)/python benchmarks/fake_quant.py
+	@status=0; $(BIN)/python benchmarks/fake_quant.py || status=1; \
+	for run in speed memory scaling; do \
+		$(BIN)/python benchmarks/training.py $$run --json build/bench/$$run.json $(BENCH_ARGS) || status=1; \
+	done; exit $$status
+
+bench-accuracy: $(READY)
+	$(BIN)/python benchmarks/accuracy.py $(BENCH_ARGS)
 
 docs: $(READY)
 	$(BIN)/mkdocs build --strict

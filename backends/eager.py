@@ -33,7 +33,9 @@ class Bridge(Protocol):
     def round(self, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
         """`rounding.forward(values)`, with gradients for `x`, whose view `values` is, and `scale` unless it is None."""
 
-    def normalize(self, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+    def normalize(
+        self, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+    ) -> Tensor:
         """The same for `normalizing`."""
 
     def replace(self, values: Array, x: Tensor) -> Tensor:

@@ -1,72 +1,89 @@
-"""The reference net's test accuracy on Fashion-MNIST.
+"""The reference net's test accuracy on Fashion-MNIST, with default settings, against the peers.
 
-    python benchmarks/accuracy.py trained [BACKEND ...]   8 bits, trained from the start
-    python benchmarks/accuracy.py calibrated [BACKEND]    float, and then 8 bits by calibration alone
-    python benchmarks/accuracy.py relay                   one epoch on each framework, against torch alone
-
-Exits with 1 if a target is missed.
+Each run has one thread, and several go at once. Exits with 1 if a target is missed.
 """
 
 import argparse
+import collections
+import dataclasses
+import json
+import statistics
 import sys
-import tempfile
+from pathlib import Path
 
-from reference import FRAMEWORKS, RECIPE, on, reference_net, show
+from arena import Arena
+from contenders.jobs import Job
+from reference import FRAMEWORKS, show
 
-import multiquant as mq
-
-LEAST_ACCURACY, MOST_CALIBRATION_LOSS, MOST_RELAY_GAP = 91.5, 0.3, 0.5
-
-
-def percent(model, test):
-    return 100 * mq.evaluate(model, test)["accuracy"]
-
-
-def train(args, checkpoint=None):
-    """The whole recipe or, with a checkpoint, its next epoch."""
-    data, test = mq.datasets.fashion_mnist(args.data)
-    mq.seed(args.seed)
-    model = mq.quantize(reference_net(), example=data[0][:1])
-    mq.fit(model, data, **RECIPE, checkpoint=checkpoint, callback=lambda history: checkpoint is not None)
-    return percent(model, test)
+SEEDS = {"torch": (0, 1, 2), "tensorflow": (0,), "mindspore": (0,)}
+WIDTHS = ("float", "8", "4", "2")
+OTHERS = {
+    "torch": [
+        *(("multiquant", setting) for setting in ("ternary", "binary", "dorefa")),
+        *(("brevitas", "4"), ("brevitas", "2"), ("torch.ao", "8")),
+    ],
+    "tensorflow": [("tfmot", "8")],
+    "mindspore": [],
+}
+MOST_LOSS_AT_8, LEAST_AT_2, LEAD_AT_2, MOST_GAP = 0.15, 90.8, 1.0, 0.4
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
-def calibrate(args):
-    data, test = mq.datasets.fashion_mnist(args.data)
-    mq.seed(args.seed)
-    model = reference_net()
-    mq.fit(model, data, **RECIPE)
-    return percent(model, test), percent(mq.calibrate(mq.quantize(model, example=data[0][:1]), data[0][:512]), test)
+def measure(args):
+    """For each (framework, library, setting), the accuracy by seed."""
+    jobs = [
+        Job(name, "multiquant", width, seed=seed)
+        for name in args.frameworks
+        for width in WIDTHS
+        for seed in SEEDS[name]
+    ]
+    jobs += [Job(name, *entry, seed=seed) for name in args.frameworks for entry in OTHERS[name] for seed in SEEDS[name]]
+    done = {}
+    if args.resume and args.resume.exists():
+        done = {Job(**job): found for job, found in map(json.loads, args.resume.read_text().splitlines())}
+    for job, found in Arena(args.data).ask_all("accuracy", [job for job in jobs if job not in done], **ONE_THREAD):
+        done[job] = found
+        print(f"{len(done.keys() & jobs)} of {len(jobs)} runs are done", file=sys.stderr)
+        if args.resume:
+            with args.resume.open("a") as file:
+                print(json.dumps([dataclasses.asdict(job), found]), file=file)
+    table = collections.defaultdict(list)
+    for job in jobs:
+        for setting, accuracy in done[job].items():
+            table[job.framework, job.library, setting].append(accuracy)
+    return table
 
 
-def trained(args):
-    for backend in args.backends or FRAMEWORKS:
-        accuracy = on(backend, train, args)
-        yield f"{backend}: {accuracy:.2f}% at 8 bits", accuracy >= LEAST_ACCURACY
+def least(framework, setting, means):
+    brevitas = means.get(("torch", "brevitas", setting))
+    if setting == "8":
+        return means[framework, "multiquant", "float"] - MOST_LOSS_AT_8
+    return max(LEAST_AT_2, (brevitas or 0) + LEAD_AT_2) if setting == "2" else brevitas
 
 
-def calibrated(args):
-    for backend in args.backends or FRAMEWORKS[:1]:
-        before, after = on(backend, calibrate, args)
-        yield f"{backend}: {before:.2f}% in float, {after:.2f}% calibrated", before - after <= MOST_CALIBRATION_LOSS
-
-
-def relay(args):
-    unbroken = on("torch", train, args)
-    with tempfile.TemporaryDirectory() as folder:
-        legs = [on(backend, train, args, f"{folder}/run") for backend in FRAMEWORKS]
-    yield f"{legs[-1]:.2f}% by relay, {unbroken:.2f}% on torch alone", abs(legs[-1] - unbroken) <= MOST_RELAY_GAP
+def judge(table):
+    means = {key: statistics.mean(values) for key, values in table.items()}
+    for (framework, library, setting), mean in means.items():
+        target = least(framework, setting, means) if library == "multiquant" else None
+        runs = ", ".join(f"{value:.2f}" for value in table[framework, library, setting])
+        line = f"{framework:11}{library:11}{setting:13}{mean:.2f}  ({runs})"
+        yield line + (f"  (at least {target:.2f})" if target else ""), not target or round(mean - target, 6) >= 0
+    for width in WIDTHS:
+        found = [mean for key, mean in means.items() if key[1:] == ("multiquant", width)]
+        if len(found) > 1:
+            gap = max(found) - min(found)
+            yield f"Between frameworks, {width:6}{gap:.2f}  (at most {MOST_GAP})", round(gap, 6) <= MOST_GAP
 
 
 def main():
-    runs = {run.__name__: run for run in (trained, calibrated, relay)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("run", choices=runs)
-    parser.add_argument("backends", nargs="*")
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--data", help="the folder with the IDX files")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--resume", type=Path, help="a file that keeps finished runs, which are not run again")
     args = parser.parse_args()
-    return show(runs[args.run](args))
+    if args.resume:
+        args.resume.parent.mkdir(parents=True, exist_ok=True)
+    return show(judge(measure(args)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Starts contenders, each in its own process and environment, and lets them take turns."""
 
+import concurrent.futures
 import contextlib
 import dataclasses
 import json
@@ -21,7 +22,7 @@ REQUIREMENTS = {
     "brevitas": ["torch==2.13.0", "brevitas==0.13.4"],
     "tfmot": ["tensorflow==2.22.0", "tf-keras==2.22.0", "tensorflow-model-optimization==0.8.1"],
 }
-_TURN_SECONDS = 0.25
+_TURN_SECONDS, _MOST_AT_ONCE = 0.15, 8
 
 
 def python_for(library):
@@ -43,7 +44,10 @@ class Arena:
 
     def __init__(self, data):
         self._folder = tempfile.TemporaryDirectory()
-        train, test = mq.datasets.fashion_mnist(data)
+        try:
+            train, test = mq.datasets.fashion_mnist(data)
+        except mq.Error as error:
+            raise SystemExit(f"{error} The option is --data.") from None
         for name, array in zip(("x", "y", "x_test", "y_test"), (*train, *test), strict=True):
             np.save(Path(self._folder.name, name), array)
 
@@ -62,6 +66,16 @@ class Arena:
     def ask(self, measure, job, **variables):
         with self._started(measure, job, variables) as contender:
             return contender.answer()
+
+    def ask_all(self, measure, jobs, **variables):
+        """Each job with its answer, in order. Several run at once, so this is not for times."""
+        for library in {job.library for job in jobs}:
+            python_for(library)
+        pool = concurrent.futures.ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_AT_ONCE))
+        try:
+            yield from zip(jobs, pool.map(lambda job: self.ask(measure, job, **variables), jobs), strict=True)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
     def step_times(self, jobs, rounds):
         """Seconds for a step: a row for each round, and a column for each job. Those that wait are suspended."""

@@ -7,7 +7,6 @@ take turns in one process, and the medians are compared. Exits with 1 if a targe
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ import multiquant as mq
 
 SHAPE = (128, 32, 32, 32)  # 4.2M values
 ROUNDS = 60
-OF_RELU, OF_OWN, STOCHASTIC_OF_NEAREST = 2.0, 1.1, 3.0
+OF_RELU, OF_OWN, STOCHASTIC_OF_NEAREST = 1.5, 1.1, 3.0
 
 
 def torch_setup(x, scales, zeros):
@@ -71,7 +70,7 @@ def mindspore_setup(x, scales, zeros):
 SETUPS = {"torch": torch_setup, "tensorflow": tensorflow_setup, "mindspore": mindspore_setup}
 
 
-def median_milliseconds(runs):
+def milliseconds(runs):
     times = {name: [] for name in runs}
     order = np.random.default_rng(0)
     for _ in range(3 + ROUNDS):
@@ -79,7 +78,7 @@ def median_milliseconds(runs):
             start = time.perf_counter()
             runs[name]()
             times[name].append(time.perf_counter() - start)
-    return {name: 1000 * statistics.median(values[3:]) for name, values in times.items()}
+    return {name: 1000 * np.array(values[3:]) for name, values in times.items()}
 
 
 def measure():
@@ -93,15 +92,17 @@ def measure():
         "stochastic": lambda x: mq.quant.stochastic_round(x),
         **{f"own {name}": function for name, function in own.items()},
     }
-    times = median_milliseconds({name: both_passes(function) for name, function in functions.items()})
+    rounds = milliseconds({name: both_passes(function) for name, function in functions.items()})
+    times = {name: np.median(values) for name, values in rounds.items()}
     checks = [(name, "relu", OF_RELU) for name in ("tensor", "channel")]
     checks += [(name, f"own {name}", OF_OWN) for name in own]
     checks += [("stochastic", "tensor", STOCHASTIC_OF_NEAREST)]
     for name, peer, target in checks:
         ratio = times[name] / times[peer]
+        low, high = np.percentile(rounds[name] / rounds[peer], [25, 75])
         print(
             f"{mq.backend():11}{name:11}{times[name]:6.2f} ms / {peer:12}{times[peer]:6.2f} ms = {ratio:4.2f}"
-            f"  (at most {target}){'' if ratio <= target else '  MISSED'}"
+            f", quartiles {low:.2f} to {high:.2f}  (at most {target}){'' if ratio <= target else '  MISSED'}"
         )
     return all(times[name] <= target * times[peer] for name, peer, target in checks)
 

@@ -8,26 +8,17 @@ import statistics
 import timeit
 from pathlib import Path
 
+from contenders.jobs import LR, NETS
+from contenders.ours import build, config_for
+
 import multiquant as mq
-from multiquant import nn
 
 FRAMEWORKS = ["torch", "tensorflow", "mindspore"]
-RECIPE = {"epochs": 3, "batch_size": 128, "lr": 2e-3}
+RECIPE = {"epochs": 3, "batch_size": 128, "lr": LR}
 
 
 def reference_net():
-    layers, channels = [], 1
-    for width, stride in ((16, 1), (32, 2), (32, 1), (64, 2)):
-        conv = nn.Conv2d(channels, width, 3, stride=stride, padding=1, bias=False)
-        layers += [conv, nn.BatchNorm(width), nn.ReLU()]
-        channels = width
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(7 * 7 * channels, 10))
-
-
-def config_for(bits, options=""):
-    """Below 8 bits, the first and the last layer's weights stay at 8."""
-    wide = {"weights": f"int8/channel{options}"}
-    return mq.Config(f"int{bits}/channel{options}", f"uint{bits}{options}", overrides={"0": wide, "13": wide})
+    return build(NETS["reference"])
 
 
 def on(backend, function, *arguments):
@@ -39,7 +30,8 @@ def on(backend, function, *arguments):
 def _train(path, bits, options, data):
     (x, y), _ = mq.datasets.fashion_mnist(data)
     mq.seed(0)
-    model = mq.quantize(reference_net(), config_for(bits, options), example=x[:1])
+    net = reference_net()
+    model = mq.quantize(net, config_for(net, bits, options), example=x[:1])
     mq.fit(model, (x, y), **RECIPE | {"epochs": 1}, progress=False)
     mq.save(model, path)
 

@@ -228,6 +228,9 @@ class Runtime(Protocol):
     def write(self, variable: Variable, value: Tensor) -> None:
         """Overwrite in place, between passes."""
 
+    def has_reached(self, variable: Variable, level: float) -> bool:
+        """Whether a scalar is known to be at `level` or above. Once it is, asking again reads no device's memory."""
+
     def members(self, module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
         """A native module's own variables and its children, by attribute name."""
 

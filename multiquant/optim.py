@@ -9,10 +9,12 @@ from . import checks, selection
 from .contract import Tensor, Variable
 from .dispatch import backend_of
 from .errors import InvalidType, InvalidValue, some
-from .nn.state import parameters, variables
+from .nn.state import modules, parameters, variables
 from .ops.arguments import check_same_shape
 
 __all__ = ["SGD", "Adam"]
+
+_STEP_RATE, _MOST_SHARE = 8.0, 0.05
 
 
 class Optimizer:
@@ -107,7 +109,12 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam with decoupled weight decay, by torch's AdamW rule. Decay skips quantizers' parameters."""
+    """Adam with decoupled weight decay, by torch's AdamW rule. Decay skips quantizers' parameters.
+
+    Args:
+        relative_steps: Move each learned step by a share of its own size: 8 * lr, and at most 5%. By the plain
+            rule it moves by lr, which throws a small step about. `fit` sets this for "adam".
+    """
 
     def __init__(
         self,
@@ -117,15 +124,24 @@ class Adam(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        relative_steps: bool = False,
     ) -> None:
         super().__init__(model, lr, weight_decay)
         if not isinstance(betas, (tuple, list)) or len(betas) != 2:
             raise InvalidType(f"betas must be two numbers, such as (0.9, 0.999), but got {betas!r}.")
-        self._betas = [checks.real(beta, "Each of betas", 0, 1 - 1e-7) for beta in betas]
+        # Rounded now, since fused kernels take 1 - beta in float32, and the corrections have to match.
+        self._betas = [float(np.float32(checks.real(beta, "Each of betas", 0, 1 - 1e-7))) for beta in betas]
         self._eps = checks.real(eps, "eps", 1e-30)
         self._add_slots("mean")
         self._add_slots("square")
         self._state |= {key: self._new_variable((), self._rate) for key in ("mean_weight", "square_weight")}
+        steps = {id(module.step) for module in modules(model).values() if _learns_a_step(module) and relative_steps}
+        # For each, a variable that the rule moves in its place, away from 0.
+        self._shares = {
+            name: self._new_variable(tuple(variable.shape), variable)
+            for name, variable in self._parameters.items()
+            if id(variable) in steps
+        }
 
     def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
         b = backend_of(lr)
@@ -138,12 +154,30 @@ class Adam(Optimizer):
             if name in self._decayed:
                 parameter = self._parameters[name]
                 self._runtime.write(parameter, self._runtime.read(parameter) * (1.0 - lr * self._weight_decay))
-        slots = self._state
-        items = [(self._parameters[name], grads[name], slots[f"mean.{name}"], slots[f"square.{name}"]) for name in grads]
+        self._descend(
+            {name: grad for name, grad in grads.items() if name not in self._shares}, self._parameters, rate, eps
+        )
+        if steps := {name: grad for name, grad in grads.items() if name in self._shares}:
+            factor = b.where(lr * _STEP_RATE > _MOST_SHARE, _MOST_SHARE / lr, b.asarray(_STEP_RATE, lr))
+            self._descend(steps, self._shares, rate * factor, eps)
+            for name in steps:
+                step, share = self._runtime.read(self._parameters[name]), b.asarray(self._shares[name])
+                self._runtime.write(self._parameters[name], step + b.unary("abs", step) * share)
+                self._runtime.write(self._shares[name], b.zeros_like(share))
+
+    def _descend(
+        self, grads: Mapping[str, Tensor], variables: Mapping[str, Variable], rate: Tensor, eps: Tensor
+    ) -> None:
+        b, (first, second), slots = backend_of(rate), self._betas, self._state
+        items = [(variables[name], grads[name], slots[f"mean.{name}"], slots[f"square.{name}"]) for name in grads]
         if not items or self._runtime.adam(items, rate, eps, (first, second)):
             return
         for name, grad in grads.items():
             mean = self._blend(f"mean.{name}", grad, first, 1 - first)
             square = self._blend(f"square.{name}", grad * grad, second, 1 - second)
-            value = self._runtime.read(self._parameters[name])
-            self._runtime.write(self._parameters[name], value - rate * mean / (b.unary("sqrt", square) + eps))
+            value = self._runtime.read(variables[name])
+            self._runtime.write(variables[name], value - rate * mean / (b.unary("sqrt", square) + eps))
+
+
+def _learns_a_step(module: Any) -> bool:
+    return getattr(getattr(module, "_scheme", None), "keeping", None) == "learned"

@@ -122,7 +122,10 @@ def batch_statistics(
             low, high = min(low, moments[task, 2, i]), max(high, moments[task, 3, i])
         variance = abs(squares / samples - (total / samples) ** 2)
         deviations[channel] = np.sqrt(variance + eps)
-        mean, factor = np.float32(origins[block, i] + total / samples), np.float32(weight[channel] / deviations[channel])
+        mean, factor = (
+            np.float32(origins[block, i] + total / samples),
+            np.float32(weight[channel] / deviations[channel]),
+        )
         norm[0, block, i], norm[1, block, i], norm[2, block, i] = mean, factor, bias[channel]
         unbiased = np.float32(variance * samples / (samples - 1))
         moved = running_variance[channel] + (unbiased - running_variance[channel]) * momentum

@@ -122,7 +122,11 @@ def round_values(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     x: Any, y: Any, inside: Any,
 ) -> None:  # fmt: skip
-    scale, inverse, zero = np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32)
+    scale, inverse, zero = (
+        np.empty(sizes[4], np.float32),
+        np.empty(sizes[4], np.float32),
+        np.empty(sizes[4], np.float32),
+    )
     key = _mix(np.uint32(draw))
     for task in range(first, last):
         block, first_row, last_row = _rows(sizes, task)

@@ -75,7 +75,9 @@ def given_grid(
     grid[0], grid[1] = scale, zero_point
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
-    return Rounding(tiles, spread, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape)
+    return Rounding(
+        tiles, spread, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
+    )
 
 
 @functools.cache
@@ -106,7 +108,9 @@ def own_grid(spread: Spread | None, scheme: Scheme, x: Array, kept: Sequence[Arr
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
     extremes = None if scheme.keeping == "learned" else _extremes(spread, tiles, x, activation)
-    return Rounding(tiles, spread, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+    return Rounding(
+        tiles, spread, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation
+    )
 
 
 def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
@@ -158,7 +162,7 @@ def finite_range(spread: Spread | None, blocks: Array) -> tuple[Array, Array, Ar
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
     found = _extremes(spread, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
-    return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].any(1)
+    return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].max(1) > 0
 
 
 def scale_and_round(spread: Spread | None, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:

@@ -56,4 +56,4 @@ def by_channel(shape: Sequence[int], planar: bool) -> Tiling:
 def empty(shape: tuple[int, ...]) -> Array:
     """float32 that is aligned as the frameworks' own memory is, since the bits of their sums can depend on that."""
     memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % _ALIGNMENT)
+    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT)

@@ -57,7 +57,9 @@ class _Round(GradientFunction):
 
 class _Normalize(GradientFunction):
     @staticmethod
-    def forward(ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+    ) -> Tensor:
         ctx.normalizing, ctx.learns = normalizing, step is not None
         ctx.save_for_backward(x)
         return tensor(normalizing.forward(values))

@@ -156,6 +156,10 @@ def write(variable: Variable, value: Tensor) -> None:
     ops.assign(variable, value)
 
 
+def has_reached(variable: Variable, level: float) -> bool:
+    return not is_compiling() and bool(variable.asnumpy() >= level)
+
+
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     return (
         {name: value for name, value in module._params.items() if value is not None},

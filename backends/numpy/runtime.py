@@ -96,6 +96,10 @@ def write(variable: Variable, value: Tensor) -> None:
     variable[...] = value
 
 
+def has_reached(variable: Variable, level: float) -> bool:
+    return bool(variable >= level)
+
+
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     items = vars(module).items()
     return (

@@ -9,8 +9,9 @@ from multiquant.integer.arithmetic import composed_scale_and_round
 
 from . import fused
 from .framework import tf
+from .islands import Island
 
-_scale_and_round = fused.Island(composed_scale_and_round)
+_scale_and_round = Island(composed_scale_and_round)
 
 
 def place(x: Tensor) -> str | None:

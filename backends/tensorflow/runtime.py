@@ -67,6 +67,10 @@ def write(variable: Variable, value: Tensor) -> None:
     variable.assign(value)
 
 
+def has_reached(variable: Variable, level: float) -> bool:
+    return tf.executing_eagerly() and "CPU" in (value := read(variable)).device and bool(value.numpy() >= level)
+
+
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     if isinstance(module, host.Host):
         items = module._authored()

@@ -44,15 +44,20 @@ def _activated(activation: str, x: Tensor) -> Tensor:
     return tf.where(x > 6.0, 6.0, x) if activation == "relu6" else x
 
 
+def _codes(scheme: Scheme) -> tuple[float, float]:
+    return float(scheme.qmin), float(scheme.qmax)
+
+
 def _round(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> tuple[Tensor, Tensor]:
     """The result, and where the gradient passes. `grid` is the scale, its reciprocal and the zero point."""
-    y, inside = affine.values_and_mask(_activated(activation, x), *grid, None, float(scheme.qmin), float(scheme.qmax))
+    scale, inverse, zero_point = grid
+    y, inside = affine.values_and_mask(_activated(activation, x), scale, inverse, zero_point, None, *_codes(scheme))
     inside = inside & (x > 0.0) if activation else inside
     return y, inside & (x < 6.0) if activation == "relu6" else inside
 
 
 def _slopes(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> Tensor:
-    return affine.scale_slope(_activated(activation, x), *grid[1:], None, float(scheme.qmin), float(scheme.qmax))
+    return affine.scale_slope(_activated(activation, x), grid[1], grid[2], None, *_codes(scheme))
 
 
 def _measure(scheme: Scheme, activation: str, x: Tensor) -> Any:
@@ -88,13 +93,23 @@ def _round_activations(scheme: Scheme, activation: str, x: Tensor, stored: Tenso
 
 @Island
 def _round_weights(
-    scheme: Scheme, limit: float, eps: float, weight: Tensor, stored: Tensors, bias: Tensor, norm: Any, input_scale: Tensor
+    scheme: Scheme,
+    limit: float,
+    eps: float,
+    weight: Tensor,
+    stored: Tensors,
+    bias: Tensor,
+    norm: Any,
+    input_scale: Tensor,
 ) -> Any:
     scale, zero_point, factor, kept = _next_grid(scheme, weight, stored, lambda: _measure(scheme, "", weight))
     outer = dead = whole = None
     if norm is not None:
         gain = norm_factor(norm[0], norm[3], eps)
-        bias, (_, outer, dead) = folding.folded_bias(bias, gain, norm[1], norm[2]), folding.split_factor(scheme, gain, True)
+        bias, (_, outer, dead) = (
+            folding.folded_bias(bias, gain, norm[1], norm[2]),
+            folding.split_factor(scheme, gain, True),
+        )
     if input_scale is not None and bias is not None:
         least = grids.usable_scale(scheme, folding.least_scale(scheme, bias, input_scale, limit, outer))
         factor = None if factor is None else tf.where(scale < least, 0.0, factor)
@@ -103,7 +118,11 @@ def _round_weights(
     grid = scale, affine.reciprocal(scale), zero_point
     y, inside = _round(scheme, "", weight, grid)
     if dead is not None:
-        y, inside, factor = tf.where(dead, weight, y), inside | dead, None if factor is None else tf.where(dead, 0.0, factor)
+        y, inside, factor = (
+            tf.where(dead, weight, y),
+            inside | dead,
+            None if factor is None else tf.where(dead, 0.0, factor),
+        )
     return (y, inside, grid, factor), kept, whole
 
 
@@ -119,7 +138,9 @@ def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, ro
     def attach(x: Tensor, *steps: Tensor) -> tuple[Tensor, Function]:
         def backward(grad: Tensor) -> Any:
             grad = tf.convert_to_tensor(grad)
-            others = [shaped(_step_gradient(scheme, activation, *_plain((grad, x)), grid, factor), step) for step in steps]
+            others = [
+                shaped(_step_gradient(scheme, activation, *_plain((grad, x)), grid, factor), step) for step in steps
+            ]
             return shaped(tf.raw_ops.Select(condition=inside, x=grad, y=tf.zeros_like(grad)), x), *others
 
         return tf.identity(shaped(y, x)), backward
@@ -128,13 +149,21 @@ def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, ro
 
 
 def weights(
-    scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None, input_scale: Tensor, limit: float
+    scheme: Scheme,
+    kept: Sequence[Variable],
+    weight: Tensor,
+    bias: Tensor,
+    norm: Norm | None,
+    input_scale: Tensor,
+    limit: float,
 ) -> tuple[Tensor, Tensor] | None:
     own = _read(kept)
     stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.keeping == "learned" else own
     eps, statistics = (0.0, None) if norm is None else (norm.eps, _plain(_read(norm.state)))
     plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
-    rounded, moved, whole = _round_weights(scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale)
+    rounded, moved, whole = _round_weights(
+        scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale
+    )
     _write(kept[: len(moved)], moved)
     bias = bias if whole is None else fused.straight_through(shaped(whole, bias), bias)
     return _with_gradients(scheme, "", weight, own[0], rounded), bias
@@ -154,7 +183,9 @@ def activations(
         y, grid = _with_gradients(scheme, activation, x, own[0], rounded), rounded[2]
     else:
         plain = tf.stop_gradient(x), _plain(statistics)
-        y, batch, grid, factor, running, moved = _normalize_and_round(scheme, activation, norm.eps, norm.momentum, *plain, stored)
+        y, batch, grid, factor, running, moved = _normalize_and_round(
+            scheme, activation, norm.eps, norm.momentum, *plain, stored
+        )
         _write(norm.state[2:], running)
         y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), y, batch, grid, factor)
     _write(kept[: len(moved)], moved)
@@ -176,7 +207,9 @@ def _normalize(x: Tensor, batch: Tensors) -> Tensor:
 
 
 @Island
-def _normalize_and_round(scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors) -> Any:
+def _normalize_and_round(
+    scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors
+) -> Any:
     rows = _rows(x)
     samples, mean = tf.cast(tf.shape(rows)[0], tf.float32), tf.reduce_mean(rows, 0)
     variance = tf.reduce_mean(tf.square(rows - mean), 0)
@@ -187,13 +220,17 @@ def _normalize_and_round(scheme: Scheme, activation: str, eps: float, momentum: 
     running = tf.where(moves, norm[2] + (mean - norm[2]) * momentum, norm[2]), tf.where(moves, new_variance, norm[3])
     # Normalising keeps a channel's order, or reverses it, so the result's extremes come from those of x.
     ends = _normalize(tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]), batch)
-    scale, zero_point, factor, kept = _next_grid(scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends)))
+    scale, zero_point, factor, kept = _next_grid(
+        scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends))
+    )
     grid = scale, affine.reciprocal(scale), zero_point
     return _round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor, running, kept
 
 
 @Island
-def _norm_gradients(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor) -> Any:
+def _norm_gradients(
+    scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor
+) -> Any:
     mean, gain, _, deviation = batch
     rows, grad = _rows(x), _rows(grad)
     samples, values = tf.cast(tf.shape(rows)[0], tf.float32), _normalize(rows, batch)
@@ -204,7 +241,16 @@ def _norm_gradients(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, ba
     return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
 
 
-def _with_norm_gradients(scheme: Scheme, activation: str, norm: Norm, inputs: Tensors, y: Tensor, batch: Tensors, grid: Tensors, factor: Tensor) -> Tensor:
+def _with_norm_gradients(
+    scheme: Scheme,
+    activation: str,
+    norm: Norm,
+    inputs: Tensors,
+    y: Tensor,
+    batch: Tensors,
+    grid: Tensors,
+    factor: Tensor,
+) -> Tensor:
     def second_order(grad: Tensor, sources: Tensors, upstream: Any) -> Any:
         with tf.GradientTape() as outer:
             outer.watch([grad, *sources])

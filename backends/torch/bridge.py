@@ -55,7 +55,9 @@ class _Round(torch.autograd.Function):
 
 class _Normalize(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+    ) -> Tensor:
         ctx.normalizing = normalizing
         ctx.save_for_backward(x, weight, bias)
         return tensor(normalizing.forward(values))

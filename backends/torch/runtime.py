@@ -103,6 +103,20 @@ def write(variable: Variable, value: Tensor) -> None:
         variable.copy_(value)
 
 
+def has_reached(variable: Variable, level: float) -> bool:
+    if torch.compiler.is_compiling() or type(variable) is not torch.Tensor:
+        return False
+    if variable.is_meta:  # it has no value to wait for
+        return True
+    # Every write changes the version, or replaces the tensor.
+    now = (level, variable._version) if not variable.is_inference() else None
+    if now is None or vars(variable).get("_reached") != now:
+        if not variable >= level:
+            return False
+        variable.__dict__["_reached"] = now
+    return True
+
+
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     variables = {**module._parameters, **module._buffers}
     return (
@@ -148,7 +162,13 @@ def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Ten
 
 
 def _is_plain(x: Tensor) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype is torch.float32 and not x.is_sparse and x.is_contiguous()
+    return (
+        type(x) in (torch.Tensor, torch.nn.Parameter)
+        and x.is_cpu
+        and x.dtype is torch.float32
+        and not x.is_sparse
+        and x.is_contiguous()
+    )
 
 
 def when(condition: Tensor, action: Callable[[], None]) -> None:

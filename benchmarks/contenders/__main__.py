@@ -24,7 +24,9 @@ class Finished(Exception):
 def accuracy(job, train, data, answer):
     predictors = train(job, data["x"], data["y"], lambda: None)
     parts = np.array_split(np.array(data["x_test"]), 40)
-    hits = {name: np.concatenate([f(part) for part in parts]).argmax(1) == data["y_test"] for name, f in predictors.items()}
+    hits = {
+        name: np.concatenate([f(part) for part in parts]).argmax(1) == data["y_test"] for name, f in predictors.items()
+    }
     answer({name: 100 * found.mean() for name, found in hits.items()})
 
 

@@ -18,13 +18,15 @@ def _separable(inputs, outputs, stride):
     return _conv(inputs, inputs, 3, stride, inputs), _conv(inputs, outputs, 1)
 
 
-def _reference(depth):
-    middle = [_conv(32, 32)] * depth
-    return _conv(1, 16), _conv(16, 32, stride=2), *middle, _conv(32, 64, stride=2), ("flatten",), ("head", 3136, 10)
-
-
 NETS = {
-    "reference": _reference(1),
+    "reference": (
+        _conv(1, 16),
+        _conv(16, 32, stride=2),
+        _conv(32, 32),
+        _conv(32, 64, stride=2),
+        ("flatten",),
+        ("head", 3136, 10),
+    ),
     "depthwise": (
         _conv(1, 16, stride=2),
         *_separable(16, 32, 1),
@@ -35,7 +37,10 @@ NETS = {
         ("head", 128, 10),
     ),
     "mlp": (("flatten",), ("dense", 784, 128), ("dense", 128, 64), ("head", 64, 10)),
-    **{f"{depth} blocks": _reference(depth - 3) for depth in (4, 40)},
+    **{
+        f"{depth} blocks": (_conv(1, 32, stride=2), *[_conv(32, 32)] * (depth - 1), ("pool",), ("head", 32, 10))
+        for depth in (2, 20)
+    },
 }
 
 

@@ -56,7 +56,13 @@ class _Brevitas:
 
 
 def build(job):
-    maker = _Brevitas(int(job.setting)) if job.library == "brevitas" else _TorchAo() if job.library == "torch.ao" else _Float()
+    maker = (
+        _Brevitas(int(job.setting))
+        if job.library == "brevitas"
+        else _TorchAo()
+        if job.library == "torch.ao"
+        else _Float()
+    )
     made, is_first = [], True
     for kind, *sizes in job.layers:
         if kind == "conv":

@@ -32,9 +32,13 @@ def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock
 
 
 def _live_norm(model: Any, call: Call, norms_live: Flag) -> Norm | None:
-    if runner.norm_is_live(model, call, norms_live) is not True or any(kind != "state" for kind, _ in call.operands[1:]):
+    if runner.norm_is_live(model, call, norms_live) is not True or any(
+        kind != "state" for kind, _ in call.operands[1:]
+    ):
         return None
-    return Norm(tuple([model._member(path) for _, path in call.operands[1:]]), call.attrs["eps"], call.attrs["momentum"])
+    return Norm(
+        tuple([model._member(path) for _, path in call.operands[1:]]), call.attrs["eps"], call.attrs["momentum"]
+    )
 
 
 def _weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock, norm: Norm | None) -> Any:

@@ -80,7 +80,9 @@ def start(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, n
     if step.weights is None:
         return _apply(model, step.call, operands, norms_live)
     if step.norm is None:
-        return compute(step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock))
+        return compute(
+            step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock)
+        )
     live = norm_is_live(model, step.norm, norms_live)
     return _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
 

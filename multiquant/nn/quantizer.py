@@ -32,6 +32,7 @@ class Quantizer(Module):
     _is_quantizer = True
     # While `calibrate` runs: something to show each tensor to.
     _observer: Any = None
+    seen: Any
 
     def __init__(
         self,
@@ -171,7 +172,7 @@ class Quantizer(Module):
             low, high, found = pooling.batch_range(scheme, x, stores)
             if may_hold(stores):
                 self._update(("min", "max"), (low, high), both(stores, found))
-        elif not may_hold(training):
+        elif not may_hold(training) or (scheme.keeping == "held" and self._has_settled()):
             low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
@@ -188,12 +189,17 @@ class Quantizer(Module):
         value = b.stop_gradient(step)
         # Weights are at hand in eval mode too, so they need not wait for training to get a step.
         may_start = True if scheme.for_weights else training
-        if may_hold(may_start):
+        if may_hold(may_start) and not self._has_settled():
             started = pooling.settled_range(scheme, x, (value, zero_point, seen), may_start)
             if may_hold(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]
-        return b.straight_through(state.learned_scale(scheme, value), step * state.step_factor(scheme, x, value)), zero_point
+        return b.straight_through(
+            state.learned_scale(scheme, value), step * state.step_factor(scheme, x, value)
+        ), zero_point
+
+    def _has_settled(self) -> bool:
+        return RUNTIME.has_reached(self.seen, state.SETTLED)
 
     def _read(self, names: tuple[str, ...]) -> Any:
         return tuple([RUNTIME.read(getattr(self, name)) for name in names])

@@ -47,7 +47,9 @@ def _mean_at_labels(log_p: Tensor, labels: Array) -> Tensor:
     shape = b.shape(log_p)
     check_classes(labels, shape[-1])
     picked = b.asarray(labels.reshape(shape[:-1] + (1,)) == np.arange(shape[-1]), log_p)
-    return b.reduce("sum", b.where(picked, log_p, b.asarray(0.0, log_p)), tuple(range(len(shape))), False) / -labels.size
+    return (
+        b.reduce("sum", b.where(picked, log_p, b.asarray(0.0, log_p)), tuple(range(len(shape))), False) / -labels.size
+    )
 
 
 def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:

@@ -161,7 +161,7 @@ def _schedule(schedule: Any) -> Callable[[float], float]:
 
 def _optimizer(model: Any, optimizer: Any, lr: float) -> optim.Optimizer:
     if isinstance(optimizer, str) and optimizer.lower() in ("adam", "sgd"):
-        return optim.Adam(model, lr) if optimizer.lower() == "adam" else optim.SGD(model, lr)
+        return optim.Adam(model, lr, relative_steps=True) if optimizer.lower() == "adam" else optim.SGD(model, lr)
     if not isinstance(optimizer, optim.Optimizer):
         raise InvalidValue(
             f"optimizer must be 'adam', 'sgd' or an instance from mq.optim, but got {optimizer!r:.80}. "

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import optim, trees
-from ..contract import Array, Function, Tensor
+from ..contract import Array, Tensor
 from ..dispatch import backend_of, to_numpy
 from ..errors import InvalidValue
 from ..nn import state

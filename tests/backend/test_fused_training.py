@@ -181,7 +181,9 @@ def test_a_view_that_was_edited_in_place_keeps_its_gradient():
         return self.second(ops.relu(y))
 
     ones = {"weight": 1.0}
-    net = model(forward, first=with_state(nn.Conv2d(2, 2, 1, bias=False), ones), second=with_state(nn.Conv2d(2, 2, 1), ones))
+    net = model(
+        forward, first=with_state(nn.Conv2d(2, 2, 1, bias=False), ones), second=with_state(nn.Conv2d(2, 2, 1), ones)
+    )
     value, (grad,) = mq.value_and_grad(lambda x: ops.sum(net(x)))(np.ones((1, 2, 2, 2), np.float32))
     assert mq.to_numpy(value) == 96
     np.testing.assert_array_equal(mq.to_numpy(grad), np.full((1, 2, 2, 2), 12))

@@ -169,3 +169,18 @@ def test_single_samples_and_misplaced_inputs_are_refused():
         mq.predict(classifier(), list(X))
     with refused(TypeError, "2 input(s)", "tuple"):
         mq.predict(model(lambda self, a, b: a + b), [X, X])
+
+
+@pytest.mark.trains
+@pytest.mark.parametrize(("lr", "share"), [(0.002, 0.016), (0.1, 0.05), (0.0, 0.0)])
+def test_relative_steps_move_by_a_share_of_their_size(lr, share):
+    layer = nn.Linear(2, 3, bias=False, weight_quant="int4/channel")
+    state = mq.state_dict(layer) | {"weight_quant.step": np.array([1e-4, 20, -0.5], np.float32)}
+    mq.load_state_dict(layer, state)
+    optimizer, signs = mq.optim.Adam(layer, lr, relative_steps=True), np.array([1, -1, 1], np.float32)
+    for _ in range(3):  # under a constant gradient, Adam moves by exactly its rate
+        optimizer.step({"weight": np.ones((2, 3), np.float32), "weight_quant.step": 0.3 * signs})
+    moved = mq.state_dict(layer)
+    expected = state["weight_quant.step"] * (1 - share * np.array([1, -1, -1])) ** 3
+    np.testing.assert_allclose(moved["weight_quant.step"], expected, rtol=1e-5)
+    np.testing.assert_allclose(moved["weight"], state["weight"] - 3 * lr, atol=1e-6)

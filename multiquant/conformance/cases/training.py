@@ -28,7 +28,9 @@ def _block(weights: str, activations: str) -> Any:
 
 def _weights(state: dict[str, Array]) -> Any:
     w = state["0.weight"][0, 0]
-    scale, top = (state["0.weight_quant.step"], 7) if "0.weight_quant.step" in state else (np.abs(w).max(0) / F(127), 127)
+    scale, top = (
+        (state["0.weight_quant.step"], 7) if "0.weight_quant.step" in state else (np.abs(w).max(0) / F(127), 127)
+    )
     return formulas.fake_quant(w, scale, 0, -top, top)
 
 
@@ -53,7 +55,9 @@ def _check_second_call(run: Run, weights: str, activations: str, qmax: int) -> N
     state = state_dict(model)
     close(f"the output of {activations}", outputs[0] * is_clear, y * is_clear)
     for name, batch in (("mean", raw.mean(_ALL)), ("var", raw.var(_ALL, ddof=1))):
-        close(f"the running {name}", state[f"1.running_{name}"], 0.75 * before[f"1.running_{name}"] + 0.25 * batch, 1e-4)
+        close(
+            f"the running {name}", state[f"1.running_{name}"], 0.75 * before[f"1.running_{name}"] + 0.25 * batch, 1e-4
+        )
     if grads is None:
         return
     passed = upstream * inside * (h > 0) * (h < 6)

@@ -15,7 +15,7 @@ from multiquant.quant.state import SETTLED
 class Bridge(Protocol):
     """Between a framework's tensors and gradients, and the arrays and objects of kernels/passes.py."""
 
-    spread: Any
+    team: Any
 
     def view(self, x: Tensor) -> Array:
         """Contiguous values, which are only read."""
@@ -59,38 +59,38 @@ class Fused:
         # Only one grid and no draws make the order of the values immaterial.
         x, planar = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
         values = b.view(x)
-        rounding = self._passes.given_grid(b.spread, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
+        rounding = self._passes.given_grid(b.team, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
         y = b.round(rounding, values, x, scale if learn else None)
         return b.channels_last(y) if planar else y
 
     def finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         b = self._bridge
-        low, high, found = self._passes.finite_range(b.spread, b.view(blocks))
+        low, high, found = self._passes.finite_range(b.team, b.view(blocks))
         return b.tensor(low), b.tensor(high), b.tensor(found)
 
     def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
         b = self._bridge
-        return b.tensor(self._passes.scale_and_round(b.spread, b.view(x), b.view(bias), b.view(factor), low, high))
+        return b.tensor(self._passes.scale_and_round(b.team, b.view(x), b.view(bias), b.view(factor), low, high))
 
-    def _state(self, scheme: Scheme, kept: Sequence[Variable], norm: Norm | None) -> list[Array] | None:
+    def _state(self, learns: bool, kept: Sequence[Variable], norm: Norm | None) -> list[Array] | None:
         """None also while a learned step has not started, which the composed operations see to."""
         arrays = self._bridge.memory(kept if norm is None else (*kept, *norm.state))
-        return None if arrays is None or (scheme.keeping == "learned" and arrays[2] < SETTLED) else arrays
+        return None if arrays is None or (learns and arrays[2] < SETTLED) else arrays
 
     def activations(
-        self, scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
+        self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, step = self._bridge, kept[0] if scheme.keeping == "learned" else None
-        if (arrays := self._state(scheme, kept, norm)) is None:
+        b, step = self._bridge, kept[0] if scheme and scheme.keeping == "learned" else None
+        if (arrays := self._state(step is not None, kept, norm)) is None:
             return None
         x, planar = b.as_stored(x)
         values, own, statistics = b.view(x), arrays[: len(kept)], arrays[len(kept) :]
         if norm is None:
-            work = self._passes.own_grid(b.spread, scheme, values, own, activation)
+            work = self._passes.own_grid(b.team, scheme, values, own, activation)
             y = b.round(work, values, x, step)
         else:
             settings = activation, statistics, norm.eps, norm.momentum
-            work = self._passes.Normalizing(b.spread, scheme, values, planar, own, *settings)
+            work = self._passes.Normalizing(b.team, scheme, values, planar, own, *settings)
             y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
         return b.channels_last(y) if planar else y, b.tensor(work.grid[0, 0, 0, ...]), b.tensor(work.grid[1, 0, 0, ...])
 
@@ -98,16 +98,18 @@ class Fused:
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
         input_scale: Tensor, limit: float,
     ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-        b, passes = self._bridge, self._passes
-        if (arrays := self._state(scheme, kept, norm)) is None:
+        b, passes, step = self._bridge, self._passes, kept[0] if scheme.keeping == "learned" else None
+        if (arrays := self._state(step is not None, kept, norm)) is None:
             return None
         values = b.view(weight)
-        outer = np.ones(values.shape[-1:], np.float32)
-        whole = np.zeros_like(outer) if bias is None else np.array(b.view(bias))
-        if norm is not None and passes.fold(arrays[len(kept) :], norm.eps, whole, outer):
+        whole = np.zeros(values.shape[-1:], np.float32) if bias is None else b.view(bias).copy()
+        outer = np.empty_like(whole)
+        if norm is None:
+            outer.fill(1)
+        elif passes.fold(arrays[len(kept) :], norm.eps, whole, outer):
             return None
-        rounding = passes.own_grid(b.spread, scheme, values, arrays[: len(kept)])
+        rounding = passes.own_grid(b.team, scheme, values, arrays[: len(kept)])
         if input_scale is not None and (bias is not None or norm is not None):
             passes.round_bias(scheme, rounding, b.view(input_scale), limit, outer, whole)
             bias = b.replace(whole, bias) if norm is None else bias
-        return b.round(rounding, values, weight, kept[0] if scheme.keeping == "learned" else None), bias
+        return b.round(rounding, values, weight, step), bias

@@ -17,27 +17,21 @@ from reference import FRAMEWORKS, show
 
 SEEDS = {"torch": (0, 1, 2), "tensorflow": (0,), "mindspore": (0,)}
 WIDTHS = ("float", "8", "4", "2")
-OTHERS = {
-    "torch": [
-        *(("multiquant", setting) for setting in ("ternary", "binary", "dorefa")),
-        *(("brevitas", "4"), ("brevitas", "2"), ("torch.ao", "8")),
-    ],
-    "tensorflow": [("tfmot", "8")],
-    "mindspore": [],
-}
+# No target rests on these, so they get one seed.
+OTHERS = [
+    *(Job("torch", "multiquant", setting) for setting in ("ternary", "binary", "dorefa")),
+    *(Job("torch", "torch.ao", "8"), Job("tensorflow", "tfmot", "8")),
+]
 MOST_LOSS_AT_8, LEAST_AT_2, LEAD_AT_2, MOST_GAP = 0.15, 90.8, 1.0, 0.4
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
 def measure(args):
     """For each (framework, library, setting), the accuracy by seed."""
-    jobs = [
-        Job(name, "multiquant", width, seed=seed)
-        for name in args.frameworks
-        for width in WIDTHS
-        for seed in SEEDS[name]
-    ]
-    jobs += [Job(name, *entry, seed=seed) for name in args.frameworks for entry in OTHERS[name] for seed in SEEDS[name]]
+    entries = [(name, "multiquant", width) for name in FRAMEWORKS for width in WIDTHS]
+    entries += [("torch", "brevitas", "4"), ("torch", "brevitas", "2")]
+    jobs = [Job(*entry, seed=seed) for entry in entries for seed in SEEDS[entry[0]]] + OTHERS
+    jobs = [job for job in jobs if job.framework in args.frameworks]
     done = {}
     if args.resume and args.resume.exists():
         done = {Job(**job): found for job, found in map(json.loads, args.resume.read_text().splitlines())}

@@ -128,6 +128,9 @@ class Ops(Protocol):
         None means that the framework has nothing faster than the composed operations.
         """
 
+    def class_loss(self, log_p: Tensor, labels: Tensor) -> Tensor | None:
+        """Minus the mean of (rows, classes) at each row's int64 label, or None as above."""
+
     def stop_gradient(self, x: Tensor) -> Tensor: ...
 
     def straight_through(self, value: Tensor, surrogate: Tensor) -> Tensor:
@@ -152,8 +155,9 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """In training: `norm`, then "relu", "relu6" or "", then a quantizer whose scheme `is_fusable`.
 
-        It updates the statistics, and `kept`, the variables of the range. It returns the result, and the scale
-        and zero point without a gradient; or None, with nothing changed, to leave it to the composed operations.
+        A scheme of None rounds nothing. It updates the statistics, and `kept`, the variables of the range. It
+        returns the result, and the scale and zero point without a gradient; or None, with nothing changed, to
+        leave it to the composed operations.
         """
 
     def fused_weights(
@@ -194,6 +198,10 @@ class Host:
 
     def _mode(self) -> Flag:
         """The mode, as a tensor inside a compiler that would not notice a Python flag change."""
+
+    def _can_be_merged(self) -> bool:
+        """Whether no hook or compiler would see this call, and `Ops.fused_activations` takes a scheme of None."""
+        return False
 
 
 class Runtime(Protocol):

@@ -158,7 +158,7 @@ class Adam(Optimizer):
             {name: grad for name, grad in grads.items() if name not in self._shares}, self._parameters, rate, eps
         )
         if steps := {name: grad for name, grad in grads.items() if name in self._shares}:
-            factor = b.where(lr * _STEP_RATE > _MOST_SHARE, _MOST_SHARE / lr, b.asarray(_STEP_RATE, lr))
+            factor = b.where(lr > _MOST_SHARE / _STEP_RATE, _MOST_SHARE / lr, b.asarray(_STEP_RATE, lr))
             self._descend(steps, self._shares, rate * factor, eps)
             for name in steps:
                 step, share = self._runtime.read(self._parameters[name]), b.asarray(self._shares[name])

@@ -4,12 +4,12 @@ from typing import Any
 
 from numba import njit
 
+OPTIONS = {"nogil": True, "error_model": "numpy"}
 inlined = njit(inline="always")
 
 
 def kernel(function: Any) -> Any:
-    options = {"nogil": True, "error_model": "numpy"}
     try:
-        return njit(cache=True, **options)(function)
+        return njit(cache=True, **OPTIONS)(function)
     except RuntimeError:  # no writable folder for the cache
-        return njit(**options)(function)
+        return njit(**OPTIONS)(function)

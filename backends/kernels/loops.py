@@ -13,7 +13,8 @@ from llvmlite import ir
 from numba import float32
 from numba.extending import intrinsic
 
-from .compiling import inlined, kernel
+from .compiling import inlined
+from .teams import shared_loop
 
 NO_DRAW = -1
 
@@ -117,7 +118,7 @@ def _round_row(x: Any, grid: Any, codes: Any, bounds: Any, stochastic: bool, sta
         inside[i] = (code == q) & ~((value <= bounds[0]) | (value >= bounds[1]))
 
 
-@kernel
+@shared_loop
 def round_values(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     x: Any, y: Any, inside: Any,
@@ -144,7 +145,7 @@ def round_values(
                 _round_row(part, (scale, inverse, zero), codes, bounds, True, position, out, mask)
 
 
-@kernel
+@shared_loop
 def mask_gradient(first: int, last: int, sizes: Any, grad: Any, inside: Any, out: Any) -> None:
     tasks = sizes[1] * sizes[5]
     start, stop = first * grad.size // tasks, last * grad.size // tasks
@@ -165,7 +166,7 @@ def _slope_row(
         sums[i] += grad[i] * _slope(whole, v, q, _clip(q, codes[0], codes[1]), zero[i])
 
 
-@kernel
+@shared_loop
 def scale_gradient(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     grad: Any, x: Any, out: Any,
@@ -188,7 +189,7 @@ def scale_gradient(
         _drain(sums, out[task])
 
 
-@kernel
+@shared_loop
 def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: Any) -> None:
     """For each task: the least and greatest of the finite values and 0, and whether there were any."""
     inner, length = sizes[3], sizes[4]
@@ -208,7 +209,7 @@ def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: An
             out[task, 0, i], out[task, 1, i], out[task, 2, i] = min(low[i], 0), max(high[i], 0), low[i] <= high[i]
 
 
-@kernel
+@shared_loop
 def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -> None:
     """For each task: the sums of x - origin and of its square, and the least and greatest x."""
     inner, length = sizes[3], sizes[4]
@@ -247,11 +248,11 @@ def _three_rows(length: int) -> Any:
     return np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
 
 
-@kernel
+@shared_loop
 def normalize_and_round(
     first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any, x: Any, y: Any
 ) -> None:
-    """`norm` stacks the means, the factors and the biases."""
+    """`norm` stacks the means, the factors and the biases. A scale of 0 rounds nothing."""
     inverse = np.float32(1) / scale
     mean, factor, bias = _three_rows(sizes[4])
     for task in range(first, last):
@@ -262,10 +263,11 @@ def normalize_and_round(
             part, out = x[start:stop], y[start:stop]
             for i in range(part.size):
                 value = _clip((part[i] - mean[i]) * factor[i] + bias[i], bounds[0], bounds[1])
-                out[i] = (_clip(np.rint(value * inverse) + zero, codes[0], codes[1]) - zero) * scale
+                rounded = (_clip(np.rint(value * inverse) + zero, codes[0], codes[1]) - zero) * scale
+                out[i] = value if scale == 0 else rounded
 
 
-@kernel
+@shared_loop
 def normalized_gradient(
     first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any,
     grad: Any, x: Any, passed: Any, out: Any,
@@ -291,7 +293,8 @@ def normalized_gradient(
                 whole = np.rint(v)
                 q = whole + zero
                 code = _clip(q, codes[0], codes[1])
-                kept = g if (code == q) & ~((value <= bounds[0]) | (value >= bounds[1])) else np.float32(0)
+                passes = ((code == q) | (scale == 0)) & ~((value <= bounds[0]) | (value >= bounds[1]))
+                kept = g if passes else np.float32(0)
                 outgoing[i] = kept
                 sums[i] += kept
                 products[i] += kept * centred
@@ -302,7 +305,7 @@ def normalized_gradient(
                 _drain(slopes, out[task, 2])
 
 
-@kernel
+@shared_loop
 def norm_input_gradient(first: int, last: int, sizes: Any, norm: Any, terms: Any, x: Any, passed: Any) -> None:
     """Turn `passed` into passed * terms[0] + (x - mean) * terms[1] + terms[2]."""
     own, along, common = _three_rows(sizes[4])
@@ -318,7 +321,7 @@ def norm_input_gradient(first: int, last: int, sizes: Any, norm: Any, terms: Any
                 out[i] = out[i] * own[i] + (part[i] - mean[i]) * along[i] + common[i]
 
 
-@kernel
+@shared_loop
 def scale_and_round(
     first: int, last: int, sizes: Any, biases: Any, factors: Any, low: float, high: float, x: Any, y: Any
 ) -> None:

@@ -12,7 +12,7 @@ from multiquant.contract import Array
 from multiquant.quant.scheme import Scheme
 
 from . import grids, loops
-from .tiling import Spread, Tiling, by_channel, empty, tiling
+from .tiling import Team, Tiling, by_channel, empty, tiling
 
 _F = np.float32
 _NONE = _F(np.nan)
@@ -25,7 +25,7 @@ class Rounding:
     """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
 
     tiles: Tiling
-    spread: Spread | None
+    team: Team | None
     grid: Array
     codes: tuple[Any, Any]
     scale_shape: tuple[int, ...]
@@ -36,17 +36,17 @@ class Rounding:
 
     def _run(self, loop: Any, *arrays: Array) -> None:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
-        self.tiles.run(self.spread, loop, *settings, *arrays)
+        self.tiles.run(self.team, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array | None]:
         """The result, and where the gradient passes, or None for everywhere."""
         y, inside = empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
-        return y, None if inside.all() else inside
+        return y, None if inside.flat[inside.argmin()] else inside
 
     def input_gradient(self, grad: Array, inside: Array) -> Array:
         out = empty(grad.shape)
-        self.tiles.run(self.spread, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        self.tiles.run(self.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
 
     def scale_gradient(self, grad: Array, x: Array) -> Array:
@@ -60,7 +60,7 @@ class Rounding:
 
 
 def given_grid(
-    spread: Spread | None, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
+    team: Team | None, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
 ) -> Rounding:
     """For a scale and zero point that broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
@@ -76,7 +76,7 @@ def given_grid(
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
     return Rounding(
-        tiles, spread, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
+        tiles, team, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
     )
 
 
@@ -85,14 +85,14 @@ def _rule(scheme: Scheme) -> tuple[Any, ...]:
     return scheme.format == "uint", scheme.pow2, _F(scheme.qmin), _F(scheme.qmax), _F(2.0 ** (127 - scheme.bits))
 
 
-def _extremes(spread: Spread | None, tiles: Tiling, x: Array, activation: str = "") -> Array:
+def _extremes(team: Team | None, tiles: Tiling, x: Array, activation: str = "") -> Array:
     found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
-    tiles.run(spread, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    tiles.run(team, loops.finite_range, BOUNDS[activation], x.ravel(), found)
     return found
 
 
 def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extremes: Array | None) -> Array:
-    grid, rule, flat = np.ones((3, 1, kept[0].size), _F), _rule(scheme), [values.ravel() for values in kept]
+    grid, rule, flat = np.zeros((3, 1, kept[0].size), _F), _rule(scheme), [values.ravel() for values in kept]
     if scheme.keeping == "learned":
         features = math.prod(shape if scheme.for_weights or len(shape) < 2 else shape[1:])
         grids.learned_grid(rule, features, flat[0], flat[1], grid)
@@ -104,13 +104,11 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
     return grid
 
 
-def own_grid(spread: Spread | None, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
+def own_grid(team: Team | None, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
-    extremes = None if scheme.keeping == "learned" else _extremes(spread, tiles, x, activation)
-    return Rounding(
-        tiles, spread, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation
-    )
+    extremes = None if scheme.keeping == "learned" else _extremes(team, tiles, x, activation)
+    return Rounding(tiles, team, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
 
 
 def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
@@ -122,28 +120,28 @@ def round_bias(scheme: Scheme, rounding: Rounding, input_scale: Array, limit: fl
 
 
 class Normalizing:
-    """BatchNorm by the batch, a ReLU and a quantizer, in two passes each way. It updates `state` and `kept`."""
+    """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. It updates `state` and `kept`."""
 
     def __init__(
-        self, spread: Spread | None, scheme: Scheme, x: Array, planar: bool, kept: Sequence[Array], activation: str,
+        self, team: Team | None, scheme: Scheme | None, x: Array, planar: bool, kept: Sequence[Array], activation: str,
         state: Sequence[Array], eps: float, momentum: float,
     ) -> None:  # fmt: skip
-        self.eps, self.activation, self.codes = eps, activation, _rule(scheme)[2:4]
-        self._spread, self._tiles, self._samples = spread, by_channel(x.shape, planar), x.size // state[0].size
+        self.eps, self.activation, self.codes = eps, activation, _rule(scheme)[2:4] if scheme else (_F(0), _F(0))
+        self._team, self._tiles, self._samples = team, by_channel(x.shape, planar), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
         origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
         moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
-        tiles.run(spread, loops.moments, origins, x.ravel(), moments)
+        tiles.run(team, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
         grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
-        self.grid = _grid(scheme, x.shape, kept, extremes)
+        self.grid = _grid(scheme, x.shape, kept, extremes) if scheme else np.zeros((3, 1, 1), _F)
         self._settings = self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, bounds
 
     def forward(self, x: Array) -> Array:
         y = empty(x.shape)
-        self._tiles.run(self._spread, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        self._tiles.run(self._team, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
@@ -151,23 +149,23 @@ class Normalizing:
         tiles, out = self._tiles, empty(x.shape)
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
-        tiles.run(self._spread, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums)
+        tiles.run(self._team, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums)
         slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
-        tiles.run(self._spread, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        tiles.run(self._team, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
         return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
 
 
-def finite_range(spread: Spread | None, blocks: Array) -> tuple[Array, Array, Array]:
+def finite_range(team: Team | None, blocks: Array) -> tuple[Array, Array, Array]:
     """As `statistics.composed_finite_range`."""
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
-    found = _extremes(spread, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
+    found = _extremes(team, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
     return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].max(1) > 0
 
 
-def scale_and_round(spread: Spread | None, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
+def scale_and_round(team: Team | None, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
     """As `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
     y, tiles = empty(x.shape), tiling(1, 1, x.size, factor.size)
-    tiles.run(spread, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    tiles.run(team, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y

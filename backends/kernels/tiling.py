@@ -10,12 +10,12 @@ import numpy as np
 
 from multiquant.contract import Array, Function
 
-# Calls work(first, last) on ranges that together make up range(tasks), with up to `threads` threads.
-Spread: TypeAlias = Callable[[Callable[[int, int], None], int, int], None]
+# Gives the address of OpenMP's GOMP_parallel, and the framework's number of threads.
+Team: TypeAlias = Callable[[], tuple[int, int]]
 
 _LONGEST_ROW = 1024
 _LEAST_ROWS = 16
-_LEAST_TASK = 65_536
+_LEAST_TASK = 32_768
 _MOST_PARTS = 64
 _ALIGNMENT = 64
 
@@ -36,11 +36,10 @@ class Tiling:
         self.blocks, self.inner, self.tasks = blocks, inner, blocks * self.parts
         self._most_threads = min(self.tasks, values // _LEAST_TASK)
 
-    def run(self, spread: Spread | None, loop: Function, *arguments: Any) -> None:
-        if spread is None or self._most_threads < 2:
-            loop(0, self.tasks, self.sizes, *arguments)
-        else:
-            spread(lambda first, last: loop(first, last, self.sizes, *arguments), self.tasks, self._most_threads)
+    def run(self, team: Team | None, loop: Function, *arguments: Any) -> None:
+        # All threads start, even if some find no share: OpenMP would end those that a team leaves out.
+        start, threads = (0, 1) if team is None or self._most_threads < 2 else team()
+        loop(start, threads, max(1, min(threads, self._most_threads)), self.tasks, self.sizes, *arguments)
 
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)

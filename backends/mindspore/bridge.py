@@ -9,7 +9,7 @@ from multiquant.contract import Array, Tensor, Variable
 
 from .framework import GradientFunction, ms, ops
 
-spread = None  # its pool takes no outside work, and a second one would compete with it
+team = None  # its pool takes no outside work, and a second one would compete with it
 
 
 def view(x: Tensor) -> Array:

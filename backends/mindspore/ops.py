@@ -257,6 +257,10 @@ def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Te
 _batch_norm = functools.cache(lambda eps, momentum: native.BatchNorm(True, eps, momentum))
 
 
+def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
+    return None
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     return native.stop_gradient(x)
 

@@ -187,6 +187,10 @@ def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Te
     return None
 
 
+def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
+    return None
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     return x
 

@@ -209,6 +209,10 @@ def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Te
     return y, *(old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1])))
 
 
+def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
+    return None
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     return tf.stop_gradient(x)
 

@@ -8,7 +8,7 @@ from typing import Any
 from multiquant.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
 
-from . import fused, host
+from . import fused, host, steps
 from .framework import keras, tf
 
 HOST: type = host.Host
@@ -18,9 +18,7 @@ COMPILERS: Mapping[str, Callable[[Function], Function]] = {
     "XLA": functools.partial(tf.function, jit_compile=True),
 }
 is_buffer = host.is_buffer
-
-# Batches of ever new shapes would spend more time in tracing than they save.
-_MOST_TRACES = 4
+accelerate = steps.accelerate
 
 
 def version() -> str:
@@ -147,25 +145,3 @@ def no_gradients() -> contextlib.AbstractContextManager[Any]:
 def wait() -> None:
     if "gpu" in devices():
         tf.test.experimental.sync_devices()
-
-
-def accelerate(step: Function) -> Function:
-    graphs: dict[Any, Function] = {}
-
-    def trace(args: Sequence[Tensor]) -> Function:
-        if len(graphs) >= _MOST_TRACES:
-            return step
-        try:
-            with host.call_state(fixed_modes=True):
-                return tf.function(lambda *args: step(*args), autograph=False).get_concrete_function(*args)
-        except Exception:
-            # Python that reads tensors' values works only eagerly. A real fault will be raised there.
-            return step
-
-    def run(*args: Tensor) -> Any:
-        key = tuple((arg.dtype, tuple(arg.shape)) for arg in args)
-        if key not in graphs:
-            graphs[key] = trace(args)
-        return graphs[key](*args)
-
-    return run

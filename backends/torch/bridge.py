@@ -11,12 +11,12 @@ from multiquant.quant.affine import composed_fake_quant
 
 from . import threads
 
-spread = threads.spread
+team = threads.team
 tensor = torch.from_numpy
 
 
 def view(x: Tensor) -> Array:
-    return x.contiguous().numpy(force=True)
+    return (x.detach() if x.requires_grad else x).contiguous().numpy()
 
 
 def memory(variables: Sequence[Variable]) -> list[Array] | None:
@@ -78,7 +78,7 @@ def _composed(normalizing: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tens
     y = getattr(functional, normalizing.activation)(y) if normalizing.activation else y
     scale, zero_point, _ = tensor(normalizing.grid.ravel())
     qmin, qmax = map(float, normalizing.codes)
-    return composed_fake_quant(y, scale, zero_point, None, qmin, qmax, False).reshape(x.shape)
+    return (composed_fake_quant(y, scale, zero_point, None, qmin, qmax, False) if scale else y).reshape(x.shape)
 
 
 def replace(values: Array, x: Tensor) -> Tensor:
@@ -87,4 +87,5 @@ def replace(values: Array, x: Tensor) -> Tensor:
     return copy
 
 
-round, normalize = _Round.apply, _Normalize.apply
+# Past the Python wrapper, which is only for the function transforms that `ops.fuses` has ruled out.
+round, normalize = (super(torch.autograd.Function, function).apply for function in (_Round, _Normalize))

@@ -205,6 +205,10 @@ def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Te
     return _channels_last(y) if x.ndim == 4 else y.reshape(x.shape), mean, variance
 
 
+def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
+    return functional.nll_loss(log_p, labels)
+
+
 def stop_gradient(x: Tensor) -> Tensor:
     return x.detach()
 

@@ -16,6 +16,8 @@ from . import ops
 
 # Where each buffer was first attached.
 _owners = WeakTensorKeyDictionary()
+# After these, the bias corrections in its own Adam are 1.
+_ENDLESS_STEPS = torch.full((), 1e30, dtype=torch.float32, device="cpu")
 
 
 class Host(torch.nn.Module):
@@ -45,6 +47,12 @@ class Host(torch.nn.Module):
 
     def _set_training(self, mode: bool) -> None:
         self.training = mode
+
+    def _can_be_merged(self) -> bool:
+        if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0 or "forward" in vars(self):
+            return False
+        hooks = self._forward_hooks, self._forward_pre_hooks, self._backward_hooks, self._backward_pre_hooks
+        return not any(hooks) and not torch.nn.modules.module._has_any_global_hook()
 
     def _mode(self) -> Flag:
         return self.training
@@ -99,7 +107,7 @@ def read(variable: Variable) -> Tensor:
 
 
 def write(variable: Variable, value: Tensor) -> None:
-    with torch.no_grad():
+    with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
         variable.copy_(value)
 
 
@@ -150,25 +158,20 @@ def gradients(
 
 def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
     # The kernel takes eps as a number, which a GPU would have to send to the host.
-    if not ops.is_concrete(rate) or not all([_is_plain(x) for item in items for x in item[:2]]):
+    if not ops.is_concrete(rate) or not all([_is_plain(x) and _is_plain(grad) for x, grad, _, _ in items]):
         return False
     parameters, grads, means, squares = map(list, zip(*items, strict=True))
+    if not all([parameter.is_contiguous() for parameter in parameters]):  # it pairs values by their place in memory
+        return False
+    grads, steps = [grad.contiguous() for grad in grads], [_ENDLESS_STEPS] * len(items)
     options = {"lr": rate.item(), "eps": eps.item(), "beta1": betas[0], "beta2": betas[1], "weight_decay": 0.0}
-    # After endless steps, its own bias corrections are 1.
-    steps = [torch.full((), 1e30, device="cpu")] * len(items)
     torch._fused_adam_(parameters, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
     torch.autograd.graph.increment_version(parameters)
     return True
 
 
 def _is_plain(x: Tensor) -> bool:
-    return (
-        type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.is_cpu
-        and x.dtype is torch.float32
-        and not x.is_sparse
-        and x.is_contiguous()
-    )
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype is torch.float32 and not x.is_sparse
 
 
 def when(condition: Tensor, action: Callable[[], None]) -> None:

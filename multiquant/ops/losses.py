@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..contract import Array, Shape, Tensor
-from ..dispatch import backend_of, is_float, static
+from ..dispatch import backend_of, static
 from ..errors import InvalidValue
 from . import reductions
 from .arguments import check_same_shape, differ, show
@@ -28,7 +28,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
     soft = are_soft_labels(b.shape(logits), b.shape(labels))
     log_p = reductions.log_softmax(logits) if from_logits else b.unary("log", clip(logits, _LEAST_PROBABILITY))
     if weight is None and not soft and b.is_concrete(labels) and b.is_concrete(logits) and min(b.shape(logits)) > 0:
-        return _mean_at_labels(log_p, b.to_numpy(labels))
+        return _mean_at_labels(log_p, labels)
     targets = b.cast(labels, "float32") if soft else _one_hot(labels, logits)
     if weight is not None:
         weight = b.cast(b.asarray(weight, logits), "float32")
@@ -41,15 +41,18 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
     return reductions.sum(losses) / reductions.sum(targets)
 
 
-def _mean_at_labels(log_p: Tensor, labels: Array) -> Tensor:
-    """In a third of the operations, for labels that are on the host anyway."""
+def _mean_at_labels(log_p: Tensor, labels: Tensor) -> Tensor:
+    """In few operations, for labels that are on the host anyway."""
     b = backend_of(log_p)
-    shape = b.shape(log_p)
-    check_classes(labels, shape[-1])
-    picked = b.asarray(labels.reshape(shape[:-1] + (1,)) == np.arange(shape[-1]), log_p)
-    return (
-        b.reduce("sum", b.where(picked, log_p, b.asarray(0.0, log_p)), tuple(range(len(shape))), False) / -labels.size
-    )
+    shape, classes = b.shape(log_p), b.to_numpy(labels)
+    check_classes(classes, shape[-1])
+    is_plain = len(shape) == 2 and classes.ndim == 1 and classes.dtype == np.int64
+    native = b.class_loss(log_p, labels) if is_plain else None
+    if native is not None:
+        return native
+    picked = b.asarray(classes.reshape(shape[:-1] + (1,)) == np.arange(shape[-1]), log_p)
+    total = b.reduce("sum", b.where(picked, log_p, b.asarray(0.0, log_p)), tuple(range(len(shape))), False)
+    return total / -classes.size
 
 
 def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
@@ -85,7 +88,7 @@ def are_soft_labels(scores: Shape, labels: Shape) -> bool:
 
 def check_classes(labels: Array, classes: int) -> None:
     valid = (labels >= 0) & (labels < classes)
-    if is_float(labels.dtype.name):
+    if labels.dtype.kind == "f":
         valid &= labels == np.floor(labels)
     if not valid.all():
         index = int(np.argmin(valid))

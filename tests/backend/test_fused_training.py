@@ -219,17 +219,22 @@ def test_the_number_of_threads_changes_no_bit():
 
 
 @pytest.mark.only("torch")
-def test_tasks_run_on_several_threads_and_errors_come_back():
-    import threading
+def test_each_task_runs_once_on_torchs_threads():
+    from multiquant.backends.kernels.teams import shared_loop
+    from multiquant.backends.torch.threads import team
 
-    from multiquant.backends.torch.threads import spread
+    @shared_loop
+    def meet(first, last, size, counts):
+        counts[first:last] += np.ones(size, np.int64)[0]
 
-    meeting, done = threading.Barrier(3, timeout=30), []
+    counts = np.zeros(8, np.int64)
     with torch_threads(3):
-        spread(lambda first, last: done.append((first, last)) or meeting.wait(), 8, 8)
-        assert sorted(done) == [(0, 2), (2, 5), (5, 8)]
-        with pytest.raises(ZeroDivisionError):
-            spread(lambda first, last: 1 / first, 8, 8)
+        start, threads = team()
+        assert start and threads == 3
+        meet(start, threads, 3, 8, 1, counts)
+        assert counts.tolist() == [1] * 8
+        with pytest.raises(MemoryError):
+            meet(start, threads, 3, 8, 2**50, counts)
 
 
 @pytest.mark.only("torch")
@@ -246,3 +251,25 @@ def test_a_forked_loader_quantizes_after_its_parent_did():
         expected = quantized()
         options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": multiprocessing.get_context("fork")}
         assert torch.equal(*torch.utils.data.DataLoader([0], collate_fn=quantized, **options), expected)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("shape", [(2, 3), (50, 7, 3), (40, 30, 30, 3)])
+def test_a_float_batch_norm_and_relu_merge_unless_hooked(shape):
+    import torch
+
+    net = with_state(nn.Sequential(nn.BatchNorm(3), nn.ReLU6()), {"0.weight": [4, -1, 0.5], "0.bias": 0.25})
+    peer = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.ReLU6()).double()
+    peer[0].load_state_dict(net[0].state_dict(), strict=False)
+    x, upstream, found = mq.tensor(random(*shape) + 3), mq.tensor(random(*shape, seed=1)), []
+    with fused_calls() as taken:
+        for module, values in ((net, x), (peer, x.double().reshape(-1, 3))):
+            y = module(values.requires_grad_()).reshape(shape)
+            grads = torch.autograd.grad((y * upstream).sum(), [values, *module.parameters()])
+            found.append([y, *grads, module[0].running_mean.clone(), module[0].running_var.clone()])
+        seen = []
+        net[0].register_forward_hook(lambda module, inputs, y: seen.append(y.min()))
+        net(x)
+    assert taken == [True] and seen[0] < 0
+    for ours, expected in zip(*[[mq.to_numpy(item).ravel() for item in items] for items in found], strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-5 * max(1, np.abs(expected).max()))

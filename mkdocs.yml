@@ -37,6 +37,7 @@ nav:
       - Training: training.md
       - Recurrent models: recurrent.md
       - Several workers: workers.md
+      - Speed: speed.md
       - Finding an accuracy loss: accuracy.md
   - Shipping:
       - Integers: integers.md

@@ -2,14 +2,14 @@
 
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from multiquant.contract import Array, Norm, Tensor, Variable
 from multiquant.quant.scheme import Scheme
-from multiquant.quant.state import SETTLED
+from multiquant.quant.state import SETTLED, measured
 
 
 class Bridge(Protocol):
@@ -72,25 +72,40 @@ class Fused:
         b = self._bridge
         return b.tensor(self._passes.scale_and_round(b.team, b.view(x), b.view(bias), b.view(factor), low, high))
 
-    def _state(self, learns: bool, kept: Sequence[Variable], norm: Norm | None) -> list[Array] | None:
-        """None also while a learned step has not started, which the composed operations see to."""
+    def _state(self, kept: Sequence[Variable], norm: Norm | None, channels: tuple[int, ...]) -> Any:
+        """The memory of the range and that of the norm, or None. The kernels check no bounds."""
         arrays = self._bridge.memory(kept if norm is None else (*kept, *norm.state))
-        return None if arrays is None or (learns and arrays[2] < SETTLED) else arrays
+        if arrays is None:
+            return None
+        own, statistics = arrays[: len(kept)], arrays[len(kept) :]
+        fits = not own or (own[0].shape in ((), channels) and own[1].shape == own[0].shape and own[-1].size > 0)
+        return (own, statistics) if fits and all([array.shape == channels for array in statistics]) else None
+
+    def _start(self, scheme: Scheme, own: Sequence[Array], values: Callable[[], Array]) -> None:
+        """Measure a learned step that has not started."""
+        if scheme.keeping == "learned" and own[2] < SETTLED:
+            b = self._bridge
+            found = measured(scheme, b.tensor(values()), (b.tensor(own[0]), b.tensor(own[1]), b.tensor(own[2])))
+            for array, value in zip(own, found, strict=True):
+                array[...] = b.view(value)
 
     def activations(
         self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, step = self._bridge, kept[0] if scheme and scheme.keeping == "learned" else None
-        if (arrays := self._state(step is not None, kept, norm)) is None:
+        b, passes, step = self._bridge, self._passes, kept[0] if scheme and scheme.keeping == "learned" else None
+        if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or (kept and kept[0].ndim > 0):
             return None
-        x, planar = b.as_stored(x)
-        values, own, statistics = b.view(x), arrays[: len(kept)], arrays[len(kept) :]
+        (own, statistics), (x, planar) = arrays, b.as_stored(x)
+        values = b.view(x)
         if norm is None:
-            work = self._passes.own_grid(b.team, scheme, values, own, activation)
+            self._start(scheme, own, lambda: passes.activated(values, activation))
+            work = passes.own_grid(b.team, scheme, values, own, activation)
             y = b.round(work, values, x, step)
         else:
-            settings = activation, statistics, norm.eps, norm.momentum
-            work = self._passes.Normalizing(b.team, scheme, values, planar, own, *settings)
+            work = passes.Normalizing(b.team, values, planar, activation, statistics, norm.eps, norm.momentum)
+            if scheme is not None:
+                self._start(scheme, own, lambda: work.forward(values))
+                work.round_by(scheme, values.shape, own)
             y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
         return b.channels_last(y) if planar else y, b.tensor(work.grid[0, 0, 0, ...]), b.tensor(work.grid[1, 0, 0, ...])
 
@@ -99,16 +114,17 @@ class Fused:
         input_scale: Tensor, limit: float,
     ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
         b, passes, step = self._bridge, self._passes, kept[0] if scheme.keeping == "learned" else None
-        if (arrays := self._state(step is not None, kept, norm)) is None:
+        if (arrays := self._state(kept, norm, tuple(weight.shape[-1:]))) is None:
             return None
-        values = b.view(weight)
+        (own, statistics), values = arrays, b.view(weight)
         whole = np.zeros(values.shape[-1:], np.float32) if bias is None else b.view(bias).copy()
         outer = np.empty_like(whole)
         if norm is None:
             outer.fill(1)
-        elif passes.fold(arrays[len(kept) :], norm.eps, whole, outer):
+        elif passes.fold(statistics, norm.eps, whole, outer):
             return None
-        rounding = passes.own_grid(b.team, scheme, values, arrays[: len(kept)])
+        self._start(scheme, own, lambda: values)
+        rounding = passes.own_grid(b.team, scheme, values, own)
         if input_scale is not None and (bias is not None or norm is not None):
             passes.round_bias(scheme, rounding, b.view(input_scale), limit, outer, whole)
             bias = b.replace(whole, bias) if norm is None else bias

@@ -73,7 +73,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--data", help="the folder with the IDX files")
-    parser.add_argument("--resume", type=Path, help="a file that keeps finished runs, which are not run again")
+    parser.add_argument(
+        "--resume", type=Path, help="a file that keeps finished runs; delete it after changing the code"
+    )
     args = parser.parse_args()
     if args.resume:
         args.resume.parent.mkdir(parents=True, exist_ok=True)

@@ -38,13 +38,16 @@ class Rounding:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
         self.tiles.run(self.team, loop, *settings, *arrays)
 
-    def forward(self, x: Array) -> tuple[Array, Array | None]:
-        """The result, and where the gradient passes, or None for everywhere."""
+    def forward(self, x: Array) -> tuple[Array, Array]:
+        """The result, and where the gradient passes."""
         y, inside = empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
-        return y, None if inside.flat[inside.argmin()] else inside
+        return y, inside
 
-    def input_gradient(self, grad: Array, inside: Array) -> Array:
+    def input_gradient(self, grad: Array, inside: Array) -> Array | None:
+        """None if it is `grad` itself."""
+        if inside.flat[inside.argmin()]:
+            return None
         out = empty(grad.shape)
         self.tiles.run(self.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
@@ -111,6 +114,10 @@ def own_grid(team: Team | None, scheme: Scheme, x: Array, kept: Sequence[Array],
     return Rounding(tiles, team, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
 
 
+def activated(x: Array, activation: str) -> Array:
+    return np.asarray(np.clip(x, 0, 6 if activation == "relu6" else None)) if activation else x
+
+
 def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
     return grids.fold(*state, _F(eps), bias, outer)
 
@@ -120,13 +127,20 @@ def round_bias(scheme: Scheme, rounding: Rounding, input_scale: Array, limit: fl
 
 
 class Normalizing:
-    """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. It updates `state` and `kept`."""
+    """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. Making one updates `state`."""
 
     def __init__(
-        self, team: Team | None, scheme: Scheme | None, x: Array, planar: bool, kept: Sequence[Array], activation: str,
-        state: Sequence[Array], eps: float, momentum: float,
-    ) -> None:  # fmt: skip
-        self.eps, self.activation, self.codes = eps, activation, _rule(scheme)[2:4] if scheme else (_F(0), _F(0))
+        self,
+        team: Team | None,
+        x: Array,
+        planar: bool,
+        activation: str,
+        state: Sequence[Array],
+        eps: float,
+        momentum: float,
+    ) -> None:
+        self.eps, self.activation = eps, activation
+        self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
         self._team, self._tiles, self._samples = team, by_channel(x.shape, planar), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
@@ -136,8 +150,15 @@ class Normalizing:
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
         grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
-        self.grid = _grid(scheme, x.shape, kept, extremes) if scheme else np.zeros((3, 1, 1), _F)
-        self._settings = self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, bounds
+        self._extremes = extremes
+
+    def round_by(self, scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array]) -> None:
+        """Add a quantizer, and update its range."""
+        self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[2:4]
+
+    @property
+    def _settings(self) -> tuple[Any, ...]:
+        return self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, BOUNDS[self.activation]
 
     def forward(self, x: Array) -> Array:
         y = empty(x.shape)

@@ -7,9 +7,11 @@ import numpy as np
 
 from multiquant.contract import Array, Tensor, Variable
 
-from .framework import GradientFunction, ms, ops
+from . import planes
+from .framework import GradientFunction, ms
 
 team = None  # its pool takes no outside work, and a second one would compete with it
+as_stored, channels_last = planes.as_stored, planes.channels_last
 
 
 def view(x: Tensor) -> Array:
@@ -28,18 +30,6 @@ def tensor(array: Array) -> Tensor:
     return ms.Tensor.from_numpy(array) if array.ndim else ms.Tensor(array)
 
 
-def as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    planes = vars(x).get("_planes")
-    return (x, False) if planes is None else (planes, True)
-
-
-def channels_last(x: Tensor) -> Tensor:
-    """A view that remembers its source. A kernel that is given a view copies it, at the cost of up to 20 ReLUs."""
-    moved = ops.transpose(x, (0, 2, 3, 1))
-    vars(moved)["_planes"] = x
-    return moved
-
-
 # Unlike a Cell with a bprop, these can carry arrays to the backward pass without making them outputs.
 class _Round(GradientFunction):
     @staticmethod
@@ -52,7 +42,8 @@ class _Round(GradientFunction):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         (rounding, inside, values), incoming = ctx.saved, view(grad)
         scale_grad = None if values is None else tensor(rounding.scale_gradient(incoming, values))
-        return None, None, grad if inside is None else tensor(rounding.input_gradient(incoming, inside)), scale_grad
+        masked = rounding.input_gradient(incoming, inside)
+        return None, None, grad if masked is None else tensor(masked), scale_grad
 
 
 class _Normalize(GradientFunction):

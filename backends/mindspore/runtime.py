@@ -11,7 +11,7 @@ from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
 from multiquant.selection import wants_gpu
 
 from ..shared import copy_module
-from . import precision
+from . import planes, precision
 from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
@@ -83,7 +83,22 @@ class Host(nn.Cell):
     def _mode(self) -> Flag:
         return self._training_variable > 0 if is_compiling() else self.training
 
+    def _is_sealed(self) -> bool:
+        """Whether a call runs none but the library's own code."""
+        is_built_in = (type(self).forward.__module__ or "").startswith(("multiquant.nn.", "multiquant.graph."))
+        is_changed = "forward" in vars(self) or "construct" in vars(self) or type(self).construct is not Host.construct
+        hooks = self._forward_pre_hook, self._forward_hook, self._backward_pre_hook, self._backward_hook
+        if not is_built_in or is_changed or any(hooks) or self._recompute_cell is not None or self.has_bprop:
+            return False
+        return all([isinstance(cell, Host) and cell._is_sealed() for cell in self._cells.values()])
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._cells and not planes.scope.is_sealed and self._is_sealed():
+            with planes.sealed():
+                return planes.released(self._call_cell(args, kwargs))
+        return self._call_cell(args, kwargs)
+
+    def _call_cell(self, args: Any, kwargs: Any) -> Any:
         if self._product_dtype is not None:
             with precision.products_in(self._product_dtype):
                 return super().__call__(*args, **kwargs)

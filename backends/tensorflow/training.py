@@ -32,10 +32,11 @@ def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: 
     """A learned step's state, measured on `values()` if it has not started."""
 
     def start() -> Any:
-        _write(kept, started := state.measured(scheme, tf.stop_gradient(values()), stored))
-        return started
+        return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
 
-    return _plain(fused.cond(stored[2] < state.SETTLED, start, lambda: stored))
+    started = _plain(fused.cond(stored[2] < state.SETTLED, start, lambda: stored))
+    _write(kept, started)  # not in the branch, where a distribution strategy could not
+    return started
 
 
 def _activated(activation: str, x: Tensor) -> Tensor:

@@ -39,18 +39,23 @@ class _Round(torch.autograd.Function):
         y, inside = rounding.forward(values)
         ctx.rounding = rounding
         learns = scale is not None and scale.requires_grad
-        ctx.save_for_backward(None if inside is None else tensor(inside), x if learns else None)
+        ctx.save_for_backward(tensor(inside), x if learns else None)
         return tensor(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         inside, x = ctx.saved_tensors
         scale_grad = None if x is None else tensor(ctx.rounding.scale_gradient(view(grad), view(x)))
-        if inside is None or not ctx.needs_input_grad[2]:
-            return None, None, grad, scale_grad
-        if grad.requires_grad:  # a second derivative is being taken
+        if not ctx.needs_input_grad[2]:
+            return None, None, None, scale_grad
+        if grad.requires_grad or _is_batched(grad):  # as for a second derivative, or a whole Jacobian
             return None, None, torch.where(inside, grad, 0.0), scale_grad
-        return None, None, tensor(ctx.rounding.input_gradient(view(grad), inside.numpy())), scale_grad
+        masked = ctx.rounding.input_gradient(view(grad), inside.numpy())
+        return None, None, grad if masked is None else tensor(masked), scale_grad
+
+
+def _is_batched(grad: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(grad) or torch._C._functorch.is_batchedtensor(grad)
 
 
 class _Normalize(torch.autograd.Function):
@@ -64,12 +69,16 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        saved = ctx.saved_tensors
-        grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
-        if torch.is_grad_enabled() and (wanted := [item for item in saved if item.requires_grad]):
-            found = iter(torch.autograd.grad(_composed(ctx.normalizing, *saved), wanted, grad, create_graph=True))
+        saved, learns, again = ctx.saved_tensors, ctx.needs_input_grad[5], torch.is_grad_enabled()
+        is_plain, grads = not again and not _is_batched(grad), [None] * 4
+        if is_plain or learns:
+            grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
+        if not is_plain and (wanted := [item for item in saved if item.requires_grad]):
+            with torch.enable_grad():
+                y = _composed(ctx.normalizing, *saved)
+            found = iter(torch.autograd.grad(y, wanted, grad, create_graph=again))
             grads[:3] = [next(found) if item.requires_grad else None for item in saved]
-        return None, None, *grads[:3], grads[3] if ctx.needs_input_grad[5] else None
+        return None, None, *grads[:3], grads[3] if learns else None
 
 
 def _composed(normalizing: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -51,6 +51,8 @@ class Host(torch.nn.Module):
     def _can_be_merged(self) -> bool:
         if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0 or "forward" in vars(self):
             return False
+        if torch._C._len_torch_dispatch_stack():
+            return False
         hooks = self._forward_hooks, self._forward_pre_hooks, self._backward_hooks, self._backward_pre_hooks
         return not any(hooks) and not torch.nn.modules.module._has_any_global_hook()
 
@@ -116,8 +118,8 @@ def has_reached(variable: Variable, level: float) -> bool:
         return False
     if variable.is_meta:  # it has no value to wait for
         return True
-    # Every write changes the version, or replaces the tensor.
-    now = (level, variable._version) if not variable.is_inference() else None
+    # A write changes the version or replaces the tensor, unless it goes through `.data`.
+    now = None if ops.is_concrete(variable) or variable.is_inference() else (level, variable._version)
     if now is None or vars(variable).get("_reached") != now:
         if not variable >= level:
             return False

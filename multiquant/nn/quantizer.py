@@ -109,6 +109,8 @@ class Quantizer(Module):
         is_watched = self._observer is not None or self._tracer is not None
         if not scheme.is_fusable or is_watched or self._held or self.delay > 0 or self._mode() is not True:
             return None
+        if self._scale_shape is None:
+            return None
         if clock is not None and settled(clock[0] > clock[1]) is not True:
             return None
         shape = b.shape(x)

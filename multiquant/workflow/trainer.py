@@ -75,7 +75,8 @@ class Trainer:
         return [RUNTIME.tensor(array, self._like) for array in trees.leaves(batch)]
 
     def _rate_at(self, factor: float) -> Tensor:
-        return RUNTIME.tensor(np.array(self._rate * factor, np.float32), self._like)
+        self._optimizer._lr = self._rate * factor  # the step itself writes the variable, which saves a call
+        return RUNTIME.tensor(np.array(self._optimizer.lr, np.float32), self._like)
 
     def _figures(self, batch: Batch, value: Tensor, outputs: Any) -> tuple[float, Array | None]:
         """The loss, and which predictions were right."""

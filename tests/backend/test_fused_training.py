@@ -5,7 +5,7 @@ import multiprocessing
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, model, random, with_state
+from helpers import assert_same_state, random, with_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -75,7 +75,8 @@ def test_a_dense_layer_has_the_same_bits(weights, activations, relu, bias, seed)
     layer = with_state(nn.Linear(7, 5), {"weight": random(7, 5, seed=seed), "bias": bias * np.eye(5)[0] + bias**0.1})
     config = mq.Config(weights, overrides={"0": {"activations": activations}})
     q = mq.quantize(nn.Sequential(layer, *(kind() for kind in relu)), config, example=random(1, 7))
-    q(random(ROWS, 7))
+    if seed % 2:  # else the call is the first, which starts the ranges
+        q(random(ROWS, 7))
     with fused_calls() as taken:
         assert_alike(*both_ways(q, 2 * random(ROWS, 7, seed=seed), random(ROWS, 5)))
     assert taken == [True] * 6
@@ -173,20 +174,73 @@ def test_second_derivatives_pass_through_a_normalized_layer():
     np.testing.assert_allclose(*found, atol=1e-2 * np.abs(found[1]).max())
 
 
-@pytest.mark.only("mindspore")
-def test_a_view_that_was_edited_in_place_keeps_its_gradient():
-    def forward(self, x):
-        y = self.first(x)
-        y *= 3
-        return self.second(ops.relu(y))
+def summing():
+    return with_state(nn.Conv2d(2, 2, 1, bias=False), {"weight": 1.0})
 
-    ones = {"weight": 1.0}
-    net = model(
-        forward, first=with_state(nn.Conv2d(2, 2, 1, bias=False), ones), second=with_state(nn.Conv2d(2, 2, 1), ones)
+
+@pytest.mark.only("mindspore")
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_convolutions_result_can_be_edited_and_differentiated_by(nested):
+    import mindspore as ms
+
+    first = nn.Sequential(summing(), nn.ReLU()) if nested else summing()
+    second, x = nn.Sequential(summing(), nn.ReLU()), mq.tensor(np.ones((1, 2, 2, 2)))
+    np.testing.assert_array_equal(ms.grad(lambda y: second(y).sum())(first(x)).asnumpy(), np.full((1, 2, 2, 2), 2))
+
+    def edited(x):
+        y = first(x)
+        y *= 3
+        y[:, 0] = 0
+        return second(y).sum()
+
+    value, grad = ms.value_and_grad(edited)(x)
+    assert (value.item(), grad.asnumpy()[0, :, 0, 0].tolist()) == (48, [0, 12])
+
+    def erase(cell, inputs, y):
+        y[y > 0] = 0
+
+    first.register_forward_hook(erase)
+    assert nn.Sequential(first, second)(x).sum().item() == 0
+
+
+def test_weights_by_channel_need_no_stored_range():
+    x = random(ROWS, 7)
+    scale = np.abs(x).max(0) / np.float32(127)
+    y = nn.Quantizer("int8/channel", role="weights")(x)
+    np.testing.assert_array_equal(mq.to_numpy(y), np.rint(x * (1 / scale)) * scale)
+
+
+@pytest.mark.only("torch")
+def test_statistics_of_the_wrong_size_are_not_written_past():
+    import torch
+
+    net, memory = nn.Sequential(nn.BatchNorm(8), nn.ReLU()), torch.zeros(64)
+    net[0].running_mean = memory[:2]
+    with pytest.raises(RuntimeError, match="running_mean"):
+        net(random(16, 8))
+    assert not memory.any()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("config", [mq.Config(activations="uint8/ema(0.5)"), mq.Config("int4/channel", "uint4")])
+def test_torch_can_compute_activations_again(config):
+    from torch.utils.checkpoint import checkpoint
+
+    x = mq.tensor(random(4, 5, 5, 2))
+    q = mq.quantize(
+        nn.Sequential(nn.Conv2d(2, 3, 1), nn.BatchNorm(3), nn.ReLU(), nn.Conv2d(3, 2, 1)), config, example=x
     )
-    value, (grad,) = mq.value_and_grad(lambda x: ops.sum(net(x)))(np.ones((1, 2, 2, 2), np.float32))
-    assert mq.to_numpy(value) == 96
-    np.testing.assert_array_equal(mq.to_numpy(grad), np.full((1, 2, 2, 2), 12))
+    for step in range(12):
+        checkpoint(q, x * (1 + 0.002 * step), use_reentrant=False).square().sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in q.parameters())
+
+
+@pytest.mark.only("torch")
+def test_a_whole_jacobian_at_once():
+    from torch.autograd.functional import jacobian
+
+    net, x = nn.Sequential(nn.BatchNorm(3), nn.ReLU(), nn.Quantizer("uint8/last")), mq.tensor(random(5, 3))
+    np.testing.assert_allclose(jacobian(net, x, vectorize=True), jacobian(net, x), atol=1e-5)
 
 
 @contextlib.contextmanager

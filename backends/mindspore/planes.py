@@ -1,0 +1,56 @@
+"""Channels-last views of the channels-first memory that convolutions leave.
+
+A transposition is a view. A kernel that is given one copies it: quickly if it is contiguous, and otherwise at the
+cost of 20 ReLUs. So a view is transposed back first, or better replaced by its source. That is safe only while
+no user's code can edit the view, hook it or differentiate by it.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from multiquant import trees
+from multiquant.contract import Tensor
+
+from .framework import ms, ops
+
+
+class _Scope(threading.local):
+    is_sealed = False
+
+
+scope = _Scope()
+
+
+@contextlib.contextmanager
+def sealed() -> Iterator[None]:
+    """In this block, views remember their sources. Pass whatever leaves it through `released`."""
+    scope.is_sealed = True
+    try:
+        yield
+    finally:
+        scope.is_sealed = False
+
+
+def released(outputs: Any) -> Any:
+    for leaf in trees.leaves(outputs):
+        if isinstance(leaf, ms.Tensor):
+            vars(leaf).pop("_planes", None)
+    return outputs
+
+
+def as_stored(x: Tensor) -> tuple[Tensor, bool]:
+    if scope.is_sealed and "_planes" in vars(x):
+        return vars(x)["_planes"], True
+    if x.ndim != 4 or x.is_contiguous():
+        return x, False
+    moved = ops.transpose(x, (0, 3, 1, 2))
+    return (moved, True) if moved.is_contiguous() else (x, False)
+
+
+def channels_last(x: Tensor) -> Tensor:
+    moved = ops.transpose(x, (0, 2, 3, 1))
+    if scope.is_sealed:
+        vars(moved)["_planes"] = x
+    return moved

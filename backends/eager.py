@@ -1,6 +1,7 @@
 """The contract's fused operations, for the frameworks whose CPU tensors have zero-copy views."""
 
 import functools
+import math
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -8,6 +9,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from multiquant.contract import Array, Norm, Tensor, Variable
+from multiquant.dispatch import backend_of
+from multiquant.ops.layers import moments
 from multiquant.quant.scheme import Scheme
 from multiquant.quant.state import SETTLED, measured
 
@@ -40,6 +43,24 @@ class Bridge(Protocol):
 
     def replace(self, values: Array, x: Tensor) -> Tensor:
         """`values`, with the gradient of `x`."""
+
+
+def composed_norm_gradients(normalizing: Any, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """The first three of `normalizing.gradients`, in the framework's operations, which have derivatives in turn."""
+    b, channel = backend_of(x), 1 if normalizing.planar else x.ndim - 1
+    axes, along = tuple([axis for axis in range(x.ndim) if axis != channel]), (-1,) + (1,) * (x.ndim - 1 - channel)
+    mean, variance = moments(x, axes, True)
+    deviation, weight = b.unary("sqrt", variance + normalizing.eps), b.reshape(weight, along)
+    unit = (x - mean) / deviation
+    y = b.stop_gradient(unit * weight + b.reshape(bias, along))
+    scale, zero_point, _ = normalizing.grid.ravel().tolist()
+    if scale:
+        codes = b.unary("round", y * (1 / scale)) + zero_point
+        grad = b.where((codes >= float(normalizing.codes[0])) & (codes <= float(normalizing.codes[1])), grad, y * 0.0)
+    if normalizing.activation:
+        grad = b.where((y > 0.0) & (y < (6.0 if normalizing.activation == "relu6" else math.inf)), grad, y * 0.0)
+    spread = grad - b.reduce("mean", grad, axes, True) - unit * b.reduce("mean", grad * unit, axes, True)
+    return [spread * weight / deviation, b.reduce("sum", grad * unit, axes, False), b.reduce("sum", grad, axes, False)]
 
 
 class Fused:

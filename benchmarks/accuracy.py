@@ -1,6 +1,7 @@
 """The reference net's test accuracy on Fashion-MNIST, with default settings, against the peers.
 
-Each run has one thread, and several go at once. Exits with 1 if a target is missed.
+Each run has one thread, and several go at once; on 2 cores all take about an hour. It needs Linux, and installs the
+peers in .peers; docs/benchmarks.md has the method. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -26,15 +27,12 @@ MOST_LOSS_AT_8, LEAST_AT_2, LEAD_AT_2, MOST_GAP = 0.15, 90.8, 1.0, 0.4
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
-def measure(args):
+def measure(args, done):
     """For each (framework, library, setting), the accuracy by seed."""
     entries = [(name, "multiquant", width) for name in FRAMEWORKS for width in WIDTHS]
     entries += [("torch", "brevitas", "4"), ("torch", "brevitas", "2")]
     jobs = [Job(*entry, seed=seed) for entry in entries for seed in SEEDS[entry[0]]] + OTHERS
     jobs = [job for job in jobs if job.framework in args.frameworks]
-    done = {}
-    if args.resume and args.resume.exists():
-        done = {Job(**job): found for job, found in map(json.loads, args.resume.read_text().splitlines())}
     for job, found in Arena(args.data).ask_all("accuracy", [job for job in jobs if job not in done], **ONE_THREAD):
         done[job] = found
         print(f"{len(done.keys() & jobs)} of {len(jobs)} runs are done", file=sys.stderr)
@@ -71,15 +69,21 @@ def judge(table):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
-    parser.add_argument("--data", help="the folder with the IDX files")
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS, help="default: all")
+    parser.add_argument("--data", help="the folder with the IDX files (default: Debian's)")
     parser.add_argument(
         "--resume", type=Path, help="a file that keeps finished runs; delete it after changing the code"
     )
     args = parser.parse_args()
-    if args.resume:
-        args.resume.parent.mkdir(parents=True, exist_ok=True)
-    return show(judge(measure(args)))
+    done = {}
+    try:
+        if args.resume:
+            args.resume.parent.mkdir(parents=True, exist_ok=True)
+            args.resume.touch()
+            done = {Job(**job): found for job, found in map(json.loads, args.resume.read_text().splitlines())}
+    except (OSError, TypeError, ValueError) as error:
+        parser.error(f"--resume cannot use {args.resume} ({error}). Give a new file, or one that this script wrote.")
+    return show(judge(measure(args, done)))
 
 
 if __name__ == "__main__":

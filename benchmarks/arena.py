@@ -47,7 +47,8 @@ class Arena:
         try:
             train, test = mq.datasets.fashion_mnist(data)
         except mq.Error as error:
-            raise SystemExit(f"{error} The option is --data.") from None
+            print(f"{error} The option is --data.", file=sys.stderr)
+            raise SystemExit(2) from None
         for name, array in zip(("x", "y", "x_test", "y_test"), (*train, *test), strict=True):
             np.save(Path(self._folder.name, name), array)
 

@@ -4,7 +4,8 @@
     python benchmarks/training.py memory    peak memory of a step, and its growth over 2,000 steps
     python benchmarks/training.py scaling   time and memory at ten times the batch, the depth and the data set
 
-It needs Linux and Fashion-MNIST, and installs the peers in .peers. Exits with 1 if a target is missed.
+Options go after the run's name. Each run takes some minutes. It needs Linux and Fashion-MNIST, and installs
+the peers in .peers; docs/benchmarks.md has the method. Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -109,10 +110,10 @@ def main():
     runs = {run.__name__: run for run in (speed, memory, scaling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", choices=runs)
-    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
-    parser.add_argument("--nets", nargs="+", choices=NETS)
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--data", help="the folder with the IDX files")
+    parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS, help="default: all")
+    parser.add_argument("--nets", nargs="+", choices=NETS, help="default: all for speed, the first for memory")
+    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender (default: 20)")
+    parser.add_argument("--data", help="the folder with the IDX files (default: Debian's)")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     args, rows = parser.parse_args(), []
     if args.rounds < 1:

@@ -131,6 +131,8 @@ class Adam(Optimizer):
             raise InvalidType(f"betas must be two numbers, such as (0.9, 0.999), but got {betas!r}.")
         # Rounded now, since fused kernels take 1 - beta in float32, and the corrections have to match.
         self._betas = [float(np.float32(checks.real(beta, "Each of betas", 0, 1 - 1e-7))) for beta in betas]
+        if not isinstance(relative_steps, bool):
+            raise InvalidType(f"relative_steps must be True or False, but got {relative_steps!r:.80}.")
         self._eps = checks.real(eps, "eps", 1e-30)
         self._add_slots("mean")
         self._add_slots("square")

@@ -139,7 +139,7 @@ class Normalizing:
         eps: float,
         momentum: float,
     ) -> None:
-        self.eps, self.activation = eps, activation
+        self.eps, self.activation, self.planar = eps, activation, planar
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
         self._team, self._tiles, self._samples = team, by_channel(x.shape, planar), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]

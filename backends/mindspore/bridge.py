@@ -7,8 +7,9 @@ import numpy as np
 
 from multiquant.contract import Array, Tensor, Variable
 
+from ..eager import composed_norm_gradients
 from . import planes
-from .framework import GradientFunction, ms
+from .framework import GradientFunction, mint, ms, records_gradients
 
 team = None  # its pool takes no outside work, and a second one would compete with it
 as_stored, channels_last = planes.as_stored, planes.channels_last
@@ -42,6 +43,8 @@ class _Round(GradientFunction):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         (rounding, inside, values), incoming = ctx.saved, view(grad)
         scale_grad = None if values is None else tensor(rounding.scale_gradient(incoming, values))
+        if records_gradients():  # a second derivative is being taken
+            return None, None, mint.where(ms.Tensor(inside), grad, 0.0), scale_grad
         masked = rounding.input_gradient(incoming, inside)
         return None, None, grad if masked is None else tensor(masked), scale_grad
 
@@ -52,12 +55,14 @@ class _Normalize(GradientFunction):
         ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
     ) -> Tensor:
         ctx.normalizing, ctx.learns = normalizing, step is not None
-        ctx.save_for_backward(x)
+        ctx.save_for_backward(x, weight, bias)
         return tensor(normalizing.forward(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(ctx.saved_tensors[0]))]
+        if records_gradients():
+            grads[:3] = composed_norm_gradients(ctx.normalizing, grad, *ctx.saved_tensors)
         return None, None, *grads[:3], grads[3] if ctx.learns else None
 
 

@@ -3,21 +3,17 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-from mindspore.graph.api import _pynative_executor
 
 from multiquant.contract import Array, Function, Tensor
 from multiquant.integer.arithmetic import composed_scale_and_round
 
 from . import ops
 from .framework import is_compiling, ms
+from .framework import records_gradients as records_gradients
 
 
 def place(x: Tensor) -> str | None:
     return None if is_compiling() else "default"  # a process has one device
-
-
-def records_gradients() -> bool:
-    return _pynative_executor.requires_grad()
 
 
 def constant(array: Array, like: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ with silenced():
     import mindspore as ms
     from mindspore import mint, nn, ops
     from mindspore.common._grad_function import _Function as GradientFunction
+    from mindspore.common.api import _pynative_executor
 
-__all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops"]
+__all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops", "records_gradients"]
 
 _FEW_CORES = 4
 
@@ -53,6 +54,10 @@ def _warm_up() -> None:
 
 with silenced():
     _warm_up()
+
+
+def records_gradients() -> bool:
+    return _pynative_executor.requires_grad()
 
 
 class _IsCompiling(ops.PrimitiveWithInfer):

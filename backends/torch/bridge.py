@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 from multiquant.contract import Array, Tensor, Variable
-from multiquant.quant.affine import composed_fake_quant
 
+from ..eager import composed_norm_gradients
 from . import threads
 
 team = threads.team
@@ -69,25 +68,13 @@ class _Normalize(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        saved, learns, again = ctx.saved_tensors, ctx.needs_input_grad[5], torch.is_grad_enabled()
-        is_plain, grads = not again and not _is_batched(grad), [None] * 4
+        saved, learns, grads = ctx.saved_tensors, ctx.needs_input_grad[5], [None] * 4
+        is_plain = not torch.is_grad_enabled() and not _is_batched(grad)
         if is_plain or learns:
             grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
-        if not is_plain and (wanted := [item for item in saved if item.requires_grad]):
-            with torch.enable_grad():
-                y = _composed(ctx.normalizing, *saved)
-            found = iter(torch.autograd.grad(y, wanted, grad, create_graph=again))
-            grads[:3] = [next(found) if item.requires_grad else None for item in saved]
+        if not is_plain:
+            grads[:3] = composed_norm_gradients(ctx.normalizing, grad, *saved)
         return None, None, *grads[:3], grads[3] if learns else None
-
-
-def _composed(normalizing: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """The same result, in operations that have second derivatives."""
-    y = functional.batch_norm(x.reshape(-1, x.shape[-1]), None, None, weight, bias, True, 0.0, normalizing.eps)
-    y = getattr(functional, normalizing.activation)(y) if normalizing.activation else y
-    scale, zero_point, _ = tensor(normalizing.grid.ravel())
-    qmin, qmax = map(float, normalizing.codes)
-    return (composed_fake_quant(y, scale, zero_point, None, qmin, qmax, False) if scale else y).reshape(x.shape)
 
 
 def replace(values: Array, x: Tensor) -> Tensor:

@@ -42,7 +42,8 @@ class SharedTrainer(Trainer):
                     raise InvalidValue(self._diagnosis(loss, batch, place))
             parts.append(dataclasses.astuple(own))
         replicas.merge(self._model, run_state(self._optimizer)["draws"], samples, pooled)
-        self._update(self._rate_at(factor), *self._mean(grads, own.samples / sum(samples)))
+        self._optimizer.lr = self._rate * factor
+        self._update(*self._mean(grads, own.samples / sum(samples)))
         for part in itertools.starmap(Tally, parts):
             tally.loss, tally.samples = tally.loss + part.loss, tally.samples + part.samples
             tally.hits, tally.predictions = tally.hits + part.hits, tally.predictions + part.predictions

@@ -7,8 +7,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from .. import optim, trees
 from ..contract import Array, Tensor
 from ..dispatch import backend_of, to_numpy
@@ -66,17 +64,14 @@ class Trainer:
     def step(self, batch: Batch, factor: float, place: str, tally: Tally) -> None:
         """Train on a batch, and add its figures to `tally`. Weights stay as they are if the loss is not finite."""
         self.objective.check_labels(batch[1])
-        loss, hits = self._figures(batch, *self._train(self._rate_at(factor), *self._tensors(batch)))
+        self._optimizer.lr = self._rate * factor
+        loss, hits = self._figures(batch, *self._train(*self._tensors(batch)))
         if not math.isfinite(loss):
             raise InvalidValue(self._diagnosis(loss, batch, place))
         tally.add(loss, size_of(batch), hits)
 
     def _tensors(self, batch: Batch) -> list[Tensor]:
         return [RUNTIME.tensor(array, self._like) for array in trees.leaves(batch)]
-
-    def _rate_at(self, factor: float) -> Tensor:
-        self._optimizer._lr = self._rate * factor  # the step itself writes the variable, which saves a call
-        return RUNTIME.tensor(np.array(self._optimizer.lr, np.float32), self._like)
 
     def _figures(self, batch: Batch, value: Tensor, outputs: Any) -> tuple[float, Array | None]:
         """The loss, and which predictions were right."""
@@ -85,9 +80,9 @@ class Trainer:
     def _diagnosis(self, loss: float, batch: Batch, place: str) -> str:
         return f"The loss is {loss} at {place}. {first_not_finite(self._model, native(self._model, batch[0]))}"
 
-    def _differentiate_and_descend(self, rate: Tensor, *tensors: Tensor) -> tuple[Tensor, Any]:
+    def _differentiate_and_descend(self, *tensors: Tensor) -> tuple[Tensor, Any]:
         value, outputs, grads = self._differentiate(*tensors)
-        RUNTIME.when(backend_of(value).unary("isfinite", value), lambda: self._descend(rate, *grads))
+        RUNTIME.when(backend_of(value).unary("isfinite", value), lambda: self._descend(*grads))
         return value, outputs
 
     def _differentiate(self, *tensors: Tensor) -> tuple[Tensor, Any, list[Tensor]]:
@@ -100,8 +95,7 @@ class Trainer:
 
         return RUNTIME.gradients(loss, (), list(self._parameters.values()))
 
-    def _descend(self, rate: Tensor, *grads: Tensor) -> None:
-        RUNTIME.write(self._optimizer._rate, rate)
+    def _descend(self, *grads: Tensor) -> None:
         self._optimizer.step(dict(zip(self._parameters, grads, strict=True)))
 
 

@@ -75,7 +75,7 @@ def press_ctrl_c_within_a_step(q):
     class Interrupting(mq.optim.Adam):
         @mq.optim.Adam.lr.setter
         def lr(self, value):
-            if 0.005 < value < 0.006:  # the fifth of nine steps, between its gradients and its update
+            if 0.005 < value < 0.006:  # within the fifth of nine steps
                 signal.raise_signal(signal.SIGINT)
             mq.optim.Adam.lr.fset(self, value)
 

@@ -5,7 +5,7 @@ import multiprocessing
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, random, with_state
+from helpers import assert_same_state, python, random, succeeded, with_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -152,26 +152,53 @@ def test_a_training_call_leaves_a_pending_gradient_alone():
     np.testing.assert_array_equal(*grads)
 
 
-@pytest.mark.only("torch", "tensorflow")
 def test_second_derivatives_pass_through_a_normalized_layer():
-    q, x = normalized()
-    upstream, direction, before, found = mq.tensor(random(41, 15, 15, 3)), random(*x.shape), mq.state_dict(q), []
+    q, x = normalized(mq.Config(overrides={"input": "float"}))
+    upstream, direction, before = random(41, 15, 15, 3), random(*x.shape, seed=1), mq.state_dict(q)
+    high = np.abs(before["0.weight"][0, 0]).max(0)
+    weight = np.rint(before["0.weight"][0, 0] / high * 127) * high / 127
 
     def penalty(x):
-        if mq.backend() == "tensorflow":
-            slope = mq.value_and_grad(lambda x: ops.sum(q(x) * upstream))(x)[1][0]
-        else:
+        if mq.backend() == "torch":
             import torch
 
-            (slope,) = torch.autograd.grad((q(x) * upstream).sum(), x, create_graph=True)
+            (slope,) = torch.autograd.grad((q(x) * mq.tensor(upstream)).sum(), x, create_graph=True)
+        elif mq.backend() == "mindspore":
+            import mindspore
+
+            slope = mindspore.grad(lambda x: (q(x) * mq.tensor(upstream)).sum())(x)
+        else:
+            slope = mq.value_and_grad(lambda x: ops.sum(q(x) * mq.tensor(upstream)))(x)[1][0]
         return ops.sum(slope * mq.tensor(direction))
 
-    for way in (contextlib.nullcontext(), watching(q, Watcher())):
-        mq.load_state_dict(q, before)
-        with way:
-            found.append(mq.to_numpy(mq.value_and_grad(penalty)(x)[1][0]))
-    assert np.abs(found[1]).max() > 1e-3
-    np.testing.assert_allclose(*found, atol=1e-2 * np.abs(found[1]).max())
+    def slope(x, passed):
+        raw = x @ weight
+        unit = (raw - raw.mean((0, 1, 2))) / (deviation := np.sqrt(raw.var((0, 1, 2)) + 1e-5))
+        return (passed - passed.mean((0, 1, 2)) - unit * (passed * unit).mean((0, 1, 2))) / deviation @ weight.T
+
+    # The same batch again, so the range stays and clips nothing. The Hessian is symmetric.
+    raw, nudge = x.astype(np.float64) @ weight, 1e-4 * direction.astype(np.float64)
+    passed = upstream * (raw > raw.mean((0, 1, 2)))
+    expected = (slope(x + nudge, passed) - slope(x - nudge, passed)) / 2e-4
+    found = mq.to_numpy(mq.value_and_grad(penalty)(x)[1][0])
+    np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.only("tensorflow")
+@pytest.mark.slow
+def test_a_learned_step_starts_under_a_mirrored_strategy():
+    script = """
+import tensorflow as tf
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from multiquant import nn
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+with strategy.scope():
+    q = nn.Quantizer("int4", role="weights")
+tf.function(lambda x: strategy.run(lambda x: q(x, training=True), (x,)))(tf.fill((200, 100), 7.0))
+print(q.scale)
+"""
+    assert float(succeeded(python("-c", script, MULTIQUANT_BACKEND="tensorflow"))) == 1
 
 
 def summing():

@@ -184,3 +184,15 @@ def test_relative_steps_move_by_a_share_of_their_size(lr, share):
     expected = state["weight_quant.step"] * (1 - share * np.array([1, -1, -1])) ** 3
     np.testing.assert_allclose(moved["weight_quant.step"], expected, rtol=1e-5)
     np.testing.assert_allclose(moved["weight"], state["weight"] - 3 * lr, atol=1e-6)
+
+
+@pytest.mark.trains
+def test_a_large_dense_step_follows_adam_and_stops_at_a_bad_loss():
+    """On TensorFlow it is compiled as a whole."""
+    x, y = np.full((128, 128), 0.5, np.float32), np.zeros((128, 2), np.float32)
+    layer = with_state(nn.Linear(128, 2, bias=False, weight_quant="int8", input_quant="uint8"), {"weight": 1.0})
+    mq.fit(layer, (x, y), lr=0.125, loss=ops.mse, progress=False)
+    np.testing.assert_allclose(mq.state_dict(layer)["weight"], 0.875, rtol=1e-6)
+    with refused(ValueError, "The loss is nan"):
+        mq.fit(layer, (x, y + np.nan), loss=ops.mse, progress=False)
+    np.testing.assert_allclose(mq.state_dict(layer)["weight"], 0.875, rtol=1e-6)

@@ -80,7 +80,7 @@ def press_ctrl_c_within_a_step(q):
             mq.optim.Adam.lr.fset(self, value)
 
     with pytest.raises(KeyboardInterrupt):
-        mq.fit(q, (X, Y), **OPTIONS, optimizer=Interrupting(q, 0.01), checkpoint="run")
+        mq.fit(q, (X, Y), **OPTIONS, optimizer=Interrupting(q, 0.01, relative_steps=True), checkpoint="run")
     assert mq.state_dict(mq.load("run"))["training_calls"] == 5
 
 

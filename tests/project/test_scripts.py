@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from helpers import FRAMEWORKS, ROOT, python, succeeded
@@ -15,4 +17,12 @@ def test_each_low_bit_net_learns_alike_on_each_framework():
 @pytest.mark.slow
 def test_the_picture_of_the_quantizers_can_be_drawn(tmp_path):
     succeeded(python(ROOT / "docs/draw_quantizers.py", "drawn.png"))
+    assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_chart_of_the_benchmarks_can_be_drawn(tmp_path):
+    row = {"framework": "torch", "net": "mlp", "library": "multiquant", "setting": "8", "quartiles": [1, 2, 3]}
+    (tmp_path / "speed.json").write_text(json.dumps([row]))
+    succeeded(python(ROOT / "docs/draw_benchmarks.py", "speed.json", "drawn.png"))
     assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")

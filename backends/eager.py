@@ -19,6 +19,7 @@ class Bridge(Protocol):
     """Between a framework's tensors and gradients, and the arrays and objects of kernels/passes.py."""
 
     team: Any
+    empty: Any
 
     def view(self, x: Tensor) -> Array:
         """Contiguous values, which are only read."""
@@ -80,18 +81,18 @@ class Fused:
         # Only one grid and no draws make the order of the values immaterial.
         x, planar = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
         values = b.view(x)
-        rounding = self._passes.given_grid(b.team, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
+        rounding = self._passes.given_grid(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
         y = b.round(rounding, values, x, scale if learn else None)
         return b.channels_last(y) if planar else y
 
     def finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         b = self._bridge
-        low, high, found = self._passes.finite_range(b.team, b.view(blocks))
+        low, high, found = self._passes.finite_range(b, b.view(blocks))
         return b.tensor(low), b.tensor(high), b.tensor(found)
 
     def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
         b = self._bridge
-        return b.tensor(self._passes.scale_and_round(b.team, b.view(x), b.view(bias), b.view(factor), low, high))
+        return b.tensor(self._passes.scale_and_round(b, b.view(x), b.view(bias), b.view(factor), low, high))
 
     def _state(self, kept: Sequence[Variable], norm: Norm | None, channels: tuple[int, ...]) -> Any:
         """The memory of the range and that of the norm, or None. The kernels check no bounds."""
@@ -105,10 +106,11 @@ class Fused:
     def _start(self, scheme: Scheme, own: Sequence[Array], values: Callable[[], Array]) -> None:
         """Measure a learned step that has not started."""
         if scheme.keeping == "learned" and own[2] < SETTLED:
-            b = self._bridge
-            found = measured(scheme, b.tensor(values()), (b.tensor(own[0]), b.tensor(own[1]), b.tensor(own[2])))
+            # On the arrays: a framework's pool would keep the search's memory for good.
+            with np.errstate(all="ignore"):
+                found = measured(scheme, values(), (own[0], own[1], own[2]))
             for array, value in zip(own, found, strict=True):
-                array[...] = b.view(value)
+                array[...] = value
 
     def activations(
         self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
@@ -120,10 +122,10 @@ class Fused:
         values = b.view(x)
         if norm is None:
             self._start(scheme, own, lambda: passes.activated(values, activation))
-            work = passes.own_grid(b.team, scheme, values, own, activation)
+            work = passes.own_grid(b, scheme, values, own, activation)
             y = b.round(work, values, x, step)
         else:
-            work = passes.Normalizing(b.team, values, planar, activation, statistics, norm.eps, norm.momentum)
+            work = passes.Normalizing(b, values, planar, activation, statistics, norm.eps, norm.momentum)
             if scheme is not None:
                 self._start(scheme, own, lambda: work.forward(values))
                 work.round_by(scheme, values.shape, own)
@@ -145,7 +147,7 @@ class Fused:
         elif passes.fold(statistics, norm.eps, whole, outer):
             return None
         self._start(scheme, own, lambda: values)
-        rounding = passes.own_grid(b.team, scheme, values, own)
+        rounding = passes.own_grid(b, scheme, values, own)
         if input_scale is not None and (bias is not None or norm is not None):
             passes.round_bias(scheme, rounding, b.view(input_scale), limit, outer, whole)
             bias = b.replace(whole, bias) if norm is None else bias

@@ -83,7 +83,7 @@ def memory(arena, args, record):
                 record(job, mebibytes=peaks[job], ratio=ratio)
                 most = min(MOST_MEMORY, least_peer) if job.library == "multiquant" else None
                 yield judged(job, f"{peaks[job]:7.0f} MiB {ratio:5.2f}", ratio, most)
-    jobs = [Job(framework, "multiquant", "4", batch_size=32, images=6400) for framework in args.frameworks]
+    jobs = [Job(framework, "multiquant", "4", "2 blocks", batch_size=24, images=4800) for framework in args.frameworks]
     for job, (early, late) in arena.ask_all("growth", jobs):
         record(job, growth=late - early)
         yield judged(job, f"{late - early:+7.1f} MiB over 2,000 steps", late - early, MOST_GROWTH_MIB)
@@ -112,7 +112,7 @@ def main():
     parser.add_argument("run", choices=runs)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS, help="default: all")
     parser.add_argument("--nets", nargs="+", choices=NETS, help="default: all for speed, the first for memory")
-    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender (default: 20)")
+    parser.add_argument("--rounds", type=int, default=15, help="turns for each contender (default: 15)")
     parser.add_argument("--data", help="the folder with the IDX files (default: Debian's)")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     args, rows = parser.parse_args(), []

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from multiquant.contract import Array
 from multiquant.quant.scheme import Scheme
 
 from . import grids, loops
-from .tiling import Team, Tiling, by_channel, empty, tiling
+from .tiling import Team, Tiling, by_channel, tiling
 
 _F = np.float32
 _NONE = _F(np.nan)
@@ -20,12 +20,21 @@ BOUNDS = {"": (_NONE, _NONE), "relu": (_F(0), _NONE), "relu6": (_F(0), _F(6))}
 _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 
 
+class Host(Protocol):
+    """The framework's threads, and its memory."""
+
+    team: Team | None
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """Contiguous float32."""
+
+
 @dataclasses.dataclass
 class Rounding:
     """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
 
     tiles: Tiling
-    team: Team | None
+    host: Host
     grid: Array
     codes: tuple[Any, Any]
     scale_shape: tuple[int, ...]
@@ -36,11 +45,11 @@ class Rounding:
 
     def _run(self, loop: Any, *arrays: Array) -> None:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
-        self.tiles.run(self.team, loop, *settings, *arrays)
+        self.tiles.run(self.host.team, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array]:
         """The result, and where the gradient passes."""
-        y, inside = empty(x.shape), np.empty(x.shape, np.bool_)
+        y, inside = self.host.empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
         return y, inside
 
@@ -48,8 +57,8 @@ class Rounding:
         """None if it is `grad` itself."""
         if inside.flat[inside.argmin()]:
             return None
-        out = empty(grad.shape)
-        self.tiles.run(self.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        out = self.host.empty(grad.shape)
+        self.tiles.run(self.host.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
 
     def scale_gradient(self, grad: Array, x: Array) -> Array:
@@ -63,7 +72,7 @@ class Rounding:
 
 
 def given_grid(
-    team: Team | None, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
+    host: Host, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
 ) -> Rounding:
     """For a scale and zero point that broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
@@ -79,7 +88,7 @@ def given_grid(
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
     return Rounding(
-        tiles, team, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
+        tiles, host, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
     )
 
 
@@ -88,9 +97,9 @@ def _rule(scheme: Scheme) -> tuple[Any, ...]:
     return scheme.format == "uint", scheme.pow2, _F(scheme.qmin), _F(scheme.qmax), _F(2.0 ** (127 - scheme.bits))
 
 
-def _extremes(team: Team | None, tiles: Tiling, x: Array, activation: str = "") -> Array:
+def _extremes(host: Host, tiles: Tiling, x: Array, activation: str = "") -> Array:
     found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
-    tiles.run(team, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    tiles.run(host.team, loops.finite_range, BOUNDS[activation], x.ravel(), found)
     return found
 
 
@@ -107,11 +116,11 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
     return grid
 
 
-def own_grid(team: Team | None, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
+def own_grid(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
-    extremes = None if scheme.keeping == "learned" else _extremes(team, tiles, x, activation)
-    return Rounding(tiles, team, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+    extremes = None if scheme.keeping == "learned" else _extremes(host, tiles, x, activation)
+    return Rounding(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
 
 
 def activated(x: Array, activation: str) -> Array:
@@ -131,7 +140,7 @@ class Normalizing:
 
     def __init__(
         self,
-        team: Team | None,
+        host: Host,
         x: Array,
         planar: bool,
         activation: str,
@@ -141,12 +150,12 @@ class Normalizing:
     ) -> None:
         self.eps, self.activation, self.planar = eps, activation, planar
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
-        self._team, self._tiles, self._samples = team, by_channel(x.shape, planar), x.size // state[0].size
+        self._host, self._tiles, self._samples = host, by_channel(x.shape, planar), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
         origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
         moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
-        tiles.run(team, loops.moments, origins, x.ravel(), moments)
+        tiles.run(host.team, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
         grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
@@ -161,32 +170,34 @@ class Normalizing:
         return self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, BOUNDS[self.activation]
 
     def forward(self, x: Array) -> Array:
-        y = empty(x.shape)
-        self._tiles.run(self._team, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        y = self._host.empty(x.shape)
+        self._tiles.run(self._host.team, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
         """Those of x, BatchNorm's weight and bias, and a learned step."""
-        tiles, out = self._tiles, empty(x.shape)
+        tiles, out = self._tiles, self._host.empty(x.shape)
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
-        tiles.run(self._team, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums)
+        tiles.run(
+            self._host.team, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
+        )
         slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
-        tiles.run(self._team, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        tiles.run(self._host.team, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
         return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
 
 
-def finite_range(team: Team | None, blocks: Array) -> tuple[Array, Array, Array]:
+def finite_range(host: Host, blocks: Array) -> tuple[Array, Array, Array]:
     """As `statistics.composed_finite_range`."""
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
-    found = _extremes(team, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
+    found = _extremes(host, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
     return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].max(1) > 0
 
 
-def scale_and_round(team: Team | None, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
+def scale_and_round(host: Host, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
     """As `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
-    y, tiles = empty(x.shape), tiling(1, 1, x.size, factor.size)
-    tiles.run(team, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    y, tiles = host.empty(x.shape), tiling(1, 1, x.size, factor.size)
+    tiles.run(host.team, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y

@@ -1,14 +1,11 @@
 """Cutting a tensor into tasks, and running those on the framework's threads."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from multiquant.contract import Array, Function
+from multiquant.contract import Function
 
 # Gives the address of OpenMP's GOMP_parallel, and the framework's number of threads.
 Team: TypeAlias = Callable[[], tuple[int, int]]
@@ -17,7 +14,6 @@ _LONGEST_ROW = 1024
 _LEAST_ROWS = 16
 _LEAST_TASK = 32_768
 _MOST_PARTS = 64
-_ALIGNMENT = 64
 
 
 class Tiling:
@@ -50,9 +46,3 @@ def by_channel(shape: Sequence[int], planar: bool) -> Tiling:
     if planar:
         return tiling(shape[0], shape[1], math.prod(shape[2:]), 1)
     return tiling(1, 1, math.prod(shape), shape[-1])
-
-
-def empty(shape: tuple[int, ...]) -> Array:
-    """float32 that is aligned as the frameworks' own memory is, since the bits of their sums can depend on that."""
-    memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT)

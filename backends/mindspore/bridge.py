@@ -1,5 +1,6 @@
 """The shared CPU kernels as gradient functions, on zero-copy views."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ from .framework import GradientFunction, mint, ms, records_gradients
 
 team = None  # its pool takes no outside work, and a second one would compete with it
 as_stored, channels_last = planes.as_stored, planes.channels_last
+_LARGE = 2**20
+
+
+def empty(shape: tuple[int, ...]) -> Array:
+    """Large ones come from its pool, which never shrinks, so that memory from elsewhere would add to its peak."""
+    return mint.empty(shape, dtype=ms.float32).asnumpy() if math.prod(shape) >= _LARGE else np.empty(shape, np.float32)
 
 
 def view(x: Tensor) -> Array:

@@ -1,8 +1,11 @@
 """The shared CPU kernels as autograd functions, on zero-copy views."""
 
+import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from multiquant.contract import Array, Tensor, Variable
@@ -12,6 +15,13 @@ from . import threads
 
 team = threads.team
 tensor = torch.from_numpy
+_ALIGNMENT = 64
+
+
+def empty(shape: tuple[int, ...]) -> Array:
+    """From NumPy, which asks for huge pages; but aligned as torch's own, since its sums' bits can depend on that."""
+    memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT)
 
 
 def view(x: Tensor) -> Array:

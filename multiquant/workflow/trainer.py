@@ -11,14 +11,17 @@ from .. import optim, trees
 from ..contract import Array, Tensor
 from ..dispatch import backend_of, to_numpy
 from ..errors import InvalidValue
+from ..graph.model import GraphModel
 from ..nn import state
 from ..nn.gradients import as_scalar
 from ..nn.module import RUNTIME
 from .calling import call
-from .data import Batch, size_of
+from .data import Batch, select, size_of
 from .diagnosis import first_not_finite
 from .inference import evaluating, native
 from .scoring import Objective, Tally
+
+_FEW_SAMPLES = 16
 
 
 class Trainer:
@@ -31,13 +34,23 @@ class Trainer:
 
     def check(self, batch: Batch, labels: Any) -> None:
         """Fail on data that does not fit the model, before any state has changed."""
+        # A graph takes any number of samples, and MindSpore never gives back what a whole batch needs in eval mode.
+        few_fit = False
+        if isinstance(self._model, GraphModel) and all([x.dtype.kind == "f" for x in batch[0]]):
+            with contextlib.suppress(Exception):  # the loss may need all, and an error should name the real shapes
+                self._evaluate(select(batch, slice(_FEW_SAMPLES)), labels)
+                few_fit = True
+        if not few_fit:
+            self._evaluate(batch, labels)
+        self._layout = trees.map_leaves(lambda _: 0, batch)
+
+    def _evaluate(self, batch: Batch, labels: Any) -> None:
         with evaluating(self._model):
             inputs, targets = native(self._model, batch)
             outputs = call(self._model, inputs)
             self.objective.prepare(outputs)
             self.objective.check_labels(labels)
             self.objective(outputs, targets)
-        self._layout = trees.map_leaves(lambda _: 0, batch)
 
     @contextlib.contextmanager
     def epoch(self) -> Iterator[None]:

@@ -43,7 +43,7 @@ class _Round(GradientFunction):
     @staticmethod
     def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
         y, inside = rounding.forward(values)
-        ctx.saved = rounding, inside, None if scale is None else values.copy()
+        ctx.saved = rounding, inside, values.copy() if ctx.needs_input_grad[3] else None
         return tensor(y)
 
     @staticmethod

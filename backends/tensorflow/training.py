@@ -229,21 +229,18 @@ def _normalize_and_round(
 
 
 @Island
-def _norm_gradients(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors) -> Any:
+def _norm_gradients(
+    scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor
+) -> Any:
     mean, gain, _, deviation = batch
     rows, grad = _rows(x), _rows(grad)
     samples, values = tf.cast(tf.shape(rows)[0], tf.float32), _normalize(rows, batch)
     passed = tf.where(_round(scheme, activation, values, grid)[1], grad, 0.0)
-    bias_grad, weight_grad = tf.reduce_sum(passed, 0), tf.reduce_sum(passed * (rows - mean), 0) / deviation
+    bias_grad = tf.reduce_sum(passed, 0)
+    weight_grad = (tf.reduce_sum(passed * rows, 0) - mean * bias_grad) / deviation  # rows - mean would be stored
     x_grad = passed * gain - (rows - mean) * (gain * weight_grad / (samples * deviation)) - gain * bias_grad / samples
-    return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad
-
-
-@Island
-def _norm_step_gradient(
-    scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor
-) -> Tensor:
-    return tf.reduce_sum(_rows(grad) * _slopes(scheme, activation, _normalize(_rows(x), batch), grid)) * factor
+    step_grad = None if factor is None else tf.reduce_sum(grad * _slopes(scheme, activation, values, grid)) * factor
+    return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
 
 
 def _with_norm_gradients(
@@ -270,11 +267,8 @@ def _with_norm_gradients(
 
     @tf.custom_gradient
     def gradients(grad: Tensor, *sources: Tensor) -> tuple[Any, Function]:
-        shared = scheme, activation, *_plain((grad, sources[0])), batch, grid
-        steps = [] if factor is None else [_norm_step_gradient(*shared, factor)]
-        with tf.control_dependencies(steps):  # one after the other, they need less memory
-            found = *_norm_gradients(*shared), *steps
-        grads = [shaped(value, source) for value, source in zip(found, inputs, strict=False)]
+        found = _norm_gradients(scheme, activation, *_plain((grad, sources[0])), batch, grid, factor)
+        grads = [shaped(value, source) for value, source in zip(found, inputs, strict=True) if value is not None]
         return grads, lambda *upstream: second_order(grad, sources, upstream[:3])
 
     @tf.custom_gradient

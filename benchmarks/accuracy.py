@@ -12,7 +12,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from arena import Arena
+from arena import ONE_THREAD, Arena
 from contenders.jobs import Job
 from reference import FRAMEWORKS, show
 
@@ -24,7 +24,6 @@ OTHERS = [
     *(Job("torch", "torch.ao", "8"), Job("tensorflow", "tfmot", "8")),
 ]
 MOST_LOSS_AT_8, LEAST_AT_2, LEAD_AT_2, MOST_GAP = 0.15, 90.8, 1.0, 0.4
-ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 
 
 def measure(args, done):

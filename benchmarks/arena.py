@@ -22,6 +22,8 @@ REQUIREMENTS = {
     "brevitas": ["torch==2.13.0", "brevitas==0.13.4"],
     "tfmot": ["tensorflow==2.22.0", "tf-keras==2.22.0", "tensorflow-model-optimization==0.8.1"],
 }
+# For long runs that share the cores, on which idle threads would spin.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 _TURN_SECONDS, _MOST_AT_ONCE = 0.15, 8
 
 

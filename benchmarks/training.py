@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from arena import Arena
+from arena import ONE_THREAD, Arena
 from contenders.jobs import Job
 from reference import FRAMEWORKS, show
 
@@ -84,7 +84,7 @@ def memory(arena, args, record):
                 most = min(MOST_MEMORY, least_peer) if job.library == "multiquant" else None
                 yield judged(job, f"{peaks[job]:7.0f} MiB {ratio:5.2f}", ratio, most)
     jobs = [Job(framework, "multiquant", "4", "2 blocks", batch_size=24, images=4800) for framework in args.frameworks]
-    for job, (early, late) in arena.ask_all("growth", jobs):
+    for job, (early, late) in arena.ask_all("growth", jobs, **ONE_THREAD):
         record(job, growth=late - early)
         yield judged(job, f"{late - early:+7.1f} MiB over 2,000 steps", late - early, MOST_GROWTH_MIB)
 
@@ -98,7 +98,7 @@ def scaling(arena, args, record):
             "data set": dataclasses.replace(base, images=60_000),
         }
         jobs = [base, *larger.values()]
-        times, peaks = arena.step_times(jobs, max(3, args.rounds // 5)), dict(arena.ask_all("peak", jobs))
+        times, peaks = arena.step_times(jobs, max(3, args.rounds // 5)), dict(arena.ask_all("peak", jobs, **ONE_THREAD))
         for (name, job), time in zip(larger.items(), np.median(times / times[:, :1], 0)[1:], strict=True):
             time, space = time * (10 if name == "data set" else 1), peaks[job] / peaks[base]  # an epoch's time
             record(job, grown=name, time=time, memory=space)

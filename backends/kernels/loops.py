@@ -47,6 +47,19 @@ def _tile(values: Any, row: Any) -> None:
 
 
 @inlined
+def _three_rows(length: int) -> Any:
+    return np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+
+
+@inlined
+def _tile_grid(scales: Any, zeros: Any, scale: Any, inverse: Any, zero: Any) -> None:
+    _tile(scales, scale)
+    _tile(zeros, zero)
+    for i in range(scale.size):
+        inverse[i] = np.float32(1) / scale[i]
+
+
+@inlined
 def _drain(row: Any, sums: Any) -> None:
     """Add a tiled row up into `sums`, and clear it."""
     for start in range(0, row.size, sums.size):
@@ -123,18 +136,11 @@ def round_values(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     x: Any, y: Any, inside: Any,
 ) -> None:  # fmt: skip
-    scale, inverse, zero = (
-        np.empty(sizes[4], np.float32),
-        np.empty(sizes[4], np.float32),
-        np.empty(sizes[4], np.float32),
-    )
+    scale, inverse, zero = _three_rows(sizes[4])
     key = _mix(np.uint32(draw))
     for task in range(first, last):
         block, first_row, last_row = _rows(sizes, task)
-        _tile(scales[block], scale)
-        _tile(zeros[block], zero)
-        for i in range(scale.size):
-            inverse[i] = np.float32(1) / scale[i]
+        _tile_grid(scales[block], zeros[block], scale, inverse, zero)
         for row in range(first_row, last_row):
             start, stop = _span(sizes, block, row)
             part, out, mask, position = x[start:stop], y[start:stop], inside[start:stop], np.uint32(key + start)
@@ -171,14 +177,12 @@ def scale_gradient(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     grad: Any, x: Any, out: Any,
 ) -> None:  # fmt: skip
-    inverse, zero, sums = np.empty(sizes[4], np.float32), np.empty(sizes[4], np.float32), np.zeros(sizes[4])
+    scale, inverse, zero = _three_rows(sizes[4])
+    sums = np.zeros(sizes[4])
     key = _mix(np.uint32(draw))
     for task in range(first, last):
         block, first_row, last_row = _rows(sizes, task)
-        _tile(scales[block], inverse)
-        _tile(zeros[block], zero)
-        for i in range(inverse.size):
-            inverse[i] = np.float32(1) / inverse[i]
+        _tile_grid(scales[block], zeros[block], scale, inverse, zero)
         for row in range(first_row, last_row):
             start, stop = _span(sizes, block, row)
             part, incoming, position = x[start:stop], grad[start:stop], np.uint32(key + start)
@@ -241,11 +245,6 @@ def _tile_three(values: Any, block: int, rows: Any) -> None:
     _tile(values[0, block], rows[0])
     _tile(values[1, block], rows[1])
     _tile(values[2, block], rows[2])
-
-
-@inlined
-def _three_rows(length: int) -> Any:
-    return np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
 
 
 @shared_loop

@@ -332,6 +332,26 @@ def test_a_dead_layer_exports(suffix):
 
 
 @host
+@pytest.mark.parametrize(("first_bias", "weights"), [(-100, "int8/channel"), (-100, "int4/channel"), (1, "int4")])
+@pytest.mark.parametrize("last_bias", [0, 2, 1e7])
+def test_tflite_layers_stay_within_what_every_xnnpack_kernel_takes(first_bias, weights, last_bias):
+    """Read from the file, since only CPUs with VNNI run the kernels that hold 16 times a 4-bit layer's sum."""
+    net = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2))
+    with_state(net, {"0.bias": first_bias, "2.bias": [0, last_bias]})
+    export(calibrated(net, random(8, 6), mq.Config(weights)), "net.tflite")
+    file = schema.ModelT.InitFromPackedBuf(Path("net.tflite").read_bytes())
+    (graph,) = file.subgraphs
+    layers = [[graph.tensors[i] for i in (*op.inputs, *op.outputs)] for op in graph.operators if len(op.inputs) == 3]
+    assert len(layers) == 2
+    for x, weight, bias, y in layers:
+        multipliers = x.quantization.scale * weight.quantization.scale / y.quantization.scale
+        assert multipliers.min() >= 2.0**-32 and multipliers.max() < 256
+        if weight.type == schema.TensorType.INT4:
+            most_bias = np.abs(file.buffers[bias.buffer].data.view("<i4").astype(int)).max()
+            assert 16 * (most_bias + 255 * 7 * weight.shape[1]) < 2**31
+
+
+@host
 def test_tflite_at_the_ends_of_its_ranges():
     x = span(1, 2, 3)
     assert export(calibrated(graphs.Lambda(lambda x: x[:, 1 : sys.maxsize]), x), "net.tflite").outputs[0].shape == (

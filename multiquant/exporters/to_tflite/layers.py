@@ -15,8 +15,11 @@ from .moves import as_image, from_image, padded, reshaped_like
 from .writer import Form, Held, Writer
 
 _TOP, _BIAS_TOP = 127, 2**30
-# XNNPACK refuses multipliers from 256 on, as a dead layer has. With this one, any sum but 0 saturates just the same.
-_MOST_MULTIPLIER = 255.5
+# XNNPACK takes multipliers from 2^-32 to below 256, and a dead layer's lie outside. Limiting them changes no result:
+# every sum still rounds to 0 at the lower end, and every sum but 0 still saturates at the upper end.
+_MULTIPLIERS = np.array([2.0**-32 * (1 + 2.0**-20), 255.5])
+# XNNPACK's VNNI kernels hold 16 times the accumulator of a layer with 4-bit weights, in int32.
+_MOST_INT4_SUM = 2**27
 
 
 def _real(step: Step, name: str = "multiplier") -> Array:
@@ -27,7 +30,7 @@ def _parameters(
     writer: Writer, x: Held, form: Form, codes: Array, scale: Array, bias: Array, axis: int, dtype: str = "int8"
 ) -> list[Held]:
     """A layer's weights and bias, whose scale has to be the input's times the weights'."""
-    scale = np.minimum(scale[:1] if (scale == scale[0]).all() else scale, _MOST_MULTIPLIER * form.scale / x.form.scale)
+    scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * form.scale / x.form.scale))
     scale = scale.astype(np.float32)
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
     return [weights, writer.constant(bias, "int32", scale * np.float32(x.form.scale))]
@@ -45,8 +48,9 @@ def _codes(writer: Writer, step: Step) -> Array:
 
 def dense(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
     codes, scale = _codes(writer, step), writer.weight_scales[step.name]
+    largest_sum = (255 * np.abs(codes).sum(0, np.int64) + np.abs(np.int64(step.arrays["bias"]))).max()
     # Rows of an odd length would share a byte, which kernels read in different ways.
-    packs = codes.min() >= -7 and codes.max() <= 7 and len(codes) % 2 == 0
+    packs = np.abs(codes).max() <= 7 and len(codes) % 2 == 0 and largest_sum < _MOST_INT4_SUM
     inputs = [x, *_parameters(writer, x, form, codes.T, scale, step.arrays["bias"], 0, "int4" if packs else "int8")]
     keeps = len(form.shape) != 2
     version = 10 if packs else 5 if keeps else 4

@@ -39,7 +39,7 @@ docs: $(READY)
 
 frameworks: $(READY)
 	@for name in $(FRAMEWORKS); do \
-		$(BIN)/python -c "from multiquant.selection import require; require('$$name')" || exit 1; \
+		$(BIN)/python -c "from multiquant.backend_api.selection import require; require('$$name')" || exit 1; \
 	done
 
 $(SUITES): test-%: $(READY)

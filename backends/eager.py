@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from multiquant.contract import Array, Norm, Tensor, Variable
-from multiquant.dispatch import backend_of
+from multiquant.backend_api.contract import Array, Norm, Tensor, Variable
+from multiquant.backend_api.dispatch import backend_of
 from multiquant.ops.layers import moments
 from multiquant.quant.scheme import Scheme
 from multiquant.quant.state import SETTLED, measured

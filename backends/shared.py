@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array
-from multiquant.dispatch import is_float, numeric_array, static
-from multiquant.silence import silenced as silenced
+from multiquant._base.silence import silenced as silenced
+from multiquant.backend_api.contract import Array
+from multiquant.backend_api.dispatch import is_float, numeric_array, static
 
 # Without numba, the composed operations run instead.
 HAS_KERNELS = importlib.util.find_spec("numba") is not None

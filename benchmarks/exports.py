@@ -79,7 +79,7 @@ def train_residual(path, data):
 
 
 def session(path):
-    from multiquant.exporters.formats import format_for
+    from multiquant.targets.file_formats import format_for
 
     return format_for(path).open_session(path.read_bytes())
 

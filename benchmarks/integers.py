@@ -20,7 +20,7 @@ MOST_ACCURACY_GAP, MOST_PREDICT_RATIO, MOST_INTERPRETER_RATIO = 0.1, 1.5, 3.0
 
 def simulation(model):
     """A model whose eval mode is the float simulation, as it is inside a compiled graph."""
-    from multiquant.graph.model import simulate
+    from multiquant.simulate.graph_model import simulate
 
     class Simulation(mq.nn.Module):
         def forward(self, x):

@@ -7,27 +7,27 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import datasets, fixedpoint, nn, ops, optim, quant, workers
-    from .dispatch import tensor, to_numpy
-    from .errors import Error
-    from .graph.trace import trace
+    from ._base.errors import Error
+    from ._base.rng import seed
+    from .backend_api.dispatch import tensor, to_numpy
+    from .backend_api.selection import backend
+    from .config.config import Config
+    from .frontends.trace import trace
+    from .inference.predict import evaluate, predict
+    from .layerwise.quantize_layers import quantize_layers
     from .nn.gradients import value_and_grad
     from .nn.state import load_state_dict, parameters, state_dict
+    from .ptq.calibrate import calibrate
     from .quant.spec import Spec
     from .reports.compare import compare
     from .reports.profile import profile
     from .reports.summary import summary
-    from .rng import seed
-    from .selection import backend
-    from .workflow.calibrate import calibrate
-    from .workflow.config import Config
+    from .train.fit import fit
+    from .train.freeze import freeze, unfreeze
     from .workflow.convert import convert
     from .workflow.export import export
-    from .workflow.files import load, save
-    from .workflow.fit import fit
-    from .workflow.freeze import freeze, unfreeze
-    from .workflow.inference import evaluate, predict
     from .workflow.quantize import quantize
-    from .workflow.quantize_layers import quantize_layers
+    from .workflow.save_load import load, save
 
 __all__ = [
     "Config",
@@ -68,32 +68,32 @@ __all__ = [
 
 # Names load at first use, because most of them settle the backend and import its framework.
 _HOMES = {
-    "Config": "workflow.config",
-    "Error": "errors",
+    "Config": "config.config",
+    "Error": "_base.errors",
     "Spec": "quant.spec",
-    "backend": "selection",
-    "calibrate": "workflow.calibrate",
+    "backend": "backend_api.selection",
+    "calibrate": "ptq.calibrate",
     "compare": "reports.compare",
     "convert": "workflow.convert",
-    "evaluate": "workflow.inference",
+    "evaluate": "inference.predict",
     "export": "workflow.export",
-    "fit": "workflow.fit",
-    "freeze": "workflow.freeze",
-    "load": "workflow.files",
+    "fit": "train.fit",
+    "freeze": "train.freeze",
+    "load": "workflow.save_load",
     "load_state_dict": "nn.state",
     "parameters": "nn.state",
-    "predict": "workflow.inference",
+    "predict": "inference.predict",
     "profile": "reports.profile",
     "quantize": "workflow.quantize",
-    "quantize_layers": "workflow.quantize_layers",
-    "save": "workflow.files",
-    "seed": "rng",
+    "quantize_layers": "layerwise.quantize_layers",
+    "save": "workflow.save_load",
+    "seed": "_base.rng",
     "state_dict": "nn.state",
     "summary": "reports.summary",
-    "tensor": "dispatch",
-    "to_numpy": "dispatch",
-    "trace": "graph.trace",
-    "unfreeze": "workflow.freeze",
+    "tensor": "backend_api.dispatch",
+    "to_numpy": "backend_api.dispatch",
+    "trace": "frontends.trace",
+    "unfreeze": "train.freeze",
     "value_and_grad": "nn.gradients",
 }
 

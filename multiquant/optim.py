@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from . import checks, selection
-from .contract import Tensor, Variable
-from .dispatch import backend_of
-from .errors import InvalidType, InvalidValue, some
+from ._base import checks
+from ._base.errors import InvalidType, InvalidValue, some
+from .backend_api import selection
+from .backend_api.contract import Tensor, Variable
+from .backend_api.dispatch import backend_of
 from .nn.state import modules, parameters, variables
 from .ops.arguments import check_same_shape
 
@@ -19,7 +20,7 @@ _STEP_RATE, _MOST_SHARE = 8.0, 0.05
 
 class Optimizer:
     def __init__(self, model: Any, lr: float, weight_decay: float) -> None:
-        from .nn.slots import quantizer_variables  # importing it settles the backend
+        from .nn.quantizer_factory import quantizer_variables  # importing it settles the backend
 
         self._runtime = selection.runtime()
         # Frozen ones too, since they may be released later.

@@ -1,7 +1,7 @@
 """The processes that torchrun, msrun or TF_CONFIG has started to train one model together."""
 
-from . import selection
-from .contract import Workers
+from .backend_api import selection
+from .backend_api.contract import Workers
 
 __all__ = ["count", "index"]
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import multiquant as mq
-from multiquant import nn, trees
+from multiquant import nn
+from multiquant._base import trees
 
 ROOT = Path(__file__).parent.parent
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
@@ -96,7 +97,7 @@ def few_digits(count=128):
 
 def simulated(q, *inputs):
     """Eval mode's float simulation, which a compiled graph gets."""
-    from multiquant.graph.model import simulate
+    from multiquant.simulate.graph_model import simulate
 
     with mq.nn.state.mode(q, False), np.errstate(all="ignore"):
         return trees.map_leaves(mq.to_numpy, q._pack(simulate(q, [mq.tensor(x) for x in inputs])))

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from multiquant.contract import Array
+from multiquant.backend_api.contract import Array
 from multiquant.quant.scheme import Scheme
 
 from . import grids, loops

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from multiquant.contract import Array, Function, Tensor
+from multiquant.backend_api.contract import Array, Function, Tensor
 from multiquant.integer.arithmetic import composed_scale_and_round
 
 from . import ops

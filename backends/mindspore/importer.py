@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from multiquant.contract import Array, Function, Shape, Tensor, Variable
-from multiquant.dispatch import is_float
-from multiquant.graph.importing import elementwise, layers, shapes
-from multiquant.graph.importing.recorder import Missing
-from multiquant.graph.importing.session import Session, patched
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api.dispatch import is_float
+from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.recorder import Missing
+from multiquant.frontends.native.session import Session, patched
 
 from . import ops as primitives
 from . import runtime
@@ -182,7 +182,7 @@ def dropped(module: Any) -> list[str]:
 
 
 if TYPE_CHECKING:
-    from multiquant.graph.importing.importer import Importer
+    from multiquant.frontends.native.importer import Importer
 
     from . import importer
 

@@ -9,9 +9,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.contract import Function, Tensor
-from multiquant.nn import sites
-from multiquant.nn.sites import Description, Layers, Layout, Site, quantized, weight_site
+from multiquant.backend_api.contract import Function, Tensor
+from multiquant.nn import layer_adapters
+from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, quantized, weight_site
 
 from .framework import mint, nn, ops
 from .runtime import Host, is_buffer
@@ -56,7 +56,7 @@ class _Layers:
             return Description(obstacle="has its own construct")
         if kind is nn.Conv3d and layer.group > 1:
             return Description(obstacle="MindSpore runs it group by group")
-        return Description(sites.attention_sites(layer) if kind is nn.MultiheadAttention else _sites(layer))
+        return Description(layer_adapters.attention_sites(layer) if kind is nn.MultiheadAttention else _sites(layer))
 
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():
@@ -65,7 +65,7 @@ class _Layers:
                 setattr(layer, slot, quantizer)
         for parameter in layer.get_parameters(expand=False):
             parameter._is_buffer = False
-        if sites.sites_in_use(layer) is None:
+        if layer_adapters.sites_in_use(layer) is None:
             _reroute(layer)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
@@ -73,7 +73,7 @@ class _Layers:
             parameter._is_buffer = is_buffer(parameter)
         # Optimizers and compiled graphs tell parameters apart by name.
         for path, module in modules.items():
-            for site in sites.sites_in_use(module) or ():
+            for site in layer_adapters.sites_in_use(module) or ():
                 for name, parameter in getattr(module, site.slot).parameters_and_names():
                     parameter.name = ".".join(filter(None, (path, site.slot, name)))
         if not isinstance(model, Host):
@@ -105,7 +105,9 @@ def _sites(layer: Any) -> tuple[Site, ...]:
         return (weight_site(layer, "embedding_table" if isinstance(layer, nn.Embedding) else "weight", Layout()),)
     shape = tuple(layer.weight.shape)
     layout = (
-        sites.inputs_first(shape, layer.group) if isinstance(layer, _TRANSPOSED) else sites.outputs_first(len(shape))
+        layer_adapters.inputs_first(shape, layer.group)
+        if isinstance(layer, _TRANSPOSED)
+        else layer_adapters.outputs_first(len(shape))
     )
     channels, given = (shape[1], Layout()) if len(shape) == 2 else (layer.in_channels, Layout((1 - len(shape),)))
     return weight_site(layer, "weight", layout), Site("x", "input_quant", (channels,), given, 0)

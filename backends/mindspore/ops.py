@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Function, Pairs, Shape, Tensor
-from multiquant.dispatch import is_float, static
+from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.dispatch import is_float, static
 
 from ..eager import Fused
 from ..shared import HAS_KERNELS, number_dtype, plain_array

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from multiquant import trees
-from multiquant.contract import Tensor
+from multiquant._base import trees
+from multiquant.backend_api.contract import Tensor
 
 from .framework import ms, ops
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from multiquant.contract import Tensor
+from multiquant.backend_api.contract import Tensor
 
 from .framework import ms
 

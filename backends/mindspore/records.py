@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from multiquant.contract import Shape, Tensor
+from multiquant.backend_api.contract import Shape, Tensor
 
 from . import runtime
 from .framework import is_compiling, ms, ops

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
-from multiquant.selection import wants_gpu
+from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.selection import wants_gpu
 
 from ..shared import copy_module
 from . import planes, precision
@@ -85,7 +85,7 @@ class Host(nn.Cell):
 
     def _is_sealed(self) -> bool:
         """Whether a call runs none but the library's own code."""
-        is_built_in = (type(self).forward.__module__ or "").startswith(("multiquant.nn.", "multiquant.graph."))
+        is_built_in = (type(self).forward.__module__ or "").startswith(("multiquant.nn.", "multiquant.simulate."))
         is_changed = "forward" in vars(self) or "construct" in vars(self) or type(self).construct is not Host.construct
         hooks = self._forward_pre_hook, self._forward_hook, self._backward_pre_hook, self._backward_hook
         if not is_built_in or is_changed or any(hooks) or self._recompute_cell is not None or self.has_bprop:

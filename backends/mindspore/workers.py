@@ -4,8 +4,8 @@ import contextlib
 import os
 from typing import Any
 
-from multiquant.contract import Flag, Function, Shape, Tensor
-from multiquant.dispatch import static
+from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
+from multiquant.backend_api.dispatch import static
 
 from ..launching import claim_place
 from . import exact

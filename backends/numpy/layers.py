@@ -4,8 +4,8 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.errors import InvalidType
-from multiquant.nn.sites import Description, Layers
+from multiquant._base.errors import InvalidType
+from multiquant.nn.layer_adapters import Description, Layers
 
 
 class _Layers:

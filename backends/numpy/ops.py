@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.quant import affine, statistics
 
 from ..shared import number_dtype, plain_array

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from multiquant.contract import Shape, Tensor
+from multiquant.backend_api.contract import Shape, Tensor
 
 
 def keep(value: Tensor, shape: Shape) -> Tensor:

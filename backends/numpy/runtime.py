@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
-from multiquant.errors import InvalidValue
+from multiquant._base.errors import InvalidValue
+from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
 
 
 class _Variable(np.ndarray[Any, Any]):

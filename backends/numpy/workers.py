@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from multiquant.contract import Flag, Function, Shape, Tensor
+from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 
 
 def index() -> int:

@@ -1,4 +1,4 @@
-from multiquant.contract import Ops, Runtime, Workers
+from multiquant.backend_api.contract import Ops, Runtime, Workers
 
 from . import ops, runtime, workers
 

@@ -2,7 +2,7 @@
 
 import os
 
-from multiquant.errors import InvalidValue
+from multiquant._base.errors import InvalidValue
 
 from ..shared import silenced
 

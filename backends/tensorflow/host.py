@@ -5,8 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from multiquant.contract import Flag, Function, Tensor
-from multiquant.errors import Error
+from multiquant._base.errors import Error
+from multiquant.backend_api.contract import Flag, Function, Tensor
 
 from ..shared import copy_module
 from .framework import check_keras, keras, tf

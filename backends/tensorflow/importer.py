@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
-from multiquant.contract import Array, Function, Shape, Tensor, Variable
-from multiquant.graph.importing import elementwise
-from multiquant.graph.importing.session import Session, patched
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.frontends.native import elementwise
+from multiquant.frontends.native.session import Session, patched
 
 from . import host, importer_layers, runtime
 from .framework import keras, tf
@@ -122,7 +122,7 @@ def dropped(module: Any) -> list[str]:
 
 
 if TYPE_CHECKING:
-    from multiquant.graph.importing.importer import Importer
+    from multiquant.frontends.native.importer import Importer
 
     from . import importer
 

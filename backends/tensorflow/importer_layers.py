@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from multiquant import ops
-from multiquant.contract import Function, Tensor
-from multiquant.graph.importing import elementwise, layers
-from multiquant.graph.importing.recorder import Missing
-from multiquant.graph.importing.session import Session
+from multiquant.backend_api.contract import Function, Tensor
+from multiquant.frontends.native import elementwise, layers
+from multiquant.frontends.native.recorder import Missing
+from multiquant.frontends.native.session import Session
 
 from .framework import keras, tf
 

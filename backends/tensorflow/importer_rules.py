@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from multiquant import ops
-from multiquant.contract import Function, Tensor
-from multiquant.graph.importing import elementwise, layers, shapes
-from multiquant.graph.importing.elementwise import COMMON
-from multiquant.graph.importing.recorder import Missing
+from multiquant.backend_api.contract import Function, Tensor
+from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.elementwise import COMMON
+from multiquant.frontends.native.recorder import Missing
 
 from .framework import tf
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
-from multiquant.contract import Tensor
-from multiquant.nn import sites
-from multiquant.nn.sites import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant.backend_api.contract import Tensor
+from multiquant.nn import layer_adapters
+from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
 
 from .framework import keras, tf
 from .host import Host, is_buffer
@@ -40,7 +40,7 @@ class _Layers:
             return None
         if layer.quantization_mode is not None:
             return Description(obstacle=f"Keras has quantized it to {layer.quantization_mode}")
-        if "call" in vars(layer) and sites.sites_in_use(layer) is None:
+        if "call" in vars(layer) and layer_adapters.sites_in_use(layer) is None:
             return Description(obstacle="other code has replaced its call")
         return Description(_sites(layer))
 
@@ -53,7 +53,7 @@ class _Layers:
         layer._tracker.locked = was_locked
         for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
             variable._is_buffer = False
-        sites.reroute(layer, "call", _call)
+        layer_adapters.reroute(layer, "call", _call)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
         for variable in model.variables:  # or a frozen weight would pass for a buffer
@@ -62,7 +62,7 @@ class _Layers:
             if not isinstance(module, Host):
                 vars(module)["__deepcopy__"] = functools.partial(copy_model, module)
         if isinstance(model, keras.Model):
-            sites.reroute(model, "save", _save)
+            layer_adapters.reroute(model, "save", _save)
 
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):
@@ -125,19 +125,19 @@ def _einsum_sites(layer: Any) -> tuple[Site, ...]:
 
 
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
-    return sites.quantized(layer, name, tf.identity(x))  # without its mask, which is the layer's affair
+    return layer_adapters.quantized(layer, name, tf.identity(x))  # without its mask, which is the layer's affair
 
 
 def _quantized_weight(layer: Any, name: str) -> Tensor:
     """Under mixed precision: rounded from the float32 values, and only then cast."""
     variable = getattr(layer, name)
     with AutocastScope(None):
-        rounded = sites.quantized(layer, name, tf.convert_to_tensor(variable))
+        rounded = layer_adapters.quantized(layer, name, tf.convert_to_tensor(variable))
     return variable._maybe_autocast(rounded)
 
 
 @tf.autograph.experimental.do_not_convert
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     changes = {site.name: _quantized_weight(layer, site.name) for site in layer._sites if site.position is None}
-    args, kwargs = sites.with_inputs_quantized(layer, _quantized_input, args, kwargs)
-    return sites.call_stand_in(layer, type(layer), "call", changes, args, kwargs)
+    args, kwargs = layer_adapters.with_inputs_quantized(layer, _quantized_input, args, kwargs)
+    return layer_adapters.call_stand_in(layer, type(layer), "call", changes, args, kwargs)

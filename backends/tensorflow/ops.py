@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.contract import Array, Function, Pairs, Shape, Tensor
-from multiquant.errors import InvalidType
+from multiquant._base.errors import InvalidType
+from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 
 from ..shared import number_dtype, plain_array
 from . import fused, training

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from multiquant.contract import Shape, Tensor
+from multiquant.backend_api.contract import Shape, Tensor
 
 from .framework import tf
 

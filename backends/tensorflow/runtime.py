@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from multiquant.contract import Array, Function, Shape, Tensor, Variable
-from multiquant.selection import wants_gpu
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api.selection import wants_gpu
 
 from . import fused, host, steps
 from .framework import keras, tf

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from multiquant.contract import Function, Tensor
+from multiquant.backend_api.contract import Function, Tensor
 
 from . import host
 from .framework import tf

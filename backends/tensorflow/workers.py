@@ -6,8 +6,8 @@ import os
 import zlib
 from typing import Any
 
-from multiquant.contract import Flag, Function, Shape, Tensor
-from multiquant.errors import InvalidValue
+from multiquant._base.errors import InvalidValue
+from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 
 from ..launching import claim_place
 from .framework import eager_context, tf

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from multiquant.contract import Array, Tensor, Variable
+from multiquant.backend_api.contract import Array, Tensor, Variable
 
 from ..eager import composed_norm_gradients
 from . import threads

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from multiquant import trees
-from multiquant.contract import Array, Function, Shape, Tensor, Variable
-from multiquant.graph.importing import elementwise, layers
-from multiquant.graph.importing.session import Session, patched
+from multiquant._base import trees
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.frontends.native import elementwise, layers
+from multiquant.frontends.native.session import Session, patched
 
 from . import runtime
 from .importer_rules import RULES
@@ -180,7 +180,7 @@ def dropped(module: Any) -> list[str]:
 
 
 if TYPE_CHECKING:
-    from multiquant.graph.importing.importer import Importer
+    from multiquant.frontends.native.importer import Importer
 
     from . import importer
 

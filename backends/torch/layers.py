@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from multiquant.contract import Tensor
-from multiquant.errors import InvalidValue
-from multiquant.nn import sites
-from multiquant.nn.sites import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant._base.errors import InvalidValue
+from multiquant.backend_api.contract import Tensor
+from multiquant.nn import layer_adapters
+from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -35,7 +35,9 @@ class _Layers:
         if isinstance(layer, nn.MultiheadAttention):
             is_plain = type(layer).forward is nn.MultiheadAttention.forward
             return (
-                Description(sites.attention_sites(layer)) if is_plain else Description(obstacle="has its own forward")
+                Description(layer_adapters.attention_sites(layer))
+                if is_plain
+                else Description(obstacle="has its own forward")
             )
         if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
             return None
@@ -47,7 +49,7 @@ class _Layers:
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():
             setattr(layer, slot, quantizer)
-        sites.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
+        layer_adapters.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
         # In eval mode these two hand their layers' float weights to one fused kernel.
@@ -60,7 +62,7 @@ class _Layers:
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             if held:
-                sites.reroute(layer, "forward", _forward_in_eval)
+                layer_adapters.reroute(layer, "forward", _forward_in_eval)
             elif getattr(vars(layer).get("forward"), "func", None) is _forward_in_eval:
                 del layer.forward
 
@@ -74,7 +76,7 @@ def _is_hugging_face_conv(layer: Any) -> bool:
 
 
 def _obstacle(layer: Any) -> str:
-    if "forward" in vars(layer) and sites.sites_in_use(layer) is None:
+    if "forward" in vars(layer) and layer_adapters.sites_in_use(layer) is None:
         return "other code has replaced its forward"
     if type(layer.weight) not in (torch.Tensor, nn.Parameter) or not layer.weight.is_floating_point():
         return "its weight is no plain float tensor"
@@ -88,14 +90,18 @@ def _sites(layer: Any) -> tuple[Site, ...]:
     if isinstance(layer, _EMBEDDINGS):
         return (weight_site(layer, "weight", Layout()),)
     if isinstance(layer, _CONVOLUTIONS):
-        layout = sites.inputs_first(shape, layer.groups) if layer.transposed else sites.outputs_first(len(shape))
+        layout = (
+            layer_adapters.inputs_first(shape, layer.groups)
+            if layer.transposed
+            else layer_adapters.outputs_first(len(shape))
+        )
         return weight_site(layer, "weight", layout), input_site(forward, layer.in_channels, Layout((1 - len(shape),)))
-    weight = weight_site(layer, "weight", sites.outputs_first(2) if isinstance(layer, nn.Linear) else Layout())
+    weight = weight_site(layer, "weight", layer_adapters.outputs_first(2) if isinstance(layer, nn.Linear) else Layout())
     return weight, input_site(forward, weight.shape[0], Layout())
 
 
 def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
-    y = sites.quantized(layer, name, x)
+    y = layer_adapters.quantized(layer, name, x)
     # A convolution's result takes the memory format of its operands, and a later `view` relies on that.
     return y if x.ndim < 3 or y.stride() == x.stride() else torch.empty_like(x).copy_(y)
 
@@ -109,8 +115,8 @@ def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if site.position is None:
             weight = changes[site.name] if site.name in changes else getattr(layer, site.name)
             changes[site.name] = _quantized(layer, site.name, weight)
-    args, kwargs = sites.with_inputs_quantized(layer, _quantized, args, kwargs)
-    return sites.call_stand_in(layer, kind, "forward", changes, args, kwargs)
+    args, kwargs = layer_adapters.with_inputs_quantized(layer, _quantized, args, kwargs)
+    return layer_adapters.call_stand_in(layer, kind, "forward", changes, args, kwargs)
 
 
 def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -132,4 +138,4 @@ def _attend(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _forward_in_eval(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return sites.call_stand_in(layer, type(layer), "forward", {"training": False}, args, kwargs)
+    return layer_adapters.call_stand_in(layer, type(layer), "forward", {"training": False}, args, kwargs)

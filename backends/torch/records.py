@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from multiquant.contract import Shape, Tensor
+from multiquant.backend_api.contract import Shape, Tensor
 
 from . import runtime
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from multiquant.contract import Array, Flag, Function, Shape, Tensor, Variable
-from multiquant.selection import wants_gpu
+from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.selection import wants_gpu
 
 from . import ops
 

@@ -10,7 +10,7 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from multiquant.contract import Flag, Function, Shape, Tensor
+from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 
 
 def _is_connected() -> bool:

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from .. import selection
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api import selection
 from ..reports import tables
 from .processes import JobFailed, run_job, side_by_side, status_line
 

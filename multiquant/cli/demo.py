@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, selection
-from ..contract import Array
-from ..errors import FileError, InvalidValue, MissingPackage
+from .._base import checks
+from .._base.errors import FileError, InvalidValue, MissingPackage
+from ..backend_api import selection
+from ..backend_api.contract import Array
 from ..reports import tables
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line

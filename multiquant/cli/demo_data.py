@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..contract import Array
+from .._base.errors import InvalidValue, MissingFile, some
+from ..backend_api.contract import Array
 from ..datasets.images import Split, digits, fashion_mnist, hold_out
-from ..errors import InvalidValue, MissingFile, some
 
 _LAYOUT = "Save it as np.savez(path, x=inputs, y=labels), with x_test and y_test too if you have them."
 _FEWEST_SAMPLES = 5

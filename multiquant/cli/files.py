@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import selection
-from ..atomic import as_path
-from ..contract import Array
-from ..errors import InvalidValue, MissingFile
+from .._base.atomic import as_path
+from .._base.errors import InvalidValue, MissingFile
+from ..backend_api import selection
+from ..backend_api.contract import Array
 from ..ir import checkpoint
 
 
 def open_model(path: str) -> Any:
     """A checkpoint's model, on NumPy."""
     selection.do_without_framework()
-    from ..workflow.files import load  # importing this settles the backend
+    from ..workflow.save_load import load  # importing this settles the backend
 
     if checkpoint.read(as_path(path)).graph is None:
         raise InvalidValue(f"{path!r} holds state but no graph. Save what mq.quantize or mq.trace returns.")

@@ -6,7 +6,8 @@ import json
 import platform
 from typing import Any
 
-from .. import __version__, selection
+from .. import __version__
+from ..backend_api import selection
 from ..reports import tables
 from .processes import JobFailed, run_job, side_by_side
 

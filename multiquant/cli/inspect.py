@@ -5,13 +5,13 @@ import dataclasses
 import json
 from typing import Any
 
-from ..atomic import as_path
-from ..errors import InvalidValue
+from .._base.atomic import as_path
+from .._base.errors import InvalidValue
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
-from ..integer.units import deploy
 from ..ir import checkpoint
 from ..ir.graph import Graph
+from ..passes.resolve import deploy
 from ..reports import tables
 from ..reports.summary import Summary, graph_rows
 

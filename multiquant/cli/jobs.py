@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import nn, rng, selection
-from ..errors import Error
-from ..exporters.formats import FORMATS
+from .. import nn
+from .._base import rng
+from .._base.errors import Error
+from ..backend_api import selection
+from ..targets.file_formats import FORMATS
 from .demo_data import load_data
 from .processes import MARK
 
@@ -41,10 +43,10 @@ def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
 
 def train(data: str | None, epochs: int, path: str, relay: str | None, relay_until: int) -> Iterator[Any]:
     """Train one model from start to end, and then take the model at `relay` on to its next hand-over."""
-    from ..workflow.files import save
-    from ..workflow.fit import fit
-    from ..workflow.inference import predict
+    from ..inference.predict import predict
+    from ..train.fit import fit
     from ..workflow.quantize import quantize
+    from ..workflow.save_load import save
 
     (x, y), (x_test, y_test) = load_data(data)
     for checkpoint, until in [(None, epochs)] + [(relay, relay_until)] * (relay is not None):
@@ -71,8 +73,8 @@ def train(data: str | None, epochs: int, path: str, relay: str | None, relay_unt
 
 
 def classify(data: str | None, paths: list[str]) -> Iterator[Any]:
-    from ..workflow.files import load
-    from ..workflow.inference import predict
+    from ..inference.predict import predict
+    from ..workflow.save_load import load
 
     _, (x_test, _) = load_data(data)
     for path in paths:
@@ -83,7 +85,7 @@ def ship(data: str | None, path: str, out: str) -> Iterator[Any]:
     """Write those files for which the packages are installed."""
     from ..reports.compare import compare
     from ..workflow.export import export
-    from ..workflow.files import load, save
+    from ..workflow.save_load import load, save
 
     model, (_, (x_test, _)), page = load(path), load_data(data), None
     save(model, f"{out}/demo.safetensors")

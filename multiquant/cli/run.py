@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import atomic, trees
-from ..errors import InvalidValue
+from .._base import atomic, trees
+from .._base.errors import InvalidValue
 from ..integer import vectors
 from ..quant.recording import recording
 from ..reports import tables

@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..atomic import as_path
-from ..contract import Flag, Shape, Tensor
-from ..dispatch import backend_of, both, may_hold, select, static, to_numpy
-from ..errors import InvalidType, InvalidValue
-from ..nn import pooling
+from .._base import checks
+from .._base.atomic import as_path
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Flag, Shape, Tensor
+from ..backend_api.dispatch import backend_of, both, may_hold, select, static, to_numpy
+from ..config.config import Config
+from ..config.files import graph_rewriter
+from ..config.files.source import Source
+from ..nn import range_sync
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
 from ..ops.arguments import as_float, differ, show
@@ -21,9 +24,6 @@ from ..quant.grids import larger
 from ..quant.min_max import round_to_range
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
-from ..workflow.config import Config
-from ..workflow.config_files import graph_rewriter
-from ..workflow.config_files.source import Source
 from ..workflow.quantize import quantize
 
 __all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize", "build"]
@@ -107,7 +107,7 @@ class _Tracking(LazyModule):
         return x
 
     def _batch_range(self, x: Tensor, live: Flag) -> tuple[Tensor, Tensor, Tensor]:
-        low, high, found = pooling.batch_range(self._scheme, x, live)
+        low, high, found = range_sync.batch_range(self._scheme, x, live)
         if not self.symmetric:
             return low, high, found
         b = backend_of(x)

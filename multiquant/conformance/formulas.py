@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array
+from ..backend_api.contract import Array
 
 F = np.float32
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from .. import nn, ops
-from ..contract import Array, Function
+from ..backend_api.contract import Array, Function
+from ..config.config import Config
 from ..nn.state import load_state_dict, state_dict
-from ..workflow.calibrate import calibrate
-from ..workflow.config import Config
+from ..ptq.calibrate import calibrate
 from ..workflow.quantize import quantize
 
 Generator = np.random.Generator

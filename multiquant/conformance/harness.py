@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import ops, selection
-from ..contract import Array, Function, Tensor
-from ..dispatch import tensor, to_numpy
+from .. import ops
+from ..backend_api import selection
+from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.dispatch import tensor, to_numpy
 from ..nn.gradients import value_and_grad
 
 EAGER = "eager"

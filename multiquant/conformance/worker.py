@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from .. import selection
+from ..backend_api import selection
 from . import cases  # noqa: F401 (registers them)
 from .harness import CASES, EAGER, Run, modes
 

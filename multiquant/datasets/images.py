@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from ..atomic import as_path
-from ..contract import Array
-from ..errors import FileError, InvalidValue, MissingFile
+from .._base.atomic import as_path
+from .._base.errors import FileError, InvalidValue, MissingFile
+from ..backend_api.contract import Array
 
 Split = tuple[tuple[Array, Array], tuple[Array, Array]]
 

@@ -4,10 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from .. import selection
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of, framework_of, to_numpy
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api import selection
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of, framework_of, to_numpy
 
 
 class Records(Protocol):

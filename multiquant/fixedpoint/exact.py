@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, ops
-from ..contract import Function, Tensor
-from ..dispatch import Traced, backend_of, framework_of, is_float, numeric_array, to_numpy
-from ..errors import InvalidValue
+from .. import ops
+from .._base import checks
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Function, Tensor
+from ..backend_api.dispatch import Traced, backend_of, framework_of, is_float, numeric_array, to_numpy
 from .backend import is_eager, refuse_if
 
 EXACT_BITS = 24  # float32 holds every integer up to 2^24

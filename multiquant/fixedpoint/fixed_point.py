@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from .. import ops
-from ..contract import Function, Tensor
-from ..dispatch import backend_of
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Function, Tensor
+from ..backend_api.dispatch import backend_of
 from ..ops.arguments import check_broadcast, show
 from . import exact, layout
 from .backend import refuse_if

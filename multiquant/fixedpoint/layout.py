@@ -3,9 +3,9 @@
 import numbers
 from typing import Any
 
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of
-from ..errors import Error, InvalidType, InvalidValue
+from .._base.errors import Error, InvalidType, InvalidValue
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of
 from ..ops.arguments import differ, show
 
 

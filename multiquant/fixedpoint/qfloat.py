@@ -4,10 +4,11 @@ import numbers
 from collections.abc import Sequence
 from typing import Any, Self
 
-from .. import checks, ops
-from ..contract import Tensor
-from ..dispatch import backend_of
-from ..errors import InvalidType, InvalidValue
+from .. import ops
+from .._base import checks
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
 from ..ops.arguments import check_broadcast
 from . import exact, layout
 from .backend import refuse_if

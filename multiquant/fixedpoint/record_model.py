@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import rng, trees
-from ..contract import Array
-from ..errors import Error, InvalidValue
-from ..graph.model import GraphModel
+from .._base import rng, trees
+from .._base.errors import Error, InvalidValue
+from ..backend_api.contract import Array
+from ..inference.predict import evaluating, native
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..quant.recording import recording
-from ..workflow.inference import evaluating, native
+from ..simulate.graph_model import GraphModel
 from .variables import Untracked
 
 _HINT = "Pass a batch as the second argument, or give the model an input_shape such as (1, 28, 28, 1)."

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import selection
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of, framework_of, is_float
-from ..errors import InvalidType, InvalidValue
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api import selection
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of, framework_of, is_float
 from ..ops.arguments import differ, show
 from . import exact
 from .backend import records

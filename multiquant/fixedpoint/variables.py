@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..contract import Tensor
-from ..errors import InvalidType, InvalidValue
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Tensor
 from . import exact
 from .fixed_point import FixedPoint
 from .layout import shape_of

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from .. import checks, ops
-from ..contract import Shape, Tensor
-from ..errors import InvalidValue
+from .. import ops
+from .._base import checks
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Shape, Tensor
 from ..nn.module import Module
 from ..ops.arguments import check_broadcast, one_axis, show
 from . import exact, layout

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .. import selection
-from ..contract import Array, Function, Tensor
-from ..dispatch import backend_of
+from ..backend_api import selection
+from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.dispatch import backend_of
 from .multipliers import sum_bound
 
 FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53

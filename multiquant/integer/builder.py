@@ -6,11 +6,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..contract import Array
-from .grids import Grid, Weights, code_dtype
+from ..backend_api.contract import Array
+from ..passes.resolve import Deployed, Unit
+from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import fixed_point, sum_bound
 from .program import Step, Value
-from .units import Deployed, Unit
 
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
 _NARROW_SHIFT, _WIDE_SHIFT = 44, 61

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..contract import Array, Tensor
-from ..dispatch import backend_of
+from ..backend_api.contract import Array, Tensor
+from ..backend_api.dispatch import backend_of
 from .arithmetic import Machine, clipped, signs
 from .kernels import KERNELS, Context
 from .program import Program, Value

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..contract import Array, Function, Tensor
-from ..dispatch import backend_of
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.dispatch import backend_of
 from ..ir.operations import OPERATIONS
 from ..ops import layers, recurrent
 from .arithmetic import FLOAT32_WHOLE, Machine, Product, Requantizer, clipped, wide

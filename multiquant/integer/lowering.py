@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ..dispatch import is_float
-from ..errors import listed
+from .._base.errors import listed
+from ..backend_api.dispatch import is_float
 from ..ir.operations import OPERATIONS
 from ..ops.layers import norm_factor
+from ..passes.resolve import Deployed, NotDeployable, Unit
 from .builder import Builder, NoIntegerForm, NoIntegerFormYet, most_shift, refuse, scale_of, value_on
 from .lowering_lstm import lower_lstm
 from .multipliers import fixed_point
 from .program import Program, Value
 from .tables import SOFTMAX_ONE, table_of
-from .units import Deployed, NotDeployable, Unit
 
 
 def lower(deployed: Deployed) -> Program:

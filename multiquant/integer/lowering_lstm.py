@@ -4,11 +4,11 @@ import numpy as np
 
 from .. import ops
 from ..ops.recurrent import LSTM_PLACES
+from ..passes.resolve import Unit
 from .builder import Builder, refuse, scale_of, value_on
 from .multipliers import fixed_point
 from .program import Step
 from .tables import table_of
-from .units import Unit
 
 _MOST_SHIFT = 61
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array
+from ..backend_api.contract import Array
 
 # One code's distance times this is beyond every output range, so a larger factor changes no result.
 _SATURATING = 2.0**20

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..contract import Array, Function
+from ..backend_api.contract import Array, Function
+from ..quant.codes import Grid
 from .builder import scale_of
-from .grids import Grid
 from .program import Value
 
 # What a softmax's table holds for exp(0). float32 has every whole number up to here.

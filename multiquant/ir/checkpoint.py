@@ -10,9 +10,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .. import atomic
-from ..contract import Array
-from ..errors import Error, FileError, InvalidValue, MissingFile, some
+from .._base import atomic
+from .._base.errors import Error, FileError, InvalidValue, MissingFile, some
+from ..backend_api.contract import Array
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
 from . import codec, validation

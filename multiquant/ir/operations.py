@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal, TypeAlias
 
 from .. import ops, quant
-from ..contract import Function, Tensor
+from ..backend_api.contract import Function, Tensor
 from ..ops import elementwise, layers, operators, recurrent
 
 # layer: has weights to quantize.    computes: makes new values, which need a quantizer.

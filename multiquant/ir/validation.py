@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
 from ..ops.arguments import differ
 from ..ops.recurrent import LSTM_PLACES
 from .graph import Graph, Node
-from .inference import placeholder, result_like
 from .operations import OPERATIONS
+from .shapes import placeholder, result_like
 
 # For one sample, in any tensor.
 MOST_VALUES, MOST_AXES = 2**31, 8

@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from ..contract import Norm, Tensor
-from ..dispatch import backend_of, framework_of
-from ..errors import InvalidType
+from .._base.errors import InvalidType
+from ..backend_api.contract import Norm, Tensor
+from ..backend_api.dispatch import backend_of, framework_of
 from ..ops.shapes import count
 from .layers import ReLU, ReLU6
 from .module import BACKEND, RUNTIME, Module

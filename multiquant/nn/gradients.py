@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import selection
-from ..contract import Function, Tensor
-from ..dispatch import backend_of, framework_of, is_float, numeric_array
-from ..errors import InvalidType, InvalidValue
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api import selection
+from ..backend_api.contract import Function, Tensor
+from ..backend_api.dispatch import backend_of, framework_of, is_float, numeric_array
 from ..ops.arguments import show
 from .state import build_pending, first_variable, parameters
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, ops, rng
-from ..contract import Tensor
-from ..dispatch import backend_of, may_hold, record, traced
-from ..errors import InvalidValue
+from .. import ops
+from .._base import checks, rng
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, may_hold, record, traced
 from ..ops import layers, noise
 from .module import RUNTIME, Buffer, Module
 

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .. import selection, trees
-from ..contract import Flag, Tensor, Variable
-from ..dispatch import Traced, backend_of, framework_of, numeric_array, static
-from ..errors import Error, InvalidAttribute, InvalidType, InvalidValue
+from .._base import trees
+from .._base.errors import Error, InvalidAttribute, InvalidType, InvalidValue
+from ..backend_api import selection
+from ..backend_api.contract import Flag, Tensor, Variable
+from ..backend_api.dispatch import Traced, backend_of, framework_of, numeric_array, static
 from ..ops.arguments import differ, show
 from .reserved import RESERVED, SETTINGS
 from .state import first_variable, modules
@@ -17,7 +18,7 @@ BACKEND = selection.backend()
 RUNTIME = selection.runtime()
 
 if TYPE_CHECKING:
-    from ..contract import Host
+    from ..backend_api.contract import Host
 else:
     Host = RUNTIME.HOST
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .. import checks
-from ..contract import Array, Tensor
-from ..dispatch import may_hold, record, traced
+from .._base import checks
+from ..backend_api.contract import Array, Tensor
+from ..backend_api.dispatch import may_hold, record, traced
 from ..ops import layers
 from .module import RUNTIME, Buffer, Module, Parameter
 

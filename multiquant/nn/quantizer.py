@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, rng
-from ..contract import Array, Flag, Shape, Tensor
-from ..dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
-from ..errors import InvalidAttribute, InvalidValue
+from .._base import checks, rng
+from .._base.errors import InvalidAttribute, InvalidValue
+from ..backend_api.contract import Array, Flag, Shape, Tensor
+from ..backend_api.dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
 from ..ops.arguments import as_float, differ, show
 from ..quant import grids, ranges, state
 from ..quant.rounding import round_values
 from ..quant.scheme import scale_shape, scheme_of
 from ..quant.spec import Spec
-from . import pooling
+from . import range_sync
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter
 
@@ -117,7 +117,7 @@ class Quantizer(Module):
         if b.dtype(x) != "float32" or any([size == 0 for size in shape if isinstance(size, int)]):
             return None
         _check_shape(shape, scheme.granularity, self._sizes)
-        return None if pooling.pools(scheme, True) else [getattr(self, name) for name in self._stored]
+        return None if range_sync.pools(scheme, True) else [getattr(self, name) for name in self._stored]
 
     def _quantize(
         self, x: Tensor, clock: tuple[Tensor, int] | None, least_scale: Tensor, observe: bool = True
@@ -171,7 +171,7 @@ class Quantizer(Module):
         elif scheme.keeping == "present":
             # Only for the `range` property.
             stores = False if self._scale_shape is None else training
-            low, high, found = pooling.batch_range(scheme, x, stores)
+            low, high, found = range_sync.batch_range(scheme, x, stores)
             if may_hold(stores):
                 self._update(("min", "max"), (low, high), both(stores, found))
         elif not may_hold(training) or (scheme.keeping == "held" and self._has_settled()):
@@ -179,9 +179,9 @@ class Quantizer(Module):
         else:
             names = ("min", "max", "seen")
             if scheme.keeping == "running":
-                moved = ranges.advance(scheme, self._read(names), pooling.batch_range(scheme, x, training))
+                moved = ranges.advance(scheme, self._read(names), range_sync.batch_range(scheme, x, training))
             else:
-                moved = pooling.settled_range(scheme, x, self._read(names), training)
+                moved = range_sync.settled_range(scheme, x, self._read(names), training)
             low, high = self._update(names, moved, training)[:2]
         return grids.grid_of(scheme, low, high)
 
@@ -192,7 +192,7 @@ class Quantizer(Module):
         # Weights are at hand in eval mode too, so they need not wait for training to get a step.
         may_start = True if scheme.for_weights else training
         if may_hold(may_start) and not self._has_settled():
-            started = pooling.settled_range(scheme, x, (value, zero_point, seen), may_start)
+            started = range_sync.settled_range(scheme, x, (value, zero_point, seen), may_start)
             if may_hold(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from .. import checks, rng
-from ..contract import Array, Tensor
-from ..dispatch import static
-from ..errors import InvalidType
+from .._base import checks, rng
+from .._base.errors import InvalidType
+from ..backend_api.contract import Array, Tensor
+from ..backend_api.dispatch import static
 from ..ops.recurrent import lstm
 from .module import Module, Parameter
-from .slots import QuantizerSource, make_quantizer
+from .quantizer_factory import QuantizerSource, make_quantizer
 
 
 class LSTM(Module):

@@ -9,15 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import selection, trees
-from ..contract import Array, Variable
-from ..dispatch import backend_of, numeric_array, to_numpy
-from ..errors import InvalidType, InvalidValue, some
+from .._base import trees
+from .._base.errors import InvalidType, InvalidValue, some
+from ..backend_api import selection
+from ..backend_api.contract import Array, Variable
+from ..backend_api.dispatch import backend_of, numeric_array, to_numpy
 from ..integer.model import IntegerModel
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
+from ..ir.names import join
 
 
 def check_model(model: Any) -> None:

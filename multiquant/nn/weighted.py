@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, rng
-from ..contract import Array, Tensor
-from ..errors import InvalidValue
+from .._base import checks, rng
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Array, Tensor
 from ..ops import layers
 from .layers import parse_padding
 from .module import Module, Parameter
-from .slots import QuantizerSource, make_quantizer
+from .quantizer_factory import QuantizerSource, make_quantizer
 
 
 class Weighted(Module):

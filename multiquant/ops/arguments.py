@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from .. import checks
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of, is_float, static
-from ..errors import InvalidValue
+from .._base import checks
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of, is_float, static
 
 
 def as_float(x: Any) -> Tensor:

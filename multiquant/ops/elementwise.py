@@ -1,7 +1,7 @@
 """Operations on each value by itself."""
 
-from ..contract import Tensor
-from ..dispatch import backend_of, record, traced
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, record, traced
 from .arguments import as_float, as_pair, check_broadcast, check_same_shape
 
 

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..contract import Array, Flag, Pairs, Shape, Tensor
-from ..dispatch import backend_of, both, record, select, static, traced
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Array, Flag, Pairs, Shape, Tensor
+from ..backend_api.dispatch import backend_of, both, record, select, static, traced
 from . import reductions
 from .arguments import as_float, as_pair, differ, show
 from .shapes import count

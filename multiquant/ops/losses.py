@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..contract import Array, Shape, Tensor
-from ..dispatch import backend_of, static
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Array, Shape, Tensor
+from ..backend_api.dispatch import backend_of, static
 from . import reductions
 from .arguments import check_same_shape, differ, show
 from .elementwise import clip

@@ -3,8 +3,8 @@
 backends/kernels/loops.py repeats `_mix` for its fused pass, and conformance holds the two together.
 """
 
-from ..contract import Flag, Tensor
-from ..dispatch import backend_of, select
+from ..backend_api.contract import Flag, Tensor
+from ..backend_api.dispatch import backend_of, select
 from .arguments import as_float
 from .shapes import count
 

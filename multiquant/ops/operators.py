@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..contract import Tensor
-from ..dispatch import backend_of, record, static, traced
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, record, static, traced
 from .arguments import as_float, as_pair, check_broadcast
 
 

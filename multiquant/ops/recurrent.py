@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..contract import Function, Shape, Tensor
-from ..dispatch import backend_of, record, static, traced
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Function, Shape, Tensor
+from ..backend_api.dispatch import backend_of, record, static, traced
 from .arguments import as_float, differ, show
 from .elementwise import sigmoid, tanh
 from .layers import check_input, linear

@@ -2,9 +2,9 @@
 
 from typing import TypeAlias
 
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of, is_float, record, static, traced
-from ..errors import InvalidValue
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of, is_float, record, static, traced
 from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show, some_axes
 
 Axes: TypeAlias = int | tuple[int, ...] | list[int] | None

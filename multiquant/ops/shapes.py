@@ -6,10 +6,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .. import checks
-from ..contract import Pairs, Shape, Tensor
-from ..dispatch import backend_of, framework_of, record, static, traced
-from ..errors import InvalidType, InvalidValue
+from .._base import checks
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Pairs, Shape, Tensor
+from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
 from .arguments import as_pair, differ, one_axis, show, some_axes
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..contract import Array, Shape, Tensor
-from ..dispatch import backend_of, framework_of, record, static, traced
-from ..errors import InvalidValue
+from .._base import checks
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Array, Shape, Tensor
+from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
 from ..ops.arguments import as_float, differ, one_axis, show
 from ..ops.noise import uniform
 

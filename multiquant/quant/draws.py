@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import rng, selection
+from .._base import rng
+from ..backend_api import selection
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,7 @@
 """From a range to a scale and zero point: the one source for training and deployment."""
 
-from ..contract import Tensor
-from ..dispatch import backend_of
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
 from .scheme import Scheme
 
 # The product of two such scales, and its reciprocal, are still normal float32 numbers.

@@ -1,7 +1,7 @@
 """The `mse` rule: of the ranges made by shrinking the extremes, the one with the least squared error."""
 
-from ..contract import Shape, Tensor
-from ..dispatch import backend_of, static
+from ..backend_api.contract import Shape, Tensor
+from ..backend_api.dispatch import backend_of, static
 from ..ops.shapes import count
 from .affine import nearest_values
 from .grids import SCALE_FLOOR, grid_of, larger

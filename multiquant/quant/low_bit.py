@@ -1,8 +1,8 @@
 """Binary, ternary and DoReFa quantizers."""
 
-from .. import checks
-from ..contract import Tensor
-from ..dispatch import backend_of, record, static, traced
+from .._base import checks
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, record, static, traced
 from ..ops.arguments import as_float
 from ..ops.elementwise import clip
 from ..ops.noise import uniform

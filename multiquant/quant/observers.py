@@ -5,7 +5,7 @@ An observer's `result` is the quantizer's new state. It is empty if no finite va
 
 import numpy as np
 
-from ..contract import Array
+from ..backend_api.contract import Array
 from . import ranges, state
 from .least_error import shrink_range
 from .scheme import Scheme

@@ -1,7 +1,7 @@
 """Range rules: what one tensor says about the range, and how that joins what earlier ones said."""
 
-from ..contract import Tensor
-from ..dispatch import backend_of
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
 from . import statistics
 from .grids import larger
 from .least_error import least_error_range

@@ -5,7 +5,7 @@ import contextvars
 import os
 from collections.abc import Iterator
 
-from ..errors import InvalidType
+from .._base.errors import InvalidType
 
 _enabled: contextvars.ContextVar[bool | None] = contextvars.ContextVar("recording", default=None)
 

@@ -1,7 +1,7 @@
 """A scheme's last step: moving values onto its grid."""
 
-from ..contract import Tensor
-from ..dispatch import backend_of
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
 from ..ops.shapes import count
 from . import affine, low_bit
 from .scheme import Scheme

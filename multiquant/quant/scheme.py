@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from ..errors import InvalidValue, nearest
+from .._base.errors import InvalidValue, nearest
 from .spec import Spec
 
 ROLES = ("activations", "weights")

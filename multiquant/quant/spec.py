@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from ..errors import InvalidType, InvalidValue, nearest
+from .._base.errors import InvalidType, InvalidValue, nearest
 
 _BITS = {"int": (2, 16), "uint": (2, 16), "dorefa": (1, 16), "binary": (1, 1), "ternary": (2, 2), "float": (32, 32)}
 _SIZED = ("int", "uint", "dorefa")

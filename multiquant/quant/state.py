@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array, Flag, Function, Tensor
-from ..dispatch import backend_of, both
+from ..backend_api.contract import Array, Flag, Function, Tensor
+from ..backend_api.dispatch import backend_of, both
 from ..ops.shapes import count
 from . import grids, ranges
 from .scheme import Scheme

@@ -5,8 +5,8 @@ They all take blocks: a view (outer, block, inner) whose middle axis shares one 
 
 import math
 
-from ..contract import Tensor
-from ..dispatch import backend_of
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
 from ..ops.shapes import count
 
 

@@ -2,9 +2,9 @@
 
 import math
 
-from .. import checks
-from ..contract import Tensor
-from ..dispatch import backend_of, framework_of, record, static, traced
+from .._base import checks
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
 from ..ops.arguments import as_float
 from . import affine, draws
 

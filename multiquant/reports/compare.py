@@ -8,21 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from .. import trees
-from ..contract import Array, Tensor
-from ..dispatch import is_float, to_numpy
-from ..errors import InvalidType, InvalidValue
-from ..graph.model import GraphModel
-from ..graph.names import scopes_of
-from ..graph.trace import trace
-from ..graph.watching import Results, watching
-from ..integer.grids import activation_grid
+from .._base import trees
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Array, Tensor
+from ..backend_api.dispatch import is_float, to_numpy
+from ..config.config import Config
+from ..frontends.trace import trace
+from ..inference.batches import Batches
+from ..inference.predict import evaluating, native, refusing_unseen_ranges
 from ..ir.graph import Node, QuantizerInfo, states_by_owner
+from ..ir.names import scopes_of
 from ..nn import state
+from ..quant.codes import activation_grid
 from ..quant.grids import SCALE_FLOOR
-from ..workflow.config import Config
-from ..workflow.data import Batches
-from ..workflow.inference import evaluating, native, refusing_unseen_ranges
+from ..simulate.graph_model import GraphModel
+from ..simulate.watching import Results, watching
 from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .isolation import ROLES, Isolation

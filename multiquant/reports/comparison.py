@@ -5,7 +5,8 @@ import math
 import os
 from typing import Any
 
-from .. import atomic, selection
+from .._base import atomic
+from ..backend_api import selection
 from ..quant.spec import Spec
 from . import charts, tables
 from .statistics import Spread

@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import trees
-from ..contract import Array, Tensor
-from ..dispatch import to_numpy
-from ..graph import runner
-from ..graph.model import GraphModel
-from ..graph.names import moves
-from ..graph.plan import Step, make_plan
+from .._base import trees
+from ..backend_api.contract import Array, Tensor
+from ..backend_api.dispatch import to_numpy
 from ..ir.graph import Graph, Node
+from ..ir.names import moves
+from ..simulate import runner
+from ..simulate.graph_model import GraphModel
+from ..simulate.plan import Step, make_plan
 
 ROLES = ("weights", "activations")
 

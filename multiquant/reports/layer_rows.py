@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from ..dispatch import backend_of
-from ..graph.names import scopes_of
-from ..nn import coverage, sites, slots, state
+from ..backend_api.dispatch import backend_of
+from ..ir.names import join, scopes_of
+from ..layerwise import coverage
+from ..nn import layer_adapters, quantizer_factory, state
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
 from .summary import Row, add_note, describe_range, new_row, weight_bytes
@@ -15,7 +16,7 @@ _BYTES = {"float16": 2, "bfloat16": 2, "float64": 8}
 
 
 def layer_rows(model: Any) -> list[Row]:
-    modules, quantizers = state.modules(model), slots.quantizers(model)
+    modules, quantizers = state.modules(model), quantizer_factory.quantizers(model)
     by_layers = any("_by_layers" in vars(module) or "_sites" in vars(module) for module in modules.values())
     shown: set[str] = set()  # the quantizers that their layer's row stands for
     counted: dict[tuple[Any, ...], str] = {}
@@ -30,7 +31,7 @@ def layer_rows(model: Any) -> list[Row]:
         row = new_row(path or state.kind_name(module), state.kind_name(module))
         row["activations"] = _spec(module if path in quantizers else None)
         if layer is not None and layer.sites:
-            shown.update(state.join(path, site.slot) for site in layer.sites)
+            shown.update(join(path, site.slot) for site in layer.sites)
             _describe_layer(row, module, layer, counted)
         elif path in quantizers:
             _describe_quantizer(row, module)
@@ -42,8 +43,14 @@ def layer_rows(model: Any) -> list[Row]:
     return rows
 
 
-def _describe_layer(row: Row, module: Any, layer: sites.Description, counted: dict[tuple[Any, ...], str]) -> None:
-    reason = "not quantized: see mq.quantize_layers" if sites.sites_in_use(module) is None else "float by the config"
+def _describe_layer(
+    row: Row, module: Any, layer: layer_adapters.Description, counted: dict[tuple[Any, ...], str]
+) -> None:
+    reason = (
+        "not quantized: see mq.quantize_layers"
+        if layer_adapters.sites_in_use(module) is None
+        else "float by the config"
+    )
     row["activations"] = None
     for site in reversed(layer.sites):  # so that the first of each kind has the last word
         quantizer = getattr(module, site.slot, None)
@@ -70,7 +77,7 @@ def _describe_layer(row: Row, module: Any, layer: sites.Description, counted: di
             add_note(row, f"{name} stays float: no weight of a known layer")
 
 
-def _describe_float(row: Row, module: Any, layer: sites.Description | None) -> None:
+def _describe_float(row: Row, module: Any, layer: layer_adapters.Description | None) -> None:
     if layer is not None and not layer.is_built:
         row["weights"], row["note"] = "float", "has no weights yet"
     elif (parameters := _parameters(module)) or layer is not None:

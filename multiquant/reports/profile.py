@@ -6,15 +6,16 @@ import os
 import time
 from typing import Any
 
-from .. import atomic
-from ..contract import Function, Tensor
-from ..graph.model import GraphModel
-from ..graph.watching import Watcher, state_restored, watching
-from ..nn import slots, state
+from .._base import atomic
+from ..backend_api.contract import Function, Tensor
+from ..inference.batches import Batches
+from ..inference.predict import run
+from ..ir.names import join
+from ..nn import quantizer_factory, state
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
-from ..workflow.data import Batches
-from ..workflow.inference import run
+from ..simulate.graph_model import GraphModel
+from ..simulate.watching import Watcher, state_restored, watching
 
 
 def profile(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
@@ -42,7 +43,7 @@ def profile(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
 class _Clock(Watcher):
     def __init__(self, model: Any) -> None:
         self.events: list[dict[str, Any]] = []
-        self._own_quantizers, self._origin = slots.quantizers(model), time.perf_counter_ns()
+        self._own_quantizers, self._origin = quantizer_factory.quantizers(model), time.perf_counter_ns()
         self._graph, self._node_start = "", 0.0
 
     def _now(self) -> float:
@@ -76,4 +77,4 @@ class _Clock(Watcher):
         return self.timed("quantizer", path, quantize)
 
     def finished(self, node: str, y: Tensor) -> None:
-        self._node_start = self._add("node", state.join(self._graph, node), self._node_start)
+        self._node_start = self._add("node", join(self._graph, node), self._node_start)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from ..contract import Array
-from ..integer.grids import Grid
+from ..backend_api.contract import Array
+from ..quant.codes import Grid
 
 _BINS = 96
 

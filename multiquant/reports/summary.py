@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ..contract import Array
-from ..dispatch import is_float
-from ..graph.purposes import Purposes
+from ..backend_api.contract import Array
+from ..backend_api.dispatch import is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.operations import OPERATIONS
+from ..passes.value_uses import Purposes
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.state import stored_range
 from . import tables
@@ -57,7 +57,7 @@ class Summary:
 
 def summary(model: Any) -> Summary:
     """What each node of a traced or quantized model, or each layer of another, has been given."""
-    from ..graph.model import GraphModel  # importing these settles the backend
+    from ..simulate.graph_model import GraphModel  # importing these settles the backend
     from .layer_rows import layer_rows
 
     if not isinstance(model, GraphModel):

@@ -1,1 +1,1 @@
-"""What users call on whole models: quantizing, training, evaluating and saving."""
+"""The calls that take a model from float to a file: `quantize`, `save`, `load`, `convert` and `export`."""

@@ -3,12 +3,12 @@
 import warnings
 from typing import Any
 
-from ..errors import InvalidType, some
-from ..graph.model import GraphModel
+from .._base.errors import InvalidType, some
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
-from ..integer.units import Deployed, deploy, waiting_quantizers
 from ..nn import state
+from ..passes.resolve import Deployed, deploy, waiting_quantizers
+from ..simulate.graph_model import GraphModel
 
 
 def convert(model: Any) -> IntegerModel:

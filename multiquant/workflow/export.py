@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from .. import atomic, trees
-from ..contract import Array
-from ..dispatch import to_numpy
-from ..errors import Error, InvalidValue
-from ..exporters import agreement
-from ..exporters.agreement import Batch, Export, Tally
-from ..exporters.formats import Format, format_for
-from ..exporters.sizes import Sizes
-from ..graph.watching import Results, watching
+from .._base import atomic, trees
+from .._base.errors import Error, InvalidValue
+from ..backend_api.contract import Array
+from ..backend_api.dispatch import to_numpy
+from ..inference.batches import Batches
+from ..inference.predict import evaluating, native
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
-from ..integer.units import Deployed, NotDeployable
+from ..passes.resolve import Deployed, NotDeployable
 from ..quant.recording import recording
+from ..simulate.watching import Results, watching
+from ..targets import agreement
+from ..targets.agreement import Batch, Export, Tally
+from ..targets.file_formats import Format, format_for
+from ..targets.sizes import Sizes
 from .convert import deployed_form
-from .data import Batches
-from .inference import evaluating, native
 
 _BATCH_SIZE, _VALUES_AT_ONCE = 128, 2**21
 

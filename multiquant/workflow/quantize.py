@@ -4,14 +4,15 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..errors import InvalidType, InvalidValue, some
-from ..graph import placement
-from ..graph.model import GraphModel
-from ..graph.names import names_of
-from ..graph.trace import build, capture
+from .._base.errors import InvalidType, InvalidValue, some
+from ..config.config import Config, as_data, check_matches, defaults_of, matches, rules_of
+from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
+from ..ir.names import names_of
 from ..nn.quantizer import Quantizer
-from .config import Config, as_data, check_matches, defaults_of, matches, rules_of
+from ..nn.quantizer_factory import make_quantizer
+from ..passes import placement
+from ..simulate.graph_model import GraphModel
 
 
 def quantize(
@@ -45,7 +46,7 @@ def quantize(
         chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
         return placement.Choice(**chosen, named="activations" in settings)
 
-    parts = placement.place(parts, choose, _carried(parts.graph, {} if state is None else state))
+    parts = placement.place(parts, choose, _carried(parts.graph, {} if state is None else state), make_quantizer)
     data = as_data(config)
     graph = dataclasses.replace(parts.graph, freeze_bn_delay=data["freeze_bn_delay"])
     return build(dataclasses.replace(parts, graph=graph, config=data), like=model)

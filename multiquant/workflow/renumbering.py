@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..ir.checkpoint import Checkpoint
-from ..nn import sites, state
+from ..ir.names import join
+from ..nn import layer_adapters, state
 from ..nn.module import Module
 
 _Ranked = tuple[tuple[str, int], ...]
@@ -15,7 +16,7 @@ _Ranked = tuple[tuple[str, int], ...]
 def under_own_names(model: Any, saved: Checkpoint) -> Checkpoint:
     """The checkpoint with the model's names, if only the framework's numbers tell them apart."""
     is_ours = all(isinstance(module, Module) for module in state.modules(model).values())
-    if is_ours or not sites.backend_layers().NUMBERS_NAMES:
+    if is_ours or not layer_adapters.backend_layers().NUMBERS_NAMES:
         return saved
     own = {ranked: name for name, ranked in _ranked(state.variables(model)).items()}
     theirs = _ranked(saved.state)
@@ -28,7 +29,7 @@ def under_own_names(model: Any, saved: Checkpoint) -> Checkpoint:
 
     def place(path: str) -> str:  # a quantizer may have no state, but its layer has
         layer, _, slot = path.rpartition(".")
-        return renamed.get(path) or state.join(renamed.get(layer, layer), slot)
+        return renamed.get(path) or join(renamed.get(layer, layer), slot)
 
     return dataclasses.replace(
         saved,

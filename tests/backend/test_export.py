@@ -25,9 +25,10 @@ from helpers import (
 )
 
 import multiquant as mq
-from multiquant import nn, ops, trees
+from multiquant import nn, ops
+from multiquant._base import trees
 from multiquant.conformance import graphs
-from multiquant.exporters.to_tflite import layers as tflite_layers
+from multiquant.targets.tflite import layers as tflite_layers
 
 # The files are made from a checkpoint's arrays, whatever the backend.
 host = pytest.mark.only("numpy")

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import multiquant as mq
 from multiquant import nn, ops
-from multiquant.dispatch import backend_of
-from multiquant.graph.watching import Watcher, watching
+from multiquant.backend_api.dispatch import backend_of
+from multiquant.simulate.watching import Watcher, watching
 
 pytestmark = pytest.mark.trains
 

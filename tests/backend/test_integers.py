@@ -15,11 +15,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import multiquant as mq
-from multiquant import nn, ops, trees
+from multiquant import nn, ops
+from multiquant._base import trees
 from multiquant.conformance import graphs
-from multiquant.graph import exact
 from multiquant.integer.multipliers import fixed_point
 from multiquant.quant.recording import recording
+from multiquant.simulate import integer_eval
 
 # The program is NumPy's whatever the backend, and conformance holds each backend's eval mode to it.
 host = pytest.mark.only("numpy")
@@ -333,7 +334,7 @@ def test_eval_mode_becomes_exact_once_the_ranges_allow_it():
     assert np.isnan(mq.predict(q, x - 0.1)).any()
     mq.calibrate(q, x)
     assert mq.predict(q, x).tobytes() == mq.convert(q)(x).tobytes()
-    assert exact._caches[q]._interpreter is not None
+    assert integer_eval._caches[q]._interpreter is not None
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import multiquant as mq
 from multiquant import nn
-from multiquant.workflow import logbook
+from multiquant.train import logbook
 
 
 @pytest.mark.trains

@@ -8,7 +8,7 @@ from native_layers import framework, in_training, outputs_last, rounded, weight_
 
 import multiquant as mq
 from multiquant import nn, ops
-from multiquant.dispatch import backend_of
+from multiquant.backend_api.dispatch import backend_of
 from multiquant.nn.state import variables
 
 pytestmark = pytest.mark.trains

@@ -5,7 +5,8 @@ import pytest
 from helpers import assert_same_state, calibrated, model, random, refused, small_net
 
 import multiquant as mq
-from multiquant import nn, ops, selection
+from multiquant import nn, ops
+from multiquant.backend_api import selection
 from multiquant.nn.reserved import RESERVED
 
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import multiquant as mq
-from multiquant import trees
+from multiquant._base import trees
 
 pytestmark = pytest.mark.only("torch", "tensorflow", "mindspore")
 VECTOR, SEQUENCE, IMAGE = (4,), (3, 4), (4, 6, 4)

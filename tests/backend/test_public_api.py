@@ -26,8 +26,8 @@ MODULES = (
 RESULTS = {
     "integer.model": ["IntegerModel"],
     "integer.program": ["Step", "Value"],
-    "exporters.agreement": ["Export"],
-    "exporters.formats": ["Port"],
+    "targets.agreement": ["Export"],
+    "targets.file_formats": ["Port"],
     "reports.comparison": ["Comparison"],
 }
 

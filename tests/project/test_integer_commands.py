@@ -96,9 +96,7 @@ def test_export_exits_by_the_agreement():
     )
     result = command("export", "net.safetensors", "net.tflite", "--io", "int8", "--shape", "input=1,None,None,2")
     assert ("LiteRT" in succeeded(result), result.stderr) == (True, "")
-    fault = (
-        "from multiquant.exporters.to_tflite import layers; layers._codes = lambda _, step: step.arrays['weight'] // 2"
-    )
+    fault = "from multiquant.targets.tflite import layers; layers._codes = lambda _, step: step.arrays['weight'] // 2"
     result = command("export", "net.safetensors", "net.tflite", before=fault)
     assert result.returncode == 1
     assert "The first node that differs is '0'" in result.stderr

@@ -20,7 +20,7 @@ from helpers import FRAMEWORKS, ROOT, array, assert_same_state, few_digits, smal
 
 import multiquant as mq
 from multiquant.ir import checkpoint
-from multiquant.nn import pooling
+from multiquant.nn import range_sync
 
 pytestmark = pytest.mark.slow
 
@@ -240,9 +240,9 @@ def test_fit_takes_over_a_model_from_the_frameworks_own_loop(job):
 def test_the_widest_state_leaves_out_replicas_that_have_seen_nothing():
     seen = array([[1, 0, 0], [1, 1, 0]])
     low, high = array([[-1, -6, -6], [-2, 0, -6]]), array([[3, 6, 6], [1, 2, 6]])
-    np.testing.assert_equal(pooling.widest(False, (low, high, seen)), ([-2, 0, -6], [3, 2, 6], [1, 1, 0]))
+    np.testing.assert_equal(range_sync.widest(False, (low, high, seen)), ([-2, 0, -6], [3, 2, 6], [1, 1, 0]))
     step, zero_point = array([[0.5, 9, 9], [0.25, 2, 9]]), array([[3, 8, 8], [7, 1, 8]])
-    np.testing.assert_equal(pooling.widest(True, (step, zero_point, seen)), ([0.5, 2, 9], [3, 1, 8], [1, 1, 0]))
+    np.testing.assert_equal(range_sync.widest(True, (step, zero_point, seen)), ([0.5, 2, 9], [3, 1, 8], [1, 1, 0]))
 
 
 @pytest.mark.trains

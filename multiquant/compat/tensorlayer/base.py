@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks, ops
-from ...contract import Array, Function, Shape, Tensor
-from ...dispatch import Traced, may_hold, select, static, traced
-from ...errors import InvalidValue
+from ... import ops
+from ..._base import checks
+from ..._base.errors import InvalidValue
+from ...backend_api.contract import Array, Function, Shape, Tensor
+from ...backend_api.dispatch import Traced, may_hold, select, static, traced
 from ...nn.lazy import LazyModule
 from ...nn.module import RUNTIME, Buffer, Module, Parameter
 from ...ops import layers

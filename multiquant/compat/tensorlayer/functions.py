@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from ... import checks, ops
-from ...contract import Tensor
-from ...dispatch import backend_of, static, traced
+from ... import ops
+from ..._base import checks
+from ...backend_api.contract import Tensor
+from ...backend_api.dispatch import backend_of, static, traced
 from ...ops.arguments import as_float
 from ...ops.elementwise import clip_gradient
 from ...ops.operators import add, divide, multiply

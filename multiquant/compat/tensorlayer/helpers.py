@@ -4,11 +4,13 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ... import checks, selection
-from ...contract import Variable
-from ...dispatch import framework_of, to_numpy
-from ...errors import InvalidValue
+from ..._base import checks
+from ..._base.errors import InvalidValue
+from ...backend_api import selection
+from ...backend_api.contract import Variable
+from ...backend_api.dispatch import framework_of, to_numpy
 from ...ir.graph import unique
+from ...ir.names import join
 from ...nn import state
 from . import initializers
 
@@ -73,7 +75,7 @@ def get_layers_with_name(
     net: Any, name: str = "", verbose: bool = False, *, printable: bool | None = None
 ) -> list[Any]:
     """The layers inside `net` whose `name=` or path contains `name`. `verbose` prints them."""
-    from ...nn.slots import SLOTS  # importing it settles the backend
+    from ...nn.quantizer_factory import SLOTS  # importing it settles the backend
 
     found = [
         (scopes[0], module)
@@ -141,7 +143,7 @@ def initialize_global_variables(model: Any) -> None:
     values = state.state_dict(model)
     for path, module in state.modules(model).items():
         fresh = module._fresh_state() if hasattr(module, "_fresh_state") else {}
-        values |= {key: value for name, value in fresh.items() if (key := state.join(path, name)) in values}
+        values |= {key: value for name, value in fresh.items() if (key := join(path, name)) in values}
     for name, variable in state.variables(model).items():
         if hasattr(variable, "_given_init"):
             values[name] = initializers.draw(variable._given_init, values[name].shape, "init")

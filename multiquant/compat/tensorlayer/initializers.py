@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import rng
-from ...contract import Array
-from ...dispatch import numeric_array
-from ...errors import InvalidType, InvalidValue
+from ..._base import rng
+from ..._base.errors import InvalidType, InvalidValue
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import numeric_array
 
 Initializer = Callable[..., Any]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks
-from ...contract import Array, Tensor
+from ..._base import checks
+from ...backend_api.contract import Array, Tensor
 from ...nn.module import Parameter
 from ...ops.operators import multiply
 from . import functions

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from ...backend_api.contract import Array
 from ...compat import contrib_quantize as contrib
 from ...compat import tensorlayer as tl
-from ...contract import Array
 from ...nn.state import load_state_dict, parameters, state_dict
 from .. import formulas
 from ..formulas import F

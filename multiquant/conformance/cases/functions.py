@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ... import quant, rng
-from ...dispatch import tensor, to_numpy
+from ... import quant
+from ..._base import rng
+from ...backend_api.dispatch import tensor, to_numpy
 from .. import formulas
 from ..formulas import F
 from ..harness import Run, case, close, holds, random, same

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn, trees
-from ...dispatch import tensor
+from ... import nn
+from ..._base import trees
+from ...backend_api.dispatch import tensor
+from ...config.config import Config
+from ...inference.predict import predict
 from ...nn.state import load_state_dict
-from ...workflow.calibrate import calibrate
-from ...workflow.config import Config
+from ...ptq.calibrate import calibrate
 from ...workflow.convert import convert
-from ...workflow.inference import predict
 from ...workflow.quantize import quantize
 from .. import graphs
 from ..formulas import F

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn, ops, optim, rng
-from ...contract import Array
-from ...dispatch import tensor, to_numpy
+from ... import nn, ops, optim
+from ..._base import rng
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import tensor, to_numpy
+from ...config.config import Config
+from ...inference.predict import predict
 from ...nn.gradients import value_and_grad
 from ...nn.state import load_state_dict, state_dict
-from ...workflow.config import Config
-from ...workflow.files import load, save
-from ...workflow.inference import predict
 from ...workflow.quantize import quantize
+from ...workflow.save_load import load, save
 from .. import formulas
 from ..formulas import F
 from ..harness import EAGER, Run, case, close, holds, random, same

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ... import nn, rng
-from ...contract import Array
-from ...dispatch import tensor
+from ... import nn
+from ..._base import rng
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import tensor
 from ...nn.state import state_dict
 from .. import formulas
 from ..formulas import F

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ... import nn
-from ...contract import Array
-from ...dispatch import tensor
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import tensor
+from ...config.config import Config
 from ...nn.state import load_state_dict, state_dict
-from ...workflow.config import Config
 from ...workflow.quantize import quantize
 from .. import formulas
 from ..formulas import F

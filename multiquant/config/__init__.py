@@ -1,0 +1,1 @@
+"""`Config`, and the files that it is read from."""

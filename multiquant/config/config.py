@@ -1,0 +1,119 @@
+"""What `quantize` is asked to do."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from .._base.atomic import as_path
+from .._base.errors import InvalidType, InvalidValue, nearest
+from ..quant.spec import Spec
+from .settings import KEYS, ROLES, checked
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """How to quantize a model.
+
+    Attributes:
+        weights: The spec for weights, a quantizer module to copy for each place, or a function
+            from the number of channels to such a module.
+        activations: The same for each node's output.
+        delay: The number of the first training call of the model that is quantized.
+        freeze_bn_delay: The training call from which BatchNorm uses its running statistics, and
+            leaves them as they are. None means never.
+        overrides: Maps a glob over node and module names to "float", or to a dict of `weights`,
+            `activations` and `delay`. Later entries win, key by key.
+    """
+
+    weights: Any = "int8/channel"
+    activations: Any = "uint8"
+    _: dataclasses.KW_ONLY
+    delay: int = 0
+    freeze_bn_delay: int | None = None
+    overrides: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        for key in KEYS:
+            checked(key, getattr(self, key), "Config")
+        if self.freeze_bn_delay is not None:
+            checked("freeze_bn_delay", self.freeze_bn_delay, "Config")
+        if self.overrides is not None:
+            if not isinstance(self.overrides, Mapping):
+                raise InvalidType(
+                    f"overrides must be a dict such as {{'head': 'float'}}, but got {self.overrides!r:.80}."
+                )
+            # A copy, so that editing the caller's dict does not change a frozen config.
+            copied = {key: dict(item) if isinstance(item, Mapping) else item for key, item in self.overrides.items()}
+            object.__setattr__(self, "overrides", copied)
+        rules_of(self)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read a .toml, .json or .yaml file of these fields, or an object-detection config in protobuf text."""
+        from .files import read_settings  # few programs need its parsers
+
+        return cls(**read_settings(as_path(path)))
+
+    def __hash__(self) -> int:
+        return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))
+
+
+def rules_of(config: Config) -> list[tuple[str, dict[str, Any]]]:
+    """The overrides as (pattern, settings), with specs parsed."""
+    rules = []
+    for pattern, settings in (config.overrides or {}).items():
+        place = f"the override {pattern!r}"
+        if not isinstance(pattern, str):
+            raise InvalidType(f"The key of {place} must be a string. Write {str(pattern)!r}.")
+        if isinstance(settings, str) and settings.strip().lower() == "float":
+            settings = dict.fromkeys(ROLES, "float")
+        if not isinstance(settings, Mapping):
+            raise InvalidValue(
+                f"The value of {place} is {settings!r:.80}. "
+                "Write 'float', or a dict such as {'weights': 'int8', 'activations': 'uint8'}."
+            )
+        for key in settings:
+            if key not in KEYS:
+                raise InvalidValue(
+                    f"There is no key {key!r} for {place}. Use weights, activations or delay "
+                    f"(the closest is {nearest(str(key), KEYS)})."
+                )
+        rules.append((pattern, {key: checked(key, value, place) for key, value in settings.items()}))
+    return rules
+
+
+def defaults_of(config: Config) -> dict[str, Any]:
+    return {key: checked(key, getattr(config, key), "Config") for key in KEYS}
+
+
+def matches(pattern: str, names: Iterable[str]) -> bool:
+    dotted = pattern.replace("/", ".")
+    return any(name == dotted or fnmatch.fnmatchcase(name, dotted) for name in names)
+
+
+def check_matches(pattern: str, names: Sequence[str], what: str) -> None:
+    if not matches(pattern, names):
+        raise InvalidValue(
+            f"{what} {pattern!r} matches no node or module of this model. Change it to a name that exists "
+            f"(the closest are {nearest(pattern.replace('/', '.'), names, 3)}), or remove it."
+        )
+
+
+def as_data(config: Config) -> dict[str, Any]:
+    """JSON data, for a checkpoint. A user's own quantizer is only named."""
+
+    def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: _plain(value) for key, value in settings.items()}
+
+    # A list, since the order of the overrides matters and that of a JSON object does not.
+    overrides = [{"pattern": pattern, **plain(settings)} for pattern, settings in rules_of(config)]
+    freeze = None if config.freeze_bn_delay is None else int(config.freeze_bn_delay)
+    return plain(defaults_of(config)) | {"freeze_bn_delay": freeze, "overrides": overrides}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (int, Spec)):
+        return value if isinstance(value, int) else str(value)
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -1,0 +1,26 @@
+"""The check of a single setting, which `Config` and its file readers share."""
+
+from typing import Any
+
+from .._base import checks
+from .._base.errors import Error
+from ..quant.scheme import scheme_of
+from ..quant.spec import Spec
+
+ROLES = ("weights", "activations")
+KEYS = (*ROLES, "delay")
+_LONGEST_DELAY = 2**62
+
+
+def checked(key: str, value: Any, place: str) -> Any:
+    """A delay as an int, a spec as a `Spec`, and a user's quantizer as it is."""
+    if key.endswith("delay"):
+        return checks.whole(value, f"The {key} of {place}", 0, _LONGEST_DELAY)
+    if callable(value):
+        return value
+    try:
+        spec = Spec.parse(value)
+        scheme_of(spec, key)
+    except Error as error:
+        raise type(error)(f"In the {key} of {place}: {error}") from None
+    return spec

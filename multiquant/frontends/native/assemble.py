@@ -1,0 +1,138 @@
+"""From the nodes of one run to a graph: only what the outputs need, with names, and weights in our layout."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ..._base import trees
+from ..._base.errors import InvalidValue, some
+from ...backend_api.contract import Array
+from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
+from ...ir.names import scopes_of
+from ...ir.operations import OPERATIONS
+from ..naming import NewNames
+from ..symbol import Symbol
+from ..tracer import packing_of
+from .inventory import Inventory
+from .recorder import MISSING, Call, Recorder
+from .session import Session
+
+_REARRANGING = ("transpose", "reshape")
+
+
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    values: dict[str, Array]
+    constants: tuple[str, ...]
+    counters: tuple[str, ...]  # of dropout's draws, which have yet to be started
+
+
+def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
+    r, leaves = session.recorder, trees.leaves(result)
+    if wrong := [item for item in leaves if not isinstance(item, (Symbol, np.ndarray))]:
+        r.refuse(
+            f"it returns {wrong[0]!r:.60}, which is no tensor. Return tensors, alone or in a tuple, list, dict or "
+            "dataclass (for a cache, set use_cache=False), or use mq.quantize_layers, which needs no graph"
+        )
+    outputs = [r.operand(item).name for item in leaves]
+    nodes = needed_nodes(r.nodes.values(), outputs)
+    refuse_missing(r, nodes)
+    if not any(item.from_input for item in leaves if isinstance(item, Symbol)):
+        r.refuse("no output depends on the input. Compute with the framework's own operations, and not with NumPy's")
+
+    values = inventory.values | r.constants | dict.fromkeys(r.counters, np.zeros((), np.int64))
+    nodes, renamed = _with_weights_rearranged(nodes, outputs, values), dict[Any, Any]()
+    used = {*outputs, *(operand for node in nodes for operand in node.inputs)}
+    state = {
+        name: dataclasses.replace(info, shape=values[name].shape)
+        for name, info in inventory.state.items()
+        if name in used or not info.buffer
+    }
+    names = NewNames(inventory.state, inventory.modules)
+    for name in (*r.constants, *r.counters):
+        if name in used:
+            renamed[name] = names.for_op(r.calls[name].path, "draws" if name in r.counters else "constant")
+            values[renamed[name]] = values[name]
+            state[renamed[name]] = StateInfo(values[name].shape, values[name].dtype.name, buffer=True)
+    named = _named(nodes, r.calls, names, renamed)
+    quantizers = {node.attrs["quantizer"] for node in named if node.op == "quantize"}
+    scopes = {scope for name in (*state, *quantizers) for scope in scopes_of(name)}
+    held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
+    graph = Graph(
+        nodes=named,
+        outputs=tuple(renamed.get(name, name) for name in outputs),
+        packing=packing_of(result, r.refuse),
+        state=state,
+        quantizers={path: info for path, info in session.quantizers.items() if path in quantizers},
+        frozen=inventory.frozen,
+        held=tuple(sorted(held & {"", *scopes})),
+    )
+    constants, counters = (tuple(renamed[name] for name in made if name in used) for made in (r.constants, r.counters))
+    return Trace(graph, {name: values[name] for name in state}, constants, counters)
+
+
+def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
+    places: dict[str, dict[str, None]] = defaultdict(dict)
+    for node in nodes:
+        if node.op == MISSING:
+            places[node.attrs["what"]][node.module or r.stack[0].label] = None
+    if places:
+        listed = "".join(f"\n  {what}, in {some(paths)}" for what, paths in places.items())
+        raise InvalidValue(
+            f"Cannot trace {r.stack[0].label}: a graph has no operation for{listed}\n"
+            "Use mq.quantize_layers(model), which quantizes the layers of any model without a graph."
+        )
+
+
+def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict[str, Array]) -> list[Node]:
+    """Store each variable in the layout that all its users see it in. One that is tied across two keeps its own."""
+    uses: dict[Operand, int] = defaultdict(int)
+    for operand in (*outputs, *(operand for node in nodes for operand in node.inputs)):
+        uses[operand] += 1
+    kept, same_as = [], dict[Any, Any]()
+    for node in nodes:
+        source = same_as.get(node.inputs[0], node.inputs[0]) if node.op in _REARRANGING else None
+        if source in values and uses[node.inputs[0]] == 1 and node.name not in outputs:
+            values[source] = OPERATIONS[node.op].run(values[source], **node.attrs)
+            same_as[node.name] = source
+        else:
+            kept.append(dataclasses.replace(node, inputs=tuple(same_as.get(item, item) for item in node.inputs)))
+    return kept
+
+
+def _named(nodes: list[Node], calls: dict[str, Call], names: NewNames, renamed: dict[Any, Any]) -> tuple[Node, ...]:
+    chief: dict[Call, Node] = {}
+    for node in nodes:  # of a layer's nodes, the last with weights, or else the last
+        call = calls[node.name]
+        if call.is_layer and node.op not in ("transpose", "input", "item"):
+            chief[call] = max(node, chief.get(call, node), key=_rank)
+    named = []
+    for node in nodes:
+        # A transpose is there for the layout, and no override on a module should give it a quantizer.
+        module = "" if node.op == "transpose" else node.module
+        if node.op == "input":
+            name = names.for_input()
+        elif node.op == "quantize":
+            name = names.for_layer(node.attrs["quantizer"])
+        elif node.op == "item":
+            name = names.for_layer(f"{renamed[node.inputs[0]]}.{('outputs', 'cell')[node.attrs['index']]}")
+        elif chief.get(calls[node.name]) is node:
+            name = names.for_layer(module)
+        else:
+            name = names.for_op(module, node.op)
+        inputs = tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs)
+        named.append(
+            dataclasses.replace(node, name=name, inputs=inputs, module=module, repeats=renamed.get(node.repeats))
+        )
+        renamed[node.name] = name
+    return tuple(named)
+
+
+def _rank(node: Node) -> int:
+    if OPERATIONS[node.op].kind in ("layer", "recurs") or node.op in ("batch_norm", "layer_norm"):
+        return 2
+    return node.op not in ("reshape", "flatten", "slice")

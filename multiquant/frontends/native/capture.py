@@ -1,0 +1,210 @@
+"""From a native model to the parts of a graph model."""
+
+import contextlib
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import nn
+from ..._base import rng, trees
+from ..._base.errors import Error, InvalidValue, some
+from ...backend_api import selection
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import backend_of, framework_of, to_numpy
+from ...ir.graph import Graph
+from ...ir.model import Parts
+from ...ir.names import join
+from ...nn import state
+from ...nn.module import RUNTIME
+from ...passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from .assemble import Trace, assemble, refuse_missing
+from .check import EXACT, ROUGH, check
+from .importer import Importer
+from .inventory import Inventory
+from .session import Session, as_tree
+
+_INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
+
+
+def capture_native(model: Any, examples: Sequence[Array]) -> Parts:
+    importer: Importer = selection.part("importer")
+    inputs = [_two_samples(x) for x in examples]
+    with _buffers_kept(model, importer):
+        expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input
+        probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
+        with _parameters_kept(probes.inventory):
+            trace, graph = probes.general_graph()
+    inventory = probes.inventory
+    is_exact = probes.lowest_precision == "float32" and not graph.quantizers and "gpu" not in RUNTIME.devices()
+    given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
+    check(graph, trace.values, inventory.quantizers, given, expected, EXACT if is_exact else ROUGH, probes.label)
+    _warn_of_dropped(importer, inventory, list(probes.dropped))
+
+    values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
+    for path in graph.quantizers:
+        values |= {join(path, key): item for key, item in state.state_dict(inventory.quantizers[path]).items()}
+    own = {path: inventory.quantizers[path] for path, info in graph.quantizers.items() if info.spec is None}
+    return Parts(graph, values, own)
+
+
+def _two_samples(x: Array) -> Array:
+    """The example's first sample and one that differs, since an example of zeros would hide most faults."""
+    x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" or x.dtype == np.uint8 else x
+    if len(x) == 0:
+        raise InvalidValue("The example has no samples. Pass x[:1].")
+    x = x[[0, min(1, len(x) - 1)]]
+    if x.dtype.kind == "f" and np.array_equal(x[0], x[1]):
+        x[1] = (x[1] + np.random.default_rng(0).random(x.shape[1:])) / 2
+    return x
+
+
+@contextlib.contextmanager
+def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
+    """Undo what running the model does to its state."""
+    before = []
+    for module in state.modules(model).values():
+        for variable in RUNTIME.members(module)[0].values():
+            if importer.is_buffer(module, variable):
+                with contextlib.suppress(RuntimeError, ValueError):  # it has no value yet
+                    before.append((variable, to_numpy(variable)))
+    try:
+        yield
+    finally:
+        for variable, value in before:
+            if not np.array_equal(to_numpy(variable), value, equal_nan=True):
+                state.write(variable, value)
+
+
+@contextlib.contextmanager
+def _parameters_kept(inventory: Inventory) -> Iterator[None]:
+    """A forward that writes a parameter behind the framework's back would leave a stand-in in it."""
+    before = {
+        name: to_numpy(variable) if backend_of(variable).dtype(variable) == "float64" else inventory.values[name]
+        for name, variable in inventory.variables.items()
+        if not inventory.state[name].buffer
+    }
+    try:
+        yield
+    finally:
+        changed = [name for name, x in before.items() if not _holds(inventory.variables[name], x)]
+        for name in changed:
+            state.write(inventory.variables[name], before[name])
+        if changed:
+            raise InvalidValue(f"Cannot trace this model: it changes its variable {some(changed)}. {_INSTEAD}")
+
+
+def _holds(variable: Any, value: Array) -> bool:
+    now = to_numpy(variable)
+    return np.array_equal(now, value) or np.array_equal(now, value, equal_nan=True)  # the first is quicker
+
+
+def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> Any:
+    try:
+        with state.mode(model, False):
+            result = importer.call(model, [importer.tensor(model, x) for x in inputs], False)
+            return trees.map_leaves(lambda x: to_numpy(x) if framework_of(x) else x, as_tree(result))
+    except Exception as error:
+        shapes = ", ".join(f"{x.dtype} {x.shape}" for x in inputs)
+        raise InvalidValue(
+            f"{type(model).__name__} itself fails on a batch of two like the example ({shapes}). Give one array for "
+            f"each input, with the batch first and in the layout that the model takes. Its error: {str(error).strip()}"
+        ) from error
+
+
+class _Probes:
+    """Runs of the model in both modes and at several sizes, which together show what a graph can leave open."""
+
+    def __init__(self, importer: Importer, inventory: Inventory, inputs: Sequence[Array]) -> None:
+        self.inventory, self._importer, self._inputs = inventory, importer, inputs
+        self.label, self.lowest_precision = "", "float32"
+        self.dropped: dict[str, None] = {}
+        self._batch_axes: dict[int, int] = {}
+        self._made_shapes: list[Any] = []
+
+    def general_graph(self) -> tuple[Trace, Graph]:
+        first, training = self._run(2, False), False
+        made_shapes = self._made_shapes
+        with contextlib.suppress(Error):
+            trained = self._run(2, True)
+            training = _without_dropout(trained.graph) == _without_dropout(first.graph)
+            first, made_shapes = (trained, self._made_shapes) if training else (first, made_shapes)
+        if not training:
+            self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
+        second = self._run(3, training)
+        for index, (a, b) in enumerate(zip(made_shapes, self._made_shapes, strict=False)):
+            if a != b and (2, 3) in (pairs := list(zip(a, b, strict=False))):
+                self._batch_axes[index] = pairs.index((2, 3))
+        if self._batch_axes:
+            first, second = self._run(2, training), self._run(3, training)
+        try:
+            graph = _merged([first, second])
+        except Mismatch as mismatch:
+            where = f" (at {mismatch.node.name!r})" if mismatch.node else ""
+            raise InvalidValue(
+                f"Cannot trace {self.label}{where}: it computes differently at each call, or builds the batch size "
+                f"in, which has to stay free. {_INSTEAD}"
+            ) from None
+        traces = [first, second]
+
+        def merge_in(shapes: Sequence[Any]) -> Graph:
+            traces.append(self._run(2, training, shapes))
+            return _merged(traces)
+
+        return first, with_free_sizes(graph, merge_in)
+
+    def _run(self, batch: int, training: bool, shapes: Sequence[Any] | None = None) -> Trace:
+        shapes = shapes or [x.shape[1:] for x in self._inputs]
+        zeros = [np.zeros((batch, *shape), x.dtype) for shape, x in zip(shapes, self._inputs, strict=True)]
+        session, model = Session(self._importer, self.inventory, self._batch_axes, training), self.inventory.modules[""]
+        self.label, self._made_shapes = session.recorder.place(), session.recorder.made_shapes
+        try:
+            with state.mode(model, training), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the run on the example has shown them
+                result = session.run(zeros)
+        except Exception as error:
+            if session.refusal is not None:
+                raise session.refusal from None
+            refuse_missing(session.recorder, session.recorder.nodes.values())
+            when = "while it is followed" if batch == 2 else f"on a batch of {batch}, whose size has to stay free"
+            raise CannotTake(
+                f"Cannot trace {self.label}: it fails {when}. {_INSTEAD} Its error: {str(error).strip()}"
+            ) from error
+        self.lowest_precision = session.lowest_precision
+        self.dropped |= session.dropped
+        return assemble(session, self.inventory, result)
+
+
+def _merged(traces: Sequence[Trace]) -> Graph:
+    graph, first = merge([trace.graph for trace in traces]), traces[0]
+    for trace in traces[1:]:
+        check_constants(graph, {name: first.values[name] for name in first.constants}, trace.values)
+    return graph
+
+
+def _without_dropout(graph: Graph) -> list[Any]:
+    """What a graph computes in eval mode, in a form to compare."""
+    places: dict[Any, Any] = {}
+    steps: list[Any] = []
+    for node in graph.nodes:
+        operands = [places.get(item, item) if isinstance(item, str) else repr(item) for item in node.inputs]
+        places[node.name] = operands[0] if node.op == "dropout" else len(steps)
+        steps += [] if node.op == "dropout" else [(node.op, operands, node.attrs)]
+    return [*steps, [places.get(name, name) for name in graph.outputs]]
+
+
+def _warn_of_dropped(importer: Importer, inventory: Inventory, of_the_whole: list[str]) -> None:
+    places: dict[str, list[str]] = defaultdict(list)
+    name = type(inventory.modules[""]).__name__
+    for path, module in inventory.modules.items():
+        for what in () if isinstance(module, nn.Module) else importer.dropped(module):
+            places[what].append(path or name)
+    dropped = [f"{what} (of {some(paths, 3)})" for what, paths in places.items()]
+    dropped += of_the_whole
+    if dropped:
+        warnings.warn(
+            f"The graph of {name} does not keep {'; '.join(dropped)}. mq.quantize_layers keeps the model as it is.",
+            stacklevel=6,
+        )

@@ -1,0 +1,68 @@
+"""Holding an imported graph to the model that it came from."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..._base import trees
+from ..._base.errors import InvalidValue
+from ...backend_api.contract import Array
+from ...backend_api.dispatch import to_numpy
+from ...ir.graph import Graph, numbered
+from ...ir.operations import OPERATIONS
+from ...nn import state
+from ...nn.module import RUNTIME
+
+# Of the largest output. Float32 sums in another order stay far below the first; a GPU's TF32 needs the second.
+EXACT, ROUGH = 1e-3, 5e-2
+
+
+def check(
+    graph: Graph,
+    values: Mapping[str, Array],
+    quantizers: Mapping[str, Any],
+    inputs: Sequence[Array],
+    expected: Any,
+    tolerance: float,
+    label: str,
+) -> None:
+    found = _evaluate(graph, values, quantizers, inputs)
+    for index, (ours, theirs) in enumerate(zip(found, trees.leaves(expected), strict=True)):
+        if ours.shape != theirs.shape:
+            problem = f"has shape {ours.shape}, and the model's {theirs.shape}"
+        else:
+            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+            wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)
+            if not wrong.any():
+                continue
+            problem = f"is off by {np.abs(ours[wrong] - theirs[wrong]).max():.3g}, where the largest is {largest:.3g}"
+        raise InvalidValue(
+            f"Cannot trace {label}: on the example, the graph's {numbered('output', index)!r} {problem}. The model "
+            "may draw random numbers in eval mode, compute outside its framework, or change a tensor through a view "
+            "of it. Use mq.quantize_layers(model), which needs no graph."
+        )
+
+
+def _evaluate(
+    graph: Graph, values: Mapping[str, Array], quantizers: Mapping[str, Any], inputs: Sequence[Array]
+) -> list[Array]:
+    """The graph's outputs in eval mode, by NumPy."""
+    known: dict[str, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
+    reads = Counter((*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)))
+    for node in graph.nodes[len(inputs) :]:
+        operands: list[Any] = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+        if node.op == "quantize":
+            quantizer = quantizers[node.attrs["quantizer"]]
+            with state.mode(quantizer, False):
+                known[node.name] = to_numpy(quantizer(RUNTIME.tensor(operands[0], state.first_variable(quantizer))))
+        else:
+            with np.errstate(all="ignore"):
+                known[node.name] = OPERATIONS[node.op].run(*operands, **node.attrs)
+        reads.subtract(node.inputs)
+        for operand in node.inputs:
+            if isinstance(operand, str) and not reads[operand]:
+                known.pop(operand, None)
+    return [np.asarray(known[name]) for name in graph.outputs]

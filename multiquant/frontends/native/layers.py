@@ -1,0 +1,270 @@
+"""The frameworks' layers, written with a graph's operations.
+
+Weights are taken in this library's layout. `channels` is the axis of the activations' channels.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import ops
+from ...backend_api.contract import Function, Pairs, Tensor
+from ...backend_api.dispatch import record
+from ...ops import layers
+from ..symbol import Symbol
+from . import shapes
+from .elementwise import dropout
+from .recorder import Missing
+
+
+def with_channels_last(function: Function, x: Tensor, channels: int) -> Tensor:
+    return shapes.move_axis(function(shapes.move_axis(x, channels, -1)), -1, channels)
+
+
+def outputs_last(weight: Tensor) -> Tensor:
+    """From the (out, in, ...) of torch and MindSpore."""
+    return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
+
+
+def per_axis(value: Any, count: int) -> tuple[int, ...]:
+    values = shapes.whole_numbers(value)
+    return values * count if len(values) == 1 else values[-count:]
+
+
+def _padding(padding: Any, count: int) -> layers.Padding:
+    """From "valid", "same", a number for each axis, or pairs."""
+    if isinstance(padding, str):
+        return padding.lower()
+    pairs = padding if np.ndim(padding) == 2 else [(size, size) for size in per_axis(padding, count)]
+    return tuple((int(before), int(after)) for before, after in pairs) if np.any(pairs) else "valid"
+
+
+def _spatial_axes(x: Tensor) -> int:
+    if x.ndim not in (3, 4):
+        raise Missing(f"of a tensor with {x.ndim} axes")
+    return x.ndim - 2
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor = None) -> Tensor:
+    is_plain = weight.ndim == 2 and (bias is None or (bias.ndim == 1 and not getattr(bias, "from_input", False)))
+    if is_plain and not getattr(weight, "from_input", False):
+        return record("linear", x, weight, bias)
+    return x @ weight if bias is None else x @ weight + bias
+
+
+def conv(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, groups: int, channels: int
+) -> Tensor:
+    count = _spatial_axes(x)
+    if weight.ndim != x.ndim:
+        raise Missing("without a batch axis")
+    stride, dilation, padding = per_axis(stride, count), per_axis(dilation, count), _padding(padding, count)
+
+    def convolve(x: Tensor) -> Tensor:
+        return layers.conv(x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=int(groups))
+
+    return with_channels_last(convolve, x, channels)
+
+
+def depthwise_weight(weight: Tensor) -> Tensor:
+    """From TensorFlow's (..., channels, multiplier)."""
+    return ops.reshape(weight, (*weight.shape[:-2], 1, -1))
+
+
+def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor, stride: Any, crops: Pairs, channels: int) -> Tensor:
+    """A convolution of the input with zeros between its values. `crops` are cut from the full result."""
+
+    def convolve(x: Tensor) -> Tensor:
+        widths = []
+        for axis, step in enumerate(per_axis(stride, _spatial_axes(x)), 1):
+            before, after = x.shape[:axis], x.shape[axis + 1 :]
+            spaced = [(0, step - 1 if other == axis + 1 else 0) for other in range(x.ndim + 1)]
+            x = ops.reshape(ops.pad(shapes.expand_dims(x, axis + 1), spaced), (*before, -1, *after))
+            reach = weight.shape[axis - 1] - 1
+            widths.append((reach - crops[axis - 1][0], reach - crops[axis - 1][1] - (step - 1)))
+        x = shapes.pad(x, [(0, 0), *np.minimum(widths, 0).tolist(), (0, 0)])
+        return conv(x, shapes.flip(weight, range(x.ndim - 2)), bias, 1, np.maximum(widths, 0), 1, 1, -1)
+
+    return with_channels_last(convolve, x, channels)
+
+
+def pool(kind: str, x: Tensor, size: Any, stride: Any, padding: Any, channels: int) -> Tensor:
+    """The "max" or "avg" of windows. Zeros count in an average, unless the padding is "same"."""
+    count = _spatial_axes(x)
+    size, stride, padding = per_axis(size, count), per_axis(stride, count), _padding(padding, count)
+    function = layers.max_pool2d if kind == "max" else layers.avg_pool2d
+
+    def pooled(x: Tensor) -> Tensor:
+        if count == 2:
+            return function(x, size=size, stride=stride, padding=padding)
+        pairs = padding if isinstance(padding, str) else ((0, 0), *padding)
+        return shapes.squeeze(
+            function(shapes.expand_dims(x, 1), size=(1, *size), stride=(1, *stride), padding=pairs), 1
+        )
+
+    return with_channels_last(pooled, x, channels)
+
+
+def torch_pool(
+    kind: str, x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: bool, counts_padding: bool = True
+) -> Tensor:
+    """Channels first. `ceil_mode` keeps a last window that overhangs, and an average never counts that part."""
+    count = _spatial_axes(x)
+    size, stride, padding = per_axis(size, count), per_axis(stride or size, count), per_axis(padding, count)
+    pairs = []
+    for length, window, step, before in zip(x.shape[2:], size, stride, padding, strict=True):
+        extra = -(length + 2 * before - window) % step if ceil_mode else 0
+        if ceil_mode and kind == "max" and before + step <= window:
+            extra = step - 1  # the same windows, at any length
+        elif before + extra >= window:
+            extra = 0
+        pairs.append((before, before + extra))
+    y = pool(kind, x, size, stride, pairs, 1)
+    if kind == "max" or not np.any(pairs) or (counts_padding and all(a == b for a, b in pairs)):
+        return y
+    if set(stride) == {1} and all(window == 2 * before + 1 for window, before in zip(size, padding, strict=True)):
+        return pool(kind, x, size, stride, "same", 1)
+    counted = [(before, before) if counts_padding else (0, 0) for before in padding]
+    ones = np.pad(np.ones((1, 1, *x.shape[2:]), np.float32), [(0, 0), (0, 0), *counted], constant_values=1)
+    return y * (1 / pool(kind, ones, size, stride, np.subtract(pairs, counted), 1))
+
+
+def adaptive_pool(kind: str, x: Tensor, target: Any) -> Tensor:
+    """Channels first."""
+    reduce = ops.max if kind == "max" else ops.mean
+    given = target if isinstance(target, (list, tuple)) else per_axis(target, x.ndim - 2)
+    lengths = x.shape[-len(given) :]
+    sizes = [length if size in (None, -1) else size for size, length in zip(given, lengths, strict=True)]
+    if set(sizes) == {1}:
+        return reduce(x, tuple(range(-len(sizes), 0)), keepdims=True)
+    if len(sizes) == x.ndim - 2 and not np.mod(lengths, sizes).any():
+        window = np.floor_divide(lengths, sizes)
+        return pool(kind, x, window, window, "valid", 1) if window.max() > 1 else x
+    for axis, size, length in zip(range(-len(sizes), 0), sizes, lengths, strict=True):
+        cuts = [slice(part * length // size, -(-(part + 1) * length // size)) for part in range(size)]
+        x = shapes.concat([reduce(shapes.along(x, axis, cut), axis, keepdims=True) for cut in cuts], axis)
+    return x
+
+
+def upsample(x: Tensor, sizes: Any, channels: int) -> Tensor:
+    """Nearest-neighbour, to these sizes."""
+
+    def repeated(x: Tensor) -> Tensor:
+        factors, rest = np.divmod(shapes.whole_numbers(sizes), x.shape[1:-1])
+        if rest.any():
+            raise Missing("by a factor that is no whole number")
+        return ops.upsample(x, factors.tolist())
+
+    return with_channels_last(repeated, x, channels)
+
+
+def _affine(size: int, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    return np.ones(size, np.float32) if weight is None else weight, np.zeros(size, np.float32) if bias is None else bias
+
+
+def batch_norm(
+    x: Tensor, state: Sequence[Tensor], eps: float, momentum: float, channels: int, held: bool = False
+) -> Tensor:
+    """`state` is (weight, bias, running mean, running variance), and `momentum` the weight of a new batch.
+
+    One that is `held` uses its running statistics in training too.
+    """
+    if state[2] is None or state[3] is None:
+        raise Missing("without running statistics")
+    computed = any(isinstance(item, Symbol) and item.name in x.tracer.nodes for item in state)
+    if computed or not all(isinstance(item, Symbol) for item in state[2:]):
+        raise Missing("whose weights or statistics are not variables of the model")
+    if held:
+        x.tracer.held.add(state[2].name.rpartition(".")[0])
+    operands = (*_affine(x.shape[channels], state[0], state[1]), *state[2:])
+    return with_channels_last(
+        lambda x: record("batch_norm", x, *operands, eps=float(eps), momentum=float(momentum)), x, channels
+    )
+
+
+def layer_norm(x: Tensor, axes: Sequence[int], weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """The weight and the bias have the sizes of `axes`."""
+    axes = sorted(axis % x.ndim for axis in axes)
+    if len(axes) == 1:
+        state = _affine(x.shape[axes[0]], weight, bias)
+        return with_channels_last(lambda x: record("layer_norm", x, *state, eps=float(eps)), x, axes[0])
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    return _scaled(_standardized(x, axes, eps), weight, bias, shape)
+
+
+def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, channels: int) -> Tensor:
+    def normalized(x: Tensor) -> Tensor:
+        grouped = ops.reshape(x, (x.shape[0], -1, groups, x.shape[-1] // groups))
+        return _scaled(ops.reshape(_standardized(grouped, (1, 3), eps), x.shape), weight, bias, (-1,))
+
+    return with_channels_last(normalized, x, channels)
+
+
+def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+    centred = x - ops.mean(x, tuple(axes), keepdims=True)
+    return centred / ops.sqrt(ops.mean(centred * centred, tuple(axes), keepdims=True) + eps)
+
+
+def _scaled(x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Tensor:
+    x = x if weight is None else x * ops.reshape(weight, shape)
+    return x if bias is None else x + ops.reshape(bias, shape)
+
+
+def gather(table: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
+    if isinstance(indices, Symbol) or (
+        table.ndim == 2 and np.ndim(indices) and not table.from_input and int(axis) == 0
+    ):
+        if table.ndim != 2 or int(axis) != 0 or getattr(table, "from_input", False):
+            raise Missing("other than of a table's rows")
+        return layers.embedding(indices, table)
+    if np.ndim(indices) > 1:
+        raise Missing("by a table of indices")
+    rows = [shapes.along(table, axis, position) for position in shapes.whole_numbers(indices)]
+    return shapes.stack(rows, int(axis) % table.ndim) if np.ndim(indices) else rows[0]
+
+
+def attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, p: float, causal: bool, scale: float | None
+) -> Tensor:
+    """Of (..., time, features). A boolean mask is true where a score counts; any other is added."""
+    scores = ops.matmul(query, shapes.swap_axes(keys)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    if causal:
+        mask = np.tri(*scores.shape[-2:], dtype=bool)
+    if mask is not None:
+        is_switch = (mask.value if isinstance(mask, Symbol) else mask).dtype == np.bool_
+        scores = ops.where(mask, scores, -1e30) if is_switch else scores + mask
+    return ops.matmul(dropout(ops.softmax(scores), p), values)
+
+
+def lstm(x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, backwards: bool) -> tuple[Tensor, Tensor]:
+    """Every step's h, in the order of the steps, and the last c. `weights` is (input's, state's, bias)."""
+    bias = np.zeros(weights[0].shape[1], np.float32) if weights[2] is None else weights[2]
+    if all(item is None or (isinstance(item, np.ndarray) and not item.any()) for item in (h, c)):
+        h = c = None
+    return record("lstm", shapes.flip(x, 1) if backwards else x, *weights[:2], bias, h, c)
+
+
+def stacked_lstm(
+    x: Tensor,
+    state: Sequence[Tensor],
+    weights: Sequence[Sequence[Tensor]],
+    directions: int,
+    p: float,
+    batch_first: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As torch and MindSpore have it. Each layer and direction has two weights, and two biases or none."""
+    x, last = x if batch_first else shapes.swap_axes(x, 0, 1), []
+    for start in range(0, len(weights), directions):
+        x, results = dropout(x, p) if start else x, []
+        for index in range(start, start + directions):
+            from_input, from_state, *biases = weights[index]
+            own = (outputs_last(from_input), outputs_last(from_state), biases[0] + biases[1] if biases else None)
+            h, c = (None if item is None else item[index] for item in state)
+            outputs, c = lstm(x, own, h, c, backwards=index > start)
+            last.append((outputs[:, -1], c))
+            results.append(shapes.flip(outputs, 1) if index > start else outputs)
+        x = shapes.concat(results, -1)
+    h, c = (shapes.stack(column) for column in zip(*last, strict=True))
+    return x if batch_first else shapes.swap_axes(x, 0, 1), h, c

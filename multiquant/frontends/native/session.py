@@ -1,0 +1,312 @@
+"""One run of a native model, in which the framework's operations become nodes."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ... import nn
+from ..._base import trees
+from ..._base.errors import Error
+from ...backend_api.contract import Array, Function, Tensor
+from ...backend_api.dispatch import backend_of, framework_of, is_float, to_numpy
+from ...ir.graph import QuantizerInfo
+from ...ir.shapes import placeholder
+from ...nn.layer_adapters import sites_in_use
+from ...nn.module import RUNTIME
+from ..symbol import Symbol
+from ..tracer import is_layer, quantizer_info, restore, symbol_names
+from .importer import Importer
+from .inventory import Inventory
+from .recorder import MISSING, Call, Missing, Recorder
+
+_CONTAINERS = (dict, list, OrderedDict, defaultdict)
+
+
+class Session:
+    """The model's own Python runs on the framework's tensors, each marked with the symbol that it stands for.
+
+    What depends on no input and no parameter is simply computed, and is a constant where it is used.
+    """
+
+    def __init__(self, importer: Importer, inventory: Inventory, batch_axes: Mapping[int, int], training: bool) -> None:
+        self._importer, self._inventory, self._model = importer, inventory, inventory.modules[""]
+        self.recorder = Recorder(self._call_of("", self._model), batch_axes, training)
+        self.quantizers: dict[str, QuantizerInfo] = {}
+        self.lowest_precision = "float32"
+        self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
+        self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
+        self._paths = {id(module): path for path, module in inventory.modules.items()}
+        self._watcher = importer.watcher(self)
+
+    def run(self, inputs: Sequence[Array]) -> Any:
+        """The outputs as symbols and arrays."""
+        for name, variable in self._inventory.variables.items():
+            self._watcher.mark(variable, self.recorder.symbol(name, self._inventory.values[name]))
+        tensors = [self._importer.tensor(self._model, x) for x in inputs]
+        for tensor in tensors:
+            self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
+            self._watcher.mark(tensor, self.recorder.inputs[-1])
+        with self._installed(), self._watcher.watching(), np.errstate(all="ignore"):
+            result = self._importer.call(self._model, tensors, self.recorder.training)
+        return self.lift(as_tree(result))
+
+    def refuse(self, problem: str) -> NoReturn:
+        try:
+            self.recorder.refuse(problem)
+        except Error as error:
+            self.refusal = error
+            raise
+
+    def refuse_reading(self) -> NoReturn:
+        """Python is about to see the values of a tensor that is live."""
+        self.refuse(
+            "it reads a tensor's values in Python (as in `if x > 0`, x.item() or x.numpy()), but a graph has to "
+            "be the same for all values. Pick with `where`, or use mq.quantize_layers, which needs no graph"
+        )
+
+    def guard(self, read: Function) -> Function:
+        """Wrap a method that shows a tensor's values to Python."""
+
+        def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return self.refuse_reading() if self.is_live(tensor) else read(tensor, *args, **kwargs)
+
+        return guarded
+
+    def check_write(self, tensor: Tensor) -> None:
+        """This tensor is about to be changed in place."""
+        symbol = self._symbol(tensor)
+        if symbol is None or (self.recorder.training and symbol.value.dtype.kind == "i"):
+            return  # the latter is a count of batches, as BatchNorms keep
+        if symbol.name in self._inventory.state:
+            self.refuse(
+                f"it changes its variable {symbol.name!r}, which in a graph only BatchNorm and quantizers can do. "
+                "Use mq.quantize_layers, which needs no graph"
+            )
+
+    def outdate(self, tensor: Tensor) -> None:
+        """This tensor's memory has been changed through another, which a graph cannot follow."""
+        if self.is_live(tensor):
+            what = {"what": "a write through another view of a tensor"}
+            self._watcher.mark(tensor, self.recorder.add(MISSING, [self._symbol(tensor)], what, _like(tensor)))
+
+    def _symbol(self, value: Any) -> Symbol | None:
+        return self._watcher.mark_of(value) if _is_tensor(value) else None
+
+    def is_live(self, tree: Any) -> bool:
+        """Whether any tensor in it depends on an input or a parameter."""
+        state = self._inventory.state
+        symbols = (symbol for symbol in map(self._symbol, trees.leaves(tree)) if symbol is not None)
+        return any(symbol.name not in state or not state[symbol.name].buffer for symbol in symbols)
+
+    def lift(self, tree: Any) -> Any:
+        """With symbols for the tensors that have one, and arrays or numbers for the others."""
+
+        def lifted(value: Any) -> Any:
+            if not _is_tensor(value):
+                return value
+            if (symbol := self._symbol(value)) is not None:
+                return symbol
+            array = to_numpy(value)
+            return array.item() if array.ndim == 0 else array
+
+        return trees.map_leaves(lifted, tree)
+
+    def lower(self, tree: Any, like: Tensor) -> Any:
+        """With a stand-in for each symbol."""
+
+        def lowered(value: Any) -> Any:
+            if not isinstance(value, Symbol):
+                return value
+            tensor = self._watcher.stand_in(value.shape, like)
+            self._watcher.mark(tensor, value)
+            return tensor
+
+        return trees.map_leaves(lowered, tree)
+
+    def operation(
+        self,
+        name: str,
+        rule: Function | None,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        run: Callable[[], Any],
+        may_skip: bool = True,
+    ) -> Any:
+        """Record one of the framework's operations, and give its result.
+
+        Args:
+            rule: Its translation, of `args` and `kwargs` with symbols in them. It gives None for a result it lacks.
+            run: Computes the result. With `may_skip`, stand-ins do instead where the dtype is plain to see.
+        """
+        if not self.is_live((args, kwargs)):
+            return run()
+        lifted, symbols = self.lift((tuple(args), dict(kwargs))), None
+        try:
+            symbols = None if rule is None else rule(*lifted[0], **lifted[1])
+        except Missing as missing:
+            name += f" {missing}"
+        except (Error, TypeError):  # a form of it that the rule does not know
+            name += " with these arguments"
+        flat = list(symbols) if isinstance(symbols, (tuple, list)) else [symbols]
+        like = _first_float((args, kwargs))
+        if like is not None and backend_of(like).dtype(like) in ("float16", "bfloat16"):
+            self.lowest_precision = backend_of(like).dtype(like)
+        if may_skip and like is not None and all(_is_float_symbol(item) for item in flat):
+            return self.lower(symbols, like)
+        result = run()
+        operands = [item for item in trees.leaves(lifted) if isinstance(item, Symbol)]
+        for tensor, symbol in zip(trees.leaves(result), itertools.chain(flat, itertools.repeat(None)), strict=False):
+            if _is_tensor(tensor) and not isinstance(symbol, np.ndarray):
+                what = name if symbols is None else f"a further result of {name}"
+                lacking = symbol is None
+                self._watcher.mark(
+                    tensor, self.recorder.add(MISSING, operands, {"what": what}, _like(tensor)) if lacking else symbol
+                )
+        return result
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        """Have every module's calls pass through here. Whatever they set is undone too."""
+        with contextlib.ExitStack() as stack:
+            for path, module in self._inventory.modules.items():
+                stack.callback(restore, module, dict(vars(module)))
+                # Such as its table of buffers, or a cache.
+                held = [(x, _entries(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
+                stack.callback(_refill, held)
+                if isinstance(module, nn.Module) and (path in self._inventory.quantizers or is_layer(module)):
+                    vars(module)["_tracer"] = self
+                else:
+                    vars(module)[self._method(module)] = self._wrapped(path, module)
+            yield
+            self._check_variables()
+
+    def _check_variables(self) -> None:
+        for module in self._inventory.modules.values():
+            for name, variable in RUNTIME.members(module)[0].items():
+                if (symbol := self._symbol(variable)) is not None and symbol.from_input:
+                    self.refuse(f"it replaces its variable {name!r}. Use mq.quantize_layers, which needs no graph")
+
+    def _method(self, module: Any) -> str:
+        return "forward" if isinstance(module, nn.Module) else self._importer.METHOD
+
+    def _call_of(self, path: str, module: Any) -> Call:
+        method = self._method(module)
+        function = getattr(type(module), method, None)  # a TorchScript module's class has none
+        if isinstance(module, nn.Module):
+            is_whole = is_layer(module)
+        else:
+            is_own = (getattr(function, "__module__", None) or "").startswith(self._importer.PACKAGE)
+            is_whole = function in self._importer.LAYERS or (is_own and not RUNTIME.members(module)[1])
+        return Call(path, f"{type(module).__name__}.{method}", is_whole and path != "")
+
+    def _wrapped(self, path: str, module: Any) -> Function:
+        original = getattr(module, self._method(module))
+        rule = self._importer.LAYERS.get(getattr(original, "__func__", original))
+        rule = None if sites_in_use(module) else rule  # which would pass by the quantizers of `quantize_layers`
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if path in self._inventory.quantizers:
+                return self.call(module, args, kwargs)
+            call, given = self._call_of(path, module), self._names((args, kwargs))
+            with self.recorder.inside(call), self.recorder.sites.call(path, not call.is_layer, given) as returned:
+                result = None if rule is None else self._whole(rule, module, args, kwargs)
+                result = original(*args, **kwargs) if result is None else result
+                returned.update(self._names(result))
+            return result
+
+        return wrapper
+
+    def _names(self, tree: Any) -> set[str]:
+        return symbol_names(list(map(self._symbol, trees.leaves(tree))))
+
+    def _whole(self, rule: Function, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A layer's result by its rule, or None if its operations are to be followed one by one."""
+        variables = RUNTIME.members(layer)[0]
+        like = _first_float((args, kwargs, variables))
+        if like is None or not self.is_live((args, kwargs, variables)):
+            return None
+        lifted = self.lift((tuple(args), kwargs))
+        try:
+            return self.lower(rule(self, layer, *lifted[0], **lifted[1]), like)
+        except (Missing, TypeError):  # the latter for arguments that the rule does not know
+            return None
+
+    def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A quantizer or an `mq.nn` layer inside a native model, which takes symbols as they are."""
+        path, own = self._paths[id(module)], RUNTIME.members(module)[0]
+        lifted = self.lift((tuple(args), kwargs))
+        with self.recorder.inside(self._call_of(path, module)):
+            if path in self._inventory.quantizers:
+                result = self._quantized(path, module, *lifted[0], *lifted[1].values())
+            else:
+                vars(module).update(self.lift(own))
+                result = module.forward(*lifted[0], **lifted[1])
+        if symbol_names((args, kwargs)):
+            return result
+        return self.lower(result, _first_float((args, kwargs, own)))
+
+    def _quantized(self, path: str, module: Any, x: Any) -> Any:
+        info = quantizer_info(path, module)
+        if info.spec == "float":
+            return x
+        self.quantizers[path] = info
+        return self.recorder.record("quantize", (x,), {"quantizer": path})
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
+    """Wrap a function of a framework that its own means of watching do not see."""
+    original, was_own = getattr(owner, name), name in vars(owner)
+    before = vars(owner).get(name)
+    setattr(owner, name, wrap(original))
+    try:
+        yield
+    finally:
+        setattr(owner, name, before) if was_own else delattr(owner, name)
+
+
+def _entries(container: Any) -> list[tuple[Any, Any]]:
+    return list(container.items() if isinstance(container, dict) else enumerate(container)) if container else []
+
+
+def _refill(held: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
+    for container, entries in held:
+        now = _entries(container)
+        if (now or entries) and [id(x) for _, x in now] != [id(x) for _, x in entries]:
+            container.clear()
+            container.update(entries) if isinstance(container, dict) else container.extend(x for _, x in entries)
+
+
+def as_tree(result: Any) -> Any:
+    """Plain dicts for output objects, such as Hugging Face's."""
+    if isinstance(result, Mapping):
+        return {key: as_tree(item) for key, item in result.items()}
+    if dataclasses.is_dataclass(result):
+        return {field.name: as_tree(getattr(result, field.name)) for field in dataclasses.fields(result)}
+    if isinstance(result, (tuple, list)):
+        return (list if isinstance(result, list) else tuple)(map(as_tree, result))
+    return result
+
+
+def _is_tensor(value: Any) -> bool:
+    return not isinstance(value, Symbol) and framework_of(value) != ""
+
+
+def _is_float_symbol(value: Any) -> bool:
+    return isinstance(value, Symbol) and value.value.dtype.kind == "f"
+
+
+def _first_float(tree: Any) -> Tensor:
+    return next((x for x in trees.leaves(tree) if _is_tensor(x) and is_float(backend_of(x).dtype(x))), None)
+
+
+def _like(tensor: Tensor) -> Array:
+    dtype = backend_of(tensor).dtype(tensor)
+    return placeholder(tuple(tensor.shape), "float32" if is_float(dtype) else "bool" if dtype == "bool" else "int64")

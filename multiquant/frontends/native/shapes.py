@@ -1,0 +1,216 @@
+"""The frameworks' ways to rearrange and reduce, written with a graph's operations."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ... import ops
+from ..._base import trees
+from ...backend_api.contract import Function, Tensor
+from ..symbol import Symbol
+from .recorder import Missing
+
+# torch writes "to the end" as the largest integer.
+_ENDLESS = 2**31 - 1
+
+
+def whole_numbers(values: Any) -> tuple[int, ...]:
+    """Sizes or axes, which a framework may pass as a number, a list or a tensor."""
+    if any(isinstance(item, Symbol) for item in trees.leaves(values)):
+        raise Missing("with sizes or indices that are computed from tensors")
+    return tuple(int(item) for item in np.ravel(values))
+
+
+def reshape(x: Tensor, shape: Any) -> Tensor:
+    return ops.reshape(x, whole_numbers(shape))
+
+
+def transpose(x: Tensor, axes: Any) -> Tensor:
+    return ops.transpose(x, whole_numbers(axes))
+
+
+def move_axis(x: Tensor, source: int, target: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+    order.insert(target % x.ndim, source % x.ndim)
+    return ops.transpose(x, order)
+
+
+def swap_axes(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return ops.transpose(x, order)
+
+
+def expand_dims(x: Tensor, axis: Any) -> Tensor:
+    axis = int(axis) % (x.ndim + 1)
+    return ops.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def squeeze(x: Tensor, axes: Any = ()) -> Tensor:
+    chosen = {axis % x.ndim for axis in whole_numbers(axes)} or range(x.ndim)
+    return ops.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+
+
+def index(x: Tensor, items: Any) -> Tensor:
+    """x[items], for positions, slices, None and the ellipsis."""
+    items = list(items) if isinstance(items, tuple) else [items]
+    if not all(item is None or item is ... or isinstance(item, (slice, int, np.integer)) for item in items):
+        raise Missing("by a tensor or a list")
+    if ... in items:
+        dots, named = items.index(...), sum(item is not None for item in items) - 1
+        items[dots : dots + 1] = [slice(None)] * (x.ndim - named)
+    taken = [item for item in items if item is not None]
+    y = x[tuple(_open_ended(item, size) for item, size in zip(taken, x.shape, strict=False))]
+    for axis, item in enumerate(item for item in items if item is None or isinstance(item, slice)):
+        y = expand_dims(y, axis) if item is None else y
+    return y
+
+
+def _open_ended(item: Any, size: int) -> Any:
+    """A slice to the end should stay that at another size."""
+    if not isinstance(item, slice):
+        return item
+    start, stop, step = (
+        None if part is None else whole_numbers(part)[0] for part in (item.start, item.stop, item.step)
+    )
+    if step is not None and step < 1:
+        raise Missing("with a negative step")
+    is_end = stop is None or stop == size or stop >= _ENDLESS
+    return slice(start or None, None if is_end else stop, None if step == 1 else step)
+
+
+def along(x: Tensor, axis: Any, item: Any) -> Tensor:
+    return index(x, (slice(None),) * (int(axis) % x.ndim) + (item,))
+
+
+def block(x: Tensor, starts: Any, sizes: Any) -> Tensor:
+    """A size of -1 is all the rest."""
+    pairs = zip(whole_numbers(starts), whole_numbers(sizes), strict=True)
+    return index(x, tuple(slice(start, None if size < 0 else start + size) for start, size in pairs))
+
+
+def split(x: Tensor, sizes: Any, axis: Any = 0) -> list[Tensor]:
+    """Into parts of these sizes, of which one may be -1; or of this one size, where the last may be short."""
+    total = x.shape[int(axis)]
+    if np.ndim(sizes) == 0:
+        sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+    edges = itertools.accumulate((total - sum(sizes) - 1 if size < 0 else size for size in sizes), initial=0)
+    return [along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
+
+
+def chunk(x: Tensor, parts: int, axis: Any = 0) -> list[Tensor]:
+    return split(x, -(-x.shape[int(axis)] // parts), axis)
+
+
+def unstack(x: Tensor, axis: int = 0) -> list[Tensor]:
+    return [along(x, axis, position) for position in range(x.shape[axis])]
+
+
+def concat(parts: Sequence[Tensor], axis: Any = 0) -> Tensor:
+    parts = [part for part in parts if 0 not in part.shape]
+    return ops.concat(parts, int(axis) % parts[0].ndim)
+
+
+def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return concat([expand_dims(part, axis) for part in parts], axis)
+
+
+def flip(x: Tensor, axes: Any) -> Tensor:
+    for axis in whole_numbers(axes):
+        x = concat(split(x, 1, axis)[::-1], axis)
+    return x
+
+
+def broadcast(x: Tensor, shape: Any) -> Tensor:
+    """A size of -1 stays as it is."""
+    sizes = whole_numbers(shape)
+    have = (1,) * (len(sizes) - x.ndim) + x.shape
+    return x.tracer.broadcast(x, tuple(old if new < 0 else new for old, new in zip(have, sizes, strict=True)))
+
+
+def tile(x: Tensor, counts: Any) -> Tensor:
+    counts = (1,) * (x.ndim - len(whole_numbers(counts))) + whole_numbers(counts)
+    x = ops.reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts):
+        x = concat([x] * count, axis) if x.shape[axis] > 1 else x
+    return broadcast(x, [count if size == 1 else size for size, count in zip(x.shape, counts, strict=True)])
+
+
+def pad(x: Tensor, pairs: Any, value: Any = 0.0) -> Tensor:
+    """With a (before, after) pair for each axis. Negative widths crop."""
+    widths = np.reshape(whole_numbers(pairs), (-1, 2)).tolist()
+    x = index(x, tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths))
+    return ops.pad(x, np.maximum(widths, 0).tolist(), constant_values=float(value or 0))
+
+
+def pad_last_first(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0.0) -> Tensor:
+    """As torch and MindSpore have it: a flat list that starts at the last axis."""
+    pairs = np.reshape(whole_numbers(widths), (-1, 2))[::-1].tolist()
+    pairs = [[0, 0]] * (x.ndim - len(pairs)) + pairs
+    return pad(x, pairs, value) if mode == "constant" else pad_with_copies(x, pairs, mode)
+
+
+def pad_with_copies(x: Tensor, pairs: Any, mode: str) -> Tensor:
+    sources = {
+        "reflect": (lambda n: n + 1, lambda n: -n - 2),
+        "symmetric": (lambda n: n, lambda n: -n - 1),
+        "replicate": (lambda n: 0, lambda n: -1),
+        "circular": (lambda n: -n - 1, lambda n: n),
+    }
+    first, last = sources["replicate" if mode == "edge" else mode]
+    for axis, (before, after) in enumerate(np.reshape(whole_numbers(pairs), (-1, 2)).tolist()):
+        positions = [*map(first, reversed(range(before))), *map(last, range(after))]
+        rows = [along(x, axis, slice(position, position + 1 or None)) for position in positions]
+        x = concat([*rows[:before], x, *rows[before:]], axis)
+    return x
+
+
+def reduction(function: Function) -> Function:
+    """For frameworks that take no axes for all of them."""
+
+    def reduce(x: Tensor, axes: Any = None, keepdim: bool = False, *rest: Any, dtype: Any = None) -> Tensor:
+        return function(x, None if axes is None else whole_numbers(axes) or None, keepdims=bool(keepdim))
+
+    return reduce
+
+
+def variance(x: Tensor, axes: Any, correction: float, keepdims: bool) -> Tensor:
+    mean = reduction(ops.mean)
+    result = mean((x - mean(x, axes, True)) ** 2, axes, keepdims)
+    count = x.value.size // result.value.size
+    return result * (count / (count - correction))
+
+
+def matmul(a: Tensor, b: Tensor, swap_a: bool = False, swap_b: bool = False) -> Tensor:
+    return ops.matmul(swap_axes(a) if swap_a else a, swap_axes(b) if swap_b else b)
+
+
+def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+    """Of two operands, as one matrix product."""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    if len(terms) != 2 or not arrow:
+        raise Missing(repr(equation))
+    spare = [x.ndim - len(term) + 3 if "..." in term else 0 for x, term in zip(operands, terms, strict=True)]
+    digits = "0123456789"[: max(spare)]
+    left, right = (term.replace("...", digits[len(digits) - n :]) for term, n in zip(terms, spare, strict=True))
+    result = result.replace("...", digits)
+    shared = [axis for axis in left if axis in right and axis in result]
+    summed = [axis for axis in left if axis in right and axis not in result]
+    rows, columns = [axis for axis in left if axis not in right], [axis for axis in right if axis not in left]
+    if sorted(shared + rows + columns) != sorted(result) or len(set(left)) + len(set(right)) < len(left + right):
+        raise Missing(repr(equation))
+    sizes = dict(zip(left + right, operands[0].shape + operands[1].shape, strict=True))
+
+    def grouped(x: Tensor, term: str, groups: list[list[str]]) -> Tensor:
+        x = ops.transpose(x, [term.index(axis) for group in groups for axis in group])
+        return ops.reshape(x, [int(np.prod([sizes[axis] for axis in group])) for group in groups])
+
+    leading = [[axis] for axis in shared]
+    # A plain weight leaves the leading axes of its input as they are.
+    a = grouped(operands[0], left, [*leading, rows, summed] if shared else [*([axis] for axis in rows), summed])
+    product = ops.matmul(a, grouped(operands[1], right, [*leading, summed, columns]))
+    order = shared + rows + columns
+    return ops.transpose(ops.reshape(product, [sizes[axis] for axis in order]), [order.index(axis) for axis in result])

@@ -1,0 +1,214 @@
+"""From a model and an example to a graph model."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import nn
+from .._base.errors import Error, InvalidType, InvalidValue, some
+from ..backend_api import selection
+from ..backend_api.contract import Array, Shape
+from ..backend_api.dispatch import numeric_array
+from ..ir.graph import Graph, needed_nodes
+from ..ir.model import Parts
+from ..ir.names import join
+from ..ir.operations import OPERATIONS
+from ..nn import state
+from ..nn.module import RUNTIME
+from ..passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ..simulate.graph_model import GraphModel
+from .naming import portable
+from .tracer import Inventory, Tracer
+
+_NATIVE_BASES = ("Module", "Layer", "Cell")
+
+
+def trace(model: Any, example: Any) -> GraphModel:
+    """A graph model that computes the same as `model`, with copies of its state under the same names.
+
+    Args:
+        model: An `mq.nn` model, or a native one of the backend, whose layout of inputs and outputs stays.
+        example: An input array, or a tuple of them, batch first. A native model's graph is checked on it.
+            The batch size stays free, and so do other sizes unless `forward` builds them in.
+    """
+    if not isinstance(model, GraphModel) and isinstance(model, RUNTIME.MODULE_TYPE):
+        for path, module in state.modules(model).items():
+            if isinstance(module, GraphModel) and module._config is not None:
+                raise InvalidValue(
+                    f"Cannot trace the quantized model at {path!r} as a part of another. "
+                    "Call mq.quantize on the whole, which quantizes that part afresh."
+                )
+    return build(capture(model, example), like=model)
+
+
+def build(parts: Parts, like: Any) -> GraphModel:
+    """The module for a graph, on the device and in the modes of the model that it came from."""
+    built = GraphModel(parts)
+    if (variable := state.first_variable(like)) is not None:
+        RUNTIME.move(built, variable)
+    training = getattr(like, "training", False)  # a Keras model has no mode of its own
+    built.train(training)
+    originals = {portable(path): module for path, module in state.modules(like).items()}
+    for path, module in state.modules(built).items():
+        source = originals[path] if path in originals else built._member(tuple(path.split(".")[:-1]))
+        if getattr(source, "training", training) != getattr(module, "training", None):
+            RUNTIME.set_training(module, getattr(source, "training", training))
+    return built
+
+
+def capture(model: Any, example: Any) -> Parts:
+    _check_framework(model)
+    state.check_model(model)
+    if not isinstance(model, nn.Module):
+        return _capture_native(model, example)
+    try:
+        return _capture_neutral(model, example)
+    except Error:
+        if all(isinstance(module, nn.Module) for module in state.modules(model).values()):
+            raise
+    return _capture_native(model, example)  # it calls layers of the framework
+
+
+def _check_framework(model: Any) -> None:
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__ if base.__name__ in _NATIVE_BASES}
+    owner = "tensorflow" if "keras" in packages else next(iter(packages.intersection(selection.FRAMEWORKS)), None)
+    if owner not in (None, selection.backend()):
+        raise InvalidType(
+            f"{type(model).__name__} is a {owner} model, but the backend is {selection.backend()}. Set "
+            f"MULTIQUANT_BACKEND={owner} to trace it; what mq.save then writes loads on any backend."
+        )
+
+
+def _capture_native(model: Any, example: Any) -> Parts:
+    from .native.capture import capture_native  # few programs need it
+
+    parts = capture_native(model, _arrays(example))
+    return dataclasses.replace(parts, graph=_simplified(parts.graph))
+
+
+def _capture_neutral(model: Any, example: Any) -> Parts:
+    inputs = _examples(model, example)
+    state.build_pending(model, lambda: model(*inputs))
+    inventory = Inventory(model)
+    if isinstance(model, GraphModel):
+        model._check_inputs(inputs)
+        return model._parts()
+
+    first, graph = _trace_at(model, inventory, inputs, batch=2, training=False)
+    traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
+    graph = merge(traces)
+
+    def merge_in(shapes: list[Shape]) -> Graph:
+        larger = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
+        try:
+            tracer, other = _trace_at(model, inventory, larger, batch=2, training=False)
+        except Error as error:
+            raise CannotTake(error) from error
+        traces.append(other)
+        return _agree(first, tracer, traces)
+
+    if first.read_sizes:
+        graph = with_free_sizes(graph, merge_in)
+    values = inventory.values | first.constants
+    for path, quantizer in first.quantizers_used.items():
+        values |= {join(path, name): value for name, value in state.state_dict(quantizer).items()}
+    graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model), held=state.held(model))
+    own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
+    return Parts(graph, values, own)
+
+
+def _arrays(example: Any) -> list[Array]:
+    if isinstance(example, Mapping):
+        raise InvalidType(
+            f"The example is a dict of {some(map(str, example))}, but a graph model takes its inputs by position. "
+            "Give a tuple of arrays, in the order of the model's arguments."
+        )
+    given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
+    check_flat(given, "The example's inputs")
+    arrays = [numeric_array(item, "The example") for item in given]
+    if any(array.ndim == 0 for array in arrays):
+        raise InvalidValue("The example needs a batch axis first. Pass x[:1], not x[0].")
+    return arrays
+
+
+def _examples(model: Any, example: Any) -> list[Array]:
+    arrays = _arrays(example)
+    if not isinstance(model, GraphModel):
+        try:
+            inspect.signature(model.forward).bind(*arrays)
+        except TypeError as error:
+            raise InvalidValue(
+                f"The example has {len(arrays)} input(s), which {type(model).__name__}.forward does not take "
+                f"({error}). Give a tuple with one array for each input."
+            ) from None
+    looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in state.modules(model).values())
+
+    def dtype_for(array: Array) -> str:
+        is_index = looks_up and array.dtype.kind in "iu" and array.dtype != np.uint8
+        return "bool" if array.dtype == bool else "int64" if is_index else "float32"
+
+    return [array[:1].astype(dtype_for(array)) for array in arrays]
+
+
+def check_flat(items: Sequence[Any], what: str) -> None:
+    if any(isinstance(item, tuple) and item and hasattr(item[0], "shape") for item in items):
+        raise InvalidType(f"{what} are nested in tuples. Give each its own place, as in forward(x, h, c).")
+
+
+def _is_list_of_arrays(example: Any) -> bool:
+    return isinstance(example, list) and all(hasattr(item, "shape") for item in example)
+
+
+def _trace_at(
+    model: Any, inventory: Inventory, inputs: Sequence[Array], batch: int, training: bool
+) -> tuple[Tracer, Graph]:
+    tracer = Tracer(inventory)
+    with state.mode(model, training):
+        return tracer, tracer.run(model, [np.zeros((batch, *x.shape[1:]), x.dtype) for x in inputs])
+
+
+def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> Graph:
+    graph = merge(traces)
+    check_constants(graph, first.constants, second.constants)
+    return graph
+
+
+def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
+    """A trace at another batch size and in the other mode, which has to agree with the first."""
+    try:
+        tracer, other = _trace_at(model, inventory, inputs, batch=5, training=True)
+        _agree(first, tracer, [graph, other])
+        return other
+    except Mismatch as mismatch:
+        node = mismatch.node
+    module = inventory.modules.get(node.module if node else "", model)
+    place = f"{type(module).__name__}.forward" + (f" (at {node.name!r})" if node else "")
+    for training, problem in (
+        (False, "differently at each call, as with NumPy's random numbers. Use nn.Dropout, or constants"),
+        (True, "one thing in training mode and another in eval mode. Leave that to layers such as nn.Dropout"),
+    ):
+        try:
+            tracer, other = _trace_at(model, inventory, inputs, batch=2, training=training)
+            _agree(first, tracer, [graph, other])
+        except Mismatch:
+            raise InvalidValue(f"Cannot trace {place}: it computes {problem}.") from None
+    raise InvalidValue(
+        f"Cannot trace {place}: it builds the batch size in, which has to stay free. "
+        "Use the batch size only in ops.reshape; ops.mean and ops.zeros_like need none."
+    )
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Without nodes that no output needs, and with quantizers of weights as marks on their layers."""
+    by_name, activations = graph.by_name(), graph.activations()
+    nodes = []
+    for node in graph.nodes:
+        weight = by_name.get(str(node.inputs[1])) if OPERATIONS[node.op].kind == "layer" else None
+        if weight is not None and weight.op == "quantize" and weight.name not in activations:
+            inputs = (node.inputs[0], weight.inputs[0], *node.inputs[2:])
+            node = dataclasses.replace(node, inputs=inputs, weight_quant=weight.attrs["quantizer"])
+        nodes.append(node)
+    return dataclasses.replace(graph, nodes=tuple(needed_nodes(nodes, graph.outputs)))

@@ -1,0 +1,258 @@
+"""One run of `forward` on symbols, written down as nodes."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .. import nn
+from .._base import trees
+from .._base.errors import Error, InvalidValue
+from ..backend_api.contract import Array
+from ..backend_api.dispatch import framework_of, numeric_array, to_numpy
+from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo
+from ..ir.names import join, scopes_of
+from ..ir.operations import OPERATIONS
+from ..ir.shapes import placeholder, result_like
+from ..nn import quantizer_factory, state
+from ..nn.module import RUNTIME
+from ..simulate.graph_model import GraphModel
+from .call_sites import CallSites
+from .naming import NewNames
+from .symbol import Symbol
+
+
+class Inventory:
+    """What a model holds, gathered once for all its traces."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = state.modules(model)
+        self.paths = {id(module): path for path, module in self.modules.items()}
+        found = quantizer_factory.quantizers(model)
+        self.quantizers = {
+            path: module for path, module in found.items() if found.keys().isdisjoint(scopes_of(path)[:-1])
+        }
+        if "" in found:  # a lone quantizer needs a name in its graph
+            self.quantizers = {"quantizer": model}
+            self.paths[id(model)] = "quantizer"
+        excluded = quantizer_factory.quantizer_variables(model)
+        counters = {id(getattr(m, COUNTER, None)) for m in self.modules.values() if isinstance(m, GraphModel)}
+        self.state: dict[str, StateInfo] = {}
+        self.values: dict[str, Array] = {}
+        self.names: dict[int, str] = {}
+        for names, variable in state.named_variables(model):
+            if id(variable) not in excluded and id(variable) not in counters:
+                value = self.values[names[0]] = to_numpy(variable)
+                self.state[names[0]] = StateInfo(
+                    value.shape, value.dtype.name, RUNTIME.is_buffer(variable), tuple(names[1:])
+                )
+                self.names[id(variable)] = names[0]
+
+
+class Tracer:
+    def __init__(self, inventory: Inventory) -> None:
+        self.read_sizes = False
+        self.constants: dict[str, Array] = {}
+        self.quantizers_used: dict[str, Any] = {}
+        self._inventory = inventory
+        self._nodes: list[Node] = []
+        self._quantizers: dict[str, QuantizerInfo] = {}
+        self._stack: list[tuple[str, Any]] = []
+        self._names = NewNames(inventory.state, inventory.modules)
+        self._sites = CallSites()
+        self._constant_names: dict[int, tuple[str, Any]] = {}
+
+    def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
+        symbols = [self._add(self._names.for_input(), "input", (), {}, x, True) for x in inputs]
+        with self._installed(), np.errstate(all="ignore"):
+            result = self.call(model, symbols, {})
+        self._stack.append(("", model))
+        outputs = trees.leaves(result)
+        if not outputs or not all(isinstance(output, Symbol) for output in outputs):
+            self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
+        constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self.constants.items()}
+        return Graph(
+            nodes=tuple(self._nodes),
+            outputs=tuple(self._operand(output).name for output in outputs),
+            packing=packing_of(result, self.refuse),
+            state=self._inventory.state | constants,
+            quantizers=self._quantizers,
+        )
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        """Show symbols in place of the model's variables. Whatever `forward` sets is undone too."""
+        inventory = self._inventory
+        symbols = {name: Symbol(self, name, value, False) for name, value in inventory.values.items()}
+        with contextlib.ExitStack() as stack:
+            for module in inventory.modules.values():
+                own = RUNTIME.members(module)[0]
+                stack.callback(restore, module, dict(vars(module)))
+                vars(module)["_tracer"] = self
+                names = {key: inventory.names.get(id(variable)) for key, variable in own.items()}
+                vars(module).update({key: symbols[name] for key, name in names.items() if name is not None})
+            yield
+
+    def place(self) -> str:
+        path, module = self._stack[-1]
+        return f"{type(module).__name__}.forward" + (f" (module {path!r})" if path else "")
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
+
+    def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        path = self._inventory.paths[id(module)]
+        self._stack.append((path, module))
+        try:
+            if path in self._inventory.quantizers:
+                return self._quantize(path, *args, *kwargs.values())
+            with self._sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
+                is_graph = isinstance(module, GraphModel)
+                result = self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs)
+                returned.update(symbol_names(result))
+            return result
+        except Exception as error:
+            if isinstance(error, Error) and str(error).startswith("Cannot trace "):
+                raise
+            kind = type(error) if isinstance(error, Error) else InvalidValue
+            hint = "" if isinstance(error, Error) else " A traced forward can use mq.nn layers and mq.ops only."
+            raise kind(f"Cannot trace {self.place()}: {str(error).strip().rstrip('.')}.{hint}") from error
+        finally:
+            self._stack.pop()
+
+    def _quantize(self, path: str, x: Any) -> Any:
+        module = self._inventory.quantizers[path]
+        info = quantizer_info(path, module)
+        if info.spec == "float":
+            return x
+        self.quantizers_used[path], self._quantizers[path] = module, info
+        return self.record("quantize", (x,), {"quantizer": path}, name=path)
+
+    def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
+        """Record a graph model's float program, with the quantizers that its author wrote."""
+        graph = model._graph
+        values: dict[Any, Any] = {node.name: x for node, x in zip(graph.inputs, args, strict=True)}
+        values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
+        self.read_sizes |= graph.fixed_size
+        for node in graph.nodes[len(args) :]:
+            operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
+            if node.weight_quant is not None and graph.quantizers[node.weight_quant].written:
+                operands[1] = self._quantize(join(path, node.weight_quant), operands[1])
+            if node.op == "item":
+                values[node.name] = operands[0][node.attrs["index"]]
+            elif node.op == "quantize":
+                values[node.name] = self._quantize(join(path, node.attrs["quantizer"]), operands[0])
+            else:
+                values[node.name] = self.record(node.op, tuple(operands), node.attrs, join(path, node.name))
+                made = self._nodes[-1]
+                repeats = values[node.repeats].name if isinstance(values.get(node.repeats), Symbol) else made.repeats
+                self._nodes[-1] = dataclasses.replace(made, module=join(path, node.module), repeats=repeats)
+        return model._pack([values[name] for name in graph.outputs])
+
+    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Any:
+        items = [self._operand(operand) for operand in operands]
+        attrs = {key: plain(value) for key, value in attrs.items()}
+        values = [item.value if isinstance(item, Symbol) else item for item in items]
+        # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
+        shape_attrs = attrs | {"seed": 0} if op == "stochastic_round" else attrs
+        from_input = any(item.from_input for item in items if isinstance(item, Symbol))
+        result = result_like(op, values, shape_attrs)
+        if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
+            op, items = "linear", [*items, None]
+        inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
+        if op != "lstm":
+            return self._add(self._name(op, name), op, inputs, attrs, np.asarray(result), from_input)
+        whole = self._add(self._name(op, name), op, inputs, attrs, result[0], from_input).name
+        return tuple(
+            self._add(
+                self._names.for_layer(f"{whole}.{label}"), "item", (whole,), {"index": index}, result[index], True
+            )
+            for index, label in enumerate(("outputs", "cell"))
+        )
+
+    def _add(
+        self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
+    ) -> Symbol:
+        module = self._stack[-1][0] if self._stack else ""
+        same_as = str(inputs[0]) if OPERATIONS[op].kind == "moves" or op == "quantize" else None
+        self._nodes.append(
+            Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op, same_as))
+        )
+        return Symbol(self, name, placeholder(value.shape, value.dtype), from_input)
+
+    def _name(self, op: str, name: str | None) -> str:
+        path, module = self._stack[-1]
+        if name is not None:
+            return self._names.for_layer(name)
+        is_whole = path and is_layer(module) and op != "slice"
+        return self._names.for_layer(path) if is_whole else self._names.for_op(path, op)
+
+    def _operand(self, value: Any) -> Any:
+        """A symbol, a number or None. Arrays and tensors become constants of the graph."""
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, Symbol) and value.overwritten:
+            self.refuse(
+                f"it uses {value.name!r} again after an operator such as += on it. That changes the tensor on "
+                "torch but not on the other backends. Write a = a + b"
+            )
+        if value is None or isinstance(value, (Symbol, int, float)):
+            return value
+        if id(value) in self._inventory.names:
+            name = self._inventory.names[id(value)]
+            return Symbol(self, name, self._inventory.values[name], False)
+        if framework_of(value) and RUNTIME.is_variable(value):
+            self.refuse("it uses a variable that is not part of the model. Keep it in an attribute of a module")
+        if id(value) not in self._constant_names:
+            name = self._names.for_op(self._stack[-1][0], "constant")
+            self.constants[name] = np.array(numeric_array(value, "An operand"))
+            self._constant_names[id(value)] = name, value  # holding it keeps its id from being reused
+        name = self._constant_names[id(value)][0]
+        return Symbol(self, name, self.constants[name], False)
+
+
+def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:
+    """A graph's `packing`, for outputs in the order of `trees.leaves(result)`."""
+    indices = itertools.count()
+
+    def pack(tree: Any) -> Any:
+        if isinstance(tree, dict):
+            if not all(isinstance(key, (str, int)) for key in tree):
+                refuse("it returns a dict whose keys are not strings")
+            return "dict", tuple(map(pack, tree.values())), tuple(tree)
+        if isinstance(tree, (tuple, list)):
+            return "list" if isinstance(tree, list) else "tuple", tuple(map(pack, tree))
+        return None if tree is None else next(indices)
+
+    return pack(result)
+
+
+def quantizer_info(path: str, module: Any) -> QuantizerInfo:
+    """For a quantizer that the model's author wrote."""
+    if type(module) is nn.Quantizer:  # a subclass has a forward of its own
+        return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
+    role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"
+    return QuantizerInfo(None, role, None, 0, written=True)
+
+
+def is_layer(module: Any) -> bool:
+    """Whether its `forward` is that of a built-in layer, which is one node."""
+    return not isinstance(module, nn.Sequential) and type(module).forward.__module__.startswith("multiquant.nn.")
+
+
+def symbol_names(tree: Any) -> set[str]:
+    return {leaf.name for leaf in trees.leaves(tree) if isinstance(leaf, Symbol)}
+
+
+def restore(module: Any, attributes: dict[str, Any]) -> None:
+    vars(module).clear()
+    vars(module).update(attributes)
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, (tuple, list)):
+        return tuple(map(plain, value))
+    return value.item() if isinstance(value, np.generic) else value

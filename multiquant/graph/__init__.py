@@ -1,1 +1,0 @@
-"""Tracing a model, placing quantizers in its graph, and running that graph."""

@@ -1,0 +1,1 @@
+"""Feeding data to a model, and scoring its outputs."""

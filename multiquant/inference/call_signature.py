@@ -1,0 +1,60 @@
+"""How a model takes its inputs."""
+
+import inspect
+from typing import Any
+
+from .._base.errors import InvalidType, some
+from ..simulate.graph_model import GraphModel
+
+# Keras fills these in itself.
+_CONTEXT = ("training", "mask")
+
+
+def input_count(model: Any) -> tuple[int, int | None]:
+    """The fewest and the most."""
+    if isinstance(model, GraphModel):
+        return len(model._graph.inputs), len(model._graph.inputs)
+    if declared := _declared_inputs(model):
+        return declared, declared
+    parameters = _signature(model).parameters.values()
+    positional = [item for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+    if _method_name(model) == "call":
+        positional = [item for item in positional if item.name not in _CONTEXT or item.default is item.empty]
+    is_open = any(item.kind is item.VAR_POSITIONAL for item in parameters)
+    return sum(item.default is item.empty for item in positional), None if is_open else len(positional)
+
+
+def call(model: Any, inputs: Any, training: bool = False) -> Any:
+    """Call a model on a tuple of tensors, or on a dict of keywords."""
+    if not isinstance(inputs, dict):
+        # Keras's own layers have no mode, and are told at each call.
+        mode = {"training": True} if training and _method_name(model) == "call" else {}
+        return model(list(inputs), **mode) if _declared_inputs(model) > 1 else model(*inputs, **mode)
+    signature = _signature(model)
+    try:
+        signature.bind(**inputs)
+    except TypeError as error:
+        # A model with a single argument may want the dict itself, as Keras's do.
+        is_bundle = len(inputs) > 1 or _method_name(model) == "call"
+        takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
+        if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:
+            return model(inputs)
+        raise InvalidType(
+            f"A batch has the keys {some(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
+            f"takes {some(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
+        ) from None
+    return model(**inputs)
+
+
+def _method_name(model: Any) -> str:
+    return next((name for name in ("forward", "call", "construct") if hasattr(model, name)), "__call__")
+
+
+def _signature(model: Any) -> inspect.Signature:
+    return inspect.signature(getattr(model, _method_name(model)))
+
+
+def _declared_inputs(model: Any) -> int:
+    """How many inputs a functional Keras model takes, all in one argument. For other models, 0."""
+    inputs = getattr(model, "inputs", None) if _method_name(model) == "call" else None
+    return len(inputs) if isinstance(inputs, list) else 0

@@ -1,0 +1,118 @@
+"""Loss and accuracy over batches, for `fit` and `evaluate`."""
+
+import dataclasses
+import functools
+import inspect
+from typing import Any
+
+import numpy as np
+
+from .. import ops
+from .._base import trees
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.dispatch import to_numpy
+from ..ops.losses import are_soft_labels, check_classes
+from ..simulate.graph_model import GraphModel
+
+
+class Objective:
+    """The loss of a model's outputs. Its default form is settled by the first outputs that it sees."""
+
+    def __init__(self, model: Any, loss: Function | None) -> None:
+        if loss is not None and not callable(loss):
+            raise InvalidType(f"loss must be a function of (outputs, labels), such as ops.mse, but got {loss!r:.80}.")
+        self._model, self._loss = model, None if loss is None else _outputs_first(loss)
+        self._classifies = loss is None or loss is ops.cross_entropy
+        self._scores_shape: tuple[int, ...] | None = None
+
+    def prepare(self, outputs: Any) -> None:
+        if not self._classifies or self._scores_shape is not None:
+            return
+        outputs = _scores(outputs)
+        if len(found := trees.leaves(outputs)) != 1 or found[0] is not outputs:
+            raise InvalidValue(
+                f"The model returns {len(found)} outputs in a {type(outputs).__name__}, and the default loss takes "
+                "one tensor. Pass loss=lambda outputs, labels: ..."
+            )
+        scores = to_numpy(outputs)
+        self._scores_shape = scores.shape[1:]
+        if self._loss is None:
+            self._loss = functools.partial(ops.cross_entropy, from_logits=not self._gives_probabilities(scores))
+
+    def _gives_probabilities(self, scores: Array) -> bool:
+        if isinstance(self._model, GraphModel):
+            nodes, name = self._model._graph.by_name(), self._model._graph.outputs[0]
+            while name in nodes and nodes[name].op in ("reshape", "flatten", "quantize"):
+                name = str(nodes[name].inputs[0])
+            return name in nodes and nodes[name].op == "softmax"
+        return bool(scores.ndim > 1 and (scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=1e-4))
+
+    def check_labels(self, labels: Any) -> None:
+        """Raise for labels that a compiled step could only turn into NaN."""
+        if self._scores_shape is None:
+            return
+        if isinstance(labels, tuple):
+            raise InvalidValue(f"The default loss takes one array of labels, but got {len(labels)}. Pass loss=.")
+        scores = (len(labels), *self._scores_shape)
+        if labels.ndim >= len(scores) - 1 > 1:  # a sequence's length may differ from batch to batch
+            scores = (*labels.shape[: len(scores) - 1], scores[-1])
+        if not are_soft_labels(scores, labels.shape):
+            check_classes(labels, scores[-1])
+
+    def __call__(self, outputs: Any, labels: Any) -> Tensor:
+        assert self._loss is not None, "prepare comes first"
+        return self._loss(_scores(outputs) if self._classifies else outputs, labels)
+
+    def hits(self, outputs: Any, labels: Any) -> Array | None:
+        """Whether each prediction is right, or None if the labels are not classes."""
+        outputs = _scores(outputs)
+        if isinstance(labels, tuple) or isinstance(outputs, (tuple, list, dict)):
+            return None
+        scores = to_numpy(outputs)
+        if scores.ndim < 2 or scores.shape[-1] < 2:
+            return None
+        if labels.shape == scores.shape:
+            is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
+            return scores.argmax(-1) == labels.argmax(-1) if self._classifies or is_one_hot else None
+        if labels.size * scores.shape[-1] == scores.size and (self._classifies or labels.dtype.kind == "i"):
+            return scores.argmax(-1) == labels.reshape(scores.shape[:-1])
+        return None
+
+
+def _outputs_first(loss: Function) -> Function:
+    """Keras's losses take the labels first, and would give a wrong figure in silence."""
+    try:
+        names = list(inspect.signature(loss).parameters)
+    except (TypeError, ValueError):
+        return loss
+    return (lambda outputs, labels: ops.mean(loss(labels, outputs))) if names[:2] == ["y_true", "y_pred"] else loss
+
+
+def _scores(outputs: Any) -> Any:
+    """Hugging Face's models, among others, return their scores under a name."""
+    return outputs["logits"] if isinstance(outputs, dict) and "logits" in outputs else outputs
+
+
+@dataclasses.dataclass
+class Tally:
+    """Sums over all samples so far."""
+
+    loss: float = 0.0
+    samples: int = 0
+    hits: int = 0
+    predictions: int = 0
+    has_classes: bool = True
+
+    def add(self, loss: float, samples: int, hits: Array | None) -> None:
+        self.loss += loss * samples
+        self.samples += samples
+        if hits is None:
+            self.has_classes = False
+        else:
+            self.hits += int(hits.sum())
+            self.predictions += hits.size
+
+    def means(self) -> dict[str, float]:
+        accuracy = {"accuracy": self.hits / self.predictions} if self.has_classes and self.predictions else {}
+        return {"loss": self.loss / self.samples, **accuracy}

@@ -1,0 +1,23 @@
+"""A graph with its state: the plain value that passes take and return."""
+
+import dataclasses
+from typing import Any
+
+from ..backend_api.contract import Array
+from .graph import Graph
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A whole model as data. It needs no backend; `simulate.GraphModel` makes a module of it.
+
+    Attributes:
+        values: Every variable as a NumPy array, by dotted name. A quantizer without an entry starts afresh.
+        own_quantizers: The modules of quantizers that users wrote, by path. Passes only hand them on.
+        config: The `Config` that placed the quantizers, as JSON data.
+    """
+
+    graph: Graph
+    values: dict[str, Array]
+    own_quantizers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] | None = None

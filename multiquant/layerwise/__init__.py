@@ -1,0 +1,1 @@
+"""Quantizing the layers of any model in place, without a graph."""

@@ -1,0 +1,29 @@
+"""Which modules of a model `quantize_layers` covers, be they ours or a framework's."""
+
+from typing import Any
+
+from ..nn.layer_adapters import Description, Layout, Site, backend_layers, sites_in_use, weight_site
+from ..nn.module import Module
+from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
+
+
+def describe(module: Any) -> Description | None:
+    """None for a module that is no dense, convolution, embedding or attention layer."""
+    if isinstance(module, Module):
+        return _describe_ours(module)
+    found = backend_layers().describe(module)
+    if found is not None and sites_in_use(module) is None:
+        for site in found.sites:
+            if getattr(module, site.slot, None) is not None:
+                return Description(obstacle=f"has a {site.slot} of its own")
+    return found
+
+
+def _describe_ours(module: Module) -> Description | None:
+    if not isinstance(module, (Linear, Conv1d, Conv2d, Embedding)):
+        return None
+    weight = weight_site(module, "weight", Layout())
+    if isinstance(module, Embedding):
+        return Description((weight,))
+    channels = module.in_features if isinstance(module, Linear) else module.in_channels
+    return Description((weight, Site("x", "input_quant", (channels,), Layout(), 0)))

@@ -1,0 +1,162 @@
+"""Quantizing a model layer by layer, without tracing it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._base.errors import InvalidType, InvalidValue
+from ..config.config import Config, check_matches, defaults_of, matches, rules_of
+from ..inference.predict import observed
+from ..ir.names import join, scopes_of
+from ..nn import layer_adapters, quantizer_factory, state
+from ..nn.layer_adapters import Description, Layout, Site
+from ..nn.module import RUNTIME, Module
+from ..nn.quantizer import Quantizer
+from ..ptq.calibrate import adopt
+from ..quant.observers import WeightObserver
+from ..simulate.graph_model import GraphModel
+from . import coverage
+
+_Model = TypeVar("_Model")
+
+
+def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
+    """A copy of any model, whose dense, convolution and embedding layers quantize their weights and inputs.
+
+    Nothing is traced: the copy has the model's class, call signature, state names, ties, device,
+    dtype and mode. `mq.summary` tells what stayed float, and why. Quantizers written into `model`
+    are kept, and those that an earlier call made are replaced.
+
+    Args:
+        config: Its `activations` are the layers' inputs, and its overrides match module names.
+    """
+    config = Config() if config is None else config
+    _check(model, config)
+    backend = layer_adapters.backend_layers()
+    twin = backend.copy_model(model)
+    modules, names = _modules(twin), _names(twin)
+    layers = {path: found for path, module in modules.items() if (found := coverage.describe(module)) is not None}
+    defaults, rules = defaults_of(config), rules_of(config)
+    for pattern, _ in rules:
+        check_matches(pattern, sorted({name for path in modules for name in names[path]}), "The override")
+    if not layers:
+        warnings.warn(
+            f"{type(model).__name__} has no dense, convolution or embedding layer, so nothing is quantized.",
+            stacklevel=2,
+        )
+    for path, layer in layers.items():
+        settings = dict(defaults)
+        for pattern, changes in rules:
+            if matches(pattern, names[path]):
+                settings |= changes
+        _check_built(modules[path], path, layer, settings)
+        if layer.sites:
+            _equip(modules[path], path, layer, settings, _mode_at(modules, path))
+    _mark(twin, "_by_layers", True)
+    backend.finish(twin, state.modules(twin))
+    return twin
+
+
+def _check(model: Any, config: Any) -> None:
+    state.check_model(model)
+    if not isinstance(config, Config):
+        raise InvalidType(
+            f"quantize_layers takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load."
+        )
+    if isinstance(model, GraphModel):
+        raise InvalidType(
+            "quantize_layers got a traced model, which has a graph in place of layers. "
+            "Pass the model that it was traced from, or call mq.quantize."
+        )
+    if config.freeze_bn_delay is not None:
+        warnings.warn(
+            "quantize_layers leaves BatchNorm alone, so freeze_bn_delay has no effect. Use mq.freeze.", stacklevel=3
+        )
+
+
+def _modules(model: Any) -> dict[str, Any]:
+    """Without quantizers, and whatever layers a user's own may hold."""
+    quantizers = quantizer_factory.quantizers(model)
+    return {
+        path: module
+        for path, module in state.modules(model).items()
+        if not any(scope in quantizers for scope in scopes_of(path))
+    }
+
+
+def _names(model: Any) -> dict[str, list[str]]:
+    """For each module, all that address it: its paths, of which a shared one has several, and their parents'."""
+    found = {paths[0]: [scope for path in paths for scope in scopes_of(path)] for paths in state.module_paths(model)}
+    return found | {"": [state.kind_name(model)]}
+
+
+def _mode_at(modules: Mapping[str, Any], path: str) -> bool:
+    """That of the nearest module that has one. Keras's layers have none, and a plain call means eval there."""
+    lineage = [modules[scope] for scope in ["", *scopes_of(path)] if scope in modules]
+    return next((bool(module.training) for module in reversed(lineage) if hasattr(module, "training")), False)
+
+
+def _check_built(module: Any, path: str, layer: Description, settings: Mapping[str, Any]) -> None:
+    if not layer.is_built and {str(settings["weights"]), str(settings["activations"])} != {"float"}:
+        unused = f" If it never runs that layer, add the override {{{path!r}: 'float'}}." if path else ""
+        raise InvalidValue(
+            f"{type(module).__name__}{f' at {path!r}' if path else ''} has no weights yet, since it takes its size "
+            f"from its first input. Call the model once before quantize_layers.{unused}"
+        )
+
+
+def _equip(module: Any, path: str, layer: Description, settings: Mapping[str, Any], training: bool) -> None:
+    replaceable = {site.slot for site in layer_adapters.sites_in_use(module) or ()}
+    free = [site for site in layer.sites if site.slot in replaceable or getattr(module, site.slot, None) is None]
+    like = state.first_variable(module)
+    made = {site.slot: _quantizer(site, path, settings, training, like) for site in free}
+    used = [_without_needless_moves(site, made[site.slot]) for site in free if made[site.slot] is not None]
+    if isinstance(module, Module):
+        for slot, quantizer in made.items():
+            setattr(module, slot, quantizer)
+    else:
+        layer_adapters.backend_layers().attach(module, made)
+    _mark(module, "_sites", tuple(used))
+    for site in used:
+        _start_step(module, site)
+
+
+def _mark(module: Any, name: str, value: Any) -> None:
+    """Set a plain attribute that copies keep, and that no framework tracks."""
+    if isinstance(module, Module):
+        setattr(module, name, value)
+    else:
+        vars(module)[name] = value
+
+
+def _quantizer(site: Site, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
+    role = "weights" if site.position is None else "activations"
+    source = settings[role]
+    if type(source) is Quantizer and not source.delay:  # the site knows the channels better
+        source = source.spec
+    made = quantizer_factory.make_quantizer(source, role, site.shape, repr(join(path, site.slot)), settings["delay"])
+    if made is not None:
+        RUNTIME.move(made, like)
+        for module in state.modules(made).values():
+            RUNTIME.set_training(module, training)
+    return made
+
+
+def _without_needless_moves(site: Site, quantizer: Any) -> Site:
+    """With one scale for all, the order of the values matters only to random rounding."""
+    if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
+        return dataclasses.replace(site, layout=Layout())
+    return site
+
+
+def _start_step(module: Any, site: Site) -> None:
+    """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
+    quantizer = getattr(module, site.slot)
+    if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.keeping == "learned":
+        observers = {quantizer: WeightObserver(quantizer._scheme)}
+        with observed(observers), RUNTIME.no_gradients(), np.errstate(all="ignore"):
+            layer_adapters.quantized(module, site.name, RUNTIME.read(getattr(module, site.name)))
+        adopt(observers)

@@ -1,0 +1,191 @@
+"""Where a layer's weights and inputs meet their quantizers, whichever framework wrote the layer.
+
+`backends/NAME/layers.py` meets `Layers`. It says what a layer has, and makes the layer pass each of
+those tensors through `quantized`. What goes where is decided in `layerwise/quantize_layers.py`.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import types
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from ..backend_api import selection
+from ..backend_api.contract import Function, Shape, Tensor
+from ..backend_api.dispatch import backend_of, static
+from ..ops.shapes import count
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How to see a native tensor as ours would be: weights outputs last, activations channels last.
+
+    Attributes:
+        tail: The axes that move to the end, in this order.
+        merged: How many of the last axes then make up the channel axis.
+        view: A shape to take first, if an axis has to be split.
+    """
+
+    tail: tuple[int, ...] = ()
+    merged: int = 1
+    view: tuple[int, ...] = ()
+
+    def shape_of(self, native: tuple[int, ...]) -> tuple[int, ...]:
+        native = self.view or native
+        moved = [native[axis] for axis in _orders(self.tail, len(native))[0]]
+        return (*moved[: -self.merged], math.prod(moved[-self.merged :]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A tensor that can be quantized.
+
+    Attributes:
+        name: The attribute of a weight, or the keyword of an input.
+        slot: The layer's attribute for the quantizer.
+        shape: A weight's shape in our layout, or (channels,) for an input.
+        position: An input's place among the arguments, or None for a weight.
+    """
+
+    name: str
+    slot: str
+    shape: tuple[int, ...]
+    layout: Layout
+    position: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """A dense, convolution, embedding or attention layer: its sites, or why it has to stay float."""
+
+    sites: tuple[Site, ...] = ()
+    obstacle: str = ""
+    is_built: bool = True
+
+
+class Layers(Protocol):
+    # Whether the framework numbers layers' names across the process, so that twin models differ in them.
+    NUMBERS_NAMES: bool
+
+    def copy_model(self, model: Any) -> Any:
+        """A deep copy of any model, with its ties."""
+
+    def describe(self, layer: Any) -> Description | None:
+        """None for a module that is no native layer of these kinds."""
+
+    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
+        """Fill the slots (None empties one), and make the layer call `quantized`. It may be done again."""
+
+    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
+        """Whatever the whole needs after `attach`, such as closing paths that bypass the layers."""
+
+    def hold_statistics(self, layer: Any, held: bool) -> None:
+        """Make a native BatchNorm use its running statistics in training, or not. Ignore other modules."""
+
+
+def backend_layers() -> Layers:
+    return selection.part("layers").LAYERS
+
+
+def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
+    return Site(name, slot, layout.shape_of(tuple(getattr(layer, name).shape)), layout)
+
+
+def input_site(method: Function, channels: int, layout: Layout) -> Site:
+    """For the first argument of `method`, which is the class's own forward function."""
+    return Site(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
+
+
+def attention_sites(layer: Any) -> tuple[Site, ...]:
+    """Of a MultiheadAttention as torch and MindSpore have it. Its `out_proj` is a layer of its own."""
+    slots = {"in_proj_weight": "weight_quant"}
+    if layer.in_proj_weight is None:
+        slots = {"q_proj_weight": "weight_quant", "k_proj_weight": "key_weight_quant"}
+        slots["v_proj_weight"] = "value_weight_quant"
+    return (
+        *(weight_site(layer, name, outputs_first(2), slot) for name, slot in slots.items()),
+        Site("query", "input_quant", (layer.embed_dim,), Layout(), 0),
+        Site("key", "key_quant", (layer.kdim,), Layout(), 1),
+        Site("value", "value_quant", (layer.vdim,), Layout(), 2),
+    )
+
+
+def outputs_first(ndim: int) -> Layout:
+    """Of a weight that is (out, in, *window)."""
+    return Layout((*range(2, ndim), 1, 0))
+
+
+def inputs_first(shape: tuple[int, ...], groups: int) -> Layout:
+    """Of a transposed convolution's weight that is (in, out / groups, *window)."""
+    return Layout((*range(3, len(shape) + 1), 1, 0, 2), 2, (groups, shape[0] // groups, *shape[1:]))
+
+
+def sites_in_use(layer: Any) -> tuple[Site, ...] | None:
+    """Those that a config has filled, or None if `quantize_layers` has not been at this layer."""
+    return vars(layer).get("_sites")
+
+
+def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
+    """The weight or input of this name, through its quantizer if it has one."""
+    for site in layer._sites:
+        if site.name == name:
+            return _through(getattr(layer, site.slot), site.layout, x)
+    return x
+
+
+def _through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
+    if len(layout.tail) == 0:
+        return quantizer(x)
+    b = backend_of(x)
+    x = b.asarray(x)
+    seen = b.reshape(x, layout.view) if len(layout.view) > 0 else x
+    there, back = _orders(layout.tail, seen.ndim)
+    moved = b.transpose(seen, there)
+    if layout.merged == 1:
+        return b.transpose(quantizer(moved), back)
+    shape = b.shape(moved)
+    y = quantizer(b.reshape(moved, shape[: -layout.merged] + (count(shape[-layout.merged :]),)))
+    return b.reshape(b.transpose(b.reshape(y, shape), back), b.shape(x))
+
+
+@static
+def _orders(tail: tuple[int, ...], ndim: int) -> tuple[Shape, Shape]:
+    """The permutation that moves `tail` to the end, and its inverse."""
+    last = [axis % ndim for axis in tail]
+    order = [axis for axis in range(ndim) if axis not in last] + last
+    return tuple(order), tuple([order.index(axis) for axis in range(ndim)])
+
+
+# The rest serves the frameworks that run a layer's own Python at each call.
+
+
+def with_inputs_quantized(layer: Any, quantize: Function, args: Shape, kwargs: dict[str, Any]) -> Any:
+    """The arguments of a call, with `quantize(layer, name, x)` in place of each input that has a site."""
+    positional, named = list(args), dict(kwargs)
+    for site in layer._sites:
+        if site.position is not None and site.position < len(args):
+            positional[site.position] = quantize(layer, site.name, args[site.position])
+        elif site.position is not None and site.name in kwargs:
+            named[site.name] = quantize(layer, site.name, kwargs[site.name])
+    return positional, named
+
+
+def reroute(layer: Any, method: str, function: Function) -> None:
+    """Make `layer.method(...)` call `function(layer, ...)`. Its class and the method's signature stay."""
+    replacement: Any = functools.partial(function, layer)
+    replacement.__wrapped__ = types.MethodType(getattr(type(layer), method), layer)
+    vars(layer)[method] = replacement
+
+
+def call_stand_in(layer: Any, kind: type, method: str, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """Run a method on a shallow twin with some attributes changed, so that other threads see no change."""
+    twin: Any = object.__new__(kind)
+    before = {**vars(layer), **changes}
+    vars(twin).update(before)
+    result = getattr(kind, method)(twin, *args, **kwargs)
+    for name, value in vars(twin).items():
+        if name not in changes and (name not in before or before[name] is not value):
+            vars(layer)[name] = value
+    return result

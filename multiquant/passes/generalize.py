@@ -1,0 +1,109 @@
+"""Merging traces of several input sizes into one graph that serves them all.
+
+Nothing follows sizes through `forward`. It is simply traced again at another size, and whatever
+differs must be something that a graph can leave open: the sizes of a reshape.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from .._base.errors import Error, InvalidValue
+from ..backend_api.contract import Array, Shape
+from ..backend_api.dispatch import is_float
+from ..ir.channels import channel_axes
+from ..ir.graph import Graph, Node
+
+Resize = Callable[[int], int]
+
+
+class Mismatch(Exception):
+    def __init__(self, node: Node | None) -> None:
+        self.node = node
+
+
+class CannotTake(InvalidValue):
+    """The model itself fails on an input."""
+
+
+def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
+    """The graph for any image size or sequence length, if the model gives the same one for larger inputs.
+
+    Args:
+        merge_in: Traces at these shapes of one sample of each input, and merges that with all earlier traces.
+    """
+    # Next to a power of two, a size stays odd through halvings that round down, or else through those that round up.
+    odd: list[Resize] = [lambda size: _power_above(size) - 1, lambda size: _power_above(size) + 1]
+    even: list[Resize] = [lambda size: 2 * size]
+    free = None
+    for resizes in (odd, even):
+        for resize in resizes:
+            if (shapes := _resized(graph, resize)) == [node.shape[1:] for node in graph.inputs]:
+                return graph
+            try:
+                free = merge_in(shapes)
+            except CannotTake:
+                pass  # a model may well need even sizes, and then fails as clearly with a graph
+            except (Mismatch, Error):
+                return dataclasses.replace(graph, fixed_size=True)
+        if free is not None:
+            return free
+    return dataclasses.replace(graph, fixed_size=True)
+
+
+def _power_above(size: int) -> int:
+    return 2 ** (size + 1).bit_length()
+
+
+def _resized(graph: Graph, resize: Resize) -> list[Shape]:
+    shapes, channels = [], channel_axes(graph)
+    for node in graph.inputs:
+        kept = channels[node.name] if is_float(node.dtype) else None
+        sizes = enumerate((size or 1 for size in node.shape[1:]), 1)
+        shapes.append(tuple(size if axis == kept else resize(size) for axis, size in sizes))
+    return shapes
+
+
+def check_constants(graph: Graph, first: Mapping[str, Array], other: Mapping[str, Array]) -> None:
+    for name, value in first.items():
+        if not np.array_equal(value, other[name], equal_nan=True):
+            raise Mismatch(next((node for node in graph.nodes if name in node.inputs), None))
+
+
+def merge(traces: Sequence[Graph]) -> Graph:
+    """The first two traces differ in batch size, which gives the nodes' shapes their free axes."""
+    shapes = [{name: info.shape for name, info in g.state.items()} | {n.name: n.shape for n in g.nodes} for g in traces]
+    nodes = []
+    for versions in zip(*(trace.nodes for trace in traces), strict=False):
+        node = versions[0]
+        if len({(item.name, item.op, repr(item.inputs), len(item.shape)) for item in versions}) > 1:
+            raise Mismatch(node)
+        operands = [name for name in node.inputs if name in traces[0].state]
+        if any(sizes[name] != shapes[0][name] for sizes in shapes for name in operands):
+            raise Mismatch(node)
+        attrs = node.attrs
+        if any(repr(item.attrs) != repr(attrs) for item in versions):
+            if node.op != "reshape":
+                raise Mismatch(node)
+            attrs = {"shape": _open_shape(versions, [sizes[str(node.inputs[0])] for sizes in shapes])}
+        shape = tuple(a if a == b else None for a, b in zip(node.shape, versions[1].shape, strict=True))
+        nodes.append(dataclasses.replace(node, attrs=attrs, shape=shape))
+    if len({(len(trace.nodes), trace.outputs, trace.packing) for trace in traces}) > 1:
+        longest = max(traces, key=lambda trace: len(trace.nodes)).nodes
+        raise Mismatch(longest[len(nodes)] if len(longest) > len(nodes) else None)
+    return dataclasses.replace(traces[0], nodes=tuple(nodes))
+
+
+def _open_shape(versions: Sequence[Node], sources: Sequence[tuple[int | None, ...]]) -> tuple[int | None, ...]:
+    """For each axis: None to keep the input's size, a number, or -1 for what is left."""
+    wanted = versions[0].attrs["shape"]
+    sizes: list[int | None] = []
+    for axis, found in enumerate(zip(*(node.shape for node in versions), strict=True)):
+        kept = all(source[axis : axis + 1] == (size,) for source, size in zip(sources, found, strict=True))
+        sizes.append(found[0] if len(set(found)) == 1 else None if kept else -1)
+    if sizes.count(-1) > 1:
+        raise Mismatch(versions[0])
+    if -1 in wanted and -1 not in sizes:
+        sizes[wanted.index(-1)] = -1
+    return tuple(sizes)

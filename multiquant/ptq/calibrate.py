@@ -1,0 +1,81 @@
+"""Setting ranges from data, without training."""
+
+import itertools
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..backend_api.contract import Array
+from ..inference.batches import Batches
+from ..inference.predict import evaluating, observed, run
+from ..nn import state
+from ..nn.module import RUNTIME
+from ..nn.quantizer import Quantizer
+from ..quant.observers import WeightObserver, observer_for
+from ..simulate.graph_model import GraphModel
+
+_NEGLIGIBLE = 1e-12
+
+
+def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
+    """Set every range afresh from data, each by its own rule, and return the model.
+
+    Weights and BatchNorm statistics stay as they are. Training afterwards goes on from these ranges.
+
+    Args:
+        inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
+            passed as keywords), or an iterable of such batches.
+    """
+    state.check_model(model)
+    batches = iter(Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True))
+    first = next(batches)
+    state.build_pending(model, lambda: run(model, first[0]))
+    quantizers = [module for module in state.modules(model).values() if hasattr(module, "_observer")]
+    stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
+    before = [(q, state.state_dict(q)) for q in stateful]
+    try:
+        with evaluating(model), np.errstate(all="ignore"):
+            # Weights first, since the activations are to be those of the quantized weights.
+            weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
+            with observed(weights):
+                run(model, first[0])
+            adopt(weights)
+            activations = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
+            with observed(activations):
+                for batch, _ in itertools.chain([first], batches):
+                    run(model, batch)
+            adopt(activations)
+    except BaseException:
+        for quantizer, values in before:
+            state.load_state_dict(quantizer, values)
+        raise
+    if isinstance(model, GraphModel):
+        _warn_of_zero_inputs(model)
+    return model
+
+
+def _warn_of_zero_inputs(model: GraphModel) -> None:
+    for node in model._graph.inputs:
+        if node.rounding != "own":
+            continue
+        quantizer = model._member(tuple(str(node.output_quant).split(".")))
+        is_measured = isinstance(quantizer, Quantizer) and quantizer._scheme.needs_data
+        if is_measured and np.abs(quantizer.range).max() < _NEGLIGIBLE:
+            warnings.warn(
+                f"{node.name!r} was all zeros, so any other value will be clipped to 0. Calibrate on typical "
+                "values, or if it is a recurrent state, name it in mq.quantize(state=).",
+                stacklevel=3,
+            )
+
+
+def adopt(observers: dict[Any, Any]) -> None:
+    """Give each quantizer the state that its observer has found."""
+    for quantizer, observer in observers.items():
+        found: dict[str, Array] = observer.result()
+        if hasattr(quantizer, "_adopt"):  # its state has other names
+            quantizer._adopt(found)
+            continue
+        for name, value in found.items():
+            variable = getattr(quantizer, name)
+            RUNTIME.write(variable, RUNTIME.tensor(value, variable))

@@ -1,0 +1,145 @@
+"""The codes, scales and zero points that a graph's quantizers use in eval mode."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..backend_api.contract import Array
+from . import affine, folding, grids, ranges, state
+from .rounding import round_values
+from .scheme import Scheme
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Grid:
+    """Where a quantizer puts activations. A range that is measured at each call has no scale here."""
+
+    path: str
+    scheme: Scheme
+    scale: Array
+    zero_point: Array
+
+    @property
+    def is_plain(self) -> bool:
+        return self.scheme.has_one_grid
+
+    @property
+    def is_binary(self) -> bool:
+        return self.scheme.format == "binary"
+
+    def codes(self, x: Array) -> Array:
+        """The nearest codes of float32 values, as fake_quant finds them."""
+        if self.is_binary:
+            return np.where(x >= 0, 1, -1)
+        steps = x * affine.reciprocal(self.scale)
+        return np.clip(np.rint(steps) + self.zero_point, self.scheme.qmin, self.scheme.qmax).astype(np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    """A layer's weights as deployed, with its BatchNorm folded in. They stand for (codes - zero_point) * scale."""
+
+    path: str
+    scheme: Scheme
+    codes: Array
+    scale: Array  # for each output channel, or (groups, outputs)
+    zero_point: Array
+    bias: Array | None  # in float
+    # If the input has one scale: what an accumulator's unit stands for, and the bias in such units.
+    step: Array | None = None
+    bias_codes: Array | None = None
+
+    @property
+    def centred(self) -> Array:
+        return self.codes.astype(np.int32) - spread(self.scheme, self.zero_point, self.codes.shape)
+
+
+def activation_grid(path: str, scheme: Scheme, stored: Mapping[str, Array]) -> Grid:
+    if scheme.keeping == "present":
+        return Grid(path, scheme, np.empty(0, np.float32), np.empty(0, np.float32))
+    scale, zero_point = state.stored_grid(scheme, stored)
+    return Grid(path, scheme, np.asarray(scale), np.asarray(zero_point))
+
+
+def _grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Array, Array]:
+    if scheme.keeping == "present":
+        return grids.grid_of(scheme, *ranges.measure(scheme, x)[:2])
+    if scheme.keeping == "learned" and scheme.for_weights:
+        step, zero_point, _ = state.settle(scheme, x, (stored["step"], stored["zero"], stored["seen"]), True)
+        return state.learned_scale(scheme, step), zero_point
+    return state.stored_grid(scheme, stored)
+
+
+def rounded(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> Array:
+    return round_values(scheme, x, *_grid_for(scheme, stored, x), None)
+
+
+def spread(scheme: Scheme, values: Array, shape: tuple[int, ...]) -> Array:
+    """Scales or zero points, so that they broadcast against weights of `shape`."""
+    if scheme.granularity != "group" or values.ndim < 2:
+        return values
+    rows = np.repeat(values.reshape(-1, shape[-1]), min(scheme.group_size, math.prod(shape[:-1])), 0)
+    return rows[: math.prod(shape[:-1])].reshape(shape)
+
+
+def deployed_weights(
+    path: str,
+    scheme: Scheme,
+    stored: Mapping[str, Array],
+    weight: Array,
+    bias: Array | None,
+    *,
+    factor: Array | None,
+    plain: bool,
+    source: Grid | None,
+    widen: bool,
+) -> Weights:
+    """The same steps as training takes, but ending in codes.
+
+    Args:
+        factor: BatchNorm's, if one is folded in; `bias` is then the folded one.
+        plain: Whether the quantizer has to see the weights without that factor.
+        source: The grid of the layer's input.
+        widen: Whether a large bias widens the scale.
+    """
+    inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, plain)
+    seen = weight if inner is None else weight * inner
+    scale, zero_point = _grid_for(scheme, stored, seen)
+    if source is not None and (not source.is_plain or scheme.granularity == "group"):
+        source = None
+    limit = grids.bias_code_limit(source.scheme.bits, scheme.bits) if source else 0.0
+    if source and widen and bias is not None:
+        least = folding.least_scale(scheme, bias, source.scale, limit, outer)
+        scale = grids.larger(scale, grids.usable_scale(scheme, least))
+    centred = np.rint(round_values(scheme, seen, scale, zero_point, None) / spread(scheme, scale, weight.shape))
+    if factor is not None and dead is not None:
+        centred = np.where(dead, 0, centred if inner is not None else centred * np.sign(factor))
+        scale = scale * outer
+    shape = (-1, weight.shape[-1]) if np.ndim(scale) > 1 else weight.shape[-1:]
+    scale, zero_point = (x.reshape(shape) for x in np.broadcast_arrays(scale, zero_point, np.empty(shape[-1]))[:2])
+    codes = (centred + spread(scheme, zero_point, weight.shape)).astype(code_dtype(scheme.qmin, scheme.qmax))
+    weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias)
+    if source is None:
+        return weights
+    step = folding.accumulator_step(source.scale, scale)
+    bias_codes = np.zeros(step.shape) if bias is None else np.rint(bias * affine.reciprocal(step))
+    most = 2 * limit if widen else 2.0**62
+    return dataclasses.replace(weights, step=step, bias_codes=np.clip(bias_codes, -most, most).astype(np.int64))
+
+
+def code_dtype(low: int, high: int) -> str:
+    """The narrowest dtype for these codes; unsigned if none is negative."""
+    kind = "int" if low < 0 else "uint"
+    return next(
+        name
+        for name in (f"{kind}{bits}" for bits in (8, 16, 32, 64))
+        if np.iinfo(name).min <= low and high <= np.iinfo(name).max
+    )
+
+
+def packed_halves(codes: Array) -> bytes:
+    """4-bit codes, two to a byte, the first in the low half."""
+    halves = np.append(codes, np.zeros(codes.size % 2, codes.dtype)).astype(np.uint8) & 15
+    return (halves[::2] | halves[1::2] << 4).tobytes()

@@ -1,0 +1,1 @@
+"""Running a graph on a backend: fake quantization in training, and the integer program in eval mode."""

@@ -1,0 +1,77 @@
+"""A training step of a plan, in the backend's fused passes wherever they apply.
+
+The runner is the definition, and does whatever they leave.
+"""
+
+from typing import Any
+
+from ..backend_api.contract import Flag, Norm, Tensor
+from ..backend_api.dispatch import backend_of
+from ..ops.shapes import count
+from . import runner
+from .plan import Call, Site, Step
+from .runner import Clock, Operands
+
+_ACTIVATIONS = {(): "", ("relu",): "relu", ("relu6",): "relu6"}
+
+
+def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+    norm = None if step.norm is None else _live_norm(model, step.norm, norms_live)
+    weights = None
+    if step.weights is not None and step.call.op != "lstm" and (step.norm is None or norm is not None):
+        weights = _weights(model, step, step.weights, operands[1:], grid, clock, norm)
+    if weights is None:
+        y, norm = runner.start(model, step, operands, grid, clock, norms_live), None
+    else:
+        y = runner.compute(step.call, operands[:1] + weights)
+    if step.output is not None and (fused := _output(model, step, step.output, y, clock, norm)) is not None:
+        return fused[0], (fused[1], fused[2], True)
+    if step.norm is not None and norm is not None:
+        y = runner.run_norm(model, step.norm, y, runner.fetch(model, (), step.norm.operands[1:]), True)
+    return runner.finish(model, step, y, grid, clock, norms_live)
+
+
+def _live_norm(model: Any, call: Call, norms_live: Flag) -> Norm | None:
+    if runner.norm_is_live(model, call, norms_live) is not True or any(
+        kind != "state" for kind, _ in call.operands[1:]
+    ):
+        return None
+    return Norm(
+        tuple([model._member(path) for _, path in call.operands[1:]]), call.attrs["eps"], call.attrs["momentum"]
+    )
+
+
+def _weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock, norm: Norm | None) -> Any:
+    if site.is_own or step.feeds_binary:
+        return None
+    quantizer, weight, bias = model._member(site.path), operands[0], operands[1] if len(operands) > 1 else None
+    b, scheme = backend_of(weight), quantizer._scheme
+    # Otherwise a part of BatchNorm's factor goes into the codes.
+    if norm is not None and not (scheme.granularity == "channel" and scheme.is_symmetric and not scheme.pow2):
+        return None
+    has_accumulator = grid is not None and step.bias_limit > 0
+    if (has_accumulator and grid[2] is not True) or (bias is not None and not _fits(bias, weight)):
+        return None
+    kept = quantizer._fusing(weight, runner.delay_at(site, clock))
+    if kept is None or not scheme.for_weights:
+        return None
+    fused = b.fused_weights(scheme, kept, weight, bias, norm, grid[0] if has_accumulator else None, step.bias_limit)
+    return None if fused is None else fused[: len(operands)]
+
+
+def _fits(bias: Tensor, weight: Tensor) -> bool:
+    b = backend_of(weight)
+    return backend_of(bias) is b and b.dtype(bias) == "float32" and b.shape(bias) == b.shape(weight)[-1:]
+
+
+def _output(model: Any, step: Step, site: Site, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
+    activation = _ACTIVATIONS.get(tuple([call.op for call in step.rest]))
+    if site.is_own or step.rounding != "own" or step.lends_scale or activation is None:
+        return None
+    b, quantizer = backend_of(y), model._member(site.path)
+    kept = quantizer._fusing(y, runner.delay_at(site, clock))
+    if kept is None or quantizer._scheme.for_weights:
+        return None
+    if norm is not None and isinstance(samples := count(b.shape(y)[:-1]), int) and samples < 2:
+        return None
+    return b.fused_activations(quantizer._scheme, kept, y, norm, activation)

@@ -1,0 +1,126 @@
+"""The module that holds a graph's state and runs it."""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base.errors import InvalidValue
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of, static
+from ..ir import signature
+from ..ir.graph import COUNTER
+from ..ir.model import Parts
+from ..nn import state
+from ..nn.layers import next_count
+from ..nn.module import RUNTIME, Buffer, Module
+from ..nn.quantizer import Quantizer
+from . import fusion
+from .integer_eval import EXACT, run_exactly
+from .plan import make_plan
+from .runner import run
+
+
+class Scope(Module):
+    """Stands where the traced model had a module, so that its state keeps its names."""
+
+
+class GraphModel(Module):
+    """A traced model. Its variables and quantizers are attributes, at the paths that they had."""
+
+    # Set only by `watching`: something to show each node's result to.
+    _watcher: Any = None
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        graph = parts.graph
+        members: dict[str, Any] = {}
+        for name, info in graph.state.items():
+            members[name] = RUNTIME.variable(parts.values[name].astype(info.dtype), not info.buffer, info.buffer)
+        members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
+        for path, entry in graph.quantizers.items():
+            if entry.spec is None:
+                members[path] = copy.deepcopy(parts.own_quantizers[path])
+            else:
+                delay = entry.delay if entry.written else 0
+                members[path] = Quantizer(entry.spec, role=entry.role, channels=entry.shape, delay=delay)
+        if graph.counts_calls:
+            members[COUNTER] = Buffer(np.int64(0))
+        self._populate(members)
+
+        for name, variable in state.variables(self).items():
+            if name in parts.values and name not in graph.state:
+                value = parts.values[name].astype(backend_of(variable).dtype(variable))
+                RUNTIME.write(variable, RUNTIME.tensor(value, variable))
+        state.set_marks(self, set(graph.frozen), set(graph.held))
+        self._graph, self._config, self._plan = graph, parts.config, make_plan(graph)
+
+    def _populate(self, members: dict[str, Any]) -> None:
+        tree: dict[str, Any] = {}
+        for name, member in members.items():
+            *scopes, leaf = name.split(".")
+            branch = tree
+            for scope in scopes:
+                branch = branch.setdefault(scope, {}) if isinstance(branch, dict) else None
+            if not isinstance(branch, dict) or leaf in branch or not all((*scopes, leaf)):
+                raise InvalidValue(f"The name {name!r} is empty in part, or clashes with another in the model.")
+            branch[leaf] = member
+        _fill(self, tree)
+
+    def _parts(self) -> Parts:
+        graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
+        own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
+        values = state.state_dict(self)
+        for names, _ in state.named_variables(self):  # a tie may be found by another name first
+            values |= dict.fromkeys([name for name in names if name in graph.state], values[names[0]])
+        return Parts(graph, values, own, self._config)
+
+    def _member(self, path: tuple[str, ...]) -> Any:
+        found: Any = self
+        for name in path:
+            found = getattr(found, name)
+        return found
+
+    def _check_inputs(self, inputs: Sequence[Tensor]) -> None:
+        shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
+        signature.check_shapes(shapes, *self._plan.accepted)
+
+    def _pack(self, outputs: Sequence[Tensor]) -> Any:
+        return signature.packed(self._plan.packing, outputs)
+
+    def forward(self, *inputs: Tensor) -> Any:
+        self._check_inputs(inputs)
+        training = self._mode()
+        if isinstance(training, bool) and not training and self._watcher is None and _is_eager(inputs[0]):
+            return self._pack(_run_exactly(self, inputs, simulate))
+        return self._pack(simulate(self, inputs))
+
+
+def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    training = model._mode()
+    calls = next_count(model, COUNTER, training) if model._plan.counts_calls else None
+    b = backend_of(inputs[0])
+    fuses = b.fuses(b.asarray(inputs[0])) and isinstance(training, bool) and training and model._watcher is None
+    return run(model, model._plan, inputs, training, calls, _fused_step if fuses else None)
+
+
+def _is_eager(x: Tensor) -> bool:
+    return EXACT.place(backend_of(x).asarray(x)) is not None
+
+
+_run_exactly = static(run_exactly)  # so that no compiler reads it, though none reaches it
+_fused_step = static(fusion.run_step)
+
+
+def _fill(module: Module, tree: dict[str, Any]) -> None:
+    # Children are complete before they are attached, since MindSpore names parameters at that moment.
+    for name, member in tree.items():
+        if isinstance(member, dict):
+            scope = Scope()
+            _fill(scope, member)
+            member = scope
+        if hasattr(module, name) and name not in ("input", "output"):
+            raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")
+        setattr(module, name, member)

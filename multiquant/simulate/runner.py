@@ -1,0 +1,244 @@
+"""One pass through a plan.
+
+Everything here is a tuple, and is replaced where it would be edited: `mindspore.jit` loses track
+of tensors in lists and dicts that change.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..backend_api.contract import Flag, Tensor
+from ..backend_api.dispatch import backend_of, both, may_hold, select, settled
+from ..nn.layers import run_dropout
+from ..nn.module import RUNTIME
+from ..nn.quantizer import has_started
+from ..ops import layers
+from ..ops.arguments import as_float
+from ..ops.recurrent import run_lstm
+from ..quant import folding
+from ..quant.rounding import round_values
+from .plan import Call, Plan, Site, Step
+
+# (in training, the number of this training call or None). A plain tuple, which every compiler takes.
+Clock = tuple[Flag, Tensor]
+Operands = tuple[Any, ...]
+
+
+def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
+    """`fused` is None, or stands in for `run_step`."""
+    clock = (training, calls)
+    norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
+    values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
+    # For each value on a known grid: its scale, its zero point, and whether they apply yet.
+    grids: tuple[Any, ...] = (None,) * plan.slots
+    for step in plan.steps:
+        if step.call.op == "input":
+            operands, grid = (_input(values[step.slot], plan.input_dtypes[step.slot]),), None
+        else:
+            operands, grid = fetch(model, values, step.call.operands), _source_grid(step.call.operands[0], grids)
+        y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_live)
+        for slot in step.frees:
+            values = _with(values, slot, None)
+        values = _with(values, step.slot, y)
+        grids = _with(grids, step.slot, grid if step.gives_grid else None)
+    return fetch(model, values, plan.outputs)
+
+
+def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+    """The result and its grid."""
+    return finish(model, step, start(model, step, operands, grid, clock, norms_live), grid, clock, norms_live)
+
+
+def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
+    return items[:index] + (item,) + items[index + 1 :]
+
+
+def _input(x: Tensor, dtype: str) -> Tensor:
+    return as_float(x) if dtype == "float32" else backend_of(x).asarray(x)
+
+
+def _source_grid(operand: tuple[str, Any], grids: tuple[Any, ...]) -> Any:
+    return grids[operand[1]] if operand[0] == "value" else None
+
+
+def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -> Operands:
+    found: Operands = ()
+    for kind, key in operands:
+        if kind == "state":
+            found = found + (RUNTIME.read(model._member(key)),)
+        else:
+            found = found + (values[key] if kind == "value" else key,)
+    return found
+
+
+def start(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+    """The node's own work, with that of a folded BatchNorm."""
+    if step.call.op == "input":
+        return operands[0]
+    if step.call.op == "lstm":
+        return _lstm(model, step, operands, grid, clock)
+    if step.weights is None:
+        return _apply(model, step.call, operands, norms_live)
+    if step.norm is None:
+        return compute(
+            step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock)
+        )
+    live = norm_is_live(model, step.norm, norms_live)
+    return _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
+
+
+def finish(model: Any, step: Step, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+    """The nodes that are fused into it, and its output quantizer."""
+    for call in step.rest:
+        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
+    if model._watcher is not None:
+        model._watcher.computed(step.name, y)
+    if step.output is not None:
+        y, grid = _quantize_output(model, step, step.output, y, grid, clock)
+    if model._watcher is not None:
+        model._watcher.finished(step.name, y)
+    return y, grid
+
+
+def delay_at(site: Site, clock: Clock) -> tuple[Tensor, int] | None:
+    return None if site.delay == 0 else (clock[1], site.delay)
+
+
+def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
+    if call.op == "batch_norm":
+        return run_norm(model, call, operands[0], operands[1:], norm_is_live(model, call, norms_live))
+    if call.op == "dropout":
+        path = call.operands[1][1]
+        return run_dropout(operands[0], model._member(path[:-1]), path[-1], call.attrs["p"])
+    return compute(call, operands)
+
+
+def compute(call: Call, operands: Operands) -> Tensor:
+    return call.run(*operands, **call.attrs)
+
+
+def norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
+    return both(model._member(call.operands[3][1][:-1])._live(), norms_live)
+
+
+def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
+    y, mean, variance = layers.batch_norm(x, state, live, call.attrs["eps"], call.attrs["momentum"], "BatchNorm")
+    if may_hold(live):
+        for path, value in ((call.operands[3][1], mean), (call.operands[4][1], variance)):
+            model._member(path[:-1])._store(path[-1], value)
+    return y
+
+
+def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, clock: Clock) -> tuple[Tensor, Any]:
+    if step.rounding in ("kept", "deferred"):
+        return y, grid
+    quantizer = model._member(site.path)
+    if step.rounding == "item":  # on the grid that the loop left stored
+        return y, _stored_grid(quantizer, y, has_started(delay_at(site, clock), clock[0])) if step.gives_grid else None
+    if step.rounding == "shared":
+        if grid is not None:
+            b = backend_of(y)
+            rounded = round_values(
+                quantizer._scheme, _ties_to_even(b.cast(y, "float32"), grid[0]), grid[0], grid[1], None
+            )
+            y = select(grid[2], b.cast(rounded, b.dtype(y)), y)
+        return y, grid
+    if site.is_own:
+        rounded, grid = _round_at(model, site, y, clock), None
+    else:
+        rounded, scale, zero_point, active = quantizer._quantize(
+            y, delay_at(site, clock), None, step.rounding != "stored"
+        )
+        grid = None if scale is None else (scale, zero_point, active)
+    return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
+
+
+def _ties_to_even(mean: Tensor, scale: Tensor) -> Tensor:
+    """A mean of codes is often halfway between two, where its float error would decide the rounding."""
+    b = backend_of(mean)
+    step = b.stop_gradient(scale)
+    steps = b.unary("round", b.stop_gradient(mean) / step * 1024.0) * (1 / 1024)
+    return b.straight_through(b.unary("round", steps) * step, mean)
+
+
+def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
+    if quantizer._observer is not None:
+        return None
+    return quantizer._grid(backend_of(y).cast(y, "float32"), False) + (active,)
+
+
+def _lstm(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock) -> Any:
+    x, weight, recurrent, bias, h, c = operands
+    if step.weights is not None:
+        weight, bias = _quantized_weights(model, step, step.weights, (weight, bias), grid, clock)
+    context = (model, step, clock)
+    operands = (x, weight, _round_inner(context, "recurrent", recurrent), bias, h, c)
+    return run_lstm(operands, step.call.attrs["layer"], _round_inner, context)
+
+
+def _round_inner(context: tuple[Any, Step, Clock], place: str, x: Tensor) -> Tensor:
+    model, step, clock = context
+    return _round_at(model, step.inner[place], x, clock) if place in step.inner else x
+
+
+def _round_at(model: Any, site: Site, x: Tensor, clock: Clock) -> Tensor:
+    quantizer = model._member(site.path)
+    if site.is_own:
+        return select(has_started(delay_at(site, clock), clock[0]), quantizer(x), x)
+    return quantizer._quantize(x, delay_at(site, clock), None)[0]
+
+
+def _quantized_weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Operands:
+    """A layer's weight and, if it has one, its bias."""
+    if site.is_own or len(operands) == 1:
+        return (_round_at(model, site, operands[0], clock),) + operands[1:]
+    return weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, delay_at(site, clock))
+
+
+def _folded_layer(
+    model: Any, step: Step, site: Site, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
+) -> Tensor:
+    x, weight, bias = operands
+    state = fetch(model, (), norm.operands[1:])
+    factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
+    folded = folding.folded_bias(bias, factor, state[1], state[2])
+    weight, rounded = weights_and_bias(
+        step, model._member(site.path), weight, folded, factor, grid, delay_at(site, clock)
+    )
+    if not may_hold(live):
+        return compute(step.call, (x, weight * factor, rounded))
+    # While the batch's own statistics apply there is no fixed bias to round, and one convolution does.
+    y = run_norm(model, norm, compute(step.call, (x, weight, bias)), state, live)
+    return y if isinstance(live, bool) else layers.add_bias(y, _rounding_error(live, rounded, folded))
+
+
+def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:
+    b = backend_of(exact)
+    return b.stop_gradient(select(live, b.zeros_like(exact), rounded - exact))
+
+
+def weights_and_bias(
+    step: Step, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, delay: Any
+) -> tuple[Tensor, Tensor]:
+    """The quantized weight, with BatchNorm's `factor` divided out again, and the quantized bias."""
+    b, scheme = backend_of(weight), quantizer._scheme
+    inner, outer, dead = (
+        (None, None, None) if factor is None else folding.split_factor(scheme, factor, step.plain_weights)
+    )
+    least = None
+    if bias is not None and input_grid is not None and step.bias_limit > 0:
+        least = folding.least_scale(scheme, bias, input_grid[0], step.bias_limit, outer)
+    result = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
+    quantized, scale, active = result[0], result[1], result[3]
+    if inner is not None:
+        quantized = quantized / b.where(dead, b.asarray(1.0, inner), inner)
+    if dead is not None:  # it adds nothing to the output, but gamma needs a gradient to come back to life
+        quantized = b.where(dead, weight, quantized)
+    if scale is None or input_grid is None or (least is None and not step.feeds_binary):
+        return quantized, bias
+    scale = scale if outer is None else b.rounded(scale * outer)
+    exact = b.zeros_like(scale) if bias is None else bias
+    rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
+    if step.feeds_binary:  # a sum of exactly 0 is positive to it, and float rounding must not tip that
+        rounded = rounded + folding.accumulator_step(input_grid[0], scale) * 0.25
+    return quantized, select(both(active, input_grid[2]), rounded, exact)

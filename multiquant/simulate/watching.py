@@ -1,0 +1,81 @@
+"""Looking into a model while it runs. A graph model then runs its float simulation, node by node."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from .._base import trees
+from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.dispatch import to_numpy
+from ..nn import state
+from ..nn.module import Module
+from ..nn.quantizer import Quantizer
+
+
+class Watcher:
+    """Is shown what a model does. Subclasses take what they need."""
+
+    def module(self, path: str, module: Any, forward: Function, arguments: Any) -> Any:
+        """A call of a module, which `forward()` carries out."""
+        return forward()
+
+    def quantizer(self, path: str, quantize: Function) -> Any:
+        """A quantizer at work, which `quantize()` carries out. The first of its results is the quantized tensor."""
+        return quantize()
+
+    def computed(self, node: str, y: Tensor) -> None:
+        """A graph node's result, before its output quantizer."""
+
+    def finished(self, node: str, y: Tensor) -> None:
+        """And after it."""
+
+
+class _Calls:
+    """Stands where a tracer would, to be handed each module's call."""
+
+    def __init__(self, watcher: Watcher, paths: dict[int, str]) -> None:
+        self._watcher, self._paths = watcher, paths
+
+    def call(self, module: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = trees.map_leaves(module._native, (args, kwargs))
+        forward = functools.partial(module.forward, *args, **kwargs)
+        return self._watcher.module(self._paths[id(module)], module, forward, (args, kwargs))
+
+
+@contextlib.contextmanager
+def watching(model: Any, watcher: Watcher) -> Iterator[None]:
+    def tapped(path: str, method: Function) -> Function:
+        return lambda *args: watcher.quantizer(path, functools.partial(method, *args))
+
+    modules = {path: module for path, module in state.modules(model).items() if isinstance(module, Module)}
+    calls = _Calls(watcher, {id(module): path for path, module in modules.items()})
+    try:
+        for path, module in modules.items():
+            vars(module).update(_tracer=calls, _watcher=watcher)
+            if isinstance(module, Quantizer):
+                vars(module)["_quantize"] = tapped(path, module._quantize)
+        yield
+    finally:
+        for module in modules.values():
+            for name in ("_tracer", "_watcher", "_quantize"):
+                vars(module).pop(name, None)
+
+
+@contextlib.contextmanager
+def state_restored(model: Any) -> Iterator[None]:
+    before = state.state_dict(model)
+    try:
+        yield
+    finally:
+        state.load_state_dict(model, before)
+
+
+class Results(Watcher):
+    """Keeps each node's result. Of an LSTM's two, it keeps the first."""
+
+    def __init__(self) -> None:
+        self.by_node: dict[str, Array] = {}
+
+    def finished(self, node: str, y: Tensor) -> None:
+        self.by_node[node] = to_numpy(trees.leaves(y)[0])

@@ -1,0 +1,152 @@
+"""Running a file, and holding its outputs against the model's."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from ..backend_api.contract import Array, Shape
+from ..passes.resolve import Deployed, Unit
+from ..quant.codes import Grid
+from .file_formats import Port, Session
+from .sizes import Sizes
+
+# A runtime's float scales tip a few codes, and a deep net spreads that. A wrong kernel does far more.
+MOST_MEAN_STEPS, MOST_CHANGED, CLEAR_LEAD = 2.0, 0.01, 8
+_RANDOM_SAMPLES, _RANDOM_VALUES = 64, 2**20
+Batch = Sequence[Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Export:
+    """What `mq.export` wrote, and how well the file agrees with the model on the real runtime.
+
+    Attributes:
+        samples: How many were run.
+        max_lsb, mean_lsb: The largest and the mean difference of an output, in steps of its grid.
+        identical: The share of output values that are equal.
+        changed: How many predictions differ: the largest value along the first output's last axis.
+        agrees: Whether that is within the bounds which docs/export.md states.
+        first_difference: If it is not, the first node whose output differs.
+        inputs, outputs: The file's own, each with `name`, `shape`, `dtype`, `scale` and `zero_point`.
+    """
+
+    path: str
+    bytes: int
+    runtime: str
+    samples: int
+    max_lsb: int
+    mean_lsb: float
+    identical: float
+    changed: int
+    agrees: bool
+    first_difference: str | None
+    inputs: list[Port]
+    outputs: list[Port]
+
+    def __str__(self) -> str:
+        share = np.floor(self.identical * 1e4) / 100  # so that 100% means all
+        return (
+            f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
+            f"outputs are identical, none is over {self.max_lsb} step(s) away, "
+            f"and {self.changed} prediction(s) changed."
+        )
+
+
+def grids_of(deployed: Deployed) -> dict[str, Grid | None]:
+    """The stored grid of each result that has one for all its values."""
+    pairs = (pair for unit in deployed.units for pair in zip(unit.results, unit.grids, strict=True))
+    return {name: grid if grid and grid.is_plain else None for name, grid in pairs}
+
+
+def run_file(session: Session, inputs: Batch, grids: Sequence[Grid | None]) -> list[Array]:
+    """Floats in and out, whatever the file's own dtypes. `grids` are the inputs'."""
+    fed = [
+        x if port.scale is None or grid is None else grid.codes(x) - int(grid.zero_point) + port.zero_point
+        for port, x, grid in zip(session.inputs, inputs, grids, strict=True)
+    ]
+    outputs = session.run([np.array(x, port.dtype, order="C") for port, x in zip(session.inputs, fed, strict=True)])
+    return [
+        y if port.scale is None else (y.astype(np.float32) - port.zero_point) * np.float32(port.scale)
+        for port, y in zip(session.outputs, outputs, strict=True)
+    ]
+
+
+def steps_apart(actual: Array, expected: Array, grid: Grid | None) -> Array:
+    """Without a grid, a step is that of 8 bits over the expected values."""
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = expected[np.isfinite(expected)]
+    step = float(grid.scale) if grid else (finite.max(initial=0) - finite.min(initial=0)) / 255 or 2.0**-20
+    with np.errstate(all="ignore"):
+        same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        return np.where(same, 0, np.nan_to_num(np.rint(np.abs(actual - expected) / step), nan=2**16, posinf=2**16))
+
+
+def _in_8_bit_steps(grid: Grid | None) -> float:
+    """Finer steps count for less, since a runtime's float32 cannot follow them."""
+    return 2.0 ** min(8 - grid.scheme.bits, 0) if grid else 1.0
+
+
+class Tally:
+    def __init__(self, grids: Sequence[Grid | None]) -> None:
+        self.samples = self.most = self.changed = 0
+        self._grids = grids
+        self._values = self._equal = self._predictions = self._clear_changes = 0
+        self._total = 0.0
+
+    def add(self, samples: int, actual: Batch, expected: Batch) -> None:
+        self.samples += samples
+        for y, wanted, grid in zip(actual, expected, self._grids, strict=True):
+            steps = steps_apart(y, wanted, grid)
+            self.most = max(self.most, int(steps.max(initial=0)))
+            self._total += steps.sum() * _in_8_bit_steps(grid)
+            self._values, self._equal = self._values + steps.size, self._equal + int((steps == 0).sum())
+        if expected[0].ndim > 1 and expected[0].shape[-1] > 1:
+            picked, best = actual[0].argmax(-1)[..., None], expected[0].argmax(-1)[..., None]
+            now, before = (np.take_along_axis(expected[0], index, -1) for index in (picked, best))
+            self._predictions, self.changed = self._predictions + best.size, self.changed + int((picked != best).sum())
+            leads = steps_apart(now, before, self._grids[0]) * _in_8_bit_steps(self._grids[0])
+            self._clear_changes += int((leads > CLEAR_LEAD).sum())
+
+    @property
+    def identical(self) -> float:
+        return self._equal / max(self._values, 1)
+
+    @property
+    def mean(self) -> float:
+        return float(self._total / max(self._values, 1))
+
+    @property
+    def agrees(self) -> bool:
+        return self.mean <= MOST_MEAN_STEPS and self._clear_changes <= MOST_CHANGED * self._predictions
+
+
+def random_batches(deployed: Deployed, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
+    """Inputs in range, at each size that was tried, and in a larger batch."""
+    generator, units = np.random.default_rng(0), [unit for unit in deployed.units if unit.call.op == "input"]
+    highest = deployed.highest_indices()
+
+    def draw(unit: Unit, shape: Shape) -> Array:
+        grid = unit.grids[0]
+        if unit.name in highest or unit.node.dtype != "float32":
+            return generator.integers(highest.get(unit.name, 1) + 1, size=shape).astype(unit.node.dtype)
+        if grid is None or not grid.scale.size:
+            return generator.uniform(-1, 1, shape).astype(np.float32)
+        low, high = ((end - grid.zero_point) * grid.scale for end in (grid.scheme.qmin, grid.scheme.qmax))
+        return generator.uniform(low, high, shape).astype(np.float32)
+
+    first = sizes.trials[0]
+    count = min(_RANDOM_SAMPLES, _RANDOM_VALUES // sum(int(np.prod(first[unit.name])) for unit in units))
+    done = 0
+    for trial in sizes.trials:
+        yield [draw(unit, trial[unit.name]) for unit in units], trial[units[0].name][0]
+        done += trial[units[0].name][0]
+    while done < count:
+        rows = sizes.inputs[units[0].name][0] or count - done
+        yield [draw(unit, (sizes.inputs[unit.name][0] or rows, *first[unit.name][1:])) for unit in units], rows
+        done += rows
+
+
+def first_differing(names: Iterable[str], actual: Batch, expected: Batch, grids: Iterable[Grid | None]) -> str | None:
+    found = zip(names, actual, expected, grids, strict=True)
+    return next((name for name, y, wanted, grid in found if steps_apart(y, wanted, grid).any()), None)

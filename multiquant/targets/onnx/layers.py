@@ -1,0 +1,109 @@
+"""Dense layers, convolutions, pooling and embeddings."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.contract import Shape
+from ...integer.builder import refuse
+from ...ops.layers import explicit_padding
+from ...passes.resolve import Unit
+from ...quant.codes import Weights
+from .operands import float_matrix, tensor
+from .rounding import pair
+from .weights import dequantize, float_bias, stored_codes
+from .writer import Held, Writer, channels_first, natural
+
+
+def runs_in_integers(writer: Writer, unit: Unit) -> bool:
+    """Whether an 8-bit kernel can take this layer. Any other must not be fused into one."""
+    step, grid = writer.steps.get(unit.name), unit.grids[0]
+    if step is None or grid is None or grid.is_binary or grid.scheme.bits > 8:
+        return False
+    # QLinearConv takes only one zero point for all channels.
+    is_uniform = unit.call.op == "linear" or len(np.unique(step.arrays["weight_zero_point"])) == 1
+    return is_uniform and step.attrs["accumulator_bits"] == 32 and step.arrays["weight"].itemsize == 1
+
+
+def _bias(writer: Writer, unit: Unit) -> list[str]:
+    _, weights, bias = unit.call.operands
+    if not isinstance(weights, Weights):
+        return [] if bias is None else [tensor(writer, bias)]
+    if weights.step is None or weights.bias_codes is None or not runs_in_integers(writer, unit):
+        # A sum of exactly 0 is positive to a binary quantizer, and float rounding must not tip it.
+        is_binary = weights.step is not None and unit.grids[0] is not None and unit.grids[0].is_binary
+        return [writer.constant(float_bias(weights) + (np.float32(weights.step) / 2 if is_binary else 0))]
+    return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
+
+
+def linear(writer: Writer, unit: Unit, finish: Callable[[Held], Held]) -> Held:
+    operand, weights, _ = unit.call.operands
+    x, shape = tensor(writer, operand), writer.shape(unit.results[0])
+    grid = writer.values[operand].grid if isinstance(operand, str) else None
+    # Where only the weights are quantized, the runtime may use its kernels for packed weights.
+    may_fuse = runs_in_integers(writer, unit) or (grid is None and unit.grids == (None,))
+    rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
+    rows = rows if rows == x or grid is None else pair(writer, rows, grid)
+    matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
+    y = finish(Held(writer.add("Gemm", rows, matrix, *_bias(writer, unit)), (0, 1), "float32"))
+    if len(shape) == 2:
+        return y
+    if shape.count(None) < 2:
+        target = writer.integers([size or -1 for size in shape])
+    else:
+        target = writer.add("Concat", writer.sizes_of(x, 0, -1), writer.integers([-1]), axis=0)
+    name = writer.add("Reshape", y.name, target)
+    return Held(name if y.grid is None else pair(writer, name, y.grid), natural(len(shape)), "float32", y.grid)
+
+
+def _window(writer: Writer, unit: Unit, size: Shape) -> dict[str, Any]:
+    attrs, source = unit.call.attrs, unit.call.operands[0]
+    stride, dilation = attrs["stride"], attrs.get("dilation", (1,) * len(size))
+    window = tuple((length - 1) * step + 1 for length, step in zip(size, dilation, strict=True))
+    sizes = (writer.shape(source) if isinstance(source, str) else np.shape(source))[1:-1]
+    found = {"kernel_shape": size, "strides": stride} | ({"dilations": dilation} if max(dilation) > 1 else {})
+    varies = [
+        length is None and step > 1 and extent > 1 for length, step, extent in zip(sizes, stride, window, strict=True)
+    ]
+    if attrs["padding"] != "same" or not any(varies):
+        pairs = explicit_padding(attrs["padding"], tuple(length or 1 for length in sizes), window, stride)
+        return found | {"pads": [before for before, _ in pairs] + [after for _, after in pairs]}
+    if max(dilation) > 1 or any(step > extent for step, extent in zip(stride, window, strict=True)):
+        refuse('has "same" padding with gaps between or within its windows, at a free size. Fix the size in shapes=')
+    return found | {"auto_pad": "SAME_UPPER"}
+
+
+def conv(writer: Writer, unit: Unit) -> Held:
+    x, weights, _ = unit.call.operands
+    kernel = writer.shape(weights) if isinstance(weights, str) else np.shape(getattr(weights, "codes", weights))
+    rank = len(kernel)
+    inputs = tensor(writer, x, channels_first(rank)), tensor(writer, weights, (rank - 1, rank - 2, *range(rank - 2)))
+    attributes = _window(writer, unit, kernel[:-2]) | {"group": unit.call.attrs["groups"]}
+    return Held(writer.add("Conv", *inputs, *_bias(writer, unit), **attributes), channels_first(rank), "float32")
+
+
+def pool(writer: Writer, unit: Unit) -> Held:
+    (source,), order, size = unit.call.operands, channels_first(4), unit.call.attrs["size"]
+    x, window, channels = tensor(writer, source, order), _window(writer, unit, size), writer.shape(source)[-1]
+    if unit.call.op == "max_pool2d":
+        return Held(writer.add("MaxPool", x, **window), order, "float32")
+    counts_all = unit.call.attrs["padding"] != "same" or not any(window.get("pads", [1]))
+    if not counts_all or unit.name not in writer.steps or channels is None:
+        return Held(writer.add("AveragePool", x, count_include_pad=int(counts_all), **window), order, "float32")
+    # A convolution with ones breaks ties as we do, and a runtime's own pooling does not.
+    ones, share = writer.constant(np.ones((channels, 1, *size)), "int8"), np.array([1 / math.prod(size)], np.float32)
+    name = writer.add("Conv", x, dequantize(writer, ones, share, 0, "int8", 0), group=channels, **window)
+    return Held(name, order, "float32")
+
+
+def embedding(writer: Writer, unit: Unit) -> Held:
+    operand, weights = unit.call.operands
+    indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(unit.results[0]))
+    if not isinstance(weights, Weights) or weights.scale.ndim > 1:
+        return Held(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
+    codes, dtype, offset = stored_codes(writer, weights, weights.codes)
+    rows = writer.add("Gather", codes, indices)
+    name = dequantize(writer, rows, weights.scale, weights.zero_point + offset, dtype, rank - 1)
+    return Held(name, natural(rank), "float32")

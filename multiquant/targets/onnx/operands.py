@@ -1,0 +1,38 @@
+"""A unit's operands, as tensors of the file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ...quant.codes import Weights
+from .rounding import arranged
+from .weights import dequantized
+from .writer import Held, Writer, natural
+
+
+def tensor(writer: Writer, operand: Any, order: tuple[int, ...] | None = None, dtype: str = "float32") -> str:
+    """A value, weights or a constant. With an `order`, a constant is first given that many axes."""
+    x = writer.values[operand] if isinstance(operand, str) else operand
+    if isinstance(x, Held):
+        name = arranged(writer, x, order if order and len(order) == len(x.order) else natural(len(x.order)))
+        return name if x.dtype == dtype else writer.cast(name, dtype)
+    if isinstance(x, Weights):
+        return dequantized(writer, x, order or natural(x.codes.ndim))
+    if order is not None and np.ndim(x) > 0:
+        x = np.reshape(x, (1,) * (len(order) - np.ndim(x)) + np.shape(x)).transpose(order)
+    return writer.constant(x, dtype)
+
+
+def common_order(writer: Writer, operands: Sequence[Any], rank: int) -> tuple[int, ...]:
+    """An order of axes in which the operands broadcast, and that the first of them is in if possible."""
+    orders = [writer.values[x].order for x in operands if isinstance(x, str)]
+    if any(0 < len(order) < rank for order in orders):
+        return natural(rank)
+    return next((order for order in orders if len(order) == rank), natural(rank))
+
+
+def float_matrix(writer: Writer, operand: Any) -> str:
+    """A matrix for a product in float. Straight after DequantizeLinear, a runtime would quantize the other factor."""
+    name = tensor(writer, operand)
+    return writer.add("Max", name, writer.constant(-np.inf)) if isinstance(operand, Weights) else name

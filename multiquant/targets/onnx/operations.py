@@ -1,0 +1,238 @@
+"""The ONNX form of each graph operation."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.dispatch import is_float
+from ...integer.builder import refuse
+from ...ops.layers import norm_factor
+from ...passes.resolve import Unit
+from . import layers
+from .lstm import add_lstm
+from .operands import common_order, tensor
+from .rounding import pair, rounded
+from .writer import Held, Writer, channels_first, natural
+
+_END = 2**63 - 1
+
+
+def add_unit(writer: Writer, unit: Unit) -> None:
+    op = unit.call.op
+    if op == "lstm":
+        add_lstm(writer, unit)
+    elif op == "linear":
+        writer.values[unit.results[0]] = layers.linear(writer, unit, functools.partial(_finish, writer, unit))
+    elif op in _OPERATIONS:
+        writer.values[unit.results[0]] = _finish(writer, unit, _OPERATIONS[op](writer, unit))
+    else:
+        refuse(f"is mq.quant.{op} of a computed value. Use an nn.Quantizer, or leave the rounding to the config")
+
+
+def _finish(writer: Writer, unit: Unit, y: Held) -> Held:
+    """What is fused into the unit, and its rounding."""
+    op, grid = unit.call.op, unit.grids[0]
+    limits = None
+    for call in unit.after:
+        if call.op == "batch_norm":
+            y = _normalized(writer, y, call.operands, call.attrs["eps"])
+        elif grid is not None and grid.is_plain and not grid.is_binary:
+            limits = unit.limits(grid)
+        else:
+            ends = (0, 6) if call.op == "relu6" else (0,)
+            y = dataclasses.replace(y, name=writer.add("Clip", y.name, *map(writer.constant, ends)))
+    if grid is None or y.grid is grid:
+        return y
+    sources = [writer.values[x].grid if isinstance(x, str) else None for x in unit.call.operands]
+    if unit.moves and all(source is grid for source in sources) and not unit.call.attrs.get("constant_values"):
+        return dataclasses.replace(y, name=pair(writer, y.name, grid), grid=grid)
+    if op in ("linear", "conv1d", "conv2d"):
+        return rounded(writer, y, grid, limits, apart=not layers.runs_in_integers(writer, unit))
+    # These meet ties often, and ONNX Runtime's fused kernels would break them in another way.
+    has_ties = op in ("sign", "round", "floor") or (grid.scheme.pow2 and op in ("add", "multiply"))
+    return rounded(writer, y, grid, limits, apart=has_ties or (unit.moves and op != "concat"))
+
+
+def _normalized(writer: Writer, x: Held, state: tuple[Any, ...], eps: float) -> Held:
+    gamma, beta, mean, variance = state
+    factor = norm_factor(gamma, variance, eps)
+    scaled = writer.add("Mul", tensor(writer, x, x.order), tensor(writer, factor, x.order))
+    return Held(writer.add("Add", scaled, tensor(writer, beta - mean * factor, x.order)), x.order, "float32")
+
+
+def _first(writer: Writer, unit: Unit) -> Held:
+    return writer.values[unit.sources[0]]
+
+
+def _operands(writer: Writer, unit: Unit, dtypes: list[str] | None = None) -> tuple[list[str], tuple[int, ...]]:
+    operands = unit.call.operands
+    order = common_order(writer, operands, len(unit.node.shape))
+    pairs = zip(operands, dtypes or [unit.node.dtype] * len(operands), strict=True)
+    return ["" if x is None else tensor(writer, x, order, dtype) for x, dtype in pairs], order
+
+
+def _elementwise(make: str | Callable[..., str]) -> Callable[[Writer, Unit], Held]:
+    def convert(writer: Writer, unit: Unit) -> Held:
+        inputs, order = _operands(writer, unit)
+        return Held(
+            writer.add(make, *inputs) if isinstance(make, str) else make(writer, *inputs), order, unit.node.dtype
+        )
+
+    return convert
+
+
+def _clip(writer: Writer, x: str, low: str, high: str) -> str:
+    x = writer.add("Max", x, low) if low else x
+    return writer.add("Min", x, high) if high else writer.add("Identity", x)
+
+
+def _compare(writer: Writer, unit: Unit) -> Held:
+    dtypes = [writer.values[x].dtype if isinstance(x, str) else np.asarray(x).dtype.name for x in unit.call.operands]
+    inputs, order = _operands(writer, unit, ["float32" if any(map(is_float, dtypes)) else "int64"] * 2)
+    relation = unit.call.attrs["relation"]
+    name = writer.add({"<": "Less", "<=": "LessOrEqual"}.get(relation, "Equal"), *inputs)
+    return Held(writer.add("Not", name) if relation == "!=" else name, order, "bool")
+
+
+def _where(writer: Writer, unit: Unit) -> Held:
+    dtype = "int64" if unit.node.dtype == "bool" else unit.node.dtype
+    inputs, order = _operands(writer, unit, ["bool", dtype, dtype])
+    name = writer.add("Where", *inputs)
+    return Held(name if dtype == unit.node.dtype else writer.cast(name, "bool"), order, unit.node.dtype)
+
+
+def _concat(writer: Writer, unit: Unit) -> Held:
+    inputs, order = _operands(writer, unit)
+    axis = order.index(unit.call.attrs["axis"] % len(order))
+    return Held(writer.add("Concat", *inputs, axis=axis), order, unit.node.dtype)
+
+
+def _transpose(writer: Writer, unit: Unit) -> Held:
+    x = _first(writer, unit)
+    return dataclasses.replace(x, order=tuple(unit.call.attrs["axes"].index(axis) for axis in x.order))
+
+
+def _reshape(writer: Writer, unit: Unit) -> Held:
+    shape = [0 if size is None else size for size in unit.call.attrs.get("shape", (None, -1))]
+    name = writer.add("Reshape", tensor(writer, unit.sources[0], None, unit.node.dtype), writer.integers(shape))
+    return Held(name, natural(len(shape)), unit.node.dtype)
+
+
+def _slice(writer: Writer, unit: Unit) -> Held:
+    x, index = _first(writer, unit), unit.call.attrs["index"]
+    items = [item for item in index if item is not None]
+    cuts = [
+        (item, item + 1 or _END, x.order.index(axis), 1)
+        if isinstance(item, int)
+        else (item[0] or 0, _END if item[1] is None else item[1], x.order.index(axis), item[2] or 1)
+        for axis, item in enumerate(items)
+        if item != (None, None, None)
+    ]
+    name, order = x.name, x.order
+    if cuts:
+        name = writer.add("Slice", name, *map(writer.integers, zip(*cuts, strict=True)))
+    if dropped := [axis for axis, item in enumerate(items) if isinstance(item, int)]:
+        name = writer.add("Squeeze", name, writer.integers([order.index(axis) for axis in dropped]))
+        order = _without(order, dropped)
+    if added := [axis for axis, item in enumerate(x for x in index if not isinstance(x, int)) if item is None]:
+        name = writer.add("Unsqueeze", name, writer.integers(range(len(order), len(order) + len(added))))
+        kept = [axis for axis in range(len(order) + len(added)) if axis not in added]
+        order = (*(kept[axis] for axis in order), *added)
+    return x if name == x.name else Held(name, order, x.dtype)
+
+
+def _without(order: tuple[int, ...], dropped: list[int]) -> tuple[int, ...]:
+    return tuple(axis - sum(other < axis for other in dropped) for axis in order if axis not in dropped)
+
+
+def _pad(writer: Writer, unit: Unit) -> Held:
+    x, attrs = _first(writer, unit), unit.call.attrs
+    widths = [attrs["pad_width"][axis][side] for side in (0, 1) for axis in x.order]
+    name = writer.add("Pad", x.name, writer.integers(widths), writer.constant(attrs["constant_values"], x.dtype))
+    return Held(name, x.order, x.dtype)
+
+
+def _upsample(writer: Writer, unit: Unit) -> Held:
+    x, factors = _first(writer, unit), (1, *unit.call.attrs["factor"], 1)
+    scales = writer.constant([factors[axis] for axis in x.order])
+    name = writer.add("Resize", tensor(writer, x, x.order), "", scales, mode="nearest")
+    return Held(name if x.dtype == "float32" else writer.cast(name, x.dtype), x.order, x.dtype)
+
+
+def _zeros_like(writer: Writer, unit: Unit) -> Held:
+    x = _first(writer, unit)
+    return Held(writer.add("Expand", writer.constant(0, x.dtype), writer.add("Shape", x.name)), x.order, x.dtype)
+
+
+def _reduce(writer: Writer, unit: Unit) -> Held:
+    x, axes, keepdims = _first(writer, unit), list(unit.call.attrs["axis"]), unit.call.attrs["keepdims"]
+    source, dtype = tensor(writer, x, x.order, unit.node.dtype), unit.node.dtype
+    places, order = (
+        writer.integers([x.order.index(axis) for axis in axes]),
+        x.order if keepdims else _without(x.order, axes),
+    )
+    is_spatial = len(x.order) == 4 and x.order == channels_first(4) and sorted(axes) == [1, 2]
+    if unit.call.op == "mean" and is_spatial and keepdims:
+        return Held(writer.add("GlobalAveragePool", source), order, dtype)
+    op = f"Reduce{unit.call.op.capitalize()}"
+    return Held(writer.add(op, source, places, keepdims=int(keepdims), noop_with_empty_axes=1), order, dtype)
+
+
+def _softmax(writer: Writer, unit: Unit) -> Held:
+    x, op = _first(writer, unit), "Softmax" if unit.call.op == "softmax" else "LogSoftmax"
+    name = writer.add(op, tensor(writer, x, x.order), axis=x.order.index(unit.call.attrs["axis"]))
+    return Held(name, x.order, "float32")
+
+
+def _in_natural_order(op: str, **names: str) -> Callable[[Writer, Unit], Held]:
+    def convert(writer: Writer, unit: Unit) -> Held:
+        inputs = [tensor(writer, x, None, unit.node.dtype) for x in unit.call.operands if x is not None]
+        attributes = {theirs: unit.call.attrs[ours] for theirs, ours in names.items()}
+        return Held(writer.add(op, *inputs, **attributes), natural(len(unit.node.shape)), unit.node.dtype)
+
+    return convert
+
+
+_SAME_NAME = ("relu", "gelu", "sigmoid", "tanh", "exp", "log", "sqrt", "abs", "sign", "round", "floor", "add")
+_RENAMED = {
+    "hardswish": "HardSwish",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "power": "Pow",
+    "negative": "Neg",
+    "maximum": "Max",
+    "minimum": "Min",
+    "logical_and": "And",
+    "logical_or": "Or",
+    "logical_not": "Not",
+}
+_OPERATIONS: dict[str, Callable[[Writer, Unit], Held]] = {
+    **{name: _elementwise(name.capitalize()) for name in _SAME_NAME},
+    **{name: _elementwise(op) for name, op in _RENAMED.items()},
+    "relu6": _elementwise(lambda writer, x: writer.add("Clip", x, writer.constant(0), writer.constant(6))),
+    "silu": _elementwise(lambda writer, x: writer.add("Mul", x, writer.add("Sigmoid", x))),
+    "straight_through": _elementwise(lambda writer, value, surrogate: value),
+    "clip": _elementwise(_clip),
+    "compare": _compare,
+    "where": _where,
+    "identity": _first,
+    "concat": _concat,
+    "transpose": _transpose,
+    **dict.fromkeys(("reshape", "flatten"), _reshape),
+    "slice": _slice,
+    "pad": _pad,
+    "upsample": _upsample,
+    "zeros_like": _zeros_like,
+    **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
+    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    "matmul": _in_natural_order("MatMul"),
+    "layer_norm": _in_natural_order("LayerNormalization", epsilon="eps"),
+    "batch_norm": lambda w, unit: _normalized(w, _first(w, unit), unit.call.operands[1:], unit.call.attrs["eps"]),
+    **dict.fromkeys(("conv1d", "conv2d"), layers.conv),
+    **dict.fromkeys(("max_pool2d", "avg_pool2d"), layers.pool),
+    "embedding": layers.embedding,
+}

@@ -1,0 +1,101 @@
+"""Putting activations on their grids."""
+
+import numpy as np
+
+from ...backend_api.contract import Array
+from ...integer.builder import refuse
+from ...quant import affine
+from ...quant.codes import Grid
+from ...quant.grids import SCALE_FLOOR
+from .writer import Held, Writer
+
+
+def _storage(grid: Grid) -> tuple[str, int]:
+    """Codes are stored unsigned, which every CPU has kernels for. Returns the dtype and what is added to them."""
+    bits = 8 if grid.scheme.bits <= 8 else 16
+    return f"uint{bits}", 2 ** (bits - 1) if grid.scheme.qmin < 0 else 0
+
+
+def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = None) -> str:
+    """QuantizeLinear and DequantizeLinear. Codes are kept to `limits`, if that is narrower than their dtype."""
+    dtype, offset = _storage(grid)
+    scale, zero_point = writer.constant(grid.scale), writer.constant(grid.zero_point + offset, dtype)
+    ends = [] if limits is None else [code + offset for code in limits]
+    ends = [] if ends == [0, np.iinfo(dtype).max] else ends
+    if ends and dtype == "uint16":  # for which ONNX Runtime has no Clip
+        x = writer.add("Clip", x, *(writer.constant((end - offset - grid.zero_point) * grid.scale) for end in ends))
+    codes = writer.add("QuantizeLinear", x, scale, zero_point)
+    if ends and dtype == "uint8":
+        codes = writer.add("Clip", codes, *(writer.constant(end, dtype) for end in ends))
+    return writer.add("DequantizeLinear", codes, scale, zero_point)
+
+
+def rounded(writer: Writer, x: Held, grid: Grid, limits: tuple[int, int] | None = None, apart: bool = False) -> Held:
+    """`x` on a grid.
+
+    Args:
+        apart: Round by operations of its own first, as fake_quant does. QuantizeLinear divides by the
+            scale, which differs near ties, and it invites a runtime to quantize what comes before it.
+    """
+    scheme, name = grid.scheme, x.name
+    if scheme.keeping == "present":
+        return Held(_dynamic(writer, x, grid), x.order, "float32")
+    shape = [-1 if axis == len(x.order) - 1 else 1 for axis in x.order] if grid.scale.ndim else []
+    scale, zero_point = grid.scale.reshape(shape), grid.zero_point.reshape(shape)
+    if grid.is_binary:
+        is_positive = writer.add("GreaterOrEqual", name, writer.constant(0))
+        name = writer.add("Where", is_positive, writer.constant(scale), writer.constant(-scale))
+    elif not grid.is_plain:
+        name = snapped(writer, name, scale, (scheme.qmin - zero_point, scheme.qmax - zero_point))
+    elif apart:
+        name = snapped(writer, name, scale)
+    if not grid.is_plain:
+        return Held(name, x.order, "float32")
+    return Held(pair(writer, name, grid, limits or (scheme.qmin, scheme.qmax)), x.order, "float32", grid)
+
+
+def snapped(writer: Writer, x: str, scale: Array, ends: tuple[Array, Array] | None = None) -> str:
+    """The nearest multiples of `scale`, within so many steps of 0 if `ends` are given."""
+    steps = writer.add("Round", writer.add("Mul", x, writer.constant(affine.reciprocal(scale))))
+    steps = steps if ends is None else _clip(writer, steps, *map(writer.constant, ends))
+    return writer.add("Mul", steps, writer.constant(scale))
+
+
+def _clip(writer: Writer, x: str, low: str, high: str) -> str:
+    return writer.add("Min", writer.add("Max", x, low), high)
+
+
+def _dynamic(writer: Writer, x: Held, grid: Grid) -> str:
+    """`quant.grids.grid_of` and the rounding. DynamicQuantizeLinear has only uint8 by tensor."""
+    scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
+    if not scheme.is_affine:
+        refuse(f"has {scheme.format} values whose scale is measured at each call. Use a stored range")
+    skipped = {"tensor": [], "channel": [last], "token": range(last)}[scheme.granularity]
+    axes = writer.integers([index for index, axis in enumerate(x.order) if axis not in skipped])
+    low = add("Min", add("ReduceMin", x.name, axes, noop_with_empty_axes=1), constant(0))
+    high = add("Max", add("ReduceMax", x.name, axes, noop_with_empty_axes=1), constant(0))
+    qmin, qmax = constant(scheme.qmin), constant(scheme.qmax)
+    if scheme.format == "uint":
+        scale = add("Div", add("Sub", high, low), constant(scheme.qmax - scheme.qmin))
+    else:
+        scale = add("Max", add("Div", low, qmin), add("Div", high, qmax))
+    scale = add("Max", scale, constant(SCALE_FLOOR))
+    if scheme.pow2:
+        exact = writer.cast(scale, "float64")
+        shifted = add("Mul", exact, constant(2.0**53, "float64"))
+        scale = add("Max", writer.cast(add("Sub", add("Add", shifted, exact), shifted), "float32"), scale)
+    if scheme.format == "uint":
+        zero_point = add("Min", add("Sub", qmin, add("Round", add("Div", low, scale))), qmax)
+        qmin, qmax = add("Sub", qmin, zero_point), add("Sub", qmax, zero_point)
+    return add("Mul", _clip(writer, add("Round", add("Mul", x.name, add("Reciprocal", scale))), qmin, qmax), scale)
+
+
+def arranged(writer: Writer, x: Held, order: tuple[int, ...]) -> str:
+    """The name of `x` with its axes in `order`. Only here is anything transposed."""
+    if x.order == order:
+        return x.name
+    permutation = tuple(x.order.index(axis) for axis in order)
+    if (x.name, permutation) not in writer.rearranged:
+        name = writer.add("Transpose", x.name, perm=permutation)
+        writer.rearranged[x.name, permutation] = name if x.grid is None else pair(writer, name, x.grid)
+    return writer.rearranged[x.name, permutation]

@@ -1,0 +1,58 @@
+"""Weights as stored codes."""
+
+from typing import Any
+
+import numpy as np
+
+from ...backend_api.contract import Array
+from ...quant.codes import Weights
+from .writer import Writer
+
+# Without VNNI, x86 kernels add two products of uint8 and int8 in 16 bits. Up to here that cannot saturate.
+_SAFE_INT8 = 64
+
+
+def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, str, int]:
+    """A constant of `codes`, the dtype that it is read as, and what has been added to each."""
+    scheme = weights.scheme
+    # The casts are folded when the file is loaded, which leaves 8-bit kernels to run.
+    if scheme.qmax - scheme.qmin < 16:
+        kind = "int" if scheme.qmin < 0 else "uint"
+        return writer.cast(writer.constant(codes, f"{kind}4"), f"{kind}8"), f"{kind}8", 0
+    if scheme.bits <= 4 and (codes % 2).all():  # as DoReFa's are, unless a channel is switched off
+        halves = writer.cast(writer.constant((codes + scheme.qmax) // 2, "uint4"), "int32")
+        odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
+        return writer.cast(odd, "int8"), "int8", 0
+    if codes.dtype == np.int8 and -scheme.qmin > _SAFE_INT8:
+        return writer.constant(codes.astype(np.int16) + 128, "uint8"), "uint8", 128
+    return writer.constant(codes, codes.dtype.name), codes.dtype.name, 0
+
+
+def dequantized(writer: Writer, weights: Weights, axes: tuple[int, ...]) -> str:
+    """The weights in float, with their axes in the order given."""
+    shape = weights.codes.shape
+    if weights.scale.ndim == 1:
+        codes, dtype, offset = stored_codes(writer, weights, weights.codes.transpose(axes))
+        return dequantize(writer, codes, weights.scale, weights.zero_point + offset, dtype, axes.index(len(shape) - 1))
+    rows = weights.codes.reshape(-1, shape[-1])
+    codes, dtype, offset = stored_codes(writer, weights, rows)
+    zero_point = [writer.constant(weights.zero_point + offset, dtype)] if offset or weights.zero_point.any() else []
+    size = min(weights.scheme.group_size, len(rows))
+    name = writer.add("DequantizeLinear", codes, writer.constant(weights.scale), *zero_point, axis=0, block_size=size)
+    if len(shape) == 2:
+        return name
+    return writer.add("Transpose", writer.add("Reshape", name, writer.integers(shape)), perm=axes)
+
+
+def dequantize(writer: Writer, codes: str, scale: Array, zero_point: Any, dtype: str, axis: int) -> str:
+    zero_point = np.broadcast_to(zero_point, scale.shape)
+    if (scale == scale[0]).all() and (zero_point == zero_point[0]).all():
+        scale, zero_point = scale[0], zero_point[0]
+    given = [] if dtype == "int32" else [writer.constant(zero_point, dtype)]
+    return writer.add("DequantizeLinear", codes, writer.constant(scale), *given, **{"axis": axis} if scale.ndim else {})
+
+
+def float_bias(weights: Weights) -> Array:
+    if weights.step is None or weights.bias_codes is None:
+        return np.zeros(weights.codes.shape[-1], np.float32) if weights.bias is None else weights.bias
+    return weights.bias_codes.astype(np.float32) * weights.step

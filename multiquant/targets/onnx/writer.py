@@ -1,0 +1,98 @@
+"""Collects an ONNX graph's nodes and constants."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ...backend_api.contract import Shape
+from ...integer.program import Step
+from ...ir.graph import numbered
+from ...quant.codes import Grid, packed_halves
+from ..sizes import Sizes
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """A value as the file holds it: dequantized, and with its axes in the order that its maker liked."""
+
+    name: str
+    order: tuple[int, ...]  # the model's axis for each of the file's
+    dtype: str
+    grid: Grid | None = None  # if it comes from a DequantizeLinear
+
+
+def natural(rank: int) -> tuple[int, ...]:
+    return tuple(range(rank))
+
+
+def channels_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+class Writer:
+    def __init__(self, sizes: Sizes, steps: dict[str, Step], reserved: set[str]) -> None:
+        self.sizes, self.steps = sizes, steps  # the steps are those of the units that have an integer form
+        self.values: dict[str, Held] = {}
+        self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
+        self.nodes: list[Any] = []
+        self.initializers: list[Any] = []
+        self.scope = ""
+        self._taken, self._uses = reserved, Counter[str]()
+        self._constants: dict[tuple[Any, ...], str] = {}
+
+    @staticmethod
+    def type_of(dtype: str) -> int:
+        return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def name(self, label: str) -> str:
+        base = f"{self.scope}/{label}"
+        while (name := numbered(base, self._uses[base])) in self._taken:
+            self._uses[base] += 1
+        self._taken.add(name)
+        return name
+
+    def add(self, op: str, *inputs: str, **attributes: Any) -> str:
+        return self.add_with([self.name(op)], op, *inputs, **attributes)[0]
+
+    def add_with(self, outputs: Sequence[str], op: str, *inputs: str, **attributes: Any) -> Sequence[str]:
+        self.nodes.append(onnx.helper.make_node(op, inputs, outputs, outputs[0], **attributes))
+        return outputs
+
+    def cast(self, x: str, dtype: str) -> str:
+        return self.add("Cast", x, to=self.type_of(dtype))
+
+    def constant(self, value: Any, dtype: str = "float32") -> str:
+        """`dtype` may also be int4 or uint4."""
+        if dtype in ("int4", "uint4"):
+            kind, content = getattr(onnx.TensorProto, dtype.upper()), packed_halves(value)
+        else:
+            kind, content = self.type_of(dtype), np.asarray(value, np.dtype(dtype).newbyteorder("<")).tobytes()
+        key = (kind, np.shape(value), hashlib.sha256(content).digest())
+        if key not in self._constants:
+            name = self._constants[key] = self.name("constant")
+            self.initializers.append(onnx.TensorProto(name=name, data_type=kind, dims=key[1], raw_data=content))
+        return self._constants[key]
+
+    def integers(self, value: Any) -> str:
+        return self.constant(value, "int64")
+
+    def sizes_of(self, x: str, start: int, stop: int) -> str:
+        return self.add("Shape", x, start=start, end=stop)
+
+    def shape(self, name: str) -> Shape:
+        return self.sizes[name]
+
+    @contextlib.contextmanager
+    def inner_nodes(self) -> Iterator[list[Any]]:
+        """Collect the nodes of a loop's body. Its constants stay in the outer graph."""
+        outer, self.nodes = self.nodes, []
+        try:
+            yield self.nodes
+        finally:
+            self.nodes = outer

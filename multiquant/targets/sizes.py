@@ -1,0 +1,98 @@
+"""The shape of every value in a file, found by running the graph at a few input sizes."""
+
+import contextlib
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base.errors import Error, InvalidType, InvalidValue, some
+from ..backend_api.contract import Shape
+from ..ir import signature
+from ..ir.shapes import placeholder, result_like
+from ..passes.resolve import Deployed
+from ..quant.codes import Weights
+
+
+class Sizes:
+    """Shapes by a value's name.
+
+    Attributes:
+        trials: The shapes at each size that was tried. The first has a batch of 1, unless that is fixed.
+    """
+
+    def __init__(self, deployed: Deployed, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
+        examples = {node.name: node.shape for node in deployed.graph.inputs}
+        self.inputs = examples | _checked(shapes, examples)
+
+        def trial(batch: int, growth: int, odd: int) -> dict[str, Shape]:
+            sizes = {
+                name: tuple(
+                    size or (batch if example is None else example * growth + odd)
+                    for size, example in zip(shape, examples[name], strict=True)
+                )
+                for name, shape in self.inputs.items()
+            }
+            return _run(deployed, sizes)
+
+        self.trials = [trial(1, 1, 0)]
+        if any(shape[0] is None for shape in self.inputs.values()):
+            self.trials.append(trial(2, 1, 0))
+        if any(None in shape[1:] for shape in self.inputs.values()):
+            self.trials.append(trial(1, 2, 0))
+            with contextlib.suppress(Error):  # a model may well need even sizes
+                self.trials.append(trial(1, 2, 1))
+
+    def __getitem__(self, name: str) -> Shape:
+        """With None for each size that follows a free one."""
+        columns = zip(*(trial[name] for trial in self.trials), strict=True)
+        return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in columns)
+
+
+def _checked(shapes: Any, examples: dict[str, Shape]) -> dict[str, Shape]:
+    if shapes is None:
+        return {}
+    if not isinstance(shapes, Mapping):
+        raise InvalidType(f"shapes must be a dict such as {{'input': (1, None, None, 3)}}, but got {shapes!r:.80}.")
+    for name, shape in shapes.items():
+        if name not in examples:
+            raise InvalidValue(f"shapes names {name!r}, but the model's inputs are {some(examples)}. Use one of those.")
+        fits = isinstance(shape, (tuple, list)) and len(shape) == len(examples[name])
+        if not fits or not all(
+            size is None or (isinstance(size, numbers.Integral) and int(size) > 0) for size in shape
+        ):
+            raise InvalidValue(
+                f"shapes has {shape!r:.80} for {name!r}. Give a size above 0, or None for a free one, "
+                f"for each axis of {examples[name]}."
+            )
+    return {name: tuple(size and int(size) for size in shape) for name, shape in shapes.items()}
+
+
+def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
+    shapes, dtypes, place = dict(inputs), dict[str, str](), ""
+
+    def stand_in(operand: Any) -> Any:
+        if isinstance(operand, Weights):
+            return placeholder(operand.codes.shape, np.float32)
+        return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
+
+    try:
+        signature.check_shapes(list(inputs.values()), *signature.accepted(deployed.graph))
+        for unit in deployed.units:
+            call, place = unit.call, f" at {unit.name!r}"
+            dtypes |= dict.fromkeys(unit.results, unit.node.dtype)
+            if call.op != "input":
+                with np.errstate(all="ignore"):
+                    operands = list(map(stand_in, call.operands))
+                    made = operands[0] if call.op == "identity" else result_like(call.op, operands, call.attrs)
+                shapes |= zip(unit.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
+    except (Error, IndexError) as error:
+        problem = str(error).partition(". ")[0].rstrip(".")
+        if deployed.graph.fixed_size and not place:
+            problem = "its forward computes with its input's sizes, as ops.split does, so they are those of the example"
+        raise InvalidValue(
+            f"The model cannot take the shapes asked for. Trying {inputs} failed{place}: {problem}. "
+            "Give shapes= the example's sizes on those axes."
+        ) from None
+    return shapes

@@ -1,0 +1,166 @@
+"""Collects a TFLite file's tensors and operators."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from ...backend_api.contract import Shape
+from ...integer.program import Value
+from ...ir.graph import unique
+from ...passes.resolve import Deployed
+from ...quant.codes import Weights, packed_halves
+from ...version import __version__
+from ..sizes import Sizes
+
+_SCHEMA_VERSION = 3
+# The schema asks this of buffers, and microcontrollers read weights in place.
+_ALIGNMENT = 16
+# The version that each operator's int8 form came with, where it is not 1.
+_VERSIONS = {
+    **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), 2),
+    **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D", "CONCATENATION", "PAD", "PADV2", "SOFTMAX", "GATHER"), 2),
+    **dict.fromkeys(("STRIDED_SLICE", "TRANSPOSE", "DEQUANTIZE"), 2),
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "RESIZE_NEAREST_NEIGHBOR"), 3),
+    "FULLY_CONNECTED": 4,
+}
+# And its form for more than four axes.
+_VERSIONS_5D = {"SUB": 3, "MAXIMUM": 3, "MINIMUM": 3, "PAD": 4, "PADV2": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """What a tensor is. `trials` has its shape at each input size that was tried; the file declares the first."""
+
+    trials: tuple[Shape, ...]
+    dtype: str = "int8"
+    scale: Any = None
+    zero_point: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*self.trials, strict=True))
+
+    def reshaped(self, change: Any) -> "Form":
+        return dataclasses.replace(self, trials=tuple(tuple(change(shape)) for shape in self.trials))
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    index: int
+    form: Form
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: Any) -> Any:
+        builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+def _made(kind: Any, **fields: Any) -> Any:
+    table = kind()
+    for name, value in fields.items():
+        getattr(table, name)  # a misspelt field would be dropped in silence
+        setattr(table, name, value)
+    return table
+
+
+class Writer:
+    def __init__(self, deployed: Deployed, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
+        self.sizes, self.values, self.fix = sizes, values, deployed.fix
+        # The program has folded these into its multipliers, which a runtime makes for itself.
+        self.weight_scales = {
+            unit.name: x.scale for unit in deployed.units for x in unit.call.operands if isinstance(x, Weights)
+        }
+        self.ports: set[int] = set()
+        self.held: dict[str, Held] = {}
+        self.scope = ""
+        self._taken = reserved
+        self._tensors: list[Any] = []
+        self._operators: list[Any] = []
+        self._codes: dict[tuple[int, int], int] = {}
+        self._buffers: dict[bytes, int] = {b"": 0}  # the first stands for no data
+
+    def tensor(self, form: Form, label: str, content: bytes = b"", axis: int = 0) -> Held:
+        name = unique(f"{self.scope}/{label}", self._taken)
+        self._taken.add(name)
+        entry = _made(
+            schema.TensorT,
+            name=name,
+            shape=list(form.trials[0]),
+            shapeSignature=[size or -1 for size in form.shape] if None in form.shape else None,
+            hasRank=True,
+            type=getattr(schema.TensorType, form.dtype.upper()),
+            buffer=self._buffers.setdefault(content, len(self._buffers)),
+        )
+        if form.scale is not None:
+            scale = np.array(form.scale, np.float32, ndmin=1)
+            entry.quantization = _made(
+                schema.QuantizationParametersT,
+                scale=scale,
+                zeroPoint=np.full(scale.shape, form.zero_point, np.int64),
+                quantizedDimension=axis,
+            )
+        self._tensors.append(entry)
+        return Held(len(self._tensors) - 1, form)
+
+    def constant(self, value: Any, dtype: str = "int32", scale: Any = None, zero_point: int = 0, axis: int = 0) -> Held:
+        content = (
+            packed_halves(value) if dtype == "int4" else np.asarray(value, np.dtype(dtype).newbyteorder("<")).tobytes()
+        )
+        return self.tensor(Form((np.shape(value),), dtype, scale, zero_point), "constant", content, axis)
+
+    def add(
+        self, op: str, inputs: Sequence[Held], form: Form, options: str = "", version: int = 0, **fields: Any
+    ) -> Held:
+        result, rank = self.tensor(form, op.lower()), max(len(item.form.shape) for item in (*inputs, Held(0, form)))
+        version = version or (rank > 4 and _VERSIONS_5D.get(op)) or _VERSIONS.get(op, 1)
+        entry = _made(
+            schema.OperatorT,
+            opcodeIndex=self._codes.setdefault((getattr(schema.BuiltinOperator, op), version), len(self._codes)),
+            inputs=[x.index for x in inputs],
+            outputs=[result.index],
+        )
+        if options:
+            entry.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
+            entry.builtinOptions = _made(getattr(schema, f"{options}OptionsT"), **fields)
+        self._operators.append(entry)
+        return result
+
+    def finish(self, inputs: Mapping[str, Held], outputs: Mapping[str, Held]) -> bytes:
+        for name, held in (*inputs.items(), *outputs.items()):
+            self._tensors[held.index].name = name
+        graph = _made(
+            schema.SubGraphT,
+            name="main",
+            tensors=self._tensors,
+            operators=self._operators,
+            inputs=[held.index for held in inputs.values()],
+            outputs=[held.index for held in outputs.values()],
+        )
+        maps = {
+            key: [_made(schema.TensorMapT, name=name, tensorIndex=held.index) for name, held in ports.items()]
+            for key, ports in (("inputs", inputs), ("outputs", outputs))
+        }
+        greater = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES
+        model = _made(
+            schema.ModelT,
+            version=_SCHEMA_VERSION,
+            description=f"multiquant {__version__}",
+            subgraphs=[graph],
+            signatureDefs=[_made(schema.SignatureDefT, signatureKey="serving_default", **maps)],
+            operatorCodes=[
+                _made(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=min(code, greater), version=version)
+                for code, version in self._codes
+            ],
+            buffers=[
+                _made(_AlignedBuffer, data=np.frombuffer(content, np.uint8)) if content else schema.BufferT()
+                for content in self._buffers
+            ],
+        )
+        builder = flatbuffers.Builder(sum(map(len, self._buffers)) + 2**16)
+        builder.Finish(model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())

@@ -1,0 +1,1 @@
+"""`fit`: the training loop, on one worker or several."""

@@ -1,0 +1,174 @@
+"""The training loop."""
+
+import itertools
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .. import optim, workers
+from .._base import checks, rng
+from .._base.atomic import as_path
+from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Function
+from ..inference.batches import Batches
+from ..inference.predict import native
+from ..inference.scoring import Objective
+from ..nn import state
+from . import collectives, replicas, resuming
+from .logbook import Logbook
+from .parallel_trainer import SharedTrainer
+from .progress import progress_bar
+from .resuming import History, Position
+from .sharding import Shard
+from .trainer import Trainer, interrupts_deferred
+
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "constant": lambda progress: 1.0,
+}
+
+
+def fit(
+    model: Any,
+    data: Any,
+    *,
+    epochs: int = 1,
+    batch_size: int = 128,
+    lr: float = 1e-3,
+    optimizer: str | optim.Optimizer = "adam",
+    schedule: str | Callable[[float], float] = "cosine",
+    loss: Function | None = None,
+    validation: Any = None,
+    seed: int | None = None,
+    callback: Callable[[History], Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+) -> History:
+    """Train a model in place, and return lists by epoch of `loss` and `accuracy`.
+
+    With `validation` there are `val_loss` and `val_accuracy` too. The accuracies are left out if
+    the labels are not classes. The model ends in the mode that it had.
+
+    Under torchrun, msrun or TF_CONFIG, all workers call it and train one model together, each on
+    `batch_size` samples a step. They end with the same state and history: see docs/workers.md.
+
+    Args:
+        data: `(inputs, labels)`, which is shuffled for each epoch, or a re-iterable of such batches.
+        lr: The rate for an optimizer given by name. An instance has its own.
+        optimizer: "adam", "sgd", or an instance from `mq.optim` for this model.
+        schedule: "cosine", "constant", or a function from progress in 0..1 to a factor for the rate.
+        loss: A function of `(outputs, labels)`. The default is cross-entropy, of probabilities if
+            the model ends in a softmax.
+        seed: Fixes the shuffling. None follows `mq.seed`.
+        callback: Gets the history after each epoch, and stops training by returning true.
+        checkpoint: A file that is written after each epoch and at Ctrl-C. If it exists, training
+            resumes from it, on any backend, until `epochs` are done in all.
+        log_dir: A folder for TensorBoard events: figures, ranges, and histograms of quantized values.
+        progress: Whether to draw a bar. There is none if standard error is not a terminal.
+    """
+    collectives.connect()
+    model = workers.engine().unwrapped(model)
+    with collectives.together():
+        state.check_model(model)
+        epochs = checks.whole(epochs, "epochs")
+        factor = _schedule(schedule)
+        if callback is not None and not callable(callback):
+            raise InvalidType(f"callback must be a function of the history, but got {callback!r:.80}.")
+        batches = Batches(model, data, batch_size, labelled=True, what="data", passes=epochs)
+        held_out = None
+        if validation is not None:
+            held_out = Batches(model, validation, batch_size, labelled=True, what="validation", passes=epochs)
+        seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
+        len(batches)  # counting makes a one-shot iterator safe to peek at
+        state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
+        optimizer = _optimizer(model, optimizer, lr)
+        trainer = (Trainer if workers.count() == 1 else SharedTrainer)(model, optimizer, Objective(model, loss))
+        if held_out is not None and len(held_out):
+            trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
+        trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
+        path = None if checkpoint is None or workers.index() > 0 else as_path(checkpoint)
+        log = Logbook(None if log_dir is None or workers.index() > 0 else as_path(log_dir), model, first[0])
+    replicas.check_alike(model, optimizer, epochs)
+    training, checking = Shard(batches, data), Shard(held_out, validation)
+    steps = training.steps
+    at = Position(seed, steps, first_marks=resuming.marks_of(model))
+    first_rate, mid_step = optimizer.lr, False
+    with collectives.together():
+        if path is not None:
+            at = resuming.resume(path, model, optimizer, at)
+    at = resuming.first_workers(at)
+    replicas.follow_first(model, optimizer)
+
+    def save() -> None:
+        if path is not None:
+            at.lr_factor, at.marks = optimizer.lr / first_rate if first_rate else 1.0, resuming.marks_of(model)
+            resuming.save(path, model, optimizer, at)
+
+    def train_epoch(advance: Callable[[str, dict[str, float]], None]) -> None:
+        nonlocal mid_step
+        for batch in itertools.islice(training.epoch(at.seed, at.epoch), at.step, None):
+            done = (at.epoch + min(at.step / max(steps, 1), 1.0)) / epochs
+            rate = checks.real(factor(done), f"The schedule's factor at {done:g}")
+            with interrupts_deferred():
+                mid_step = True
+                trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}", at.tally)
+                at.step, mid_step = at.step + 1, False
+            advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
+            log.within_epoch(at.epoch * steps + at.step, at.tally.means())
+
+    def end_epoch() -> bool:
+        """Whether to stop."""
+        checked = checking.figures(model, trainer.objective)
+        figures = at.tally.means() | {f"val_{name}": figure for name, figure in checked.items()}
+        at.end_epoch(figures)
+        with collectives.together():
+            save()
+            log.end_epoch(at.epoch * steps, figures)
+        before = optimizer.lr, resuming.marks_of(model)
+        with collectives.together():
+            stop = callback is not None and bool(callback(at.lists()))
+        replicas.follow_first(model, optimizer)
+        with collectives.together():
+            if before != (optimizer.lr, resuming.marks_of(model)):
+                save()
+        return any(collectives.everyones(stop))
+
+    shown = progress and workers.index() == 0
+    try:
+        with log, training.interruptible(), progress_bar(epochs * steps, at.epoch * steps + at.step, shown) as advance:
+            while at.epoch < epochs:
+                with trainer.epoch():
+                    train_epoch(advance)
+                if end_epoch():
+                    break
+    except KeyboardInterrupt:
+        if not (mid_step and path is not None and path.exists()):  # half a step is worth less than an older file
+            save()
+        raise
+    return at.lists()
+
+
+def _schedule(schedule: Any) -> Callable[[float], float]:
+    if callable(schedule):
+        return schedule
+    if not isinstance(schedule, str) or schedule.lower() not in _SCHEDULES:
+        raise InvalidValue(
+            f"schedule must be 'cosine', 'constant' or a function of progress, but got {schedule!r:.80}."
+        )
+    return _SCHEDULES[schedule.lower()]
+
+
+def _optimizer(model: Any, optimizer: Any, lr: float) -> optim.Optimizer:
+    if isinstance(optimizer, str) and optimizer.lower() in ("adam", "sgd"):
+        return optim.Adam(model, lr, relative_steps=True) if optimizer.lower() == "adam" else optim.SGD(model, lr)
+    if not isinstance(optimizer, optim.Optimizer):
+        raise InvalidValue(
+            f"optimizer must be 'adam', 'sgd' or an instance from mq.optim, but got {optimizer!r:.80}. "
+            "A framework's own optimizer goes in that framework's own loop."
+        )
+    own = state.variables(model)
+    if any(own.get(name) is not variable for name, variable in optimizer._parameters.items()):
+        raise InvalidValue("This optimizer was made for another model. Make it from this one, after mq.quantize.")
+    return optimizer

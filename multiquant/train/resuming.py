@@ -1,0 +1,112 @@
+"""Where a run of `fit` stands, and its way into and out of a checkpoint."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import workers
+from .._base.errors import InvalidValue, MissingFile, some
+from ..backend_api import selection
+from ..backend_api.dispatch import to_numpy
+from ..inference.scoring import Tally
+from ..ir import checkpoint, codec
+from ..nn import state
+from ..nn.module import RUNTIME
+from ..optim import Optimizer
+from ..quant import draws
+from ..simulate.graph_model import GraphModel
+from ..workflow.save_load import restore, snapshot
+from . import collectives
+
+History = dict[str, list[float]]
+
+
+@dataclasses.dataclass
+class Position:
+    seed: int
+    steps_per_epoch: int
+    epoch: int = 0  # how many are complete
+    step: int = 0  # how many batches of the next one are done
+    tally: Tally = dataclasses.field(default_factory=Tally)
+    history: dict[str, tuple[float, ...]] = dataclasses.field(default_factory=dict)
+    # What callbacks have changed: the factor on the rate, and the marks of `freeze` at the start and now.
+    lr_factor: float = 1.0
+    first_marks: tuple[tuple[str, ...], ...] = ()
+    marks: tuple[tuple[str, ...], ...] = ()
+
+    def end_epoch(self, figures: dict[str, float]) -> None:
+        history = self.history | {name: (*self.history.get(name, ()), figure) for name, figure in figures.items()}
+        # One statement, which an interrupt cannot leave half done.
+        vars(self).update(epoch=self.epoch + 1, step=0, tally=Tally(), history=history)
+
+    def lists(self) -> History:
+        return {name: list(values) for name, values in self.history.items()}
+
+
+def first_workers(position: Position) -> Position:
+    return position if workers.count() == 1 else codec.read(Position, collectives.first(codec.encode(position)), "run")
+
+
+def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
+    return tuple(sorted(state.frozen(model))), tuple(sorted(state.held(model)))
+
+
+def run_state(optimizer: Optimizer) -> dict[str, Any]:
+    return optimizer._state | {"draws": getattr(draws, f"{selection.backend()}_counter")}
+
+
+def save(path: Path, model: Any, optimizer: Optimizer, position: Position) -> None:
+    saved = snapshot(model)
+    arrays = {name: to_numpy(variable) for name, variable in run_state(optimizer).items()}
+    if spoilt := [name for name in state.parameters(model) if not np.isfinite(saved.state[name]).all()]:
+        raise InvalidValue(
+            f"Training has made {some(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. "
+            "Lower lr, or look for a gradient that is not finite, as of ops.sqrt at 0."
+        )
+    checkpoint.write(dataclasses.replace(saved, run=codec.encode(position), run_state=arrays), path)
+
+
+def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Position:
+    """Load what an earlier run left at `path`, if anything. A file that does not fit changes nothing."""
+    name, advice = repr(str(path)), "Give another path, or delete the file to start again."
+    if not path.parent.is_dir():
+        raise MissingFile(f"The folder of the checkpoint {name} does not exist. Create it.")
+    if not path.exists():
+        return fresh
+    saved, variables = checkpoint.read(path), run_state(optimizer)
+    if saved.run is None:
+        raise InvalidValue(f"{name} was written by mq.save, so it has no run to resume. {advice}")
+    try:
+        position: Position = codec.read(Position, saved.run, "its run")
+    except InvalidValue as error:
+        raise InvalidValue(f"{name} is damaged: {error}. {advice}") from None
+    config = model._config if isinstance(model, GraphModel) else None
+    if saved.config != config:
+        keys = [key for key in config or () if saved.config and config and saved.config.get(key) != config[key]]
+        detail = "".join(f" Its {key} is {saved.config[key]!r:.80}." for key in keys[:1] if saved.config)
+        raise InvalidValue(f"{name} was made with another config.{detail} {advice}")
+    if position.step and position.steps_per_epoch != fresh.steps_per_epoch:
+        raise InvalidValue(
+            f"{name} stopped within an epoch of {position.steps_per_epoch} batches, but this data has "
+            f"{fresh.steps_per_epoch}. Pass the same data and batch_size, to as many workers."
+        )
+    same_model = saved.state.keys() == state.variables(model).keys()
+    shapes = {key: tuple(variable.shape) for key, variable in variables.items()}
+    if same_model and saved.run_state.keys() != shapes.keys():
+        raise InvalidValue(f"{name} was made with another kind of optimizer. {advice}")
+    before = state.state_dict(model)
+    try:
+        restore(model, saved, name)
+    except InvalidValue as error:
+        raise InvalidValue(f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}") from None
+    if {key: array.shape for key, array in saved.run_state.items()} != shapes:
+        state.load_state_dict(model, before)
+        raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
+    for key, variable in variables.items():
+        RUNTIME.write(variable, RUNTIME.tensor(saved.run_state[key].astype(to_numpy(variable).dtype), variable))
+    optimizer.lr *= position.lr_factor
+    if len(position.marks) == 2 and fresh.first_marks == position.first_marks:  # else the caller has chosen anew
+        state.set_marks(model, *position.marks)
+    return dataclasses.replace(position, steps_per_epoch=fresh.steps_per_epoch)

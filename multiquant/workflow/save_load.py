@@ -1,0 +1,97 @@
+"""Saving and loading models."""
+
+import dataclasses
+import os
+from typing import Any
+
+from .._base import rng
+from .._base.atomic import as_path
+from .._base.errors import Error, InvalidValue, some
+from ..ir import checkpoint, codec
+from ..ir.graph import Graph
+from ..ir.model import Parts
+from ..nn import state
+from ..nn.quantizer import Quantizer
+from ..quant.scheme import scheme_of
+from ..quant.spec import Spec
+from ..simulate.graph_model import GraphModel
+from .renumbering import under_own_names
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write one safetensors file that any backend can load. It replaces an older file in one step."""
+    state.check_model(model)
+    checkpoint.write(snapshot(model), as_path(path))
+
+
+def snapshot(model: Any) -> checkpoint.Checkpoint:
+    if not isinstance(model, GraphModel):
+        return checkpoint.Checkpoint(state.state_dict(model), _specs(model))
+    parts = model._parts()
+    return checkpoint.Checkpoint(parts.values, _specs(model), parts.graph, parts.config)
+
+
+def _specs(model: Any) -> dict[str, str]:
+    return {path: str(module.spec) for path, module in state.modules(model).items() if isinstance(module, Quantizer)}
+
+
+def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
+    """Read a file that `save` wrote, on any backend.
+
+    A traced or quantized model comes back by itself, in eval mode, without its source code. Any
+    other needs `into`: a model built the same way, which gets the state, keeps its mode and is returned.
+    """
+    saved, name = checkpoint.read(as_path(path)), repr(str(path))
+    if into is not None:
+        restore(into, saved, name)
+        return into
+    if saved.graph is None:
+        raise InvalidValue(
+            f"{name} holds state but no graph. Build the model and call mq.load(path, into=model), "
+            "or save mq.trace(model, example) instead."
+        )
+    if own := [place for place, info in saved.graph.quantizers.items() if info.spec is None]:
+        raise InvalidValue(
+            f"The model in {name} has quantizers of its author's own ({some(own)}), and a file holds no code. "
+            "Build and quantize the model again, and call mq.load(path, into=model)."
+        )
+    try:
+        with rng.unchanged():  # the random streams come from the file
+            return GraphModel(Parts(saved.graph, saved.state, config=saved.config)).eval()
+    except Error as error:
+        raise InvalidValue(f"{name} is damaged: {error}") from None
+
+
+def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
+    specs, saved = _specs(model), under_own_names(model, saved)
+    for path in specs | saved.specs:
+        ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")
+        if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
+            raise InvalidValue(
+                f"{name} has '{theirs}' at {path!r}, but this model has '{ours}'. "
+                "Build and quantize it as the saved one was, or load the file first and quantize afterwards."
+            )
+    try:
+        if isinstance(model, GraphModel) and saved.graph is not None:
+            _check_same_program(model._graph, saved.graph)
+        state.load_state_dict(model, saved.state)
+    except Error as error:
+        raise type(error)(f"Cannot load {name}: {error}") from None
+
+
+def _same_scheme(quantizer: Quantizer, other: str) -> bool:
+    """Specs that differ only in naming a default are the same."""
+    return quantizer._scheme == scheme_of(Spec.parse(other), quantizer.role)
+
+
+def _check_same_program(graph: Graph, saved: Graph) -> None:
+    nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in graph.nodes}
+    saved_nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in saved.nodes}
+    if differing := [name for name in nodes | saved_nodes if nodes.get(name) != saved_nodes.get(name)]:
+        raise InvalidValue(
+            f"its graph differs from this model's at {some(differing)}. "
+            "Build and quantize the model as the saved one was, or load the file without into=."
+        )
+    delays = [({path: q.delay for path, q in item.quantizers.items()}, item.freeze_bn_delay) for item in (graph, saved)]
+    if delays[0] != delays[1]:
+        raise InvalidValue("its delay or freeze_bn_delay differs from this model's. Quantize with the same config.")

@@ -105,7 +105,7 @@ class Fused:
 
     def _start(self, scheme: Scheme, own: Sequence[Array], values: Callable[[], Array]) -> None:
         """Measure a learned step that has not started."""
-        if scheme.keeping == "learned" and own[2] < SETTLED:
+        if scheme.range_update == "learned" and own[2] < SETTLED:
             # On the arrays: a framework's pool would keep the search's memory for good.
             with np.errstate(all="ignore"):
                 found = measured(scheme, values(), (own[0], own[1], own[2]))
@@ -115,7 +115,7 @@ class Fused:
     def activations(
         self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, passes, step = self._bridge, self._passes, kept[0] if scheme and scheme.keeping == "learned" else None
+        b, passes, step = self._bridge, self._passes, kept[0] if scheme and scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or (kept and kept[0].ndim > 0):
             return None
         (own, statistics), (x, planar) = arrays, b.as_stored(x)
@@ -136,7 +136,7 @@ class Fused:
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
         input_scale: Tensor, limit: float,
     ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-        b, passes, step = self._bridge, self._passes, kept[0] if scheme.keeping == "learned" else None
+        b, passes, step = self._bridge, self._passes, kept[0] if scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(weight.shape[-1:]))) is None:
             return None
         (own, statistics), values = arrays, b.view(weight)

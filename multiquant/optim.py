@@ -183,4 +183,4 @@ class Adam(Optimizer):
 
 
 def _learns_a_step(module: Any) -> bool:
-    return getattr(getattr(module, "_scheme", None), "keeping", None) == "learned"
+    return getattr(getattr(module, "_scheme", None), "range_update", None) == "learned"

@@ -105,10 +105,10 @@ def _extremes(host: Host, tiles: Tiling, x: Array, activation: str = "") -> Arra
 
 def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extremes: Array | None) -> Array:
     grid, rule, flat = np.zeros((3, 1, kept[0].size), _F), _rule(scheme), [values.ravel() for values in kept]
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         features = math.prod(shape if scheme.for_weights or len(shape) < 2 else shape[1:])
         grids.learned_grid(rule, features, flat[0], flat[1], grid)
-    elif scheme.keeping == "present":
+    elif scheme.range_update == "per_call":
         grids.present_grid(rule, extremes, *flat, grid)
     else:
         rate = _F(1.0 - scheme.rule_args[0] if scheme.rule == "ema" else 0)
@@ -119,7 +119,7 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
 def own_grid(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
-    extremes = None if scheme.keeping == "learned" else _extremes(host, tiles, x, activation)
+    extremes = None if scheme.range_update == "learned" else _extremes(host, tiles, x, activation)
     return Rounding(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
 
 

@@ -126,11 +126,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b
 
 
-def root(x: Tensor) -> Tensor:
+def exact_sqrt(x: Tensor) -> Tensor:
     return native.sqrt(x)
 
 
-def rounded(x: Tensor) -> Tensor:
+def optimization_barrier(x: Tensor) -> Tensor:
     return x
 
 

@@ -82,11 +82,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
 
 
 @_quiet
-def root(x: Tensor) -> Tensor:
+def exact_sqrt(x: Tensor) -> Tensor:
     return np.sqrt(x)
 
 
-def rounded(x: Tensor) -> Tensor:
+def optimization_barrier(x: Tensor) -> Tensor:
     return x
 
 

@@ -94,11 +94,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
 
 
-def root(x: Tensor) -> Tensor:
+def exact_sqrt(x: Tensor) -> Tensor:
     return tf.cast(tf.sqrt(tf.cast(x, tf.float64)), tf.float32)
 
 
-def rounded(x: Tensor) -> Tensor:
+def optimization_barrier(x: Tensor) -> Tensor:
     # No optimiser sees through this select, so none folds constants or forms an FMA across it.
     return x if tf.executing_eagerly() else tf.where(tf.math.is_nan(x), tf.constant(math.nan, x.dtype), x)
 

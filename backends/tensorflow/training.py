@@ -75,11 +75,11 @@ def _measure(scheme: Scheme, activation: str, x: Tensor) -> Any:
 
 def _next_grid(scheme: Scheme, x: Tensor, stored: Tensors, measure: Function) -> tuple[Tensor, Tensor, Tensor, Tensors]:
     """The scale, the zero point, the factor for a step's gradient, and the range to keep."""
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         return state.learned_scale(scheme, stored[0]), stored[1], state.step_factor(scheme, x, stored[0]), ()
     low, high, found = measure()
     kept: Tensors = tf.where(found, low, stored[0]), tf.where(found, high, stored[1])
-    if scheme.keeping == "running":
+    if scheme.range_update == "running":
         kept = ranges.advance(scheme, (stored[0], stored[1], stored[2]), (low, high, found))
         low, high = kept[:2]
     return *grids.grid_of(scheme, low, high), None, kept
@@ -159,7 +159,7 @@ def weights(
     limit: float,
 ) -> tuple[Tensor, Tensor] | None:
     own = _read(kept)
-    stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.keeping == "learned" else own
+    stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.range_update == "learned" else own
     eps, statistics = (0.0, None) if norm is None else (norm.eps, _plain(_read(norm.state)))
     plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
     rounded, moved, whole = _round_weights(
@@ -177,7 +177,7 @@ def activations(
         return None  # it may turn out to be a single sample
     own, statistics = _read(kept), () if norm is None else _read(norm.state)
     stored = _plain(own)
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         stored = _started(scheme, kept, stored, lambda: _composed(activation, x, statistics, norm))
     if norm is None:
         rounded, moved = _round_activations(scheme, activation, tf.stop_gradient(x), stored)

@@ -89,11 +89,11 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return (a.double() / b.double()).float()
 
 
-def root(x: Tensor) -> Tensor:
+def exact_sqrt(x: Tensor) -> Tensor:
     return x.double().sqrt().float()
 
 
-def rounded(x: Tensor) -> Tensor:
+def optimization_barrier(x: Tensor) -> Tensor:
     return x
 
 

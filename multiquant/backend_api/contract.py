@@ -73,10 +73,10 @@ class Ops(Protocol):
     def divide(self, a: Tensor, b: Tensor) -> Tensor:
         """The correctly rounded float32 quotient, also under a compiler."""
 
-    def root(self, x: Tensor) -> Tensor:
+    def exact_sqrt(self, x: Tensor) -> Tensor:
         """The correctly rounded float32 square root, also under a compiler."""
 
-    def rounded(self, x: Tensor) -> Tensor:
+    def optimization_barrier(self, x: Tensor) -> Tensor:
         """`x`, shielded so that no compiler merges the operation that made it with the next."""
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor: ...

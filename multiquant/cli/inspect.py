@@ -11,7 +11,7 @@ from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir import checkpoint
 from ..ir.graph import Graph
-from ..passes.resolve import deploy
+from ..passes.resolve import resolve
 from ..reports import tables
 from ..reports.summary import Summary, graph_rows
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _integers(graph: Graph, saved: checkpoint.Checkpoint) -> dict[str, Any]:
     try:
-        model = IntegerModel(graph, lower(deploy(graph, saved.state)))
+        model = IntegerModel(graph, lower(resolve(graph, saved.state)))
     except InvalidValue as error:
         return {"problem": str(error)}
     inputs, outputs = (list(map(dataclasses.asdict, values)) for values in (model.inputs, model.outputs))

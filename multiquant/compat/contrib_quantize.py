@@ -112,7 +112,7 @@ class _Tracking(LazyModule):
             return low, high, found
         b = backend_of(x)
         ratio = b.asarray(-1.0 if self.narrow_range else -(1.0 - 2.0 / 2**self.num_bits), x)
-        return -larger(-low, -b.divide(high, ratio)), larger(high, b.rounded(ratio * low)), found
+        return -larger(-low, -b.divide(high, ratio)), larger(high, b.optimization_barrier(ratio * low)), found
 
 
 def _rule(per_channel: bool, num_bits: int, name: str, *args: float) -> Spec:

@@ -192,4 +192,4 @@ def divided(a: Tensor, b: Tensor) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     a, b = together(a, b)
-    return exact.narrow(backend_of(a).rounded(a * b))
+    return exact.narrow(backend_of(a).optimization_barrier(a * b))

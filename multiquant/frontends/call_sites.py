@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-Site = tuple[tuple[str, int], ...]
+CallPath = tuple[tuple[str, int], ...]
 
 
 class CallSites:
@@ -15,12 +15,12 @@ class CallSites:
     """
 
     def __init__(self) -> None:
-        self._frames: list[tuple[Site, Counter[str]]] = [((), Counter())]
+        self._frames: list[tuple[CallPath, Counter[str]]] = [((), Counter())]
         # For each value: the modules that returned it, with the sites of those calls.
-        self._returned: dict[str, dict[str, Site]] = defaultdict(dict)
-        self._first: dict[Site, str] = {}
+        self._returned: dict[str, dict[str, CallPath]] = defaultdict(dict)
+        self._first: dict[CallPath, str] = {}
 
-    def _next(self, label: str) -> Site:
+    def _next(self, label: str) -> CallPath:
         site, counts = self._frames[-1]
         counts[label] += 1
         return (*site, (label, counts[label]))

@@ -13,7 +13,7 @@ from ..backend_api import selection
 from ..backend_api.contract import Array, Shape
 from ..backend_api.dispatch import numeric_array
 from ..ir.graph import Graph, needed_nodes
-from ..ir.model import Parts
+from ..ir.model import Model
 from ..ir.names import join
 from ..ir.operations import OPERATIONS
 from ..nn import state
@@ -44,7 +44,7 @@ def trace(model: Any, example: Any) -> GraphModel:
     return build(capture(model, example), like=model)
 
 
-def build(parts: Parts, like: Any) -> GraphModel:
+def build(parts: Model, like: Any) -> GraphModel:
     """The module for a graph, on the device and in the modes of the model that it came from."""
     built = GraphModel(parts)
     if (variable := state.first_variable(like)) is not None:
@@ -59,7 +59,7 @@ def build(parts: Parts, like: Any) -> GraphModel:
     return built
 
 
-def capture(model: Any, example: Any) -> Parts:
+def capture(model: Any, example: Any) -> Model:
     _check_framework(model)
     state.check_model(model)
     if not isinstance(model, nn.Module):
@@ -82,20 +82,20 @@ def _check_framework(model: Any) -> None:
         )
 
 
-def _capture_native(model: Any, example: Any) -> Parts:
+def _capture_native(model: Any, example: Any) -> Model:
     from .native.capture import capture_native  # few programs need it
 
     parts = capture_native(model, _arrays(example))
     return dataclasses.replace(parts, graph=_simplified(parts.graph))
 
 
-def _capture_neutral(model: Any, example: Any) -> Parts:
+def _capture_neutral(model: Any, example: Any) -> Model:
     inputs = _examples(model, example)
     state.build_pending(model, lambda: model(*inputs))
     inventory = Inventory(model)
     if isinstance(model, GraphModel):
         model._check_inputs(inputs)
-        return model._parts()
+        return model._as_data()
 
     first, graph = _trace_at(model, inventory, inputs, batch=2, training=False)
     traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
@@ -117,7 +117,7 @@ def _capture_neutral(model: Any, example: Any) -> Parts:
         values |= {join(path, name): value for name, value in state.state_dict(quantizer).items()}
     graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model), held=state.held(model))
     own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
-    return Parts(graph, values, own)
+    return Model(graph, values, own)
 
 
 def _arrays(example: Any) -> list[Array]:

@@ -139,7 +139,7 @@ class Tracer:
         self.read_sizes |= graph.fixed_size
         for node in graph.nodes[len(args) :]:
             operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
-            if node.weight_quant is not None and graph.quantizers[node.weight_quant].written:
+            if node.weight_quant is not None and graph.quantizers[node.weight_quant].user_placed:
                 operands[1] = self._quantize(join(path, node.weight_quant), operands[1])
             if node.op == "item":
                 values[node.name] = operands[0][node.attrs["index"]]
@@ -233,9 +233,9 @@ def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:
 def quantizer_info(path: str, module: Any) -> QuantizerInfo:
     """For a quantizer that the model's author wrote."""
     if type(module) is nn.Quantizer:  # a subclass has a forward of its own
-        return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, written=True)
+        return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, user_placed=True)
     role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"
-    return QuantizerInfo(None, role, None, 0, written=True)
+    return QuantizerInfo(None, role, None, 0, user_placed=True)
 
 
 def is_layer(module: Any) -> bool:

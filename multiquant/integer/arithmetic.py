@@ -58,7 +58,7 @@ def signs(x: Tensor) -> Tensor:
     return backend_of(x).cast(x >= 0, "float32") * 2.0 - 1.0
 
 
-class Machine:
+class Device:
     """A backend and a device to compute on."""
 
     def __init__(self, exact: Exact, like: Tensor) -> None:
@@ -69,21 +69,21 @@ class Machine:
         return self.exact.constant(np.array(array, dtype, order="C"), self._like)
 
 
-def host_machine() -> Machine:
-    return Machine(selection.part("exact", "numpy"), None)
+def host_device() -> Device:
+    return Device(selection.part("exact", "numpy"), None)
 
 
 class Product:
     """sum(x * weights) by `function`, cut into parts whose sums float32 holds in any order."""
 
-    def __init__(self, machine: Machine, function: Function, weights: Array, low: int, high: int, groups: int) -> None:
-        self._exact, self._function = machine.exact, function
+    def __init__(self, device: Device, function: Function, weights: Array, low: int, high: int, groups: int) -> None:
+        self._exact, self._function = device.exact, function
         self._splits_input = max(-low, high) > _BYTE
         if self._splits_input:
             low, high = -_BYTE, _BYTE
         digits = [(1, weights)] if np.abs(weights).max() <= _BYTE else [(_BYTE, weights >> 8), (1, weights & 255)]
         self._parts = [
-            (place, channels, machine.constant(part))
+            (place, channels, device.constant(part))
             for place, digit in digits
             for channels, part in _partition(digit, low, high, groups)
         ]
@@ -129,7 +129,7 @@ class Requantizer:
 
     def __init__(
         self,
-        machine: Machine,
+        device: Device,
         multipliers: Sequence[Array],
         shift: Array,
         bounds: Sequence[Any],
@@ -139,7 +139,7 @@ class Requantizer:
         offset: Any = 0,
         divides: bool = False,
     ) -> None:
-        self._exact, (self._low, self._high, self._binary) = machine.exact, limits
+        self._exact, (self._low, self._high, self._binary) = device.exact, limits
         terms = [np.abs(np.float64(m)) * bound for m, bound in zip(multipliers, bounds, strict=True)]
         fits = np.max(sum(terms) + np.abs(np.float64(offset))) < FLOAT64_WHOLE
         # A product that float64 has to round is then far outside the limits.
@@ -148,10 +148,10 @@ class Requantizer:
         self._is_direct = is_plain and len(terms) == 1 and not np.any(offset) and (fits or saturates)
         self._in_floats = is_plain and fits
         dtype = "float64" if self._is_direct or self._in_floats else "int64"
-        self._multipliers = [machine.constant(m, dtype) for m in multipliers]
-        self._bias, self._offset = (machine.constant(x, dtype) if np.any(x) else None for x in (bias, offset))
-        self._zero, self._power = machine.constant(0, "float64"), machine.constant(1 << np.int64(shift), "int64")
-        self._factor = machine.constant(
+        self._multipliers = [device.constant(m, dtype) for m in multipliers]
+        self._bias, self._offset = (device.constant(x, dtype) if np.any(x) else None for x in (bias, offset))
+        self._zero, self._power = device.constant(0, "float64"), device.constant(1 << np.int64(shift), "int64")
+        self._factor = device.constant(
             np.ldexp(np.float64(multipliers[0] if self._is_direct else 1), -shift), "float64"
         )
 

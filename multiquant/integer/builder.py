@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..backend_api.contract import Array
-from ..passes.resolve import Deployed, Unit
+from ..passes.resolve import ResolvedGraph, Unit
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import fixed_point, sum_bound
 from .program import Step, Value
@@ -25,8 +25,8 @@ class NoIntegerFormYet(NoIntegerForm):
     """The same, where other ranges or weights might have one."""
 
 
-def refuse(problem: str, lasts: bool = True) -> NoReturn:
-    raise (NoIntegerForm if lasts else NoIntegerFormYet)(problem)
+def refuse(problem: str, permanent: bool = True) -> NoReturn:
+    raise (NoIntegerForm if permanent else NoIntegerFormYet)(problem)
 
 
 def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
@@ -45,13 +45,13 @@ def limits(value: Value) -> dict[str, Any]:
 
 
 def most_shift(result: Value, bound: Any) -> int:
-    return _NARROW_SHIFT if result._reach < 256 and np.max(bound) < 2**31 else _WIDE_SHIFT
+    return _NARROW_SHIFT if result._max_offset < 256 and np.max(bound) < 2**31 else _WIDE_SHIFT
 
 
 class Builder:
-    def __init__(self, deployed: Deployed) -> None:
-        self.fix = deployed.fix
-        self.has_lasting_problem = False
+    def __init__(self, resolved: ResolvedGraph) -> None:
+        self.fix = resolved.fix
+        self.has_permanent_problem = False
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by the name of a result; one that changes nothing gives its source's
 
@@ -64,8 +64,8 @@ class Builder:
         fix = self.fix(unit.name, "activations", "uint8")
         if grid is None:
             refuse(f"has a float output. Use mq.quantize, or {fix}")
-        if not grid.is_plain:
-            how = "is measured at each call" if grid.scheme.keeping == "present" else "differs by channel"
+        if not grid.is_static_per_tensor:
+            how = "is measured at each call" if grid.scheme.range_update == "per_call" else "differs by channel"
             refuse(f"has an output whose range {how}. For one stored range, use {fix}")
         return grid
 
@@ -95,10 +95,10 @@ class Builder:
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
         """A step for sum(inputs[i] * factors[i]) + offset, in real numbers."""
         if not all(np.isfinite(x).all() for x in (*factors, offset)):
-            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", lasts=False)
+            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", permanent=False)
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
-        bounds = [x._reach for x in inputs]
+        bounds = [x._max_offset for x in inputs]
         multiplier, addend, shift = fixed_point(ratios, bounds, np.float64(offset) / unit, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)
@@ -125,5 +125,5 @@ class Builder:
         bound = sum_bound(weights.centred, x.qmin - x.zero_point, x.qmax - x.zero_point)
         bound = bound + (0 if weights.bias_codes is None else np.abs(weights.bias_codes))
         if bound.max() >= 2**53:
-            refuse("has sums beyond 2^53. Use fewer bits, or a smaller bias", lasts=False)
+            refuse("has sums beyond 2^53. Use fewer bits, or a smaller bias", permanent=False)
         return bound

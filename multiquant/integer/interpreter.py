@@ -6,7 +6,7 @@ import numpy as np
 
 from ..backend_api.contract import Array, Tensor
 from ..backend_api.dispatch import backend_of
-from .arithmetic import Machine, clipped, signs
+from .arithmetic import Device, clipped, signs
 from .kernels import KERNELS, Context
 from .program import Program, Value
 
@@ -14,11 +14,11 @@ Record = dict[str, Array]
 
 
 class Interpreter:
-    def __init__(self, program: Program, machine: Machine) -> None:
+    def __init__(self, program: Program, device: Device) -> None:
         self._program = program
         self._inputs = [program.values[name] for name in program.inputs]
         self._outputs = [program.values[name] for name in program.outputs]
-        self._kernels = [KERNELS[step.op](Context(machine, step, program.values)) for step in program.steps]
+        self._kernels = [KERNELS[step.op](Context(device, step, program.values)) for step in program.steps]
         self._last_reads = {x: step for step in program.steps for x in step.inputs if x not in program.outputs}
 
     def quantize(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -13,7 +13,7 @@ from ..backend_api.contract import Array, Function, Tensor
 from ..backend_api.dispatch import backend_of
 from ..ir.operations import OPERATIONS
 from ..ops import layers, recurrent
-from .arithmetic import FLOAT32_WHOLE, Machine, Product, Requantizer, clipped, wide
+from .arithmetic import FLOAT32_WHOLE, Device, Product, Requantizer, clipped, wide
 from .multipliers import sum_bound
 from .program import Step, Value
 from .tables import SOFTMAX_ONE
@@ -26,8 +26,8 @@ Notes = dict[str, Any] | None
 class Context:
     """A step with all that its kernel is made from."""
 
-    def __init__(self, machine: Machine, step: Step, values: Mapping[str, Value]) -> None:
-        self.machine, self.step, self.arrays = machine, step, step.arrays
+    def __init__(self, device: Device, step: Step, values: Mapping[str, Value]) -> None:
+        self.device, self.step, self.arrays = device, step, step.arrays
         self.inputs, self.result = [values[name] for name in step.inputs], values[step.outputs[0]]
         self.attrs = {key: value for key, value in step.attrs.items() if key not in _COMMON_ATTRS}
         self.layer = f"Layer {step.name!r}"
@@ -36,14 +36,14 @@ class Context:
         multiplier = self.arrays["multiplier"]
         multipliers = list(multiplier) if self.step.op == "affine" else [multiplier]
         limits = (*_span(self.result), self.result.binary)
-        return Requantizer(self.machine, multipliers, self.arrays["shift"], bounds, limits, **options)
+        return Requantizer(self.device, multipliers, self.arrays["shift"], bounds, limits, **options)
 
     def weights(self, name: str = "weight") -> Array:
         return self.arrays[name].astype(np.int32) - self.arrays[f"{name}_zero_point"]
 
     def lookup(self, name: str, first: int, zero_point: int) -> Function:
         """A table whose first entry is for the centred code `first`."""
-        table = self.machine.constant(self.arrays[name].astype(np.int32) - zero_point)
+        table = self.device.constant(self.arrays[name].astype(np.int32) - zero_point)
         return lambda x: backend_of(x).take(table, backend_of(x).cast(x - float(first), "int64"))
 
     def check_count(self, count: int, bound: int) -> None:
@@ -58,7 +58,7 @@ def _span(value: Value) -> tuple[int, int]:
 def _layer(context: Context) -> Function:
     weights, bias, span = context.weights(), context.arrays["bias"], _span(context.inputs[0])
     function = functools.partial(OPERATIONS[context.step.op].run, **context.attrs, layer=context.layer)
-    product = Product(context.machine, function, weights, *span, context.attrs.get("groups", 1))
+    product = Product(context.device, function, weights, *span, context.attrs.get("groups", 1))
     requantize = context.requantizer([sum_bound(weights, *span) + np.abs(np.int64(bias))], bias=bias)
     rank, features = None if weights.ndim == 2 else weights.ndim, weights.shape[-2] * context.attrs.get("groups", 1)
 
@@ -74,7 +74,7 @@ def _layer(context: Context) -> Function:
 
 def _embedding(context: Context) -> Function:
     weights = context.weights()
-    table, requantize = context.machine.constant(weights), context.requantizer([np.abs(weights).max(0)])
+    table, requantize = context.device.constant(weights), context.requantizer([np.abs(weights).max(0)])
 
     def run(notes: Notes, indices: Tensor) -> Tensor:
         rows = layers.embedding(indices, table, layer=context.layer)
@@ -87,7 +87,7 @@ def _embedding(context: Context) -> Function:
 
 def _affine(context: Context) -> Function:
     offset, multipliers = context.arrays["offset"], context.arrays["multiplier"]
-    requantize = context.requantizer([x._reach for x in context.inputs], offset=offset)
+    requantize = context.requantizer([x._max_offset for x in context.inputs], offset=offset)
 
     def run(notes: Notes, *terms: Tensor) -> Tensor:
         for term in terms:
@@ -105,7 +105,7 @@ def _exact_product(a: Tensor, b: Tensor, bound: int) -> Tensor:
 
 
 def _multiply(context: Context) -> Function:
-    bound = math.prod(x._reach for x in context.inputs)
+    bound = math.prod(x._max_offset for x in context.inputs)
     requantize = context.requantizer([bound])
 
     def run(notes: Notes, a: Tensor, b: Tensor) -> Tensor:
@@ -124,7 +124,7 @@ def _table(context: Context) -> Function:
 
 
 def _reduction(context: Context) -> Function:
-    requantize, reach = context.requantizer([0], divides=True), context.inputs[0]._reach
+    requantize, reach = context.requantizer([0], divides=True), context.inputs[0]._max_offset
 
     def run(notes: Notes, x: Tensor) -> Tensor:
         count = math.prod(x.shape[axis] for axis in context.attrs["axis"])
@@ -132,7 +132,7 @@ def _reduction(context: Context) -> Function:
         sums = ops.sum(x if count * reach <= FLOAT32_WHOLE else wide(x), **context.attrs)
         if notes is not None:
             notes["accumulator"] = np.asarray(sums, np.int64)
-        return requantize(sums, divisor=context.machine.constant(count if context.step.op == "mean" else 1, "int64"))
+        return requantize(sums, divisor=context.device.constant(count if context.step.op == "mean" else 1, "int64"))
 
     return run
 
@@ -149,7 +149,7 @@ def _avg_pool(context: Context) -> Function:
     @functools.cache
     def product(channels: int) -> Product:
         ones = np.ones((*size, 1, channels), np.int32)
-        return Product(context.machine, window_sums, ones, *_span(context.inputs[0]), groups=0)
+        return Product(context.device, window_sums, ones, *_span(context.inputs[0]), groups=0)
 
     def run(notes: Notes, x: Tensor) -> Tensor:
         sums, counts = product(x.shape[-1])(x), math.prod(size)
@@ -157,7 +157,7 @@ def _avg_pool(context: Context) -> Function:
             counts = window_sums(np.ones((1, *x.shape[1:3], 1), np.float32), np.ones((*size, 1, 1), np.float32))
         if notes is not None:
             notes["accumulator"] = sums.astype(np.int64)
-        return requantize(sums, divisor=context.machine.constant(counts, "int64"))
+        return requantize(sums, divisor=context.device.constant(counts, "int64"))
 
     return run
 
@@ -178,7 +178,7 @@ def _softmax(context: Context) -> Function:
 
 
 def _lstm(context: Context) -> Function:
-    machine, arrays, attrs = context.machine, context.arrays, context.attrs
+    device, arrays, attrs = context.device, context.arrays, context.attrs
     spans = {
         place: (attrs[place][1] - attrs[place][0], attrs[place][2] - attrs[place][0]) for place in recurrent.LSTM_PLACES
     }
@@ -187,13 +187,13 @@ def _lstm(context: Context) -> Function:
     h_span = min(low for low, _ in h_spans), max(high for _, high in h_spans)
     reach = max(abs(end) for span in (*spans.values(), *c_spans) for end in span)
     weights, recurrent_weights = context.weights(), context.weights("recurrent")
-    from_x = Product(machine, layers.linear, weights, *x_span, 1)
-    from_h = Product(machine, layers.linear, recurrent_weights, *h_span, 1)
+    from_x = Product(device, layers.linear, weights, *x_span, 1)
+    from_h = Product(device, layers.linear, recurrent_weights, *h_span, 1)
     sums = [sum_bound(weights, *x_span) + np.abs(arrays["bias"]), sum_bound(recurrent_weights, *h_span)]
 
     def requantizer(place: str, rows: list[int], bounds: list[Any], bias: Any = 0) -> Requantizer:
         multipliers, shift = list(arrays[f"{place}_multiplier"][rows]), arrays[f"{place}_shift"]
-        return Requantizer(machine, multipliers, shift, bounds, (*spans[place], False), bias=bias)
+        return Requantizer(device, multipliers, shift, bounds, (*spans[place], False), bias=bias)
 
     to_gates = [requantizer("gates", [0, row], sums, arrays["bias"]) for row in (2, 1)]
     to_cell = [requantizer("cell", [0, row], [reach**2] * 2) for row in (2, 1)]
@@ -207,7 +207,7 @@ def _lstm(context: Context) -> Function:
         recurrent.check_sequence(tuple(x.shape), context.layer)
         layers.check_input(tuple(x.shape), None, len(weights), context.layer)
         if h is None:
-            h = c = machine.constant(np.zeros((x.shape[0], size)))
+            h = c = device.constant(np.zeros((x.shape[0], size)))
         recurrent.check_state(tuple(h.shape), tuple(c.shape), (x.shape[0], size), context.layer)
         inputs, outputs, history = from_x(x), [], []
         for time in range(x.shape[1]):

@@ -11,7 +11,7 @@ from .._base.errors import listed
 from ..backend_api.dispatch import is_float
 from ..ir.operations import OPERATIONS
 from ..ops.layers import norm_factor
-from ..passes.resolve import Deployed, NotDeployable, Unit
+from ..passes.resolve import NotDeployable, ResolvedGraph, Unit
 from .builder import Builder, NoIntegerForm, NoIntegerFormYet, most_shift, refuse, scale_of, value_on
 from .lowering_lstm import lower_lstm
 from .multipliers import fixed_point
@@ -19,12 +19,12 @@ from .program import Program, Value
 from .tables import SOFTMAX_ONE, table_of
 
 
-def lower(deployed: Deployed) -> Program:
+def lower(resolved: ResolvedGraph) -> Program:
     """The program, or an error that names the nodes which have no integer form."""
-    builder, problems = lower_all(deployed)
+    builder, problems = lower_all(resolved)
     if problems:
-        raise NotDeployable(listed("This model is not all integers:", problems), builder.has_lasting_problem)
-    graph = deployed.graph
+        raise NotDeployable(listed("This model is not all integers:", problems), builder.has_permanent_problem)
+    graph = resolved.graph
     return Program(
         tuple(builder.steps),
         {value.name: value for value in builder.values.values()},
@@ -33,11 +33,11 @@ def lower(deployed: Deployed) -> Program:
     )
 
 
-def lower_all(deployed: Deployed) -> tuple[Builder, dict[str, str]]:
+def lower_all(resolved: ResolvedGraph) -> tuple[Builder, dict[str, str]]:
     """The steps of the units that have an integer form, and for each of the others why it has none."""
-    builder, problems = Builder(deployed), {}
-    indices = deployed.highest_indices()
-    for unit in deployed.units:
+    builder, problems = Builder(resolved), {}
+    indices = resolved.highest_indices()
+    for unit in resolved.units:
         try:
             if unit.call.op == "input" and unit.grids == (None,) and unit.name in indices:
                 builder.values[unit.name] = Value(unit.name, unit.node.shape, "int64", None, 0, 0, 2**31 - 1)
@@ -48,9 +48,9 @@ def lower_all(deployed: Deployed) -> tuple[Builder, dict[str, str]]:
                 _LOWERINGS.get(unit.call.op, _unknown)(builder, unit)
         except NoIntegerForm as problem:
             problems[unit.name] = str(problem)
-            builder.has_lasting_problem |= bool(str(problem)) and not isinstance(problem, NoIntegerFormYet)
+            builder.has_permanent_problem |= bool(str(problem)) and not isinstance(problem, NoIntegerFormYet)
             for name, grid in zip(unit.results, unit.grids, strict=True):
-                if grid is not None and grid.is_plain:
+                if grid is not None and grid.is_static_per_tensor:
                     builder.values[name] = value_on(grid, name, unit.node.shape)
     return builder, problems
 
@@ -78,7 +78,7 @@ def _layer(builder: Builder, unit: Unit) -> None:
     (multiplier,), _, shift = fixed_point(
         [np.float64(weights.step) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
     )
-    bits = 32 if bound.max() < 2**31 and max(x._reach, np.abs(weights.centred).max()) < 256 else 64
+    bits = 32 if bound.max() < 2**31 and max(x._max_offset, np.abs(weights.centred).max()) < 256 else 64
     arrays = {
         "weight": weights.codes,
         "weight_zero_point": weights.zero_point,
@@ -121,7 +121,7 @@ def _multiply(builder: Builder, unit: Unit) -> None:
         factor = next(x for x in unit.call.operands if not isinstance(x, str))
         builder.affine(unit.name, inputs, [factor], 0.0, result)
         return
-    bound, ratio = math.prod(x._reach for x in inputs), math.prod(map(scale_of, inputs)) / scale_of(result)
+    bound, ratio = math.prod(x._max_offset for x in inputs), math.prod(map(scale_of, inputs)) / scale_of(result)
     (multiplier,), _, shift = fixed_point([ratio], [bound], most_shift=most_shift(result, bound))
     builder.add(unit.name, "multiply", inputs, result, {}, {"multiplier": multiplier, "shift": shift})
 
@@ -156,7 +156,8 @@ def _table(builder: Builder, unit: Unit) -> None:
     table = table_of(function, x, builder.grid(unit, unit.grids[0]), result)
     if table is None:
         refuse(
-            f"is not defined for all of {x.name!r}'s range. Put ops.relu, ops.abs or ops.clip before it", lasts=False
+            f"is not defined for all of {x.name!r}'s range. Put ops.relu, ops.abs or ops.clip before it",
+            permanent=False,
         )
     builder.add(unit.name, "table", [x], result, {"first": x.qmin}, {"table": table})
 
@@ -203,7 +204,7 @@ def _move(builder: Builder, unit: Unit) -> None:
 def _average(builder: Builder, unit: Unit) -> None:
     result, x = builder.result(unit), builder.source(unit.call.operands[0])
     # The number of values is known only at run time, so the multiplier leaves room for millions.
-    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x._reach], most_shift=36, bits=23)
+    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x._max_offset], most_shift=36, bits=23)
     builder.add(unit.name, unit.call.op, [x], result, unit.call.attrs, {"multiplier": multiplier, "shift": shift})
 
 

@@ -43,7 +43,7 @@ def lower_lstm(builder: Builder, unit: Unit) -> None:
     for place, result, others in (("cell", c, (tanh, c, first_c)), ("output", h, (tanh,))):
         arrays[f"{place}_multiplier"], _, arrays[f"{place}_shift"] = fixed_point(
             [scale_of(sigmoid) * scale_of(other) / scale_of(result) for other in others],
-            [sigmoid._reach * other._reach for other in others],
+            [sigmoid._max_offset * other._max_offset for other in others],
             most_shift=_MOST_SHIFT,
         )
     for name, function, source, result in (

@@ -13,7 +13,7 @@ from ..backend_api.dispatch import numeric_array
 from ..ir import signature
 from ..ir.graph import Graph, numbered
 from ..quant.recording import is_recording
-from .arithmetic import host_machine
+from .arithmetic import host_device
 from .interpreter import Interpreter, Record, as_codes
 from .program import Program, Step, Value
 
@@ -40,7 +40,7 @@ class IntegerModel:
         ]
         self.records: dict[str, Record] = {}
         self._graph, self._program = graph, program
-        self._interpreter = Interpreter(program, host_machine())
+        self._interpreter = Interpreter(program, host_device())
         sizes = [math.prod(size or 1 for size in value.shape) for value in program.values.values()]
         self._batch_size = max(1, _VALUES_AT_ONCE // max(1, *sizes)) if _keeps_samples_apart(program) else None
 

@@ -23,7 +23,7 @@ class Value:
     binary: bool = False  # whether the only codes are -1 and 1
 
     @property
-    def _reach(self) -> int:
+    def _max_offset(self) -> int:
         """The largest distance of a code from the zero point."""
         return max(self.qmax - self.zero_point, self.zero_point - self.qmin)
 

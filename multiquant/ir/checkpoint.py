@@ -132,7 +132,7 @@ def _check_state(graph: Graph, state: dict[str, Array]) -> None:
     for path, info in graph.quantizers.items():
         if (scheme := info.scheme) is not None:
             shape = scale_shape(scheme, info.shape)
-            sample = initial_state(scheme, None if shape is None else (1,), info.delay if info.written else 0)
+            sample = initial_state(scheme, None if shape is None else (1,), info.delay if info.user_placed else 0)
             shapes |= {f"{path}.{name}": (shape or ()) if value.ndim else () for name, value in sample.items()}
     if wrong := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
         raise InvalidValue(f"the arrays {some(wrong)} are missing or have another shape than its graph says")

@@ -13,9 +13,17 @@ from .graph import Graph
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 
+# A file's keys are the fields' names, except for the fields that have been renamed since it was released.
+_KEYS = {"user_placed": "written"}
+
+
+def _fields_by_key(kind: Any) -> dict[str, dataclasses.Field[Any]]:
+    return {_KEYS.get(field.name, field.name): field for field in dataclasses.fields(kind)}
+
+
 def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return {key: encode(getattr(value, field.name)) for key, field in _fields_by_key(value).items()}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
@@ -48,11 +56,11 @@ def read(kind: Any, data: Any, place: str) -> Any:
     if origin is dict and isinstance(data, dict):
         return {key: read(arguments[1], item, f"{place}[{key!r}]") for key, item in data.items()}
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
-        fields = dataclasses.fields(kind)
-        for field in fields:
-            if field.name not in data and field.default is field.default_factory:  # both are missing
-                raise InvalidValue(f"{place} has no {field.name!r}")
-        return kind(**{f.name: read(f.type, data[f.name], f"{place}.{f.name}") for f in fields if f.name in data})
+        fields = _fields_by_key(kind)
+        for key, field in fields.items():
+            if key not in data and field.default is field.default_factory:  # both are missing
+                raise InvalidValue(f"{place} has no {key!r}")
+        return kind(**{f.name: read(f.type, data[key], f"{place}.{key}") for key, f in fields.items() if key in data})
     if type(data) is kind:
         return data
     raise InvalidValue(f"{place} is {data!r:.60}, which is not what belongs there")

@@ -59,7 +59,7 @@ class QuantizerInfo:
     role: str
     shape: tuple[int, ...] | None  # the weight's, or (channels,)
     delay: int
-    written: bool  # by the model's author, and not by a Config
+    user_placed: bool  # by the model's author, and not by a Config
 
     @property
     def scheme(self) -> Scheme | None:
@@ -92,7 +92,7 @@ class Graph:
 
     @property
     def counts_calls(self) -> bool:
-        delayed = any(info.delay > 0 and not info.written for info in self.quantizers.values())
+        delayed = any(info.delay > 0 and not info.user_placed for info in self.quantizers.values())
         return delayed or self.freeze_bn_delay is not None
 
     def by_name(self) -> dict[str, Node]:

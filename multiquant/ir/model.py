@@ -8,16 +8,16 @@ from .graph import Graph
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
+class Model:
     """A whole model as data. It needs no backend; `simulate.GraphModel` makes a module of it.
 
     Attributes:
         values: Every variable as a NumPy array, by dotted name. A quantizer without an entry starts afresh.
-        own_quantizers: The modules of quantizers that users wrote, by path. Passes only hand them on.
+        custom_quantizers: The modules of quantizers that users wrote, by path. Passes only hand them on.
         config: The `Config` that placed the quantizers, as JSON data.
     """
 
     graph: Graph
     values: dict[str, Array]
-    own_quantizers: dict[str, Any] = dataclasses.field(default_factory=dict)
+    custom_quantizers: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] | None = None

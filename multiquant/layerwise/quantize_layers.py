@@ -155,7 +155,7 @@ def _without_needless_moves(site: Site, quantizer: Any) -> Site:
 def _start_step(module: Any, site: Site) -> None:
     """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
     quantizer = getattr(module, site.slot)
-    if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.keeping == "learned":
+    if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.range_update == "learned":
         observers = {quantizer: WeightObserver(quantizer._scheme)}
         with observed(observers), RUNTIME.no_gradients(), np.errstate(all="ignore"):
             layer_adapters.quantized(module, site.name, RUNTIME.read(getattr(module, site.name)))

@@ -48,7 +48,7 @@ class Quantizer(Module):
         sizes = channels if isinstance(channels, (tuple, list)) else (channels,)
         self._sizes = None if channels is None else tuple(checks.whole(size, "channels") for size in sizes)
         self._scale_shape = scale_shape(self._scheme, self._sizes)
-        if self._scale_shape is None and self._scheme.keeping not in ("fixed", "present"):
+        if self._scale_shape is None and self._scheme.range_update not in ("fixed", "per_call"):
             need = "the weight's shape" if self.spec.granularity == "group" else "the size of the last axis"
             raise InvalidValue(
                 f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=."
@@ -82,7 +82,7 @@ class Quantizer(Module):
         return self._per_scale(state.stored_grid(self._scheme, self._snapshot())[1]).astype(np.int32)
 
     def _snapshot(self) -> dict[str, Array]:
-        if self.spec.format == "float" or (self._scale_shape is None and self._scheme.keeping != "fixed"):
+        if self.spec.format == "float" or (self._scale_shape is None and self._scheme.range_update != "fixed"):
             raise InvalidAttribute(f"Quantizer('{self.spec}') keeps no range between calls.")
         return {name: to_numpy(getattr(self, name)) for name in self._stored}
 
@@ -144,7 +144,7 @@ class Quantizer(Module):
         if self.delay > 0:
             clock = (next_count(self, "calls", both(training, observe)), self.delay)
         moving = both(training, observe and not self._held)
-        if clock is not None and clock[1] > 1 and scheme.keeping in ("held", "learned") and may_hold(moving):
+        if clock is not None and clock[1] > 1 and scheme.range_update in ("once", "learned") and may_hold(moving):
             # What was measured at the first call is stale by the time that quantization starts.
             seen = self._read(("seen",))[0]
             self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
@@ -164,21 +164,21 @@ class Quantizer(Module):
 
     def _grid(self, x: Tensor, training: Flag) -> tuple[Tensor, Tensor]:
         scheme = self._scheme
-        if scheme.keeping == "learned":
+        if scheme.range_update == "learned":
             return self._learned_grid(x, training)
-        if scheme.keeping == "fixed":
+        if scheme.range_update == "fixed":
             low, high = state.fixed_range(scheme, x)
-        elif scheme.keeping == "present":
+        elif scheme.range_update == "per_call":
             # Only for the `range` property.
             stores = False if self._scale_shape is None else training
             low, high, found = range_sync.batch_range(scheme, x, stores)
             if may_hold(stores):
                 self._update(("min", "max"), (low, high), both(stores, found))
-        elif not may_hold(training) or (scheme.keeping == "held" and self._has_settled()):
+        elif not may_hold(training) or (scheme.range_update == "once" and self._has_settled()):
             low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
-            if scheme.keeping == "running":
+            if scheme.range_update == "running":
                 moved = ranges.advance(scheme, self._read(names), range_sync.batch_range(scheme, x, training))
             else:
                 moved = range_sync.settled_range(scheme, x, self._read(names), training)

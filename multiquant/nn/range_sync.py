@@ -59,7 +59,7 @@ def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
         lowest, highest = _over_replicas("min", rows[0]), _over_replicas("max", rows[1])
     else:  # the range is a mean
         shares = b.divide(rows[2], b.where(weight > 0.0, weight, b.asarray(1.0, x)))
-        highest = _over_replicas("sum", b.rounded(rows[1] * shares))
+        highest = _over_replicas("sum", b.optimization_barrier(rows[1] * shares))
         lowest = -highest
     return select(live, lowest, low), select(live, highest, high), select(live, weight > 0.0, found)
 
@@ -91,7 +91,7 @@ def _measured_on_all(scheme: Scheme, x: Tensor, stored: Triple) -> Any:
 
 def _widest_of_all(scheme: Scheme, own: Triple, live: Flag) -> Triple:
     b = backend_of(own[0])
-    merged = widest(scheme.keeping == "learned", _gathered((own[0], own[1], own[2] + b.zeros_like(own[0])), live))
+    merged = widest(scheme.range_update == "learned", _gathered((own[0], own[1], own[2] + b.zeros_like(own[0])), live))
     seen = b.reduce("max", b.reshape(merged[2], (-1,)), (0,), False)
     return select(live, merged[0], own[0]), select(live, merged[1], own[1]), select(live, seen, own[2])
 

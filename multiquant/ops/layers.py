@@ -177,7 +177,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
 def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
     """weight / sqrt(variance + eps), with the same bits everywhere, since scales are made from it."""
     b = backend_of(weight)
-    return b.divide(weight, b.root(b.rounded(variance + eps)))
+    return b.divide(weight, b.exact_sqrt(b.optimization_barrier(variance + eps)))
 
 
 def batch_norm(

@@ -9,14 +9,14 @@ from .._base.errors import Error, InvalidValue
 from ..backend_api.contract import Function
 from ..backend_api.dispatch import is_float
 from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
-from ..ir.model import Parts
+from ..ir.model import Model
 from ..ir.names import join, moves, names_of, passes_on, scopes_of
 from ..ir.operations import OPERATIONS
 from ..ops.recurrent import LSTM_RESULTS
 from ..quant import folding
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
-from .value_uses import Purposes
+from .value_uses import ValueUses
 
 _FLOAT = Spec.parse("float")
 
@@ -31,10 +31,10 @@ class Choice:
     named: bool  # whether an override set the activations
 
 
-def without_config(parts: Parts) -> Parts:
+def remove_quantizers(parts: Model) -> Model:
     """The float graph, with only the quantizers that its author wrote."""
     graph = parts.graph
-    kept = {path: info for path, info in graph.quantizers.items() if info.written}
+    kept = {path: info for path, info in graph.quantizers.items() if info.user_placed}
     nodes = tuple(
         dataclasses.replace(
             node,
@@ -52,16 +52,16 @@ def without_config(parts: Parts) -> Parts:
         return dropped.isdisjoint(scopes_of(name))
 
     frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
-    return Parts(
+    return Model(
         dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None),
         {name: value for name, value in parts.values.items() if name != COUNTER and stays(name)},
-        {path: module for path, module in parts.own_quantizers.items() if path in kept},
+        {path: module for path, module in parts.custom_quantizers.items() if path in kept},
     )
 
 
-def place(
-    parts: Parts, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
-) -> Parts:
+def place_quantizers(
+    parts: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+) -> Model:
     """Quantize a float graph.
 
     Args:
@@ -97,18 +97,18 @@ def _for_all_steps(source: Any) -> Any:
 
 class _Placer:
     def __init__(
-        self, parts: Parts, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+        self, parts: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
     ) -> None:
         self.make_quantizer = make_quantizer
         self.parts, self.choose, self.graph = parts, choose, parts.graph
         self.nodes, self.users = self.graph.by_name(), self.graph.users()
         self.names, self.activations = names_of(self.graph), self.graph.activations()
-        self.quantizers, self.own = dict(self.graph.quantizers), dict(parts.own_quantizers)
+        self.quantizers, self.custom = dict(self.graph.quantizers), dict(parts.custom_quantizers)
         self.taken = {*self.quantizers, *self.graph.state, *(a for s in self.graph.state.values() for a in s.aliases)}
         self.shared_weights: dict[tuple[Any, ...], str] = {}
         self.units: dict[str, Node] = {}  # by the name of their result
         self.choices: dict[str, Choice] = {}
-        self.purposes = Purposes(self.graph, parts.values)
+        self.uses = ValueUses(self.graph, parts.values)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
         for name, fed_back in carried.items():  # an override on either end sets both
@@ -117,7 +117,7 @@ class _Placer:
                 fed_back = str(self.nodes[fed_back].inputs[0])
             self.names[fed_back].append(name)
 
-    def run(self) -> Parts:
+    def run(self) -> Model:
         members: set[str] = set()
         for node in self.graph.nodes:
             if node.name not in members and node.name in self.activations:
@@ -137,9 +137,9 @@ class _Placer:
         placed = {unit.name: unit for unit in self.units.values()}
         nodes = tuple(placed.get(node.name, node) for node in self.graph.nodes)
         used = {name for node in nodes for name in (node.weight_quant, node.output_quant, *node.inner_quant.values())}
-        quantizers = {path: info for path, info in self.quantizers.items() if info.written or path in used}
+        quantizers = {path: info for path, info in self.quantizers.items() if info.user_placed or path in used}
         graph = dataclasses.replace(self.graph, nodes=nodes, quantizers=quantizers)
-        return Parts(graph, self.parts.values, {path: self.own[path] for path in self.own if path in quantizers})
+        return Model(graph, self.parts.values, {path: self.custom[path] for path in self.custom if path in quantizers})
 
     def _only_user(self, name: str) -> Node | None:
         return self.users[name][0] if len(self.users[name]) == 1 else None
@@ -204,7 +204,7 @@ class _Placer:
         for index, place in enumerate(LSTM_RESULTS):  # each can be named by itself, as the node that picks it
             items = [user.name for user in self.users[unit.name] if user and user.attrs["index"] == index]
             own = self.choose([name for node in (unit.name, *items) for name in self.names[node]])
-            is_edge = self.purposes.edges.intersection(items) and not own.named
+            is_edge = self.uses.edges.intersection(items) and not own.named
             if own.activations != _FLOAT:
                 places[place] = _for_edge(own.activations) if is_edge else own.activations, own.delay
         for place, (source, delay) in places.items():
@@ -229,10 +229,10 @@ class _Placer:
     def _can_fold(self, unit: Node, choice: Choice) -> bool:
         if unit.weight_quant is not None:
             scheme = self.quantizers[unit.weight_quant].scheme
-            return scheme is not None and folding.can_fold(scheme, written=True)
+            return scheme is not None and folding.can_fold(scheme, user_placed=True)
         if not isinstance(choice.weights, Spec):
             return False
-        return choice.weights == _FLOAT or folding.can_fold(scheme_of(choice.weights, "weights"), written=False)
+        return choice.weights == _FLOAT or folding.can_fold(scheme_of(choice.weights, "weights"), user_placed=False)
 
     def _add(self, unit: Node, slot: str, source: Any, role: str, shape: tuple[Any, ...], delay: int) -> str:
         path = unique(join(unit.name, slot), self.taken)
@@ -241,10 +241,10 @@ class _Placer:
             if not shape or shape[-1] is None:
                 shape = (1,)
             try:
-                self.own[path] = self.make_quantizer(source, role, shape, f"the config's {role}")
+                self.custom[path] = self.make_quantizer(source, role, shape, f"the config's {role}")
             except Error as error:
                 raise type(error)(f"At {unit.name!r}: {error}") from None
-            self.quantizers[path] = QuantizerInfo(None, role, None, delay, written=False)
+            self.quantizers[path] = QuantizerInfo(None, role, None, delay, user_placed=False)
             return path
         by_channel = source.granularity in ("channel", "group")
         if by_channel and (not shape or None in shape):
@@ -252,7 +252,9 @@ class _Placer:
                 f"'{source}' has a scale for each channel, but the last axis of {unit.name!r} is not one of channels. "
                 f'Add overrides={{"{unit.name}": {{"{role}": "uint8"}}}}.'
             )
-        self.quantizers[path] = QuantizerInfo(str(source), role, shape if by_channel else None, delay, written=False)
+        self.quantizers[path] = QuantizerInfo(
+            str(source), role, shape if by_channel else None, delay, user_placed=False
+        )
         return path
 
     def _grid_of(self, operand: Operand) -> str | None:
@@ -261,13 +263,13 @@ class _Placer:
 
     def _with_output(self, unit: Node) -> Node:
         choice, result = self.choices[unit.name], self.nodes[unit.result]
-        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.purposes.indices:
+        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.uses.indices:
             return unit
         if unit.op == "item":
             inner = self.units[str(unit.inputs[0])].inner_quant.get(LSTM_RESULTS[unit.attrs["index"]])
             return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(unit, choice)
-        if not choice.named and unit.result in self.purposes.masked:
+        if not choice.named and unit.result in self.uses.masked:
             return unit
         incoming = self._grid_of(unit.inputs[0]) if unit.inputs else None
         info = self.quantizers.get(incoming or "")
@@ -280,17 +282,23 @@ class _Placer:
         )
         if moves(unit) and not asks_for_another:
             return dataclasses.replace(unit, output_quant=incoming, rounding="kept" if incoming else None)
-        if source == _FLOAT or unit.result in self.purposes.requantized:
+        if source == _FLOAT or unit.result in self.uses.requantized:
             return unit
         scheme = info.scheme if info else None
-        if unit.op == "avg_pool2d" and not asks_for_another and scheme and scheme.has_one_grid and scheme.is_affine:
+        if (
+            unit.op == "avg_pool2d"
+            and not asks_for_another
+            and scheme
+            and scheme.is_static_per_tensor
+            and scheme.is_affine
+        ):
             return dataclasses.replace(unit, output_quant=incoming, rounding="shared")
         if isinstance(source, Spec) and source.format == "binary" and result.op in ("relu", "relu6"):
             raise InvalidValue(
                 f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
                 "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
             )
-        is_final = unit.op == "softmax" and unit.result in self.purposes.final
+        is_final = unit.op == "softmax" and unit.result in self.uses.final
         if unit.repeats or unit.name in self.repeated:
             source = _for_all_steps(source)
         path = self._for_output(unit, "output_quant", source, result.shape[-1:], choice.delay)
@@ -302,12 +310,12 @@ class _Placer:
             return spec
         if unit.op == "softmax" and not unit.fused:
             return _for_probabilities(spec)
-        return _for_edge(spec) if unit.result in self.purposes.edges else spec
+        return _for_edge(spec) if unit.result in self.uses.edges else spec
 
     def _defer_to(self, concat: Node, on_grid: dict[str | None, list[str]]) -> None:
         """Put the branches that only `concat` reads on its grid, so that joining them changes no code."""
         info = self.quantizers[str(concat.output_quant)]
-        if info.scheme is None or not info.scheme.has_one_grid or not info.scheme.is_affine:
+        if info.scheme is None or not info.scheme.is_static_per_tensor or not info.scheme.is_affine:
             return
         for owner in [self._private_owner(str(operand), concat) for operand in concat.inputs]:
             if not owner or self.quantizers[owner] != info:

@@ -25,11 +25,11 @@ _IDENTITIES = ("quantize", "dropout", "stop_gradient", "clip_gradient")
 
 
 class NotDeployable(InvalidValue):
-    """A model has no integer form. If that `lasts`, its graph is to blame, whatever its state may become."""
+    """A model has no integer form. If that `permanent`, its graph is to blame, whatever its state may become."""
 
-    def __init__(self, message: str, lasts: bool = True) -> None:
+    def __init__(self, message: str, permanent: bool = True) -> None:
         super().__init__(message)
-        self.lasts = lasts
+        self.permanent = permanent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Unit:
 
 
 @dataclasses.dataclass(frozen=True)
-class Deployed:
+class ResolvedGraph:
     graph: Graph
     units: tuple[Unit, ...]
 
@@ -77,7 +77,7 @@ class Deployed:
         unit = next(unit for unit in self.units if unit.name == name)
         holders = unit.grids if role == "activations" else unit.call.operands
         for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
-            if self.graph.quantizers[path].written:
+            if self.graph.quantizers[path].user_placed:
                 return f'"{spec}" for the model\'s own quantizer {path!r}'
         return f'overrides={{"{name.partition("@")[0]}": {{"{role}": "{spec}"}}}}'
 
@@ -93,7 +93,7 @@ class Deployed:
         return found
 
 
-def deploy(graph: Graph, state: Mapping[str, Array]) -> Deployed:
+def resolve(graph: Graph, state: Mapping[str, Array]) -> ResolvedGraph:
     if own := [path for path, info in graph.quantizers.items() if info.spec is None]:
         raise NotDeployable(
             f"The quantizer at {some(own)} is its author's own module, whose integers cannot be known. "
@@ -109,12 +109,12 @@ def deploy(graph: Graph, state: Mapping[str, Array]) -> Deployed:
                 resolver.add_constant(node)
             elif node.op != "item":
                 resolver.add_unit(node)
-    return Deployed(graph, tuple(_rounded_early(resolver.units, graph)))
+    return ResolvedGraph(graph, tuple(_rounded_early(resolver.units, graph)))
 
 
 def waiting_quantizers(graph: Graph, state: Mapping[str, Array]) -> list[str]:
     """Those that have been trained, but not for as long as their delay."""
-    calls = {path: state.get(f"{path}.calls" if q.written else COUNTER, 0) for path, q in graph.quantizers.items()}
+    calls = {path: state.get(f"{path}.calls" if q.user_placed else COUNTER, 0) for path, q in graph.quantizers.items()}
     return [path for path, info in graph.quantizers.items() if calls[path] < info.delay]
 
 
@@ -159,7 +159,7 @@ class _Resolver:
         after = [Call(member.op, tuple(self._operands(member)[1:]), member.attrs) for member in members]
         self._check_finite(node, [*operands, *(x for call in after for x in call.operands)])
         path = node.attrs["quantizer"] if node.op == "quantize" else node.output_quant
-        grid = self._grid(path) if path and (node.rounding != "kept" or self._grid(path).is_plain) else None
+        grid = self._grid(path) if path and (node.rounding != "kept" or self._grid(path).is_static_per_tensor) else None
         results: tuple[str, ...] = (node.result,)
         grids: tuple[Grid | None, ...] = (grid,)
         inner = {place: self._grid(path) for place, path in node.inner_quant.items() if place != "recurrent"}
@@ -205,7 +205,7 @@ class _Resolver:
             self.constants[name],
             bias,
             factor=factor,
-            plain=folding.sees_plain_weights(scheme, self._graph.quantizers[path].written),
+            plain=folding.sees_plain_weights(scheme, self._graph.quantizers[path].user_placed),
             source=self._grids.get(node.inputs[0]) if index == 1 else None,
             widen=widen,
         )
@@ -224,7 +224,9 @@ def _rounded_early(units: list[Unit], graph: Graph) -> list[Unit]:
         targets[unit.name] = found if is_free and (len(found) == 1 or unit.call.op != "input") else [unit.grids[0]]
         makes_zeros = unit.call.op in ("pad", "relu", "zeros_like")
         for grid in targets[unit.name]:
-            passes = unit.moves and grid is not None and grid.is_plain and not (grid.is_binary and makes_zeros)
+            passes = (
+                unit.moves and grid is not None and grid.is_static_per_tensor and not (grid.is_binary and makes_zeros)
+            )
             for source in unit.sources:
                 wanted[source].append(grid if passes else None)
 

@@ -11,7 +11,7 @@ from ..ir.names import moves
 _MASKING = 1000.0
 
 
-class Purposes:
+class ValueUses:
     """Sets of node names.
 
     Attributes:

@@ -32,7 +32,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     first = next(batches)
     state.build_pending(model, lambda: run(model, first[0]))
     quantizers = [module for module in state.modules(model).values() if hasattr(module, "_observer")]
-    stateful = [q for q in quantizers if q._scheme.keeping != "fixed" and q._scale_shape is not None]
+    stateful = [q for q in quantizers if q._scheme.range_update != "fixed" and q._scale_shape is not None]
     before = [(q, state.state_dict(q)) for q in stateful]
     try:
         with evaluating(model), np.errstate(all="ignore"):

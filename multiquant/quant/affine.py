@@ -116,7 +116,7 @@ def reciprocal(scale: Tensor) -> Tensor:
 
 def _codes(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float) -> Any:
     b = backend_of(x)
-    steps = b.rounded(b.rounded(x) * inverse)  # x / scale differs near ties
+    steps = b.optimization_barrier(b.optimization_barrier(x) * inverse)  # x / scale differs near ties
     if draw is None:
         whole = b.unary("round", steps)
     else:
@@ -135,7 +135,7 @@ def values_and_mask(
     `inverse` is the scale's `reciprocal`. Taken in here, a compiler would redo it for each value.
     """
     codes, inside, _ = _codes(x, inverse, zero_point, draw, qmin, qmax)
-    return backend_of(x).rounded((codes - zero_point) * scale), inside
+    return backend_of(x).optimization_barrier((codes - zero_point) * scale), inside
 
 
 def nearest_values(x: Tensor, scale: Tensor, zero_point: Tensor, qmin: float, qmax: float) -> Tensor:

@@ -22,8 +22,8 @@ class Grid:
     zero_point: Array
 
     @property
-    def is_plain(self) -> bool:
-        return self.scheme.has_one_grid
+    def is_static_per_tensor(self) -> bool:
+        return self.scheme.is_static_per_tensor
 
     @property
     def is_binary(self) -> bool:
@@ -57,16 +57,16 @@ class Weights:
 
 
 def activation_grid(path: str, scheme: Scheme, stored: Mapping[str, Array]) -> Grid:
-    if scheme.keeping == "present":
+    if scheme.range_update == "per_call":
         return Grid(path, scheme, np.empty(0, np.float32), np.empty(0, np.float32))
     scale, zero_point = state.stored_grid(scheme, stored)
     return Grid(path, scheme, np.asarray(scale), np.asarray(zero_point))
 
 
 def _grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Array, Array]:
-    if scheme.keeping == "present":
+    if scheme.range_update == "per_call":
         return grids.grid_of(scheme, *ranges.measure(scheme, x)[:2])
-    if scheme.keeping == "learned" and scheme.for_weights:
+    if scheme.range_update == "learned" and scheme.for_weights:
         step, zero_point, _ = state.settle(scheme, x, (stored["step"], stored["zero"], stored["seen"]), True)
         return state.learned_scale(scheme, step), zero_point
     return state.stored_grid(scheme, stored)
@@ -107,7 +107,7 @@ def deployed_weights(
     inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, plain)
     seen = weight if inner is None else weight * inner
     scale, zero_point = _grid_for(scheme, stored, seen)
-    if source is not None and (not source.is_plain or scheme.granularity == "group"):
+    if source is not None and (not source.is_static_per_tensor or scheme.granularity == "group"):
         source = None
     limit = grids.bias_code_limit(source.scheme.bits, scheme.bits) if source else 0.0
     if source and widen and bias is not None:

@@ -12,17 +12,17 @@ from .grids import SCALE_FLOOR, larger, usable_scale
 from .scheme import Scheme
 
 
-def sees_plain_weights(scheme: Scheme, written: bool) -> bool:
+def sees_plain_weights(scheme: Scheme, user_placed: bool) -> bool:
     """Whether folding must not change what the quantizer sees. Each channel then has a final scale.
 
     That holds for one written into the model, for a range given by hand, and for formats too
     coarse to carry the factors in their codes.
     """
-    return written or not scheme.is_affine or scheme.rule == "fixed"
+    return user_placed or not scheme.is_affine or scheme.rule == "fixed"
 
 
-def can_fold(scheme: Scheme, written: bool) -> bool:
-    return not sees_plain_weights(scheme, written) or (scheme.is_symmetric and not scheme.pow2)
+def can_fold(scheme: Scheme, user_placed: bool) -> bool:
+    return not sees_plain_weights(scheme, user_placed) or (scheme.is_symmetric and not scheme.pow2)
 
 
 def split_factor(scheme: Scheme, factor: Tensor, plain: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,7 +43,7 @@ def split_factor(scheme: Scheme, factor: Tensor, plain: bool) -> tuple[Tensor, T
 
 def folded_bias(bias: Tensor, factor: Tensor, beta: Tensor, mean: Tensor) -> Tensor:
     b = backend_of(factor)
-    return beta + b.rounded((-mean if bias is None else bias - mean) * factor)
+    return beta + b.optimization_barrier((-mean if bias is None else bias - mean) * factor)
 
 
 def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float, outer: Tensor) -> Tensor:

@@ -43,8 +43,8 @@ def _next_power_of_two(x: Tensor) -> Tensor:
     # instead, or to 0 if it is one.
     b = backend_of(x)
     wide = b.cast(x, "float64")
-    shifted = b.rounded(wide * 2.0**53)
-    power = b.cast(b.rounded(shifted + wide) - shifted, "float32")
+    shifted = b.optimization_barrier(wide * 2.0**53)
+    power = b.cast(b.optimization_barrier(shifted + wide) - shifted, "float32")
     return b.where(power == 0.0, x, power)
 
 

@@ -30,7 +30,9 @@ def binary(x: Tensor) -> Tensor:
 def binarize(x: Tensor, scale: Tensor, draw: Tensor) -> Tensor:
     b = backend_of(x)
     plain = b.stop_gradient(x)
-    positive = plain >= 0.0 if draw is None else uniform(x, draw) < b.rounded(1.0 + b.divide(plain, scale)) * 0.5
+    positive = (
+        plain >= 0.0 if draw is None else uniform(x, draw) < b.optimization_barrier(1.0 + b.divide(plain, scale)) * 0.5
+    )
     y = b.where(b.unary("isnan", plain), plain, b.where(positive, scale, -scale))
     return b.straight_through(y, b.where(b.unary("abs", plain) <= 1.0, x, b.asarray(0.0, x)))
 
@@ -72,7 +74,7 @@ def _steps(bits: int) -> float:
 def round_to_steps(x: Tensor, steps: float) -> Tensor:
     """rint(x * steps) / steps, without a gradient."""
     b = backend_of(x)
-    return b.divide(b.unary("round", b.rounded(b.stop_gradient(x)) * steps), b.asarray(steps, x))
+    return b.divide(b.unary("round", b.optimization_barrier(b.stop_gradient(x)) * steps), b.asarray(steps, x))
 
 
 def dorefa_weight(x: Tensor, bits: int) -> Tensor:
@@ -89,7 +91,7 @@ def dorefa_weight(x: Tensor, bits: int) -> Tensor:
     x = as_float(x)
     b = backend_of(x)
     values = b.cast(x, "float32")
-    y = round_to_steps(clip(b.rounded(values) * 0.5 + 0.5, 0.0, 1.0), _steps(bits)) * 2.0 - 1.0
+    y = round_to_steps(clip(b.optimization_barrier(values) * 0.5 + 0.5, 0.0, 1.0), _steps(bits)) * 2.0 - 1.0
     surrogate = b.where(b.unary("abs", values) <= 1.0, values, b.asarray(0.0, values))
     return b.cast(b.straight_through(y, surrogate), b.dtype(x))
 

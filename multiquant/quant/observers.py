@@ -93,7 +93,7 @@ class WeightObserver:
 
     def add(self, x: Array) -> None:
         low, high, _ = ranges.measure(self._scheme, x)
-        if self._scheme.keeping == "learned":
+        if self._scheme.range_update == "learned":
             low, high = ranges.fill_dead(low, high)
         seen = state.SETTLED if (high > low).any() else state.ONLY_ZEROS
         self._result = state.state_for_range(self._scheme, low, high, seen)
@@ -103,4 +103,4 @@ class WeightObserver:
 
 
 def observer_for(scheme: Scheme, shape: tuple[int, ...]) -> RunningObserver | HistogramObserver:
-    return (RunningObserver if scheme.keeping == "running" else HistogramObserver)(scheme, shape)
+    return (RunningObserver if scheme.range_update == "running" else HistogramObserver)(scheme, shape)

@@ -56,10 +56,10 @@ def advance(
     new_seen, first = b.zeros_like(seen) + 1.0, seen == 0.0
     if scheme.rule == "ema":
         rate = b.asarray(1.0 - scheme.rule_args[0], seen)
-        new_seen = seen + b.rounded((1.0 - seen) * rate)
+        new_seen = seen + b.optimization_barrier((1.0 - seen) * rate)
         share = b.divide(rate, new_seen)
-        new_low = b.where(first, new_low, low + b.rounded((new_low - low) * share))
-        new_high = b.where(first, new_high, high + b.rounded((new_high - high) * share))
+        new_low = b.where(first, new_low, low + b.optimization_barrier((new_low - low) * share))
+        new_high = b.where(first, new_high, high + b.optimization_barrier((new_high - high) * share))
     elif scheme.rule == "minmax":
         new_low = b.where(first, new_low, -larger(-low, -new_low))
         new_high = b.where(first, new_high, larger(high, new_high))

@@ -26,9 +26,9 @@ class Scheme:
     stochastic: bool
     pow2: bool
     for_weights: bool
-    # How the range is kept. "fixed": not at all; "present": measured at each call; "running":
-    # updated in training; "held": measured once; "learned": measured once, and then trained.
-    keeping: str
+    # How the range is kept. "fixed": not at all; "per_call": measured at each call; "running":
+    # updated in training; "once": measured once; "learned": measured once, and then trained.
+    range_update: str
 
     @property
     def is_affine(self) -> bool:
@@ -40,9 +40,9 @@ class Scheme:
         return self.qmin == -self.qmax
 
     @property
-    def has_one_grid(self) -> bool:
+    def is_static_per_tensor(self) -> bool:
         """Whether one scale, known before the data comes, serves the whole tensor."""
-        return self.granularity == "tensor" and self.keeping != "present"
+        return self.granularity == "tensor" and self.range_update != "per_call"
 
     @property
     def is_fusable(self) -> bool:
@@ -53,7 +53,7 @@ class Scheme:
 
     @property
     def needs_data(self) -> bool:
-        return not self.for_weights and self.keeping not in ("fixed", "present")
+        return not self.for_weights and self.range_update not in ("fixed", "per_call")
 
 
 def scheme_of(spec: Spec, role: str) -> Scheme:
@@ -79,7 +79,7 @@ def scheme_of(spec: Spec, role: str) -> Scheme:
         stochastic=spec.stochastic,
         pow2=spec.pow2,
         for_weights=for_weights,
-        keeping=_keeping(rule, for_weights),
+        range_update=_range_update(rule, for_weights),
     )
 
 
@@ -114,12 +114,12 @@ def _codes(spec: Spec, for_weights: bool) -> tuple[int, int]:
     return -1, 1
 
 
-def _keeping(rule: str, for_weights: bool) -> str:
+def _range_update(rule: str, for_weights: bool) -> str:
     if rule in ("fixed", "learned"):
         return rule
     if for_weights or rule == "dynamic":
-        return "present"
-    return "held" if rule in ("percentile", "mse") else "running"
+        return "per_call"
+    return "once" if rule in ("percentile", "mse") else "running"
 
 
 def scale_shape(scheme: Scheme, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:

@@ -18,7 +18,7 @@ UNSEEN, ONLY_ZEROS, SETTLED = 0.0, 0.5, 1.0
 def initial_state(scheme: Scheme, shape: tuple[int, ...] | None, delay: int, stream: int = 0) -> dict[str, Array]:
     """`shape` is that of the scales, or None if it is not known in advance."""
     state = {}
-    if scheme.keeping != "fixed" and shape is not None:
+    if scheme.range_update != "fixed" and shape is not None:
         high = np.full(shape, ranges.START, np.float32)
         state = state_for_range(scheme, -high, high, UNSEEN)
     if scheme.stochastic:
@@ -29,13 +29,17 @@ def initial_state(scheme: Scheme, shape: tuple[int, ...] | None, delay: int, str
 
 
 def state_for_range(scheme: Scheme, low: Array, high: Array, seen: float | Array) -> dict[str, Array]:
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         step, zero = grids.grid_of(scheme, low, high)
         state = {"step": step, "zero": zero, "seen": seen}
-    elif scheme.keeping == "present":
+    elif scheme.range_update == "per_call":
         state = {"min": low, "max": high}
     else:
-        state = {"min": low, "max": high, "seen": np.full(low.shape, seen) if scheme.keeping == "running" else seen}
+        state = {
+            "min": low,
+            "max": high,
+            "seen": np.full(low.shape, seen) if scheme.range_update == "running" else seen,
+        }
     return {name: np.asarray(value, np.float32) for name, value in state.items()}
 
 
@@ -59,16 +63,16 @@ def step_factor(scheme: Scheme, x: Tensor, step: Tensor) -> Tensor:
 
 
 def stored_grid(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Array]:
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         return learned_scale(scheme, state["step"]), state["zero"]
     with np.errstate(over="ignore"):
         return grids.grid_of(scheme, *stored_range(scheme, state))
 
 
 def stored_range(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Array]:
-    if scheme.keeping == "fixed":
+    if scheme.range_update == "fixed":
         return fixed_range(scheme, np.float32(0))
-    if scheme.keeping != "learned":
+    if scheme.range_update != "learned":
         return state["min"], state["max"]
     scale, zero_point = stored_grid(scheme, state)
     return np.asarray((scheme.qmin - zero_point) * scale), np.asarray((scheme.qmax - zero_point) * scale)
@@ -92,7 +96,7 @@ def measured(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor]) -
     low, high = ranges.fill_dead(low, high)
     found = _anywhere(found)
     seen = b.where(_anywhere(high > low), b.asarray(SETTLED, x), b.asarray(ONLY_ZEROS, x))
-    if scheme.keeping == "learned":
+    if scheme.range_update == "learned":
         low, high = grids.grid_of(scheme, low, high)
     return b.where(found, low, stored[0]), b.where(found, high, stored[1]), b.where(found, seen, stored[2])
 

@@ -65,7 +65,7 @@ def histogram(spread: Spread) -> dict[str, Any] | None:
         "lines": [],
         "stride": 1,
     }
-    if spread.range and spread.levels and spread.grid and spread.grid.is_plain:
+    if spread.range and spread.levels and spread.grid and spread.grid.is_static_per_tensor:
         stride = chart["stride"] = math.ceil(spread.levels[1] / _MOST_GRID_LINES)
         chart["lines"] = list(map(x, np.linspace(*spread.range, spread.levels[1])[::stride]))
     return chart

@@ -90,7 +90,7 @@ def _watched(model: GraphModel, batch: tuple[Array, ...], watcher: Results) -> t
 
 class _Measurement:
     def __init__(self, model: GraphModel) -> None:
-        self._model, self._isolation, parts = model, Isolation(model), model._parts()
+        self._model, self._isolation, parts = model, Isolation(model), model._as_data()
         self._graph, self._summary = parts.graph, graph_rows(parts.graph, parts.values, quantized=True)
         self._values = parts.values
         self._units = {node.name: node for node in parts.graph.units}
@@ -194,7 +194,7 @@ def _add_all(noise: Noise, expected: list[Array], actual: list[Array]) -> None:
 def _wider(info: QuantizerInfo, decibels: float, row: Row, weight: Array | None) -> str | None:
     """The next spec to try. It stays at 8 bits, which every runtime has, if those may be enough."""
     scheme = info.scheme
-    if scheme is None or info.written:
+    if scheme is None or info.user_placed:
         return None
     gain = (8 - scheme.bits) * _DB_PER_BIT
     if scheme.for_weights and scheme.granularity == "tensor" and weight is not None:

@@ -17,12 +17,12 @@ from ..ir.graph import Graph, Node
 from ..ir.names import moves
 from ..simulate import runner
 from ..simulate.graph_model import GraphModel
-from ..simulate.plan import Step, make_plan
+from ..simulate.plan import PlanStep, make_plan
 
 ROLES = ("weights", "activations")
 
 
-def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[Step, ...]:
+def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[PlanStep, ...]:
     """The graph's steps with the quantizers of these roles. A shared one is charged to each node that it rounds."""
 
     def stripped(node: Node) -> Node:
@@ -43,7 +43,7 @@ def _with_only(graph: Graph, roles: Sequence[str]) -> tuple[Step, ...]:
 class Isolation:
     def __init__(self, model: GraphModel) -> None:
         self._model, self._plan = model, dataclasses.replace(model._plan, freeze_bn_delay=None)
-        self._steps: dict[tuple[str, ...], tuple[Step, ...]] = {
+        self._steps: dict[tuple[str, ...], tuple[PlanStep, ...]] = {
             roles: _with_only(model._graph, roles) for roles in ((), ROLES[:1], ROLES[1:], ROLES)
         }
         self.roles = {
@@ -51,7 +51,7 @@ class Isolation:
             for weights, others in zip(self._steps[ROLES[:1]], self._steps[ROLES[1:]], strict=True)
         }
 
-    def _run(self, steps: Sequence[Step], values: Sequence[Tensor], outputs: Any) -> Sequence[Tensor]:
+    def _run(self, steps: Sequence[PlanStep], values: Sequence[Tensor], outputs: Any) -> Sequence[Tensor]:
         plan = dataclasses.replace(self._plan, steps=tuple(steps), outputs=outputs)
         return runner.run(self._model, plan, values, False, None, None)
 
@@ -76,7 +76,7 @@ class Isolation:
             values = self._run([step], values, everything)
 
 
-def _quantizes(step: Step) -> bool:
+def _quantizes(step: PlanStep) -> bool:
     return bool(step.weights or step.output or step.inner)
 
 

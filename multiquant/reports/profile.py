@@ -43,7 +43,7 @@ def profile(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
 class _Clock(Watcher):
     def __init__(self, model: Any) -> None:
         self.events: list[dict[str, Any]] = []
-        self._own_quantizers, self._origin = quantizer_factory.quantizers(model), time.perf_counter_ns()
+        self._custom_quantizers, self._origin = quantizer_factory.quantizers(model), time.perf_counter_ns()
         self._graph, self._node_start = "", 0.0
 
     def _now(self) -> float:
@@ -70,7 +70,7 @@ class _Clock(Watcher):
         if isinstance(module, GraphModel):
             self._graph, self._node_start = path, start
         result = forward()
-        self._add("quantizer" if path in self._own_quantizers else "module", path or "model", start)
+        self._add("quantizer" if path in self._custom_quantizers else "module", path or "model", start)
         return result
 
     def quantizer(self, path: str, quantize: Function) -> Any:

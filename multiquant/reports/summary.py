@@ -11,7 +11,7 @@ from ..backend_api.contract import Array
 from ..backend_api.dispatch import is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.operations import OPERATIONS
-from ..passes.value_uses import Purposes
+from ..passes.value_uses import ValueUses
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.state import stored_range
 from . import tables
@@ -62,7 +62,7 @@ def summary(model: Any) -> Summary:
 
     if not isinstance(model, GraphModel):
         return Summary(layer_rows(model))
-    parts = model._parts()
+    parts = model._as_data()
     return Summary(graph_rows(parts.graph, parts.values, quantized=parts.config is not None))
 
 
@@ -80,7 +80,7 @@ def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
 
 def describe_range(row: Row, scheme: Scheme | None, state: Mapping[str, Array]) -> None:
     """Fill in the widest range over all channels, or say why there is none."""
-    if scheme is None or scheme.keeping == "present":
+    if scheme is None or scheme.range_update == "per_call":
         return
     if scheme.needs_data and not state["seen"].any():
         add_note(row, "has seen no data")
@@ -94,11 +94,11 @@ def add_note(row: Row, note: str) -> None:
 
 
 def graph_rows(graph: Graph, values: Mapping[str, Array], quantized: bool) -> list[Row]:
-    nodes, activations, purposes = graph.by_name(), graph.activations(), Purposes(graph, values)
+    nodes, activations, uses = graph.by_name(), graph.activations(), ValueUses(graph, values)
     reasons = [
-        (purposes.requantized, "quantized by the model's own quantizer"),
-        (purposes.indices, "indices"),
-        (purposes.masked, "masked scores for a softmax"),
+        (uses.requantized, "quantized by the model's own quantizer"),
+        (uses.indices, "indices"),
+        (uses.masked, "masked scores for a softmax"),
     ]
     states = states_by_owner(values)
     counted: dict[tuple[Any, ...], str] = {}

@@ -9,13 +9,13 @@ from ..backend_api.contract import Flag, Norm, Tensor
 from ..backend_api.dispatch import backend_of
 from ..ops.shapes import count
 from . import runner
-from .plan import Call, Site, Step
+from .plan import Call, PlanStep, QuantizerUse
 from .runner import Clock, Operands
 
 _ACTIVATIONS = {(): "", ("relu",): "relu", ("relu6",): "relu6"}
 
 
-def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
     norm = None if step.norm is None else _live_norm(model, step.norm, norms_live)
     weights = None
     if step.weights is not None and step.call.op != "lstm" and (step.norm is None or norm is not None):
@@ -41,8 +41,10 @@ def _live_norm(model: Any, call: Call, norms_live: Flag) -> Norm | None:
     )
 
 
-def _weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock, norm: Norm | None) -> Any:
-    if site.is_own or step.feeds_binary:
+def _weights(
+    model: Any, step: PlanStep, site: QuantizerUse, operands: Operands, grid: Any, clock: Clock, norm: Norm | None
+) -> Any:
+    if site.is_custom or step.feeds_binary:
         return None
     quantizer, weight, bias = model._member(site.path), operands[0], operands[1] if len(operands) > 1 else None
     b, scheme = backend_of(weight), quantizer._scheme
@@ -64,9 +66,9 @@ def _fits(bias: Tensor, weight: Tensor) -> bool:
     return backend_of(bias) is b and b.dtype(bias) == "float32" and b.shape(bias) == b.shape(weight)[-1:]
 
 
-def _output(model: Any, step: Step, site: Site, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
+def _output(model: Any, step: PlanStep, site: QuantizerUse, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
     activation = _ACTIVATIONS.get(tuple([call.op for call in step.rest]))
-    if site.is_own or step.rounding != "own" or step.lends_scale or activation is None:
+    if site.is_custom or step.rounding != "own" or step.lends_scale or activation is None:
         return None
     b, quantizer = backend_of(y), model._member(site.path)
     kept = quantizer._fusing(y, runner.delay_at(site, clock))

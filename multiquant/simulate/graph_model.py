@@ -12,7 +12,7 @@ from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ir import signature
 from ..ir.graph import COUNTER
-from ..ir.model import Parts
+from ..ir.model import Model
 from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
@@ -33,7 +33,7 @@ class GraphModel(Module):
     # Set only by `watching`: something to show each node's result to.
     _watcher: Any = None
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Model) -> None:
         super().__init__()
         graph = parts.graph
         members: dict[str, Any] = {}
@@ -42,9 +42,9 @@ class GraphModel(Module):
         members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
         for path, entry in graph.quantizers.items():
             if entry.spec is None:
-                members[path] = copy.deepcopy(parts.own_quantizers[path])
+                members[path] = copy.deepcopy(parts.custom_quantizers[path])
             else:
-                delay = entry.delay if entry.written else 0
+                delay = entry.delay if entry.user_placed else 0
                 members[path] = Quantizer(entry.spec, role=entry.role, channels=entry.shape, delay=delay)
         if graph.counts_calls:
             members[COUNTER] = Buffer(np.int64(0))
@@ -69,13 +69,13 @@ class GraphModel(Module):
             branch[leaf] = member
         _fill(self, tree)
 
-    def _parts(self) -> Parts:
+    def _as_data(self) -> Model:
         graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
         own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
         values = state.state_dict(self)
         for names, _ in state.named_variables(self):  # a tie may be found by another name first
             values |= dict.fromkeys([name for name in names if name in graph.state], values[names[0]])
-        return Parts(graph, values, own, self._config)
+        return Model(graph, values, own, self._config)
 
     def _member(self, path: tuple[str, ...]) -> Any:
         found: Any = self

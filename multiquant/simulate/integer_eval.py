@@ -11,11 +11,11 @@ from .._base.errors import InvalidValue
 from ..backend_api import selection
 from ..backend_api.contract import Array, Function, Tensor
 from ..backend_api.dispatch import backend_of, is_float, to_numpy
-from ..integer.arithmetic import Exact, Machine
+from ..integer.arithmetic import Device, Exact
 from ..integer.interpreter import Interpreter
 from ..integer.lowering import lower
 from ..nn import state
-from ..passes.resolve import NotDeployable, deploy
+from ..passes.resolve import NotDeployable, resolve
 
 EXACT: Exact = selection.part("exact")
 
@@ -38,9 +38,9 @@ class _Cache:
             return self._interpreter
         self._interpreter, self._place = None, None
         try:
-            self._interpreter = Interpreter(lower(deploy(model._graph, values)), Machine(EXACT, like))
+            self._interpreter = Interpreter(lower(resolve(model._graph, values)), Device(EXACT, like))
         except InvalidValue as error:
-            self.is_hopeless = isinstance(error, NotDeployable) and error.lasts
+            self.is_hopeless = isinstance(error, NotDeployable) and error.permanent
         self._values, self._place = ({}, None) if self.is_hopeless else (values, place)
         return self._interpreter
 

@@ -25,16 +25,16 @@ class Call:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Site:
+class QuantizerUse:
     """A quantizer where it is used."""
 
     path: Path
-    is_own: bool  # a user's module, and not an nn.Quantizer
+    is_custom: bool  # a user's module, and not an nn.Quantizer
     delay: int  # in calls of the model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Step:
+class PlanStep:
     """A node with those fused into it."""
 
     name: str
@@ -42,12 +42,12 @@ class Step:
     call: Call
     norm: Call | None  # a BatchNorm that is folded into the weights
     rest: tuple[Call, ...]
-    weights: Site | None
+    weights: QuantizerUse | None
     plain_weights: bool
     bias_limit: float  # 0 if the bias stays float
     feeds_binary: bool
-    inner: dict[str, Site]
-    output: Site | None
+    inner: dict[str, QuantizerUse]
+    output: QuantizerUse | None
     rounding: str
     gives_grid: bool  # whether the result has one scale, known in advance
     lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
@@ -56,7 +56,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Plan:
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
     slots: int  # how many values are alive at most; the inputs come first
     accepted: tuple[Any, ...]  # what `signature.check_shapes` holds the inputs to
     input_dtypes: tuple[str, ...]
@@ -101,7 +101,7 @@ def _step(
     frees: tuple[int, ...],
     users: dict[str, list[Node | None]],
     lent: set[str | None],
-) -> Step:
+) -> PlanStep:
     source = node.inputs[0] if node.inputs else None
     weights = graph.quantizers.get(node.weight_quant or "")
     scheme = weights.scheme if weights else None
@@ -113,23 +113,23 @@ def _step(
     if node.rounding in ("kept", "shared") and node.op != "item":
         if source in grid_bits:
             grid_bits[node.result] = grid_bits[source]
-    elif node.rounding != "deferred" and output and output.scheme and output.scheme.has_one_grid:
+    elif node.rounding != "deferred" and output and output.scheme and output.scheme.is_static_per_tensor:
         grid_bits[node.result] = output.scheme.bits
-    return Step(
+    return PlanStep(
         name=node.name,
         slot=slots[node.result],
         call=_call(graph, node, slots),
         norm=None if norm is None else _call(graph, norm, slots),
         rest=tuple(_call(graph, member, slots) for member in members),
         weights=_site(graph, node.weight_quant),
-        plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.written)),
+        plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.user_placed)),
         bias_limit=bias_code_limit(grid_bits[source], scheme.bits) if scheme and has_accumulator else 0.0,
         feeds_binary=bool(has_accumulator) and node.op != "lstm" and _feeds_binary(graph, node, users),
         inner={place: _site_at(graph, path) for place, path in node.inner_quant.items()},
         output=_site(graph, node.attrs["quantizer"] if node.op == "quantize" else node.output_quant),
         rounding="own" if node.op == "quantize" else "item" if node.op == "item" else node.rounding or "",
         gives_grid=node.result in grid_bits,
-        lends_scale=bool(output_path in lent and output and output.scheme and output.scheme.keeping == "learned"),
+        lends_scale=bool(output_path in lent and output and output.scheme and output.scheme.range_update == "learned"),
         frees=frees,
     )
 
@@ -160,10 +160,10 @@ def _call(graph: Graph, node: Node, slots: dict[str, int]) -> Call:
     return Call(node.op, operation.run, tuple(_operand(graph, x, slots) for x in node.inputs), node.attrs | named)
 
 
-def _site(graph: Graph, name: str | None) -> Site | None:
+def _site(graph: Graph, name: str | None) -> QuantizerUse | None:
     return None if name is None else _site_at(graph, name)
 
 
-def _site_at(graph: Graph, name: str) -> Site:
+def _site_at(graph: Graph, name: str) -> QuantizerUse:
     info = graph.quantizers[name]
-    return Site(tuple(name.split(".")), info.spec is None, 0 if info.written else info.delay)
+    return QuantizerUse(tuple(name.split(".")), info.spec is None, 0 if info.user_placed else info.delay)

@@ -17,7 +17,7 @@ from ..ops.arguments import as_float
 from ..ops.recurrent import run_lstm
 from ..quant import folding
 from ..quant.rounding import round_values
-from .plan import Call, Plan, Site, Step
+from .plan import Call, Plan, PlanStep, QuantizerUse
 
 # (in training, the number of this training call or None). A plain tuple, which every compiler takes.
 Clock = tuple[Flag, Tensor]
@@ -44,7 +44,7 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
     return fetch(model, values, plan.outputs)
 
 
-def run_step(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
     """The result and its grid."""
     return finish(model, step, start(model, step, operands, grid, clock, norms_live), grid, clock, norms_live)
 
@@ -71,7 +71,7 @@ def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -
     return found
 
 
-def start(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
     """The node's own work, with that of a folded BatchNorm."""
     if step.call.op == "input":
         return operands[0]
@@ -87,7 +87,7 @@ def start(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock, n
     return _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
 
 
-def finish(model: Any, step: Step, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
     """The nodes that are fused into it, and its output quantizer."""
     for call in step.rest:
         y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
@@ -100,7 +100,7 @@ def finish(model: Any, step: Step, y: Tensor, grid: Any, clock: Clock, norms_liv
     return y, grid
 
 
-def delay_at(site: Site, clock: Clock) -> tuple[Tensor, int] | None:
+def delay_at(site: QuantizerUse, clock: Clock) -> tuple[Tensor, int] | None:
     return None if site.delay == 0 else (clock[1], site.delay)
 
 
@@ -129,7 +129,9 @@ def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tenso
     return y
 
 
-def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, clock: Clock) -> tuple[Tensor, Any]:
+def _quantize_output(
+    model: Any, step: PlanStep, site: QuantizerUse, y: Tensor, grid: Any, clock: Clock
+) -> tuple[Tensor, Any]:
     if step.rounding in ("kept", "deferred"):
         return y, grid
     quantizer = model._member(site.path)
@@ -143,7 +145,7 @@ def _quantize_output(model: Any, step: Step, site: Site, y: Tensor, grid: Any, c
             )
             y = select(grid[2], b.cast(rounded, b.dtype(y)), y)
         return y, grid
-    if site.is_own:
+    if site.is_custom:
         rounded, grid = _round_at(model, site, y, clock), None
     else:
         rounded, scale, zero_point, active = quantizer._quantize(
@@ -167,7 +169,7 @@ def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
     return quantizer._grid(backend_of(y).cast(y, "float32"), False) + (active,)
 
 
-def _lstm(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock) -> Any:
+def _lstm(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock) -> Any:
     x, weight, recurrent, bias, h, c = operands
     if step.weights is not None:
         weight, bias = _quantized_weights(model, step, step.weights, (weight, bias), grid, clock)
@@ -176,27 +178,29 @@ def _lstm(model: Any, step: Step, operands: Operands, grid: Any, clock: Clock) -
     return run_lstm(operands, step.call.attrs["layer"], _round_inner, context)
 
 
-def _round_inner(context: tuple[Any, Step, Clock], place: str, x: Tensor) -> Tensor:
+def _round_inner(context: tuple[Any, PlanStep, Clock], place: str, x: Tensor) -> Tensor:
     model, step, clock = context
     return _round_at(model, step.inner[place], x, clock) if place in step.inner else x
 
 
-def _round_at(model: Any, site: Site, x: Tensor, clock: Clock) -> Tensor:
+def _round_at(model: Any, site: QuantizerUse, x: Tensor, clock: Clock) -> Tensor:
     quantizer = model._member(site.path)
-    if site.is_own:
+    if site.is_custom:
         return select(has_started(delay_at(site, clock), clock[0]), quantizer(x), x)
     return quantizer._quantize(x, delay_at(site, clock), None)[0]
 
 
-def _quantized_weights(model: Any, step: Step, site: Site, operands: Operands, grid: Any, clock: Clock) -> Operands:
+def _quantized_weights(
+    model: Any, step: PlanStep, site: QuantizerUse, operands: Operands, grid: Any, clock: Clock
+) -> Operands:
     """A layer's weight and, if it has one, its bias."""
-    if site.is_own or len(operands) == 1:
+    if site.is_custom or len(operands) == 1:
         return (_round_at(model, site, operands[0], clock),) + operands[1:]
     return weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, delay_at(site, clock))
 
 
 def _folded_layer(
-    model: Any, step: Step, site: Site, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
+    model: Any, step: PlanStep, site: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> Tensor:
     x, weight, bias = operands
     state = fetch(model, (), norm.operands[1:])
@@ -218,7 +222,7 @@ def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:
 
 
 def weights_and_bias(
-    step: Step, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, delay: Any
+    step: PlanStep, quantizer: Any, weight: Tensor, bias: Tensor, factor: Tensor, input_grid: Any, delay: Any
 ) -> tuple[Tensor, Tensor]:
     """The quantized weight, with BatchNorm's `factor` divided out again, and the quantized bias."""
     b, scheme = backend_of(weight), quantizer._scheme
@@ -236,7 +240,7 @@ def weights_and_bias(
         quantized = b.where(dead, weight, quantized)
     if scale is None or input_grid is None or (least is None and not step.feeds_binary):
         return quantized, bias
-    scale = scale if outer is None else b.rounded(scale * outer)
+    scale = scale if outer is None else b.optimization_barrier(scale * outer)
     exact = b.zeros_like(scale) if bias is None else bias
     rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
     if step.feeds_binary:  # a sum of exactly 0 is positive to it, and float rounding must not tip that

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ..backend_api.contract import Array, Shape
-from ..passes.resolve import Deployed, Unit
+from ..passes.resolve import ResolvedGraph, Unit
 from ..quant.codes import Grid
 from .file_formats import Port, Session
 from .sizes import Sizes
@@ -53,10 +53,10 @@ class Export:
         )
 
 
-def grids_of(deployed: Deployed) -> dict[str, Grid | None]:
+def grids_of(resolved: ResolvedGraph) -> dict[str, Grid | None]:
     """The stored grid of each result that has one for all its values."""
-    pairs = (pair for unit in deployed.units for pair in zip(unit.results, unit.grids, strict=True))
-    return {name: grid if grid and grid.is_plain else None for name, grid in pairs}
+    pairs = (pair for unit in resolved.units for pair in zip(unit.results, unit.grids, strict=True))
+    return {name: grid if grid and grid.is_static_per_tensor else None for name, grid in pairs}
 
 
 def run_file(session: Session, inputs: Batch, grids: Sequence[Grid | None]) -> list[Array]:
@@ -121,10 +121,10 @@ class Tally:
         return self.mean <= MOST_MEAN_STEPS and self._clear_changes <= MOST_CHANGED * self._predictions
 
 
-def random_batches(deployed: Deployed, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
+def random_batches(resolved: ResolvedGraph, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
     """Inputs in range, at each size that was tried, and in a larger batch."""
-    generator, units = np.random.default_rng(0), [unit for unit in deployed.units if unit.call.op == "input"]
-    highest = deployed.highest_indices()
+    generator, units = np.random.default_rng(0), [unit for unit in resolved.units if unit.call.op == "input"]
+    highest = resolved.highest_indices()
 
     def draw(unit: Unit, shape: Shape) -> Array:
         grid = unit.grids[0]

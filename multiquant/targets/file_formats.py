@@ -10,7 +10,7 @@ from .._base.errors import InvalidValue, listed
 from ..backend_api import selection
 from ..backend_api.contract import Array
 from ..integer.program import Value
-from ..passes.resolve import Deployed
+from ..passes.resolve import ResolvedGraph
 from .sizes import Sizes
 
 FORMATS = ("onnx", "tflite")
@@ -39,7 +39,7 @@ class Session(Protocol):
 class Format(Protocol):
     RUNTIME: str
 
-    def write(self, deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
+    def write(self, resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
         """The file whose outputs are the results named."""
 
     def open_session(self, content: bytes) -> Session: ...

@@ -11,7 +11,7 @@ from .._base.errors import Error, InvalidType, InvalidValue, some
 from ..backend_api.contract import Shape
 from ..ir import signature
 from ..ir.shapes import placeholder, result_like
-from ..passes.resolve import Deployed
+from ..passes.resolve import ResolvedGraph
 from ..quant.codes import Weights
 
 
@@ -22,8 +22,8 @@ class Sizes:
         trials: The shapes at each size that was tried. The first has a batch of 1, unless that is fixed.
     """
 
-    def __init__(self, deployed: Deployed, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
-        examples = {node.name: node.shape for node in deployed.graph.inputs}
+    def __init__(self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
+        examples = {node.name: node.shape for node in resolved.graph.inputs}
         self.inputs = examples | _checked(shapes, examples)
 
         def trial(batch: int, growth: int, odd: int) -> dict[str, Shape]:
@@ -34,7 +34,7 @@ class Sizes:
                 )
                 for name, shape in self.inputs.items()
             }
-            return _run(deployed, sizes)
+            return _run(resolved, sizes)
 
         self.trials = [trial(1, 1, 0)]
         if any(shape[0] is None for shape in self.inputs.values()):
@@ -69,7 +69,7 @@ def _checked(shapes: Any, examples: dict[str, Shape]) -> dict[str, Shape]:
     return {name: tuple(size and int(size) for size in shape) for name, shape in shapes.items()}
 
 
-def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
+def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
     shapes, dtypes, place = dict(inputs), dict[str, str](), ""
 
     def stand_in(operand: Any) -> Any:
@@ -78,8 +78,8 @@ def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
         return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
 
     try:
-        signature.check_shapes(list(inputs.values()), *signature.accepted(deployed.graph))
-        for unit in deployed.units:
+        signature.check_shapes(list(inputs.values()), *signature.accepted(resolved.graph))
+        for unit in resolved.units:
             call, place = unit.call, f" at {unit.name!r}"
             dtypes |= dict.fromkeys(unit.results, unit.node.dtype)
             if call.op != "input":
@@ -89,7 +89,7 @@ def _run(deployed: Deployed, inputs: dict[str, Shape]) -> dict[str, Shape]:
                 shapes |= zip(unit.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
     except (Error, IndexError) as error:
         problem = str(error).partition(". ")[0].rstrip(".")
-        if deployed.graph.fixed_size and not place:
+        if resolved.graph.fixed_size and not place:
             problem = "its forward computes with its input's sizes, as ops.split does, so they are those of the example"
         raise InvalidValue(
             f"The model cannot take the shapes asked for. Trying {inputs} failed{place}: {problem}. "

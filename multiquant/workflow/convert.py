@@ -7,7 +7,7 @@ from .._base.errors import InvalidType, some
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..nn import state
-from ..passes.resolve import Deployed, deploy, waiting_quantizers
+from ..passes.resolve import ResolvedGraph, resolve, waiting_quantizers
 from ..simulate.graph_model import GraphModel
 
 
@@ -16,23 +16,23 @@ def convert(model: Any) -> IntegerModel:
 
     It is a snapshot: later training does not reach it. A node with no integer form is refused by name.
     """
-    deployed = deployed_form(model, "mq.convert")
-    return IntegerModel(deployed.graph, lower(deployed))
+    resolved = resolved_graph(model, "mq.convert")
+    return IntegerModel(resolved.graph, lower(resolved))
 
 
-def deployed_form(model: Any, call: str) -> Deployed:
+def resolved_graph(model: Any, call: str) -> ResolvedGraph:
     state.check_model(model)
     if not isinstance(model, GraphModel):
         raise InvalidType(
             f"{call} takes a model with a graph, and this {type(model).__name__} has none. "
             "Pass what mq.quantize(model, example=...) returns, after training or calibrating it."
         )
-    parts = model._parts()
-    deployed = deploy(parts.graph, parts.values)
+    parts = model._as_data()
+    resolved = resolve(parts.graph, parts.values)
     if waiting := waiting_quantizers(parts.graph, parts.values):
         warnings.warn(
             f"The delay of {some(waiting, 3)} has not passed, so the model has not been trained with that rounding. "
             "Train for longer, or use a shorter delay.",
             stacklevel=3,
         )
-    return deployed
+    return resolved

@@ -16,14 +16,14 @@ from ..inference.batches import Batches
 from ..inference.predict import evaluating, native
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
-from ..passes.resolve import Deployed, NotDeployable
+from ..passes.resolve import NotDeployable, ResolvedGraph
 from ..quant.recording import recording
 from ..simulate.watching import Results, watching
 from ..targets import agreement
 from ..targets.agreement import Batch, Export, Tally
 from ..targets.file_formats import Format, format_for
 from ..targets.sizes import Sizes
-from .convert import deployed_form
+from .convert import resolved_graph
 
 _BATCH_SIZE, _VALUES_AT_ONCE = 128, 2**21
 
@@ -49,11 +49,11 @@ def export(
     format = format_for(target)
     if io not in ("float", "int8"):
         raise InvalidValue(f'io must be "float" or "int8", but got {io!r:.80}.')
-    deployed = deployed_form(model, "mq.export")
-    sizes = Sizes(deployed, shapes)
-    batches = agreement.random_batches(deployed, sizes) if check is None else _fitting(model, check, sizes)
-    content = format.write(deployed, sizes, io, deployed.graph.outputs)
-    report = _Proof(model, deployed, sizes, format).run(content, batches, str(path))
+    resolved = resolved_graph(model, "mq.export")
+    sizes = Sizes(resolved, shapes)
+    batches = agreement.random_batches(resolved, sizes) if check is None else _fitting(model, check, sizes)
+    content = format.write(resolved, sizes, io, resolved.graph.outputs)
+    report = _Proof(model, resolved, sizes, format).run(content, batches, str(path))
     atomic.write(target, content)
     if not report.agrees:
         node = report.first_difference
@@ -85,19 +85,19 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]
 
 
 class _Proof:
-    def __init__(self, model: Any, deployed: Deployed, sizes: Sizes, format: Format) -> None:
-        self._model, self._deployed, self._sizes, self._format = model, deployed, sizes, format
-        self._grids = agreement.grids_of(deployed)
+    def __init__(self, model: Any, resolved: ResolvedGraph, sizes: Sizes, format: Format) -> None:
+        self._model, self._resolved, self._sizes, self._format = model, resolved, sizes, format
+        self._grids = agreement.grids_of(resolved)
         self._input_grids = [self._grids[name] for name in sizes.inputs]
         try:
-            self._program: IntegerModel | None = IntegerModel(deployed.graph, lower(deployed))
+            self._program: IntegerModel | None = IntegerModel(resolved.graph, lower(resolved))
         except NotDeployable:
             self._program = None
 
     def run(self, content: bytes, batches: Iterable[tuple[Batch, int]], path: str) -> Export:
         with self._on_runtime():
             session = self._format.open_session(content)
-        tally, worst = Tally([self._grids[name] for name in self._deployed.graph.outputs]), None
+        tally, worst = Tally([self._grids[name] for name in self._resolved.graph.outputs]), None
         for batch, samples in batches:
             expected, before = self._expected(batch), tally.most
             with self._on_runtime():
@@ -140,10 +140,10 @@ class _Proof:
     def _first_difference(self, batch: Batch) -> str | None:
         """By a file that gives every node's output."""
         expected = self._by_node(batch)
-        units = [unit for unit in self._deployed.units if unit.name in expected]
+        units = [unit for unit in self._resolved.units if unit.name in expected]
         results = [unit.results[0] for unit in units]
         with self._on_runtime():
-            session = self._format.open_session(self._format.write(self._deployed, self._sizes, "float", results))
+            session = self._format.open_session(self._format.write(self._resolved, self._sizes, "float", results))
             actual = agreement.run_file(session, batch, self._input_grids)
         names = [unit.name for unit in units]
         return agreement.first_differing(names, actual, [expected[x] for x in names], map(self._grids.get, results))

@@ -32,7 +32,7 @@ def quantize(
     config = Config() if config is None else config
     if not isinstance(config, Config):
         raise InvalidType(f"quantize takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load.")
-    parts = placement.without_config(capture(model, example))
+    parts = placement.remove_quantizers(capture(model, example))
     defaults, rules = defaults_of(config), rules_of(config)
     names = sorted({name for group in names_of(parts.graph).values() for name in group})
     for pattern, _ in rules:
@@ -46,7 +46,9 @@ def quantize(
         chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
         return placement.Choice(**chosen, named="activations" in settings)
 
-    parts = placement.place(parts, choose, _carried(parts.graph, {} if state is None else state), make_quantizer)
+    parts = placement.place_quantizers(
+        parts, choose, _carried(parts.graph, {} if state is None else state), make_quantizer
+    )
     data = as_data(config)
     graph = dataclasses.replace(parts.graph, freeze_bn_delay=data["freeze_bn_delay"])
     return build(dataclasses.replace(parts, graph=graph, config=data), like=model)

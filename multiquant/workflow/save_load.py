@@ -9,7 +9,7 @@ from .._base.atomic import as_path
 from .._base.errors import Error, InvalidValue, some
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
-from ..ir.model import Parts
+from ..ir.model import Model
 from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..quant.scheme import scheme_of
@@ -27,7 +27,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 def snapshot(model: Any) -> checkpoint.Checkpoint:
     if not isinstance(model, GraphModel):
         return checkpoint.Checkpoint(state.state_dict(model), _specs(model))
-    parts = model._parts()
+    parts = model._as_data()
     return checkpoint.Checkpoint(parts.values, _specs(model), parts.graph, parts.config)
 
 
@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         )
     try:
         with rng.unchanged():  # the random streams come from the file
-            return GraphModel(Parts(saved.graph, saved.state, config=saved.config)).eval()
+            return GraphModel(Model(saved.graph, saved.state, config=saved.config)).eval()
     except Error as error:
         raise InvalidValue(f"{name} is damaged: {error}") from None
 

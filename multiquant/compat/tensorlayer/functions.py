@@ -24,7 +24,7 @@ def _float(x: Tensor) -> Tensor:
 
 
 def _shielded(x: Tensor) -> Tensor:
-    return x if traced(x) else backend_of(x).rounded(x)
+    return x if traced(x) else backend_of(x).optimization_barrier(x)
 
 
 def _round_to_steps(x: Tensor, steps: float) -> Tensor:

@@ -17,7 +17,7 @@ from ..naming import NewNames
 from ..symbol import Symbol
 from ..tracer import packing_of
 from .inventory import Inventory
-from .recorder import MISSING, Call, Recorder
+from .recorder import MISSING, ModuleCall, Recorder
 from .session import Session
 
 _REARRANGING = ("transpose", "reshape")
@@ -104,8 +104,10 @@ def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict
     return kept
 
 
-def _named(nodes: list[Node], calls: dict[str, Call], names: NewNames, renamed: dict[Any, Any]) -> tuple[Node, ...]:
-    chief: dict[Call, Node] = {}
+def _named(
+    nodes: list[Node], calls: dict[str, ModuleCall], names: NewNames, renamed: dict[Any, Any]
+) -> tuple[Node, ...]:
+    chief: dict[ModuleCall, Node] = {}
     for node in nodes:  # of a layer's nodes, the last with weights, or else the last
         call = calls[node.name]
         if call.is_layer and node.op not in ("transpose", "input", "item"):

@@ -15,7 +15,7 @@ from ...backend_api import selection
 from ...backend_api.contract import Array
 from ...backend_api.dispatch import backend_of, framework_of, to_numpy
 from ...ir.graph import Graph
-from ...ir.model import Parts
+from ...ir.model import Model
 from ...ir.names import join
 from ...nn import state
 from ...nn.module import RUNTIME
@@ -29,7 +29,7 @@ from .session import Session, as_tree
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
 
 
-def capture_native(model: Any, examples: Sequence[Array]) -> Parts:
+def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     importer: Importer = selection.part("importer")
     inputs = [_two_samples(x) for x in examples]
     with _buffers_kept(model, importer):
@@ -47,7 +47,7 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Parts:
     for path in graph.quantizers:
         values |= {join(path, key): item for key, item in state.state_dict(inventory.quantizers[path]).items()}
     own = {path: inventory.quantizers[path] for path, info in graph.quantizers.items() if info.spec is None}
-    return Parts(graph, values, own)
+    return Model(graph, values, own)
 
 
 def _two_samples(x: Array) -> Array:

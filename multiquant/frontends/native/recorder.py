@@ -27,7 +27,7 @@ class Missing(Exception):
 
 
 @dataclasses.dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of a module."""
 
     path: str
@@ -42,11 +42,11 @@ class Recorder:
         batch_axes: For the constants and broadcasts that follow the batch size, by their number, that axis.
     """
 
-    def __init__(self, root: Call, batch_axes: Mapping[int, int], training: bool) -> None:
+    def __init__(self, root: ModuleCall, batch_axes: Mapping[int, int], training: bool) -> None:
         self.read_sizes, self.training = False, training
         self.held: set[str] = set()  # the BatchNorms whose statistics never move
         self.nodes: dict[str, Node] = {}
-        self.calls: dict[str, Call] = {}  # in which each node and constant was made
+        self.calls: dict[str, ModuleCall] = {}  # in which each node and constant was made
         self.constants: dict[str, Array] = {}
         self.counters: dict[str, str] = {}  # for dropout: the module of each
         self.made_shapes: list[Shape] = []  # of constants and broadcasts
@@ -65,7 +65,7 @@ class Recorder:
         raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
 
     @contextlib.contextmanager
-    def inside(self, call: Call) -> Iterator[None]:
+    def inside(self, call: ModuleCall) -> Iterator[None]:
         self.stack.append(call)
         try:
             yield

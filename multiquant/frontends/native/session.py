@@ -23,7 +23,7 @@ from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from .importer import Importer
 from .inventory import Inventory
-from .recorder import MISSING, Call, Missing, Recorder
+from .recorder import MISSING, Missing, ModuleCall, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
 
@@ -195,7 +195,7 @@ class Session:
     def _method(self, module: Any) -> str:
         return "forward" if isinstance(module, nn.Module) else self._importer.METHOD
 
-    def _call_of(self, path: str, module: Any) -> Call:
+    def _call_of(self, path: str, module: Any) -> ModuleCall:
         method = self._method(module)
         function = getattr(type(module), method, None)  # a TorchScript module's class has none
         if isinstance(module, nn.Module):
@@ -203,7 +203,7 @@ class Session:
         else:
             is_own = (getattr(function, "__module__", None) or "").startswith(self._importer.PACKAGE)
             is_whole = function in self._importer.LAYERS or (is_own and not RUNTIME.members(module)[1])
-        return Call(path, f"{type(module).__name__}.{method}", is_whole and path != "")
+        return ModuleCall(path, f"{type(module).__name__}.{method}", is_whole and path != "")
 
     def _wrapped(self, path: str, module: Any) -> Function:
         original = getattr(module, self._method(module))

@@ -11,7 +11,7 @@ from ...backend_api.contract import Array
 from ...integer.builder import NoIntegerForm
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...passes.resolve import Deployed
+from ...passes.resolve import ResolvedGraph
 from ...version import __version__
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
@@ -25,11 +25,11 @@ OPSET, IR_VERSION = 21, 10
 _GRIDS_KEY = "multiquant.grids"
 
 
-def write(deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
+def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
     names = [numbered("output", index) for index in range(len(outputs))]
-    steps = {step.name: step for step in lower_all(deployed)[0].steps}
+    steps = {step.name: step for step in lower_all(resolved)[0].steps}
     writer, problems, ports = Writer(sizes, steps, {*sizes.inputs, *names}), {}, []
-    for unit in deployed.units:
+    for unit in resolved.units:
         try:
             writer.scope = unit.name
             if unit.call.op == "input":

@@ -8,11 +8,11 @@ from ...passes.resolve import Unit
 from ...quant.codes import Grid
 from ..file_formats import Port, int8_offset
 from .rounding import arranged, rounded, snapped
-from .writer import Held, Writer, natural
+from .writer import TensorRef, Writer, natural
 
 
 def _as_int8(port: Port, grid: Grid | None) -> Port:
-    if grid is None or not grid.is_plain or grid.scheme.bits > 8:
+    if grid is None or not grid.is_static_per_tensor or grid.scheme.bits > 8:
         refuse('has no stored range of up to 8 bits, which io="int8" needs. Use io="float", or give it "uint8"')
     value = value_on(grid, port.name, port.shape)
     return dataclasses.replace(port, dtype="int8", scale=value.scale, zero_point=value.zero_point + int8_offset(value))
@@ -20,7 +20,7 @@ def _as_int8(port: Port, grid: Grid | None) -> Port:
 
 def add_input(writer: Writer, unit: Unit, io: str) -> Port:
     port, grid = Port(unit.name, writer.sizes.inputs[unit.name], unit.node.dtype), unit.grids[0]
-    x = Held(unit.name, natural(len(port.shape)), port.dtype)
+    x = TensorRef(unit.name, natural(len(port.shape)), port.dtype)
     if io == "int8" and is_float(port.dtype):
         port = _as_int8(port, grid)
         name = writer.add(
@@ -28,7 +28,7 @@ def add_input(writer: Writer, unit: Unit, io: str) -> Port:
         )
         x = dataclasses.replace(x, name=name)
     apart = io == "float"
-    if apart and grid is not None and grid.is_plain and not grid.is_binary and port.shape[1:][-1:] == (1,):
+    if apart and grid is not None and grid.is_static_per_tensor and not grid.is_binary and port.shape[1:][-1:] == (1,):
         # ONNX Runtime multiplies value by value along a last axis of one.
         last = writer.integers([-1])
         name = snapped(writer, writer.add("Squeeze", x.name, last), grid.scale)

@@ -14,7 +14,7 @@ from ...quant.codes import Weights
 from .operands import float_matrix, tensor
 from .rounding import pair
 from .weights import dequantize, float_bias, stored_codes
-from .writer import Held, Writer, channels_first, natural
+from .writer import TensorRef, Writer, channels_first, natural
 
 
 def runs_in_integers(writer: Writer, unit: Unit) -> bool:
@@ -38,7 +38,7 @@ def _bias(writer: Writer, unit: Unit) -> list[str]:
     return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
 
 
-def linear(writer: Writer, unit: Unit, finish: Callable[[Held], Held]) -> Held:
+def linear(writer: Writer, unit: Unit, finish: Callable[[TensorRef], TensorRef]) -> TensorRef:
     operand, weights, _ = unit.call.operands
     x, shape = tensor(writer, operand), writer.shape(unit.results[0])
     grid = writer.values[operand].grid if isinstance(operand, str) else None
@@ -47,7 +47,7 @@ def linear(writer: Writer, unit: Unit, finish: Callable[[Held], Held]) -> Held:
     rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
     rows = rows if rows == x or grid is None else pair(writer, rows, grid)
     matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
-    y = finish(Held(writer.add("Gemm", rows, matrix, *_bias(writer, unit)), (0, 1), "float32"))
+    y = finish(TensorRef(writer.add("Gemm", rows, matrix, *_bias(writer, unit)), (0, 1), "float32"))
     if len(shape) == 2:
         return y
     if shape.count(None) < 2:
@@ -55,7 +55,7 @@ def linear(writer: Writer, unit: Unit, finish: Callable[[Held], Held]) -> Held:
     else:
         target = writer.add("Concat", writer.sizes_of(x, 0, -1), writer.integers([-1]), axis=0)
     name = writer.add("Reshape", y.name, target)
-    return Held(name if y.grid is None else pair(writer, name, y.grid), natural(len(shape)), "float32", y.grid)
+    return TensorRef(name if y.grid is None else pair(writer, name, y.grid), natural(len(shape)), "float32", y.grid)
 
 
 def _window(writer: Writer, unit: Unit, size: Shape) -> dict[str, Any]:
@@ -75,35 +75,35 @@ def _window(writer: Writer, unit: Unit, size: Shape) -> dict[str, Any]:
     return found | {"auto_pad": "SAME_UPPER"}
 
 
-def conv(writer: Writer, unit: Unit) -> Held:
+def conv(writer: Writer, unit: Unit) -> TensorRef:
     x, weights, _ = unit.call.operands
     kernel = writer.shape(weights) if isinstance(weights, str) else np.shape(getattr(weights, "codes", weights))
     rank = len(kernel)
     inputs = tensor(writer, x, channels_first(rank)), tensor(writer, weights, (rank - 1, rank - 2, *range(rank - 2)))
     attributes = _window(writer, unit, kernel[:-2]) | {"group": unit.call.attrs["groups"]}
-    return Held(writer.add("Conv", *inputs, *_bias(writer, unit), **attributes), channels_first(rank), "float32")
+    return TensorRef(writer.add("Conv", *inputs, *_bias(writer, unit), **attributes), channels_first(rank), "float32")
 
 
-def pool(writer: Writer, unit: Unit) -> Held:
+def pool(writer: Writer, unit: Unit) -> TensorRef:
     (source,), order, size = unit.call.operands, channels_first(4), unit.call.attrs["size"]
     x, window, channels = tensor(writer, source, order), _window(writer, unit, size), writer.shape(source)[-1]
     if unit.call.op == "max_pool2d":
-        return Held(writer.add("MaxPool", x, **window), order, "float32")
+        return TensorRef(writer.add("MaxPool", x, **window), order, "float32")
     counts_all = unit.call.attrs["padding"] != "same" or not any(window.get("pads", [1]))
     if not counts_all or unit.name not in writer.steps or channels is None:
-        return Held(writer.add("AveragePool", x, count_include_pad=int(counts_all), **window), order, "float32")
+        return TensorRef(writer.add("AveragePool", x, count_include_pad=int(counts_all), **window), order, "float32")
     # A convolution with ones breaks ties as we do, and a runtime's own pooling does not.
     ones, share = writer.constant(np.ones((channels, 1, *size)), "int8"), np.array([1 / math.prod(size)], np.float32)
     name = writer.add("Conv", x, dequantize(writer, ones, share, 0, "int8", 0), group=channels, **window)
-    return Held(name, order, "float32")
+    return TensorRef(name, order, "float32")
 
 
-def embedding(writer: Writer, unit: Unit) -> Held:
+def embedding(writer: Writer, unit: Unit) -> TensorRef:
     operand, weights = unit.call.operands
     indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(unit.results[0]))
     if not isinstance(weights, Weights) or weights.scale.ndim > 1:
-        return Held(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
+        return TensorRef(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
     codes, dtype, offset = stored_codes(writer, weights, weights.codes)
     rows = writer.add("Gather", codes, indices)
     name = dequantize(writer, rows, weights.scale, weights.zero_point + offset, dtype, rank - 1)
-    return Held(name, natural(rank), "float32")
+    return TensorRef(name, natural(rank), "float32")

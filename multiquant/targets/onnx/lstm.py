@@ -17,15 +17,15 @@ from ...quant.codes import Weights
 from .operands import float_matrix, tensor
 from .rounding import pair, rounded
 from .weights import float_bias, stored_codes
-from .writer import Held, Writer, natural
+from .writer import TensorRef, Writer, natural
 
 
 def add_lstm(writer: Writer, unit: Unit) -> None:
     step = writer.steps.get(unit.name)
     names = _in_floats(writer, unit) if step is None else _in_integers(writer, unit, step)
     for result, name, grid, rank in zip(unit.results, names, unit.grids, (3, 2), strict=True):
-        plain = grid if grid is not None and grid.is_plain else None
-        writer.values[result] = Held(pair(writer, name, plain) if plain else name, natural(rank), "float32", plain)
+        plain = grid if grid is not None and grid.is_static_per_tensor else None
+        writer.values[result] = TensorRef(pair(writer, name, plain) if plain else name, natural(rank), "float32", plain)
 
 
 def _scan(
@@ -64,7 +64,7 @@ def _in_floats(writer: Writer, unit: Unit) -> tuple[str, str]:
 
     def narrow(place: str, name: str) -> str:
         grid = unit.inner.get(place)
-        return name if grid is None else rounded(writer, Held(name, (0, 1), "float32"), grid, apart=True).name
+        return name if grid is None else rounded(writer, TensorRef(name, (0, 1), "float32"), grid, apart=True).name
 
     def advance(now: str, h: str, c: str) -> tuple[str, str]:
         gates = narrow("gates", add("Add", now, add("MatMul", h, matrix)))

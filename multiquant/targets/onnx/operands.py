@@ -8,13 +8,13 @@ import numpy as np
 from ...quant.codes import Weights
 from .rounding import arranged
 from .weights import dequantized
-from .writer import Held, Writer, natural
+from .writer import TensorRef, Writer, natural
 
 
 def tensor(writer: Writer, operand: Any, order: tuple[int, ...] | None = None, dtype: str = "float32") -> str:
     """A value, weights or a constant. With an `order`, a constant is first given that many axes."""
     x = writer.values[operand] if isinstance(operand, str) else operand
-    if isinstance(x, Held):
+    if isinstance(x, TensorRef):
         name = arranged(writer, x, order if order and len(order) == len(x.order) else natural(len(x.order)))
         return name if x.dtype == dtype else writer.cast(name, dtype)
     if isinstance(x, Weights):

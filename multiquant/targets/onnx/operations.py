@@ -15,7 +15,7 @@ from . import layers
 from .lstm import add_lstm
 from .operands import common_order, tensor
 from .rounding import pair, rounded
-from .writer import Held, Writer, channels_first, natural
+from .writer import TensorRef, Writer, channels_first, natural
 
 _END = 2**63 - 1
 
@@ -32,14 +32,14 @@ def add_unit(writer: Writer, unit: Unit) -> None:
         refuse(f"is mq.quant.{op} of a computed value. Use an nn.Quantizer, or leave the rounding to the config")
 
 
-def _finish(writer: Writer, unit: Unit, y: Held) -> Held:
+def _finish(writer: Writer, unit: Unit, y: TensorRef) -> TensorRef:
     """What is fused into the unit, and its rounding."""
     op, grid = unit.call.op, unit.grids[0]
     limits = None
     for call in unit.after:
         if call.op == "batch_norm":
             y = _normalized(writer, y, call.operands, call.attrs["eps"])
-        elif grid is not None and grid.is_plain and not grid.is_binary:
+        elif grid is not None and grid.is_static_per_tensor and not grid.is_binary:
             limits = unit.limits(grid)
         else:
             ends = (0, 6) if call.op == "relu6" else (0,)
@@ -56,14 +56,14 @@ def _finish(writer: Writer, unit: Unit, y: Held) -> Held:
     return rounded(writer, y, grid, limits, apart=has_ties or (unit.moves and op != "concat"))
 
 
-def _normalized(writer: Writer, x: Held, state: tuple[Any, ...], eps: float) -> Held:
+def _normalized(writer: Writer, x: TensorRef, state: tuple[Any, ...], eps: float) -> TensorRef:
     gamma, beta, mean, variance = state
     factor = norm_factor(gamma, variance, eps)
     scaled = writer.add("Mul", tensor(writer, x, x.order), tensor(writer, factor, x.order))
-    return Held(writer.add("Add", scaled, tensor(writer, beta - mean * factor, x.order)), x.order, "float32")
+    return TensorRef(writer.add("Add", scaled, tensor(writer, beta - mean * factor, x.order)), x.order, "float32")
 
 
-def _first(writer: Writer, unit: Unit) -> Held:
+def _first(writer: Writer, unit: Unit) -> TensorRef:
     return writer.values[unit.sources[0]]
 
 
@@ -74,10 +74,10 @@ def _operands(writer: Writer, unit: Unit, dtypes: list[str] | None = None) -> tu
     return ["" if x is None else tensor(writer, x, order, dtype) for x, dtype in pairs], order
 
 
-def _elementwise(make: str | Callable[..., str]) -> Callable[[Writer, Unit], Held]:
-    def convert(writer: Writer, unit: Unit) -> Held:
+def _elementwise(make: str | Callable[..., str]) -> Callable[[Writer, Unit], TensorRef]:
+    def convert(writer: Writer, unit: Unit) -> TensorRef:
         inputs, order = _operands(writer, unit)
-        return Held(
+        return TensorRef(
             writer.add(make, *inputs) if isinstance(make, str) else make(writer, *inputs), order, unit.node.dtype
         )
 
@@ -89,39 +89,39 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
     return writer.add("Min", x, high) if high else writer.add("Identity", x)
 
 
-def _compare(writer: Writer, unit: Unit) -> Held:
+def _compare(writer: Writer, unit: Unit) -> TensorRef:
     dtypes = [writer.values[x].dtype if isinstance(x, str) else np.asarray(x).dtype.name for x in unit.call.operands]
     inputs, order = _operands(writer, unit, ["float32" if any(map(is_float, dtypes)) else "int64"] * 2)
     relation = unit.call.attrs["relation"]
     name = writer.add({"<": "Less", "<=": "LessOrEqual"}.get(relation, "Equal"), *inputs)
-    return Held(writer.add("Not", name) if relation == "!=" else name, order, "bool")
+    return TensorRef(writer.add("Not", name) if relation == "!=" else name, order, "bool")
 
 
-def _where(writer: Writer, unit: Unit) -> Held:
+def _where(writer: Writer, unit: Unit) -> TensorRef:
     dtype = "int64" if unit.node.dtype == "bool" else unit.node.dtype
     inputs, order = _operands(writer, unit, ["bool", dtype, dtype])
     name = writer.add("Where", *inputs)
-    return Held(name if dtype == unit.node.dtype else writer.cast(name, "bool"), order, unit.node.dtype)
+    return TensorRef(name if dtype == unit.node.dtype else writer.cast(name, "bool"), order, unit.node.dtype)
 
 
-def _concat(writer: Writer, unit: Unit) -> Held:
+def _concat(writer: Writer, unit: Unit) -> TensorRef:
     inputs, order = _operands(writer, unit)
     axis = order.index(unit.call.attrs["axis"] % len(order))
-    return Held(writer.add("Concat", *inputs, axis=axis), order, unit.node.dtype)
+    return TensorRef(writer.add("Concat", *inputs, axis=axis), order, unit.node.dtype)
 
 
-def _transpose(writer: Writer, unit: Unit) -> Held:
+def _transpose(writer: Writer, unit: Unit) -> TensorRef:
     x = _first(writer, unit)
     return dataclasses.replace(x, order=tuple(unit.call.attrs["axes"].index(axis) for axis in x.order))
 
 
-def _reshape(writer: Writer, unit: Unit) -> Held:
+def _reshape(writer: Writer, unit: Unit) -> TensorRef:
     shape = [0 if size is None else size for size in unit.call.attrs.get("shape", (None, -1))]
     name = writer.add("Reshape", tensor(writer, unit.sources[0], None, unit.node.dtype), writer.integers(shape))
-    return Held(name, natural(len(shape)), unit.node.dtype)
+    return TensorRef(name, natural(len(shape)), unit.node.dtype)
 
 
-def _slice(writer: Writer, unit: Unit) -> Held:
+def _slice(writer: Writer, unit: Unit) -> TensorRef:
     x, index = _first(writer, unit), unit.call.attrs["index"]
     items = [item for item in index if item is not None]
     cuts = [
@@ -141,33 +141,33 @@ def _slice(writer: Writer, unit: Unit) -> Held:
         name = writer.add("Unsqueeze", name, writer.integers(range(len(order), len(order) + len(added))))
         kept = [axis for axis in range(len(order) + len(added)) if axis not in added]
         order = (*(kept[axis] for axis in order), *added)
-    return x if name == x.name else Held(name, order, x.dtype)
+    return x if name == x.name else TensorRef(name, order, x.dtype)
 
 
 def _without(order: tuple[int, ...], dropped: list[int]) -> tuple[int, ...]:
     return tuple(axis - sum(other < axis for other in dropped) for axis in order if axis not in dropped)
 
 
-def _pad(writer: Writer, unit: Unit) -> Held:
+def _pad(writer: Writer, unit: Unit) -> TensorRef:
     x, attrs = _first(writer, unit), unit.call.attrs
     widths = [attrs["pad_width"][axis][side] for side in (0, 1) for axis in x.order]
     name = writer.add("Pad", x.name, writer.integers(widths), writer.constant(attrs["constant_values"], x.dtype))
-    return Held(name, x.order, x.dtype)
+    return TensorRef(name, x.order, x.dtype)
 
 
-def _upsample(writer: Writer, unit: Unit) -> Held:
+def _upsample(writer: Writer, unit: Unit) -> TensorRef:
     x, factors = _first(writer, unit), (1, *unit.call.attrs["factor"], 1)
     scales = writer.constant([factors[axis] for axis in x.order])
     name = writer.add("Resize", tensor(writer, x, x.order), "", scales, mode="nearest")
-    return Held(name if x.dtype == "float32" else writer.cast(name, x.dtype), x.order, x.dtype)
+    return TensorRef(name if x.dtype == "float32" else writer.cast(name, x.dtype), x.order, x.dtype)
 
 
-def _zeros_like(writer: Writer, unit: Unit) -> Held:
+def _zeros_like(writer: Writer, unit: Unit) -> TensorRef:
     x = _first(writer, unit)
-    return Held(writer.add("Expand", writer.constant(0, x.dtype), writer.add("Shape", x.name)), x.order, x.dtype)
+    return TensorRef(writer.add("Expand", writer.constant(0, x.dtype), writer.add("Shape", x.name)), x.order, x.dtype)
 
 
-def _reduce(writer: Writer, unit: Unit) -> Held:
+def _reduce(writer: Writer, unit: Unit) -> TensorRef:
     x, axes, keepdims = _first(writer, unit), list(unit.call.attrs["axis"]), unit.call.attrs["keepdims"]
     source, dtype = tensor(writer, x, x.order, unit.node.dtype), unit.node.dtype
     places, order = (
@@ -176,22 +176,22 @@ def _reduce(writer: Writer, unit: Unit) -> Held:
     )
     is_spatial = len(x.order) == 4 and x.order == channels_first(4) and sorted(axes) == [1, 2]
     if unit.call.op == "mean" and is_spatial and keepdims:
-        return Held(writer.add("GlobalAveragePool", source), order, dtype)
+        return TensorRef(writer.add("GlobalAveragePool", source), order, dtype)
     op = f"Reduce{unit.call.op.capitalize()}"
-    return Held(writer.add(op, source, places, keepdims=int(keepdims), noop_with_empty_axes=1), order, dtype)
+    return TensorRef(writer.add(op, source, places, keepdims=int(keepdims), noop_with_empty_axes=1), order, dtype)
 
 
-def _softmax(writer: Writer, unit: Unit) -> Held:
+def _softmax(writer: Writer, unit: Unit) -> TensorRef:
     x, op = _first(writer, unit), "Softmax" if unit.call.op == "softmax" else "LogSoftmax"
     name = writer.add(op, tensor(writer, x, x.order), axis=x.order.index(unit.call.attrs["axis"]))
-    return Held(name, x.order, "float32")
+    return TensorRef(name, x.order, "float32")
 
 
-def _in_natural_order(op: str, **names: str) -> Callable[[Writer, Unit], Held]:
-    def convert(writer: Writer, unit: Unit) -> Held:
+def _in_natural_order(op: str, **names: str) -> Callable[[Writer, Unit], TensorRef]:
+    def convert(writer: Writer, unit: Unit) -> TensorRef:
         inputs = [tensor(writer, x, None, unit.node.dtype) for x in unit.call.operands if x is not None]
         attributes = {theirs: unit.call.attrs[ours] for theirs, ours in names.items()}
-        return Held(writer.add(op, *inputs, **attributes), natural(len(unit.node.shape)), unit.node.dtype)
+        return TensorRef(writer.add(op, *inputs, **attributes), natural(len(unit.node.shape)), unit.node.dtype)
 
     return convert
 
@@ -210,7 +210,7 @@ _RENAMED = {
     "logical_or": "Or",
     "logical_not": "Not",
 }
-_OPERATIONS: dict[str, Callable[[Writer, Unit], Held]] = {
+_OPERATIONS: dict[str, Callable[[Writer, Unit], TensorRef]] = {
     **{name: _elementwise(name.capitalize()) for name in _SAME_NAME},
     **{name: _elementwise(op) for name, op in _RENAMED.items()},
     "relu6": _elementwise(lambda writer, x: writer.add("Clip", x, writer.constant(0), writer.constant(6))),

@@ -7,7 +7,7 @@ from ...integer.builder import refuse
 from ...quant import affine
 from ...quant.codes import Grid
 from ...quant.grids import SCALE_FLOOR
-from .writer import Held, Writer
+from .writer import TensorRef, Writer
 
 
 def _storage(grid: Grid) -> tuple[str, int]:
@@ -30,7 +30,9 @@ def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = No
     return writer.add("DequantizeLinear", codes, scale, zero_point)
 
 
-def rounded(writer: Writer, x: Held, grid: Grid, limits: tuple[int, int] | None = None, apart: bool = False) -> Held:
+def rounded(
+    writer: Writer, x: TensorRef, grid: Grid, limits: tuple[int, int] | None = None, apart: bool = False
+) -> TensorRef:
     """`x` on a grid.
 
     Args:
@@ -38,20 +40,20 @@ def rounded(writer: Writer, x: Held, grid: Grid, limits: tuple[int, int] | None 
             scale, which differs near ties, and it invites a runtime to quantize what comes before it.
     """
     scheme, name = grid.scheme, x.name
-    if scheme.keeping == "present":
-        return Held(_dynamic(writer, x, grid), x.order, "float32")
+    if scheme.range_update == "per_call":
+        return TensorRef(_dynamic(writer, x, grid), x.order, "float32")
     shape = [-1 if axis == len(x.order) - 1 else 1 for axis in x.order] if grid.scale.ndim else []
     scale, zero_point = grid.scale.reshape(shape), grid.zero_point.reshape(shape)
     if grid.is_binary:
         is_positive = writer.add("GreaterOrEqual", name, writer.constant(0))
         name = writer.add("Where", is_positive, writer.constant(scale), writer.constant(-scale))
-    elif not grid.is_plain:
+    elif not grid.is_static_per_tensor:
         name = snapped(writer, name, scale, (scheme.qmin - zero_point, scheme.qmax - zero_point))
     elif apart:
         name = snapped(writer, name, scale)
-    if not grid.is_plain:
-        return Held(name, x.order, "float32")
-    return Held(pair(writer, name, grid, limits or (scheme.qmin, scheme.qmax)), x.order, "float32", grid)
+    if not grid.is_static_per_tensor:
+        return TensorRef(name, x.order, "float32")
+    return TensorRef(pair(writer, name, grid, limits or (scheme.qmin, scheme.qmax)), x.order, "float32", grid)
 
 
 def snapped(writer: Writer, x: str, scale: Array, ends: tuple[Array, Array] | None = None) -> str:
@@ -65,7 +67,7 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
     return writer.add("Min", writer.add("Max", x, low), high)
 
 
-def _dynamic(writer: Writer, x: Held, grid: Grid) -> str:
+def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
     """`quant.grids.grid_of` and the rounding. DynamicQuantizeLinear has only uint8 by tensor."""
     scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
     if not scheme.is_affine:
@@ -90,7 +92,7 @@ def _dynamic(writer: Writer, x: Held, grid: Grid) -> str:
     return add("Mul", _clip(writer, add("Round", add("Mul", x.name, add("Reciprocal", scale))), qmin, qmax), scale)
 
 
-def arranged(writer: Writer, x: Held, order: tuple[int, ...]) -> str:
+def arranged(writer: Writer, x: TensorRef, order: tuple[int, ...]) -> str:
     """The name of `x` with its axes in `order`. Only here is anything transposed."""
     if x.order == order:
         return x.name

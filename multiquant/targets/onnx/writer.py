@@ -18,7 +18,7 @@ from ..sizes import Sizes
 
 
 @dataclasses.dataclass(frozen=True)
-class Held:
+class TensorRef:
     """A value as the file holds it: dequantized, and with its axes in the order that its maker liked."""
 
     name: str
@@ -38,7 +38,7 @@ def channels_first(rank: int) -> tuple[int, ...]:
 class Writer:
     def __init__(self, sizes: Sizes, steps: dict[str, Step], reserved: set[str]) -> None:
         self.sizes, self.steps = sizes, steps  # the steps are those of the units that have an integer form
-        self.values: dict[str, Held] = {}
+        self.values: dict[str, TensorRef] = {}
         self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
         self.nodes: list[Any] = []
         self.initializers: list[Any] = []

@@ -11,7 +11,7 @@ from ...backend_api.contract import Array
 from ...integer.builder import NoIntegerForm
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...passes.resolve import Deployed
+from ...passes.resolve import ResolvedGraph
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
 from .operations import add_input, add_output, add_step, node_of
@@ -20,12 +20,12 @@ from .writer import Writer
 RUNTIME = "LiteRT with XNNPACK"
 
 
-def write(deployed: Deployed, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
-    program, problems = lower_all(deployed)
+def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
+    program, problems = lower_all(resolved)
     if problems:
         raise cannot_express("An int8 TFLite file", problems)
     names = [numbered("output", index) for index in range(len(outputs))]
-    writer, inputs = Writer(deployed, sizes, program.values, {*sizes.inputs, *names}), {}
+    writer, inputs = Writer(resolved, sizes, program.values, {*sizes.inputs, *names}), {}
     for name in sizes.inputs:
         try:
             inputs[name] = add_input(writer, name, io)

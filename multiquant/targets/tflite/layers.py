@@ -12,7 +12,7 @@ from ...integer.builder import refuse
 from ...integer.program import Step
 from ...ops.layers import explicit_padding
 from .moves import as_image, from_image, padded, reshaped_like
-from .writer import Form, Held, Writer
+from .writer import TensorRef, TensorType, Writer
 
 _TOP, _BIAS_TOP = 127, 2**30
 # XNNPACK takes multipliers from 2^-32 to below 256, and a dead layer's lie outside. Limiting them changes no result:
@@ -27,8 +27,15 @@ def _real(step: Step, name: str = "multiplier") -> Array:
 
 
 def _parameters(
-    writer: Writer, x: Held, form: Form, codes: Array, scale: Array, bias: Array, axis: int, dtype: str = "int8"
-) -> list[Held]:
+    writer: Writer,
+    x: TensorRef,
+    form: TensorType,
+    codes: Array,
+    scale: Array,
+    bias: Array,
+    axis: int,
+    dtype: str = "int8",
+) -> list[TensorRef]:
     """A layer's weights and bias, whose scale has to be the input's times the weights'."""
     scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * form.scale / x.form.scale))
     scale = scale.astype(np.float32)
@@ -46,7 +53,7 @@ def _codes(writer: Writer, step: Step) -> Array:
     return codes
 
 
-def dense(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
+def dense(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
     codes, scale = _codes(writer, step), writer.weight_scales[step.name]
     largest_sum = (255 * np.abs(codes).sum(0, np.int64) + np.abs(np.int64(step.arrays["bias"]))).max()
     # Rows of an odd length would share a byte, which kernels read in different ways.
@@ -58,7 +65,7 @@ def dense(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> H
     return writer.add("FULLY_CONNECTED", inputs, form, "FullyConnected", version, **options)
 
 
-def _windows(writer: Writer, x: Held, step: Step, size: Shape, fill: int) -> tuple[Held, dict[str, int]]:
+def _windows(writer: Writer, x: TensorRef, step: Step, size: Shape, fill: int) -> tuple[TensorRef, dict[str, int]]:
     """An image, padded if no mode of the operator does that, and the operator's options."""
     attrs, lead = step.attrs, 2 - len(size)
     stride, dilation = (1,) * lead + attrs["stride"], (1,) * lead + attrs.get("dilation", (1,) * len(size))
@@ -81,14 +88,16 @@ def _windows(writer: Writer, x: Held, step: Step, size: Shape, fill: int) -> tup
     )
 
 
-def _depthwise(writer: Writer, x: Held, form: Form, codes: Array, scale: Array, bias: Array, **options: Any) -> Held:
+def _depthwise(
+    writer: Writer, x: TensorRef, form: TensorType, codes: Array, scale: Array, bias: Array, **options: Any
+) -> TensorRef:
     """`codes` are (height, width, outputs)."""
     inputs = [x, *_parameters(writer, x, form, codes[None], scale, bias, 3)]
     multiplier = codes.shape[-1] // x.form.shape[-1]
     return writer.add("DEPTHWISE_CONV_2D", inputs, form, "DepthwiseConv2D", depthMultiplier=multiplier, **options)
 
 
-def conv(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
+def conv(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
     codes, scale, bias = _codes(writer, step), writer.weight_scales[step.name], step.arrays["bias"]
     x, options = _windows(writer, x, step, codes.shape[:-2], x.form.zero_point)
     options["fusedActivationFunction"], groups = activation, step.attrs["groups"]
@@ -102,7 +111,7 @@ def conv(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> He
     return from_image(writer, y, form)
 
 
-def pool(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
+def pool(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
     size, is_max, channels = step.attrs["size"], step.op == "max_pool2d", x.form.shape[-1]
     own = {"filterHeight": size[0], "filterWidth": size[1]}
     image, options = _windows(writer, x, step, size, -128 if is_max else x.form.zero_point)
@@ -122,7 +131,7 @@ def pool(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> He
     return writer.add("AVERAGE_POOL_2D", [image], form, "Pool2D", **options, **own)
 
 
-def scaled(writer: Writer, step: Step, x: Held, form: Form, activation: int) -> Held:
+def scaled(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
     """x * factor + offset, as a depthwise convolution over the axes that the constants span."""
     factor, offset = np.broadcast_arrays(_real(step)[0], _real(step, "offset"))
     spanned = len(np.trim_zeros(np.array(factor.shape) - 1, "f"))

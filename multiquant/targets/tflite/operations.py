@@ -8,13 +8,13 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...backend_api.contract import Array
-from ...integer.arithmetic import host_machine
+from ...integer.arithmetic import host_device
 from ...integer.builder import refuse
 from ...integer.kernels import KERNELS, Context
 from ...integer.program import Step, Value
 from ..file_formats import int8_offset
 from . import layers, moves
-from .writer import Form, Held, Writer
+from .writer import TensorRef, TensorType, Writer
 
 _NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU
 _MOST_AXES = 5
@@ -27,7 +27,7 @@ def node_of(step: Step) -> str:
     return re.sub(r":[0-9]+$", "", step.name)
 
 
-def _form(writer: Writer, value: Value, name: str, sources: Sequence[Held] = ()) -> Form:
+def _form(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
     if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
         refuse(f"has {what}. Use {writer.fix(name, 'activations', 'uint8')}, or export to ONNX")
@@ -39,11 +39,11 @@ def _form(writer: Writer, value: Value, name: str, sources: Sequence[Held] = ())
     trials = tuple(trial.get(value.name) for trial in writer.sizes.trials)
     trials = sources[0].form.trials if None in trials else trials
     if value.scale is None:
-        return Form(trials, "int32")  # type: ignore[arg-type]
-    return Form(trials, "int8", value.scale, value.zero_point + int8_offset(value))  # type: ignore[arg-type]
+        return TensorType(trials, "int32")  # type: ignore[arg-type]
+    return TensorType(trials, "int8", value.scale, value.zero_point + int8_offset(value))  # type: ignore[arg-type]
 
 
-def _clamped(writer: Writer, x: Held, value: Value, lowest: int = -128) -> Held:
+def _clamped(writer: Writer, x: TensorRef, value: Value, lowest: int = -128) -> TensorRef:
     """Codes that are narrower than int8 keep their own range. None is below `lowest` already."""
     form, low, high = x.form, value.qmin + int8_offset(value), value.qmax + int8_offset(value)
     for op, end, is_needed in (("MAXIMUM", low, low > lowest), ("MINIMUM", high, high < 127)):
@@ -52,21 +52,21 @@ def _clamped(writer: Writer, x: Held, value: Value, lowest: int = -128) -> Held:
     return x
 
 
-def add_input(writer: Writer, name: str, io: str) -> Held:
+def add_input(writer: Writer, name: str, io: str) -> TensorRef:
     value, writer.scope = writer.values[name], name
     form = _form(writer, value, name)
-    port = x = writer.tensor(Form(form.trials, "float32") if io == "float" and form.scale else form, "input")
+    port = x = writer.tensor(TensorType(form.trials, "float32") if io == "float" and form.scale else form, "input")
     if port.form != form:
         x = writer.add("QUANTIZE", [port], form)
-    writer.held[name] = x if value.scale is None else _clamped(writer, x, value)
+    writer.tensors[name] = x if value.scale is None else _clamped(writer, x, value)
     writer.ports.add(port.index)
     return port
 
 
-def add_output(writer: Writer, name: str, result: str, io: str) -> Held:
-    x, writer.scope = writer.held[writer.values[result].name], name
+def add_output(writer: Writer, name: str, result: str, io: str) -> TensorRef:
+    x, writer.scope = writer.tensors[writer.values[result].name], name
     if io == "float" and x.form.scale:
-        return writer.add("DEQUANTIZE", [x], Form(x.form.trials, "float32"))
+        return writer.add("DEQUANTIZE", [x], TensorType(x.form.trials, "float32"))
     if x.index in writer.ports:
         x = moves.reshaped_like(writer, x, x)  # a copy, since a tensor has only one name
     writer.ports.add(x.index)
@@ -77,7 +77,7 @@ def add_step(writer: Writer, step: Step) -> None:
     if step.op == "lstm":
         refuse("is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)")
     value, writer.scope = writer.values[step.outputs[0]], step.name
-    inputs = [writer.held[name] for name in step.inputs if name in writer.held]
+    inputs = [writer.tensors[name] for name in step.inputs if name in writer.tensors]
     if len(inputs) < len(step.inputs):
         return  # an earlier node has been refused
     form = _form(writer, value, node_of(step), inputs)
@@ -87,10 +87,10 @@ def add_step(writer: Writer, step: Step) -> None:
         fuses = step.op in _FUSING and value.qmin == value.zero_point and form.zero_point > -128
         y = _COMPUTES[step.op](writer, step, *inputs, form=form, activation=_RELU if fuses else _NONE)
         y = _clamped(writer, y, value, form.zero_point if fuses else -128)
-    writer.held[value.name] = y
+    writer.tensors[value.name] = y
 
 
-def _affine(writer: Writer, step: Step, *inputs: Held, form: Form, activation: int) -> Held:
+def _affine(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType, activation: int) -> TensorRef:
     if len(inputs) == 1:
         return layers.scaled(writer, step, inputs[0], form, activation)
     if max(x.form.scale for x in inputs) >= _MOST_ADD_RATIO * form.scale:
@@ -100,17 +100,19 @@ def _affine(writer: Writer, step: Step, *inputs: Held, form: Form, activation: i
     return writer.add(op.upper(), inputs, form, op, fusedActivationFunction=activation)
 
 
-def _multiply(writer: Writer, step: Step, a: Held, b: Held, *, form: Form, activation: int) -> Held:
+def _multiply(
+    writer: Writer, step: Step, a: TensorRef, b: TensorRef, *, form: TensorType, activation: int
+) -> TensorRef:
     version = 3 if a.form.scale * b.form.scale >= form.scale else 2
     return writer.add("MUL", [a, b], form, "Mul", version, fusedActivationFunction=activation)
 
 
-def _reduce(writer: Writer, step: Step, x: Held, *, form: Form, activation: int = _NONE) -> Held:
+def _reduce(writer: Writer, step: Step, x: TensorRef, *, form: TensorType, activation: int = _NONE) -> TensorRef:
     op = {"mean": "MEAN", "sum": "SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}[step.op]
     return writer.add(op, [x, writer.constant(step.attrs["axis"])], form, "Reducer", keepDims=step.attrs["keepdims"])
 
 
-def _softmax(writer: Writer, step: Step, x: Held, *, form: Form, activation: int) -> Held:
+def _softmax(writer: Writer, step: Step, x: TensorRef, *, form: TensorType, activation: int) -> TensorRef:
     if (form.scale, form.zero_point) != (1 / 256, -128):
         refuse(f"is a softmax whose scale is not 1/256. Use {writer.fix(step.name, 'activations', _PROBABILITIES)}")
     axes, axis = list(range(len(form.shape))), step.attrs["axis"]
@@ -121,39 +123,39 @@ def _softmax(writer: Writer, step: Step, x: Held, *, form: Form, activation: int
     return y if is_last else moves.transposed(writer, y, axes)
 
 
-def _gather(writer: Writer, codes: Array, indices: Held, form: Form) -> Held:
+def _gather(writer: Writer, codes: Array, indices: TensorRef, form: TensorType) -> TensorRef:
     return writer.add("GATHER", [writer.constant(codes, "int8", form.scale, form.zero_point), indices], form, "Gather")
 
 
-def _table(writer: Writer, step: Step, x: Held, *, form: Form) -> Held:
+def _table(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
     """There is no operator for a table, and those for single functions fix their output's scale."""
     source, result = (writer.values[name] for name in (*step.inputs, *step.outputs))
-    plain = Form(form.trials, "int32")
+    plain = TensorType(form.trials, "int32")
     first = writer.constant(-source.qmin - int8_offset(source))
     indices = writer.add("ADD", [writer.add("CAST", [x], plain), first], plain, "Add", 1)
     return _gather(writer, step.arrays["table"].astype(np.int32) + int8_offset(result), indices, form)
 
 
-def _embedding(writer: Writer, step: Step, x: Held, *, form: Form) -> Held:
+def _embedding(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
     """The table holds the output's codes."""
-    kernel = KERNELS[step.op](Context(host_machine(), step, writer.values))
+    kernel = KERNELS[step.op](Context(host_device(), step, writer.values))
     return _gather(writer, kernel(None, np.arange(len(step.arrays["weight"]))) + form.zero_point, x, form)
 
 
-def _pad(writer: Writer, step: Step, x: Held, *, form: Form) -> Held:
+def _pad(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
     fill = step.attrs["code"] - step.attrs["zero_point"] + form.zero_point
     return moves.padded(writer, x, step.attrs["pad_width"], fill)
 
 
-def _extreme(writer: Writer, step: Step, *inputs: Held, form: Form) -> Held:
+def _extreme(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType) -> TensorRef:
     return writer.add(step.op.upper(), inputs, form, "MaximumMinimum")
 
 
-def _concat(writer: Writer, step: Step, *inputs: Held, form: Form) -> Held:
+def _concat(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType) -> TensorRef:
     return writer.add("CONCATENATION", inputs, form, "Concatenation", axis=step.attrs["axis"])
 
 
-def _clamp(writer: Writer, step: Step, x: Held, *, form: Form) -> Held:
+def _clamp(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
     if form.scale is None:
         refuse("changes indices. Do that before the model")
     return _clamped(writer, x, writer.values[step.outputs[0]])
@@ -161,7 +163,7 @@ def _clamp(writer: Writer, step: Step, x: Held, *, form: Form) -> Held:
 
 _FUSING = ("linear", "conv1d", "conv2d", "affine", "multiply")
 # These fill the whole of int8, and need their own range put back.
-_COMPUTES: dict[str, Callable[..., Held]] = {
+_COMPUTES: dict[str, Callable[..., TensorRef]] = {
     "linear": layers.dense,
     **dict.fromkeys(("conv1d", "conv2d"), layers.conv),
     "avg_pool2d": layers.pool,
@@ -170,7 +172,7 @@ _COMPUTES: dict[str, Callable[..., Held]] = {
     **dict.fromkeys(("mean", "sum"), _reduce),
     "softmax": _softmax,
 }
-_PICKS: dict[str, Callable[..., Held]] = {
+_PICKS: dict[str, Callable[..., TensorRef]] = {
     "table": _table,
     "embedding": _embedding,
     "clamp": _clamp,

@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ...backend_api.contract import Shape
 from ...integer.program import Value
 from ...ir.graph import unique
-from ...passes.resolve import Deployed
+from ...passes.resolve import ResolvedGraph
 from ...quant.codes import Weights, packed_halves
 from ...version import __version__
 from ..sizes import Sizes
@@ -32,7 +32,7 @@ _VERSIONS_5D = {"SUB": 3, "MAXIMUM": 3, "MINIMUM": 3, "PAD": 4, "PADV2": 4, "STR
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class TensorType:
     """What a tensor is. `trials` has its shape at each input size that was tried; the file declares the first."""
 
     trials: tuple[Shape, ...]
@@ -44,14 +44,14 @@ class Form:
     def shape(self) -> Shape:
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*self.trials, strict=True))
 
-    def reshaped(self, change: Any) -> "Form":
+    def reshaped(self, change: Any) -> "TensorType":
         return dataclasses.replace(self, trials=tuple(tuple(change(shape)) for shape in self.trials))
 
 
 @dataclasses.dataclass(frozen=True)
-class Held:
+class TensorRef:
     index: int
-    form: Form
+    form: TensorType
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -69,14 +69,14 @@ def _made(kind: Any, **fields: Any) -> Any:
 
 
 class Writer:
-    def __init__(self, deployed: Deployed, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
-        self.sizes, self.values, self.fix = sizes, values, deployed.fix
+    def __init__(self, resolved: ResolvedGraph, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
+        self.sizes, self.values, self.fix = sizes, values, resolved.fix
         # The program has folded these into its multipliers, which a runtime makes for itself.
         self.weight_scales = {
-            unit.name: x.scale for unit in deployed.units for x in unit.call.operands if isinstance(x, Weights)
+            unit.name: x.scale for unit in resolved.units for x in unit.call.operands if isinstance(x, Weights)
         }
         self.ports: set[int] = set()
-        self.held: dict[str, Held] = {}
+        self.tensors: dict[str, TensorRef] = {}
         self.scope = ""
         self._taken = reserved
         self._tensors: list[Any] = []
@@ -84,7 +84,7 @@ class Writer:
         self._codes: dict[tuple[int, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}  # the first stands for no data
 
-    def tensor(self, form: Form, label: str, content: bytes = b"", axis: int = 0) -> Held:
+    def tensor(self, form: TensorType, label: str, content: bytes = b"", axis: int = 0) -> TensorRef:
         name = unique(f"{self.scope}/{label}", self._taken)
         self._taken.add(name)
         entry = _made(
@@ -105,18 +105,23 @@ class Writer:
                 quantizedDimension=axis,
             )
         self._tensors.append(entry)
-        return Held(len(self._tensors) - 1, form)
+        return TensorRef(len(self._tensors) - 1, form)
 
-    def constant(self, value: Any, dtype: str = "int32", scale: Any = None, zero_point: int = 0, axis: int = 0) -> Held:
+    def constant(
+        self, value: Any, dtype: str = "int32", scale: Any = None, zero_point: int = 0, axis: int = 0
+    ) -> TensorRef:
         content = (
             packed_halves(value) if dtype == "int4" else np.asarray(value, np.dtype(dtype).newbyteorder("<")).tobytes()
         )
-        return self.tensor(Form((np.shape(value),), dtype, scale, zero_point), "constant", content, axis)
+        return self.tensor(TensorType((np.shape(value),), dtype, scale, zero_point), "constant", content, axis)
 
     def add(
-        self, op: str, inputs: Sequence[Held], form: Form, options: str = "", version: int = 0, **fields: Any
-    ) -> Held:
-        result, rank = self.tensor(form, op.lower()), max(len(item.form.shape) for item in (*inputs, Held(0, form)))
+        self, op: str, inputs: Sequence[TensorRef], form: TensorType, options: str = "", version: int = 0, **fields: Any
+    ) -> TensorRef:
+        result, rank = (
+            self.tensor(form, op.lower()),
+            max(len(item.form.shape) for item in (*inputs, TensorRef(0, form))),
+        )
         version = version or (rank > 4 and _VERSIONS_5D.get(op)) or _VERSIONS.get(op, 1)
         entry = _made(
             schema.OperatorT,
@@ -130,19 +135,19 @@ class Writer:
         self._operators.append(entry)
         return result
 
-    def finish(self, inputs: Mapping[str, Held], outputs: Mapping[str, Held]) -> bytes:
-        for name, held in (*inputs.items(), *outputs.items()):
-            self._tensors[held.index].name = name
+    def finish(self, inputs: Mapping[str, TensorRef], outputs: Mapping[str, TensorRef]) -> bytes:
+        for name, tensor in (*inputs.items(), *outputs.items()):
+            self._tensors[tensor.index].name = name
         graph = _made(
             schema.SubGraphT,
             name="main",
             tensors=self._tensors,
             operators=self._operators,
-            inputs=[held.index for held in inputs.values()],
-            outputs=[held.index for held in outputs.values()],
+            inputs=[tensor.index for tensor in inputs.values()],
+            outputs=[tensor.index for tensor in outputs.values()],
         )
         maps = {
-            key: [_made(schema.TensorMapT, name=name, tensorIndex=held.index) for name, held in ports.items()]
+            key: [_made(schema.TensorMapT, name=name, tensorIndex=tensor.index) for name, tensor in ports.items()]
             for key, ports in (("inputs", inputs), ("outputs", outputs))
         }
         greater = schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES

@@ -10,10 +10,11 @@ from .._base.errors import InvalidValue
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir import checkpoint
-from ..ir.graph import Graph
+from ..ir.model import Model
 from ..passes.resolve import resolve
 from ..reports import tables
-from ..reports.summary import Summary, graph_rows
+from ..reports.rows import graph_rows
+from ..reports.summary import Summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,15 +30,15 @@ def run(args: argparse.Namespace) -> int:
         "nodes": None,
     }
     if saved.graph is not None:
-        report["nodes"] = graph_rows(saved.graph, saved.state, quantized=saved.config is not None)
-        report |= _integers(saved.graph, saved)
+        model = Model(saved.graph, saved.state, config=saved.config)
+        report |= {"nodes": graph_rows(model, quantized=saved.config is not None)} | _integers(model)
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
 
 
-def _integers(graph: Graph, saved: checkpoint.Checkpoint) -> dict[str, Any]:
+def _integers(saved: Model) -> dict[str, Any]:
     try:
-        model = IntegerModel(graph, lower(resolve(graph, saved.state)))
+        model = IntegerModel(saved.graph, lower(resolve(saved)))
     except InvalidValue as error:
         return {"problem": str(error)}
     inputs, outputs = (list(map(dataclasses.asdict, values)) for values in (model.inputs, model.outputs))

@@ -22,8 +22,7 @@ from ..ops.arguments import as_float, differ, show
 from ..quant import ranges
 from ..quant.grids import larger
 from ..quant.min_max import round_to_range
-from ..quant.scheme import scheme_of
-from ..quant.spec import Spec
+from ..quant.spec import Spec, scheme_of
 from ..workflow.quantize import quantize
 
 __all__ = ["FixedQuantize", "LastValueQuantize", "MovingAvgQuantize", "build"]

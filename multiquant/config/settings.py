@@ -4,8 +4,7 @@ from typing import Any
 
 from .._base import checks
 from .._base.errors import Error
-from ..quant.scheme import scheme_of
-from ..quant.spec import Spec
+from ..quant.spec import Spec, scheme_of
 
 ROLES = ("weights", "activations")
 KEYS = (*ROLES, "delay")

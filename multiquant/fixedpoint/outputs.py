@@ -13,8 +13,7 @@ from ..backend_api.dispatch import Traced, backend_of, to_numpy
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
 from ..ops.arguments import differ, show
-from ..quant.scheme import scheme_of
-from ..quant.spec import Spec
+from ..quant.spec import Spec, scheme_of
 from . import exact
 from .fixed_point import FixedPoint, rescaled
 from .qfloat import QFloat, product

@@ -1,8 +1,12 @@
-"""Telling which nodes are one place in a recurrent cell, at different time steps."""
+"""Finding the nodes that one line of a recurrent cell makes at different time steps."""
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+from ..ir.graph import Operand
+from ..ir.operations import OPERATIONS
+from ..ops.record import Scale
 
 CallPath = tuple[tuple[str, int], ...]
 
@@ -36,9 +40,9 @@ class CallSites:
         for name in returned:
             self._returned[name][path] = site
 
-    def repeats(self, name: str, op: str, same_as: str | None) -> str | None:
-        """The earlier node at the site of this new one, if any. `same_as` is a value that it only passes on."""
-        if same_as is not None:
-            self._returned[name] |= self._returned[same_as]
+    def repeats(self, name: str, op: str, inputs: Sequence[Operand]) -> str | None:
+        """The earlier node at the site of this new one, if there is one."""
+        if (record := OPERATIONS.get(op)) and (record.scale is Scale.KEEP or record.is_identity):
+            self._returned[name] |= self._returned[str(inputs[0])]
         first = self._first.setdefault(self._next(op), name)
         return None if first == name else first

@@ -1,6 +1,5 @@
 """From a model and an example to a graph model."""
 
-import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +11,13 @@ from .._base.errors import Error, InvalidType, InvalidValue, some
 from ..backend_api import selection
 from ..backend_api.contract import Array, Shape
 from ..backend_api.dispatch import numeric_array
-from ..ir.graph import Graph, needed_nodes
+from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join
-from ..ir.operations import OPERATIONS
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
 from .naming import portable
 from .tracer import Inventory, Tracer
@@ -44,9 +43,9 @@ def trace(model: Any, example: Any) -> GraphModel:
     return build(capture(model, example), like=model)
 
 
-def build(parts: Model, like: Any) -> GraphModel:
+def build(data: Model, like: Any) -> GraphModel:
     """The module for a graph, on the device and in the modes of the model that it came from."""
-    built = GraphModel(parts)
+    built = GraphModel(data)
     if (variable := state.first_variable(like)) is not None:
         RUNTIME.move(built, variable)
     training = getattr(like, "training", False)  # a Keras model has no mode of its own
@@ -85,8 +84,7 @@ def _check_framework(model: Any) -> None:
 def _capture_native(model: Any, example: Any) -> Model:
     from .native.capture import capture_native  # few programs need it
 
-    parts = capture_native(model, _arrays(example))
-    return dataclasses.replace(parts, graph=_simplified(parts.graph))
+    return simplify(capture_native(model, _arrays(example)))
 
 
 def _capture_neutral(model: Any, example: Any) -> Model:
@@ -115,9 +113,8 @@ def _capture_neutral(model: Any, example: Any) -> Model:
     values = inventory.values | first.constants
     for path, quantizer in first.quantizers_used.items():
         values |= {join(path, name): value for name, value in state.state_dict(quantizer).items()}
-    graph = dataclasses.replace(_simplified(graph), frozen=state.frozen(model), held=state.held(model))
     own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
-    return Model(graph, values, own)
+    return simplify(Model(graph, values, own)).with_graph(frozen=state.frozen(model), held=state.held(model))
 
 
 def _arrays(example: Any) -> list[Array]:
@@ -199,16 +196,3 @@ def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], gra
         f"Cannot trace {place}: it builds the batch size in, which has to stay free. "
         "Use the batch size only in ops.reshape; ops.mean and ops.zeros_like need none."
     )
-
-
-def _simplified(graph: Graph) -> Graph:
-    """Without nodes that no output needs, and with quantizers of weights as marks on their layers."""
-    by_name, activations = graph.by_name(), graph.activations()
-    nodes = []
-    for node in graph.nodes:
-        weight = by_name.get(str(node.inputs[1])) if OPERATIONS[node.op].kind == "layer" else None
-        if weight is not None and weight.op == "quantize" and weight.name not in activations:
-            inputs = (node.inputs[0], weight.inputs[0], *node.inputs[2:])
-            node = dataclasses.replace(node, inputs=inputs, weight_quant=weight.attrs["quantizer"])
-        nodes.append(node)
-    return dataclasses.replace(graph, nodes=tuple(needed_nodes(nodes, graph.outputs)))

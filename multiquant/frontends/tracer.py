@@ -132,7 +132,7 @@ class Tracer:
         return self.record("quantize", (x,), {"quantizer": path}, name=path)
 
     def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
-        """Record a graph model's float program, with the quantizers that its author wrote."""
+        """Record a graph model's float program, with the quantizers that its author placed."""
         graph = model._graph
         values: dict[Any, Any] = {node.name: x for node, x in zip(graph.inputs, args, strict=True)}
         values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
@@ -141,15 +141,16 @@ class Tracer:
             operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
             if node.weight_quant is not None and graph.quantizers[node.weight_quant].user_placed:
                 operands[1] = self._quantize(join(path, node.weight_quant), operands[1])
-            if node.op == "item":
-                values[node.name] = operands[0][node.attrs["index"]]
-            elif node.op == "quantize":
-                values[node.name] = self._quantize(join(path, node.attrs["quantizer"]), operands[0])
+            if node.picks is not None:
+                values[node.name] = operands[0][node.picks]
+            elif node.quantizer:
+                values[node.name] = self._quantize(join(path, node.quantizer), operands[0])
             else:
                 values[node.name] = self.record(node.op, tuple(operands), node.attrs, join(path, node.name))
                 made = self._nodes[-1]
                 repeats = values[node.repeats].name if isinstance(values.get(node.repeats), Symbol) else made.repeats
-                self._nodes[-1] = dataclasses.replace(made, module=join(path, node.module), repeats=repeats)
+                module, former = join(path, node.module), tuple(join(path, name) for name in node.former_names)
+                self._nodes[-1] = dataclasses.replace(made, module=module, repeats=repeats, former_names=former)
         return model._pack([values[name] for name in graph.outputs])
 
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any], name: str | None = None) -> Any:
@@ -157,30 +158,23 @@ class Tracer:
         attrs = {key: plain(value) for key, value in attrs.items()}
         values = [item.value if isinstance(item, Symbol) else item for item in items]
         # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
-        shape_attrs = attrs | {"seed": 0} if op == "stochastic_round" else attrs
         from_input = any(item.from_input for item in items if isinstance(item, Symbol))
-        result = result_like(op, values, shape_attrs)
+        result = result_like(op, values, attrs)
         if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
             op, items = "linear", [*items, None]
         inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
-        if op != "lstm":
+        if not OPERATIONS[op].results:
             return self._add(self._name(op, name), op, inputs, attrs, np.asarray(result), from_input)
         whole = self._add(self._name(op, name), op, inputs, attrs, result[0], from_input).name
-        return tuple(
-            self._add(
-                self._names.for_layer(f"{whole}.{label}"), "item", (whole,), {"index": index}, result[index], True
-            )
-            for index, label in enumerate(("outputs", "cell"))
-        )
+        names = [self._names.for_layer(f"{whole}.{item.label}") for item in OPERATIONS[op].results]
+        return tuple(self._add(name, "item", (whole,), {"index": i}, result[i], True) for i, name in enumerate(names))
 
     def _add(
         self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
     ) -> Symbol:
         module = self._stack[-1][0] if self._stack else ""
-        same_as = str(inputs[0]) if OPERATIONS[op].kind == "moves" or op == "quantize" else None
-        self._nodes.append(
-            Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, self._sites.repeats(name, op, same_as))
-        )
+        repeats = self._sites.repeats(name, op, inputs)
+        self._nodes.append(Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, repeats))
         return Symbol(self, name, placeholder(value.shape, value.dtype), from_input)
 
     def _name(self, op: str, name: str | None) -> str:
@@ -231,7 +225,7 @@ def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:
 
 
 def quantizer_info(path: str, module: Any) -> QuantizerInfo:
-    """For a quantizer that the model's author wrote."""
+    """For a quantizer that the model's author placed."""
     if type(module) is nn.Quantizer:  # a subclass has a forward of its own
         return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, user_placed=True)
     role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"

@@ -13,6 +13,7 @@ from .._base.errors import InvalidType, InvalidValue
 from ..backend_api.contract import Array, Function, Tensor
 from ..backend_api.dispatch import to_numpy
 from ..ops.losses import are_soft_labels, check_classes
+from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel
 
 
@@ -43,9 +44,9 @@ class Objective:
     def _gives_probabilities(self, scores: Array) -> bool:
         if isinstance(self._model, GraphModel):
             nodes, name = self._model._graph.by_name(), self._model._graph.outputs[0]
-            while name in nodes and nodes[name].op in ("reshape", "flatten", "quantize"):
+            while name in nodes and (nodes[name].quantizer or nodes[name].op in ("reshape", "flatten")):
                 name = str(nodes[name].inputs[0])
-            return name in nodes and nodes[name].op == "softmax"
+            return name in nodes and nodes[name].operation.scale is Scale.PROBABILITY
         return bool(scores.ndim > 1 and (scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=1e-4))
 
     def check_labels(self, labels: Any) -> None:

@@ -1,13 +1,13 @@
-"""What lowering an operation works with: the values made so far, and ways to add a step."""
+"""The state of a lowering: the values and steps made so far, and the methods that add a step."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..backend_api.contract import Array
-from ..passes.resolve import ResolvedGraph, Unit
+from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import fixed_point, sum_bound
 from .program import Step, Value
@@ -15,18 +15,6 @@ from .program import Step, Value
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
 _NARROW_SHIFT, _WIDE_SHIFT = 44, 61
 _LINEAR_SHIFT = 32
-
-
-class NoIntegerForm(Exception):
-    """Why a node cannot be lowered, and what to do. It is empty if an earlier node is to blame."""
-
-
-class NoIntegerFormYet(NoIntegerForm):
-    """The same, where other ranges or weights might have one."""
-
-
-def refuse(problem: str, permanent: bool = True) -> NoReturn:
-    raise (NoIntegerForm if permanent else NoIntegerFormYet)(problem)
 
 
 def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
@@ -52,6 +40,7 @@ class Builder:
     def __init__(self, resolved: ResolvedGraph) -> None:
         self.fix = resolved.fix
         self.has_permanent_problem = False
+        self.node = ""  # the one that is being lowered
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by the name of a result; one that changes nothing gives its source's
 
@@ -60,8 +49,8 @@ class Builder:
             refuse("has a constant where an integer runtime needs a computed tensor. Export to ONNX, which has float")
         return self.values.get(operand) or refuse("")
 
-    def grid(self, unit: Unit, grid: Grid | None) -> Grid:
-        fix = self.fix(unit.name, "activations", "uint8")
+    def grid(self, node: ResolvedNode, grid: Grid | None) -> Grid:
+        fix = self.fix(node.name, "activations", "uint8")
         if grid is None:
             refuse(f"has a float output. Use mq.quantize, or {fix}")
         if not grid.is_static_per_tensor:
@@ -69,14 +58,14 @@ class Builder:
             refuse(f"has an output whose range {how}. For one stored range, use {fix}")
         return grid
 
-    def result(self, unit: Unit) -> Value:
-        """The unit's output, narrowed to what a fused ReLU leaves."""
-        grid = self.grid(unit, unit.grids[0])
-        for call in unit.after:
-            if call.op not in ("relu", "relu6") or grid.is_binary:
-                refuse(f"is followed by a {call.op} that cannot be joined to it. Quantize its weights, or remove that")
-        low, high = unit.limits(grid)
-        return dataclasses.replace(value_on(grid, unit.results[0], unit.node.shape), qmin=low, qmax=high)
+    def result(self, node: ResolvedNode) -> Value:
+        """The node's output, narrowed to what a fused ReLU leaves."""
+        grid = self.grid(node, node.grids[0])
+        for op in (member.operation for member in node.fused):
+            if op.clamp is None or grid.is_binary:
+                refuse(f"is followed by a {op.name} that cannot be joined to it. Quantize its weights, or remove that")
+        low, high = node.limits(grid)
+        return dataclasses.replace(value_on(grid, node.results[0], node.shape), qmin=low, qmax=high)
 
     def add(
         self,
@@ -88,7 +77,7 @@ class Builder:
         arrays: dict[str, Array] | None = None,
     ) -> Value:
         attrs = {"input_zero_points": tuple(x.zero_point for x in inputs)} | limits(result) | attrs
-        self.steps.append(Step(name, op, tuple(x.name for x in inputs), (result.name,), attrs, arrays or {}))
+        self.steps.append(Step(name, op, tuple(x.name for x in inputs), (result.name,), attrs, arrays or {}, self.node))
         self.values[result.name] = result
         return result
 
@@ -110,9 +99,9 @@ class Builder:
             return x
         return self.affine(name, [x], [1.0], 0.0, dataclasses.replace(like, name=name, shape=x.shape))
 
-    def weights(self, unit: Unit, index: int) -> Weights:
-        weights, fix = unit.call.operands[index], self.fix(unit.name, "weights", "int8/channel")
-        if isinstance(weights, str) or any(isinstance(x, str) for x in unit.call.operands[2:4]):
+    def weights(self, node: ResolvedNode, index: int) -> Weights:
+        weights, fix = node.operands[index], self.fix(node.name, "weights", "int8/channel")
+        if isinstance(weights, str) or any(isinstance(x, str) for x in node.operands[2:4]):
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):
             refuse(f"has float weights. Use mq.quantize, or {fix}")
@@ -127,3 +116,6 @@ class Builder:
         if bound.max() >= 2**53:
             refuse("has sums beyond 2^53. Use fewer bits, or a smaller bias", permanent=False)
         return bound
+
+
+Lowering = Callable[[Builder, ResolvedNode], None]

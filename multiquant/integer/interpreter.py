@@ -7,10 +7,9 @@ import numpy as np
 from ..backend_api.contract import Array, Tensor
 from ..backend_api.dispatch import backend_of
 from .arithmetic import Device, clipped, signs
-from .kernels import KERNELS, Context
+from .context import Context, Record
+from .ops import KERNELS
 from .program import Program, Value
-
-Record = dict[str, Array]
 
 
 class Interpreter:
@@ -35,11 +34,11 @@ class Interpreter:
         program = self._program
         live = dict(zip(program.inputs, inputs, strict=True))
         for step, kernel in zip(program.steps, self._kernels, strict=True):
-            notes: Record | None = None if records is None else {}
-            results = kernel(notes, *(live[name] for name in step.inputs))
+            record: Record | None = None if records is None else {}
+            results = kernel(record, *(live[name] for name in step.inputs))
             live |= zip(step.outputs, results if isinstance(results, tuple) else (results,), strict=True)
-            if records is not None and notes is not None:
-                records[step.name] = self._codes("input", step.inputs, live) | notes
+            if records is not None and record is not None:
+                records[step.name] = self._codes("input", step.inputs, live) | record
                 records[step.name] |= self._codes("output", step.outputs, live)
             for name in set(step.inputs):
                 if self._last_reads.get(name) is step:

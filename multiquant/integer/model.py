@@ -14,7 +14,8 @@ from ..ir import signature
 from ..ir.graph import Graph, numbered
 from ..quant.recording import is_recording
 from .arithmetic import host_device
-from .interpreter import Interpreter, Record, as_codes
+from .context import Record
+from .interpreter import Interpreter, as_codes
 from .program import Program, Step, Value
 
 # Samples run in batches whose largest tensor has about this many values, which a cache holds.
@@ -26,7 +27,8 @@ class IntegerModel:
 
     Attributes:
         inputs, outputs: Each has a `name`, `shape`, `dtype`, `scale`, `zero_point`, `qmin` and `qmax`.
-        steps: The program. Each has a `name`, `op`, `inputs`, `outputs`, `attrs` and `arrays`.
+        steps: The program. Each has a `name`, `op`, `inputs`, `outputs`, `attrs` and `arrays`, and the
+            name of the `node` that it was made for.
         values: What the steps' `inputs` and `outputs` name, with the same fields as `inputs`.
         records: By step, the codes and accumulators of the last call that was made under `recording(True)`.
     """

@@ -38,6 +38,7 @@ class Step:
     outputs: tuple[str, ...]
     attrs: dict[str, Any]
     arrays: dict[str, Array]
+    node: str = ""  # the graph's node that it was made for
 
     def __repr__(self) -> str:
         arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.arrays.items()}

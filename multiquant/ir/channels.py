@@ -1,7 +1,6 @@
 """Where a graph's inputs have their channels. A graph from a native model may take them first."""
 
 from .graph import Graph
-from .operations import OPERATIONS
 
 
 def channel_axes(graph: Graph) -> dict[str, int]:
@@ -16,6 +15,6 @@ def channel_axes(graph: Graph) -> dict[str, int]:
                 seen.add(user.name)
                 if user.op == "transpose" and user.attrs["axes"] == (0, *range(2, len(start.shape)), 1):
                     found[start.name] = 1
-                elif user.op not in ("transpose", "reshape", "batch_norm") and OPERATIONS[user.op].kind != "layer":
+                elif user.op not in ("transpose", "reshape") and not (user.operation.is_layer or user.operation.folds):
                     pending.append(user)
     return found

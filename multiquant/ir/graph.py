@@ -1,21 +1,28 @@
-"""A graph: one node for each call site, and flat tables of state and quantizers."""
+"""A graph: one node for each call site, and flat tables of state and quantizers.
+
+The fields of these classes are the keys in a checkpoint. To rename one, give `codec` its stored key.
+"""
 
 import dataclasses
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
-from ..quant.scheme import Scheme, scheme_of
-from ..quant.spec import Spec
+from ..ops.record import Op, Scale
+from ..quant.scheme import Scheme
+from ..quant.spec import Spec, scheme_of
+from .operations import OPERATIONS
 
 # The name of a node or of a variable; a number; or None for an operand that is left out.
 Operand: TypeAlias = str | float | int | bool | None
 
 # How a node's output comes to lie on the grid of its `output_quant`.
-#   own: the quantizer runs here.  eval: likewise, but leaves values unrounded in training.
-#   stored: a recurrent state's input, which is rounded to its output's grid as that is stored.
-#   shared: it is rounded to its input's grid.  kept: it is on its input's grid already.
-#   deferred: the quantizer runs at a concatenation that is its only user, which comes to the same.
+#   own       The quantizer runs at this node.
+#   eval      The same, but training leaves the values unrounded, as for a final softmax.
+#   stored    The input of a recurrent state. It is rounded, but does not move the range of the output that feeds it.
+#   shared    The output is rounded to the grid of the node's input.
+#   kept      The output is on the grid of the node's input already.
+#   deferred  The quantizer runs later, at the concatenation that is this value's only user.
 Rounding: TypeAlias = Literal["own", "eval", "stored", "shared", "kept", "deferred"]
 
 COUNTER = "training_calls"
@@ -23,7 +30,7 @@ COUNTER = "training_calls"
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One operation. The float program stays whole; quantization is `fused` and what follows."""
+    """One operation. Quantizing sets only `fused` and the quantizer fields, so the float program stays whole."""
 
     name: str
     op: str
@@ -37,7 +44,47 @@ class Node:
     weight_quant: str | None = None
     output_quant: str | None = None
     rounding: Rounding | None = None
-    inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # an LSTM's quantizers, by place
+    inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # the quantizers inside the op, by place
+    former_names: tuple[str, ...] = ()  # of the nodes that were merged into this one; overrides can still use them
+
+    @property
+    def operation(self) -> Op:
+        return OPERATIONS[self.op]
+
+    @property
+    def is_input(self) -> bool:
+        return self.op == "input"
+
+    @property
+    def quantizer(self) -> str | None:
+        """The path of the quantizer, if this node is a call of one that the model's author placed."""
+        return self.attrs.get("quantizer")
+
+    @property
+    def picks(self) -> int | None:
+        """The index of a result, if this node picks one from an op that has several."""
+        return self.attrs["index"] if self.op == "item" else None
+
+    @property
+    def keeps_grid(self) -> bool:
+        """Whether all the node's values lie on the grid of its first input."""
+        return self.operation.scale is Scale.KEEP and self.attrs.get("constant_values", 0) == 0
+
+    @property
+    def passes_on(self) -> bool:
+        """Whether the node's values are values of its first input's only result."""
+        return self.keeps_grid and self.picks is None
+
+    @property
+    def result_quantizer(self) -> str | None:
+        """The quantizer whose grid the result lies on, whoever placed it."""
+        return self.output_quant or self.quantizer
+
+    @property
+    def weight_quantizers(self) -> dict[int, str | None]:
+        """For each operand that is a weight, by its index: its quantizer, or None."""
+        places = [weight.place for weight in self.operation.weights]
+        return {i: self.inner_quant.get(place) if place else self.weight_quant for i, place in enumerate(places, 1)}
 
     @property
     def result(self) -> str:
@@ -55,7 +102,7 @@ class StateInfo:
 
 @dataclasses.dataclass(frozen=True)
 class QuantizerInfo:
-    spec: str | None  # None for a user's own module
+    spec: str | None  # None for a custom quantizer, which is a user's own module
     role: str
     shape: tuple[int, ...] | None  # the weight's, or (channels,)
     delay: int
@@ -82,11 +129,11 @@ class Graph:
 
     @property
     def inputs(self) -> list[Node]:
-        return [node for node in self.nodes if node.op == "input"]
+        return [node for node in self.nodes if node.is_input]
 
     @property
-    def units(self) -> list[Node]:
-        """The nodes that are not fused into another."""
+    def main_nodes(self) -> list[Node]:
+        """The nodes that are not fused into an earlier one."""
         members = {name for node in self.nodes for name in node.fused}
         return [node for node in self.nodes if node.name not in members]
 
@@ -113,7 +160,7 @@ class Graph:
         """The nodes whose values depend on the inputs."""
         found: set[str] = set()
         for node in self.nodes:
-            if node.op == "input" or found.intersection(node.inputs):
+            if node.is_input or found.intersection(node.inputs):
                 found.add(node.name)
         return found
 
@@ -133,7 +180,7 @@ def needed_nodes(nodes: Iterable[Node], outputs: Iterable[str]) -> list[Node]:
     """The inputs and the nodes that `outputs` depend on, in their order."""
     kept, needed = [], set(outputs)
     for node in reversed(list(nodes)):
-        if node.name in needed or node.op == "input":
+        if node.name in needed or node.is_input:
             needed.update(operand for operand in node.inputs if isinstance(operand, str))
             kept.append(node)
     return kept[::-1]

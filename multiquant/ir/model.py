@@ -21,3 +21,6 @@ class Model:
     values: dict[str, Array]
     custom_quantizers: dict[str, Any] = dataclasses.field(default_factory=dict)
     config: dict[str, Any] | None = None
+
+    def with_graph(self, **changes: Any) -> "Model":
+        return dataclasses.replace(self, graph=dataclasses.replace(self.graph, **changes))

@@ -1,70 +1,31 @@
-"""The one table of graph operations: how each runs, and what it does to a quantized input."""
+"""The table of every graph operation's record, by the name that checkpoints store."""
 
-import dataclasses
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
 
-from .. import ops, quant
-from ..backend_api.contract import Function, Tensor
-from ..ops import elementwise, layers, operators, recurrent
-
-# layer: has weights to quantize.    computes: makes new values, which need a quantizer.
-# moves: picks or rearranges values, so they stay on their grid.
-# averages: is rounded back to its input's grid.    joins: puts its inputs on one grid.
-# recurs: has weights, quantizers inside its loop, and several results for `item` nodes to pick.
-Kind: TypeAlias = Literal["layer", "computes", "moves", "averages", "joins", "recurs"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Operation:
-    # Takes a node's inputs, and its attrs as keywords. For an operation with state or a mode,
-    # this gives only the signature and the shape; the graph's module does the real work.
-    run: Function
-    kind: Kind
+from ..backend_api.contract import Tensor
+from ..ops import attributes, elementwise, layers, noise, operators, recurrent, reductions, shapes
+from ..ops.record import Op, Scale
+from ..quant import affine, low_bit, min_max, stochastic
 
 
 def _input() -> Tensor:
     raise AssertionError("inputs are given, not computed")
 
 
-def _concat(*tensors: Tensor, axis: int) -> Tensor:
-    return ops.concat(tensors, axis)
-
-
-def _batch_norm(
-    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, eps: float, momentum: float
-) -> Tensor:
-    return layers.batch_norm(x, (weight, bias, mean, variance), False, eps, momentum, "BatchNorm")[0]
-
-
-def _dropout(x: Tensor, draws: Tensor, *, p: float) -> Tensor:
-    return x
-
-
 def _quantize(x: Tensor, *, quantizer: str) -> Tensor:
     return x
 
 
-def _group(kind: Kind, *same_name: Function, **renamed: Function) -> dict[str, Operation]:
-    functions = {function.__name__: function for function in same_name} | renamed
-    return {name: Operation(function, kind) for name, function in functions.items()}
+def _item(results: Sequence[Tensor], *, index: int) -> Tensor:
+    return results[index]
 
 
-OPERATIONS = {
-    **_group("layer", layers.linear, layers.embedding, conv1d=layers.conv, conv2d=layers.conv),
-    **_group("recurs", recurrent.lstm),
-    **_group("moves", recurrent.item),
-    **_group("joins", concat=_concat),
-    **_group("averages", layers.avg_pool2d),
-    **_group("moves", ops.reshape, ops.flatten, ops.transpose, ops.upsample, ops.pad, slice=operators.take_slice),
-    **_group("moves", layers.max_pool2d, ops.min, ops.max, ops.relu, ops.zeros_like, ops.stop_gradient),
-    **_group("moves", elementwise.clip_gradient, dropout=_dropout),
-    **_group("computes", input=_input, quantize=_quantize, batch_norm=_batch_norm),
-    **_group("computes", operators.add, operators.subtract, operators.multiply, operators.divide),
-    **_group("computes", operators.power, operators.negative, operators.compare),
-    **_group("computes", operators.logical_and, operators.logical_or, operators.logical_not),
-    **_group("computes", ops.relu6, ops.gelu, ops.silu, ops.hardswish, ops.sigmoid, ops.tanh, ops.exp, ops.log),
-    **_group("computes", ops.sqrt, ops.abs, ops.sign, ops.round, ops.floor, ops.straight_through),
-    **_group("computes", ops.maximum, ops.minimum, ops.where, ops.clip),
-    **_group("computes", ops.sum, ops.mean, ops.softmax, ops.log_softmax, ops.matmul, layers.layer_norm),
-    **_group("computes", *(getattr(quant, name) for name in quant.__all__)),
-}
+# These are a graph's structure. Passes see them as `Node.is_input`, `Node.quantizer` and `Node.picks`.
+_STRUCTURE = (
+    Op("input", _input),
+    Op("quantize", _quantize, attrs={"quantizer": lambda x: isinstance(x, str)}, is_identity=True),
+    Op("item", _item, Scale.KEEP, attrs={"index": attributes.whole(0)}),
+)
+_FAMILIES = (elementwise, layers, noise, operators, recurrent, reductions, shapes, affine, low_bit, min_max, stochastic)
+
+OPERATIONS: dict[str, Op] = {op.name: op for ops in (_STRUCTURE, *(file.RECORDS for file in _FAMILIES)) for op in ops}

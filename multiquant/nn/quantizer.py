@@ -10,9 +10,9 @@ from ..backend_api.contract import Array, Flag, Shape, Tensor
 from ..backend_api.dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
 from ..ops.arguments import as_float, differ, show
 from ..quant import grids, ranges, state
-from ..quant.rounding import round_values
-from ..quant.scheme import scale_shape, scheme_of
-from ..quant.spec import Spec
+from ..quant.formats import round_values
+from ..quant.scheme import scale_shape
+from ..quant.spec import Spec, scheme_of
 from . import range_sync
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter

@@ -1,8 +1,11 @@
 """Operations on each value by itself."""
 
+import math
+
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, record, traced
 from .arguments import as_float, as_pair, check_broadcast, check_same_shape
+from .record import ELEMENTWISE, Op, Scale
 
 
 def _unary(name: str, x: Tensor) -> Tensor:
@@ -163,3 +166,28 @@ def clip_gradient(x: Tensor) -> Tensor:
     if traced(x):
         return record("clip_gradient", x)
     return backend_of(x).clip_gradient(as_float(x))
+
+
+RECORDS = (
+    Op("relu", relu, Scale.KEEP, ELEMENTWISE, clamp=(0, math.inf), makes_zeros=True),
+    Op("relu6", relu6, Scale.NEW, ELEMENTWISE, clamp=(0, 6)),
+    Op("gelu", gelu, Scale.NEW, ELEMENTWISE),
+    Op("silu", silu, Scale.NEW, ELEMENTWISE),
+    Op("hardswish", hardswish, Scale.NEW, ELEMENTWISE),
+    Op("sigmoid", sigmoid, Scale.NEW, ELEMENTWISE),
+    Op("tanh", tanh, Scale.NEW, ELEMENTWISE),
+    Op("exp", exp, Scale.NEW, ELEMENTWISE),
+    Op("log", log, Scale.NEW, ELEMENTWISE),
+    Op("sqrt", sqrt, Scale.NEW, ELEMENTWISE),
+    Op("abs", abs, Scale.NEW, ELEMENTWISE),
+    Op("sign", sign, Scale.NEW, ELEMENTWISE),
+    Op("round", round, Scale.NEW, ELEMENTWISE),
+    Op("floor", floor, Scale.NEW, ELEMENTWISE),
+    Op("where", where, Scale.NEW, ELEMENTWISE, mask="carries"),
+    Op("maximum", maximum, Scale.NEW, ELEMENTWISE, commutes=True),
+    Op("minimum", minimum, Scale.NEW, ELEMENTWISE, commutes=True),
+    Op("clip", clip, Scale.NEW, ELEMENTWISE),
+    Op("stop_gradient", stop_gradient, Scale.KEEP, ELEMENTWISE, is_identity=True),
+    Op("clip_gradient", clip_gradient, Scale.KEEP, is_identity=True),
+    Op("straight_through", straight_through),
+)

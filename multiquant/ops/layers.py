@@ -1,6 +1,7 @@
 """What the layers of `mq.nn` compute, as pure functions. Graph models call the same ones."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from .._base.errors import InvalidValue
 from ..backend_api.contract import Array, Flag, Pairs, Shape, Tensor
 from ..backend_api.dispatch import backend_of, both, record, select, static, traced
-from . import reductions
+from . import attributes, reductions
 from .arguments import as_float, as_pair, differ, show
+from .record import PER_SAMPLE, Attrs, Op, Scale, Weight
 from .shapes import count
 
 # "valid", "same", or (before, after) for each spatial axis.
@@ -219,3 +221,40 @@ def batch_norm(
         return y, new_mean, new_variance
     moves = both(live, b.unary("isfinite", new_variance))  # one bad batch must not spoil them for good
     return y, b.where(moves, new_mean, mean), b.where(moves, new_variance, variance)
+
+
+def _batch_norm_in_eval(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, eps: float, momentum: float
+) -> Tensor:
+    return batch_norm(x, (weight, bias, mean, variance), False, eps, momentum, "BatchNorm")[0]
+
+
+def _window_attrs(axes: int, *sizes: str) -> dict[str, attributes.Test]:
+    tests = dict.fromkeys(sizes, attributes.each(attributes.whole(1), axes))
+    return tests | {"padding": lambda x: x in ("valid", "same") or attributes.pairs(axes)(x)}
+
+
+def _windows_in_padding(attrs: Attrs, shapes: Sequence[Shape]) -> list[int]:
+    pairs = ((0, 0),) * len(attrs["stride"]) if isinstance(attrs["padding"], str) else attrs["padding"]
+    reaches = zip(pairs, attrs.get("size") or shapes[1], attrs.get("dilation", (1, 1)), attrs["stride"], strict=False)
+    return [0, *((sum(pair) - (length or 1) * gap) // step for pair, length, gap, step in reaches), 0]
+
+
+def _conv_record(name: str, axes: int) -> Op:
+    attrs = _window_attrs(axes, "stride", "dilation") | {"groups": attributes.whole(1)}
+    weights = (Weight(axes + 2),)
+    return Op(name, conv, Scale.NEW, PER_SAMPLE, attrs, weights=weights, has_bias=True, least_sizes=_windows_in_padding)
+
+
+_POOL, _EPS = _window_attrs(2, "size", "stride"), {"eps": attributes.finite(0)}
+_MOMENTS = _EPS | {"momentum": attributes.finite(0, 1)}
+RECORDS = (
+    Op("linear", linear, Scale.NEW, PER_SAMPLE, weights=(Weight(2),), has_bias=True),
+    _conv_record("conv1d", 1),
+    _conv_record("conv2d", 2),
+    Op("embedding", embedding, Scale.NEW, PER_SAMPLE, weights=(Weight(2),), takes_indices=True),
+    Op("max_pool2d", max_pool2d, Scale.KEEP, PER_SAMPLE, _POOL, least_sizes=_windows_in_padding),
+    Op("avg_pool2d", avg_pool2d, Scale.REROUND, PER_SAMPLE, _POOL, least_sizes=_windows_in_padding),
+    Op("layer_norm", layer_norm, Scale.NEW, PER_SAMPLE, _EPS, normalizes=True),
+    Op("batch_norm", _batch_norm_in_eval, Scale.NEW, PER_SAMPLE, _MOMENTS, normalizes=True, state="statistics"),
+)

@@ -5,7 +5,9 @@ backends/kernels/loops.py repeats `_mix` for its fused pass, and conformance hol
 
 from ..backend_api.contract import Flag, Tensor
 from ..backend_api.dispatch import backend_of, select
+from . import attributes
 from .arguments import as_float
+from .record import ELEMENTWISE, Op, Scale
 from .shapes import count
 
 _LOW_32_BITS = 0xFFFFFFFF
@@ -33,3 +35,11 @@ def dropout(x: Tensor, draw: Tensor, live: Flag, p: float) -> Tensor:
     b = backend_of(x)
     kept = x * (1.0 / (1.0 - p) if p < 1.0 else 0.0)
     return select(live, b.where(uniform(x, draw) >= p, kept, b.zeros_like(x)), x)
+
+
+def _dropout_in_eval(x: Tensor, draws: Tensor, *, p: float) -> Tensor:
+    return x
+
+
+_RATE = {"p": attributes.finite(0, 1)}
+RECORDS = (Op("dropout", _dropout_in_eval, Scale.KEEP, ELEMENTWISE, _RATE, state="counter", is_identity=True),)

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, record, static, traced
+from . import attributes
 from .arguments import as_float, as_pair, check_broadcast
+from .record import ELEMENTWISE, Attrs, Axes, Op, Scale
 
 
 def _pair(a: Tensor, b: Tensor, symbol: str) -> tuple[Tensor, Tensor]:
@@ -80,3 +84,37 @@ def take_slice(x: Tensor, *, index: tuple[Any, ...]) -> Tensor:
 @static
 def _python_index(index: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([slice(*item) if isinstance(item, tuple) else item for item in index])
+
+
+WHOLE_AXIS = (None, None, None)
+
+
+class _SliceAxes(Axes):
+    def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs | None:
+        index = attrs["index"] + (WHOLE_AXIS,) * len(order)
+        return None if None in index else {"index": tuple(index[axis] for axis in np.argsort(order))}
+
+    def dropped(self, attrs: Attrs) -> tuple[int, ...]:
+        return tuple(axis for axis, item in enumerate(attrs["index"]) if isinstance(item, int))
+
+
+def _is_index(index: Any) -> bool:
+    position, step = attributes.optional(attributes.int64), attributes.optional(attributes.whole(1, 2**63 - 1))
+    return isinstance(index, tuple) and all(
+        position(x) or (attributes.each(position, 3)(x) and step(x[2])) for x in index
+    )
+
+
+RECORDS = (
+    Op("add", add, Scale.NEW, ELEMENTWISE, commutes=True, mask="carries"),
+    Op("subtract", subtract, Scale.NEW, ELEMENTWISE, mask="carries"),
+    Op("multiply", multiply, Scale.NEW, ELEMENTWISE, commutes=True, mask="makes"),
+    Op("divide", divide, Scale.NEW, ELEMENTWISE),
+    Op("power", power, Scale.NEW, ELEMENTWISE),
+    Op("negative", negative, Scale.NEW, ELEMENTWISE),
+    Op("compare", compare, Scale.NEW, ELEMENTWISE, {"relation": attributes.one_of("<", "<=", "==", "!=")}),
+    Op("logical_and", logical_and, Scale.NEW, ELEMENTWISE),
+    Op("logical_or", logical_or, Scale.NEW, ELEMENTWISE),
+    Op("logical_not", logical_not, Scale.NEW, ELEMENTWISE),
+    Op("slice", take_slice, Scale.KEEP, _SliceAxes(), {"index": _is_index}),
+)

@@ -8,10 +8,8 @@ from ..backend_api.dispatch import backend_of, record, static, traced
 from .arguments import as_float, differ, show
 from .elementwise import sigmoid, tanh
 from .layers import check_input, linear
+from .record import Inner, Op, Result, Scale, Weight
 from .shapes import stack
-
-# Where an integer runtime narrows a value, and which of those places give the two results.
-LSTM_PLACES, LSTM_RESULTS = ("gates", "sigmoid", "tanh", "cell", "output"), ("output", "cell")
 
 
 def lstm(
@@ -66,6 +64,14 @@ def check_state(h: Shape, c: Shape, wanted: Shape, layer: str) -> None:
             raise InvalidValue(f"{layer} takes a state (h, c), each of shape {show(wanted)}, but got {show(shape)}.")
 
 
-def item(results: tuple[Tensor, ...], *, index: int) -> Tensor:
-    """In a graph, one result of an operation that has several."""
-    return results[index]
+RECORDS = (
+    Op(
+        "lstm",
+        lstm,
+        weights=(Weight(2), Weight(2, "recurrent")),
+        has_bias=True,
+        results=(Result("outputs", "output"), Result("cell", "cell")),
+        inner=(Inner("gates", width=4), Inner("sigmoid", Scale.PROBABILITY), Inner("tanh", Scale.SIGNED_UNIT)),
+        run_rounded=run_lstm,
+    ),
+)

@@ -1,11 +1,13 @@
 """Operations along axes."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .._base.errors import InvalidValue
 from ..backend_api.contract import Shape, Tensor
 from ..backend_api.dispatch import backend_of, is_float, record, static, traced
+from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show, some_axes
+from .record import ALONG_AXIS, Op, Scale
 
 Axes: TypeAlias = int | tuple[int, ...] | list[int] | None
 
@@ -89,3 +91,22 @@ def _check_product(a: Shape, b: Shape) -> None:
             f"ops.matmul got shapes {show(a)} and {show(b)}. The first needs as many columns as the second has rows."
         )
     check_broadcast(a[:-2], b[:-2], "ops.matmul, in its leading axes,")
+
+
+def _product_like(a: Tensor, b: Tensor) -> tuple[Shape, Any]:
+    if a.ndim < 2 or b.ndim < 2:
+        return (product := matmul(a, b)).shape, product.dtype
+    empty = matmul(a[..., :0, :], b[..., :0])
+    return (*empty.shape[:-2], a.shape[-2], b.shape[-1]), empty.dtype
+
+
+_REDUCED, _AXIS = {"axis": attributes.each(attributes.axis), "keepdims": attributes.flag}, {"axis": attributes.axis}
+RECORDS = (
+    Op("sum", sum, Scale.NEW, ALONG_AXIS, _REDUCED),
+    Op("mean", mean, Scale.NEW, ALONG_AXIS, _REDUCED),
+    Op("min", min, Scale.KEEP, ALONG_AXIS, _REDUCED),
+    Op("max", max, Scale.KEEP, ALONG_AXIS, _REDUCED),
+    Op("softmax", softmax, Scale.PROBABILITY, ALONG_AXIS, _AXIS, mask="ends"),
+    Op("log_softmax", log_softmax, Scale.NEW, ALONG_AXIS, _AXIS, mask="ends"),
+    Op("matmul", matmul, infer=_product_like),
+)

@@ -10,7 +10,9 @@ from .._base import checks
 from .._base.errors import InvalidType, InvalidValue
 from ..backend_api.contract import Pairs, Shape, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
+from . import attributes
 from .arguments import as_pair, differ, one_axis, show, some_axes
+from .record import ALONG_AXIS, ELEMENTWISE, OPAQUE, PER_SAMPLE, Attrs, Axes, Op, Scale
 
 
 def count(sizes: Shape) -> Any:
@@ -199,3 +201,42 @@ def zeros_like(x: Tensor) -> Tensor:
         return record("zeros_like", x)
     b = backend_of(x)
     return b.zeros_like(b.asarray(x))
+
+
+def _concat_operands(*tensors: Tensor, axis: int) -> Tensor:
+    return concat(tensors, axis)
+
+
+def _open_shape(attrs: Sequence[Attrs], inputs: Sequence[Shape], results: Sequence[Shape]) -> Attrs | None:
+    """For each axis: None to keep the input's size, a number, or -1 for what is left."""
+    wanted, sizes = attrs[0]["shape"], []
+    for axis, found in enumerate(zip(*results, strict=True)):
+        kept = all(shape[axis : axis + 1] == (size,) for shape, size in zip(inputs, found, strict=True))
+        sizes.append(found[0] if len(set(found)) == 1 else None if kept else -1)
+    if -1 in wanted and -1 not in sizes:
+        sizes[wanted.index(-1)] = -1
+    return None if sizes.count(-1) > 1 else {"shape": tuple(sizes)}
+
+
+class _PadAxes(Axes):
+    def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
+        return attrs["pad_width"][0] == (0, 0)
+
+    def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs:
+        return {**attrs, "pad_width": tuple(attrs["pad_width"][order.index(axis)] for axis in range(len(order)))}
+
+
+_SHAPE = {"shape": attributes.each(attributes.optional(attributes.whole(-1)))}
+_PAD = {"pad_width": attributes.pairs(), "constant_values": attributes.number}
+_FACTOR = {"factor": attributes.each(attributes.whole(1))}
+RECORDS = (
+    Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape),
+    Op("flatten", flatten, Scale.KEEP),
+    Op("transpose", transpose, Scale.KEEP, OPAQUE, {"axes": attributes.each(attributes.axis)}),
+    Op("concat", _concat_operands, Scale.JOIN, ALONG_AXIS, {"axis": attributes.axis}),
+    Op(
+        "pad", pad, Scale.KEEP, _PadAxes(), _PAD, makes_zeros=True, least_sizes=lambda a, _: [*map(sum, a["pad_width"])]
+    ),
+    Op("upsample", upsample, Scale.KEEP, PER_SAMPLE, _FACTOR, least_sizes=lambda a, _: (0, *a["factor"], 0)),
+    Op("zeros_like", zeros_like, Scale.KEEP, ELEMENTWISE, makes_zeros=True),
+)

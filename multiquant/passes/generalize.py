@@ -1,11 +1,12 @@
 """Merging traces of several input sizes into one graph that serves them all.
 
-Nothing follows sizes through `forward`. It is simply traced again at another size, and whatever
-differs must be something that a graph can leave open: the sizes of a reshape.
+Sizes are not tracked through `forward`. The model is traced again at another size, and the traces may
+differ only in attrs that their op can generalize, such as the sizes of a reshape.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -84,9 +85,7 @@ def merge(traces: Sequence[Graph]) -> Graph:
             raise Mismatch(node)
         attrs = node.attrs
         if any(repr(item.attrs) != repr(attrs) for item in versions):
-            if node.op != "reshape":
-                raise Mismatch(node)
-            attrs = {"shape": _open_shape(versions, [sizes[str(node.inputs[0])] for sizes in shapes])}
+            attrs = _general_attrs(versions, [sizes.get(str(node.inputs[0]), ()) for sizes in shapes])
         shape = tuple(a if a == b else None for a, b in zip(node.shape, versions[1].shape, strict=True))
         nodes.append(dataclasses.replace(node, attrs=attrs, shape=shape))
     if len({(len(trace.nodes), trace.outputs, trace.packing) for trace in traces}) > 1:
@@ -95,15 +94,9 @@ def merge(traces: Sequence[Graph]) -> Graph:
     return dataclasses.replace(traces[0], nodes=tuple(nodes))
 
 
-def _open_shape(versions: Sequence[Node], sources: Sequence[tuple[int | None, ...]]) -> tuple[int | None, ...]:
-    """For each axis: None to keep the input's size, a number, or -1 for what is left."""
-    wanted = versions[0].attrs["shape"]
-    sizes: list[int | None] = []
-    for axis, found in enumerate(zip(*(node.shape for node in versions), strict=True)):
-        kept = all(source[axis : axis + 1] == (size,) for source, size in zip(sources, found, strict=True))
-        sizes.append(found[0] if len(set(found)) == 1 else None if kept else -1)
-    if sizes.count(-1) > 1:
+def _general_attrs(versions: Sequence[Node], inputs: Sequence[Shape]) -> dict[str, Any]:
+    generalize = versions[0].operation.generalize
+    attrs = generalize and generalize([node.attrs for node in versions], inputs, [node.shape for node in versions])
+    if attrs is None:
         raise Mismatch(versions[0])
-    if -1 in wanted and -1 not in sizes:
-        sizes[wanted.index(-1)] = -1
-    return tuple(sizes)
+    return dict(attrs)

@@ -10,15 +10,15 @@ from ..backend_api.contract import Function
 from ..backend_api.dispatch import is_float
 from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
 from ..ir.model import Model
-from ..ir.names import join, moves, names_of, passes_on, scopes_of
-from ..ir.operations import OPERATIONS
-from ..ops.recurrent import LSTM_RESULTS
+from ..ir.names import join, names_of, scopes_of
+from ..ops.record import Scale
 from ..quant import folding
-from ..quant.scheme import scheme_of
-from ..quant.spec import Spec
+from ..quant.formats import FORMATS
+from ..quant.spec import Spec, scheme_of
 from .value_uses import ValueUses
 
 _FLOAT = Spec.parse("float")
+_FROM_INPUTS = (Scale.KEEP, Scale.REROUND, Scale.JOIN)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +31,9 @@ class Choice:
     named: bool  # whether an override set the activations
 
 
-def remove_quantizers(parts: Model) -> Model:
-    """The float graph, with only the quantizers that its author wrote."""
-    graph = parts.graph
+def remove_quantizers(model: Model) -> Model:
+    """The float graph, with only the quantizers that its author placed."""
+    graph = model.graph
     kept = {path: info for path, info in graph.quantizers.items() if info.user_placed}
     nodes = tuple(
         dataclasses.replace(
@@ -54,21 +54,22 @@ def remove_quantizers(parts: Model) -> Model:
     frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
     return Model(
         dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None),
-        {name: value for name, value in parts.values.items() if name != COUNTER and stays(name)},
-        {path: module for path, module in parts.custom_quantizers.items() if path in kept},
+        {name: value for name, value in model.values.items() if name != COUNTER and stays(name)},
+        {path: module for path, module in model.custom_quantizers.items() if path in kept},
     )
 
 
 def place_quantizers(
-    parts: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+    model: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
 ) -> Model:
     """Quantize a float graph.
 
     Args:
-        choose: Gets all the names of a node and those fused with it.
+        choose: Takes all the names of a node and of the nodes fused with it, and gives the config's choice.
+        make_quantizer: Makes a custom quantizer's module from `(source, role, shape, label for errors)`.
         carried: For each input that is a recurrent state, the value that is fed back into it.
     """
-    return _Placer(parts, choose, carried, make_quantizer).run()
+    return _Placer(model, choose, carried, make_quantizer).run()
 
 
 def _identity(source: Any) -> Any:
@@ -76,20 +77,25 @@ def _identity(source: Any) -> Any:
 
 
 def _is_wide(source: Any) -> bool:
-    return isinstance(source, Spec) and source.format in ("int", "uint") and source.bits >= 8
+    return isinstance(source, Spec) and FORMATS[source.format].is_affine and source.bits >= 8
 
 
 def _for_edge(source: Any) -> Any:
     return source if _is_wide(source) else Spec("uint", 8, range="ema", pow2=isinstance(source, Spec) and source.pow2)
 
 
-def _for_probabilities(source: Any) -> Spec:
+def _for_scale(scale: Scale, source: Any) -> Any:
+    """The spec for an op with a fixed output range, as integer runtimes have it; for any other op, `source`."""
     bits = source.bits if _is_wide(source) else 8
-    return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
+    if scale is Scale.PROBABILITY:
+        return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
+    if scale is Scale.SIGNED_UNIT:
+        return Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True)
+    return source
 
 
 def _for_all_steps(source: Any) -> Any:
-    """By default a range averages its calls, which over time steps would clip the widest of them."""
+    """For a quantizer that serves several time steps, whose default moving average would clip the widest step."""
     if isinstance(source, Spec) and source.range is None and scheme_of(source, "activations").rule == "ema":
         return dataclasses.replace(source, range="minmax")
     return source
@@ -97,22 +103,22 @@ def _for_all_steps(source: Any) -> Any:
 
 class _Placer:
     def __init__(
-        self, parts: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+        self, model: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
     ) -> None:
         self.make_quantizer = make_quantizer
-        self.parts, self.choose, self.graph = parts, choose, parts.graph
+        self.model, self.choose, self.graph = model, choose, model.graph
         self.nodes, self.users = self.graph.by_name(), self.graph.users()
         self.names, self.activations = names_of(self.graph), self.graph.activations()
-        self.quantizers, self.custom = dict(self.graph.quantizers), dict(parts.custom_quantizers)
+        self.quantizers, self.custom = dict(self.graph.quantizers), dict(model.custom_quantizers)
         self.taken = {*self.quantizers, *self.graph.state, *(a for s in self.graph.state.values() for a in s.aliases)}
         self.shared_weights: dict[tuple[Any, ...], str] = {}
-        self.units: dict[str, Node] = {}  # by the name of their result
+        self.placed: dict[str, Node] = {}  # by the name of their result
         self.choices: dict[str, Choice] = {}
-        self.uses = ValueUses(self.graph, parts.values)
+        self.uses = ValueUses(model)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
         for name, fed_back in carried.items():  # an override on either end sets both
-            while passes_on(self.nodes[fed_back]) and self.nodes[fed_back].inputs[0] in self.nodes:
+            while self.nodes[fed_back].passes_on and self.nodes[fed_back].inputs[0] in self.nodes:
                 self.names[fed_back].append(name)
                 fed_back = str(self.nodes[fed_back].inputs[0])
             self.names[fed_back].append(name)
@@ -121,25 +127,25 @@ class _Placer:
         members: set[str] = set()
         for node in self.graph.nodes:
             if node.name not in members and node.name in self.activations:
-                unit = self._with_weights(node)
-                members.update(unit.fused)
-                self.units[unit.result] = unit
-        for result, unit in self.units.items():
-            self.units[result] = self._with_output(unit)
+                fused = self._with_weights(node)
+                members.update(fused.fused)
+                self.placed[fused.result] = fused
+        for result, node in self.placed.items():
+            self.placed[result] = self._with_output(node)
         for name, fed_back in self.carried.items():
             self._close_loop(name, self._grid_of(fed_back))
         on_grid: dict[str | None, list[str]] = defaultdict(list)
-        for result, unit in self.units.items():
-            on_grid[unit.output_quant].append(result)
-        for unit in self.units.values():
-            if unit.op == "concat" and unit.rounding == "own":
-                self._defer_to(unit, on_grid)
-        placed = {unit.name: unit for unit in self.units.values()}
+        for result, node in self.placed.items():
+            on_grid[node.output_quant].append(result)
+        for node in self.placed.values():
+            if node.operation.scale is Scale.JOIN and node.rounding == "own":
+                self._defer_to(node, on_grid)
+        placed = {node.name: node for node in self.placed.values()}
         nodes = tuple(placed.get(node.name, node) for node in self.graph.nodes)
         used = {name for node in nodes for name in (node.weight_quant, node.output_quant, *node.inner_quant.values())}
         quantizers = {path: info for path, info in self.quantizers.items() if info.user_placed or path in used}
         graph = dataclasses.replace(self.graph, nodes=nodes, quantizers=quantizers)
-        return Model(graph, self.parts.values, {path: self.custom[path] for path in self.custom if path in quantizers})
+        return Model(graph, self.model.values, {path: self.custom[path] for path in self.custom if path in quantizers})
 
     def _only_user(self, name: str) -> Node | None:
         return self.users[name][0] if len(self.users[name]) == 1 else None
@@ -147,95 +153,85 @@ class _Placer:
     def _fuse(self, node: Node, with_norm: bool) -> Node:
         fused = []
         follower = self._only_user(node.name)
-        if with_norm and follower and follower.op == "batch_norm":
+        if with_norm and follower and follower.operation.folds:
             fused.append(follower.name)
             follower = self._only_user(follower.name)
-        makes_values = OPERATIONS[node.op].kind in ("layer", "computes") and node.op not in ("input", "quantize")
-        if makes_values and follower and follower.op in ("relu", "relu6"):
+        computes = not (node.is_input or node.quantizer or node.operation.results)
+        if computes and node.operation.scale not in _FROM_INPUTS and follower and follower.operation.clamp:
             fused.append(follower.name)
         return dataclasses.replace(node, fused=tuple(fused))
 
-    def _choice(self, unit: Node) -> Choice:
-        return self.choose([name for member in (unit.name, *unit.fused) for name in self.names[member]])
+    def _choice(self, node: Node) -> Choice:
+        return self.choose([name for member in (node.name, *node.fused) for name in self.names[member]])
 
-    def _with_weights(self, node: Node) -> Node:
-        is_layer = OPERATIONS[node.op].kind == "layer" and node.inputs[1] not in self.activations
-        unit = self._fuse(node, with_norm=is_layer and node.op != "embedding")
-        choice = self._choice(unit)
-        if is_layer and not self._can_fold(unit, choice):
-            unit = self._fuse(node, with_norm=False)
-            choice = dataclasses.replace(self._choice(unit), weights=choice.weights)
-        self.choices[unit.name] = choice
-        if node.op == "lstm":
-            return self._with_inner(unit, choice)
-        if not is_layer or unit.weight_quant is not None or choice.weights == _FLOAT:
-            return unit
-        folded = bool(unit.fused) and self.nodes[unit.fused[0]].op == "batch_norm"
-        return dataclasses.replace(unit, weight_quant=self._for_weight(unit, 1, "weight_quant", choice, folded))
+    def _with_weights(self, original: Node) -> Node:
+        op = original.operation
+        is_layer = op.is_layer and original.inputs[1] not in self.activations
+        node = self._fuse(original, with_norm=is_layer and op.has_bias)
+        choice = self._choice(node)
+        if is_layer and not self._can_fold(node, choice):
+            node = self._fuse(original, with_norm=False)
+            choice = dataclasses.replace(self._choice(node), weights=choice.weights)
+        self.choices[node.name] = choice
+        if op.results:
+            return self._with_inner(node, choice)
+        if not is_layer or node.weight_quant is not None or choice.weights == _FLOAT:
+            return node
+        folded = bool(node.fused) and self.nodes[node.fused[0]].operation.folds
+        return dataclasses.replace(node, weight_quant=self._for_weight(node, 1, "weight_quant", choice, folded))
 
-    def _for_weight(self, unit: Node, index: int, slot: str, choice: Choice, folded: bool) -> str:
-        weight = str(unit.inputs[index])
+    def _for_weight(self, node: Node, index: int, slot: str, choice: Choice, folded: bool) -> str:
+        weight = str(node.inputs[index])
         shape = self.graph.state[weight].shape if weight in self.graph.state else self.nodes[weight].shape
-        key = (weight, _identity(choice.weights), choice.delay, (unit.repeats or unit.name) if folded else "")
+        key = (weight, _identity(choice.weights), choice.delay, (node.repeats or node.name) if folded else "")
         if key not in self.shared_weights:
-            self.shared_weights[key] = self._add(unit, slot, choice.weights, "weights", shape, choice.delay)
+            self.shared_weights[key] = self._add(node, slot, choice.weights, "weights", shape, choice.delay)
         return self.shared_weights[key]
 
-    def _with_inner(self, unit: Node, choice: Choice) -> Node:
-        """An LSTM's quantizers. Each serves all time steps."""
-        inner, weight = {}, self.nodes.get(str(unit.inputs[1]))
-        if choice.weights != _FLOAT and not (weight and weight.op == "quantize"):
-            unit = dataclasses.replace(unit, weight_quant=self._for_weight(unit, 1, "weight_quant", choice, False))
-            inner["recurrent"] = self._for_weight(unit, 2, "recurrent_quant", choice, False)
-        spec, size = choice.activations, unit.shape[-1] or 1
-        bits = spec.bits if _is_wide(spec) else 8
-        places = (
-            {
-                "gates": (spec, choice.delay),
-                "sigmoid": (_for_probabilities(spec), choice.delay),
-                "tanh": (
-                    Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True),
-                    choice.delay,
-                ),
-            }
-            if spec != _FLOAT
-            else {}
-        )
-        for index, place in enumerate(LSTM_RESULTS):  # each can be named by itself, as the node that picks it
-            items = [user.name for user in self.users[unit.name] if user and user.attrs["index"] == index]
-            own = self.choose([name for node in (unit.name, *items) for name in self.names[node]])
+    def _with_inner(self, node: Node, choice: Choice) -> Node:
+        """The quantizers of a recurrent op. Each serves all time steps."""
+        op, inner, first = node.operation, {}, self.nodes.get(str(node.inputs[1]))
+        if op.weights and choice.weights != _FLOAT and not (first and first.quantizer):
+            node = dataclasses.replace(node, weight_quant=self._for_weight(node, 1, "weight_quant", choice, False))
+            for index, weight in enumerate(op.weights[1:], 2):
+                inner[str(weight.place)] = self._for_weight(node, index, f"{weight.place}_quant", choice, False)
+        spec = choice.activations
+        places = {x.place: (_for_scale(x.scale, spec), choice.delay, x.width) for x in op.inner if spec != _FLOAT}
+        for index, result in enumerate(op.results):  # an override can name the node that picks one result
+            items = [user.name for user in self.users[node.name] if user and user.picks == index]
+            own = self.choose([name for member in (node.name, *items) for name in self.names[member]])
             is_edge = self.uses.edges.intersection(items) and not own.named
             if own.activations != _FLOAT:
-                places[place] = _for_edge(own.activations) if is_edge else own.activations, own.delay
-        for place, (source, delay) in places.items():
-            shape = (4 * size if place == "gates" else size,)
-            inner[place] = self._for_output(unit, f"{place}_quant", _for_all_steps(source), shape, delay)
-        return dataclasses.replace(unit, inner_quant=inner)
+                places[result.place] = _for_edge(own.activations) if is_edge else own.activations, own.delay, 1
+        for place, (source, delay, width) in places.items():
+            shape = (width * (node.shape[-1] or 1),)
+            inner[place] = self._for_output(node, f"{place}_quant", _for_all_steps(source), shape, delay)
+        return dataclasses.replace(node, inner_quant=inner)
 
-    def _for_output(self, unit: Node, slot: str, source: Any, shape: tuple[Any, ...], delay: int) -> str:
-        key = (unit.repeats or unit.name, slot, _identity(source), shape, delay)
+    def _for_output(self, node: Node, slot: str, source: Any, shape: tuple[Any, ...], delay: int) -> str:
+        key = (node.repeats or node.name, slot, _identity(source), shape, delay)
         if key not in self.shared_outputs:
-            self.shared_outputs[key] = self._add(unit, slot, source, "activations", shape, delay)
+            self.shared_outputs[key] = self._add(node, slot, source, "activations", shape, delay)
         return self.shared_outputs[key]
 
     def _close_loop(self, name: str, path: str | None) -> None:
-        """Give a state's input the quantizer of the output that is fed back into it."""
-        replaced = self.units[name].output_quant
-        for result, unit in self.units.items():
-            if result == name or (replaced is not None and unit.output_quant == replaced):
-                rounding = None if path is None else "stored" if result == name else unit.rounding
-                self.units[result] = dataclasses.replace(unit, output_quant=path, rounding=rounding)
+        """Give a recurrent state's input the quantizer of the output that is fed back into it."""
+        replaced = self.placed[name].output_quant
+        for result, node in self.placed.items():
+            if result == name or (replaced is not None and node.output_quant == replaced):
+                rounding = None if path is None else "stored" if result == name else node.rounding
+                self.placed[result] = dataclasses.replace(node, output_quant=path, rounding=rounding)
 
-    def _can_fold(self, unit: Node, choice: Choice) -> bool:
-        if unit.weight_quant is not None:
-            scheme = self.quantizers[unit.weight_quant].scheme
+    def _can_fold(self, node: Node, choice: Choice) -> bool:
+        if node.weight_quant is not None:
+            scheme = self.quantizers[node.weight_quant].scheme
             return scheme is not None and folding.can_fold(scheme, user_placed=True)
         if not isinstance(choice.weights, Spec):
             return False
         return choice.weights == _FLOAT or folding.can_fold(scheme_of(choice.weights, "weights"), user_placed=False)
 
-    def _add(self, unit: Node, slot: str, source: Any, role: str, shape: tuple[Any, ...], delay: int) -> str:
-        path = unique(join(unit.name, slot), self.taken)
+    def _add(self, node: Node, slot: str, source: Any, role: str, shape: tuple[Any, ...], delay: int) -> str:
+        path = unique(join(node.name, slot), self.taken)
         self.taken.add(path)
         if not isinstance(source, Spec):
             if not shape or shape[-1] is None:
@@ -243,14 +239,14 @@ class _Placer:
             try:
                 self.custom[path] = self.make_quantizer(source, role, shape, f"the config's {role}")
             except Error as error:
-                raise type(error)(f"At {unit.name!r}: {error}") from None
+                raise type(error)(f"At {node.name!r}: {error}") from None
             self.quantizers[path] = QuantizerInfo(None, role, None, delay, user_placed=False)
             return path
         by_channel = source.granularity in ("channel", "group")
         if by_channel and (not shape or None in shape):
             raise InvalidValue(
-                f"'{source}' has a scale for each channel, but the last axis of {unit.name!r} is not one of channels. "
-                f'Add overrides={{"{unit.name}": {{"{role}": "uint8"}}}}.'
+                f"'{source}' has a scale for each channel, but the last axis of {node.name!r} is not one of channels. "
+                f'Add overrides={{"{node.name}": {{"{role}": "uint8"}}}}.'
             )
         self.quantizers[path] = QuantizerInfo(
             str(source), role, shape if by_channel else None, delay, user_placed=False
@@ -258,81 +254,82 @@ class _Placer:
         return path
 
     def _grid_of(self, operand: Operand) -> str | None:
-        unit = self.units.get(str(operand))
-        return None if unit is None else unit.attrs["quantizer"] if unit.op == "quantize" else unit.output_quant
+        node = self.placed.get(str(operand))
+        return None if node is None else node.result_quantizer
 
-    def _with_output(self, unit: Node) -> Node:
-        choice, result = self.choices[unit.name], self.nodes[unit.result]
-        if not is_float(result.dtype) or unit.op in ("quantize", "lstm") or unit.result in self.uses.indices:
-            return unit
-        if unit.op == "item":
-            inner = self.units[str(unit.inputs[0])].inner_quant.get(LSTM_RESULTS[unit.attrs["index"]])
-            return dataclasses.replace(unit, output_quant=inner, rounding="kept" if inner else None)
-        source = self._spec_for(unit, choice)
-        if not choice.named and unit.result in self.uses.masked:
-            return unit
-        incoming = self._grid_of(unit.inputs[0]) if unit.inputs else None
+    def _with_output(self, node: Node) -> Node:
+        choice, op, result = self.choices[node.name], node.operation, self.nodes[node.result]
+        if not is_float(result.dtype) or node.quantizer or op.results or node.result in self.uses.indices:
+            return node
+        if node.picks is not None:
+            maker = self.placed[str(node.inputs[0])]
+            inner = maker.inner_quant.get(maker.operation.results[node.picks].place)
+            return dataclasses.replace(node, output_quant=inner, rounding="kept" if inner else None)
+        source = self._spec_for(node, choice)
+        if not choice.named and node.result in self.uses.masked:
+            return node
+        incoming = self._grid_of(node.inputs[0]) if node.inputs else None
         info = self.quantizers.get(incoming or "")
-        if info and info.spec and info.spec.startswith("binary") and unit.op in ("pad", "relu", "zeros_like"):
-            return unit  # they make zeros, which that grid lacks
+        scheme = info.scheme if info else None
+        if scheme and scheme.is_binary and op.makes_zeros:
+            return node
         asks_for_another = (
             choice.named
             and source != _FLOAT
             and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
         )
-        if moves(unit) and not asks_for_another:
-            return dataclasses.replace(unit, output_quant=incoming, rounding="kept" if incoming else None)
-        if source == _FLOAT or unit.result in self.uses.requantized:
-            return unit
-        scheme = info.scheme if info else None
+        if node.keeps_grid and not asks_for_another:
+            return dataclasses.replace(node, output_quant=incoming, rounding="kept" if incoming else None)
+        if source == _FLOAT or node.result in self.uses.requantized:
+            return node
         if (
-            unit.op == "avg_pool2d"
+            op.scale is Scale.REROUND
             and not asks_for_another
             and scheme
             and scheme.is_static_per_tensor
             and scheme.is_affine
         ):
-            return dataclasses.replace(unit, output_quant=incoming, rounding="shared")
-        if isinstance(source, Spec) and source.format == "binary" and result.op in ("relu", "relu6"):
+            return dataclasses.replace(node, output_quant=incoming, rounding="shared")
+        if isinstance(source, Spec) and FORMATS[source.format].is_binary and result.operation.clamp:
             raise InvalidValue(
                 f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
                 "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
             )
-        is_final = unit.op == "softmax" and unit.result in self.uses.final
-        if unit.repeats or unit.name in self.repeated:
+        is_final = op.scale is Scale.PROBABILITY and node.result in self.uses.final
+        if node.repeats or node.name in self.repeated:
             source = _for_all_steps(source)
-        path = self._for_output(unit, "output_quant", source, result.shape[-1:], choice.delay)
-        return dataclasses.replace(unit, output_quant=path, rounding="eval" if is_final else "own")
+        path = self._for_output(node, "output_quant", source, result.shape[-1:], choice.delay)
+        return dataclasses.replace(node, output_quant=path, rounding="eval" if is_final else "own")
 
-    def _spec_for(self, unit: Node, choice: Choice) -> Any:
+    def _spec_for(self, node: Node, choice: Choice) -> Any:
         spec = choice.activations
         if choice.named or spec == _FLOAT:
             return spec
-        if unit.op == "softmax" and not unit.fused:
-            return _for_probabilities(spec)
-        return _for_edge(spec) if unit.result in self.uses.edges else spec
+        if not node.fused and (fixed := _for_scale(node.operation.scale, spec)) is not spec:
+            return fixed
+        return _for_edge(spec) if node.result in self.uses.edges else spec
 
     def _defer_to(self, concat: Node, on_grid: dict[str | None, list[str]]) -> None:
         """Put the branches that only `concat` reads on its grid, so that joining them changes no code."""
         info = self.quantizers[str(concat.output_quant)]
         if info.scheme is None or not info.scheme.is_static_per_tensor or not info.scheme.is_affine:
             return
-        for owner in [self._private_owner(str(operand), concat) for operand in concat.inputs]:
+        for owner in [self._exclusive_quantizer(str(operand), concat) for operand in concat.inputs]:
             if not owner or self.quantizers[owner] != info:
                 continue
-            if sum(self.units[result].rounding in ("own", "stored") for result in on_grid[owner]) == 1:
+            if sum(self.placed[result].rounding in ("own", "stored") for result in on_grid[owner]) == 1:
                 moved = on_grid.pop(owner)
                 on_grid[concat.output_quant] += moved
                 for result in moved:
-                    self.units[result] = dataclasses.replace(
-                        self.units[result], output_quant=concat.output_quant, rounding="deferred"
+                    self.placed[result] = dataclasses.replace(
+                        self.placed[result], output_quant=concat.output_quant, rounding="deferred"
                     )
 
-    def _private_owner(self, name: str, reader: Node) -> str | None:
+    def _exclusive_quantizer(self, name: str, reader: Node) -> str | None:
         """The quantizer of the value `name`, if no node but `reader` sees what that quantizer gives."""
-        while name in self.units and all(user is not None and user.name == reader.name for user in self.users[name]):
-            reader = self.units[name]
-            if reader.rounding != "kept" or reader.op == "dropout":
+        while name in self.placed and all(user is not None and user.name == reader.name for user in self.users[name]):
+            reader = self.placed[name]
+            if reader.rounding != "kept" or reader.operation.state:
                 return reader.output_quant if reader.rounding == "own" else None
             name = str(reader.inputs[0])
         return None

@@ -1,11 +1,11 @@
 """What a graph's values are used for, where that changes how they are quantized."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from ..backend_api.contract import Array
-from ..ir.graph import Graph, Node
-from ..ir.names import moves
+from ..ir.graph import Node, Operand
+from ..ir.model import Model
+from ..ops.record import Scale
 
 # A constant this large, added before a softmax, is there to switch scores off.
 _MASKING = 1000.0
@@ -15,25 +15,27 @@ class ValueUses:
     """Sets of node names.
 
     Attributes:
-        edges: Values that come into the model, or leave it unchanged.
-        final: Values that do nothing but leave it.
-        indices: Values that only look up rows, and must stay whole whatever their dtype.
-        requantized: Values that go only to quantizers which the model's author wrote.
+        edges: The model's inputs, and the values that become its outputs without a new scale.
+        final: Values that are used only as outputs.
+        indices: Values that are used only to look up rows. They must stay whole, whatever their dtype.
+        requantized: Values that go only to quantizers which the model's author placed.
         masked: Scores on their way to a softmax, with huge negative values that no grid could hold.
     """
 
-    def __init__(self, graph: Graph, values: Mapping[str, Array]) -> None:
-        self._graph, self._users = graph, graph.users()
+    def __init__(self, model: Model) -> None:
+        self._model, self._graph, self._users = model, model.graph, model.graph.users()
         self.edges = self._edges()
-        self.final = self._only_for(lambda user, name: user is None, moves)
+        self.final = self._only_for(lambda user, name: user is None)
         self.indices = self._only_for(
-            lambda user, name: user is not None and user.op == "embedding" and user.inputs[0] == name, lambda user: True
+            lambda user, name: user and user.operation.takes_indices and user.inputs[0] == name, lambda user: True
         )
-        self.requantized = self._only_for(lambda user, name: user is not None and user.op == "quantize", moves)
+        self.requantized = self._only_for(lambda user, name: user and user.quantizer)
         self.requantized -= self._inputs_of_several_quantizers()
-        self.masked = self._masked(values)
+        self.masked = self._masked()
 
-    def _only_for(self, is_goal: Callable[[Node | None, str], bool], passes: Callable[[Node], bool]) -> set[str]:
+    def _only_for(
+        self, is_goal: Callable[[Node | None, str], object], passes: Callable[[Node], bool] = lambda x: x.keeps_grid
+    ) -> set[str]:
         """The values whose every use is a goal, directly or through nodes that pass them on."""
         found: set[str] = set()
         for node in reversed(self._graph.nodes):
@@ -45,36 +47,34 @@ class ValueUses:
         return found
 
     def _inputs_of_several_quantizers(self) -> set[str]:
-        """An input arrives as one tensor of codes, so it needs a grid of its own to serve these."""
+        """An input arrives as one tensor of codes, so it needs a grid of its own to serve several quantizers."""
         reached: dict[str, set[str]] = defaultdict(set)
         for node in reversed(self._graph.nodes):
-            paths = {node.attrs["quantizer"]} if node.op == "quantize" else reached[node.name] if moves(node) else set()
-            if paths:
+            if paths := {node.quantizer} if node.quantizer else reached[node.name] if node.keeps_grid else None:
                 reached[str(node.inputs[0])] |= paths
         return {node.name for node in self._graph.inputs if len(reached[node.name]) > 1}
 
     def _edges(self) -> set[str]:
         nodes, found = self._graph.by_name(), {node.name for node in self._graph.inputs}
         for name in self._graph.outputs:
-            while name in nodes:
+            while node := nodes.get(name):
                 found.add(name)
-                name = str(nodes[name].inputs[0]) if moves(nodes[name]) or nodes[name].op == "avg_pool2d" else ""
+                name = str(node.inputs[0]) if node.keeps_grid or node.operation.scale is Scale.REROUND else ""
         return found
 
-    def _masked(self, values: Mapping[str, Array]) -> set[str]:
+    def _is_huge(self, operand: Operand) -> bool:
+        if isinstance(operand, str):
+            return operand in self._graph.state and bool((abs(self._model.values[operand]) >= _MASKING).any())
+        return operand is not None and abs(operand) >= _MASKING
+
+    def _masked(self) -> set[str]:
         scores = self._only_for(
-            lambda user, name: user is not None and user.op in ("softmax", "log_softmax"),
-            lambda user: moves(user) or user.op in ("add", "subtract", "where"),
+            lambda user, name: user and user.operation.mask == "ends",
+            lambda user: user.keeps_grid or user.operation.mask == "carries",
         )
-
-        def is_huge(operand: object) -> bool:
-            if isinstance(operand, str):
-                return operand in self._graph.state and bool((abs(values[operand]) >= _MASKING).any())
-            return isinstance(operand, (int, float)) and abs(operand) >= _MASKING
-
         found: set[str] = set()
         for node in self._graph.nodes:
-            masks = node.op in ("add", "subtract", "multiply", "where") and any(map(is_huge, node.inputs))
+            masks = node.operation.mask in ("makes", "carries") and any(map(self._is_huge, node.inputs))
             if node.name in scores and (masks or found.intersection(node.inputs)):
                 found.add(node.name)
         return found

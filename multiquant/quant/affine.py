@@ -8,8 +8,10 @@ from .._base import checks
 from .._base.errors import InvalidValue
 from ..backend_api.contract import Array, Shape, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
+from ..ops import attributes
 from ..ops.arguments import as_float, differ, one_axis, show
 from ..ops.noise import uniform
+from ..ops.record import Op
 
 _WIDEST_CODE = 2**31
 
@@ -148,3 +150,7 @@ def scale_slope(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qm
     codes, inside, error = _codes(x, inverse, zero_point, draw, qmin, qmax)
     slope = b.where(inside, error, codes - zero_point)
     return b.where(b.unary("isnan", slope), b.asarray(0.0, x), slope)
+
+
+_ATTRS = {"qmin": attributes.number, "qmax": attributes.number, "axis": attributes.optional(attributes.axis)}
+RECORDS = (Op("fake_quant", fake_quant, attrs=_ATTRS),)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..backend_api.contract import Array
 from . import affine, folding, grids, ranges, state
-from .rounding import round_values
+from .formats import round_values
 from .scheme import Scheme
 
 
@@ -27,7 +27,7 @@ class Grid:
 
     @property
     def is_binary(self) -> bool:
-        return self.scheme.format == "binary"
+        return self.scheme.is_binary
 
     def codes(self, x: Array) -> Array:
         """The nearest codes of float32 values, as fake_quant finds them."""

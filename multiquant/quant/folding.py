@@ -18,7 +18,7 @@ def sees_plain_weights(scheme: Scheme, user_placed: bool) -> bool:
     That holds for one written into the model, for a range given by hand, and for formats too
     coarse to carry the factors in their codes.
     """
-    return user_placed or not scheme.is_affine or scheme.rule == "fixed"
+    return user_placed or not scheme.is_affine or scheme.range_update == "fixed"
 
 
 def can_fold(scheme: Scheme, user_placed: bool) -> bool:

@@ -16,14 +16,14 @@ def grid_of(scheme: Scheme, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     """The scale and zero point, both float32, for a range that includes 0."""
     b = backend_of(low)
     top = b.asarray(float(scheme.qmax), low)
-    if scheme.format == "uint":
+    if scheme.has_zero_point:
         scale = b.divide(high - low, b.asarray(float(scheme.qmax - scheme.qmin), low))
     elif scheme.qmin < -scheme.qmax:
         scale = larger(b.divide(low, b.asarray(float(scheme.qmin), low)), b.divide(high, top))
     else:
         scale = b.divide(larger(-low, high), top)
     scale = usable_scale(scheme, scale)
-    if scheme.format != "uint":
+    if not scheme.has_zero_point:
         return scale, b.zeros_like(scale)
     zero_point = b.unary("round", b.divide(-low, scale)) + float(scheme.qmin)
     return scale, b.where(zero_point > top, top, zero_point)

@@ -1,6 +1,8 @@
 """The `mse` rule: of the ranges made by shrinking the extremes, the one with the least squared error."""
 
-from ..backend_api.contract import Shape, Tensor
+import numpy as np
+
+from ..backend_api.contract import Array, Shape, Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ops.shapes import count
 from .affine import nearest_values
@@ -11,7 +13,7 @@ from .statistics import finite_or_zero, finite_range
 # A coarse search down to 1/200 of the extremes, and then a fine one around its winner.
 _COARSE = tuple(2.0 ** (-step / 3) for step in range(24))
 _FINE = tuple(2.0 ** (step / 18) for step in range(-5, 6))
-# A long block is stood for by its extremes, which decide the clipping error, and a sample of the rest.
+# Of a long block, the search sees the extremes, which decide the clipping error, and a sample of the rest.
 _TAIL, _SAMPLE = 1024, 4096
 _VALUES_AT_ONCE = 2**22
 
@@ -28,6 +30,13 @@ def least_error_range(scheme: Scheme, blocks: Tensor) -> tuple[Tensor, Tensor]:
     sample = b.concat([ordered[:, :_TAIL], middle, ordered[:, size - _TAIL :]], 1)
     weights = b.pad(b.zeros_like(middle[:1, :, :1]) + float(stride), ((0, 0), (_TAIL, _TAIL), (0, 0)), 1.0)
     return shrink_range(scheme, sample, weights, low, high)
+
+
+def least_error_of_histogram(scheme: Scheme, values: Array, counts: Array) -> tuple[float, float]:
+    block, weights = (part.astype(np.float32).reshape(1, -1, 1) for part in (values, counts))
+    extremes = block.min(1, keepdims=True, initial=0), block.max(1, keepdims=True, initial=0)
+    low, high = shrink_range(scheme, block, weights, *extremes)
+    return low.item(), high.item()
 
 
 def shrink_range(scheme: Scheme, values: Tensor, weights: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:

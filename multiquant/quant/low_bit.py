@@ -3,9 +3,11 @@
 from .._base import checks
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, record, static, traced
+from ..ops import attributes
 from ..ops.arguments import as_float
 from ..ops.elementwise import clip
 from ..ops.noise import uniform
+from ..ops.record import Op
 from .statistics import as_blocks, mean_magnitude
 
 _THRESHOLD = 0.7
@@ -110,3 +112,11 @@ def dorefa_activation(x: Tensor, bits: int) -> Tensor:
     values = b.cast(x, "float32")
     surrogate = b.where((values >= 0.0) & (values <= 1.0), values, b.asarray(0.0, values))
     return b.cast(b.straight_through(round_to_steps(clip(values, 0.0, 1.0), _steps(bits)), surrogate), b.dtype(x))
+
+
+RECORDS = (
+    Op("binary", binary),
+    Op("ternary", ternary),
+    Op("dorefa_weight", dorefa_weight, attrs={"bits": attributes.whole(1, 16)}),
+    Op("dorefa_activation", dorefa_activation, attrs={"bits": attributes.whole(1, 16)}),
+)

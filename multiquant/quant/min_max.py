@@ -6,8 +6,10 @@ from .._base import checks
 from .._base.errors import InvalidValue
 from ..backend_api.contract import Array, Shape, Tensor
 from ..backend_api.dispatch import backend_of, record, static, traced
+from ..ops import attributes
 from ..ops.arguments import as_float, differ, show
 from ..ops.elementwise import clip
+from ..ops.record import Op
 
 # In a range narrower than this, 1 / s could overflow. It counts as 0..0.
 _NARROWEST = 2e-34
@@ -89,3 +91,7 @@ def _check_range(low: Array, high: Array) -> None:
             f"fake_quant_min_max got the range {low[~valid][0]:g}..{high[~valid][0]:g}. "
             "Both ends must be finite, with min below max (or both 0)."
         )
+
+
+_ATTRS = {"bits": attributes.whole(1, 16), "narrow_range": attributes.flag, "per_channel": attributes.flag}
+RECORDS = (Op("fake_quant_min_max", fake_quant_min_max, attrs=_ATTRS),)

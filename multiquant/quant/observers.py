@@ -7,7 +7,6 @@ import numpy as np
 
 from ..backend_api.contract import Array
 from . import ranges, state
-from .least_error import shrink_range
 from .scheme import Scheme
 
 # A bin holds the floats that agree in sign, exponent and 10 bits of mantissa. So its width is
@@ -17,7 +16,7 @@ _KEPT_BITS = 32 - _DROPPED_BITS
 
 
 class RunningObserver:
-    """For `last`, `ema` and `minmax`: the rule itself, from a fresh start."""
+    """Applies a running rule to each batch, from a fresh start."""
 
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme = scheme
@@ -36,7 +35,7 @@ class RunningObserver:
 
 
 class HistogramObserver:
-    """For `percentile`, `mse` and `learned`: the rule, on a histogram of all batches."""
+    """Applies a rule that measures once to a histogram of all batches."""
 
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme, self._shape = scheme, shape
@@ -70,22 +69,13 @@ class HistogramObserver:
         return state.state_for_range(self._scheme, low, high, state.SETTLED if ends.any() else state.ONLY_ZEROS)
 
     def _range(self, values: Array, counts: Array) -> tuple[float, float]:
-        if not values.size:
-            return 0.0, 0.0
-        if self._scheme.rule == "percentile":
-            order, share = np.argsort(values), self._scheme.rule_args[0] / 100
-            last = np.cumsum(counts[order]) - 1
-            ranks = np.stack([last - counts[order] + 1, last], 1).ravel()
-            low, high = np.interp([(1 - share) * last[-1], share * last[-1]], ranks, np.repeat(values[order], 2))
-            return min(low, 0.0), max(high, 0.0)
-        block, weights = (part.astype(np.float32).reshape(1, -1, 1) for part in (values, counts))
-        extremes = block.min(1, keepdims=True, initial=0), block.max(1, keepdims=True, initial=0)
-        low, high = shrink_range(self._scheme, block, weights, *extremes)
-        return low.item(), high.item()
+        measure = ranges.RULES[self._scheme.rule].from_histogram
+        assert measure is not None
+        return measure(self._scheme, values, counts) if values.size else (0.0, 0.0)
 
 
 class WeightObserver:
-    """For weights: the rule, on the last tensor shown."""
+    """Applies a weight's rule to the last tensor that it was shown."""
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = scheme

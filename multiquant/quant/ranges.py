@@ -1,37 +1,145 @@
-"""Range rules: what one tensor says about the range, and how that joins what earlier ones said."""
+"""The table of range rules: how each measures one tensor, and how it combines that with earlier tensors."""
 
-from ..backend_api.contract import Tensor
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+import numpy as np
+
+from ..backend_api.contract import Array, Tensor
 from ..backend_api.dispatch import backend_of
 from . import statistics
+from .formats import FORMATS
 from .grids import larger
-from .least_error import least_error_range
-from .low_bit import ternary_threshold
-from .scheme import Scheme
+from .least_error import least_error_of_histogram, least_error_range
+from .scheme import RangeUpdate, Scheme
 
 START = 6.0
+_LARGEST_BOUND = 1e38
+Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 
-def measure(scheme: Scheme, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The range of one float32 tensor, and whether it had finite values, for each scale."""
+@dataclasses.dataclass(frozen=True)
+class RangeRule:
+    """What the library knows of a range rule.
+
+    Attributes:
+        usage: How a spec writes it, for messages.
+        update: When an activation's range changes. A weight's is measured at each call, unless fixed or learned.
+        default_args: The numbers to use if a spec gives none.
+        arg_counts: How many numbers a spec may give.
+        accepts: Tests those numbers. `limits` says what is wrong if they fail.
+        measure: The low and high end of `statistics.as_blocks` of a tensor. None takes the format's own measure.
+        blend: For a running rule: the next (min, max, seen), from the present ones and a batch's low and high end.
+        from_histogram: For a rule that measures once: the ends for `calibrate`, from values and their counts.
+        is_fusable: Whether the fused training kernels implement it too.
+    """
+
+    usage: str
+    update: RangeUpdate
+    _: dataclasses.KW_ONLY
+    default_args: tuple[float, ...] = ()
+    arg_counts: tuple[int, ...] = (0,)
+    accepts: Callable[..., bool] = lambda: True
+    limits: str = ""
+    measure: Callable[[Scheme, Tensor], tuple[Tensor, Tensor]] | None = None
+    blend: Callable[[Scheme, Triple, Tensor, Tensor], Triple] | None = None
+    from_histogram: Callable[[Scheme, Array, Array], tuple[float, float]] | None = None
+    is_fusable: bool = False
+
+
+def _latest(scheme: Scheme, state: Triple, low: Tensor, high: Tensor) -> Triple:
+    return low, high, backend_of(low).zeros_like(state[2]) + 1.0
+
+
+def _widest(scheme: Scheme, state: Triple, low: Tensor, high: Tensor) -> Triple:
+    return _latest(scheme, state, -larger(-state[0], -low), larger(state[1], high))
+
+
+def _moving_average(scheme: Scheme, state: Triple, new_low: Tensor, new_high: Tensor) -> Triple:
+    """`seen` is 1 - decay^t, and dividing by it debiases the average."""
+    low, high, seen = state
+    b = backend_of(low)
+    rate = b.asarray(1.0 - scheme.rule_args[0], seen)
+    seen = seen + b.optimization_barrier((1.0 - seen) * rate)
+    share = b.divide(rate, seen)
+    low = low + b.optimization_barrier((new_low - low) * share)
+    return low, high + b.optimization_barrier((new_high - high) * share), seen
+
+
+def _percentiles(scheme: Scheme, blocks: Tensor) -> tuple[Tensor, Tensor]:
+    return statistics.percentile_range(blocks, scheme.rule_args[0])
+
+
+def _percentiles_of_histogram(scheme: Scheme, values: Array, counts: Array) -> tuple[float, float]:
+    order, share = np.argsort(values), scheme.rule_args[0] / 100
+    last = np.cumsum(counts[order]) - 1
+    ranks = np.stack([last - counts[order] + 1, last], 1).ravel()
+    low, high = np.interp([(1 - share) * last[-1], share * last[-1]], ranks, np.repeat(values[order], 2))
+    return min(low, 0.0), max(high, 0.0)
+
+
+RULES = {
+    "last": RangeRule("last", "running", blend=_latest, is_fusable=True),
+    "ema": RangeRule(
+        "ema or ema(0.99)",
+        "running",
+        default_args=(0.999,),
+        arg_counts=(0, 1),
+        accepts=lambda decay: 0 <= decay < 1,
+        limits="the decay must be at least 0 and below 1.",
+        blend=_moving_average,
+        is_fusable=True,
+    ),
+    "minmax": RangeRule("minmax", "running", blend=_widest, is_fusable=True),
+    "percentile": RangeRule(
+        "percentile or percentile(99.9)",
+        "once",
+        default_args=(99.99,),
+        arg_counts=(0, 1),
+        accepts=lambda percent: 50 < percent <= 100,
+        limits="the percentile must be above 50 and at most 100.",
+        measure=_percentiles,
+        from_histogram=_percentiles_of_histogram,
+    ),
+    "mse": RangeRule("mse", "once", measure=least_error_range, from_histogram=least_error_of_histogram),
+    "learned": RangeRule(
+        "learned", "learned", measure=least_error_range, from_histogram=least_error_of_histogram, is_fusable=True
+    ),
+    "fixed": RangeRule(
+        "fixed(-6,6)",
+        "fixed",
+        arg_counts=(2,),
+        accepts=lambda low, high: -_LARGEST_BOUND <= low < high <= _LARGEST_BOUND,
+        limits="the bounds must be finite, with the lower one first.",
+    ),
+    "dynamic": RangeRule("dynamic", "per_call"),
+}
+
+
+def measure(scheme: Scheme, x: Tensor) -> Triple:
+    """For each scale of one float32 tensor: the low and high end, and whether any value was finite."""
     blocks = statistics.as_blocks(backend_of(x).stop_gradient(x), scheme.granularity, scheme.group_size)
-    if scheme.is_affine:
-        low, high, found = statistics.finite_range(blocks)
-    else:
-        high, found = statistics.mean_magnitude(blocks)
-        if scheme.format == "ternary":
-            high, _ = statistics.mean_magnitude(blocks, ternary_threshold(blocks))
-        low = -high
-    size = backend_of(x).shape(blocks)[1]
-    if not isinstance(size, int) or size > 0:
-        if scheme.rule == "percentile":
-            low, high = statistics.percentile_range(blocks, scheme.rule_args[0])
-        elif scheme.rule in ("mse", "learned"):
-            low, high = least_error_range(scheme, blocks)
+    low, high, found = FORMATS[scheme.format].measure(blocks)
+    size, by_rule = backend_of(x).shape(blocks)[1], RULES[scheme.rule].measure
+    if by_rule is not None and (not isinstance(size, int) or size > 0):
+        low, high = by_rule(scheme, blocks)
     return (
         statistics.per_scale(low, x, scheme.granularity),
         statistics.per_scale(high, x, scheme.granularity),
         statistics.per_scale(found, x, scheme.granularity),
     )
+
+
+def advance(scheme: Scheme, state: Triple, batch: Triple) -> Triple:
+    """One step of a running rule. `state` is (min, max, seen), where `seen` is 0 before any data."""
+    low, high, seen = state
+    new_low, new_high, found = batch
+    b, blend = backend_of(low), RULES[scheme.rule].blend
+    assert blend is not None
+    blended, first = blend(scheme, state, new_low, new_high), seen == 0.0
+    new_low, new_high = b.where(first, new_low, blended[0]), b.where(first, new_high, blended[1])
+    return b.where(found, new_low, low), b.where(found, new_high, high), b.where(found, blended[2], seen)
 
 
 def fill_dead(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,26 +149,3 @@ def fill_dead(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
     b = backend_of(low)
     axes, dead = tuple(range(low.ndim)), low == high
     return b.where(dead, b.reduce("min", low, axes, True), low), b.where(dead, b.reduce("max", high, axes, True), high)
-
-
-def advance(
-    scheme: Scheme, state: tuple[Tensor, Tensor, Tensor], batch: tuple[Tensor, Tensor, Tensor]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """One step of a running rule. `state` is (min, max, seen), and `batch` is what `measure` gave.
-
-    `seen` is 0 before any data. For `ema` it is then 1 - decay^t: dividing by it debiases the average.
-    """
-    low, high, seen = state
-    new_low, new_high, found = batch
-    b = backend_of(low)
-    new_seen, first = b.zeros_like(seen) + 1.0, seen == 0.0
-    if scheme.rule == "ema":
-        rate = b.asarray(1.0 - scheme.rule_args[0], seen)
-        new_seen = seen + b.optimization_barrier((1.0 - seen) * rate)
-        share = b.divide(rate, new_seen)
-        new_low = b.where(first, new_low, low + b.optimization_barrier((new_low - low) * share))
-        new_high = b.where(first, new_high, high + b.optimization_barrier((new_high - high) * share))
-    elif scheme.rule == "minmax":
-        new_low = b.where(first, new_low, -larger(-low, -new_low))
-        new_high = b.where(first, new_high, larger(high, new_high))
-    return b.where(found, new_low, low), b.where(found, new_high, high), b.where(found, new_seen, seen)

@@ -5,23 +5,14 @@ import re
 from typing import Any
 
 from .._base.errors import InvalidType, InvalidValue, nearest
+from .formats import FORMATS, Format
+from .ranges import RULES
+from .scheme import Scheme
 
-_BITS = {"int": (2, 16), "uint": (2, 16), "dorefa": (1, 16), "binary": (1, 1), "ternary": (2, 2), "float": (32, 32)}
-_SIZED = ("int", "uint", "dorefa")
+ROLES = ("activations", "weights")
 _GRANULARITIES = ("tensor", "channel", "group", "token")
 _SWITCHES = ("full", "narrow", "stochastic", "pow2")
-# For each range rule: how many numbers it may take, and how it is written.
-_RULES = {
-    "last": ((0,), "last"),
-    "ema": ((0, 1), "ema or ema(0.99)"),
-    "minmax": ((0,), "minmax"),
-    "percentile": ((0, 1), "percentile or percentile(99.9)"),
-    "mse": ((0,), "mse"),
-    "learned": ((0,), "learned"),
-    "fixed": ((2,), "fixed(-6,6)"),
-    "dynamic": ((0,), "dynamic"),
-}
-_LARGEST_BOUND = 1e38
+_WIDEST_LEARNED = 4
 _LONGEST_TEXT = 200
 
 
@@ -32,7 +23,7 @@ class Spec:
     Attributes:
         format: "int", "uint", "binary", "ternary", "dorefa" or "float".
         bits: The width of a code.
-        granularity: What has a scale of its own: "tensor", "channel", "group" or "token".
+        granularity: What gets a scale: "tensor", "channel", "group" or "token".
         group_size: The number of inputs in a group, or None.
         range: The rule that finds the range, or None for the default of the quantizer's role.
         range_args: The rule's numbers, such as the bounds of "fixed".
@@ -78,7 +69,7 @@ class Spec:
         return cls(**fields)
 
     def __str__(self) -> str:
-        parts = [f"{self.format}{self.bits}" if self.format in _SIZED else self.format]
+        parts = [f"{self.format}{self.bits}" if self.format in _sized() else self.format]
         if self.granularity != "tensor":
             parts.append(self.granularity + ("" if self.group_size is None else str(self.group_size)))
         if self.range is not None:
@@ -90,16 +81,20 @@ class Spec:
         return f"Spec.parse('{self}')"
 
 
+def _sized() -> list[str]:
+    return [name for name, format in FORMATS.items() if format.is_sized]
+
+
 def _parse_format(head: str, text: str) -> dict[str, Any]:
-    if match := re.fullmatch(r"(int|uint|dorefa)([0-9]+)", head):
+    if (match := re.fullmatch(r"([a-z]+)([0-9]+)", head)) and match[1] in _sized():
         return {"format": match[1], "bits": int(match[2])}
-    if head in _BITS and head not in _SIZED:
-        return {"format": head, "bits": _BITS[head][0]}
+    if head in FORMATS and head not in _sized():
+        return {"format": head, "bits": FORMATS[head].bits[0]}
     bits = (re.findall(r"[0-9]+", head) or ["8"])[0]
-    choices = [name + bits if name in _SIZED else name for name in _BITS]
+    choices = [name + bits if name in _sized() else name for name in FORMATS]
     raise InvalidValue(
         f"The spec {text!r} starts with {head!r}, which is no format (the closest is {nearest(head, choices)}). "
-        "Start with intN, uintN, binary, ternary, dorefaN or float."
+        f"Start with one of {', '.join(name + 'N' * (name in _sized()) for name in FORMATS)}."
     )
 
 
@@ -110,16 +105,16 @@ def _parse_option(option: str, text: str) -> dict[str, Any]:
         return {"granularity": option}
     if match := re.fullmatch(r"group([0-9]+)", option):
         return {"granularity": "group", "group_size": int(match[1])}
-    if (match := re.fullmatch(r"([a-z]+)\s*(?:\((.*)\))?", option)) and match[1] in _RULES:
+    if (match := re.fullmatch(r"([a-z]+)\s*(?:\((.*)\))?", option)) and match[1] in RULES:
         try:
             numbers = tuple(float(number) for number in match[2].split(",")) if match[2] else ()
         except ValueError:
             raise InvalidValue(
-                f"The spec {text!r} has {match[2]!r} where numbers belong. Write {_RULES[match[1]][1]}."
+                f"The spec {text!r} has {match[2]!r} where numbers belong. Write {RULES[match[1]].usage}."
             ) from None
         return {"range": match[1], "range_args": numbers}
     size = (re.findall(r"[0-9]+", option) or ["32"])[0]
-    choices = ["tensor", "channel", f"group{size}", "token", *_RULES, *_SWITCHES]
+    choices = ["tensor", "channel", f"group{size}", "token", *RULES, *_SWITCHES]
     raise InvalidValue(
         f"The spec {text!r} has {option!r}, which is no option "
         f"(the closest is {nearest(option.partition('(')[0], choices)}). The options are {', '.join(choices)}."
@@ -127,9 +122,9 @@ def _parse_option(option: str, text: str) -> dict[str, Any]:
 
 
 def _format_problem(spec: Spec) -> str | None:
-    if spec.format not in _BITS:
-        return f"the format must be one of {', '.join(_BITS)}."
-    least, most = _BITS[spec.format]
+    if spec.format not in FORMATS:
+        return f"the format must be one of {', '.join(FORMATS)}."
+    least, most = FORMATS[spec.format].bits
     if not least <= spec.bits <= most:
         return f"{spec.format} takes {least} to {most} bits." + " For one bit, use binary." * (spec.bits == 1)
     if spec.granularity not in _GRANULARITIES:
@@ -142,34 +137,75 @@ def _format_problem(spec: Spec) -> str | None:
 def _range_problem(spec: Spec) -> str | None:
     if spec.range is None:
         return "numbers need a range rule." if spec.range_args else None
-    if spec.range not in _RULES:
-        return f"the range rule must be one of {', '.join(_RULES)}."
-    counts, example = _RULES[spec.range]
-    numbers = spec.range_args
-    if len(numbers) not in counts:
-        return f"write {example}."
-    if spec.range == "ema" and numbers and not 0 <= numbers[0] < 1:
-        return "the decay must be at least 0 and below 1."
-    if spec.range == "percentile" and numbers and not 50 < numbers[0] <= 100:
-        return "the percentile must be above 50 and at most 100."
-    if spec.range == "fixed" and not -_LARGEST_BOUND <= numbers[0] < numbers[1] <= _LARGEST_BOUND:
-        return "the bounds must be finite, with the lower one first."
-    return None
+    if spec.range not in RULES:
+        return f"the range rule must be one of {', '.join(RULES)}."
+    rule = RULES[spec.range]
+    if len(spec.range_args) not in rule.arg_counts:
+        return f"write {rule.usage}."
+    return rule.limits if spec.range_args and not rule.accepts(*spec.range_args) else None
 
 
 def _combination_problem(spec: Spec) -> str | None:
-    if spec.format in ("float", "dorefa") and "/" in str(spec):
+    format = FORMATS[spec.format]
+    if not format.takes_options and "/" in str(spec):
         return f"{spec.format} has no scale to choose, so it takes no options."
-    if spec.full and spec.format != "int":
+    if spec.full and format.switch != "full":
         return "full adds the lowest code to intN, and other formats have no such code. Remove it."
-    if spec.narrow and spec.format != "uint":
+    if spec.narrow and format.switch != "narrow":
         return "narrow drops code 0 from uintN, and other formats are symmetric already. Remove it."
     if spec.granularity == "token" and spec.range != "dynamic":
         return "each token's range is measured when it comes, so token needs /dynamic."
-    if spec.format in ("binary", "ternary") and spec.range in ("percentile", "mse", "learned"):
+    if not format.is_affine and spec.range and RULES[spec.range].measure is not None:
         return f"{spec.format} takes its scale from a mean, not from {spec.range}. Remove it, or use int2."
-    if spec.format == "ternary" and (spec.range == "fixed" or spec.stochastic):
-        return "ternary finds its own threshold. For a fixed one or random rounding, use int2/fixed(-1,1)."
-    if spec.format == "binary" and spec.range == "fixed" and spec.range_args[0] != -spec.range_args[1]:
+    if format.is_binary and spec.range == "fixed" and spec.range_args[0] != -spec.range_args[1]:
         return "binary has the two values -a and +a, so its bounds must be opposite, as in fixed(-1,1)."
-    return None
+    options = [spec.range, *(switch for switch in _SWITCHES if getattr(spec, switch))]
+    return next((reason for word, reason in format.refuses.items() if word in options), None)
+
+
+def scheme_of(spec: Spec, role: str) -> Scheme:
+    if role not in ROLES:
+        raise InvalidValue(
+            f"role must be 'activations' or 'weights', but got {role!r}. Use {nearest(str(role), ROLES)}."
+        )
+    for_weights = role == "weights"
+    if problem := _role_problem(spec, role):
+        raise InvalidValue(f"The spec '{spec}' cannot be used for {role}: {problem}")
+    name = "binary" if for_weights and str(spec) == "dorefa1" else spec.format  # as in the DoReFa paper
+    format = FORMATS[name]
+    rule_name, args = (spec.range, spec.range_args) if spec.range else _default_rule(format, spec.bits, role)
+    rule = RULES[rule_name]
+    has_kernel = spec.granularity == "tensor" or (for_weights and spec.granularity == "channel")
+    return Scheme(
+        name,
+        spec.bits,
+        *format.codes(spec.bits, spec.full or spec.narrow, for_weights),
+        granularity=spec.granularity,
+        group_size=spec.group_size or 0,
+        rule=rule_name,
+        rule_args=args or rule.default_args,
+        stochastic=spec.stochastic,
+        pow2=spec.pow2,
+        for_weights=for_weights,
+        range_update="per_call" if for_weights and rule.update in ("running", "once") else rule.update,
+        is_affine=format.is_affine,
+        is_binary=format.is_binary,
+        has_zero_point=format.has_zero_point,
+        is_fusable=has_kernel and format.is_affine and rule.is_fusable and not spec.stochastic,
+    )
+
+
+def _role_problem(spec: Spec, role: str) -> str | None:
+    if role == "weights" and spec.granularity == "token":
+        return "weights have no tokens. Use channel or groupN."
+    if role == "activations" and spec.granularity == "group":
+        return "groups are runs of a layer's weights. Use tensor, channel or token/dynamic."
+    return FORMATS[spec.format].refuses.get(role)
+
+
+def _default_rule(format: Format, bits: int, role: str) -> tuple[str, tuple[float, ...]]:
+    if role in format.default_range:
+        return "fixed", format.default_range[role]
+    if format.is_affine and bits <= _WIDEST_LEARNED:
+        return "learned", ()
+    return "last" if role == "weights" else "ema", ()

@@ -5,7 +5,9 @@ import math
 from .._base import checks
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
+from ..ops import attributes
 from ..ops.arguments import as_float
+from ..ops.record import Op
 from . import affine, draws
 
 
@@ -48,3 +50,14 @@ def _next_draw(framework: str) -> Tensor:
     draw = runtime.read(counter) + 1
     runtime.write(counter, draw)
     return draw
+
+
+RECORDS = (
+    Op(
+        "stochastic_round",
+        stochastic_round,
+        attrs={"seed": attributes.optional(attributes.whole(0, 2**64))},
+        is_random=True,
+        infer=lambda x, seed=None: (x.shape, as_float(x).dtype),  # running it would use up a draw
+    ),
+)

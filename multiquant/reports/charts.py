@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .rows import Row
 from .statistics import Spread
-from .summary import Row
 from .tables import printable
 
 _MOST_GRID_LINES, _MOST_LABELS, _LONGEST_LABEL = 64, 5, 10

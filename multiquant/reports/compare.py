@@ -10,24 +10,25 @@ import numpy as np
 
 from .._base import trees
 from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array, Tensor
+from ..backend_api.contract import Array
 from ..backend_api.dispatch import is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, native, refusing_unseen_ranges
-from ..ir.graph import Node, QuantizerInfo, states_by_owner
+from ..ir.graph import QuantizerInfo, states_by_owner
 from ..ir.names import scopes_of
 from ..nn import state
+from ..ops.record import Scale
 from ..quant.codes import activation_grid
 from ..quant.grids import SCALE_FLOOR
+from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
-from ..simulate.watching import Results, watching
 from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .isolation import ROLES, Isolation
+from .rows import Row, graph_rows
 from .statistics import Noise, Spread
-from .summary import Row, graph_rows
 
 # Every node's result is held for one batch, so large inputs come a few at a time.
 _INPUT_VALUES = 2**19
@@ -71,41 +72,37 @@ def _batches(model: GraphModel, inputs: Any) -> Iterator[tuple[Array, ...]]:
     return (batch for batch, _ in Batches(model, inputs, batch_size, labelled=False, what="inputs"))
 
 
-class _Observer(Results):
-    def __init__(self, spreads: dict[str, Spread]) -> None:
-        super().__init__()
-        self._spreads = spreads
-
-    def computed(self, node: str, y: Tensor) -> None:
-        if node in self._spreads:
-            self._spreads[node].add(to_numpy(y))
-
-
-def _watched(model: GraphModel, batch: tuple[Array, ...], watcher: Results) -> tuple[list[Array], dict[str, Array]]:
-    """The outputs, and each unit's result under the name of its last node."""
-    with evaluating(model), refusing_unseen_ranges(model), watching(model, watcher):
-        outputs = list(map(to_numpy, trees.leaves(model(*native(model, batch)))))
-    return outputs, {node.result: watcher.by_node[node.name] for node in model._graph.units}
+def _run(
+    model: GraphModel, batch: tuple[Array, ...], spreads: dict[str, Spread]
+) -> tuple[list[Array], dict[str, Array]]:
+    """The outputs, and each node's first result by the name of the last node fused into it. It fills `spreads`."""
+    results, last_names = {}, {node.name: node.result for node in model._graph.main_nodes}
+    with evaluating(model), refusing_unseen_ranges(model):
+        for cursor in Cursor.start(model, native(model, batch)).steps():
+            results[last_names[cursor.node]] = to_numpy(trees.leaves(cursor.result)[0])
+            if cursor.node in spreads:
+                spreads[cursor.node].add(to_numpy(cursor.unrounded))
+        return list(map(to_numpy, cursor.outputs())), results
 
 
 class _Measurement:
     def __init__(self, model: GraphModel) -> None:
-        self._model, self._isolation, parts = model, Isolation(model), model._as_data()
-        self._graph, self._summary = parts.graph, graph_rows(parts.graph, parts.values, quantized=True)
-        self._values = parts.values
-        self._units = {node.name: node for node in parts.graph.units}
+        self._model, self._isolation, data = model, Isolation(model), model._as_data()
+        self._graph, self._summary = data.graph, graph_rows(data, quantized=True)
+        self._values = data.values
+        self._nodes = {node.name: node for node in data.graph.main_nodes}
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
         self.output, self.samples, self.spreads = Noise(), 0, dict[str, Spread]()
-        stored = states_by_owner(parts.values)
+        stored = states_by_owner(data.values)
         for row in self._summary:
-            node = self._units[row["name"]]
-            if (path := _output_quantizer(node)) and "activations" in self._isolation.roles[node.name]:
-                scheme = parts.graph.quantizers[path].scheme
+            node = self._nodes[row["name"]]
+            if (path := node.result_quantizer) and "activations" in self._isolation.roles[node.name]:
+                scheme = data.graph.quantizers[path].scheme
                 self.spreads[node.name] = Spread(activation_grid(path, scheme, stored[path]) if scheme else None)
 
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
-        outputs, results = _watched(self._model, batch, _Observer(self.spreads))
-        expected_outputs, expected = _watched(reference, batch, Results())
+        outputs, results = _run(self._model, batch, self.spreads)
+        expected_outputs, expected = _run(reference, batch, {})
         shapes = [[y.shape for y in found] for found in (expected_outputs, outputs)]
         if shapes[0] != shapes[1]:
             raise InvalidValue(
@@ -114,7 +111,7 @@ class _Measurement:
             )
         self.samples += len(batch[0])
         _add_all(self.output, expected_outputs, outputs)
-        for name, node in self._units.items():
+        for name, node in self._nodes.items():
             if node.result in expected and expected[node.result].shape == results[node.result].shape:
                 _add_all(self._accumulated[name], [expected[node.result]], [results[node.result]])
         self._isolate(batch, {name: ROLES for name, roles in self._isolation.roles.items() if roles}, self._own)
@@ -142,11 +139,11 @@ class _Measurement:
             self._isolate(batch, {name: (role,) for name in worst if role in self._isolation.roles[name]}, noises)
         found: dict[str, dict[str, str]] = defaultdict(dict)
         for name, row in worst.items():
-            node = self._units[name]
+            node = self._nodes[name]
             own = {role: noises[name].decibels or 0.0 for role, noises in by_role.items() if name in noises}
             paths = {
                 "weights": node.weight_quant,
-                "activations": node.inner_quant.get("output", _output_quantizer(node)),
+                "activations": node.inner_quant.get("output", node.result_quantizer),
             }
             weight = self._values.get(str(node.inputs[1])) if node.weight_quant else None
             for role, decibels in own.items():
@@ -161,8 +158,8 @@ class _Measurement:
         """An override on a layer reaches its softmax too, whose scale a runtime may insist on."""
         return {
             node.name: {"activations": str(self._graph.quantizers[node.output_quant].spec)}
-            for node in self._units.values()
-            if node.op == "softmax" and node.output_quant and node.name not in found
+            for node in self._nodes.values()
+            if node.operation.scale is Scale.PROBABILITY and node.output_quant and node.name not in found
             if any("activations" in found.get(scope, ()) for scope in scopes_of(node.module))
         }
 
@@ -179,10 +176,6 @@ def _worst(rows: list[Row]) -> dict[str, Row]:
         for index, row in enumerate(ranked[:_MOST_SUGGESTIONS])
         if row["own_sqnr_db"] < _HARMLESS_DB and sum(powers[:index]) < _SHARE_OF_ERROR * sum(powers)
     }
-
-
-def _output_quantizer(node: Node) -> str | None:
-    return node.output_quant or node.attrs.get("quantizer")
 
 
 def _add_all(noise: Noise, expected: list[Array], actual: list[Array]) -> None:

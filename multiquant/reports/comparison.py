@@ -9,8 +9,8 @@ from .._base import atomic
 from ..backend_api import selection
 from ..quant.spec import Spec
 from . import charts, tables
+from .rows import Row
 from .statistics import Spread
-from .summary import Row
 
 _HEADER = ("name", "op", "weights", "activations", "own dB", "accumulated dB", "clipped", "levels", "bytes")
 _SHOWN_FIRST = 12

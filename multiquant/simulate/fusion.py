@@ -1,8 +1,9 @@
 """A training step of a plan, in the backend's fused passes wherever they apply.
 
-The runner is the definition, and does whatever they leave.
+The runner defines the result, and computes whatever no fused pass covers.
 """
 
+import math
 from typing import Any
 
 from ..backend_api.contract import Flag, Norm, Tensor
@@ -12,13 +13,14 @@ from . import runner
 from .plan import Call, PlanStep, QuantizerUse
 from .runner import Clock, Operands
 
-_ACTIVATIONS = {(): "", ("relu",): "relu", ("relu6",): "relu6"}
+# The fused kernels' names for what a step clamps to.
+_ACTIVATIONS: dict[Any, str] = {(): "", ((0, math.inf),): "relu", ((0, 6),): "relu6"}
 
 
 def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
     norm = None if step.norm is None else _live_norm(model, step.norm, norms_live)
     weights = None
-    if step.weights is not None and step.call.op != "lstm" and (step.norm is None or norm is not None):
+    if step.weights is not None and step.call.run_rounded is None and (step.norm is None or norm is not None):
         weights = _weights(model, step, step.weights, operands[1:], grid, clock, norm)
     if weights is None:
         y, norm = runner.start(model, step, operands, grid, clock, norms_live), None
@@ -42,11 +44,11 @@ def _live_norm(model: Any, call: Call, norms_live: Flag) -> Norm | None:
 
 
 def _weights(
-    model: Any, step: PlanStep, site: QuantizerUse, operands: Operands, grid: Any, clock: Clock, norm: Norm | None
+    model: Any, step: PlanStep, use: QuantizerUse, operands: Operands, grid: Any, clock: Clock, norm: Norm | None
 ) -> Any:
-    if site.is_custom or step.feeds_binary:
+    if use.is_custom or step.feeds_binary:
         return None
-    quantizer, weight, bias = model._member(site.path), operands[0], operands[1] if len(operands) > 1 else None
+    quantizer, weight, bias = model._member(use.path), operands[0], operands[1] if len(operands) > 1 else None
     b, scheme = backend_of(weight), quantizer._scheme
     # Otherwise a part of BatchNorm's factor goes into the codes.
     if norm is not None and not (scheme.granularity == "channel" and scheme.is_symmetric and not scheme.pow2):
@@ -54,7 +56,7 @@ def _weights(
     has_accumulator = grid is not None and step.bias_limit > 0
     if (has_accumulator and grid[2] is not True) or (bias is not None and not _fits(bias, weight)):
         return None
-    kept = quantizer._fusing(weight, runner.delay_at(site, clock))
+    kept = quantizer._fusing(weight, runner.delay_at(use, clock))
     if kept is None or not scheme.for_weights:
         return None
     fused = b.fused_weights(scheme, kept, weight, bias, norm, grid[0] if has_accumulator else None, step.bias_limit)
@@ -66,12 +68,12 @@ def _fits(bias: Tensor, weight: Tensor) -> bool:
     return backend_of(bias) is b and b.dtype(bias) == "float32" and b.shape(bias) == b.shape(weight)[-1:]
 
 
-def _output(model: Any, step: PlanStep, site: QuantizerUse, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
-    activation = _ACTIVATIONS.get(tuple([call.op for call in step.rest]))
-    if site.is_custom or step.rounding != "own" or step.lends_scale or activation is None:
+def _output(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
+    activation = _ACTIVATIONS.get(tuple([call.clamp for call in step.rest]))
+    if use.is_custom or step.rounding != "own" or step.lends_scale or activation is None:
         return None
-    b, quantizer = backend_of(y), model._member(site.path)
-    kept = quantizer._fusing(y, runner.delay_at(site, clock))
+    b, quantizer = backend_of(y), model._member(use.path)
+    kept = quantizer._fusing(y, runner.delay_at(use, clock))
     if kept is None or quantizer._scheme.for_weights:
         return None
     if norm is not None and isinstance(samples := count(b.shape(y)[:-1]), int) and samples < 2:

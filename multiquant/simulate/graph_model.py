@@ -24,7 +24,7 @@ from .runner import run
 
 
 class Scope(Module):
-    """Stands where the traced model had a module, so that its state keeps its names."""
+    """An empty module at the path of one that the traced model had, so that variables keep their names."""
 
 
 class GraphModel(Module):
@@ -33,16 +33,16 @@ class GraphModel(Module):
     # Set only by `watching`: something to show each node's result to.
     _watcher: Any = None
 
-    def __init__(self, parts: Model) -> None:
+    def __init__(self, data: Model) -> None:
         super().__init__()
-        graph = parts.graph
+        graph = data.graph
         members: dict[str, Any] = {}
         for name, info in graph.state.items():
-            members[name] = RUNTIME.variable(parts.values[name].astype(info.dtype), not info.buffer, info.buffer)
+            members[name] = RUNTIME.variable(data.values[name].astype(info.dtype), not info.buffer, info.buffer)
         members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
         for path, entry in graph.quantizers.items():
             if entry.spec is None:
-                members[path] = copy.deepcopy(parts.custom_quantizers[path])
+                members[path] = copy.deepcopy(data.custom_quantizers[path])
             else:
                 delay = entry.delay if entry.user_placed else 0
                 members[path] = Quantizer(entry.spec, role=entry.role, channels=entry.shape, delay=delay)
@@ -51,11 +51,11 @@ class GraphModel(Module):
         self._populate(members)
 
         for name, variable in state.variables(self).items():
-            if name in parts.values and name not in graph.state:
-                value = parts.values[name].astype(backend_of(variable).dtype(variable))
+            if name in data.values and name not in graph.state:
+                value = data.values[name].astype(backend_of(variable).dtype(variable))
                 RUNTIME.write(variable, RUNTIME.tensor(value, variable))
         state.set_marks(self, set(graph.frozen), set(graph.held))
-        self._graph, self._config, self._plan = graph, parts.config, make_plan(graph)
+        self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
 
     def _populate(self, members: dict[str, Any]) -> None:
         tree: dict[str, Any] = {}

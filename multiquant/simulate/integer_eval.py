@@ -14,8 +14,10 @@ from ..backend_api.dispatch import backend_of, is_float, to_numpy
 from ..integer.arithmetic import Device, Exact
 from ..integer.interpreter import Interpreter
 from ..integer.lowering import lower
+from ..ir.model import Model
+from ..ir.resolved import NotDeployable
 from ..nn import state
-from ..passes.resolve import NotDeployable, resolve
+from ..passes.resolve import resolve
 
 EXACT: Exact = selection.part("exact")
 
@@ -24,7 +26,7 @@ class _Cache:
     """A model's program. Any optimizer may write its variables unnoticed, so each call compares them."""
 
     def __init__(self, model: Any) -> None:
-        self.is_hopeless = False
+        self.has_no_program = False
         self.module_paths = [tuple(path.split(".")) for path in state.modules(model) if path]
         names = [name for aliases, _ in state.named_variables(model) for name in aliases]
         self._paths = {name: tuple(name.split(".")) for name in names}
@@ -38,10 +40,10 @@ class _Cache:
             return self._interpreter
         self._interpreter, self._place = None, None
         try:
-            self._interpreter = Interpreter(lower(resolve(model._graph, values)), Device(EXACT, like))
+            self._interpreter = Interpreter(lower(resolve(Model(model._graph, values))), Device(EXACT, like))
         except InvalidValue as error:
-            self.is_hopeless = isinstance(error, NotDeployable) and error.permanent
-        self._values, self._place = ({}, None) if self.is_hopeless else (values, place)
+            self.has_no_program = isinstance(error, NotDeployable) and error.permanent
+        self._values, self._place = ({}, None) if self.has_no_program else (values, place)
         return self._interpreter
 
 
@@ -52,7 +54,7 @@ _caches: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
     """The integer program's outputs, with the simulation's gradients; or, where it has none, the simulation's."""
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
-    if cache.is_hopeless or not all(_is_idle(model._member(path)) for path in cache.module_paths):
+    if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
     b = backend_of(*inputs)
     plain = [b.stop_gradient(b.asarray(x)) for x in inputs]

@@ -6,8 +6,6 @@ from typing import Any
 from ..backend_api.contract import Function
 from ..ir import signature
 from ..ir.graph import Graph, Node, Operand
-from ..ir.names import moves
-from ..ir.operations import OPERATIONS
 from ..quant import folding
 from ..quant.grids import bias_code_limit
 
@@ -16,12 +14,15 @@ Path = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """A node's float work. Each operand is ("value", slot), ("state", path) or ("literal", number)."""
+    """A node's float work, with the facts from its op's record that the runner needs."""
 
-    op: str
-    run: Function
-    operands: tuple[tuple[str, Any], ...]
+    operands: tuple[tuple[str, Any], ...]  # each is ("value", slot), ("state", path) or ("literal", number)
     attrs: dict[str, Any]
+    run: Function
+    run_rounded: Function | None
+    weight_places: tuple[str | None, ...]
+    state: str | None
+    clamp: tuple[float, float] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,7 +36,7 @@ class QuantizerUse:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PlanStep:
-    """A node with those fused into it."""
+    """A node, together with the nodes fused into it."""
 
     name: str
     slot: int  # where the result goes
@@ -43,12 +44,12 @@ class PlanStep:
     norm: Call | None  # a BatchNorm that is folded into the weights
     rest: tuple[Call, ...]
     weights: QuantizerUse | None
-    plain_weights: bool
+    plain_weights: bool  # whether the quantizer sees the weights without the BatchNorm folded in
     bias_limit: float  # 0 if the bias stays float
     feeds_binary: bool
     inner: dict[str, QuantizerUse]
     output: QuantizerUse | None
-    rounding: str
+    rounding: str  # as `Node.rounding`, or "inner" for a result that was rounded inside the op before
     gives_grid: bool  # whether the result has one scale, known in advance
     lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
     frees: tuple[int, ...]  # the slots of values that no later step reads
@@ -67,19 +68,48 @@ class Plan:
 
 
 def make_plan(graph: Graph) -> Plan:
-    nodes, units, inputs = graph.by_name(), graph.units, graph.inputs
-    last_reads = {x: node.name for node in units for x in node.inputs if x in nodes and x not in graph.outputs}
+    nodes, main, inputs, users = graph.by_name(), graph.main_nodes, graph.inputs, graph.users()
+    last_reads = {x: node.name for node in main for x in node.inputs if x in nodes and x not in graph.outputs}
     slots = {node.name: index for index, node in enumerate(inputs)}
-    count, vacant = len(slots), list[int]()
-    grid_bits: dict[Operand, int] = {}
-    steps, users = [], graph.users()
-    lent = {node.output_quant for node in units if node.rounding == "shared"}
-    for node in units:
+    count, vacant, steps = len(slots), list[int](), []
+    grid_bits: dict[Operand, int] = {}  # for each value with one stored scale
+    lent = {node.output_quant for node in main if node.rounding == "shared"}
+    for node in main:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
         vacant += frees
         if node.result not in slots:
             slots[node.result], count = (vacant.pop(), count) if vacant else (count, count + 1)
-        steps.append(_step(graph, node, [nodes[name] for name in node.fused], grid_bits, slots, frees, users, lent))
+        weights, output = (graph.quantizers.get(path or "") for path in (node.weight_quant, node.result_quantizer))
+        weight_scheme, output_scheme = weights and weights.scheme, output and output.scheme
+        input_bits = grid_bits.get(node.inputs[0], 0) if node.inputs else 0
+        if node.rounding in ("kept", "shared") and node.picks is None:
+            grid_bits[node.result] = input_bits
+        elif node.rounding != "deferred" and output_scheme and output_scheme.is_static_per_tensor:
+            grid_bits[node.result] = output_scheme.bits
+        has_accumulator = bool(weight_scheme and weight_scheme.granularity != "group" and input_bits)
+        rest = [_call(graph, nodes[name], slots) for name in node.fused]
+        step = PlanStep(
+            name=node.name,
+            slot=slots[node.result],
+            call=_call(graph, node, slots),
+            norm=rest.pop(0) if weight_scheme and rest and rest[0].state == "statistics" else None,
+            rest=tuple(rest),
+            weights=_use(graph, node.weight_quant) if node.weight_quant else None,
+            plain_weights=bool(
+                weights and weight_scheme and folding.sees_plain_weights(weight_scheme, weights.user_placed)
+            ),
+            bias_limit=bias_code_limit(input_bits, weight_scheme.bits) if weight_scheme and has_accumulator else 0.0,
+            feeds_binary=has_accumulator and node.operation.is_layer and _feeds_binary(graph, node, users),
+            inner={place: _use(graph, path) for place, path in node.inner_quant.items()},
+            output=_use(graph, node.result_quantizer) if node.result_quantizer else None,
+            rounding="own" if node.quantizer else (node.rounding or "") if node.picks is None else "inner",
+            gives_grid=bool(grid_bits.get(node.result)),
+            lends_scale=bool(
+                node.result_quantizer in lent and output_scheme and output_scheme.range_update == "learned"
+            ),
+            frees=frees,
+        )
+        steps.append(step)
     return Plan(
         steps=tuple(steps),
         slots=count,
@@ -92,55 +122,13 @@ def make_plan(graph: Graph) -> Plan:
     )
 
 
-def _step(
-    graph: Graph,
-    node: Node,
-    members: list[Node],
-    grid_bits: dict[Operand, int],
-    slots: dict[str, int],
-    frees: tuple[int, ...],
-    users: dict[str, list[Node | None]],
-    lent: set[str | None],
-) -> PlanStep:
-    source = node.inputs[0] if node.inputs else None
-    weights = graph.quantizers.get(node.weight_quant or "")
-    scheme = weights.scheme if weights else None
-    norm = members.pop(0) if scheme and members and members[0].op == "batch_norm" else None
-    has_accumulator = scheme and scheme.granularity != "group" and source in grid_bits
-
-    output_path = node.output_quant or node.attrs.get("quantizer") or ""
-    output = graph.quantizers.get(output_path)
-    if node.rounding in ("kept", "shared") and node.op != "item":
-        if source in grid_bits:
-            grid_bits[node.result] = grid_bits[source]
-    elif node.rounding != "deferred" and output and output.scheme and output.scheme.is_static_per_tensor:
-        grid_bits[node.result] = output.scheme.bits
-    return PlanStep(
-        name=node.name,
-        slot=slots[node.result],
-        call=_call(graph, node, slots),
-        norm=None if norm is None else _call(graph, norm, slots),
-        rest=tuple(_call(graph, member, slots) for member in members),
-        weights=_site(graph, node.weight_quant),
-        plain_weights=bool(weights and scheme and folding.sees_plain_weights(scheme, weights.user_placed)),
-        bias_limit=bias_code_limit(grid_bits[source], scheme.bits) if scheme and has_accumulator else 0.0,
-        feeds_binary=bool(has_accumulator) and node.op != "lstm" and _feeds_binary(graph, node, users),
-        inner={place: _site_at(graph, path) for place, path in node.inner_quant.items()},
-        output=_site(graph, node.attrs["quantizer"] if node.op == "quantize" else node.output_quant),
-        rounding="own" if node.op == "quantize" else "item" if node.op == "item" else node.rounding or "",
-        gives_grid=node.result in grid_bits,
-        lends_scale=bool(output_path in lent and output and output.scheme and output.scheme.range_update == "learned"),
-        frees=frees,
-    )
-
-
 def _feeds_binary(graph: Graph, node: Node, users: dict[str, list[Node | None]]) -> bool:
     """Whether nothing but the sign of a node's result is used."""
-    if path := node.output_quant or node.attrs.get("quantizer"):
+    if path := node.result_quantizer:
         scheme = graph.quantizers[path].scheme
-        return scheme is not None and scheme.format == "binary"
+        return scheme is not None and scheme.is_binary
     return all(
-        user is not None and (moves(user) or user.op == "quantize") and _feeds_binary(graph, user, users)
+        user is not None and (user.keeps_grid or bool(user.quantizer)) and _feeds_binary(graph, user, users)
         for user in users[node.result]
     )
 
@@ -153,17 +141,11 @@ def _operand(graph: Graph, operand: Operand, slots: dict[str, int]) -> tuple[str
 
 
 def _call(graph: Graph, node: Node, slots: dict[str, int]) -> Call:
-    operation = OPERATIONS[node.op]
-    named = (
-        {"layer": f"Layer {node.name!r}"} if operation.kind in ("layer", "recurs") or node.op == "layer_norm" else {}
-    )
-    return Call(node.op, operation.run, tuple(_operand(graph, x, slots) for x in node.inputs), node.attrs | named)
+    op, operands = node.operation, tuple(_operand(graph, x, slots) for x in node.inputs)
+    attrs = node.attrs | {"layer": f"Layer {node.name!r}"} if op.has_parameters else node.attrs
+    return Call(operands, attrs, op.run, op.run_rounded, tuple(x.place for x in op.weights), op.state, op.clamp)
 
 
-def _site(graph: Graph, name: str | None) -> QuantizerUse | None:
-    return None if name is None else _site_at(graph, name)
-
-
-def _site_at(graph: Graph, name: str) -> QuantizerUse:
-    info = graph.quantizers[name]
-    return QuantizerUse(tuple(name.split(".")), info.spec is None, 0 if info.user_placed else info.delay)
+def _use(graph: Graph, path: str) -> QuantizerUse:
+    info = graph.quantizers[path]
+    return QuantizerUse(tuple(path.split(".")), info.spec is None, 0 if info.user_placed else info.delay)

@@ -1,22 +1,21 @@
 """One pass through a plan.
 
-Everything here is a tuple, and is replaced where it would be edited: `mindspore.jit` loses track
+Tensors are kept in tuples, which are rebuilt and never edited, because `mindspore.jit` loses track
 of tensors in lists and dicts that change.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-from ..backend_api.contract import Flag, Tensor
+from ..backend_api.contract import Flag, Function, Tensor
 from ..backend_api.dispatch import backend_of, both, may_hold, select, settled
 from ..nn.layers import run_dropout
 from ..nn.module import RUNTIME
 from ..nn.quantizer import has_started
 from ..ops import layers
 from ..ops.arguments import as_float
-from ..ops.recurrent import run_lstm
 from ..quant import folding
-from ..quant.rounding import round_values
+from ..quant.formats import round_values
 from .plan import Call, Plan, PlanStep, QuantizerUse
 
 # (in training, the number of this training call or None). A plain tuple, which every compiler takes.
@@ -25,23 +24,32 @@ Operands = tuple[Any, ...]
 
 
 def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
-    """`fused` is None, or stands in for `run_step`."""
+    """The outputs. `fused` is None, or a function to use in place of `run_step`."""
     clock = (training, calls)
     norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
     # For each value on a known grid: its scale, its zero point, and whether they apply yet.
     grids: tuple[Any, ...] = (None,) * plan.slots
     for step in plan.steps:
-        if step.call.op == "input":
-            operands, grid = (_input(values[step.slot], plan.input_dtypes[step.slot]),), None
-        else:
-            operands, grid = fetch(model, values, step.call.operands), _source_grid(step.call.operands[0], grids)
+        operands, grid = operands_of(model, plan, step, values, grids)
         y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_live)
-        for slot in step.frees:
-            values = _with(values, slot, None)
-        values = _with(values, step.slot, y)
-        grids = _with(grids, step.slot, grid if step.gives_grid else None)
+        values, grids = with_result(step, values, grids, y, grid)
     return fetch(model, values, plan.outputs)
+
+
+def operands_of(model: Any, plan: Plan, step: PlanStep, values: Operands, grids: Operands) -> tuple[Operands, Any]:
+    """What a step reads, and the grid of its first operand."""
+    if len(step.call.operands) == 0:
+        x = values[step.slot]
+        return (as_float(x) if plan.input_dtypes[step.slot] == "float32" else backend_of(x).asarray(x),), None
+    kind, key = step.call.operands[0]
+    return fetch(model, values, step.call.operands), grids[key] if kind == "value" else None
+
+
+def with_result(step: PlanStep, values: Operands, grids: Operands, y: Tensor, grid: Any) -> tuple[Operands, Operands]:
+    for slot in step.frees:
+        values = _with(values, slot, None)
+    return _with(values, step.slot, y), _with(grids, step.slot, grid if step.gives_grid else None)
 
 
 def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
@@ -51,14 +59,6 @@ def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: C
 
 def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
     return items[:index] + (item,) + items[index + 1 :]
-
-
-def _input(x: Tensor, dtype: str) -> Tensor:
-    return as_float(x) if dtype == "float32" else backend_of(x).asarray(x)
-
-
-def _source_grid(operand: tuple[str, Any], grids: tuple[Any, ...]) -> Any:
-    return grids[operand[1]] if operand[0] == "value" else None
 
 
 def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -> Operands:
@@ -72,11 +72,11 @@ def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -
 
 
 def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
-    """The node's own work, with that of a folded BatchNorm."""
-    if step.call.op == "input":
+    """Run the node itself, and a BatchNorm that is folded into it."""
+    if len(step.call.operands) == 0:
         return operands[0]
-    if step.call.op == "lstm":
-        return _lstm(model, step, operands, grid, clock)
+    if step.call.run_rounded is not None:
+        return _recurrent(model, step, step.call.run_rounded, operands, grid, clock)
     if step.weights is None:
         return _apply(model, step.call, operands, norms_live)
     if step.norm is None:
@@ -88,26 +88,30 @@ def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Cloc
 
 
 def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
-    """The nodes that are fused into it, and its output quantizer."""
-    for call in step.rest:
-        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
+    """Run the nodes that are fused into the step, and its output quantizer."""
+    y = run_rest(model, step, y, norms_live)
     if model._watcher is not None:
         model._watcher.computed(step.name, y)
-    if step.output is not None:
-        y, grid = _quantize_output(model, step, step.output, y, grid, clock)
+    y, grid = quantize_output(model, step, y, grid, clock)
     if model._watcher is not None:
         model._watcher.finished(step.name, y)
     return y, grid
 
 
-def delay_at(site: QuantizerUse, clock: Clock) -> tuple[Tensor, int] | None:
-    return None if site.delay == 0 else (clock[1], site.delay)
+def run_rest(model: Any, step: PlanStep, y: Tensor, norms_live: Flag) -> Tensor:
+    for call in step.rest:
+        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
+    return y
+
+
+def delay_at(use: QuantizerUse, clock: Clock) -> tuple[Tensor, int] | None:
+    return None if use.delay == 0 else (clock[1], use.delay)
 
 
 def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
-    if call.op == "batch_norm":
+    if call.state == "statistics":
         return run_norm(model, call, operands[0], operands[1:], norm_is_live(model, call, norms_live))
-    if call.op == "dropout":
+    if call.state == "counter":
         path = call.operands[1][1]
         return run_dropout(operands[0], model._member(path[:-1]), path[-1], call.attrs["p"])
     return compute(call, operands)
@@ -118,7 +122,8 @@ def compute(call: Call, operands: Operands) -> Tensor:
 
 
 def norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
-    return both(model._member(call.operands[3][1][:-1])._live(), norms_live)
+    mean_path = call.operands[3][1]
+    return both(model._member(mean_path[:-1])._live(), norms_live)
 
 
 def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
@@ -129,27 +134,25 @@ def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tenso
     return y
 
 
-def _quantize_output(
-    model: Any, step: PlanStep, site: QuantizerUse, y: Tensor, grid: Any, clock: Clock
-) -> tuple[Tensor, Any]:
-    if step.rounding in ("kept", "deferred"):
+def quantize_output(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock) -> tuple[Tensor, Any]:
+    use = step.output
+    if use is None or step.rounding in ("kept", "deferred"):
         return y, grid
-    quantizer = model._member(site.path)
-    if step.rounding == "item":  # on the grid that the loop left stored
-        return y, _stored_grid(quantizer, y, has_started(delay_at(site, clock), clock[0])) if step.gives_grid else None
+    quantizer = model._member(use.path)
+    if step.rounding == "inner":  # the quantizer has run, and stored its grid
+        return y, _stored_grid(quantizer, y, has_started(delay_at(use, clock), clock[0])) if step.gives_grid else None
     if step.rounding == "shared":
         if grid is not None:
-            b = backend_of(y)
-            rounded = round_values(
-                quantizer._scheme, _ties_to_even(b.cast(y, "float32"), grid[0]), grid[0], grid[1], None
-            )
-            y = select(grid[2], b.cast(rounded, b.dtype(y)), y)
+            b, (scale, zero_point, active) = backend_of(y), grid
+            mean = _ties_to_even(b.cast(y, "float32"), scale)
+            rounded = round_values(quantizer._scheme, mean, scale, zero_point, None)
+            y = select(active, b.cast(rounded, b.dtype(y)), y)
         return y, grid
-    if site.is_custom:
-        rounded, grid = _round_at(model, site, y, clock), None
+    if use.is_custom:
+        rounded, grid = _round_at(model, use, y, clock), None
     else:
         rounded, scale, zero_point, active = quantizer._quantize(
-            y, delay_at(site, clock), None, step.rounding != "stored"
+            y, delay_at(use, clock), None, step.rounding != "stored"
         )
         grid = None if scale is None else (scale, zero_point, active)
     return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
@@ -169,45 +172,47 @@ def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
     return quantizer._grid(backend_of(y).cast(y, "float32"), False) + (active,)
 
 
-def _lstm(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock) -> Any:
-    x, weight, recurrent, bias, h, c = operands
+def _recurrent(model: Any, step: PlanStep, run_rounded: Function, operands: Operands, grid: Any, clock: Clock) -> Any:
+    context, places = (model, step, clock), step.call.weight_places
     if step.weights is not None:
-        weight, bias = _quantized_weights(model, step, step.weights, (weight, bias), grid, clock)
-    context = (model, step, clock)
-    operands = (x, weight, _round_inner(context, "recurrent", recurrent), bias, h, c)
-    return run_lstm(operands, step.call.attrs["layer"], _round_inner, context)
+        at = len(places) + 1
+        weight, bias = _quantized_weights(model, step, step.weights, (operands[1], operands[at]), grid, clock)
+        operands = _with(_with(operands, 1, weight), at, bias)
+    for index in range(1, len(places)):
+        operands = _with(operands, index + 1, _round_inner(context, places[index], operands[index + 1]))
+    return run_rounded(operands, step.call.attrs["layer"], _round_inner, context)
 
 
-def _round_inner(context: tuple[Any, PlanStep, Clock], place: str, x: Tensor) -> Tensor:
+def _round_inner(context: tuple[Any, PlanStep, Clock], place: Any, x: Tensor) -> Tensor:
     model, step, clock = context
     return _round_at(model, step.inner[place], x, clock) if place in step.inner else x
 
 
-def _round_at(model: Any, site: QuantizerUse, x: Tensor, clock: Clock) -> Tensor:
-    quantizer = model._member(site.path)
-    if site.is_custom:
-        return select(has_started(delay_at(site, clock), clock[0]), quantizer(x), x)
-    return quantizer._quantize(x, delay_at(site, clock), None)[0]
+def _round_at(model: Any, use: QuantizerUse, x: Tensor, clock: Clock) -> Tensor:
+    quantizer = model._member(use.path)
+    if use.is_custom:
+        return select(has_started(delay_at(use, clock), clock[0]), quantizer(x), x)
+    return quantizer._quantize(x, delay_at(use, clock), None)[0]
 
 
 def _quantized_weights(
-    model: Any, step: PlanStep, site: QuantizerUse, operands: Operands, grid: Any, clock: Clock
+    model: Any, step: PlanStep, use: QuantizerUse, operands: Operands, grid: Any, clock: Clock
 ) -> Operands:
     """A layer's weight and, if it has one, its bias."""
-    if site.is_custom or len(operands) == 1:
-        return (_round_at(model, site, operands[0], clock),) + operands[1:]
-    return weights_and_bias(step, model._member(site.path), operands[0], operands[1], None, grid, delay_at(site, clock))
+    if use.is_custom or len(operands) == 1:
+        return (_round_at(model, use, operands[0], clock),) + operands[1:]
+    return weights_and_bias(step, model._member(use.path), operands[0], operands[1], None, grid, delay_at(use, clock))
 
 
 def _folded_layer(
-    model: Any, step: PlanStep, site: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
+    model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> Tensor:
     x, weight, bias = operands
     state = fetch(model, (), norm.operands[1:])
     factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
     folded = folding.folded_bias(bias, factor, state[1], state[2])
     weight, rounded = weights_and_bias(
-        step, model._member(site.path), weight, folded, factor, grid, delay_at(site, clock)
+        step, model._member(use.path), weight, folded, factor, grid, delay_at(use, clock)
     )
     if not may_hold(live):
         return compute(step.call, (x, weight * factor, rounded))
@@ -243,6 +248,6 @@ def weights_and_bias(
     scale = scale if outer is None else b.optimization_barrier(scale * outer)
     exact = b.zeros_like(scale) if bias is None else bias
     rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
-    if step.feeds_binary:  # a sum of exactly 0 is positive to it, and float rounding must not tip that
+    if step.feeds_binary:  # a sum of exactly 0 must count as positive, whatever float rounding does
         rounded = rounded + folding.accumulator_step(input_grid[0], scale) * 0.25
     return quantized, select(both(active, input_grid[2]), rounded, exact)

@@ -1,4 +1,7 @@
-"""Looking into a model while it runs. A graph model then runs its float simulation, node by node."""
+"""Hooks into a call of any model, in either mode. A graph model then runs its float simulation, node by node.
+
+To run a part of a graph, or to get a layer's inputs, use `cursor.Cursor`.
+"""
 
 import contextlib
 import functools
@@ -6,15 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base import trees
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.dispatch import to_numpy
+from ..backend_api.contract import Function, Tensor
 from ..nn import state
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer
 
 
 class Watcher:
-    """Is shown what a model does. Subclasses take what they need."""
+    """The hooks. A subclass overrides those that it needs."""
 
     def module(self, path: str, module: Any, forward: Function, arguments: Any) -> Any:
         """A call of a module, which `forward()` carries out."""
@@ -28,11 +30,11 @@ class Watcher:
         """A graph node's result, before its output quantizer."""
 
     def finished(self, node: str, y: Tensor) -> None:
-        """And after it."""
+        """A graph node's result, after its output quantizer."""
 
 
 class _Calls:
-    """Stands where a tracer would, to be handed each module's call."""
+    """Takes the place of a tracer, to receive each module's call."""
 
     def __init__(self, watcher: Watcher, paths: dict[int, str]) -> None:
         self._watcher, self._paths = watcher, paths
@@ -69,13 +71,3 @@ def state_restored(model: Any) -> Iterator[None]:
         yield
     finally:
         state.load_state_dict(model, before)
-
-
-class Results(Watcher):
-    """Keeps each node's result. Of an LSTM's two, it keeps the first."""
-
-    def __init__(self) -> None:
-        self.by_node: dict[str, Array] = {}
-
-    def finished(self, node: str, y: Tensor) -> None:
-        self.by_node[node] = to_numpy(trees.leaves(y)[0])

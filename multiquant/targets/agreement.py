@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ..backend_api.contract import Array, Shape
-from ..passes.resolve import ResolvedGraph, Unit
+from ..ir.resolved import ResolvedGraph, ResolvedNode
 from ..quant.codes import Grid
 from .file_formats import Port, Session
 from .sizes import Sizes
@@ -55,7 +55,7 @@ class Export:
 
 def grids_of(resolved: ResolvedGraph) -> dict[str, Grid | None]:
     """The stored grid of each result that has one for all its values."""
-    pairs = (pair for unit in resolved.units for pair in zip(unit.results, unit.grids, strict=True))
+    pairs = (pair for node in resolved.nodes for pair in zip(node.results, node.grids, strict=True))
     return {name: grid if grid and grid.is_static_per_tensor else None for name, grid in pairs}
 
 
@@ -123,27 +123,27 @@ class Tally:
 
 def random_batches(resolved: ResolvedGraph, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
     """Inputs in range, at each size that was tried, and in a larger batch."""
-    generator, units = np.random.default_rng(0), [unit for unit in resolved.units if unit.call.op == "input"]
+    generator, nodes = np.random.default_rng(0), [node for node in resolved.nodes if node.is_input]
     highest = resolved.highest_indices()
 
-    def draw(unit: Unit, shape: Shape) -> Array:
-        grid = unit.grids[0]
-        if unit.name in highest or unit.node.dtype != "float32":
-            return generator.integers(highest.get(unit.name, 1) + 1, size=shape).astype(unit.node.dtype)
+    def draw(node: ResolvedNode, shape: Shape) -> Array:
+        grid = node.grids[0]
+        if node.name in highest or node.dtype != "float32":
+            return generator.integers(highest.get(node.name, 1) + 1, size=shape).astype(node.dtype)
         if grid is None or not grid.scale.size:
             return generator.uniform(-1, 1, shape).astype(np.float32)
         low, high = ((end - grid.zero_point) * grid.scale for end in (grid.scheme.qmin, grid.scheme.qmax))
         return generator.uniform(low, high, shape).astype(np.float32)
 
     first = sizes.trials[0]
-    count = min(_RANDOM_SAMPLES, _RANDOM_VALUES // sum(int(np.prod(first[unit.name])) for unit in units))
+    count = min(_RANDOM_SAMPLES, _RANDOM_VALUES // sum(int(np.prod(first[node.name])) for node in nodes))
     done = 0
     for trial in sizes.trials:
-        yield [draw(unit, trial[unit.name]) for unit in units], trial[units[0].name][0]
-        done += trial[units[0].name][0]
+        yield [draw(node, trial[node.name]) for node in nodes], trial[nodes[0].name][0]
+        done += trial[nodes[0].name][0]
     while done < count:
-        rows = sizes.inputs[units[0].name][0] or count - done
-        yield [draw(unit, (sizes.inputs[unit.name][0] or rows, *first[unit.name][1:])) for unit in units], rows
+        rows = sizes.inputs[nodes[0].name][0] or count - done
+        yield [draw(node, (sizes.inputs[node.name][0] or rows, *first[node.name][1:])) for node in nodes], rows
         done += rows
 
 

@@ -10,7 +10,7 @@ from .._base.errors import InvalidValue, listed
 from ..backend_api import selection
 from ..backend_api.contract import Array
 from ..integer.program import Value
-from ..passes.resolve import ResolvedGraph
+from ..ir.resolved import ResolvedGraph
 from .sizes import Sizes
 
 FORMATS = ("onnx", "tflite")

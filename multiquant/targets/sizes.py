@@ -10,8 +10,8 @@ import numpy as np
 from .._base.errors import Error, InvalidType, InvalidValue, some
 from ..backend_api.contract import Shape
 from ..ir import signature
+from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
-from ..passes.resolve import ResolvedGraph
 from ..quant.codes import Weights
 
 
@@ -79,14 +79,14 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
 
     try:
         signature.check_shapes(list(inputs.values()), *signature.accepted(resolved.graph))
-        for unit in resolved.units:
-            call, place = unit.call, f" at {unit.name!r}"
-            dtypes |= dict.fromkeys(unit.results, unit.node.dtype)
-            if call.op != "input":
+        for node in resolved.nodes:
+            place = f" at {node.name!r}"
+            dtypes |= dict.fromkeys(node.results, node.dtype)
+            if not node.is_input:
                 with np.errstate(all="ignore"):
-                    operands = list(map(stand_in, call.operands))
-                    made = operands[0] if call.op == "identity" else result_like(call.op, operands, call.attrs)
-                shapes |= zip(unit.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
+                    operands = list(map(stand_in, node.operands))
+                    made = operands[0] if node.operation.is_identity else result_like(node.op, operands, node.attrs)
+                shapes |= zip(node.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
     except (Error, IndexError) as error:
         problem = str(error).partition(". ")[0].rstrip(".")
         if resolved.graph.fixed_size and not place:

@@ -70,7 +70,7 @@ def _node_names(graph: Graph) -> dict[str, list[str]]:
     """For each variable and quantizer of a graph, the names of the nodes that use it."""
     nodes, names, activations = graph.by_name(), names_of(graph), graph.activations()
     found: dict[str, list[str]] = {}
-    for unit in graph.units:
+    for unit in graph.main_nodes:
         pending = [unit, *(nodes[name] for name in unit.fused)]
         unit_names = [name for member in pending for name in names[member.name]]
         for node in pending:  # it grows by the nodes that compute the unit's weights

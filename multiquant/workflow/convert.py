@@ -6,8 +6,9 @@ from typing import Any
 from .._base.errors import InvalidType, some
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
+from ..ir.resolved import ResolvedGraph
 from ..nn import state
-from ..passes.resolve import ResolvedGraph, resolve, waiting_quantizers
+from ..passes.resolve import resolve, waiting_quantizers
 from ..simulate.graph_model import GraphModel
 
 
@@ -27,9 +28,9 @@ def resolved_graph(model: Any, call: str) -> ResolvedGraph:
             f"{call} takes a model with a graph, and this {type(model).__name__} has none. "
             "Pass what mq.quantize(model, example=...) returns, after training or calibrating it."
         )
-    parts = model._as_data()
-    resolved = resolve(parts.graph, parts.values)
-    if waiting := waiting_quantizers(parts.graph, parts.values):
+    data = model._as_data()
+    resolved = resolve(data)
+    if waiting := waiting_quantizers(data):
         warnings.warn(
             f"The delay of {some(waiting, 3)} has not passed, so the model has not been trained with that rounding. "
             "Train for longer, or use a shorter delay.",

@@ -16,9 +16,9 @@ from ..inference.batches import Batches
 from ..inference.predict import evaluating, native
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
-from ..passes.resolve import NotDeployable, ResolvedGraph
+from ..ir.resolved import NotDeployable, ResolvedGraph
 from ..quant.recording import recording
-from ..simulate.watching import Results, watching
+from ..simulate.cursor import Cursor
 from ..targets import agreement
 from ..targets.agreement import Batch, Export, Tally
 from ..targets.file_formats import Format, format_for
@@ -140,12 +140,12 @@ class _Proof:
     def _first_difference(self, batch: Batch) -> str | None:
         """By a file that gives every node's output."""
         expected = self._by_node(batch)
-        units = [unit for unit in self._resolved.units if unit.name in expected]
-        results = [unit.results[0] for unit in units]
+        nodes = [node for node in self._resolved.nodes if node.name in expected]
+        results = [node.results[0] for node in nodes]
         with self._on_runtime():
             session = self._format.open_session(self._format.write(self._resolved, self._sizes, "float", results))
             actual = agreement.run_file(session, batch, self._input_grids)
-        names = [unit.name for unit in units]
+        names = [node.name for node in nodes]
         return agreement.first_differing(names, actual, [expected[x] for x in names], map(self._grids.get, results))
 
     def _by_node(self, batch: Batch) -> dict[str, Array]:
@@ -157,7 +157,6 @@ class _Proof:
                 value, codes = self._program.values[step.outputs[0]], self._program.records[step.name]["output_0"]
                 seen[step.name] = (codes.astype(np.float32) - value.zero_point) * np.float32(value.scale or 1)
             return seen
-        results = Results()
-        with watching(self._model, results):
-            self._expected(batch)
-        return results.by_node
+        with evaluating(self._model):
+            steps = Cursor.start(self._model, native(self._model, tuple(batch))).steps()
+            return {cursor.node: to_numpy(trees.leaves(cursor.result)[0]) for cursor in steps}

@@ -21,7 +21,7 @@ def quantize(
     """Trace a model, fold its BatchNorms, and put quantizers where an integer runtime has them.
 
     The result is a new model in the same mode (eval for a Keras model), with copies of the weights.
-    Quantizers written into `model` are kept, and those that an earlier config made are replaced.
+    Quantizers that the model's author placed are kept. Quantizers from an earlier config are replaced.
 
     Args:
         model: An `mq.nn` model, or a native one of the backend's framework.
@@ -32,9 +32,9 @@ def quantize(
     config = Config() if config is None else config
     if not isinstance(config, Config):
         raise InvalidType(f"quantize takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load.")
-    parts = placement.remove_quantizers(capture(model, example))
+    traced = placement.remove_quantizers(capture(model, example))
     defaults, rules = defaults_of(config), rules_of(config)
-    names = sorted({name for group in names_of(parts.graph).values() for name in group})
+    names = sorted({name for group in names_of(traced.graph).values() for name in group})
     for pattern, _ in rules:
         check_matches(pattern, names, "The override")
 
@@ -46,12 +46,12 @@ def quantize(
         chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
         return placement.Choice(**chosen, named="activations" in settings)
 
-    parts = placement.place_quantizers(
-        parts, choose, _carried(parts.graph, {} if state is None else state), make_quantizer
+    placed = placement.place_quantizers(
+        traced, choose, _carried(traced.graph, {} if state is None else state), make_quantizer
     )
-    data = as_data(config)
-    graph = dataclasses.replace(parts.graph, freeze_bn_delay=data["freeze_bn_delay"])
-    return build(dataclasses.replace(parts, graph=graph, config=data), like=model)
+    settings = as_data(config)
+    placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"])
+    return build(dataclasses.replace(placed, config=settings), like=model)
 
 
 def _spec_if_plain(source: Any) -> Any:

@@ -12,8 +12,7 @@ from ..ir.graph import Graph
 from ..ir.model import Model
 from ..nn import state
 from ..nn.quantizer import Quantizer
-from ..quant.scheme import scheme_of
-from ..quant.spec import Spec
+from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
 from .renumbering import under_own_names
 

@@ -12,12 +12,12 @@ from ..._base.errors import InvalidValue, some
 from ...backend_api.contract import Array
 from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.names import scopes_of
-from ...ir.operations import OPERATIONS
 from ..naming import NewNames
 from ..symbol import Symbol
 from ..tracer import packing_of
 from .inventory import Inventory
-from .recorder import MISSING, ModuleCall, Recorder
+from .nodes import ModuleCall
+from .recorder import MISSING, Recorder
 from .session import Session
 
 _REARRANGING = ("transpose", "reshape")
@@ -59,7 +59,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
             values[renamed[name]] = values[name]
             state[renamed[name]] = StateInfo(values[name].shape, values[name].dtype.name, buffer=True)
     named = _named(nodes, r.calls, names, renamed)
-    quantizers = {node.attrs["quantizer"] for node in named if node.op == "quantize"}
+    quantizers = {node.quantizer for node in named if node.quantizer}
     scopes = {scope for name in (*state, *quantizers) for scope in scopes_of(name)}
     held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
     graph = Graph(
@@ -97,7 +97,7 @@ def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict
     for node in nodes:
         source = same_as.get(node.inputs[0], node.inputs[0]) if node.op in _REARRANGING else None
         if source in values and uses[node.inputs[0]] == 1 and node.name not in outputs:
-            values[source] = OPERATIONS[node.op].run(values[source], **node.attrs)
+            values[source] = node.operation.run(values[source], **node.attrs)
             same_as[node.name] = source
         else:
             kept.append(dataclasses.replace(node, inputs=tuple(same_as.get(item, item) for item in node.inputs)))
@@ -108,33 +108,32 @@ def _named(
     nodes: list[Node], calls: dict[str, ModuleCall], names: NewNames, renamed: dict[Any, Any]
 ) -> tuple[Node, ...]:
     chief: dict[ModuleCall, Node] = {}
-    for node in nodes:  # of a layer's nodes, the last with weights, or else the last
+    # Transposes are there for the layout, so no override on a module should give them a quantizer.
+    nodes = [dataclasses.replace(node, module="") if node.op == "transpose" else node for node in nodes]
+    for node in nodes:  # a layer's name goes to its last node with weights, or else to its last node
         call = calls[node.name]
-        if call.is_layer and node.op not in ("transpose", "input", "item"):
+        if call.is_layer and node.module and not node.is_input and node.picks is None:
             chief[call] = max(node, chief.get(call, node), key=_rank)
-    named = []
+    named, by_name = [], {node.name: node for node in nodes}
     for node in nodes:
-        # A transpose is there for the layout, and no override on a module should give it a quantizer.
-        module = "" if node.op == "transpose" else node.module
-        if node.op == "input":
+        if node.is_input:
             name = names.for_input()
-        elif node.op == "quantize":
-            name = names.for_layer(node.attrs["quantizer"])
-        elif node.op == "item":
-            name = names.for_layer(f"{renamed[node.inputs[0]]}.{('outputs', 'cell')[node.attrs['index']]}")
+        elif node.quantizer:
+            name = names.for_layer(node.quantizer)
+        elif node.picks is not None:
+            label = by_name[str(node.inputs[0])].operation.results[node.picks].label
+            name = names.for_layer(f"{renamed[node.inputs[0]]}.{label}")
         elif chief.get(calls[node.name]) is node:
-            name = names.for_layer(module)
+            name = names.for_layer(node.module)
         else:
-            name = names.for_op(module, node.op)
+            name = names.for_op(node.module, node.op)
         inputs = tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs)
-        named.append(
-            dataclasses.replace(node, name=name, inputs=inputs, module=module, repeats=renamed.get(node.repeats))
-        )
+        named.append(dataclasses.replace(node, name=name, inputs=inputs, repeats=renamed.get(node.repeats)))
         renamed[node.name] = name
     return tuple(named)
 
 
 def _rank(node: Node) -> int:
-    if OPERATIONS[node.op].kind in ("layer", "recurs") or node.op in ("batch_norm", "layer_norm"):
+    if node.operation.has_parameters:
         return 2
     return node.op not in ("reshape", "flatten", "slice")

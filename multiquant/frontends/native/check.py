@@ -1,4 +1,4 @@
-"""Holding an imported graph to the model that it came from."""
+"""Checking an imported graph against the model that it came from."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,6 @@ from ..._base.errors import InvalidValue
 from ...backend_api.contract import Array
 from ...backend_api.dispatch import to_numpy
 from ...ir.graph import Graph, numbered
-from ...ir.operations import OPERATIONS
 from ...nn import state
 from ...nn.module import RUNTIME
 
@@ -54,13 +53,13 @@ def _evaluate(
     reads = Counter((*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)))
     for node in graph.nodes[len(inputs) :]:
         operands: list[Any] = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
-        if node.op == "quantize":
-            quantizer = quantizers[node.attrs["quantizer"]]
+        if node.quantizer:
+            quantizer = quantizers[node.quantizer]
             with state.mode(quantizer, False):
                 known[node.name] = to_numpy(quantizer(RUNTIME.tensor(operands[0], state.first_variable(quantizer))))
         else:
             with np.errstate(all="ignore"):
-                known[node.name] = OPERATIONS[node.op].run(*operands, **node.attrs)
+                known[node.name] = node.operation.run(*operands, **node.attrs)
         reads.subtract(node.inputs)
         for operand in node.inputs:
             if isinstance(operand, str) and not reads[operand]:

@@ -7,53 +7,69 @@ the transposes at a network's ends are left with a user, and a layer stays next 
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Shape
-from ...ir.shapes import BROADCASTING, UNARY, result_like
+from ...backend_api.contract import Function, Shape
+from ...ir.operations import OPERATIONS
+from ...ops.operators import WHOLE_AXIS
+from ...ops.record import ELEMENTWISE, Scale
 from ..symbol import Symbol
+from .nodes import NodeList
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
-Axes = tuple[int, ...]
-_NEUTRAL = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1, "power": 1}
-_WHOLE = (None, None, None)
+Order = tuple[int, ...]
 
 
-def rewritten(r: "Recorder", op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+def rewritten(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
     """The result by way of other operations, or None if this one is best recorded as it is."""
-    if op == "transpose":
-        return _transpose(r, operands[0], attrs["axes"])
-    if op in ("reshape", "flatten"):
-        return _reshape(r, operands[0], result_like(op, [operands[0].value], attrs).shape)
-    if op == "slice" and all(item == _WHOLE for item in attrs["index"]):
-        return operands[0]
-    if op == "concat" and len(operands) == 1:
-        return operands[0]
-    if op == "pad" and not np.any(attrs["pad_width"]):
-        return operands[0]
-    if op == "matmul" and operands[0].from_input and not operands[1].from_input and operands[1].ndim == 2:
-        return r.record("linear", (*operands, None), {})
-    simpler = _elementwise(r, op, operands, attrs) if op in BROADCASTING else None
+    simpler = _simplified(r, op, operands, attrs)
     return _before_transpose(r, op, operands, attrs) if simpler is None else simpler
 
 
-def _source(r: "Recorder", x: Any) -> tuple[Any, Axes]:
+def _simplified(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
+    if OPERATIONS[op].axes is ELEMENTWISE:
+        narrow = [r.before_broadcast.get(x.name, x) if isinstance(x, Symbol) else x for x in operands]
+        if any(a is not b for a, b in zip(narrow, operands, strict=True)) and _shape(narrow) == _shape(operands):
+            return r.record(op, tuple(narrow), attrs)
+        if OPERATIONS[op].commutes and not getattr(operands[0], "from_input", False):
+            operands = operands[::-1]
+        if not isinstance(operands[0], Symbol) or operands[0].value.dtype.kind != "f":
+            return None
+    return _RULES[op](r, *operands, **attrs) if op in _RULES else None
+
+
+def _before_transpose(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Symbol | None:
+    record = OPERATIONS[op]
+    mixes = record.axes is ELEMENTWISE or record.scale is Scale.JOIN
+    ndim = max(x.ndim for x in operands if isinstance(x, Symbol))
+    found = (_source(r, x)[1] for x in operands[: None if mixes else 1] if getattr(x, "from_input", False))
+    order = next((order for order in found if order[:1] == (0,) and (len(order) == ndim or not mixes)), None)
+    if order is None or (moved := record.axes.before_transpose(attrs, order)) is None:
+        return None
+    if mixes:
+        operands = tuple(_into(r, x, order) for x in operands)
+        y = _simplified(r, op, operands, dict(moved))
+        y = r.emit(op, operands, dict(moved)) if y is None else y
+    else:
+        y = r.record(op, (_source(r, operands[0])[0], *operands[1:]), dict(moved))
+    gone = record.axes.dropped(moved)
+    return _transpose(r, y, tuple(axis - sum(other < axis for other in gone) for axis in order if axis not in gone))
+
+
+def _source(r: NodeList, x: Any) -> tuple[Any, Order]:
     """What `x` is a transpose of, and by which axes; or itself and no axes."""
     node = r.maker(x, "transpose")
     return (x, ()) if node is None else (r.operands(node)[0], node.attrs["axes"])
 
 
-def _moves_nothing(shape: Shape, axes: Axes) -> bool:
+def _moves_nothing(shape: Shape, axes: Order) -> bool:
     order = [axis for axis in axes if shape[axis] != 1]
     return order == sorted(order)
 
 
-def _transpose(r: "Recorder", x: Symbol, axes: Axes) -> Symbol:
+def _transpose(r: NodeList, x: Symbol, axes: Order) -> Symbol:
     x, earlier = _source(r, x)
     axes = tuple(earlier[axis] for axis in axes) if earlier else axes
     if axes == tuple(range(x.ndim)):
@@ -61,7 +77,7 @@ def _transpose(r: "Recorder", x: Symbol, axes: Axes) -> Symbol:
     return r.emit_once("transpose", x, axes=axes)
 
 
-def _into(r: "Recorder", x: Any, axes: Axes) -> Any:
+def _into(r: NodeList, x: Any, axes: Order) -> Any:
     """An operand, rearranged so that a transpose by `axes` would give it back."""
     if not isinstance(x, Symbol) or x.ndim == 0:
         return x
@@ -71,7 +87,7 @@ def _into(r: "Recorder", x: Any, axes: Axes) -> Any:
     return _transpose(r, _reshape(r, x, shape), inverse)
 
 
-def _reshape(r: "Recorder", x: Symbol, shape: Shape) -> Symbol:
+def _reshape(r: NodeList, x: Symbol, shape: Shape) -> Symbol:
     if (earlier := r.maker(x, "reshape", "flatten")) is not None:
         x = r.operands(earlier)[0]
     if shape == x.shape:
@@ -87,7 +103,7 @@ def _reshape(r: "Recorder", x: Symbol, shape: Shape) -> Symbol:
     return r.emit_once("reshape", x, shape=shape)
 
 
-def _channels_first(ndim: int) -> Axes:
+def _channels_first(ndim: int) -> Order:
     return (0, ndim - 1, *range(1, ndim - 1))
 
 
@@ -95,35 +111,15 @@ def _is_number(value: Any, number: float | None = None) -> bool:
     return isinstance(value, (int, float)) and (number is None or value == number)
 
 
-def _elementwise(r: "Recorder", op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-    narrow = [r.before_broadcast.get(x.name, x) if isinstance(x, Symbol) else x for x in operands]
-    if any(a is not b for a, b in zip(narrow, operands, strict=True)) and _shape(narrow) == _shape(operands):
-        return r.record(op, tuple(narrow), attrs)
-    x, other = operands[:2]
-    if op in ("add", "multiply", "maximum", "minimum") and not getattr(x, "from_input", False):
-        x, other = other, x
-    if not isinstance(x, Symbol) or x.value.dtype.kind != "f":
-        return None
-    if op in _NEUTRAL and _is_number(other, _NEUTRAL[op]):
-        return x
-    if op == "divide" and _is_number(other) and other:
-        return x * (1 / other)
-    if op == "power" and _is_number(other, 2):
-        return x * x
-    if op in ("maximum", "clip") and _is_number(other, 0):
-        high = operands[2] if op == "clip" else None
-        if high is None or _is_number(high, 6):
-            return ops.relu(x) if high is None else ops.relu6(x)
-    return _as_bias(r, x, other) if op == "add" else None
-
-
 def _shape(operands: Sequence[Any]) -> Shape:
     return np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Symbol)))
 
 
-def _as_bias(r: "Recorder", y: Symbol, bias: Any) -> Symbol | None:
+def _add(r: NodeList, y: Symbol, bias: Any) -> Symbol | None:
     """Frameworks add a layer's bias in an operation of its own."""
-    layer = r.maker(y, "linear", "conv1d", "conv2d")
+    if _is_number(bias, 0):
+        return y
+    layer = r.maker(y, *_BIASED_LAYERS)
     if layer is None or layer.inputs[2] is not None or r.calls[y.name] is not r.stack[-1]:
         return None
     if not isinstance(bias, Symbol) or bias.from_input or bias.ndim > y.ndim:
@@ -133,41 +129,31 @@ def _as_bias(r: "Recorder", y: Symbol, bias: Any) -> Symbol | None:
     return r.emit(layer.op, (*r.operands(layer)[:2], _reshape(r, bias, y.shape[-1:])), layer.attrs)
 
 
-def _before_transpose(r: "Recorder", op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Symbol | None:
-    mixes = op in BROADCASTING or op == "concat"
-    ndim = max(x.ndim for x in operands if isinstance(x, Symbol))
-    found = (_source(r, x)[1] for x in operands[: None if mixes else 1] if getattr(x, "from_input", False))
-    axes = next((axes for axes in found if axes[:1] == (0,) and (len(axes) == ndim or not mixes)), None)
-    if axes is None or (moved := _moved_attrs(op, attrs, axes)) is None:
+def _clip(r: NodeList, x: Symbol, low: Any, high: Any = None) -> Symbol | None:
+    if not _is_number(low, 0):
         return None
-    if mixes:
-        operands = tuple(_into(r, x, axes) for x in operands)
-        y = _elementwise(r, op, operands, moved) if op in BROADCASTING else None
-        y = r.emit(op, operands, moved) if y is None else y
-    else:
-        y = r.record(op, (_source(r, operands[0])[0], *operands[1:]), moved)
-    gone = _axes_gone(op, moved)
-    return _transpose(r, y, tuple(axis - sum(other < axis for other in gone) for axis in axes if axis not in gone))
+    return ops.relu(x) if high is None else ops.relu6(x) if _is_number(high, 6) else None
 
 
-def _moved_attrs(op: str, attrs: dict[str, Any], axes: Axes) -> dict[str, Any] | None:
-    """The attrs that do the same in front of a transpose by `axes`, or None if there are none."""
-    inverse = np.argsort(axes).tolist()
-    if op in UNARY or op in BROADCASTING or op == "dropout":
-        return attrs
-    if op in ("concat", "softmax", "log_softmax"):
-        return {"axis": axes[attrs["axis"]]}
-    if op in ("sum", "mean", "min", "max"):
-        return attrs | {"axis": tuple(sorted(axes[axis] for axis in attrs["axis"]))}
-    if op == "pad":
-        return attrs | {"pad_width": tuple(attrs["pad_width"][axis] for axis in inverse)}
-    if op == "slice" and None not in attrs["index"]:
-        index = attrs["index"] + (_WHOLE,) * len(axes)
-        return {"index": tuple(index[axis] for axis in inverse)}
-    return None
+def _matmul(r: NodeList, a: Symbol, b: Symbol) -> Symbol | None:
+    return r.record("linear", (a, b, None), {}) if a.from_input and not b.from_input and b.ndim == 2 else None
 
 
-def _axes_gone(op: str, attrs: dict[str, Any]) -> Axes:
-    if op == "slice":
-        return tuple(axis for axis, item in enumerate(attrs["index"]) if isinstance(item, int))
-    return attrs["axis"] if attrs.get("keepdims") is False else ()
+_BIASED_LAYERS = [name for name, op in OPERATIONS.items() if op.is_layer and op.has_bias]
+# For the ops that have a simpler form at times: it, or None. Elementwise ops come here only with a float first operand.
+_RULES: dict[str, Function] = {
+    "transpose": _transpose,
+    "reshape": lambda r, x, shape: _reshape(r, x, ops.reshape(x.value, shape).shape),
+    "flatten": lambda r, x: _reshape(r, x, ops.flatten(x.value).shape),
+    "slice": lambda r, x, index: x if all(item == WHOLE_AXIS for item in index) else None,
+    "concat": lambda r, x, *others, axis: None if others else x,
+    "pad": lambda r, x, pad_width, constant_values: None if np.any(pad_width) else x,
+    "matmul": _matmul,
+    "add": _add,
+    "subtract": lambda r, x, other: x if _is_number(other, 0) else None,
+    "multiply": lambda r, x, other: x if _is_number(other, 1) else None,
+    "divide": lambda r, x, other: x * (1 / other) if _is_number(other) and other else None,
+    "power": lambda r, x, other: x if _is_number(other, 1) else x * x if _is_number(other, 2) else None,
+    "maximum": _clip,
+    "clip": _clip,
+}

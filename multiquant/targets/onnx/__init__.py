@@ -8,15 +8,14 @@ import onnx
 import onnxruntime
 
 from ...backend_api.contract import Array
-from ...integer.builder import NoIntegerForm
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...passes.resolve import ResolvedGraph
+from ...ir.resolved import Refusal, ResolvedGraph
 from ...version import __version__
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
 from .edges import add_input, add_output
-from .operations import add_unit
+from .operations import add_node
 from .writer import Writer
 
 RUNTIME = "ONNX Runtime"
@@ -29,19 +28,19 @@ def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]
     names = [numbered("output", index) for index in range(len(outputs))]
     steps = {step.name: step for step in lower_all(resolved)[0].steps}
     writer, problems, ports = Writer(sizes, steps, {*sizes.inputs, *names}), {}, []
-    for unit in resolved.units:
+    for node in resolved.nodes:
         try:
-            writer.scope = unit.name
-            if unit.call.op == "input":
-                ports.append(add_input(writer, unit, io))
-            elif all(name in writer.values for name in unit.sources):
-                add_unit(writer, unit)
-        except NoIntegerForm as problem:
-            problems[unit.name] = str(problem)
+            writer.scope = node.name
+            if node.is_input:
+                ports.append(add_input(writer, node, io))
+            elif all(name in writer.values for name in node.sources):
+                add_node(writer, node)
+        except Refusal as problem:
+            problems[node.name] = str(problem)
     for name, result in zip(names, outputs, strict=True):
         try:
             ports += [] if problems else [add_output(writer, name, result, io)]
-        except NoIntegerForm as problem:
+        except Refusal as problem:
             problems[result] = str(problem)
     if problems:
         raise cannot_express("ONNX", problems)

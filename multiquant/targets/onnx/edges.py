@@ -3,8 +3,8 @@
 import dataclasses
 
 from ...backend_api.dispatch import is_float
-from ...integer.builder import refuse, value_on
-from ...passes.resolve import Unit
+from ...integer.builder import value_on
+from ...ir.resolved import ResolvedNode, refuse
 from ...quant.codes import Grid
 from ..file_formats import Port, int8_offset
 from .rounding import arranged, rounded, snapped
@@ -18,22 +18,28 @@ def _as_int8(port: Port, grid: Grid | None) -> Port:
     return dataclasses.replace(port, dtype="int8", scale=value.scale, zero_point=value.zero_point + int8_offset(value))
 
 
-def add_input(writer: Writer, unit: Unit, io: str) -> Port:
-    port, grid = Port(unit.name, writer.sizes.inputs[unit.name], unit.node.dtype), unit.grids[0]
-    x = TensorRef(unit.name, natural(len(port.shape)), port.dtype)
+def add_input(writer: Writer, node: ResolvedNode, io: str) -> Port:
+    port, grid = Port(node.name, writer.sizes.inputs[node.name], node.dtype), node.grids[0]
+    x = TensorRef(node.name, natural(len(port.shape)), port.dtype)
     if io == "int8" and is_float(port.dtype):
         port = _as_int8(port, grid)
         name = writer.add(
             "DequantizeLinear", x.name, writer.constant(port.scale), writer.constant(port.zero_point, "int8")
         )
         x = dataclasses.replace(x, name=name)
-    apart = io == "float"
-    if apart and grid is not None and grid.is_static_per_tensor and not grid.is_binary and port.shape[1:][-1:] == (1,):
+    explicitly = io == "float"
+    if (
+        explicitly
+        and grid is not None
+        and grid.is_static_per_tensor
+        and not grid.is_binary
+        and port.shape[1:][-1:] == (1,)
+    ):
         # ONNX Runtime multiplies value by value along a last axis of one.
         last = writer.integers([-1])
         name = snapped(writer, writer.add("Squeeze", x.name, last), grid.scale)
-        x, apart = dataclasses.replace(x, name=writer.add("Unsqueeze", name, last)), False
-    writer.values[unit.name] = x if grid is None else rounded(writer, x, grid, apart=apart)
+        x, explicitly = dataclasses.replace(x, name=writer.add("Unsqueeze", name, last)), False
+    writer.values[node.name] = x if grid is None else rounded(writer, x, grid, explicitly=explicitly)
     return port
 
 

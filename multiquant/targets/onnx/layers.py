@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from ...backend_api.contract import Shape
-from ...integer.builder import refuse
+from ...ir.resolved import ResolvedNode, refuse
 from ...ops.layers import explicit_padding
-from ...passes.resolve import Unit
 from ...quant.codes import Weights
 from .operands import float_matrix, tensor
 from .rounding import pair
@@ -17,37 +16,37 @@ from .weights import dequantize, float_bias, stored_codes
 from .writer import TensorRef, Writer, channels_first, natural
 
 
-def runs_in_integers(writer: Writer, unit: Unit) -> bool:
+def runs_in_integers(writer: Writer, node: ResolvedNode) -> bool:
     """Whether an 8-bit kernel can take this layer. Any other must not be fused into one."""
-    step, grid = writer.steps.get(unit.name), unit.grids[0]
+    step, grid = writer.steps.get(node.name), node.grids[0]
     if step is None or grid is None or grid.is_binary or grid.scheme.bits > 8:
         return False
     # QLinearConv takes only one zero point for all channels.
-    is_uniform = unit.call.op == "linear" or len(np.unique(step.arrays["weight_zero_point"])) == 1
+    is_uniform = node.op == "linear" or len(np.unique(step.arrays["weight_zero_point"])) == 1
     return is_uniform and step.attrs["accumulator_bits"] == 32 and step.arrays["weight"].itemsize == 1
 
 
-def _bias(writer: Writer, unit: Unit) -> list[str]:
-    _, weights, bias = unit.call.operands
+def _bias(writer: Writer, node: ResolvedNode) -> list[str]:
+    _, weights, bias = node.operands
     if not isinstance(weights, Weights):
         return [] if bias is None else [tensor(writer, bias)]
-    if weights.step is None or weights.bias_codes is None or not runs_in_integers(writer, unit):
+    if weights.step is None or weights.bias_codes is None or not runs_in_integers(writer, node):
         # A sum of exactly 0 is positive to a binary quantizer, and float rounding must not tip it.
-        is_binary = weights.step is not None and unit.grids[0] is not None and unit.grids[0].is_binary
+        is_binary = weights.step is not None and node.grids[0] is not None and node.grids[0].is_binary
         return [writer.constant(float_bias(weights) + (np.float32(weights.step) / 2 if is_binary else 0))]
     return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
 
 
-def linear(writer: Writer, unit: Unit, finish: Callable[[TensorRef], TensorRef]) -> TensorRef:
-    operand, weights, _ = unit.call.operands
-    x, shape = tensor(writer, operand), writer.shape(unit.results[0])
+def linear(writer: Writer, node: ResolvedNode, finish: Callable[[TensorRef], TensorRef]) -> TensorRef:
+    operand, weights, _ = node.operands
+    x, shape = tensor(writer, operand), writer.shape(node.results[0])
     grid = writer.values[operand].grid if isinstance(operand, str) else None
     # Where only the weights are quantized, the runtime may use its kernels for packed weights.
-    may_fuse = runs_in_integers(writer, unit) or (grid is None and unit.grids == (None,))
+    may_fuse = runs_in_integers(writer, node) or (grid is None and node.grids == (None,))
     rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
     rows = rows if rows == x or grid is None else pair(writer, rows, grid)
     matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
-    y = finish(TensorRef(writer.add("Gemm", rows, matrix, *_bias(writer, unit)), (0, 1), "float32"))
+    y = finish(TensorRef(writer.add("Gemm", rows, matrix, *_bias(writer, node)), (0, 1), "float32"))
     if len(shape) == 2:
         return y
     if shape.count(None) < 2:
@@ -58,8 +57,8 @@ def linear(writer: Writer, unit: Unit, finish: Callable[[TensorRef], TensorRef])
     return TensorRef(name if y.grid is None else pair(writer, name, y.grid), natural(len(shape)), "float32", y.grid)
 
 
-def _window(writer: Writer, unit: Unit, size: Shape) -> dict[str, Any]:
-    attrs, source = unit.call.attrs, unit.call.operands[0]
+def _window(writer: Writer, node: ResolvedNode, size: Shape) -> dict[str, Any]:
+    attrs, source = node.attrs, node.operands[0]
     stride, dilation = attrs["stride"], attrs.get("dilation", (1,) * len(size))
     window = tuple((length - 1) * step + 1 for length, step in zip(size, dilation, strict=True))
     sizes = (writer.shape(source) if isinstance(source, str) else np.shape(source))[1:-1]
@@ -75,22 +74,22 @@ def _window(writer: Writer, unit: Unit, size: Shape) -> dict[str, Any]:
     return found | {"auto_pad": "SAME_UPPER"}
 
 
-def conv(writer: Writer, unit: Unit) -> TensorRef:
-    x, weights, _ = unit.call.operands
+def conv(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, weights, _ = node.operands
     kernel = writer.shape(weights) if isinstance(weights, str) else np.shape(getattr(weights, "codes", weights))
     rank = len(kernel)
     inputs = tensor(writer, x, channels_first(rank)), tensor(writer, weights, (rank - 1, rank - 2, *range(rank - 2)))
-    attributes = _window(writer, unit, kernel[:-2]) | {"group": unit.call.attrs["groups"]}
-    return TensorRef(writer.add("Conv", *inputs, *_bias(writer, unit), **attributes), channels_first(rank), "float32")
+    attributes = _window(writer, node, kernel[:-2]) | {"group": node.attrs["groups"]}
+    return TensorRef(writer.add("Conv", *inputs, *_bias(writer, node), **attributes), channels_first(rank), "float32")
 
 
-def pool(writer: Writer, unit: Unit) -> TensorRef:
-    (source,), order, size = unit.call.operands, channels_first(4), unit.call.attrs["size"]
-    x, window, channels = tensor(writer, source, order), _window(writer, unit, size), writer.shape(source)[-1]
-    if unit.call.op == "max_pool2d":
+def pool(writer: Writer, node: ResolvedNode) -> TensorRef:
+    (source,), order, size = node.operands, channels_first(4), node.attrs["size"]
+    x, window, channels = tensor(writer, source, order), _window(writer, node, size), writer.shape(source)[-1]
+    if node.op == "max_pool2d":
         return TensorRef(writer.add("MaxPool", x, **window), order, "float32")
-    counts_all = unit.call.attrs["padding"] != "same" or not any(window.get("pads", [1]))
-    if not counts_all or unit.name not in writer.steps or channels is None:
+    counts_all = node.attrs["padding"] != "same" or not any(window.get("pads", [1]))
+    if not counts_all or node.name not in writer.steps or channels is None:
         return TensorRef(writer.add("AveragePool", x, count_include_pad=int(counts_all), **window), order, "float32")
     # A convolution with ones breaks ties as we do, and a runtime's own pooling does not.
     ones, share = writer.constant(np.ones((channels, 1, *size)), "int8"), np.array([1 / math.prod(size)], np.float32)
@@ -98,9 +97,9 @@ def pool(writer: Writer, unit: Unit) -> TensorRef:
     return TensorRef(name, order, "float32")
 
 
-def embedding(writer: Writer, unit: Unit) -> TensorRef:
-    operand, weights = unit.call.operands
-    indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(unit.results[0]))
+def embedding(writer: Writer, node: ResolvedNode) -> TensorRef:
+    operand, weights = node.operands
+    indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(node.results[0]))
     if not isinstance(weights, Weights) or weights.scale.ndim > 1:
         return TensorRef(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
     codes, dtype, offset = stored_codes(writer, weights, weights.codes)

@@ -12,7 +12,7 @@ import onnx
 
 from ...integer.arithmetic import FLOAT32_WHOLE
 from ...integer.program import Step
-from ...passes.resolve import Unit
+from ...ir.resolved import ResolvedNode
 from ...quant.codes import Weights
 from .operands import float_matrix, tensor
 from .rounding import pair, rounded
@@ -20,12 +20,13 @@ from .weights import float_bias, stored_codes
 from .writer import TensorRef, Writer, natural
 
 
-def add_lstm(writer: Writer, unit: Unit) -> None:
-    step = writer.steps.get(unit.name)
-    names = _in_floats(writer, unit) if step is None else _in_integers(writer, unit, step)
-    for result, name, grid, rank in zip(unit.results, names, unit.grids, (3, 2), strict=True):
+def add_lstm(writer: Writer, node: ResolvedNode) -> TensorRef:
+    step = writer.steps.get(node.name)
+    names = _in_floats(writer, node) if step is None else _in_integers(writer, node, step)
+    for result, name, grid, rank in zip(node.results, names, node.grids, (3, 2), strict=True):
         plain = grid if grid is not None and grid.is_static_per_tensor else None
         writer.values[result] = TensorRef(pair(writer, name, plain) if plain else name, natural(rank), "float32", plain)
+    return writer.values[node.results[0]]
 
 
 def _scan(
@@ -46,8 +47,8 @@ def _scan(
     return outputs[-1], outputs[1]
 
 
-def _zero_state(writer: Writer, unit: Unit, x: str, dtype: str) -> list[str]:
-    shape = writer.add("Concat", writer.sizes_of(x, 0, 1), writer.integers(unit.node.shape[-1:]), axis=0)
+def _zero_state(writer: Writer, node: ResolvedNode, x: str, dtype: str) -> list[str]:
+    shape = writer.add("Concat", writer.sizes_of(x, 0, 1), writer.integers(node.shape[-1:]), axis=0)
     return [writer.add("Expand", writer.constant(0, dtype), shape)] * 2
 
 
@@ -55,16 +56,16 @@ def _quarters(writer: Writer, x: str) -> Sequence[str]:
     return writer.add_with([writer.name("Split") for _ in range(4)], "Split", x, axis=1, num_outputs=4)
 
 
-def _in_floats(writer: Writer, unit: Unit) -> tuple[str, str]:
-    source, weights, recurrent, bias, *state = unit.call.operands
+def _in_floats(writer: Writer, node: ResolvedNode) -> tuple[str, str]:
+    source, weights, recurrent, bias, *state = node.operands
     add, x, matrix = writer.add, tensor(writer, source), float_matrix(writer, recurrent)
     bias = float_bias(weights) if isinstance(weights, Weights) else bias
     sequence = add("Add", add("MatMul", x, float_matrix(writer, weights)), tensor(writer, bias))
-    start = _zero_state(writer, unit, x, "float32") if state[0] is None else [tensor(writer, item) for item in state]
+    start = _zero_state(writer, node, x, "float32") if state[0] is None else [tensor(writer, item) for item in state]
 
     def narrow(place: str, name: str) -> str:
-        grid = unit.inner.get(place)
-        return name if grid is None else rounded(writer, TensorRef(name, (0, 1), "float32"), grid, apart=True).name
+        grid = node.inner.get(place)
+        return name if grid is None else rounded(writer, TensorRef(name, (0, 1), "float32"), grid, explicitly=True).name
 
     def advance(now: str, h: str, c: str) -> tuple[str, str]:
         gates = narrow("gates", add("Add", now, add("MatMul", h, matrix)))
@@ -76,10 +77,10 @@ def _in_floats(writer: Writer, unit: Unit) -> tuple[str, str]:
     return _scan(writer, sequence, start, "float32", advance)
 
 
-def _in_integers(writer: Writer, unit: Unit, step: Step) -> tuple[str, str]:
-    source, weights, recurrent, _, *state = unit.call.operands
+def _in_integers(writer: Writer, node: ResolvedNode, step: Step) -> tuple[str, str]:
+    source, weights, recurrent, _, *state = node.operands
     add, whole, arrays, attrs = writer.add, writer.integers, step.arrays, step.attrs
-    grids = [*unit.inner.values(), *(writer.values[name].grid for name in unit.sources)]
+    grids = [*node.inner.values(), *(writer.values[name].grid for name in node.sources)]
     reach = max(grid.scheme.qmax - grid.scheme.qmin for grid in grids if grid)
 
     def centred(name: str) -> str:
@@ -111,7 +112,7 @@ def _in_integers(writer: Writer, unit: Unit, step: Step) -> tuple[str, str]:
     to_gates, to_cell, x = arrays["gates_multiplier"], arrays["cell_multiplier"], centred(source)
     from_h = product_with(recurrent)
     sequence = add("Mul", add("Add", product_with(weights)(x), whole(arrays["bias"])), whole(to_gates[0]))
-    start = _zero_state(writer, unit, x, "int64") if state[0] is None else list(map(centred, state))
+    start = _zero_state(writer, node, x, "int64") if state[0] is None else list(map(centred, state))
 
     def advance(now: str, h: str, c: str, h_multiplier: str, c_multiplier: str) -> tuple[str, ...]:
         gates = narrow("gates", add("Add", now, add("Mul", from_h(h), h_multiplier)))
@@ -124,6 +125,6 @@ def _in_integers(writer: Writer, unit: Unit, step: Step) -> tuple[str, str]:
         return h, c, whole(to_gates[1]), whole(to_cell[1:2])
 
     results = _scan(writer, sequence, [*start, whole(to_gates[2]), whole(to_cell[2:])], "int64", advance)
-    scales = [writer.constant(unit.inner[place].scale) for place in ("output", "cell")]
+    scales = [writer.constant(node.inner[place].scale) for place in ("output", "cell")]
     outputs, cell = (add("Mul", writer.cast(x, "float32"), scale) for x, scale in zip(results, scales, strict=True))
     return outputs, cell

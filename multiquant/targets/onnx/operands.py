@@ -1,4 +1,4 @@
-"""A unit's operands, as tensors of the file."""
+"""A node's operands, as tensors of the file."""
 
 from collections.abc import Sequence
 from typing import Any

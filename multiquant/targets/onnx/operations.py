@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...backend_api.dispatch import is_float
-from ...integer.builder import refuse
+from ...ir.operations import OPERATIONS
+from ...ir.resolved import ResolvedNode, Unsupported
 from ...ops.layers import norm_factor
-from ...passes.resolve import Unit
+from ...ops.record import Scale
 from . import layers
 from .lstm import add_lstm
 from .operands import common_order, tensor
@@ -18,42 +20,38 @@ from .rounding import pair, rounded
 from .writer import TensorRef, Writer, channels_first, natural
 
 _END = 2**63 - 1
+Rule = Callable[[Writer, ResolvedNode], TensorRef]
 
 
-def add_unit(writer: Writer, unit: Unit) -> None:
-    op = unit.call.op
-    if op == "lstm":
-        add_lstm(writer, unit)
-    elif op == "linear":
-        writer.values[unit.results[0]] = layers.linear(writer, unit, functools.partial(_finish, writer, unit))
-    elif op in _OPERATIONS:
-        writer.values[unit.results[0]] = _finish(writer, unit, _OPERATIONS[op](writer, unit))
-    else:
-        refuse(f"is mq.quant.{op} of a computed value. Use an nn.Quantizer, or leave the rounding to the config")
+def add_node(writer: Writer, node: ResolvedNode) -> None:
+    """A rule gives the node's float result. One for several results stores them itself, and gives the first."""
+    y = RULES[node.op](writer, node)
+    writer.values[node.results[0]] = y if node.op in _ROUND_THEMSELVES else _finish(writer, node, y)
 
 
-def _finish(writer: Writer, unit: Unit, y: TensorRef) -> TensorRef:
-    """What is fused into the unit, and its rounding."""
-    op, grid = unit.call.op, unit.grids[0]
-    limits = None
-    for call in unit.after:
-        if call.op == "batch_norm":
-            y = _normalized(writer, y, call.operands, call.attrs["eps"])
+def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
+    """Add the ops that are fused into the node, and round its result."""
+    grid, limits = node.grids[0], None
+    for member in node.fused:
+        if member.operation.clamp is None:
+            y = _normalized(writer, y, member.operands, member.attrs["eps"])
         elif grid is not None and grid.is_static_per_tensor and not grid.is_binary:
-            limits = unit.limits(grid)
+            limits = node.limits(grid)
         else:
-            ends = (0, 6) if call.op == "relu6" else (0,)
+            ends = filter(math.isfinite, member.operation.clamp)
             y = dataclasses.replace(y, name=writer.add("Clip", y.name, *map(writer.constant, ends)))
     if grid is None or y.grid is grid:
         return y
-    sources = [writer.values[x].grid if isinstance(x, str) else None for x in unit.call.operands]
-    if unit.moves and all(source is grid for source in sources) and not unit.call.attrs.get("constant_values"):
+    sources = [writer.values[x].grid if isinstance(x, str) else None for x in node.operands]
+    if node.only_moves and all(source is grid for source in sources) and not node.attrs.get("constant_values"):
         return dataclasses.replace(y, name=pair(writer, y.name, grid), grid=grid)
-    if op in ("linear", "conv1d", "conv2d"):
-        return rounded(writer, y, grid, limits, apart=not layers.runs_in_integers(writer, unit))
+    if node.operation.has_bias:
+        return rounded(writer, y, grid, limits, explicitly=not layers.runs_in_integers(writer, node))
     # These meet ties often, and ONNX Runtime's fused kernels would break them in another way.
-    has_ties = op in ("sign", "round", "floor") or (grid.scheme.pow2 and op in ("add", "multiply"))
-    return rounded(writer, y, grid, limits, apart=has_ties or (unit.moves and op != "concat"))
+    has_ties = node.op in ("sign", "round", "floor") or (grid.scheme.pow2 and node.op in ("add", "multiply"))
+    return rounded(
+        writer, y, grid, limits, explicitly=has_ties or (node.only_moves and node.operation.scale is not Scale.JOIN)
+    )
 
 
 def _normalized(writer: Writer, x: TensorRef, state: tuple[Any, ...], eps: float) -> TensorRef:
@@ -63,22 +61,22 @@ def _normalized(writer: Writer, x: TensorRef, state: tuple[Any, ...], eps: float
     return TensorRef(writer.add("Add", scaled, tensor(writer, beta - mean * factor, x.order)), x.order, "float32")
 
 
-def _first(writer: Writer, unit: Unit) -> TensorRef:
-    return writer.values[unit.sources[0]]
+def _first(writer: Writer, node: ResolvedNode) -> TensorRef:
+    return writer.values[node.sources[0]]
 
 
-def _operands(writer: Writer, unit: Unit, dtypes: list[str] | None = None) -> tuple[list[str], tuple[int, ...]]:
-    operands = unit.call.operands
-    order = common_order(writer, operands, len(unit.node.shape))
-    pairs = zip(operands, dtypes or [unit.node.dtype] * len(operands), strict=True)
+def _operands(writer: Writer, node: ResolvedNode, dtypes: list[str] | None = None) -> tuple[list[str], tuple[int, ...]]:
+    operands = node.operands
+    order = common_order(writer, operands, len(node.shape))
+    pairs = zip(operands, dtypes or [node.dtype] * len(operands), strict=True)
     return ["" if x is None else tensor(writer, x, order, dtype) for x, dtype in pairs], order
 
 
-def _elementwise(make: str | Callable[..., str]) -> Callable[[Writer, Unit], TensorRef]:
-    def convert(writer: Writer, unit: Unit) -> TensorRef:
-        inputs, order = _operands(writer, unit)
+def _elementwise(make: str | Callable[..., str]) -> Rule:
+    def convert(writer: Writer, node: ResolvedNode) -> TensorRef:
+        inputs, order = _operands(writer, node)
         return TensorRef(
-            writer.add(make, *inputs) if isinstance(make, str) else make(writer, *inputs), order, unit.node.dtype
+            writer.add(make, *inputs) if isinstance(make, str) else make(writer, *inputs), order, node.dtype
         )
 
     return convert
@@ -89,40 +87,40 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
     return writer.add("Min", x, high) if high else writer.add("Identity", x)
 
 
-def _compare(writer: Writer, unit: Unit) -> TensorRef:
-    dtypes = [writer.values[x].dtype if isinstance(x, str) else np.asarray(x).dtype.name for x in unit.call.operands]
-    inputs, order = _operands(writer, unit, ["float32" if any(map(is_float, dtypes)) else "int64"] * 2)
-    relation = unit.call.attrs["relation"]
+def _compare(writer: Writer, node: ResolvedNode) -> TensorRef:
+    dtypes = [writer.values[x].dtype if isinstance(x, str) else np.asarray(x).dtype.name for x in node.operands]
+    inputs, order = _operands(writer, node, ["float32" if any(map(is_float, dtypes)) else "int64"] * 2)
+    relation = node.attrs["relation"]
     name = writer.add({"<": "Less", "<=": "LessOrEqual"}.get(relation, "Equal"), *inputs)
     return TensorRef(writer.add("Not", name) if relation == "!=" else name, order, "bool")
 
 
-def _where(writer: Writer, unit: Unit) -> TensorRef:
-    dtype = "int64" if unit.node.dtype == "bool" else unit.node.dtype
-    inputs, order = _operands(writer, unit, ["bool", dtype, dtype])
+def _where(writer: Writer, node: ResolvedNode) -> TensorRef:
+    dtype = "int64" if node.dtype == "bool" else node.dtype
+    inputs, order = _operands(writer, node, ["bool", dtype, dtype])
     name = writer.add("Where", *inputs)
-    return TensorRef(name if dtype == unit.node.dtype else writer.cast(name, "bool"), order, unit.node.dtype)
+    return TensorRef(name if dtype == node.dtype else writer.cast(name, "bool"), order, node.dtype)
 
 
-def _concat(writer: Writer, unit: Unit) -> TensorRef:
-    inputs, order = _operands(writer, unit)
-    axis = order.index(unit.call.attrs["axis"] % len(order))
-    return TensorRef(writer.add("Concat", *inputs, axis=axis), order, unit.node.dtype)
+def _concat(writer: Writer, node: ResolvedNode) -> TensorRef:
+    inputs, order = _operands(writer, node)
+    axis = order.index(node.attrs["axis"] % len(order))
+    return TensorRef(writer.add("Concat", *inputs, axis=axis), order, node.dtype)
 
 
-def _transpose(writer: Writer, unit: Unit) -> TensorRef:
-    x = _first(writer, unit)
-    return dataclasses.replace(x, order=tuple(unit.call.attrs["axes"].index(axis) for axis in x.order))
+def _transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x = _first(writer, node)
+    return dataclasses.replace(x, order=tuple(node.attrs["axes"].index(axis) for axis in x.order))
 
 
-def _reshape(writer: Writer, unit: Unit) -> TensorRef:
-    shape = [0 if size is None else size for size in unit.call.attrs.get("shape", (None, -1))]
-    name = writer.add("Reshape", tensor(writer, unit.sources[0], None, unit.node.dtype), writer.integers(shape))
-    return TensorRef(name, natural(len(shape)), unit.node.dtype)
+def _reshape(writer: Writer, node: ResolvedNode) -> TensorRef:
+    shape = [0 if size is None else size for size in node.attrs.get("shape", (None, -1))]
+    name = writer.add("Reshape", tensor(writer, node.sources[0], None, node.dtype), writer.integers(shape))
+    return TensorRef(name, natural(len(shape)), node.dtype)
 
 
-def _slice(writer: Writer, unit: Unit) -> TensorRef:
-    x, index = _first(writer, unit), unit.call.attrs["index"]
+def _slice(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, index = _first(writer, node), node.attrs["index"]
     items = [item for item in index if item is not None]
     cuts = [
         (item, item + 1 or _END, x.order.index(axis), 1)
@@ -148,50 +146,50 @@ def _without(order: tuple[int, ...], dropped: list[int]) -> tuple[int, ...]:
     return tuple(axis - sum(other < axis for other in dropped) for axis in order if axis not in dropped)
 
 
-def _pad(writer: Writer, unit: Unit) -> TensorRef:
-    x, attrs = _first(writer, unit), unit.call.attrs
+def _pad(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, attrs = _first(writer, node), node.attrs
     widths = [attrs["pad_width"][axis][side] for side in (0, 1) for axis in x.order]
     name = writer.add("Pad", x.name, writer.integers(widths), writer.constant(attrs["constant_values"], x.dtype))
     return TensorRef(name, x.order, x.dtype)
 
 
-def _upsample(writer: Writer, unit: Unit) -> TensorRef:
-    x, factors = _first(writer, unit), (1, *unit.call.attrs["factor"], 1)
+def _upsample(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, factors = _first(writer, node), (1, *node.attrs["factor"], 1)
     scales = writer.constant([factors[axis] for axis in x.order])
     name = writer.add("Resize", tensor(writer, x, x.order), "", scales, mode="nearest")
     return TensorRef(name if x.dtype == "float32" else writer.cast(name, x.dtype), x.order, x.dtype)
 
 
-def _zeros_like(writer: Writer, unit: Unit) -> TensorRef:
-    x = _first(writer, unit)
+def _zeros_like(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x = _first(writer, node)
     return TensorRef(writer.add("Expand", writer.constant(0, x.dtype), writer.add("Shape", x.name)), x.order, x.dtype)
 
 
-def _reduce(writer: Writer, unit: Unit) -> TensorRef:
-    x, axes, keepdims = _first(writer, unit), list(unit.call.attrs["axis"]), unit.call.attrs["keepdims"]
-    source, dtype = tensor(writer, x, x.order, unit.node.dtype), unit.node.dtype
+def _reduce(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, axes, keepdims = _first(writer, node), list(node.attrs["axis"]), node.attrs["keepdims"]
+    source, dtype = tensor(writer, x, x.order, node.dtype), node.dtype
     places, order = (
         writer.integers([x.order.index(axis) for axis in axes]),
         x.order if keepdims else _without(x.order, axes),
     )
     is_spatial = len(x.order) == 4 and x.order == channels_first(4) and sorted(axes) == [1, 2]
-    if unit.call.op == "mean" and is_spatial and keepdims:
+    if node.op == "mean" and is_spatial and keepdims:
         return TensorRef(writer.add("GlobalAveragePool", source), order, dtype)
-    op = f"Reduce{unit.call.op.capitalize()}"
+    op = f"Reduce{node.op.capitalize()}"
     return TensorRef(writer.add(op, source, places, keepdims=int(keepdims), noop_with_empty_axes=1), order, dtype)
 
 
-def _softmax(writer: Writer, unit: Unit) -> TensorRef:
-    x, op = _first(writer, unit), "Softmax" if unit.call.op == "softmax" else "LogSoftmax"
-    name = writer.add(op, tensor(writer, x, x.order), axis=x.order.index(unit.call.attrs["axis"]))
+def _softmax(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, op = _first(writer, node), "Softmax" if node.op == "softmax" else "LogSoftmax"
+    name = writer.add(op, tensor(writer, x, x.order), axis=x.order.index(node.attrs["axis"]))
     return TensorRef(name, x.order, "float32")
 
 
-def _in_natural_order(op: str, **names: str) -> Callable[[Writer, Unit], TensorRef]:
-    def convert(writer: Writer, unit: Unit) -> TensorRef:
-        inputs = [tensor(writer, x, None, unit.node.dtype) for x in unit.call.operands if x is not None]
-        attributes = {theirs: unit.call.attrs[ours] for theirs, ours in names.items()}
-        return TensorRef(writer.add(op, *inputs, **attributes), natural(len(unit.node.shape)), unit.node.dtype)
+def _in_natural_order(op: str, **names: str) -> Rule:
+    def convert(writer: Writer, node: ResolvedNode) -> TensorRef:
+        inputs = [tensor(writer, x, None, node.dtype) for x in node.operands if x is not None]
+        attributes = {theirs: node.attrs[ours] for theirs, ours in names.items()}
+        return TensorRef(writer.add(op, *inputs, **attributes), natural(len(node.shape)), node.dtype)
 
     return convert
 
@@ -210,7 +208,15 @@ _RENAMED = {
     "logical_or": "Or",
     "logical_not": "Not",
 }
-_OPERATIONS: dict[str, Callable[[Writer, Unit], TensorRef]] = {
+_QUANT_FUNCTIONS = (
+    *("fake_quant", "fake_quant_min_max", "binary", "ternary"),
+    *("dorefa_weight", "dorefa_activation", "stochastic_round"),
+)
+_USE_A_QUANTIZER = "of a computed value. Use an nn.Quantizer, or leave the rounding to the config"
+_ROUND_THEMSELVES = ("linear", "lstm")
+RULES: dict[str, Rule] = {
+    **{name: Unsupported(f"is mq.quant.{name} {_USE_A_QUANTIZER}") for name in _QUANT_FUNCTIONS},
+    **{name: _first for name, op in OPERATIONS.items() if op.is_identity},
     **{name: _elementwise(name.capitalize()) for name in _SAME_NAME},
     **{name: _elementwise(op) for name, op in _RENAMED.items()},
     "relu6": _elementwise(lambda writer, x: writer.add("Clip", x, writer.constant(0), writer.constant(6))),
@@ -219,7 +225,6 @@ _OPERATIONS: dict[str, Callable[[Writer, Unit], TensorRef]] = {
     "clip": _elementwise(_clip),
     "compare": _compare,
     "where": _where,
-    "identity": _first,
     "concat": _concat,
     "transpose": _transpose,
     **dict.fromkeys(("reshape", "flatten"), _reshape),
@@ -231,8 +236,10 @@ _OPERATIONS: dict[str, Callable[[Writer, Unit], TensorRef]] = {
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     "matmul": _in_natural_order("MatMul"),
     "layer_norm": _in_natural_order("LayerNormalization", epsilon="eps"),
-    "batch_norm": lambda w, unit: _normalized(w, _first(w, unit), unit.call.operands[1:], unit.call.attrs["eps"]),
+    "batch_norm": lambda w, node: _normalized(w, _first(w, node), node.operands[1:], node.attrs["eps"]),
     **dict.fromkeys(("conv1d", "conv2d"), layers.conv),
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), layers.pool),
     "embedding": layers.embedding,
+    "linear": lambda writer, node: layers.linear(writer, node, functools.partial(_finish, writer, node)),
+    "lstm": add_lstm,
 }

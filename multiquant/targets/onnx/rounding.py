@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...backend_api.contract import Array
-from ...integer.builder import refuse
+from ...ir.resolved import refuse
 from ...quant import affine
 from ...quant.codes import Grid
 from ...quant.grids import SCALE_FLOOR
@@ -31,13 +31,13 @@ def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = No
 
 
 def rounded(
-    writer: Writer, x: TensorRef, grid: Grid, limits: tuple[int, int] | None = None, apart: bool = False
+    writer: Writer, x: TensorRef, grid: Grid, limits: tuple[int, int] | None = None, explicitly: bool = False
 ) -> TensorRef:
     """`x` on a grid.
 
     Args:
-        apart: Round by operations of its own first, as fake_quant does. QuantizeLinear divides by the
-            scale, which differs near ties, and it invites a runtime to quantize what comes before it.
+        explicitly: Round by Mul and Round first, as fake_quant does. QuantizeLinear divides by the scale, which
+            differs near ties, and a runtime may fuse it with the operator before it.
     """
     scheme, name = grid.scheme, x.name
     if scheme.range_update == "per_call":
@@ -49,7 +49,7 @@ def rounded(
         name = writer.add("Where", is_positive, writer.constant(scale), writer.constant(-scale))
     elif not grid.is_static_per_tensor:
         name = snapped(writer, name, scale, (scheme.qmin - zero_point, scheme.qmax - zero_point))
-    elif apart:
+    elif explicitly:
         name = snapped(writer, name, scale)
     if not grid.is_static_per_tensor:
         return TensorRef(name, x.order, "float32")
@@ -77,7 +77,7 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
     low = add("Min", add("ReduceMin", x.name, axes, noop_with_empty_axes=1), constant(0))
     high = add("Max", add("ReduceMax", x.name, axes, noop_with_empty_axes=1), constant(0))
     qmin, qmax = constant(scheme.qmin), constant(scheme.qmax)
-    if scheme.format == "uint":
+    if scheme.has_zero_point:
         scale = add("Div", add("Sub", high, low), constant(scheme.qmax - scheme.qmin))
     else:
         scale = add("Max", add("Div", low, qmin), add("Div", high, qmax))
@@ -86,7 +86,7 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
         exact = writer.cast(scale, "float64")
         shifted = add("Mul", exact, constant(2.0**53, "float64"))
         scale = add("Max", writer.cast(add("Sub", add("Add", shifted, exact), shifted), "float32"), scale)
-    if scheme.format == "uint":
+    if scheme.has_zero_point:
         zero_point = add("Min", add("Sub", qmin, add("Round", add("Div", low, scale))), qmax)
         qmin, qmax = add("Sub", qmin, zero_point), add("Sub", qmax, zero_point)
     return add("Mul", _clip(writer, add("Round", add("Mul", x.name, add("Reciprocal", scale))), qmin, qmax), scale)

@@ -19,7 +19,7 @@ from ..sizes import Sizes
 
 @dataclasses.dataclass(frozen=True)
 class TensorRef:
-    """A value as the file holds it: dequantized, and with its axes in the order that its maker liked."""
+    """A dequantized tensor of the file. Its axes stay in the order that the operator which made it uses."""
 
     name: str
     order: tuple[int, ...]  # the model's axis for each of the file's
@@ -37,7 +37,7 @@ def channels_first(rank: int) -> tuple[int, ...]:
 
 class Writer:
     def __init__(self, sizes: Sizes, steps: dict[str, Step], reserved: set[str]) -> None:
-        self.sizes, self.steps = sizes, steps  # the steps are those of the units that have an integer form
+        self.sizes, self.steps = sizes, steps  # the steps are those of the nodes that have an integer form
         self.values: dict[str, TensorRef] = {}
         self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
         self.nodes: list[Any] = []

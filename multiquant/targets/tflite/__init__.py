@@ -8,13 +8,12 @@ from ai_edge_litert.interpreter import Interpreter
 
 from ..._base.silence import silenced
 from ...backend_api.contract import Array
-from ...integer.builder import NoIntegerForm
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...passes.resolve import ResolvedGraph
+from ...ir.resolved import Refusal, ResolvedGraph
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
-from .operations import add_input, add_output, add_step, node_of
+from .operations import add_input, add_output, add_step
 from .writer import Writer
 
 RUNTIME = "LiteRT with XNNPACK"
@@ -29,13 +28,13 @@ def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]
     for name in sizes.inputs:
         try:
             inputs[name] = add_input(writer, name, io)
-        except NoIntegerForm as problem:
+        except Refusal as problem:
             problems[name] = str(problem)
     for step in program.steps:
         try:
             add_step(writer, step)
-        except NoIntegerForm as problem:
-            problems[node_of(step)] = str(problem)
+        except Refusal as problem:
+            problems[step.node] = str(problem)
     if problems:
         raise cannot_express("An int8 TFLite file", problems)
     results = {name: add_output(writer, name, result, io) for name, result in zip(names, outputs, strict=True)}

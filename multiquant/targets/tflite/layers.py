@@ -8,8 +8,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...backend_api.contract import Array, Shape
-from ...integer.builder import refuse
 from ...integer.program import Step
+from ...ir.resolved import refuse
 from ...ops.layers import explicit_padding
 from .moves import as_image, from_image, padded, reshaped_like
 from .writer import TensorRef, TensorType, Writer
@@ -29,7 +29,7 @@ def _real(step: Step, name: str = "multiplier") -> Array:
 def _parameters(
     writer: Writer,
     x: TensorRef,
-    form: TensorType,
+    type_: TensorType,
     codes: Array,
     scale: Array,
     bias: Array,
@@ -37,10 +37,10 @@ def _parameters(
     dtype: str = "int8",
 ) -> list[TensorRef]:
     """A layer's weights and bias, whose scale has to be the input's times the weights'."""
-    scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * form.scale / x.form.scale))
+    scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * type_.scale / x.type.scale))
     scale = scale.astype(np.float32)
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
-    return [weights, writer.constant(bias, "int32", scale * np.float32(x.form.scale))]
+    return [weights, writer.constant(bias, "int32", scale * np.float32(x.type.scale))]
 
 
 def _codes(writer: Writer, step: Step) -> Array:
@@ -53,16 +53,16 @@ def _codes(writer: Writer, step: Step) -> Array:
     return codes
 
 
-def dense(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
+def dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     codes, scale = _codes(writer, step), writer.weight_scales[step.name]
     largest_sum = (255 * np.abs(codes).sum(0, np.int64) + np.abs(np.int64(step.arrays["bias"]))).max()
     # Rows of an odd length would share a byte, which kernels read in different ways.
     packs = np.abs(codes).max() <= 7 and len(codes) % 2 == 0 and largest_sum < _MOST_INT4_SUM
-    inputs = [x, *_parameters(writer, x, form, codes.T, scale, step.arrays["bias"], 0, "int4" if packs else "int8")]
-    keeps = len(form.shape) != 2
+    inputs = [x, *_parameters(writer, x, type_, codes.T, scale, step.arrays["bias"], 0, "int4" if packs else "int8")]
+    keeps = len(type_.shape) != 2
     version = 10 if packs else 5 if keeps else 4
     options = {"fusedActivationFunction": activation, "keepNumDims": keeps}
-    return writer.add("FULLY_CONNECTED", inputs, form, "FullyConnected", version, **options)
+    return writer.add("FULLY_CONNECTED", inputs, type_, "FullyConnected", version, **options)
 
 
 def _windows(writer: Writer, x: TensorRef, step: Step, size: Shape, fill: int) -> tuple[TensorRef, dict[str, int]]:
@@ -73,7 +73,7 @@ def _windows(writer: Writer, x: TensorRef, step: Step, size: Shape, fill: int) -
     pairs = attrs["padding"] if isinstance(attrs["padding"], str) else ((0, 0),) * lead + attrs["padding"]
     x = as_image(writer, x)
     # At a free size, what "same" pads changes with the remainder by the stride.
-    sizes = [[size] if size else range(1, step + 1) for size, step in zip(x.form.shape[1:3], stride, strict=True)]
+    sizes = [[size] if size else range(1, step + 1) for size, step in zip(x.type.shape[1:3], stride, strict=True)]
     cases = [(height, width) for height in sizes[0] for width in sizes[1]]
     is_same = pairs != "valid" and all(pairs in ("same", explicit_padding("same", x, window, stride)) for x in cases)
     if not is_same and pairs != "valid" and np.any(pairs):
@@ -89,64 +89,64 @@ def _windows(writer: Writer, x: TensorRef, step: Step, size: Shape, fill: int) -
 
 
 def _depthwise(
-    writer: Writer, x: TensorRef, form: TensorType, codes: Array, scale: Array, bias: Array, **options: Any
+    writer: Writer, x: TensorRef, type_: TensorType, codes: Array, scale: Array, bias: Array, **options: Any
 ) -> TensorRef:
     """`codes` are (height, width, outputs)."""
-    inputs = [x, *_parameters(writer, x, form, codes[None], scale, bias, 3)]
-    multiplier = codes.shape[-1] // x.form.shape[-1]
-    return writer.add("DEPTHWISE_CONV_2D", inputs, form, "DepthwiseConv2D", depthMultiplier=multiplier, **options)
+    inputs = [x, *_parameters(writer, x, type_, codes[None], scale, bias, 3)]
+    multiplier = codes.shape[-1] // x.type.shape[-1]
+    return writer.add("DEPTHWISE_CONV_2D", inputs, type_, "DepthwiseConv2D", depthMultiplier=multiplier, **options)
 
 
-def conv(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
+def conv(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     codes, scale, bias = _codes(writer, step), writer.weight_scales[step.name], step.arrays["bias"]
-    x, options = _windows(writer, x, step, codes.shape[:-2], x.form.zero_point)
+    x, options = _windows(writer, x, step, codes.shape[:-2], x.type.zero_point)
     options["fusedActivationFunction"], groups = activation, step.attrs["groups"]
-    image = form if codes.ndim == 4 else form.reshaped(lambda shape: (shape[0], 1, *shape[1:]))
+    image = type_ if codes.ndim == 4 else type_.reshaped(lambda shape: (shape[0], 1, *shape[1:]))
     codes = codes if codes.ndim == 4 else codes[None]
     if groups > 1 and codes.shape[2] == 1:
         y = _depthwise(writer, x, image, codes[:, :, 0], scale, bias, **options)
     else:  # always as int8: LiteRT leaves 4-bit convolutions to kernels that round in another way
         inputs = [x, *_parameters(writer, x, image, codes.transpose(3, 0, 1, 2), scale, bias, 0)]
         y = writer.add("CONV_2D", inputs, image, "Conv2D", 6 if groups > 1 else 0, **options)
-    return from_image(writer, y, form)
+    return from_image(writer, y, type_)
 
 
-def pool(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
-    size, is_max, channels = step.attrs["size"], step.op == "max_pool2d", x.form.shape[-1]
+def pool(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    size, is_max, channels = step.attrs["size"], step.op == "max_pool2d", x.type.shape[-1]
     own = {"filterHeight": size[0], "filterWidth": size[1]}
-    image, options = _windows(writer, x, step, size, -128 if is_max else x.form.zero_point)
+    image, options = _windows(writer, x, step, size, -128 if is_max else x.type.zero_point)
     if is_max:
-        return writer.add("MAX_POOL_2D", [image], form, "Pool2D", **options, **own)
+        return writer.add("MAX_POOL_2D", [image], type_, "Pool2D", **options, **own)
     if channels is None:
         refuse("pools with a free number of channels. Fix that size in shapes=")
-    sizes = x.form.shape[1:3]
+    sizes = x.type.shape[1:3]
     if step.attrs["padding"] != "same" or (
         None not in sizes and not np.any(explicit_padding("same", sizes, size, step.attrs["stride"]))
     ):
         # A convolution with ones breaks ties as we do, and the runtime's own pooling does not.
         share, ones = np.array([1 / math.prod(size)]), np.ones((*size, channels))
-        return _depthwise(writer, image, form, ones, share, np.zeros(channels), **options)
-    if (x.form.scale, x.form.zero_point) != (form.scale, form.zero_point):
+        return _depthwise(writer, image, type_, ones, share, np.zeros(channels), **options)
+    if (x.type.scale, x.type.zero_point) != (type_.scale, type_.zero_point):
         refuse('pools with "same" padding onto a grid of its own. Remove the override that names it')
-    return writer.add("AVERAGE_POOL_2D", [image], form, "Pool2D", **options, **own)
+    return writer.add("AVERAGE_POOL_2D", [image], type_, "Pool2D", **options, **own)
 
 
-def scaled(writer: Writer, step: Step, x: TensorRef, form: TensorType, activation: int) -> TensorRef:
+def scaled(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     """x * factor + offset, as a depthwise convolution over the axes that the constants span."""
     factor, offset = np.broadcast_arrays(_real(step)[0], _real(step, "offset"))
     spanned = len(np.trim_zeros(np.array(factor.shape) - 1, "f"))
-    is_image = len(form.shape) == 4 and spanned <= 1 and form.shape[-1] is not None
-    tail = form.shape[len(form.shape) - (1 if is_image else spanned) :]
-    if x.form.trials != form.trials or None in tail:
+    is_image = len(type_.shape) == 4 and spanned <= 1 and type_.shape[-1] is not None
+    tail = type_.shape[len(type_.shape) - (1 if is_image else spanned) :]
+    if x.type.trials != type_.trials or None in tail:
         refuse("is broadcast to the larger shape of a constant. Give the tensor that shape first, as by ops.concat")
     factor, offset = (np.broadcast_to(a.reshape(a.shape[a.ndim - spanned :]), tail).ravel() for a in (factor, offset))
     # Steps of the output for one unit of the accumulator.
     unit = np.maximum(np.maximum(np.abs(factor) / _TOP, np.abs(offset) / _BIAS_TOP), 2.0**-30)
-    weights = np.rint(factor / unit)[None, None], unit * form.scale / x.form.scale, np.rint(offset / unit)
+    weights = np.rint(factor / unit)[None, None], unit * type_.scale / x.type.scale, np.rint(offset / unit)
     options = {"padding": schema.Padding.VALID, "strideH": 1, "strideW": 1, "fusedActivationFunction": activation}
     if is_image:
-        return _depthwise(writer, x, form, *weights, **options)
-    rows = x.form.reshaped(lambda shape: (1, math.prod(shape) // factor.size, 1, factor.size))
+        return _depthwise(writer, x, type_, *weights, **options)
+    rows = x.type.reshaped(lambda shape: (1, math.prod(shape) // factor.size, 1, factor.size))
     flat = writer.add("RESHAPE", [x, writer.constant([1, -1, 1, factor.size])], rows)
-    y = _depthwise(writer, flat, dataclasses.replace(form, trials=rows.trials), *weights, **options)
+    y = _depthwise(writer, flat, dataclasses.replace(type_, trials=rows.trials), *weights, **options)
     return reshaped_like(writer, y, x)

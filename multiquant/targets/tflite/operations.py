@@ -1,7 +1,6 @@
 """The TFLite form of each step of an integer program."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,9 +8,10 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...backend_api.contract import Array
 from ...integer.arithmetic import host_device
-from ...integer.builder import refuse
-from ...integer.kernels import KERNELS, Context
+from ...integer.context import Context
+from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
+from ...ir.resolved import Unsupported, refuse
 from ..file_formats import int8_offset
 from . import layers, moves
 from .writer import TensorRef, TensorType, Writer
@@ -21,13 +21,11 @@ _MOST_AXES = 5
 # Of an input's scale to the output's. Beyond 2^19, LiteRT's kernel ends the process.
 _MOST_ADD_RATIO = 2**18
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
+# Takes (writer, step, *inputs, type_=the result's type), and gives the result.
+Rule = Callable[..., TensorRef]
 
 
-def node_of(step: Step) -> str:
-    return re.sub(r":[0-9]+$", "", step.name)
-
-
-def _form(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
+def _type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
     if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
         refuse(f"has {what}. Use {writer.fix(name, 'activations', 'uint8')}, or export to ONNX")
@@ -37,7 +35,7 @@ def _form(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] 
         refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
     # A step that only rescales, before a node's own, has its input's shape.
     trials = tuple(trial.get(value.name) for trial in writer.sizes.trials)
-    trials = sources[0].form.trials if None in trials else trials
+    trials = sources[0].type.trials if None in trials else trials
     if value.scale is None:
         return TensorType(trials, "int32")  # type: ignore[arg-type]
     return TensorType(trials, "int8", value.scale, value.zero_point + int8_offset(value))  # type: ignore[arg-type]
@@ -45,19 +43,21 @@ def _form(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] 
 
 def _clamped(writer: Writer, x: TensorRef, value: Value, lowest: int = -128) -> TensorRef:
     """Codes that are narrower than int8 keep their own range. None is below `lowest` already."""
-    form, low, high = x.form, value.qmin + int8_offset(value), value.qmax + int8_offset(value)
+    type_, low, high = x.type, value.qmin + int8_offset(value), value.qmax + int8_offset(value)
     for op, end, is_needed in (("MAXIMUM", low, low > lowest), ("MINIMUM", high, high < 127)):
         if is_needed:
-            x = writer.add(op, [x, writer.constant(end, "int8", form.scale, form.zero_point)], form, "MaximumMinimum")
+            x = writer.add(
+                op, [x, writer.constant(end, "int8", type_.scale, type_.zero_point)], type_, "MaximumMinimum"
+            )
     return x
 
 
 def add_input(writer: Writer, name: str, io: str) -> TensorRef:
     value, writer.scope = writer.values[name], name
-    form = _form(writer, value, name)
-    port = x = writer.tensor(TensorType(form.trials, "float32") if io == "float" and form.scale else form, "input")
-    if port.form != form:
-        x = writer.add("QUANTIZE", [port], form)
+    type_ = _type_of(writer, value, name)
+    port = x = writer.tensor(TensorType(type_.trials, "float32") if io == "float" and type_.scale else type_, "input")
+    if port.type != type_:
+        x = writer.add("QUANTIZE", [port], type_)
     writer.tensors[name] = x if value.scale is None else _clamped(writer, x, value)
     writer.ports.add(port.index)
     return port
@@ -65,8 +65,8 @@ def add_input(writer: Writer, name: str, io: str) -> TensorRef:
 
 def add_output(writer: Writer, name: str, result: str, io: str) -> TensorRef:
     x, writer.scope = writer.tensors[writer.values[result].name], name
-    if io == "float" and x.form.scale:
-        return writer.add("DEQUANTIZE", [x], TensorType(x.form.trials, "float32"))
+    if io == "float" and x.type.scale:
+        return writer.add("DEQUANTIZE", [x], TensorType(x.type.trials, "float32"))
     if x.index in writer.ports:
         x = moves.reshaped_like(writer, x, x)  # a copy, since a tensor has only one name
     writer.ports.add(x.index)
@@ -74,105 +74,110 @@ def add_output(writer: Writer, name: str, result: str, io: str) -> TensorRef:
 
 
 def add_step(writer: Writer, step: Step) -> None:
-    if step.op == "lstm":
-        refuse("is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)")
+    if isinstance(rule := RULES[step.op], Unsupported):
+        rule()
     value, writer.scope = writer.values[step.outputs[0]], step.name
     inputs = [writer.tensors[name] for name in step.inputs if name in writer.tensors]
-    if len(inputs) < len(step.inputs):
-        return  # an earlier node has been refused
-    form = _form(writer, value, node_of(step), inputs)
-    if step.op in _PICKS:
-        y = _PICKS[step.op](writer, step, *inputs, form=form)
-    else:
-        fuses = step.op in _FUSING and value.qmin == value.zero_point and form.zero_point > -128
-        y = _COMPUTES[step.op](writer, step, *inputs, form=form, activation=_RELU if fuses else _NONE)
-        y = _clamped(writer, y, value, form.zero_point if fuses else -128)
-    writer.tensors[value.name] = y
+    if len(inputs) == len(step.inputs):  # else an earlier node has been refused
+        writer.tensors[value.name] = rule(writer, step, *inputs, type_=_type_of(writer, value, step.node, inputs))
 
 
-def _affine(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType, activation: int) -> TensorRef:
+def _requantizing(write: Rule, fuses_relu: bool = False) -> Rule:
+    """For an operator that fills the whole of int8: its result is clamped to the step's own range of codes."""
+
+    def rule(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+        value = writer.values[step.outputs[0]]
+        fuses = fuses_relu and value.qmin == value.zero_point and type_.zero_point > -128
+        y = write(writer, step, *inputs, type_=type_, activation=_RELU if fuses else _NONE)
+        return _clamped(writer, y, value, type_.zero_point if fuses else -128)
+
+    return rule
+
+
+def _affine(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     if len(inputs) == 1:
-        return layers.scaled(writer, step, inputs[0], form, activation)
-    if max(x.form.scale for x in inputs) >= _MOST_ADD_RATIO * form.scale:
+        return layers.scaled(writer, step, inputs[0], type_, activation)
+    if max(x.type.scale for x in inputs) >= _MOST_ADD_RATIO * type_.scale:
         fix = writer.fix(step.name, "activations", "uint8/fixed(0,1)")
         refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}")
     op = "Sub" if step.arrays["multiplier"][1] < 0 else "Add"
-    return writer.add(op.upper(), inputs, form, op, fusedActivationFunction=activation)
+    return writer.add(op.upper(), inputs, type_, op, fusedActivationFunction=activation)
 
 
 def _multiply(
-    writer: Writer, step: Step, a: TensorRef, b: TensorRef, *, form: TensorType, activation: int
+    writer: Writer, step: Step, a: TensorRef, b: TensorRef, *, type_: TensorType, activation: int
 ) -> TensorRef:
-    version = 3 if a.form.scale * b.form.scale >= form.scale else 2
-    return writer.add("MUL", [a, b], form, "Mul", version, fusedActivationFunction=activation)
+    version = 3 if a.type.scale * b.type.scale >= type_.scale else 2
+    return writer.add("MUL", [a, b], type_, "Mul", version, fusedActivationFunction=activation)
 
 
-def _reduce(writer: Writer, step: Step, x: TensorRef, *, form: TensorType, activation: int = _NONE) -> TensorRef:
+def _reduce(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, activation: int = _NONE) -> TensorRef:
     op = {"mean": "MEAN", "sum": "SUM", "min": "REDUCE_MIN", "max": "REDUCE_MAX"}[step.op]
-    return writer.add(op, [x, writer.constant(step.attrs["axis"])], form, "Reducer", keepDims=step.attrs["keepdims"])
+    return writer.add(op, [x, writer.constant(step.attrs["axis"])], type_, "Reducer", keepDims=step.attrs["keepdims"])
 
 
-def _softmax(writer: Writer, step: Step, x: TensorRef, *, form: TensorType, activation: int) -> TensorRef:
-    if (form.scale, form.zero_point) != (1 / 256, -128):
+def _softmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, activation: int) -> TensorRef:
+    if (type_.scale, type_.zero_point) != (1 / 256, -128):
         refuse(f"is a softmax whose scale is not 1/256. Use {writer.fix(step.name, 'activations', _PROBABILITIES)}")
-    axes, axis = list(range(len(form.shape))), step.attrs["axis"]
+    axes, axis = list(range(len(type_.shape))), step.attrs["axis"]
     axes[axis], axes[-1] = axes[-1], axes[axis]
     is_last = axis == len(axes) - 1
     x = x if is_last else moves.transposed(writer, x, axes)
-    y = writer.add("SOFTMAX", [x], dataclasses.replace(form, trials=x.form.trials), "Softmax", beta=1.0)
+    y = writer.add("SOFTMAX", [x], dataclasses.replace(type_, trials=x.type.trials), "Softmax", beta=1.0)
     return y if is_last else moves.transposed(writer, y, axes)
 
 
-def _gather(writer: Writer, codes: Array, indices: TensorRef, form: TensorType) -> TensorRef:
-    return writer.add("GATHER", [writer.constant(codes, "int8", form.scale, form.zero_point), indices], form, "Gather")
+def _gather(writer: Writer, codes: Array, indices: TensorRef, type_: TensorType) -> TensorRef:
+    return writer.add(
+        "GATHER", [writer.constant(codes, "int8", type_.scale, type_.zero_point), indices], type_, "Gather"
+    )
 
 
-def _table(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
+def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
     """There is no operator for a table, and those for single functions fix their output's scale."""
     source, result = (writer.values[name] for name in (*step.inputs, *step.outputs))
-    plain = TensorType(form.trials, "int32")
+    plain = TensorType(type_.trials, "int32")
     first = writer.constant(-source.qmin - int8_offset(source))
     indices = writer.add("ADD", [writer.add("CAST", [x], plain), first], plain, "Add", 1)
-    return _gather(writer, step.arrays["table"].astype(np.int32) + int8_offset(result), indices, form)
+    return _gather(writer, step.arrays["table"].astype(np.int32) + int8_offset(result), indices, type_)
 
 
-def _embedding(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
+def _embedding(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
     """The table holds the output's codes."""
     kernel = KERNELS[step.op](Context(host_device(), step, writer.values))
-    return _gather(writer, kernel(None, np.arange(len(step.arrays["weight"]))) + form.zero_point, x, form)
+    return _gather(writer, kernel(None, np.arange(len(step.arrays["weight"]))) + type_.zero_point, x, type_)
 
 
-def _pad(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
-    fill = step.attrs["code"] - step.attrs["zero_point"] + form.zero_point
+def _pad(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    fill = step.attrs["code"] - step.attrs["zero_point"] + type_.zero_point
     return moves.padded(writer, x, step.attrs["pad_width"], fill)
 
 
-def _extreme(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType) -> TensorRef:
-    return writer.add(step.op.upper(), inputs, form, "MaximumMinimum")
+def _extreme(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+    return writer.add(step.op.upper(), inputs, type_, "MaximumMinimum")
 
 
-def _concat(writer: Writer, step: Step, *inputs: TensorRef, form: TensorType) -> TensorRef:
-    return writer.add("CONCATENATION", inputs, form, "Concatenation", axis=step.attrs["axis"])
+def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+    return writer.add("CONCATENATION", inputs, type_, "Concatenation", axis=step.attrs["axis"])
 
 
-def _clamp(writer: Writer, step: Step, x: TensorRef, *, form: TensorType) -> TensorRef:
-    if form.scale is None:
+def _clamp(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    if type_.scale is None:
         refuse("changes indices. Do that before the model")
     return _clamped(writer, x, writer.values[step.outputs[0]])
 
 
-_FUSING = ("linear", "conv1d", "conv2d", "affine", "multiply")
-# These fill the whole of int8, and need their own range put back.
-_COMPUTES: dict[str, Callable[..., TensorRef]] = {
-    "linear": layers.dense,
-    **dict.fromkeys(("conv1d", "conv2d"), layers.conv),
-    "avg_pool2d": layers.pool,
-    "affine": _affine,
-    "multiply": _multiply,
-    **dict.fromkeys(("mean", "sum"), _reduce),
-    "softmax": _softmax,
-}
-_PICKS: dict[str, Callable[..., TensorRef]] = {
+RULES: dict[str, Rule] = {
+    "linear": _requantizing(layers.dense, fuses_relu=True),
+    **dict.fromkeys(("conv1d", "conv2d"), _requantizing(layers.conv, fuses_relu=True)),
+    "affine": _requantizing(_affine, fuses_relu=True),
+    "multiply": _requantizing(_multiply, fuses_relu=True),
+    "avg_pool2d": _requantizing(layers.pool),
+    **dict.fromkeys(("mean", "sum"), _requantizing(_reduce)),
+    "softmax": _requantizing(_softmax),
+    "lstm": Unsupported(
+        "is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)"
+    ),
     "table": _table,
     "embedding": _embedding,
     "clamp": _clamp,
@@ -181,8 +186,8 @@ _PICKS: dict[str, Callable[..., TensorRef]] = {
     **dict.fromkeys(("maximum", "minimum"), _extreme),
     **dict.fromkeys(("min", "max"), _reduce),
     **dict.fromkeys(("reshape", "flatten"), moves.reshape),
-    "transpose": lambda writer, step, x, form: moves.transposed(writer, x, step.attrs["axes"]),
+    "transpose": lambda writer, step, x, type_: moves.transposed(writer, x, step.attrs["axes"]),
     "slice": moves.take_slice,
     "upsample": moves.upsample,
-    "max_pool2d": lambda writer, step, x, form: layers.pool(writer, step, x, form, _NONE),
+    "max_pool2d": lambda writer, step, x, type_: layers.pool(writer, step, x, type_, _NONE),
 }

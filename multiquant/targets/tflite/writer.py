@@ -11,7 +11,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ...backend_api.contract import Shape
 from ...integer.program import Value
 from ...ir.graph import unique
-from ...passes.resolve import ResolvedGraph
+from ...ir.resolved import ResolvedGraph
 from ...quant.codes import Weights, packed_halves
 from ...version import __version__
 from ..sizes import Sizes
@@ -51,7 +51,7 @@ class TensorType:
 @dataclasses.dataclass(frozen=True)
 class TensorRef:
     index: int
-    form: TensorType
+    type: TensorType
 
 
 class _AlignedBuffer(schema.BufferT):
@@ -73,7 +73,7 @@ class Writer:
         self.sizes, self.values, self.fix = sizes, values, resolved.fix
         # The program has folded these into its multipliers, which a runtime makes for itself.
         self.weight_scales = {
-            unit.name: x.scale for unit in resolved.units for x in unit.call.operands if isinstance(x, Weights)
+            node.name: x.scale for node in resolved.nodes for x in node.operands if isinstance(x, Weights)
         }
         self.ports: set[int] = set()
         self.tensors: dict[str, TensorRef] = {}
@@ -84,28 +84,28 @@ class Writer:
         self._codes: dict[tuple[int, int], int] = {}
         self._buffers: dict[bytes, int] = {b"": 0}  # the first stands for no data
 
-    def tensor(self, form: TensorType, label: str, content: bytes = b"", axis: int = 0) -> TensorRef:
+    def tensor(self, type_: TensorType, label: str, content: bytes = b"", axis: int = 0) -> TensorRef:
         name = unique(f"{self.scope}/{label}", self._taken)
         self._taken.add(name)
         entry = _made(
             schema.TensorT,
             name=name,
-            shape=list(form.trials[0]),
-            shapeSignature=[size or -1 for size in form.shape] if None in form.shape else None,
+            shape=list(type_.trials[0]),
+            shapeSignature=[size or -1 for size in type_.shape] if None in type_.shape else None,
             hasRank=True,
-            type=getattr(schema.TensorType, form.dtype.upper()),
+            type=getattr(schema.TensorType, type_.dtype.upper()),
             buffer=self._buffers.setdefault(content, len(self._buffers)),
         )
-        if form.scale is not None:
-            scale = np.array(form.scale, np.float32, ndmin=1)
+        if type_.scale is not None:
+            scale = np.array(type_.scale, np.float32, ndmin=1)
             entry.quantization = _made(
                 schema.QuantizationParametersT,
                 scale=scale,
-                zeroPoint=np.full(scale.shape, form.zero_point, np.int64),
+                zeroPoint=np.full(scale.shape, type_.zero_point, np.int64),
                 quantizedDimension=axis,
             )
         self._tensors.append(entry)
-        return TensorRef(len(self._tensors) - 1, form)
+        return TensorRef(len(self._tensors) - 1, type_)
 
     def constant(
         self, value: Any, dtype: str = "int32", scale: Any = None, zero_point: int = 0, axis: int = 0
@@ -116,11 +116,17 @@ class Writer:
         return self.tensor(TensorType((np.shape(value),), dtype, scale, zero_point), "constant", content, axis)
 
     def add(
-        self, op: str, inputs: Sequence[TensorRef], form: TensorType, options: str = "", version: int = 0, **fields: Any
+        self,
+        op: str,
+        inputs: Sequence[TensorRef],
+        type_: TensorType,
+        options: str = "",
+        version: int = 0,
+        **fields: Any,
     ) -> TensorRef:
         result, rank = (
-            self.tensor(form, op.lower()),
-            max(len(item.form.shape) for item in (*inputs, TensorRef(0, form))),
+            self.tensor(type_, op.lower()),
+            max(len(item.type.shape) for item in (*inputs, TensorRef(0, type_))),
         )
         version = version or (rank > 4 and _VERSIONS_5D.get(op)) or _VERSIONS.get(op, 1)
         entry = _made(

@@ -1,0 +1,32 @@
+"""The integer form of each op. A family's file has its lowerings, by graph op, and its kernels, by step op."""
+
+from ...ir.operations import OPERATIONS
+from ...ir.resolved import Unsupported
+from ...ops.record import ELEMENTWISE
+from ..builder import Lowering
+from ..context import Kernel
+from . import elementwise, layers, lstm, moves, reductions
+
+_FAMILIES = (elementwise, layers, lstm, moves, reductions)
+_FLOAT_ONLY = (
+    *("compare", "logical_and", "logical_or", "logical_not", "where", "straight_through"),
+    *("log_softmax", "matmul", "layer_norm"),
+    *(
+        "fake_quant",
+        "fake_quant_min_max",
+        "binary",
+        "ternary",
+        "dorefa_weight",
+        "dorefa_activation",
+        "stochastic_round",
+    ),
+)
+_ADVICE = "Write it with the ops of docs/integers.md, or export to ONNX, which runs it in float"
+
+LOWERINGS: dict[str, Lowering] = {
+    # An elementwise op becomes a look-up table, unless an entry below says otherwise.
+    **{name: elementwise.lower_table for name, op in OPERATIONS.items() if op.axes is ELEMENTWISE},
+    **{name: Unsupported(f"is a {name}, which has no integer form. {_ADVICE}") for name in _FLOAT_ONLY},
+    **{name: lowering for family in _FAMILIES for name, lowering in family.LOWERINGS.items()},
+}
+KERNELS: dict[str, Kernel] = {name: kernel for family in _FAMILIES for name, kernel in family.KERNELS.items()}

@@ -1,0 +1,100 @@
+"""Sums, averages and softmax."""
+
+import functools
+import math
+
+import numpy as np
+
+from ... import ops
+from ...backend_api.contract import Function, Tensor
+from ...ir.resolved import ResolvedNode, refuse
+from ...ops import layers
+from ..arithmetic import FLOAT32_WHOLE, Product, wide
+from ..builder import Builder, Lowering, scale_of
+from ..context import Context, Kernel, Record, span_of
+from ..multipliers import fixed_point
+from ..tables import SOFTMAX_ONE
+
+
+def lower_average(builder: Builder, node: ResolvedNode) -> None:
+    result, x = builder.result(node), builder.source(node.operands[0])
+    # The number of values is known only at run time, so the multiplier leaves room for millions.
+    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x._max_offset], most_shift=36, bits=23)
+    builder.add(node.name, node.op, [x], result, node.attrs, {"multiplier": multiplier, "shift": shift})
+
+
+def _reduction_kernel(context: Context, averages: bool) -> Function:
+    requantize, reach = context.requantizer([0], divides=True), context.inputs[0]._max_offset
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        count = math.prod(x.shape[axis] for axis in context.attrs["axis"])
+        context.check_count(count, reach)
+        sums = ops.sum(x if count * reach <= FLOAT32_WHOLE else wide(x), **context.attrs)
+        if record is not None:
+            record["accumulator"] = np.asarray(sums, np.int64)
+        return requantize(sums, divisor=context.device.constant(count if averages else 1, "int64"))
+
+    return run
+
+
+def _avg_pool_kernel(context: Context) -> Function:
+    size, stride, padding = (context.attrs[key] for key in ("size", "stride", "padding"))
+    requantize = context.requantizer([0], divides=True)
+
+    def window_sums(x: Tensor, ones: Tensor) -> Tensor:
+        return layers.conv(
+            x, ones, stride=stride, padding=padding, dilation=(1, 1), groups=ones.shape[-1], layer=context.layer
+        )
+
+    @functools.cache
+    def product(channels: int) -> Product:
+        ones = np.ones((*size, 1, channels), np.int32)
+        return Product(context.device, window_sums, ones, *span_of(context.inputs[0]), groups=0)
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        sums, counts = product(x.shape[-1])(x), math.prod(size)
+        if padding == "same":
+            counts = window_sums(np.ones((1, *x.shape[1:3], 1), np.float32), np.ones((*size, 1, 1), np.float32))
+        if record is not None:
+            record["accumulator"] = sums.astype(np.int64)
+        return requantize(sums, divisor=context.device.constant(counts, "int64"))
+
+    return run
+
+
+def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
+    result = builder.result(node)
+    if node.sources[0] not in builder.values:
+        refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
+    x = builder.source(node.operands[0])
+    table = np.rint(np.exp(-np.arange(x.qmax - x.qmin + 1) * scale_of(x)) * SOFTMAX_ONE).astype(np.int32)
+    (multiplier,), _, shift = fixed_point([1 / scale_of(result)], [SOFTMAX_ONE], most_shift=16)
+    arrays = {"table": table, "multiplier": multiplier, "shift": shift}
+    builder.add(node.name, "softmax", [x], result, node.attrs, arrays)
+
+
+def _softmax_kernel(context: Context) -> Function:
+    lookup, axis = context.lookup("table", 0, 0), context.attrs["axis"]
+    requantize = context.requantizer([SOFTMAX_ONE], divides=True)
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        if x.shape[axis] * SOFTMAX_ONE << int(context.arrays["shift"]) >= 2**62:
+            context.check_count(x.shape[axis], 2**62)
+        powers = lookup(ops.max(x, axis, keepdims=True) - x)
+        if record is not None:
+            record["accumulator"] = powers.astype(np.int32)
+        return requantize(powers, divisor=ops.sum(wide(powers), axis, keepdims=True))
+
+    return run
+
+
+LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(("avg_pool2d", "mean", "sum"), lower_average),
+    "softmax": _lower_softmax,
+}
+KERNELS: dict[str, Kernel] = {
+    "sum": functools.partial(_reduction_kernel, averages=False),
+    "mean": functools.partial(_reduction_kernel, averages=True),
+    "avg_pool2d": _avg_pool_kernel,
+    "softmax": _softmax_kernel,
+}

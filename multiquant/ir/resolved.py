@@ -1,0 +1,120 @@
+"""A graph as it is deployed: constants are computed, weights are codes, and each result has its grid.
+
+The integer program and the exporters are all made from it, so they have one source for scales.
+"""
+
+import dataclasses
+from typing import Any, NoReturn
+
+import numpy as np
+
+from .._base.errors import InvalidValue
+from ..ops.record import Op, Scale
+from ..quant.codes import Grid, Weights
+from .graph import Graph
+from .operations import OPERATIONS
+
+
+class NotDeployable(InvalidValue):
+    """A model has no integer form. `permanent` is true if its structure is the cause, so that no training helps."""
+
+    def __init__(self, message: str, permanent: bool = True) -> None:
+        super().__init__(message)
+        self.permanent = permanent
+
+
+class Refusal(Exception):
+    """Why one node cannot be lowered or exported, and what to do. The text is empty if an earlier node is the cause."""
+
+    def __init__(self, problem: str, permanent: bool) -> None:
+        super().__init__(problem)
+        self.permanent = permanent
+
+
+def refuse(problem: str, permanent: bool = True) -> NoReturn:
+    raise Refusal(problem, permanent)
+
+
+@dataclasses.dataclass(frozen=True)
+class Unsupported:
+    """The entry of a table by op, for an op that has no rule. `reason` follows the node's name in the error."""
+
+    reason: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        refuse(self.reason)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedOp:
+    """A ReLU, or a BatchNorm that is not folded into the weights. `operands` lacks the input."""
+
+    operation: Op
+    operands: tuple[Any, ...]
+    attrs: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedNode:
+    """A node that depends on the model's inputs, together with the nodes fused into it."""
+
+    name: str
+    op: str
+    operands: tuple[Any, ...]  # each is a value's name, an array, a number, Weights or None
+    attrs: dict[str, Any]
+    fused: tuple[FusedOp, ...]
+    results: tuple[str, ...]
+    grids: tuple[Grid | None, ...]  # for each result; None means that it is not rounded here
+    shape: tuple[int | None, ...]  # of the first result
+    dtype: str
+    inner: dict[str, Grid]  # of the activations inside the op, by place
+
+    @property
+    def operation(self) -> Op:
+        return OPERATIONS[self.op]
+
+    @property
+    def is_input(self) -> bool:
+        return not self.operands
+
+    @property
+    def sources(self) -> list[str]:
+        """The operands that other nodes compute."""
+        return [operand for operand in self.operands if isinstance(operand, str)]
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether it only picks or rearranges values, so that rounding may as well come before it."""
+        return self.operation.is_identity or self.operation.scale in (Scale.KEEP, Scale.JOIN)
+
+    def limits(self, grid: Grid) -> tuple[int, int]:
+        """The lowest and highest code that a fused ReLU leaves."""
+        clamp = next((x.operation.clamp for x in self.fused if x.operation.clamp), (-np.inf, np.inf))
+        low, high = grid.codes(np.array(clamp, np.float32)).tolist()
+        return low, high
+
+
+@dataclasses.dataclass(frozen=True)
+class ResolvedGraph:
+    graph: Graph
+    nodes: tuple[ResolvedNode, ...]
+
+    def fix(self, name: str, role: str, spec: str) -> str:
+        """For an error: how the user gives a node another spec. Overrides do not reach user-placed quantizers."""
+        node = next(node for node in self.nodes if node.name == name)
+        holders = node.grids if role == "activations" else node.operands
+        for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
+            if self.graph.quantizers[path].user_placed:
+                return f'"{spec}" for the model\'s own quantizer {path!r}'
+        return f'overrides={{"{name.partition("@")[0]}": {{"{role}": "{spec}"}}}}'
+
+    def highest_indices(self) -> dict[str, int]:
+        """The values that lead to an embedding, each with the highest index that all their tables have."""
+        found: dict[str, int] = {}
+        for node in reversed(self.nodes):
+            highest = found.get(node.results[0])
+            if node.operation.takes_indices and not isinstance(node.operands[1], str):
+                highest = len(getattr(node.operands[1], "codes", node.operands[1])) - 1
+            if highest is not None:
+                found |= {name: min(highest, found.get(name, highest)) for name in node.sources}
+        return found

@@ -1,0 +1,184 @@
+"""An op's record: everything that a pass may know about the op.
+
+Each family's file ends in `RECORDS`, and `ir/operations.py` gathers them. docs/architecture.md shows how to add one.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ..backend_api.contract import Function, Shape
+
+Attrs: TypeAlias = Mapping[str, Any]
+
+
+class Scale(enum.Enum):
+    """Where a result gets its scale and zero point."""
+
+    NEW = enum.auto()  # from a quantizer of its own
+    KEEP = enum.auto()  # from its input, whose values it only picks or rearranges
+    REROUND = enum.auto()  # from its input, whose values it averages and rounds again
+    JOIN = enum.auto()  # from one quantizer that all its inputs share
+    PROBABILITY = enum.auto()  # from the fixed range 0..1
+    SIGNED_UNIT = enum.auto()  # from the fixed range -1..1
+
+
+class Axes:
+    """How an op treats the axes of its input. This base class promises nothing, which is always safe."""
+
+    def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
+        """Whether each sample's result depends on that sample alone."""
+        return False
+
+    def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs | None:
+        """The attrs that do the same work before a transpose by `order` as `attrs` do after it, if there are any."""
+        return None
+
+    def dropped(self, attrs: Attrs) -> tuple[int, ...]:
+        """The input's axes that the result lacks."""
+        return ()
+
+
+class _PerSample(Axes):
+    def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
+        return True
+
+
+class _Elementwise(_PerSample):
+    def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs:
+        return attrs
+
+
+class _AlongAxis(Axes):
+    def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
+        return not {0, -ndim}.intersection(np.ravel(attrs["axis"]).tolist())
+
+    def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs:
+        axis = attrs["axis"]
+        return {**attrs, "axis": order[axis] if isinstance(axis, int) else tuple(sorted(order[i] for i in axis))}
+
+    def dropped(self, attrs: Attrs) -> tuple[int, ...]:
+        return attrs["axis"] if attrs.get("keepdims") is False else ()
+
+
+OPAQUE = Axes()
+ELEMENTWISE = _Elementwise()  # value by value; several operands broadcast
+PER_SAMPLE = _PerSample()  # on (batch, ..., channels), one sample at a time
+ALONG_AXIS = _AlongAxis()  # along the axes in attrs["axis"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """An operand that gets a weight quantizer. The first has `Node.weight_quant`, and each other a `place`."""
+
+    ndim: int
+    place: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Inner:
+    """An activation quantizer inside an op. It has `width` times the channels of the op's first result."""
+
+    place: str
+    scale: Scale = Scale.NEW
+    width: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """One of several results. `label` ends the name of the node that picks it, and `place` names its quantizer."""
+
+    label: str
+    place: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """Simpler ops that together compute this op, as frameworks and earlier releases write it.
+
+    Attributes:
+        tree: `(op, *operands)`. An operand is another tree, a number, "x" for the input, or the name of an attr.
+        holds: Takes the attrs as keywords, and tells whether the tree equals the op for them.
+    """
+
+    tree: tuple[Any, ...]
+    holds: Callable[..., bool] = lambda **attrs: True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Op:
+    """One graph operation. Most ops need only the first five attributes.
+
+    Operands come in this order: the input, the `weights`, the bias, and the state.
+
+    Attributes:
+        name: What checkpoints store, so it never changes.
+        run: The float definition in eval mode. It takes a node's operands, and its attrs as keywords.
+        scale: Where the result gets its scale.
+        axes: How the op treats its input's axes.
+        attrs: For each attr, a test that a value read from a file has to pass.
+        weights: The operands that get weight quantizers.
+        has_bias: Whether a bias follows the weights. It may be None.
+        normalizes: Whether the second and third operands are a gain and an offset for each channel.
+        state: What training updates: the "statistics" in the last two operands, which fold into the
+            weights of a layer before it, or a "counter" of random draws in the last operand.
+        takes_indices: Whether the input holds row numbers, which must not be quantized.
+        results: The results, if there are several.
+        inner: The activation quantizers inside the op, other than those of its results.
+        run_rounded: For an op with inner quantizers: `run_rounded(operands, layer, rounding, context)`,
+            which calls `rounding(context, place, x)` at each of them.
+        clamp: The bounds of an op that only clips. It fuses into the node before it.
+        makes_zeros: Whether a KEEP op can give zeros, which a binary grid lacks.
+        is_identity: Whether eval mode only passes the input on.
+        is_random: Whether the op draws random numbers in eval mode too.
+        commutes: Whether its two operands can be swapped.
+        mask: Its part in an attention mask. It "makes" a mask of a huge operand, "carries" one on
+            (and can make one), or "ends" one as a softmax does.
+        patterns: The forms in which imported models spell the op. They are merged into one node.
+        infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have effects.
+        least_sizes: Takes the attrs and the operands' shapes, and gives the sizes that the attrs force on the
+            result's axes. A damaged file then cannot take more memory than it declares.
+        generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
+            and gives attrs that serve them all, or None.
+    """
+
+    name: str
+    run: Function
+    scale: Scale = Scale.NEW
+    axes: Axes = OPAQUE
+    attrs: Mapping[str, Callable[[Any], bool]] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    weights: tuple[Weight, ...] = ()
+    has_bias: bool = False
+    normalizes: bool = False
+    state: Literal["statistics", "counter"] | None = None
+    takes_indices: bool = False
+    results: tuple[Result, ...] = ()
+    inner: tuple[Inner, ...] = ()
+    run_rounded: Function | None = None
+    clamp: tuple[float, float] | None = None
+    makes_zeros: bool = False
+    is_identity: bool = False
+    is_random: bool = False
+    commutes: bool = False
+    mask: Literal["makes", "carries", "ends"] | None = None
+    patterns: tuple[Pattern, ...] = ()
+    infer: Callable[..., tuple[Shape, Any]] | None = None
+    least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None
+    generalize: Callable[[Sequence[Attrs], Sequence[Shape], Sequence[Shape]], Attrs | None] | None = None
+
+    @property
+    def is_layer(self) -> bool:
+        """Whether it is a dense, convolution or embedding layer: one weight, and one result."""
+        return bool(self.weights) and not self.results
+
+    @property
+    def has_parameters(self) -> bool:
+        return bool(self.weights) or self.normalizes
+
+    @property
+    def folds(self) -> bool:
+        return self.state == "statistics"

@@ -1,0 +1,159 @@
+"""The table of number formats: for each, its codes, and how it measures and rounds a tensor."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+from ..backend_api.contract import Tensor
+from ..backend_api.dispatch import backend_of
+from ..ops.shapes import count
+from . import affine, low_bit, statistics
+from .scheme import Scheme
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """What the library knows of a format.
+
+    Attributes:
+        bits: The least and the greatest width. If they differ, a spec writes the width after the name.
+        codes: The lowest and highest code, from the width, whether `switch` is on, and whether it is for weights.
+        measure: From `statistics.as_blocks` of a tensor: the low and high end, and whether any value was finite.
+        round: `round(scheme, x, scale, zero_point, draw, whole)`, where `x` is `whole` or its groups.
+        is_evenly_spaced: Whether each value is a whole multiple of the scale, which integer programs need.
+        is_affine: Whether values go to the nearest code, on a range that any range rule can choose.
+        is_binary: Whether the only codes are -1 and 1.
+        has_zero_point: Whether a code other than 0 can stand for 0.
+        switch: The option that adds or drops the lowest code.
+        default_range: By role, a fixed range to use if the spec names no rule.
+        takes_options: Whether a spec may have anything after the format.
+        refuses: Why it cannot have a certain role, range rule or switch, by that word.
+    """
+
+    bits: tuple[int, int]
+    codes: Callable[[int, bool, bool], tuple[int, int]]
+    measure: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+    round: Callable[[Scheme, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    _: dataclasses.KW_ONLY
+    is_evenly_spaced: bool
+    is_affine: bool = False
+    is_binary: bool = False
+    has_zero_point: bool = False
+    switch: str = ""
+    default_range: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    takes_options: bool = True
+    refuses: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_sized(self) -> bool:
+        return self.bits[0] != self.bits[1]
+
+
+def _mean_range(blocks: Tensor, threshold: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
+    high, found = statistics.mean_magnitude(blocks, threshold)
+    return -high, high, found
+
+
+def _ternary_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _mean_range(blocks, low_bit.ternary_threshold(blocks))[:2] + _mean_range(blocks)[2:]
+
+
+def _round_affine(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
+    learn = scheme.range_update == "learned"
+    return affine.round_to_grid(x, scale, zero_point, draw, float(scheme.qmin), float(scheme.qmax), learn)
+
+
+def _round_binary(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
+    return low_bit.binarize(x, scale, draw)
+
+
+def _round_ternary(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
+    blocks = statistics.as_blocks(backend_of(x).stop_gradient(whole), scheme.granularity, scheme.group_size)
+    threshold = statistics.per_scale(low_bit.ternary_threshold(blocks), whole, scheme.granularity)
+    return low_bit.ternarize(x, scale, threshold)
+
+
+def _round_dorefa(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
+    if not scheme.for_weights:
+        return low_bit.dorefa_activation(x, scheme.bits)
+    b = backend_of(x)
+    # The ratio is exactly 1, unless a bias has widened the scale.
+    widening = b.divide(scale, b.divide(b.asarray(1.0, x), b.asarray(float(scheme.qmax), x)))
+    return low_bit.dorefa_weight(x, scheme.bits) * widening
+
+
+def _signs(bits: int, switch: bool, for_weights: bool) -> tuple[int, int]:
+    return -1, 1
+
+
+_OWN_THRESHOLD = "ternary finds its own threshold. For a fixed one or random rounding, use int2/fixed(-1,1)."
+FORMATS = {
+    "int": Format(
+        (2, 16),
+        lambda bits, full, for_weights: (1 - 2 ** (bits - 1) - full, 2 ** (bits - 1) - 1),
+        statistics.finite_range,
+        _round_affine,
+        is_evenly_spaced=True,
+        is_affine=True,
+        switch="full",
+    ),
+    "uint": Format(
+        (2, 16),
+        lambda bits, narrow, for_weights: (int(narrow), 2**bits - 1),
+        statistics.finite_range,
+        _round_affine,
+        is_evenly_spaced=True,
+        is_affine=True,
+        has_zero_point=True,
+        switch="narrow",
+    ),
+    "dorefa": Format(
+        (1, 16),
+        lambda bits, _, for_weights: (1 - 2**bits if for_weights else 0, 2**bits - 1),  # weights take the odd codes
+        _mean_range,
+        _round_dorefa,
+        is_evenly_spaced=True,
+        default_range={"weights": (-1.0, 1.0), "activations": (0.0, 1.0)},
+        takes_options=False,
+    ),
+    "binary": Format(
+        (1, 1),
+        _signs,
+        _mean_range,
+        _round_binary,
+        is_evenly_spaced=True,
+        is_binary=True,
+        default_range={"activations": (-1.0, 1.0)},
+    ),
+    "ternary": Format(
+        (2, 2),
+        _signs,
+        _ternary_range,
+        _round_ternary,
+        is_evenly_spaced=True,
+        refuses={
+            "fixed": _OWN_THRESHOLD,
+            "stochastic": _OWN_THRESHOLD,
+            "activations": "its threshold is a statistic of a layer's weights. Use int2/fixed(-1,1).",
+        },
+    ),
+    "float": Format(
+        (32, 32),
+        _signs,
+        _mean_range,
+        lambda scheme, x, *grid: x,
+        is_evenly_spaced=False,
+        default_range={"weights": (-1.0, 1.0), "activations": (-1.0, 1.0)},
+        takes_options=False,
+    ),
+}
+
+
+def round_values(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor) -> Tensor:
+    """Quantize float32 `x`: to nearest if `draw` is None, and else at random by the draw of that number."""
+    rounding = FORMATS[scheme.format].round
+    if scheme.granularity != "group":
+        return rounding(scheme, x, scale, zero_point, draw, x)
+    b = backend_of(x)
+    shape, blocks = b.shape(x), statistics.as_blocks(x, "group", scheme.group_size, 0.0)
+    rows = b.reshape(rounding(scheme, blocks, scale, zero_point, draw, x), (count(b.shape(blocks)[:2]), shape[-1]))
+    return b.reshape(rows[: count(shape[:-1])], shape)

@@ -1,0 +1,93 @@
+"""A summary's rows, and those of a graph: a row for each node."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..backend_api.contract import Array
+from ..backend_api.dispatch import is_float
+from ..ir.graph import Graph, Node, states_by_owner
+from ..ir.model import Model
+from ..passes.value_uses import ValueUses
+from ..quant.scheme import Scheme, scale_shape
+from ..quant.state import stored_range
+
+COLUMNS = ("name", "op", "weights", "activations", "range", "bytes", "note")
+Row = dict[str, Any]
+
+
+def new_row(name: str, op: str) -> Row:
+    return dict.fromkeys(COLUMNS) | {"name": name, "op": op, "bytes": 0, "note": "", "fused": {}}
+
+
+def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
+    if scheme is None:
+        return 4 * math.prod(shape)
+    scales = math.prod(scale_shape(scheme, shape) or ())
+    zero_points = math.ceil(scales * scheme.bits / 8) if scheme.has_zero_point else 0
+    return math.ceil(math.prod(shape) * scheme.bits / 8) + 4 * scales + zero_points
+
+
+def describe_range(row: Row, scheme: Scheme | None, state: Mapping[str, Array]) -> None:
+    """Fill in the widest range over all channels, or say why there is none."""
+    if scheme is None or scheme.range_update == "per_call":
+        return
+    if scheme.needs_data and not state["seen"].any():
+        add_note(row, "has seen no data")
+        return
+    low, high = stored_range(scheme, state)
+    row["range"] = float(np.min(low)), float(np.max(high))
+
+
+def add_note(row: Row, note: str) -> None:
+    row["note"] = "; ".join(dict.fromkeys(filter(None, [*row["note"].split("; "), note])))
+
+
+def graph_rows(model: Model, quantized: bool) -> list[Row]:
+    graph = model.graph
+    nodes, activations, uses = graph.by_name(), graph.activations(), ValueUses(model)
+    reasons = [
+        (uses.requantized, "quantized by the model's own quantizer"),
+        (uses.indices, "indices"),
+        (uses.masked, "masked scores for a softmax"),
+    ]
+    states = states_by_owner(model.values)
+    counted: dict[tuple[Any, ...], str] = {}
+    rows = []
+    for node in graph.main_nodes:
+        if node.name not in activations:
+            continue
+        row = new_row(node.name, node.op) | {"fused": {name: nodes[name].op for name in node.fused}}
+        for index, path in reversed(node.weight_quantizers.items()):  # the row shows the first weight's spec
+            if node.inputs[index] not in activations:
+                _describe_weights(row, graph, node, nodes, counted, index, path)
+        path = node.result_quantizer or node.inner_quant.get("output")
+        if path is not None:
+            info = graph.quantizers[path]
+            row["activations"] = info.spec or "own"
+            describe_range(row, info.scheme, states.get(path, {}))
+        elif is_float(nodes[node.result].dtype):
+            row["activations"] = "float"
+        if quantized and "float" in (row["weights"], row["activations"]):
+            reason = next((text for names, text in reasons if node.result in names and row["weights"] != "float"), None)
+            add_note(row, reason or "float by the config")
+        rows.append(row)
+    return rows
+
+
+def _describe_weights(
+    row: Row, graph: Graph, node: Node, nodes: dict[str, Node], counted: dict[Any, str], index: int, path: str | None
+) -> None:
+    weight = str(node.inputs[index])
+    if weight in nodes and nodes[weight].quantizer:
+        weight, path = str(nodes[weight].inputs[0]), nodes[weight].quantizer
+    info = graph.quantizers.get(path or "")
+    row["weights"] = "float" if info is None else info.spec or "own"
+    first = counted.setdefault((weight, path), node.name)
+    if first != node.name:
+        add_note(row, f"weights counted at {first}")
+        return
+    shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
+    row["bytes"] += weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)

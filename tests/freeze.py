@@ -14,25 +14,12 @@ from pathlib import Path
 
 import frozen_runs
 import numpy as np
+from float_recipes import RECIPES
 
 import multiquant as mq
-from multiquant import nn, ops, quant
+from multiquant import nn, ops
 from multiquant.conformance import graphs
 
-FLOAT_OPS = {
-    "comparisons": lambda x: ops.where(((x < 0.3) & (x >= -1)) | ~(x != x * x), x, -2.0),
-    "log_softmax": ops.log_softmax,
-    "matmul": lambda x: x @ ops.transpose(x, (0, 2, 1)),
-    "straight_through": lambda x: ops.straight_through(ops.sign(x), x),
-    "fake_quant": lambda x: quant.fake_quant(x, 0.11, 1, -8, 7),
-    "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.1, 1.3, bits=4),
-    "binary": quant.binary,
-    "ternary": quant.ternary,
-    "dorefa_weight": lambda x: quant.dorefa_weight(x, 3),
-    "dorefa_activation": lambda x: quant.dorefa_activation(x, 3),
-    "stochastic_round": lambda x: quant.stochastic_round(x, seed=5),
-    "stop_gradient": lambda x: ops.stop_gradient(x) + ops.elementwise.clip_gradient(x),
-}
 SPECS = [
     ("float", "float"),
     ("int8", "int8"),
@@ -63,9 +50,7 @@ def small_net(g):
 
 
 def models():
-    recipes = {name: (recipe, None) for name, recipe in graphs.OPERATIONS.items()}
-    recipes |= {name: (lambda g, f=f: (graphs.Lambda(f), [(2, 3)]), None) for name, f in FLOAT_OPS.items()}
-    recipes |= {"layer_norm": (lambda g: (nn.LayerNorm(4), [(2, 4)]), None), "net": (graphs.net, None)}
+    recipes = {name: (recipe, None) for name, recipe in (graphs.OPERATIONS | RECIPES | {"net": graphs.net}).items()}
     recipes |= {f"{w} {a}".replace("/", "-"): (small_net, mq.Config(w, a)) for w, a in SPECS}
     for name, (recipe, config) in recipes.items():
         yield name, *graphs.quantized(recipe, 0, config, samples=2)

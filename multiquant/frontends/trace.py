@@ -17,6 +17,7 @@ from ..ir.names import join
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
 from .naming import portable
@@ -84,7 +85,7 @@ def _check_framework(model: Any) -> None:
 def _capture_native(model: Any, example: Any) -> Model:
     from .native.capture import capture_native  # few programs need it
 
-    return simplify(capture_native(model, _arrays(example)))
+    return merge_patterns(simplify(capture_native(model, _arrays(example))))
 
 
 def _capture_neutral(model: Any, example: Any) -> Model:

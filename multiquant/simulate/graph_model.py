@@ -11,14 +11,14 @@ from .._base.errors import InvalidValue
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ir import signature
-from ..ir.graph import COUNTER
+from ..ir.graph import COUNTER, Graph
 from ..ir.model import Model
 from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
 from ..nn.quantizer import Quantizer
 from . import fusion
-from .integer_eval import EXACT, run_exactly
+from .integer_eval import EXACT, forget_program, run_exactly
 from .plan import make_plan
 from .runner import run
 
@@ -40,22 +40,29 @@ class GraphModel(Module):
         for name, info in graph.state.items():
             members[name] = RUNTIME.variable(data.values[name].astype(info.dtype), not info.buffer, info.buffer)
         members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
-        for path, entry in graph.quantizers.items():
-            if entry.spec is None:
-                members[path] = copy.deepcopy(data.custom_quantizers[path])
-            else:
-                delay = entry.delay if entry.user_placed else 0
-                members[path] = Quantizer(entry.spec, role=entry.role, channels=entry.shape, delay=delay)
+        members |= {path: _quantizer(data, path) for path in graph.quantizers}
         if graph.counts_calls:
             members[COUNTER] = Buffer(np.int64(0))
         self._populate(members)
-
         for name, variable in state.variables(self).items():
             if name in data.values and name not in graph.state:
-                value = data.values[name].astype(backend_of(variable).dtype(variable))
-                RUNTIME.write(variable, RUNTIME.tensor(value, variable))
+                state.write(variable, data.values[name])
         state.set_marks(self, set(graph.frozen), set(graph.held))
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
+
+    def _switch_to(self, graph: Graph) -> None:
+        """Take another graph with the same variables. Quantizers that only the new graph has start afresh."""
+        old, like = self._graph.quantizers, state.first_variable(self)
+        leaving = [path for path, info in old.items() if graph.quantizers.get(path) != info]
+        data = Model(graph, {}, self._as_data().custom_quantizers)
+        added = {path: _quantizer(data, path) for path, info in graph.quantizers.items() if old.get(path) != info}
+        for *scopes, leaf in (path.split(".") for path in leaving):
+            delattr(self._member(tuple(scopes)), leaf)
+        for quantizer in added.values():
+            RUNTIME.move(quantizer.train(self.training), like)
+        self._populate(added)
+        self._graph, self._plan = graph, make_plan(graph)
+        forget_program(self)
 
     def _populate(self, members: dict[str, Any]) -> None:
         tree: dict[str, Any] = {}
@@ -106,6 +113,13 @@ def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return run(model, model._plan, inputs, training, calls, _fused_step if fuses else None)
 
 
+def _quantizer(data: Model, path: str) -> Any:
+    info = data.graph.quantizers[path]
+    if info.spec is None:
+        return copy.deepcopy(data.custom_quantizers[path])
+    return Quantizer(info.spec, role=info.role, channels=info.shape, delay=info.delay if info.user_placed else 0)
+
+
 def _is_eager(x: Tensor) -> bool:
     return EXACT.place(backend_of(x).asarray(x)) is not None
 
@@ -116,11 +130,13 @@ _fused_step = static(fusion.run_step)
 
 def _fill(module: Module, tree: dict[str, Any]) -> None:
     # Children are complete before they are attached, since MindSpore names parameters at that moment.
+    children = RUNTIME.members(module)[1]
     for name, member in tree.items():
+        existing = children.get(name)
         if isinstance(member, dict):
-            scope = Scope()
+            scope = Scope().train(module.training) if existing is None else existing
             _fill(scope, member)
             member = scope
-        if hasattr(module, name) and name not in ("input", "output"):
+        if existing is None and hasattr(module, name) and name not in ("input", "output"):
             raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")
         setattr(module, name, member)

@@ -51,6 +51,10 @@ class _Cache:
 _caches: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 
 
+def forget_program(model: Any) -> None:
+    _caches.pop(model, None)
+
+
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
     """The integer program's outputs, with the simulation's gradients; or, where it has none, the simulation's."""
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))

@@ -1,0 +1,153 @@
+"""Each table by op is complete, so an op that is forgotten in one fails here and not for a user."""
+
+import ast
+import dataclasses
+import inspect
+import json
+from pathlib import Path
+
+import freeze
+import numpy as np
+import pytest
+from float_recipes import RECIPES
+from helpers import ROOT, calibrated, from_file, python, random, refused, small_net, succeeded
+
+import multiquant as mq
+from multiquant import nn
+from multiquant.conformance import graphs
+from multiquant.integer.ops import KERNELS, LOWERINGS
+from multiquant.ir import operations
+from multiquant.ir.operations import OPERATIONS
+from multiquant.ir.resolved import Unsupported
+from multiquant.quant.formats import FORMATS
+from multiquant.quant.ranges import RULES
+from multiquant.targets.onnx.operations import RULES as ONNX_RULES
+from multiquant.targets.tflite.operations import RULES as TFLITE_RULES
+
+pytestmark = pytest.mark.only("numpy")
+RELEASED = json.loads((ROOT / "tests/frozen/0.1.0/file_format.json").read_text())
+
+
+def test_no_two_records_have_one_name():
+    assert len(OPERATIONS) == len(operations._STRUCTURE) + sum(len(file.RECORDS) for file in operations._FAMILIES)
+
+
+@pytest.mark.parametrize("op", OPERATIONS.values(), ids=OPERATIONS)
+def test_a_record_lists_its_functions_keywords_as_attrs(op):
+    parameters = inspect.signature(op.run).parameters
+    required = {name for name, x in parameters.items() if x.kind is x.KEYWORD_ONLY and x.default is x.empty}
+    assert required <= op.attrs.keys() <= parameters.keys()
+    assert bool(op.results) == (op.run_rounded is not None)
+
+
+def test_every_op_has_an_entry_in_lowerings():
+    assert LOWERINGS.keys() == OPERATIONS.keys() - {"item"}, "see multiquant/integer/ops"
+
+
+def test_every_op_has_an_onnx_rule():
+    assert ONNX_RULES.keys() == OPERATIONS.keys() - {"input", "item"}, "see multiquant/targets/onnx/operations.py"
+
+
+def test_every_kernel_has_a_tflite_rule():
+    assert TFLITE_RULES.keys() == KERNELS.keys(), "see multiquant/targets/tflite/operations.py"
+
+
+def test_every_op_is_in_a_recipe():
+    found = {node.op for _, q, _ in freeze.models() for node in q._graph.nodes}
+    assert found == OPERATIONS.keys(), "see multiquant/conformance/graphs.py and tests/float_recipes.py"
+
+
+def test_the_conformance_recipes_reach_every_lowering_and_kernel():
+    models = [graphs.quantized(recipe, 0, samples=2)[0] for recipe in graphs.OPERATIONS.values()]
+    lowered = {name for name, rule in LOWERINGS.items() if not isinstance(rule, Unsupported)}
+    missing = lowered - {node.op for q in models for node in q._graph.nodes}
+    assert all(OPERATIONS[name].is_identity for name in missing), missing
+    assert {step.op for q in models for step in mq.convert(q).steps} == KERNELS.keys()
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_an_op_without_an_integer_step_is_right_in_onnx_or_refused_by_name(name):
+    q, inputs = graphs.quantized(RECIPES[name], 0, mq.Config("float", "float"))
+    if isinstance(ONNX_RULES.get(name), Unsupported):
+        with refused(ValueError, f"mq.quant.{name}", "nn.Quantizer"):
+            mq.export(q, "op.onnx")
+    else:
+        np.testing.assert_allclose(
+            from_file(mq.export(q, "op.onnx").path, *inputs)[0], mq.predict(q, inputs), atol=1e-5
+        )
+
+
+def test_the_passes_name_no_op():
+    for path in (ROOT / "multiquant/passes").glob("*.py"):
+        for test in (x for x in ast.walk(ast.parse(path.read_text())) if isinstance(x, ast.Compare)):
+            names = {x.value for x in ast.walk(test) if isinstance(x, ast.Constant)} & OPERATIONS.keys()
+            assert not names, f"{path.name}:{test.lineno} should read the op's record"
+
+
+def test_passes_lowering_and_exporters_need_no_backend():
+    mq.save(mq.trace(small_net(), random(1, 8, 8, 1)), "float")
+    script = """
+from pathlib import Path
+from multiquant.integer.lowering import lower
+from multiquant.ir import checkpoint
+from multiquant.ir.model import Model
+from multiquant.passes import merge_patterns, placement, resolve, simplify
+from multiquant.quant.spec import Spec
+from multiquant.targets import onnx, sizes
+
+saved = checkpoint.read(Path("float"))
+model = merge_patterns.merge_patterns(simplify.simplify(Model(saved.graph, saved.state)))
+choice = placement.Choice(Spec.parse("int8/channel"), Spec.parse("int8/fixed(-4,4)"), delay=0, named=False)
+resolved = resolve.resolve(placement.place_quantizers(model, lambda names: choice, {}, None))
+assert onnx.write(resolved, sizes.Sizes(resolved, None), "float", resolved.graph.outputs)
+print(*(step.op for step in lower(resolved).steps))
+"""
+    assert succeeded(python("-c", script, MULTIQUANT_BACKEND="no such backend")).split() == [
+        "conv2d",
+        "flatten",
+        "linear",
+    ]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_range_rule_has_the_functions_that_its_kind_of_update_calls(name):
+    rule = RULES[name]
+    assert (rule.blend is not None) == (rule.update == "running")
+    assert (rule.from_histogram is not None) == (rule.update in ("once", "learned"))
+
+
+def test_an_unknown_format_or_range_rule_is_an_error():
+    with refused(ValueError, "format must be one of"):
+        mq.Spec("posit", 8)
+    with refused(ValueError, "range rule must be one of"):
+        mq.Spec("int", 8, range="entropy")
+
+
+def test_a_format_is_added_by_its_record_alone(monkeypatch):
+    """Signed powers of two up to the scale, which no integer program can hold."""
+
+    def to_powers(scheme, x, scale, zero_point, draw, whole):
+        return np.sign(x) * np.exp2(np.rint(np.log2(np.abs(x) / scale))) * scale
+
+    record = dataclasses.replace(FORMATS["binary"], round=to_powers, is_binary=False, is_evenly_spaced=False)
+    monkeypatch.setitem(FORMATS, "powers", record)
+    assert nn.Quantizer("powers/fixed(-1,1)")(np.float32([0.3, -0.9, 0.11])).tolist() == [0.25, -1, 0.125]
+    with refused(ValueError, "'linear.weight_quant'", "unevenly spaced"):
+        mq.convert(calibrated(nn.Linear(2, 2), random(8, 2), mq.Config("powers")))
+
+
+def file_format():
+    """The names that a checkpoint takes from the code."""
+    q = calibrated(small_net(), random(2, 8, 8, 1))
+    mq.save(q, "q")
+    content = Path("q").read_bytes()
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    graph = json.loads(header["__metadata__"]["multiquant.graph"])
+    keys = {"graph": graph, "node": graph["nodes"][0], "variable": graph["state"]["0.weight"]}
+    keys |= {"quantizer": graph["quantizers"]["0.weight_quant"], "formats": FORMATS, "range rules": RULES}
+    return keys | {f"op {name}": op.attrs for name, op in OPERATIONS.items()}
+
+
+def test_every_name_in_the_released_file_format_is_kept():
+    names = file_format()
+    assert {group: [name for name in RELEASED[group] if name in names[group]] for group in RELEASED} == RELEASED

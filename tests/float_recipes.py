@@ -1,0 +1,23 @@
+"""Recipes for the ops that have no integer step. `conformance/graphs.py` has those of all other ops."""
+
+from multiquant import nn, ops, quant
+from multiquant.conformance import graphs
+
+_FUNCTIONS = {
+    "comparisons": lambda x: ops.where(((x < 0.3) & (x >= -1)) | ~(x != x * x), x, -2.0),
+    "log_softmax": ops.log_softmax,
+    "matmul": lambda x: x @ ops.transpose(x, (0, 2, 1)),
+    "straight_through": lambda x: ops.straight_through(ops.sign(x), x),
+    "fake_quant": lambda x: quant.fake_quant(x, 0.11, 1, -8, 7),
+    "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.1, 1.3, bits=4),
+    "binary": quant.binary,
+    "ternary": quant.ternary,
+    "dorefa_weight": lambda x: quant.dorefa_weight(x, 3),
+    "dorefa_activation": lambda x: quant.dorefa_activation(x, 3),
+    "stochastic_round": lambda x: quant.stochastic_round(x, seed=5),
+    "stop_gradient": lambda x: ops.stop_gradient(x) + ops.elementwise.clip_gradient(x),
+}
+RECIPES = {
+    name: lambda g, function=function: (graphs.Lambda(function), [(2, 3)]) for name, function in _FUNCTIONS.items()
+}
+RECIPES["layer_norm"] = lambda g: (nn.LayerNorm(4), [(2, 4)])

@@ -29,24 +29,24 @@ plugins:
 nav:
   - Getting started: index.md
   - Building and training:
-      - Models: models.md
+      - Writing a model: models.md
       - Quantizers: quantizers.md
       - Quantizing a model: quantizing.md
-      - A framework's own models: native.md
-      - Layer by layer: layers.md
-      - Training: training.md
+      - PyTorch, Keras and MindSpore models: native.md
+      - Quantizing layer by layer: layers.md
+      - Training and calibration: training.md
       - Recurrent models: recurrent.md
-      - Several workers: workers.md
+      - Distributed training: workers.md
       - Speed: speed.md
-      - Finding an accuracy loss: accuracy.md
-  - Shipping:
-      - Integers: integers.md
-      - Export: export.md
+      - Debugging accuracy: accuracy.md
+  - Deployment:
+      - Integer inference: integers.md
+      - Exporting to ONNX and TFLite: export.md
       - Checkpoints: checkpoints.md
       - Backends and the command line: backends.md
-  - Predecessors:
+  - Migrating from other libraries:
       - TensorLayer and tf.contrib.quantize: compat.md
-      - Fixed point and quantizeml: fixedpoint.md
+      - Fixed-point tensors and quantizeml: fixedpoint.md
   - Reference:
       - API: api.md
       - Benchmarks: benchmarks.md

@@ -1,4 +1,4 @@
-"""Replacing a file in one step."""
+"""Atomic file writes."""
 
 import contextlib
 import os
@@ -17,8 +17,8 @@ def as_path(path: Any) -> Path:
 
 
 def write(path: Path, content: bytes) -> None:
-    """Whatever goes wrong, `path` is afterwards the whole older file or the whole new one."""
-    target = Path(os.path.realpath(path))  # through a link, as `open` would write
+    """Write a file atomically: after any failure, `path` holds either the complete old content or the new one."""
+    target = Path(os.path.realpath(path))  # follow symbolic links, as `open` does
     if not target.parent.is_dir():
         raise MissingFile(f"Cannot write {str(path)!r}: the folder {str(target.parent)!r} does not exist. Create it.")
     if target.exists() and not target.is_file():

@@ -1,4 +1,4 @@
-"""Checks of plain arguments. Each returns the value in its normal type."""
+"""Checks of plain Python arguments. Each returns the value converted to built-in ints or floats."""
 
 import math
 import numbers
@@ -26,7 +26,7 @@ def real(value: Any, name: str, minimum: float = 0.0, maximum: float = math.inf)
 
 
 def per_axis(value: Any, name: str, axes: int, minimum: int = 1) -> tuple[int, ...]:
-    """One whole number for each spatial axis, from one for all or one for each."""
+    """A tuple with one integer per spatial axis, from a single integer or a sequence."""
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes
     if len(values) != axes:
         raise InvalidValue(f"{name} must be one number or {axes}, but got {value!r}.")

@@ -1,4 +1,4 @@
-"""Errors that users can cause. Each is an `Error` and the fitting built-in exception."""
+"""Errors that users can cause. Each derives from both `Error` and the matching built-in exception."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -45,6 +45,6 @@ def some(names: Iterable[str], limit: int = 5) -> str:
 
 
 def listed(heading: str, problems: Mapping[str, str], limit: int = 5) -> str:
-    """A message with a line for each of the first few names that has a problem of its own."""
+    """An error message: `heading`, and then one line for each of the first `limit` names with a non-empty problem."""
     lines = [f"{name!r} {problem}." for name, problem in problems.items() if problem]
     return "\n  ".join([heading, *lines[:limit], *[f"So it is with {len(lines) - limit} more."] * (len(lines) > limit)])

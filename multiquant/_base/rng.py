@@ -1,4 +1,4 @@
-"""The one source of randomness. It lives on the host, so every backend draws the same numbers."""
+"""The library's only random number generator. It runs on the host, so every backend draws the same numbers."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -13,9 +13,9 @@ _listeners: list[Callable[[], None]] = []
 
 
 def seed(n: int) -> None:
-    """Fix initial weights, shuffling, dropout and stochastic rounding, alike on every backend.
+    """Seed weight initialization, shuffling, dropout and stochastic rounding, identically on every backend.
 
-    Call it before building the model: a layer takes its random stream when it is made.
+    Call this before building the model, because each layer gets its random stream when it is created.
     """
     global _generator, _shared_stream
     _generator = np.random.default_rng(checks.whole(n, "The seed", minimum=0))
@@ -34,7 +34,7 @@ def new_stream() -> int:
 
 
 def shared_stream() -> int:
-    """The starting point for functions, which have no module to keep a counter in."""
+    """The start of the random stream that plain functions share, since they have no module to store a counter in."""
     return _shared_stream
 
 
@@ -44,7 +44,7 @@ def on_seed(listener: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def unchanged() -> Iterator[None]:
-    """Undo the draws that are made in this block."""
+    """Restore the generator's state when the block ends."""
     before = _generator.bit_generator.state
     try:
         yield

@@ -1,4 +1,4 @@
-"""Keeping libraries' banners off the terminal."""
+"""Hiding the start-up messages that frameworks print."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Hold back what is written to standard error, by C++ too, and show it only after a failure."""
+    """Capture standard error, including output from C++, and print it only if the block raises."""
     try:
         saved = os.dup(2)
     except OSError:

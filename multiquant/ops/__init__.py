@@ -1,4 +1,4 @@
-"""Tensor operations with NumPy's names, which run on the framework of the tensor that they get."""
+"""Tensor operations with NumPy-style names. Each runs on the framework that its input tensors belong to."""
 
 from .elementwise import (
     abs,

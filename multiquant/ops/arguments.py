@@ -1,4 +1,4 @@
-"""Argument handling that the operations share, so that every backend fails in the same words."""
+"""Argument handling that the operations share, so that every backend raises the same errors."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def as_float(x: Any) -> Tensor:
 
 
 def as_pair(a: Any, c: Any, others: Any = None) -> tuple[Tensor, Tensor]:
-    """Two operands as tensors of one framework and dtype. `others` helps to tell the framework."""
+    """Convert two operands to tensors of one framework and dtype. `others` is a further hint at the framework."""
     b = backend_of(a, c, others)
     if isinstance(a, (int, float)) and not isinstance(c, (int, float)):
         c = b.asarray(c, others)

@@ -1,10 +1,10 @@
-"""Tests for the attrs in an op's record. Values from a file pass them before anything is computed or allocated."""
+"""Validators for op attrs. Values read from a file must pass them before anything is computed or allocated."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
-# For one sample, in any tensor.
+# Size limits for any tensor. The number of values is per sample.
 MOST_VALUES, MOST_AXES = 2**31, 8
 
 Test = Callable[[Any], bool]

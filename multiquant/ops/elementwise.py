@@ -1,4 +1,4 @@
-"""Operations on each value by itself."""
+"""Elementwise operations."""
 
 import math
 
@@ -78,12 +78,12 @@ def sign(x: Tensor) -> Tensor:
 
 
 def round(x: Tensor) -> Tensor:
-    """The nearest whole number, with ties to even. The gradient is 0: see `straight_through`."""
+    """Round to the nearest integer, with ties to even. The gradient is 0; see `straight_through` to keep one."""
     return _unary("round", x)
 
 
 def floor(x: Tensor) -> Tensor:
-    """The next whole number down. The gradient is 0."""
+    """Round down to an integer. The gradient is 0."""
     return _unary("floor", x)
 
 
@@ -101,7 +101,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _extreme(name: str, x: Tensor, y: Tensor) -> Tensor:
-    # Composed, because the frameworks disagree on NaN and on the gradient at a tie.
+    # Built from `where`, because the frameworks' own ops disagree on NaN and on the gradient at a tie.
     if traced(x, y):
         return record(name, x, y)
     x, y = as_pair(x, y)
@@ -114,12 +114,12 @@ def _extreme(name: str, x: Tensor, y: Tensor) -> Tensor:
 
 
 def maximum(x: Tensor, y: Tensor) -> Tensor:
-    """The larger of each pair. NaN wins, and a tie splits the gradient."""
+    """The elementwise maximum. NaN propagates, and a tie splits the gradient equally."""
     return _extreme("maximum", x, y)
 
 
 def minimum(x: Tensor, y: Tensor) -> Tensor:
-    """The smaller of each pair. NaN wins, and a tie splits the gradient."""
+    """The elementwise minimum. NaN propagates, and a tie splits the gradient equally."""
     return _extreme("minimum", x, y)
 
 
@@ -152,7 +152,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Exactly `value`, with `surrogate`'s gradient."""
+    """The straight-through estimator: returns exactly `value`, and sends the gradient to `surrogate` instead."""
     if traced(value, surrogate):
         return record("straight_through", value, surrogate)
     value, surrogate = as_pair(value, surrogate)
@@ -162,7 +162,7 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
 
 
 def clip_gradient(x: Tensor) -> Tensor:
-    """The same values, whose gradient is clipped to -1..1."""
+    """Returns `x` unchanged, and clips its gradient to -1..1 in the backward pass."""
     if traced(x):
         return record("clip_gradient", x)
     return backend_of(x).clip_gradient(as_float(x))

@@ -59,9 +59,9 @@ def explicit_padding(padding: Padding, sizes: Shape, window: Shape, stride: Shap
 
 
 def _same_padding(size: Any, window: int, stride: int) -> tuple[Any, Any]:
-    """TensorFlow's rule: ceil(size / stride) outputs, with the odd cell at the end."""
+    """TensorFlow's "same" padding: ceil(size / stride) outputs. If the total is odd, the extra goes at the end."""
     missing = window - 1 if stride == 1 else window - 1 - (size - 1) % stride
-    total = (missing + abs(missing)) // 2  # max(missing, 0), also of a size that is a tensor
+    total = (missing + abs(missing)) // 2  # max(missing, 0), in a form that also works on a tensor
     return total // 2, total - total // 2
 
 
@@ -86,7 +86,7 @@ def conv(
     groups: int,
     layer: str = "Conv",
 ) -> Tensor:
-    """A 1-D or 2-D convolution, by the number of the weight's axes."""
+    """A 1-D convolution if the weight has 3 axes, or a 2-D one if it has 4."""
     if traced(x, weight):
         op = "conv1d" if weight.ndim == 3 else "conv2d"
         return record(op, x, weight, bias, stride=stride, padding=padding, dilation=dilation, groups=groups)
@@ -177,7 +177,7 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
 
 
 def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
-    """weight / sqrt(variance + eps), with the same bits everywhere, since scales are made from it."""
+    """BatchNorm's weight / sqrt(variance + eps). It is bit-exact across backends, because scales depend on it."""
     b = backend_of(weight)
     return b.divide(weight, b.exact_sqrt(b.optimization_barrier(variance + eps)))
 
@@ -185,10 +185,9 @@ def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
 def batch_norm(
     x: Tensor, state: tuple[Tensor, Tensor, Tensor, Tensor], live: Flag, eps: float, momentum: float, layer: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Normalise by the batch where `live`, and by the running statistics otherwise.
+    """Normalise with batch statistics if `live` is true, and with the running statistics otherwise.
 
-    `state` is (weight, bias, running mean, running variance). Returns the result, and the
-    running statistics as they should be afterwards.
+    `state` is (weight, bias, running mean, running variance). Returns (output, new running mean, new running variance).
     """
     weight, bias, mean, variance = state
     b = backend_of(x, weight)
@@ -198,10 +197,10 @@ def batch_norm(
     samples = count(shape[:-1])
     if (isinstance(live, bool) and not live) or (isinstance(samples, int) and samples == 0):
         factor = norm_factor(weight, variance, eps)
-        # The backward pass keeps -mean, a copy, since a fused training pass writes the statistics in place.
+        # Negating copies the mean for the backward pass; a fused training kernel overwrites the statistics in place.
         return b.cast(b.cast(x, "float32") * factor + (bias + -mean * factor), dtype), mean, variance
 
-    # The frameworks' own kernels refuse a single sample, and cannot be switched by a tensor.
+    # The frameworks' BatchNorm kernels reject a single sample, and cannot take `live` as a tensor.
     native = None
     if isinstance(live, bool) and dtype == "float32" and isinstance(samples, int) and samples > 1:
         native = b.batch_norm(x, state, eps, momentum)
@@ -219,7 +218,7 @@ def batch_norm(
         new_variance = variance + (b.stop_gradient(unbiased) - variance) * momentum
     if isinstance(live, bool) and b.is_concrete(new_variance) and np.isfinite(b.to_numpy(new_variance)).all():
         return y, new_mean, new_variance
-    moves = both(live, b.unary("isfinite", new_variance))  # one bad batch must not spoil them for good
+    moves = both(live, b.unary("isfinite", new_variance))  # one NaN batch must not ruin the statistics
     return y, b.where(moves, new_mean, mean), b.where(moves, new_variance, variance)
 
 

@@ -19,8 +19,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
 
     Args:
         logits: Scores, or probabilities if `from_logits` is False.
-        labels: Class numbers (also as a column), or probabilities in the shape of `logits`.
-        weight: One weight for each class. As in torch, the mean over class numbers is then weighted.
+        labels: Class indices (a last axis of size 1 is allowed), or probabilities in the shape of `logits`.
+        weight: One weight for each class. As in torch, class indices then give a weighted mean.
     """
     b = backend_of(logits, labels, weight)
     logits = b.cast(b.asarray(logits), "float32")
@@ -34,7 +34,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
         weight = b.cast(b.asarray(weight, logits), "float32")
         check_same_shape(b.shape(weight), b.shape(logits)[-1:], "ops.cross_entropy, for weight and classes,")
         targets = targets * weight
-    # Not a bare product: a masked class has log_p = -inf.
+    # A masked class has log_p = -inf, and 0 * -inf would be NaN.
     losses = -reductions.sum(targets * b.where(targets == 0.0, b.zeros_like(log_p), log_p), -1)
     if weight is None or soft:
         return reductions.mean(losses)
@@ -42,7 +42,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
 
 
 def _mean_at_labels(log_p: Tensor, labels: Tensor) -> Tensor:
-    """In few operations, for labels that are on the host anyway."""
+    """A fast path of `cross_entropy`, for class indices whose values can be read on the host."""
     b = backend_of(log_p)
     shape, classes = b.shape(log_p), b.to_numpy(labels)
     check_classes(classes, shape[-1])
@@ -62,7 +62,7 @@ def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
         check_classes(b.to_numpy(labels), shape[-1])
     labels = b.reshape(b.cast(labels, "float32"), shape[:-1] + (1,))
     one_hot = b.cast(labels == b.cast(b.arange(shape[-1], logits), "float32"), "float32")
-    # A graph cannot raise, so there a label that is no class spoils the loss instead.
+    # A compiled graph cannot raise, so an invalid label makes the loss NaN instead.
     return b.where(reductions.sum(one_hot, -1, keepdims=True) == 1.0, one_hot, b.asarray(math.nan, logits))
 
 
@@ -99,7 +99,7 @@ def check_classes(labels: Array, classes: int) -> None:
 
 
 def mse(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The mean squared difference. Unequal shapes are refused, since broadcasting would hide a mistake."""
+    """The mean squared error. The shapes must be equal, since broadcasting would hide a mistake."""
     b = backend_of(outputs, targets)
     outputs = b.cast(b.asarray(outputs), "float32")
     targets = b.cast(b.asarray(targets, outputs), "float32")

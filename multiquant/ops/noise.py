@@ -1,6 +1,6 @@
-"""Random numbers from an integer hash: the same on every backend, and fresh under a compiler.
+"""Random numbers from an integer hash: identical on every backend, and new at each call of a compiled graph.
 
-backends/kernels/loops.py repeats `_mix` for its fused pass, and conformance holds the two together.
+backends/kernels/loops.py has a copy of `_mix` for its fused kernel. Conformance tests check that the two agree.
 """
 
 from ..backend_api.contract import Flag, Tensor
@@ -23,7 +23,7 @@ def _mix(h: Tensor) -> Tensor:
 
 
 def uniform(like: Tensor, draw: Tensor) -> Tensor:
-    """Values in [0, 1), in `like`'s shape, for the draw with this int64 number."""
+    """Uniform values in [0, 1), with the shape of `like`. The int64 counter `draw` determines them."""
     b = backend_of(like)
     shape = b.shape(like)
     bits = b.bitwise("shift_right", _mix(b.arange(count(shape), like) + _mix(draw)), 8)

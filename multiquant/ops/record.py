@@ -1,6 +1,7 @@
-"""An op's record: everything that a pass may know about the op.
+"""`Op`, the record that describes a graph operation to the passes.
 
-Each family's file ends in `RECORDS`, and `ir/operations.py` gathers them. docs/architecture.md shows how to add one.
+Each file of ops ends with a `RECORDS` tuple, which `ir/operations.py` collects. docs/architecture.md shows how to add
+an op.
 """
 
 import dataclasses
@@ -18,27 +19,27 @@ Attrs: TypeAlias = Mapping[str, Any]
 class Scale(enum.Enum):
     """Where a result gets its scale and zero point."""
 
-    NEW = enum.auto()  # from a quantizer of its own
-    KEEP = enum.auto()  # from its input, whose values it only picks or rearranges
-    REROUND = enum.auto()  # from its input, whose values it averages and rounds again
-    JOIN = enum.auto()  # from one quantizer that all its inputs share
+    NEW = enum.auto()  # from a new output quantizer
+    KEEP = enum.auto()  # from the input, because the op only selects or rearranges values
+    REROUND = enum.auto()  # from the input; the op averages values, so the result is rounded again
+    JOIN = enum.auto()  # from one quantizer that all the inputs share
     PROBABILITY = enum.auto()  # from the fixed range 0..1
     SIGNED_UNIT = enum.auto()  # from the fixed range -1..1
 
 
 class Axes:
-    """How an op treats the axes of its input. This base class promises nothing, which is always safe."""
+    """How an op treats the axes of its input. This base class assumes nothing, which is safe for any op."""
 
     def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
         """Whether each sample's result depends on that sample alone."""
         return False
 
     def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs | None:
-        """The attrs that do the same work before a transpose by `order` as `attrs` do after it, if there are any."""
+        """The attrs that give the same result if the op is moved in front of a transpose by `order`, or None."""
         return None
 
     def dropped(self, attrs: Attrs) -> tuple[int, ...]:
-        """The input's axes that the result lacks."""
+        """The input axes that the op removes."""
         return ()
 
 
@@ -72,7 +73,10 @@ ALONG_AXIS = _AlongAxis()  # along the axes in attrs["axis"]
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """An operand that gets a weight quantizer. The first has `Node.weight_quant`, and each other a `place`."""
+    """An operand that gets a weight quantizer.
+
+    The first weight's quantizer is `Node.weight_quant`. Any other weight's is `Node.inner_quant[place]`.
+    """
 
     ndim: int
     place: str | None = None
@@ -80,7 +84,10 @@ class Weight:
 
 @dataclasses.dataclass(frozen=True)
 class Inner:
-    """An activation quantizer inside an op. It has `width` times the channels of the op's first result."""
+    """An activation quantizer inside an op, such as on an LSTM's gates.
+
+    `place` is its key in `Node.inner_quant`. It has `width` times as many channels as the op's first result.
+    """
 
     place: str
     scale: Scale = Scale.NEW
@@ -89,7 +96,11 @@ class Inner:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One of several results. `label` ends the name of the node that picks it, and `place` names its quantizer."""
+    """One result of an op that has several.
+
+    `label` is the name suffix of the node that selects the result. `place` is the key of the result's quantizer in
+    `Node.inner_quant`.
+    """
 
     label: str
     place: str
@@ -97,7 +108,7 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """Simpler ops that together compute this op, as frameworks and earlier releases write it.
+    """A decomposition of an op into simpler ops, as frameworks or earlier releases record it.
 
     Attributes:
         tree: `(op, *operands)`. An operand is another tree, a number, "x" for the input, or the name of an attr.
@@ -115,11 +126,11 @@ class Op:
     Operands come in this order: the input, the `weights`, the bias, and the state.
 
     Attributes:
-        name: What checkpoints store, so it never changes.
+        name: The op's name in checkpoints, so it must never change.
         run: The float definition in eval mode. It takes a node's operands, and its attrs as keywords.
         scale: Where the result gets its scale.
         axes: How the op treats its input's axes.
-        attrs: For each attr, a test that a value read from a file has to pass.
+        attrs: For each attr, a validator for values that are read from a file.
         weights: The operands that get weight quantizers.
         has_bias: Whether a bias follows the weights. It may be None.
         normalizes: Whether the second and third operands are a gain and an offset for each channel.
@@ -129,20 +140,20 @@ class Op:
         results: The results, if there are several.
         inner: The activation quantizers inside the op, other than those of its results.
         run_rounded: For an op with inner quantizers: `run_rounded(operands, layer, rounding, context)`,
-            which calls `rounding(context, place, x)` at each of them.
-        clamp: The bounds of an op that only clips. It fuses into the node before it.
-        makes_zeros: Whether a KEEP op can give zeros, which a binary grid lacks.
-        is_identity: Whether eval mode only passes the input on.
+            which calls `rounding(context, place, x)` at each inner quantizer.
+        clamp: The bounds, for an op that only clips, such as ReLU. Such an op is fused into the preceding node.
+        makes_zeros: Whether a KEEP op can output zeros, which binary codes cannot represent.
+        is_identity: Whether the op returns its input unchanged in eval mode.
         is_random: Whether the op draws random numbers in eval mode too.
         commutes: Whether its two operands can be swapped.
-        mask: Its part in an attention mask. It "makes" a mask of a huge operand, "carries" one on
-            (and can make one), or "ends" one as a softmax does.
-        patterns: The forms in which imported models spell the op. They are merged into one node.
-        infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have effects.
-        least_sizes: Takes the attrs and the operands' shapes, and gives the sizes that the attrs force on the
-            result's axes. A damaged file then cannot take more memory than it declares.
+        mask: The op's role in attention masking. It "makes" a mask from a huge constant, "carries" a mask on
+            (and can also make one), or "ends" the mask, as softmax does.
+        patterns: Decompositions of the op that occur in imported models. Each match is merged into one node.
+        infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have side effects.
+        least_sizes: Takes the attrs and the operands' shapes, and returns the minimum size of each axis of the
+            result. This stops a damaged file from allocating more memory than it declares.
         generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
-            and gives attrs that serve them all, or None.
+            and returns attrs that are valid for all those sizes, or None.
     """
 
     name: str

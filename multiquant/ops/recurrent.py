@@ -15,7 +15,7 @@ from .shapes import stack
 def lstm(
     x: Tensor, weight_ih: Tensor, weight_hh: Tensor, bias: Tensor, h: Tensor, c: Tensor, *, layer: str = "LSTM"
 ) -> tuple[Tensor, Tensor]:
-    """Every step's h, and the last c. `h` and `c` may be None, for zeros."""
+    """Returns the hidden state of every time step, and the last cell state. `h` and `c` may be None, for zeros."""
     if traced(x):
         return record("lstm", x, weight_ih, weight_hh, bias, h, c)
     return run_lstm((x, weight_ih, weight_hh, bias, h, c), layer, _unrounded, None)
@@ -26,7 +26,7 @@ def _unrounded(context: Any, place: str, x: Tensor) -> Tensor:
 
 
 def run_lstm(operands: tuple[Tensor, ...], layer: str, rounding: Function, context: Any) -> tuple[Tensor, Tensor]:
-    """`rounding(context, place, x)` is called wherever an integer runtime narrows a value."""
+    """The LSTM, with a call of `rounding(context, place, x)` wherever an integer runtime would requantize."""
     x, weight_ih, weight_hh, bias, h, c = operands
     b, size = backend_of(x, weight_ih), weight_hh.shape[0]
     x = as_float(b.asarray(x, weight_ih))

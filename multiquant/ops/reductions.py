@@ -34,22 +34,22 @@ def _check_not_empty(shape: Shape, axes: tuple[int, ...], name: str) -> None:
 
 
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The sum along some axes, or of everything."""
+    """The sum over `axis`, or over all axes if `axis` is None."""
     return _reduce("sum", x, axis, keepdims)
 
 
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The mean along some axes, or of everything."""
+    """The mean over `axis`, or over all axes if `axis` is None."""
     return _reduce("mean", x, axis, keepdims)
 
 
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The least value along some axes, or of everything. NaN wins, and ties share the gradient."""
+    """The minimum over `axis`, or over all axes if `axis` is None. NaN propagates, and ties share the gradient."""
     return _reduce("min", x, axis, keepdims)
 
 
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The greatest value along some axes, or of everything. NaN wins, and ties share the gradient."""
+    """The maximum over `axis`, or over all axes if `axis` is None. NaN propagates, and ties share the gradient."""
     return _reduce("max", x, axis, keepdims)
 
 
@@ -71,7 +71,7 @@ def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The matrix product over the last two axes. The others broadcast; a vector is a row or a column."""
+    """The matrix product over the last two axes. Leading axes broadcast. A 1-D `a` is a row, and a 1-D `b` a column."""
     if traced(a, b):
         return record("matmul", a, b)
     a, b = as_pair(a, b)

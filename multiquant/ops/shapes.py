@@ -24,7 +24,7 @@ def count(sizes: Shape) -> Any:
 
 
 def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
-    """The same values in another shape. One size may be -1, for whatever is left."""
+    """Give `x` a new shape. One size may be -1, and is then inferred."""
     target = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
     if traced(x):
         return record("reshape", x, shape=target)
@@ -35,7 +35,7 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
 
 @static
 def _resolve_shape(shape: Shape, target: Shape) -> Shape:
-    # None, which only graphs use, keeps the size that the axis has.
+    # A size of None keeps the input's size on that axis. Only graphs use this.
     sizes = [shape[axis] if size is None else size for axis, size in enumerate(target)]
     if any([framework_of(size) for size in (*shape, *sizes)]):
         return tuple(sizes)
@@ -94,7 +94,7 @@ def _check_sequence(is_sequence: bool, where: str) -> None:
 
 
 def concat(tensors: Sequence[Tensor], axis: int = -1) -> Tensor:
-    """Join tensors along an axis that they have; by default the channels."""
+    """Concatenate tensors along an existing axis, by default the last (the channels)."""
     _check_sequence(isinstance(tensors, (list, tuple)) and len(tensors) > 0, "ops.concat")
     if traced(*tensors):
         return record("concat", *tensors, axis=axis)
@@ -133,7 +133,7 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def split(x: Tensor, sections: int | Sequence[int], axis: int = -1) -> list[Tensor]:
-    """Cut along an axis (by default the channels): into so many equal parts, or at these indices."""
+    """Split along an axis, by default the last. `sections` is a number of equal parts, or the indices to split at."""
     if not traced(x):
         x = backend_of(x).asarray(x)
     axis = one_axis(axis, x.ndim, "ops.split")
@@ -153,7 +153,7 @@ def _cuts(size: int, sections: int | Sequence[int]) -> Pairs:
 
 
 def pad(x: Tensor, pad_width: Any, *, constant_values: float = 0.0) -> Tensor:
-    """Surround with a constant. `pad_width` is a number, a (before, after) pair, or a pair for each axis."""
+    """Pad with a constant. `pad_width` is a number, a (before, after) pair, or a pair for each axis."""
     if traced(x):
         return record("pad", x, pad_width=_widths(pad_width, x.ndim), constant_values=float(constant_values))
     b = backend_of(x)
@@ -208,7 +208,7 @@ def _concat_operands(*tensors: Tensor, axis: int) -> Tensor:
 
 
 def _open_shape(attrs: Sequence[Attrs], inputs: Sequence[Shape], results: Sequence[Shape]) -> Attrs | None:
-    """For each axis: None to keep the input's size, a number, or -1 for what is left."""
+    """A reshape target that fits all traces. Each size is a number, None to keep the input's, or -1 to infer it."""
     wanted, sizes = attrs[0]["shape"], []
     for axis, found in enumerate(zip(*results, strict=True)):
         kept = all(shape[axis : axis + 1] == (size,) for shape, size in zip(inputs, found, strict=True))

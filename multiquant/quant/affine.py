@@ -1,4 +1,4 @@
-"""Rounding to a grid of a given scale and zero point. Every intN and uintN ends here."""
+"""Affine fake quantization with a given scale and zero point. Every intN and uintN quantizer uses it."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _WIDEST_CODE = 2**31
 def fake_quant(
     x: Tensor, scale: Tensor, zero_point: Tensor, qmin: int, qmax: int, *, axis: int | None = None
 ) -> Tensor:
-    """Move each value to the nearest one that an integer code can stand for.
+    """Fake-quantize `x`: quantize it to integer codes, and dequantize the codes back to floats.
 
     Formula: q = rint(x * (1 / scale)) + zero_point, with ties to even;
         y = (clip(q, qmin, qmax) - zero_point) * scale. NaN stays NaN.
@@ -28,7 +28,7 @@ def fake_quant(
     Papers: Jacob et al. 2018, arXiv:1712.05877; Esser et al. 2020, arXiv:1902.08153.
 
     Args:
-        axis: The axis along which `scale` and `zero_point` have a value for each index.
+        axis: For per-channel quantization, the axis that `scale` and `zero_point` run along.
     """
     if traced(x, scale, zero_point):
         return record("fake_quant", x, scale, zero_point, qmin=qmin, qmax=qmax, axis=axis)
@@ -88,7 +88,7 @@ def round_to_grid(
     """`fake_quant` without its checks, for float32 tensors that broadcast.
 
     Args:
-        draw: The number of a random draw to round by, or None to round to nearest.
+        draw: The random counter for stochastic rounding, or None to round to nearest.
         learn: Whether the scale needs its gradient.
     """
     b = backend_of(x)
@@ -100,7 +100,7 @@ def round_to_grid(
 def composed_fake_quant(
     x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
 ) -> Tensor:
-    """The definition, which compilers fuse and to which the hand-fused kernels are held."""
+    """Fake quantization from primitive ops. Compilers fuse this form, and the hand-written kernels must match it."""
     b = backend_of(x)
     plain_x, plain_scale = b.stop_gradient(x), b.stop_gradient(scale)
     inverse = reciprocal(plain_scale)
@@ -132,9 +132,9 @@ def _codes(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: f
 def values_and_mask(
     x: Tensor, scale: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float
 ) -> tuple[Tensor, Tensor]:
-    """The quantized values, and where their codes needed no clipping.
+    """The fake-quantized values, and a mask of those that were not clipped.
 
-    `inverse` is the scale's `reciprocal`. Taken in here, a compiler would redo it for each value.
+    `inverse` is `reciprocal(scale)`. If it were computed here, a compiler would recompute it for every value.
     """
     codes, inside, _ = _codes(x, inverse, zero_point, draw, qmin, qmax)
     return backend_of(x).optimization_barrier((codes - zero_point) * scale), inside

@@ -14,7 +14,7 @@ from .scheme import Scheme
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Grid:
-    """Where a quantizer puts activations. A range that is measured at each call has no scale here."""
+    """An activation quantizer's scheme, scale and zero point. For a dynamic range, the two arrays are empty."""
 
     path: str
     scheme: Scheme
@@ -47,7 +47,7 @@ class Weights:
     scale: Array  # for each output channel, or (groups, outputs)
     zero_point: Array
     bias: Array | None  # in float
-    # If the input has one scale: what an accumulator's unit stands for, and the bias in such units.
+    # Set if the input has a static per-tensor scale: the accumulator's scale, and the bias quantized to that scale.
     step: Array | None = None
     bias_codes: Array | None = None
 
@@ -77,7 +77,7 @@ def rounded(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> Array:
 
 
 def spread(scheme: Scheme, values: Array, shape: tuple[int, ...]) -> Array:
-    """Scales or zero points, so that they broadcast against weights of `shape`."""
+    """Expand per-group scales or zero points so that they broadcast against weights of `shape`."""
     if scheme.granularity != "group" or values.ndim < 2:
         return values
     rows = np.repeat(values.reshape(-1, shape[-1]), min(scheme.group_size, math.prod(shape[:-1])), 0)
@@ -96,13 +96,13 @@ def deployed_weights(
     source: Grid | None,
     widen: bool,
 ) -> Weights:
-    """The same steps as training takes, but ending in codes.
+    """Quantize a layer's weights and bias to integer codes, by the same steps as in training.
 
     Args:
-        factor: BatchNorm's, if one is folded in; `bias` is then the folded one.
+        factor: The per-channel factor of a folded BatchNorm, or None. If given, `bias` must already be folded.
         plain: Whether the quantizer has to see the weights without that factor.
         source: The grid of the layer's input.
-        widen: Whether a large bias widens the scale.
+        widen: Whether to increase the weight scale where the bias would otherwise overflow the accumulator.
     """
     inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, plain)
     seen = weight if inner is None else weight * inner
@@ -140,6 +140,6 @@ def code_dtype(low: int, high: int) -> str:
 
 
 def packed_halves(codes: Array) -> bytes:
-    """4-bit codes, two to a byte, the first in the low half."""
+    """Pack 4-bit codes two to a byte, with the first in the low nibble."""
     halves = np.append(codes, np.zeros(codes.size % 2, codes.dtype)).astype(np.uint8) & 15
     return (halves[::2] | halves[1::2] << 4).tobytes()

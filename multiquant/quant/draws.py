@@ -1,6 +1,6 @@
-"""For each framework, a variable that counts the unseeded draws made on its tensors.
+"""One counter variable per framework, for `stochastic_round` calls without a seed.
 
-`NAME_counter` and `NAME_runtime` load at first use, as the attributes of `primitives` do.
+`<framework>_counter` and `<framework>_runtime` are created at first access, like the attributes of `primitives`.
 """
 
 from typing import Any

@@ -13,10 +13,10 @@ from .scheme import Scheme
 
 
 def sees_plain_weights(scheme: Scheme, user_placed: bool) -> bool:
-    """Whether folding must not change what the quantizer sees. Each channel then has a final scale.
+    """Whether the quantizer must see the weights without BatchNorm's factor, which then goes into per-channel scales.
 
-    That holds for one written into the model, for a range given by hand, and for formats too
-    coarse to carry the factors in their codes.
+    This is so for a quantizer that the model's author placed, for a fixed range, and for formats that are too coarse to
+    carry the factor in their codes.
     """
     return user_placed or not scheme.is_affine or scheme.range_update == "fixed"
 
@@ -26,7 +26,7 @@ def can_fold(scheme: Scheme, user_placed: bool) -> bool:
 
 
 def split_factor(scheme: Scheme, factor: Tensor, plain: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns inner (None for 1), the magnitude of outer, and which channels are switched off."""
+    """Split BatchNorm's factor. Returns inner (None for 1), |outer|, and a mask of channels whose factor is near 0."""
     b = backend_of(factor)
     factor = b.stop_gradient(factor)
     magnitude, one = b.unary("abs", factor), b.asarray(1.0, factor)
@@ -47,7 +47,7 @@ def folded_bias(bias: Tensor, factor: Tensor, beta: Tensor, mean: Tensor) -> Ten
 
 
 def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float, outer: Tensor) -> Tensor:
-    """The finest scale for the weights' quantizer at which the bias's codes are within `limit`."""
+    """The smallest weight scale at which the bias codes stay within `limit`."""
     b = backend_of(bias)
     least = b.divide(b.unary("abs", b.stop_gradient(bias)), b.stop_gradient(input_scale) * limit)
     if outer is not None:
@@ -58,7 +58,7 @@ def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float,
 
 
 def accumulator_step(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
-    """What one unit of a layer's accumulator stands for: the product of the two scales, kept finite."""
+    """The scale of a layer's accumulator: input scale times weight scale, kept finite."""
     b = backend_of(weight_scale)
     step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, weight_scale))
     return b.where(step > 2.0**120, b.asarray(2.0**120, step), step)
@@ -66,6 +66,6 @@ def accumulator_step(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
 
 def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit: float) -> Tensor:
     b, step = backend_of(bias), accumulator_step(input_scale, weight_scale)
-    # Twice the limit, so that a code which the scale was widened for cannot be clipped by rounding.
+    # Clip at twice the limit: after `least_scale` widens the scale, rounding can put a code just above the limit.
     y = affine.nearest_values(b.stop_gradient(bias), step, b.asarray(0.0, bias), -2 * limit, 2 * limit)
     return b.straight_through(y, bias)

@@ -12,21 +12,21 @@ from .scheme import Scheme
 
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """What the library knows of a format.
+    """A number format, such as int, uint or binary.
 
     Attributes:
         bits: The least and the greatest width. If they differ, a spec writes the width after the name.
         codes: The lowest and highest code, from the width, whether `switch` is on, and whether it is for weights.
-        measure: From `statistics.as_blocks` of a tensor: the low and high end, and whether any value was finite.
-        round: `round(scheme, x, scale, zero_point, draw, whole)`, where `x` is `whole` or its groups.
+        measure: Takes `statistics.as_blocks` of a tensor, and returns (min, max, whether any value was finite).
+        round: `round(scheme, x, scale, zero_point, draw, whole)`, where `x` is the tensor `whole`, or its groups.
         is_evenly_spaced: Whether each value is a whole multiple of the scale, which integer programs need.
         is_affine: Whether values go to the nearest code, on a range that any range rule can choose.
         is_binary: Whether the only codes are -1 and 1.
-        has_zero_point: Whether a code other than 0 can stand for 0.
+        has_zero_point: Whether the zero point can be nonzero.
         switch: The option that adds or drops the lowest code.
         default_range: By role, a fixed range to use if the spec names no rule.
         takes_options: Whether a spec may have anything after the format.
-        refuses: Why it cannot have a certain role, range rule or switch, by that word.
+        refuses: Maps each unsupported role, range rule or switch to the reason, for error messages.
     """
 
     bits: tuple[int, int]
@@ -149,7 +149,7 @@ FORMATS = {
 
 
 def round_values(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor) -> Tensor:
-    """Quantize float32 `x`: to nearest if `draw` is None, and else at random by the draw of that number."""
+    """Fake-quantize float32 `x`. `draw` is the random counter for stochastic rounding, or None to round to nearest."""
     rounding = FORMATS[scheme.format].round
     if scheme.granularity != "group":
         return rounding(scheme, x, scale, zero_point, draw, x)

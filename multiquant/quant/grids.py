@@ -1,4 +1,4 @@
-"""From a range to a scale and zero point: the one source for training and deployment."""
+"""Computing a grid, which is a scale and a zero point, from a range. Training and deployment share this code."""
 
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of
@@ -30,17 +30,17 @@ def grid_of(scheme: Scheme, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def usable_scale(scheme: Scheme, scale: Tensor) -> Tensor:
-    """The nearest scale that the scheme allows, and whose codes all stand for finite values."""
+    """Clamp a scale so that every code has a finite value, and round it up to a power of two for `pow2`."""
     b = backend_of(scale)
     ceiling = b.asarray(2.0 ** (127 - scheme.bits), scale)
-    scale = larger(scale, b.asarray(SCALE_FLOOR, scale))  # also in place of NaN
+    scale = larger(scale, b.asarray(SCALE_FLOOR, scale))  # also replaces NaN
     scale = b.where(scale > ceiling, ceiling, scale)
     return _next_power_of_two(scale) if scheme.pow2 else scale
 
 
 def _next_power_of_two(x: Tensor) -> Tensor:
-    # Logarithms miss exact powers. Adding x to x * 2^53 rounds it to the next power of two
-    # instead, or to 0 if it is one.
+    # log2 is inexact at powers of two. Instead, adding and subtracting x * 2^53 rounds x up to the next power of two,
+    # or gives 0 if x already is one.
     b = backend_of(x)
     wide = b.cast(x, "float64")
     shifted = b.optimization_barrier(wide * 2.0**53)
@@ -49,5 +49,5 @@ def _next_power_of_two(x: Tensor) -> Tensor:
 
 
 def bias_code_limit(input_bits: int, weight_bits: int) -> float:
-    """The largest bias code: half of an int32 accumulator, or above 8 bits a part of an int64 one."""
+    """The largest bias code: half the range of an int32 accumulator, or above 8 bits, 2^46 in an int64 one."""
     return 2.0**30 if max(input_bits, weight_bits) <= 8 else 2.0**46

@@ -1,4 +1,4 @@
-"""The `mse` rule: of the ranges made by shrinking the extremes, the one with the least squared error."""
+"""The `mse` observer: shrinks the min-max range by the factor that gives the least squared quantization error."""
 
 import numpy as np
 
@@ -10,10 +10,10 @@ from .grids import SCALE_FLOOR, grid_of, larger
 from .scheme import Scheme
 from .statistics import finite_or_zero, finite_range
 
-# A coarse search down to 1/200 of the extremes, and then a fine one around its winner.
+# Shrink factors: a coarse search down to 1/200, and then a fine one around the best coarse factor.
 _COARSE = tuple(2.0 ** (-step / 3) for step in range(24))
 _FINE = tuple(2.0 ** (step / 18) for step in range(-5, 6))
-# Of a long block, the search sees the extremes, which decide the clipping error, and a sample of the rest.
+# In a large block, the search uses both tails, which decide the clipping error, and a sample of the middle.
 _TAIL, _SAMPLE = 1024, 4096
 _VALUES_AT_ONCE = 2**22
 
@@ -40,7 +40,7 @@ def least_error_of_histogram(scheme: Scheme, values: Array, counts: Array) -> tu
 
 
 def shrink_range(scheme: Scheme, values: Tensor, weights: Tensor, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-    """The best part of low..high, for blocks of finite values that count `weights` times each."""
+    """Shrink low..high to minimize the squared error of the finite `values`, each weighted by `weights`."""
     b = backend_of(values)
     coarse = b.reshape(b.asarray(_COARSE, values), (-1, 1, 1, 1)) + b.zeros_like(low)
     fine = b.reshape(b.asarray(_FINE, values), (-1, 1, 1, 1)) * _best(scheme, values, weights, low, high, coarse)

@@ -1,4 +1,4 @@
-"""Fake quantization to a range, in TensorFlow's arithmetic."""
+"""Fake quantization to a min..max range, with the same arithmetic as TensorFlow's fake_quant_with_min_max ops."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ..ops.arguments import as_float, differ, show
 from ..ops.elementwise import clip
 from ..ops.record import Op
 
-# In a range narrower than this, 1 / s could overflow. It counts as 0..0.
+# A narrower range is treated as 0..0, because 1 / scale could overflow.
 _NARROWEST = 2e-34
 
 
@@ -37,7 +37,10 @@ def fake_quant_min_max(
 def round_to_range(
     x: Tensor, min: Tensor, max: Tensor, bits: int, narrow_range: bool, per_channel: bool, multiply: bool
 ) -> Tensor:
-    """`multiply` takes x * (1 / s) for x / s, as TensorFlow's fixed and per-channel ops do."""
+    """The body of `fake_quant_min_max`.
+
+    If `multiply` is true, x / s is computed as x * (1 / s), as in TensorFlow's fixed-range and per-channel ops.
+    """
     b = backend_of(x, min, max)
     given = as_float(b.asarray(x, min))
     x = b.cast(given, "float32")

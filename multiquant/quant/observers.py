@@ -1,6 +1,6 @@
-"""Finding a range from a stream of NumPy batches, in memory that does not grow with their number.
+"""Observers for calibration. Each finds a range from a stream of NumPy batches, in bounded memory.
 
-An observer's `result` is the quantizer's new state. It is empty if no finite value came.
+An observer's `result` is the quantizer's new state, which is empty if the data had no finite value.
 """
 
 import numpy as np
@@ -9,14 +9,14 @@ from ..backend_api.contract import Array
 from . import ranges, state
 from .scheme import Scheme
 
-# A bin holds the floats that agree in sign, exponent and 10 bits of mantissa. So its width is
-# at most 0.1% of its values, whatever their range turns out to be, and it never has to move.
+# A histogram bin holds the floats with the same sign, exponent and top 10 mantissa bits. A bin is therefore at most
+# 0.1% as wide as its values, and no rebinning is needed when the range grows.
 _DROPPED_BITS = 13
 _KEPT_BITS = 32 - _DROPPED_BITS
 
 
 class RunningObserver:
-    """Applies a running rule to each batch, from a fresh start."""
+    """Updates a running range (last, ema or minmax) with each batch, starting from an empty state."""
 
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme = scheme
@@ -35,7 +35,7 @@ class RunningObserver:
 
 
 class HistogramObserver:
-    """Applies a rule that measures once to a histogram of all batches."""
+    """Collects a histogram of all batches, and finds the range from it (percentile, mse or learned)."""
 
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme, self._shape = scheme, shape
@@ -75,7 +75,7 @@ class HistogramObserver:
 
 
 class WeightObserver:
-    """Applies a weight's rule to the last tensor that it was shown."""
+    """Measures the range of a weight. Only the last tensor added counts."""
 
     def __init__(self, scheme: Scheme) -> None:
         self._scheme = scheme

@@ -1,4 +1,4 @@
-"""The table of range rules: how each measures one tensor, and how it combines that with earlier tensors."""
+"""The table of observers (range rules): how each measures one tensor, and combines that with earlier tensors."""
 
 import dataclasses
 from collections.abc import Callable
@@ -21,18 +21,18 @@ Triple: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class RangeRule:
-    """What the library knows of a range rule.
+    """An observer: one method of finding a quantizer's range.
 
     Attributes:
-        usage: How a spec writes it, for messages.
-        update: When an activation's range changes. A weight's is measured at each call, unless fixed or learned.
-        default_args: The numbers to use if a spec gives none.
-        arg_counts: How many numbers a spec may give.
-        accepts: Tests those numbers. `limits` says what is wrong if they fail.
-        measure: The low and high end of `statistics.as_blocks` of a tensor. None takes the format's own measure.
-        blend: For a running rule: the next (min, max, seen), from the present ones and a batch's low and high end.
-        from_histogram: For a rule that measures once: the ends for `calibrate`, from values and their counts.
-        is_fusable: Whether the fused training kernels implement it too.
+        usage: The rule's syntax in a spec, for error messages.
+        update: When an activation range changes. A weight range is measured at each call, unless fixed or learned.
+        default_args: The arguments to use if a spec gives none.
+        arg_counts: How many arguments a spec may give.
+        accepts: Validates the arguments. `limits` is the error text if they fail.
+        measure: Returns (min, max) from `statistics.as_blocks` of a tensor. If None, `Format.measure` is used.
+        blend: For a running rule: returns the next (min, max, seen) from the current state and a batch's range.
+        from_histogram: For a rule that measures once: returns the range for `calibrate`, from values and counts.
+        is_fusable: Whether the fused training kernels implement the rule too.
     """
 
     usage: str
@@ -118,7 +118,7 @@ RULES = {
 
 
 def measure(scheme: Scheme, x: Tensor) -> Triple:
-    """For each scale of one float32 tensor: the low and high end, and whether any value was finite."""
+    """Measure a float32 tensor. Returns (min, max, whether any value was finite), each in the shape of the scales."""
     blocks = statistics.as_blocks(backend_of(x).stop_gradient(x), scheme.granularity, scheme.group_size)
     low, high, found = FORMATS[scheme.format].measure(blocks)
     size, by_rule = backend_of(x).shape(blocks)[1], RULES[scheme.rule].measure

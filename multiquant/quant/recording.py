@@ -1,4 +1,4 @@
-"""The switch that recorders and integer models read."""
+"""The switch that makes recorders and integer models keep their intermediate values."""
 
 import contextlib
 import contextvars
@@ -12,9 +12,10 @@ _enabled: contextvars.ContextVar[bool | None] = contextvars.ContextVar("recordin
 
 @contextlib.contextmanager
 def recording(enable: bool) -> Iterator[None]:
-    """Switch recording on or off for this thread, and afterwards back, also after an error.
+    """A context manager that turns recording of intermediate values on or off for this thread.
 
-    Outside such a block, recording is on only if the variable RECORDING_ENABLED is exactly 1.
+    The previous setting is restored afterwards, even after an error. Outside such a block, recording is on only if the
+    environment variable RECORDING_ENABLED is exactly 1.
     """
     if enable not in (True, False):
         raise InvalidType(f"recording takes True or False, but got {enable!r:.80}.")

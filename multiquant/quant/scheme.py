@@ -1,4 +1,4 @@
-"""A spec in its role, with every default filled in. `spec.scheme_of` makes one."""
+"""`Scheme`: a spec resolved for weights or for activations, with every default filled in by `spec.scheme_of`."""
 
 import dataclasses
 import math
@@ -6,16 +6,16 @@ from typing import Literal, TypeAlias
 
 # When a quantizer's range changes.
 #   fixed     Never.
-#   per_call  It is measured on each tensor.
-#   running   Each training call moves it.
-#   once      The first data sets it.
-#   learned   The first data sets it, and the optimizer then trains it.
+#   per_call  At every call, from that call's tensor alone (dynamic quantization).
+#   running   At every training call, blended with the earlier range.
+#   once      Once, from the first data.
+#   learned   Initialized from the first data, and then trained by the optimizer (LSQ).
 RangeUpdate: TypeAlias = Literal["fixed", "per_call", "running", "once", "learned"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """It holds plain values only, since compilers read them. The flags are those of its `formats.Format`."""
+    """A quantizer's resolved settings, as plain values that compilers can read. `formats.Format` has the flags."""
 
     format: str
     bits: int
@@ -36,12 +36,12 @@ class Scheme:
 
     @property
     def is_symmetric(self) -> bool:
-        """Whether the negative of every code is a code too."""
+        """Whether the code range is symmetric around 0."""
         return self.qmin == -self.qmax
 
     @property
     def is_static_per_tensor(self) -> bool:
-        """Whether one scale, known before the data comes, serves the whole tensor."""
+        """Whether the whole tensor has a single scale that is known before inference."""
         return self.granularity == "tensor" and self.range_update != "per_call"
 
     @property
@@ -52,7 +52,7 @@ class Scheme:
 def scale_shape(scheme: Scheme, shape: tuple[int, ...] | None) -> tuple[int, ...] | None:
     """The shape of the scales of a tensor of `shape`, or None if `shape` does not tell.
 
-    A `shape` of one axis gives only the channels.
+    A 1-D `shape` is just the number of channels.
     """
     if scheme.granularity == "tensor":
         return ()

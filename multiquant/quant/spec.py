@@ -1,4 +1,4 @@
-"""A quantizer as data: format x granularity x range rule x rounding."""
+"""`Spec`, which describes a quantizer as data: format, granularity, observer (range rule) and rounding."""
 
 import dataclasses
 import re
@@ -22,14 +22,14 @@ class Spec:
 
     Attributes:
         format: "int", "uint", "binary", "ternary", "dorefa" or "float".
-        bits: The width of a code.
-        granularity: What gets a scale: "tensor", "channel", "group" or "token".
+        bits: The bit width.
+        granularity: The values that share one scale: "tensor", "channel", "group" or "token".
         group_size: The number of inputs in a group, or None.
-        range: The rule that finds the range, or None for the default of the quantizer's role.
-        range_args: The rule's numbers, such as the bounds of "fixed".
-        full: Whether `int` has its lowest code too.
-        narrow: Whether `uint` goes without code 0.
-        stochastic: Whether training rounds at random.
+        range: The observer (range rule), such as "ema", or None for the default for weights or activations.
+        range_args: The observer's arguments, such as the bounds of "fixed".
+        full: Whether `int` also uses its lowest code, such as -128 for int8.
+        narrow: Whether `uint` leaves out code 0.
+        stochastic: Whether training uses stochastic rounding.
         pow2: Whether scales are powers of two.
     """
 

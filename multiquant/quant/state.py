@@ -1,4 +1,4 @@
-"""What a quantizer stores, as NumPy arrays, and what that says about its grid."""
+"""A quantizer's stored state, as NumPy arrays, and the range, scale and zero point that follow from it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +11,12 @@ from ..ops.shapes import count
 from . import grids, ranges
 from .scheme import Scheme
 
-# The values of `seen` for the rules that measure once. All-zero data says nothing, so they wait for more.
+# The values of `seen` for observers that measure once. All-zero data gives no range, so they measure again.
 UNSEEN, ONLY_ZEROS, SETTLED = 0.0, 0.5, 1.0
 
 
 def initial_state(scheme: Scheme, shape: tuple[int, ...] | None, delay: int, stream: int = 0) -> dict[str, Array]:
-    """`shape` is that of the scales, or None if it is not known in advance."""
+    """A new quantizer's variables. `shape` is the shape of the scales, or None if it is not known in advance."""
     state = {}
     if scheme.range_update != "fixed" and shape is not None:
         high = np.full(shape, ranges.START, np.float32)
@@ -49,12 +49,12 @@ def fixed_range(scheme: Scheme, like: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def learned_scale(scheme: Scheme, step: Tensor) -> Tensor:
-    """An optimizer may push a step through 0, so its magnitude is what counts."""
+    """The scale for a learned step size. It uses the magnitude, because an optimizer may push the step below 0."""
     return grids.usable_scale(scheme, backend_of(step).unary("abs", step))
 
 
 def step_factor(scheme: Scheme, x: Tensor, step: Tensor) -> Tensor:
-    """From the scale's gradient to the step's: LSQ's damping, with the step's sign."""
+    """LSQ's gradient scale, 1 / sqrt(features * qmax), times the sign of `step`."""
     b = backend_of(x)
     shape = b.shape(x)
     features = b.cast(b.asarray(count(shape if scheme.for_weights or x.ndim < 2 else shape[1:]), x), "float32")
@@ -81,9 +81,10 @@ def stored_range(scheme: Scheme, state: Mapping[str, Array]) -> tuple[Array, Arr
 def settle(
     scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor], may_start: Flag, start: Function | None = None
 ) -> Any:
-    """For the rules that measure once: `stored`, or what `x` gives if they have not settled yet.
+    """For observers that measure once: returns `stored` if it is final, and otherwise the state measured on `x`.
 
-    `stored` is (min, max, seen), or (step, zero point, seen) for a learned step. `start` stands in for `measured`.
+    `stored` is (min, max, seen), or (step, zero point, seen) for a learned step size. If given, `start` is called
+    instead of `measured`.
     """
     b, start = backend_of(x), measured if start is None else start
     first, second, seen = b.update_if(both(may_start, stored[2] < SETTLED), start, scheme, b.stop_gradient(x), stored)

@@ -1,6 +1,6 @@
-"""Statistics for each tensor, channel, group or token. NaN and infinities count for nothing.
+"""Statistics per tensor, channel, group or token. NaN and infinities are ignored.
 
-They all take blocks: a view (outer, block, inner) whose middle axis shares one statistic.
+The functions take blocks: a view (outer, block, inner) of a tensor, which is reduced over the middle axis.
 """
 
 import math
@@ -11,7 +11,7 @@ from ..ops.shapes import count
 
 
 def as_blocks(x: Tensor, granularity: str, group_size: int, fill: float = math.nan) -> Tensor:
-    """`fill` completes a short last group."""
+    """Reshape `x` to (outer, block, inner), so that each block shares one scale. `fill` pads a short last group."""
     b = backend_of(x)
     shape = b.shape(x)
     if granularity == "tensor":
@@ -29,7 +29,7 @@ def as_blocks(x: Tensor, granularity: str, group_size: int, fill: float = math.n
 
 
 def per_scale(statistic: Tensor, x: Tensor, granularity: str) -> Tensor:
-    """A statistic of blocks, in the shape that the scales of `x` have."""
+    """Reshape a statistic of `as_blocks(x)` to the shape of the scales of `x`."""
     b = backend_of(x)
     if granularity == "group":
         return statistic
@@ -44,7 +44,7 @@ def finite_or_zero(x: Tensor) -> Tensor:
 
 
 def finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The least and greatest of the finite values and 0, and whether there were any."""
+    """Each block's finite minimum and maximum, widened to include 0, and whether it has any finite value."""
     b = backend_of(blocks)
     return b.fused_finite_range(blocks) if b.fuses(blocks) else composed_finite_range(blocks)
 
@@ -61,7 +61,7 @@ def composed_finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def mean_magnitude(blocks: Tensor, threshold: Tensor = None) -> tuple[Tensor, Tensor]:
-    """The mean of |x|, or of those above `threshold` (0 if there are none), and whether there were any."""
+    """Each block's mean |x| over the finite magnitudes above `threshold` (0 if none), and whether there are any."""
     b = backend_of(blocks)
     magnitude = b.unary("abs", blocks)
     counted = b.unary("isfinite", blocks)

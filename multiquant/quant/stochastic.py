@@ -12,15 +12,15 @@ from . import affine, draws
 
 
 def stochastic_round(x: Tensor, *, seed: int | None = None) -> Tensor:
-    """Round down or up at random, so that the mean is x.
+    """Round down or up to an integer at random, so that the expected value is x.
 
     Formula: y = floor(x) + [u < x - floor(x)], with u uniform in [0, 1) for each value.
     Gradient: dy/dx is 1.
     Paper: Gupta et al. 2015, arXiv:1502.02551.
 
     Args:
-        seed: Gives the same draws at every call. Without it, each call takes fresh ones, also in
-            a compiled graph, from a stream that follows `mq.seed`.
+        seed: If given, every call uses the same random numbers. Otherwise each call draws new ones, even in
+            a compiled graph, from a stream that `mq.seed` controls.
     """
     if traced(x):
         return record("stochastic_round", x, seed=seed)
@@ -58,6 +58,6 @@ RECORDS = (
         stochastic_round,
         attrs={"seed": attributes.optional(attributes.whole(0, 2**64))},
         is_random=True,
-        infer=lambda x, seed=None: (x.shape, as_float(x).dtype),  # running it would use up a draw
+        infer=lambda x, seed=None: (x.shape, as_float(x).dtype),  # running the op would advance the counter
     ),
 )

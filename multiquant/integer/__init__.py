@@ -1,1 +1,1 @@
-"""From a graph to a program of integers, and its interpreter. Nothing here needs a framework."""
+"""Lowering a graph to an integer program, and running that program. Nothing here needs a framework."""

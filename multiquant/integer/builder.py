@@ -40,9 +40,9 @@ class Builder:
     def __init__(self, resolved: ResolvedGraph) -> None:
         self.fix = resolved.fix
         self.has_permanent_problem = False
-        self.node = ""  # the one that is being lowered
+        self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
-        self.values: dict[str, Value] = {}  # by the name of a result; one that changes nothing gives its source's
+        self.values: dict[str, Value] = {}  # by result name; a no-op's result maps to its input's value
 
     def source(self, operand: Any) -> Value:
         if not isinstance(operand, str):
@@ -59,7 +59,7 @@ class Builder:
         return grid
 
     def result(self, node: ResolvedNode) -> Value:
-        """The node's output, narrowed to what a fused ReLU leaves."""
+        """The value for the node's output, with its code range narrowed by any fused ReLU."""
         grid = self.grid(node, node.grids[0])
         for op in (member.operation for member in node.fused):
             if op.clamp is None or grid.is_binary:
@@ -82,7 +82,7 @@ class Builder:
         return result
 
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
-        """A step for sum(inputs[i] * factors[i]) + offset, in real numbers."""
+        """Add a step that computes sum(inputs[i] * factors[i]) + offset. The factors and offset are real numbers."""
         if not all(np.isfinite(x).all() for x in (*factors, offset)):
             refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", permanent=False)
         unit = scale_of(result)
@@ -93,7 +93,7 @@ class Builder:
         return self.add(name, "affine", inputs, result, {}, arrays)
 
     def rescaled(self, name: str, x: Value, like: Value) -> Value:
-        """`x` on another value's grid, under `name` if that takes a step."""
+        """Requantize `x` to the scale and zero point of `like`. A step called `name` is added only if one is needed."""
         same = (x.scale, x.zero_point, x.dtype) == (like.scale, like.zero_point, like.dtype)
         if same and like.qmin <= x.qmin and x.qmax <= like.qmax and (x.binary or not like.binary):
             return x

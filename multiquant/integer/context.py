@@ -1,4 +1,4 @@
-"""What a step's kernel is made from.
+"""`Context`, from which the kernel of an integer step is built.
 
 A kernel is made once, by a function of a `Context`. It is called as `kernel(record, *inputs)`, and its inputs and
 results are codes minus their zero points. If `record` is not None, it receives the step's intermediate values.
@@ -37,7 +37,7 @@ class Context:
         return self.arrays[name].astype(np.int32) - self.arrays[f"{name}_zero_point"]
 
     def lookup(self, name: str, first: int, zero_point: int) -> Function:
-        """A table whose first entry is for the centred code `first`."""
+        """A function that looks up centred codes in the table `name`, whose entry 0 is for the centred code `first`."""
         table = self.device.constant(self.arrays[name].astype(np.int32) - zero_point)
         return lambda x: backend_of(x).take(table, backend_of(x).cast(x - float(first), "int64"))
 

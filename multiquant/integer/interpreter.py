@@ -21,16 +21,16 @@ class Interpreter:
         self._last_reads = {x: step for step in program.steps for x in step.inputs if x not in program.outputs}
 
     def quantize(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Floats without NaN, as centred codes."""
+        """Quantize floats, which must have no NaN, to centred codes (code - zero point)."""
         return [_quantized(value, x) for value, x in zip(self._inputs, inputs, strict=True)]
 
     def dequantize(self, outputs: Sequence[Tensor]) -> list[Tensor]:
-        # Adding 0 gives a zero the same sign everywhere.
+        # Adding 0.0 turns -0.0 into 0.0, so that all backends agree.
         pairs = zip(self._outputs, outputs, strict=True)
         return [y if value.scale is None else y * value.scale + 0.0 for value, y in pairs]
 
     def run(self, inputs: Sequence[Tensor], records: dict[str, Record] | None = None) -> list[Tensor]:
-        """From centred codes to centred codes. NumPy arrays can be recorded on the way."""
+        """Run on centred codes (code - zero point). If given, `records` receives each step's NumPy intermediates."""
         program = self._program
         live = dict(zip(program.inputs, inputs, strict=True))
         for step, kernel in zip(program.steps, self._kernels, strict=True):

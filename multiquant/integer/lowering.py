@@ -24,7 +24,7 @@ def lower(resolved: ResolvedGraph) -> Program:
 
 
 def lower_all(resolved: ResolvedGraph) -> tuple[Builder, dict[str, str]]:
-    """The steps of the nodes that have an integer form, and for each other node the reason why it has none."""
+    """Lower every node that has an integer form. Returns the builder, and by name why each other node failed."""
     builder, problems = Builder(resolved), {}
     indices = resolved.highest_indices()
     for node in resolved.nodes:

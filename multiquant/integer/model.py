@@ -1,4 +1,4 @@
-"""What `mq.convert` returns."""
+"""`IntegerModel`, the result of `mq.convert`."""
 
 import dataclasses
 import math
@@ -18,19 +18,19 @@ from .context import Record
 from .interpreter import Interpreter, as_codes
 from .program import Program, Step, Value
 
-# Samples run in batches whose largest tensor has about this many values, which a cache holds.
+# Inputs are split into batches whose largest tensor has about this many values, to fit the CPU cache.
 _VALUES_AT_ONCE = 2**18
 
 
 class IntegerModel:
-    """A program of integers, run with NumPy alone. docs/integers.md defines its steps.
+    """An integer-only program that runs with NumPy alone. docs/integers.md defines its steps.
 
     Attributes:
         inputs, outputs: Each has a `name`, `shape`, `dtype`, `scale`, `zero_point`, `qmin` and `qmax`.
         steps: The program. Each has a `name`, `op`, `inputs`, `outputs`, `attrs` and `arrays`, and the
-            name of the `node` that it was made for.
-        values: What the steps' `inputs` and `outputs` name, with the same fields as `inputs`.
-        records: By step, the codes and accumulators of the last call that was made under `recording(True)`.
+            name of the `node` that it was lowered from.
+        values: The tensors that the steps read and write, by name, with the same fields as `inputs`.
+        records: By step name, the codes and accumulators of the last call made under `recording(True)`.
     """
 
     def __init__(self, graph: Graph, program: Program) -> None:
@@ -54,7 +54,7 @@ class IntegerModel:
         return IntegerModel, (self._graph, self._program)
 
     def __call__(self, *inputs: Any) -> Any:
-        """Floats in and out, packed as the model's `forward` returns them."""
+        """Quantize float inputs, run the program, and return dequantized outputs in the structure of `forward`."""
 
         def quantize(arrays: Sequence[Array]) -> list[Array]:
             for value, x in zip(self.inputs, arrays, strict=True):
@@ -65,7 +65,7 @@ class IntegerModel:
         return self._in_batches(inputs, quantize, self._interpreter.dequantize)
 
     def run(self, *codes: Any) -> Any:
-        """Integer codes in and out, on the grids that `inputs` and `outputs` give."""
+        """Run on integer codes and return integer codes. `inputs` and `outputs` give their scales and zero points."""
         return self._in_batches(
             codes,
             lambda arrays: [_centred(value, x) for value, x in zip(self.inputs, arrays, strict=True)],

@@ -1,4 +1,4 @@
-"""Real factors as integer multipliers and a shift, and bounds under which nothing wraps."""
+"""Fixed-point multipliers and shifts for requantization, and accumulator bounds that rule out overflow."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 
 from ..backend_api.contract import Array
 
-# One code's distance times this is beyond every output range, so a larger factor changes no result.
+# At this factor, a difference of one code already saturates every output range, so larger ones change nothing.
 _SATURATING = 2.0**20
 _PRODUCT_BITS = 61
 
@@ -36,7 +36,7 @@ def fixed_point(
 
 
 def sum_bound(weights: Array, low: int, high: int) -> Array:
-    """For each output channel, the largest magnitude of any part of sum(x * weights), with low <= x <= high."""
+    """For each output channel, the largest magnitude of any partial sum of x * weights, with low <= x <= high."""
     rows = weights.reshape(-1, weights.shape[-1])
     above = np.maximum(rows, 0).sum(0, np.int64)
     below = above - rows.sum(0, np.int64)

@@ -1,4 +1,4 @@
-"""A program of integers, as plain data. docs/integers.md defines each operation."""
+"""An integer program, as plain data. docs/integers.md defines each operation."""
 
 import dataclasses
 from typing import Any
@@ -38,7 +38,7 @@ class Step:
     outputs: tuple[str, ...]
     attrs: dict[str, Any]
     arrays: dict[str, Array]
-    node: str = ""  # the graph's node that it was made for
+    node: str = ""  # the name of the graph node that this step was lowered from
 
     def __repr__(self) -> str:
         arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.arrays.items()}

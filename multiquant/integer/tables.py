@@ -7,12 +7,12 @@ from ..quant.codes import Grid
 from .builder import scale_of
 from .program import Value
 
-# What a softmax's table holds for exp(0). float32 has every whole number up to here.
+# The softmax table's entry for exp(0). float32 represents every integer up to this exactly.
 SOFTMAX_ONE = 2**24
 
 
 def table_of(function: Function, x: Value, grid: Grid, result: Value) -> Array | None:
-    """The result's code for each code of `x`, from its lowest; None if the function gives NaN for one."""
+    """A look-up table with the output code for each code of `x`, lowest first; None if `function` gives any NaN."""
     steps = np.arange(x.qmin, x.qmax + 1, dtype=np.float32) - x.zero_point
     values = function((steps * np.float32(scale_of(x))).astype(np.float64))
     if np.isnan(values).any():

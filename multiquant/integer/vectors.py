@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 
 def as_npz(model: IntegerModel) -> bytes:
-    """Entries go by a step's position, since its name is the user's text and would become a path in the archive."""
+    """The recorded run as .npz bytes. Keys use step indices, since a user's step name could be an unsafe path."""
     steps = [
         {key: getattr(step, key) for key in ("name", "op", "inputs", "outputs", "attrs")}
         | {"arrays": list(step.arrays), "recorded": list(model.records[step.name])}

@@ -1,10 +1,10 @@
-"""Where a graph's inputs have their channels. A graph from a native model may take them first."""
+"""Finding the channel axis of a graph's inputs. A graph from a native model may take NCHW inputs."""
 
 from .graph import Graph
 
 
 def channel_axes(graph: Graph) -> dict[str, int]:
-    """For each input, the axis of its channels: the last, unless the graph moves another there for a layer."""
+    """For each input, the channel axis: 1 if the graph transposes that axis to the end for a layer, else the last."""
     users, found = graph.users(), {}
     for start in graph.inputs:
         found[start.name], pending, seen = len(start.shape) - 1, [start], set()

@@ -117,7 +117,7 @@ def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
     if graph is not None:
         graph = codec.decode(graph)
         _check_state(graph, state)
-        if _CHECKSUM_KEY not in metadata:  # else the tracer has vouched for them
+        if _CHECKSUM_KEY not in metadata:  # with a checksum, the shapes are those that the tracer computed
             validation.check_shapes(graph)
     if not is_as_saved:  # last, since the other checks can say what is wrong
         raise InvalidValue("it has been altered since it was saved, as its checksum shows")
@@ -125,7 +125,7 @@ def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
 
 
 def _check_state(graph: Graph, state: dict[str, Array]) -> None:
-    """Hold every declared shape against the stored arrays, before anything of that size is made."""
+    """Check every declared shape against the stored arrays, before anything of that size is allocated."""
     shapes = {name: info.shape for name, info in graph.state.items()}
     if graph.counts_calls:
         shapes[COUNTER] = ()

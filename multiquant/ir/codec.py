@@ -1,4 +1,4 @@
-"""A graph as JSON data. What is read is checked, since files come from anywhere."""
+"""Converting a graph to and from JSON data. Decoding validates the data, because files are untrusted."""
 
 import dataclasses
 import math
@@ -13,7 +13,7 @@ from .graph import Graph
 _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 
-# A file's keys are the fields' names, except for the fields that have been renamed since it was released.
+# A file's keys are the field names. A field that was renamed after a release keeps its old key, listed here.
 _KEYS = {"user_placed": "written"}
 
 
@@ -39,7 +39,7 @@ def decode(data: Any) -> Graph:
 
 
 def read(kind: Any, data: Any, place: str) -> Any:
-    """`data` as a value of the annotated type."""
+    """Convert JSON `data` to the annotated type `kind`. `place` locates the data in error messages."""
     if isinstance(data, dict) and len(data) == 1 and data.get("float") in tuple(_NOT_FINITE):
         data = _NOT_FINITE[data["float"]]
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -58,7 +58,7 @@ def read(kind: Any, data: Any, place: str) -> Any:
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(data, dict):
         fields = _fields_by_key(kind)
         for key, field in fields.items():
-            if key not in data and field.default is field.default_factory:  # both are missing
+            if key not in data and field.default is field.default_factory:  # the field has no default
                 raise InvalidValue(f"{place} has no {key!r}")
         return kind(**{f.name: read(f.type, data[key], f"{place}.{key}") for key, f in fields.items() if key in data})
     if type(data) is kind:

@@ -1,6 +1,6 @@
 """A graph: one node for each call site, and flat tables of state and quantizers.
 
-The fields of these classes are the keys in a checkpoint. To rename one, give `codec` its stored key.
+The fields of these classes are the keys in a checkpoint. To rename a field, add its old key to `codec._KEYS`.
 """
 
 import dataclasses
@@ -16,12 +16,12 @@ from .operations import OPERATIONS
 # The name of a node or of a variable; a number; or None for an operand that is left out.
 Operand: TypeAlias = str | float | int | bool | None
 
-# How a node's output comes to lie on the grid of its `output_quant`.
+# How a node's output is quantized by its `output_quant`.
 #   own       The quantizer runs at this node.
-#   eval      The same, but training leaves the values unrounded, as for a final softmax.
-#   stored    The input of a recurrent state. It is rounded, but does not move the range of the output that feeds it.
-#   shared    The output is rounded to the grid of the node's input.
-#   kept      The output is on the grid of the node's input already.
+#   eval      Like "own", but only in eval mode, as for a final softmax.
+#   stored    A recurrent state input. It is rounded with the stored range, and does not update that range.
+#   shared    The output is rounded with the scale and zero point of the node's input.
+#   kept      The output already has the input's scale and zero point, so no rounding is needed.
 #   deferred  The quantizer runs later, at the concatenation that is this value's only user.
 Rounding: TypeAlias = Literal["own", "eval", "stored", "shared", "kept", "deferred"]
 
@@ -30,7 +30,7 @@ COUNTER = "training_calls"
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """One operation. Quantizing sets only `fused` and the quantizer fields, so the float program stays whole."""
+    """One call of an op. Quantizing sets only `fused` and the quantizer fields, so the float graph stays intact."""
 
     name: str
     op: str
@@ -39,12 +39,12 @@ class Node:
     module: str  # the path of the module whose `forward` made the call
     shape: tuple[int | None, ...]  # of the example; None where it follows the batch size
     dtype: str
-    repeats: str | None = None  # the node that did this at a recurrent cell's first step
+    repeats: str | None = None  # in an unrolled recurrent cell, the matching node of the first time step
     fused: tuple[str, ...] = ()  # the BatchNorm and ReLU that share this node's output quantizer
     weight_quant: str | None = None
     output_quant: str | None = None
     rounding: Rounding | None = None
-    inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # the quantizers inside the op, by place
+    inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # quantizers inside the op, such as "gates"
     former_names: tuple[str, ...] = ()  # of the nodes that were merged into this one; overrides can still use them
 
     @property
@@ -72,23 +72,23 @@ class Node:
 
     @property
     def passes_on(self) -> bool:
-        """Whether the node's values are values of its first input's only result."""
+        """Whether the node only selects or rearranges values of its first input, which must be a single tensor."""
         return self.keeps_grid and self.picks is None
 
     @property
     def result_quantizer(self) -> str | None:
-        """The quantizer whose grid the result lies on, whoever placed it."""
+        """The path of the quantizer of this node's result, whether a config or the model's author placed it."""
         return self.output_quant or self.quantizer
 
     @property
     def weight_quantizers(self) -> dict[int, str | None]:
-        """For each operand that is a weight, by its index: its quantizer, or None."""
+        """Maps the index of each weight operand to the path of its quantizer, or to None."""
         places = [weight.place for weight in self.operation.weights]
         return {i: self.inner_quant.get(place) if place else self.weight_quant for i, place in enumerate(places, 1)}
 
     @property
     def result(self) -> str:
-        """The name of the value that this node and those fused with it give."""
+        """The name of this node's value after any fused nodes."""
         return self.fused[-1] if self.fused else self.name
 
 
@@ -120,11 +120,11 @@ class Graph:
     # How `forward` packs the outputs: an index into them, None, ("tuple" or "list", items), or
     # ("dict", items, keys).
     packing: Any
-    state: dict[str, StateInfo]  # without the quantizers' own, which follows from their specs
+    state: dict[str, StateInfo]  # excludes the quantizers' variables, which follow from their specs
     quantizers: dict[str, QuantizerInfo]
-    fixed_size: bool = False  # whether `forward` built the inputs' sizes in
+    fixed_size: bool = False  # whether `forward` hard-codes the input sizes
     frozen: tuple[str, ...] = ()  # parameters that do not train
-    held: tuple[str, ...] = ()  # modules whose ranges or statistics do not move
+    held: tuple[str, ...] = ()  # modules whose ranges or BatchNorm statistics are frozen
     freeze_bn_delay: int | None = None
 
     @property
@@ -187,7 +187,7 @@ def needed_nodes(nodes: Iterable[Node], outputs: Iterable[str]) -> list[Node]:
 
 
 def states_by_owner(values: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """A flat state as a dict for each module's path, which is empty for a module that has none."""
+    """Group a flat state dict by module path. Looking up a module without state gives an empty dict."""
     states: dict[str, dict[str, Any]] = defaultdict(dict)
     for name, value in values.items():
         owner, _, key = name.rpartition(".")

@@ -12,8 +12,8 @@ class Model:
     """A whole model as data. It needs no backend; `simulate.GraphModel` makes a module of it.
 
     Attributes:
-        values: Every variable as a NumPy array, by dotted name. A quantizer without an entry starts afresh.
-        custom_quantizers: The modules of quantizers that users wrote, by path. Passes only hand them on.
+        values: Every variable as a NumPy array, by dotted name. A quantizer without an entry gets its initial state.
+        custom_quantizers: The modules of quantizers that users wrote, by path. Passes leave them unchanged.
         config: The `Config` that placed the quantizers, as JSON data.
     """
 

@@ -14,13 +14,17 @@ def scopes_of(path: str) -> list[str]:
 
 
 def names_of(graph: Graph) -> dict[str, list[str]]:
-    """For each node: its names, those of the node that it repeats, its modules' paths, and its outputs' names."""
+    """For each node, every name that an override can select it by.
+
+    These are the current and former names of the node and of the node that it repeats, the paths of the enclosing
+    modules, and the names of the model outputs that it produces.
+    """
     nodes, users, found = graph.by_name(), graph.users(), {}
     for node in graph.nodes:
         first = nodes.get(node.repeats or "", node)
         found[node.name] = [node.name, first.name, *node.former_names, *first.former_names, *scopes_of(node.module)]
     for index, name in enumerate(graph.outputs):
-        while name in nodes:  # back to the node whose values these are
+        while name in nodes:  # walk back through nodes that only pass values on
             found[name].append(numbered("output", index))
             source = str(nodes[name].inputs[0]) if nodes[name].passes_on else ""
             name = source if len(users[source]) == 1 else ""

@@ -1,6 +1,6 @@
-"""A graph as it is deployed: constants are computed, weights are codes, and each result has its grid.
+"""A graph as it is deployed: constants are computed, weights are codes, and each result has a scale and zero point.
 
-The integer program and the exporters are all made from it, so they have one source for scales.
+The integer program and the exporters are all built from this graph, so they use the same scales.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from .operations import OPERATIONS
 
 
 class NotDeployable(InvalidValue):
-    """A model has no integer form. `permanent` is true if its structure is the cause, so that no training helps."""
+    """A model has no integer form. `permanent` is true if its structure is the cause, so training cannot help."""
 
     def __init__(self, message: str, permanent: bool = True) -> None:
         super().__init__(message)
@@ -37,7 +37,7 @@ def refuse(problem: str, permanent: bool = True) -> NoReturn:
 
 @dataclasses.dataclass(frozen=True)
 class Unsupported:
-    """The entry of a table by op, for an op that has no rule. `reason` follows the node's name in the error."""
+    """A placeholder in a per-op table, for an op that has no rule. Calling it raises a `Refusal` with `reason`."""
 
     reason: str
 
@@ -47,7 +47,7 @@ class Unsupported:
 
 @dataclasses.dataclass(frozen=True)
 class FusedOp:
-    """A ReLU, or a BatchNorm that is not folded into the weights. `operands` lacks the input."""
+    """A ReLU or an unfolded BatchNorm that is fused into the preceding node. `operands` leaves out the input."""
 
     operation: Op
     operands: tuple[Any, ...]
@@ -67,7 +67,7 @@ class ResolvedNode:
     grids: tuple[Grid | None, ...]  # for each result; None means that it is not rounded here
     shape: tuple[int | None, ...]  # of the first result
     dtype: str
-    inner: dict[str, Grid]  # of the activations inside the op, by place
+    inner: dict[str, Grid]  # the grids of the activations inside the op, keyed as in `Node.inner_quant`
 
     @property
     def operation(self) -> Op:
@@ -84,11 +84,11 @@ class ResolvedNode:
 
     @property
     def only_moves(self) -> bool:
-        """Whether it only picks or rearranges values, so that rounding may as well come before it."""
+        """Whether the node only selects or rearranges values, so that quantizing before or after it is equivalent."""
         return self.operation.is_identity or self.operation.scale in (Scale.KEEP, Scale.JOIN)
 
     def limits(self, grid: Grid) -> tuple[int, int]:
-        """The lowest and highest code that a fused ReLU leaves."""
+        """The lowest and highest output code on `grid`, after any fused ReLU."""
         clamp = next((x.operation.clamp for x in self.fused if x.operation.clamp), (-np.inf, np.inf))
         low, high = grid.codes(np.array(clamp, np.float32)).tolist()
         return low, high
@@ -100,7 +100,7 @@ class ResolvedGraph:
     nodes: tuple[ResolvedNode, ...]
 
     def fix(self, name: str, role: str, spec: str) -> str:
-        """For an error: how the user gives a node another spec. Overrides do not reach user-placed quantizers."""
+        """Advice for an error message on how to give a node `spec`: an override, or editing a user-placed quantizer."""
         node = next(node for node in self.nodes if node.name == name)
         holders = node.grids if role == "activations" else node.operands
         for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
@@ -109,7 +109,7 @@ class ResolvedGraph:
         return f'overrides={{"{name.partition("@")[0]}": {{"{role}": "{spec}"}}}}'
 
     def highest_indices(self) -> dict[str, int]:
-        """The values that lead to an embedding, each with the highest index that all their tables have."""
+        """For each value that feeds an embedding's indices, the highest index that all the tables it reaches have."""
         found: dict[str, int] = {}
         for node in reversed(self.nodes):
             highest = found.get(node.results[0])

@@ -1,4 +1,4 @@
-"""The shape and dtype of an operation's result, without its arithmetic."""
+"""Shape and dtype inference for ops, which avoids computing the result where possible."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,12 @@ from .operations import OPERATIONS
 
 
 def placeholder(shape: Sequence[int], dtype: Any) -> Array:
-    """An array that takes no memory. Its ones, or for indices zeros, pass every check."""
+    """An array that takes no memory: ones if float, else zeros, so that it passes every op's value checks."""
     return np.broadcast_to(np.array(np.dtype(dtype).kind == "f", dtype), tuple(shape))
 
 
 def result_like(op: str, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
-    """An array of the shape and dtype that `op` gives. It raises what `op` would."""
+    """An array with the shape and dtype of the result of `op`. Invalid operands raise the same errors as in `op`."""
     operation = OPERATIONS[op]
     try:
         if operation.infer is not None:

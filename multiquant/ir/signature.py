@@ -12,7 +12,7 @@ from .graph import Graph, Node
 
 
 def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...]]:
-    """The inputs' names, the shapes that they may have, and those of the example."""
+    """Returns the inputs' names, their allowed shapes (with None for any size), and the example's shapes."""
     inputs, channels = graph.inputs, channel_axes(graph)
     shapes = tuple(node.shape if graph.fixed_size else _free_shape(node, channels[node.name]) for node in inputs)
     return tuple(node.name for node in inputs), shapes, tuple(node.shape for node in inputs)

@@ -56,7 +56,7 @@ def check_shapes(graph: Graph) -> None:
                     placeholder(declared, node.dtype) if node.is_input else result_like(node.op, operands, node.attrs)
                 )
                 values[node.name], first = made, np.asarray(made[0] if isinstance(made, tuple) else made)
-        except Exception as error:  # whatever NumPy makes of operands that do not fit
+        except Exception as error:  # NumPy raises many types for operands that do not fit
             raise InvalidValue(f"node {node.name!r} does not fit its operands ({error!s:.200})") from None
         fits = first.ndim == len(node.shape) and not any(map(differ, first.shape, node.shape))
         if not fits or first.dtype != node.dtype:
@@ -101,7 +101,7 @@ def _check_operands(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
 
 
 def _check_sizes(node: Node, shapes: dict[Any, Any]) -> None:
-    """Nothing may be larger than the node's declared shape, and that shape has a limit."""
+    """Check that the declared shape is within the size limits, and that the attrs force no larger result."""
     sizes = [size for size in node.shape if size is not None]
     if len(node.shape) > MOST_AXES or min(sizes, default=0) < 0 or math.prod(sizes) > MOST_VALUES:
         raise InvalidValue(

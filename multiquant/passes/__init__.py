@@ -1,1 +1,1 @@
-"""Functions of a plain `ir.Model`. They read op records, and need no backend."""
+"""Graph passes: functions of a plain `ir.model.Model`. They read op records, and need no backend."""

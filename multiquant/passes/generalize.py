@@ -29,12 +29,12 @@ class CannotTake(InvalidValue):
 
 
 def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
-    """The graph for any image size or sequence length, if the model gives the same one for larger inputs.
+    """Generalize a graph to any image size or sequence length, or set `fixed_size` if larger inputs change it.
 
     Args:
-        merge_in: Traces at these shapes of one sample of each input, and merges that with all earlier traces.
+        merge_in: Takes a per-sample shape for each input, traces at those shapes, and merges all traces so far.
     """
-    # Next to a power of two, a size stays odd through halvings that round down, or else through those that round up.
+    # 2^k - 1 stays odd when halved rounding down, and 2^k + 1 when halved rounding up.
     odd: list[Resize] = [lambda size: _power_above(size) - 1, lambda size: _power_above(size) + 1]
     even: list[Resize] = [lambda size: 2 * size]
     free = None
@@ -45,7 +45,7 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
             try:
                 free = merge_in(shapes)
             except CannotTake:
-                pass  # a model may well need even sizes, and then fails as clearly with a graph
+                pass  # a model may need even sizes; its graph then fails just as clearly on odd ones
             except (Mismatch, Error):
                 return dataclasses.replace(graph, fixed_size=True)
         if free is not None:
@@ -73,7 +73,7 @@ def check_constants(graph: Graph, first: Mapping[str, Array], other: Mapping[str
 
 
 def merge(traces: Sequence[Graph]) -> Graph:
-    """The first two traces differ in batch size, which gives the nodes' shapes their free axes."""
+    """Merge traces into one graph. The first two differ in batch size, which shows the axes that follow the batch."""
     shapes = [{name: info.shape for name, info in g.state.items()} | {n.name: n.shape for n in g.nodes} for g in traces]
     nodes = []
     for versions in zip(*(trace.nodes for trace in traces), strict=False):

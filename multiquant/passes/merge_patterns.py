@@ -1,7 +1,7 @@
-"""Merging the nodes that spell out an op, by the op's `patterns`, into one node.
+"""Replacing each decomposed op (see `Op.patterns`) with a single node.
 
-It runs after all nodes have their names. So other nodes are named as in a release that lacked the op, and the
-merged node keeps the names of its parts for overrides.
+This pass runs after all nodes are named, so the other nodes have the same names as in a release that lacked the op. The
+merged node keeps the replaced nodes' names in `former_names`, so that overrides still match.
 """
 
 import dataclasses
@@ -15,12 +15,12 @@ from ..ir.names import join, scopes_of
 from ..ir.operations import OPERATIONS
 from .placement import remove_quantizers
 
-# What a pattern's words stand for, and the names of the nodes that it covers.
+# The values bound to a pattern's variables, and the names of the matched nodes.
 Match = tuple[dict[str, Any], frozenset[str]]
 
 
 def merge_patterns(model: Model) -> Model:
-    """Takes and gives a model without a config's quantizers."""
+    """Merge every match of a pattern into one node. The model must not have a config's quantizers yet."""
     graph = model.graph
     nodes, users, activations = graph.by_name(), graph.users(), graph.activations()
     taken = {scope for name in (*nodes, *graph.state, *graph.quantizers) for scope in scopes_of(name)}
@@ -58,7 +58,7 @@ def _candidates(root: Node, nodes: Mapping[str, Node]) -> Iterator[tuple[str, Ma
 
 
 def _matches(tree: Any, operand: Operand, nodes: Mapping[str, Node], so_far: Match) -> list[Match]:
-    """Each way in which the match so far extends to `tree` being `operand`."""
+    """Every way to extend the partial match `so_far` by matching `tree` against `operand`."""
     words, parts = so_far
     if isinstance(tree, str):
         fits = isinstance(operand, str if tree == "x" else (int, float)) and words.get(tree, operand) == operand
@@ -77,7 +77,7 @@ def _matches(tree: Any, operand: Operand, nodes: Mapping[str, Node], so_far: Mat
 
 
 def differ_only_in_merging(first: Model, second: Model) -> bool:
-    """Whether two releases have made these of one model and config, and one has merged nodes that the other has not."""
+    """Whether two models have the same graph and config, except that only one has had some patterns merged."""
 
     def essence(model: Model) -> tuple[Any, ...]:
         graph = merge_patterns(remove_quantizers(model)).graph

@@ -23,7 +23,7 @@ _FROM_INPUTS = (Scale.KEEP, Scale.REROUND, Scale.JOIN)
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """What a config asks for at one place. A quantizer is a Spec, or what `make_quantizer` takes."""
+    """The config's settings for one node. Each quantizer is a Spec, or any source that `make_quantizer` takes."""
 
     weights: Any
     activations: Any
@@ -62,7 +62,7 @@ def remove_quantizers(model: Model) -> Model:
 def place_quantizers(
     model: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
 ) -> Model:
-    """Quantize a float graph.
+    """Insert weight and activation quantizers into a float graph.
 
     Args:
         choose: Takes all the names of a node and of the nodes fused with it, and gives the config's choice.
@@ -95,7 +95,7 @@ def _for_scale(scale: Scale, source: Any) -> Any:
 
 
 def _for_all_steps(source: Any) -> Any:
-    """For a quantizer that serves several time steps, whose default moving average would clip the widest step."""
+    """Replace the default ema observer with minmax, for a quantizer shared by time steps: ema would clip the widest."""
     if isinstance(source, Spec) and source.range is None and scheme_of(source, "activations").rule == "ema":
         return dataclasses.replace(source, range="minmax")
     return source
@@ -117,7 +117,7 @@ class _Placer:
         self.uses = ValueUses(model)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
-        for name, fed_back in carried.items():  # an override on either end sets both
+        for name, fed_back in carried.items():  # an override on a state's input or output applies to both
             while self.nodes[fed_back].passes_on and self.nodes[fed_back].inputs[0] in self.nodes:
                 self.names[fed_back].append(name)
                 fed_back = str(self.nodes[fed_back].inputs[0])
@@ -189,7 +189,7 @@ class _Placer:
         return self.shared_weights[key]
 
     def _with_inner(self, node: Node, choice: Choice) -> Node:
-        """The quantizers of a recurrent op. Each serves all time steps."""
+        """Place the quantizers of a recurrent op. All time steps share them."""
         op, inner, first = node.operation, {}, self.nodes.get(str(node.inputs[1]))
         if op.weights and choice.weights != _FLOAT and not (first and first.quantizer):
             node = dataclasses.replace(node, weight_quant=self._for_weight(node, 1, "weight_quant", choice, False))
@@ -310,7 +310,7 @@ class _Placer:
         return _for_edge(spec) if node.result in self.uses.edges else spec
 
     def _defer_to(self, concat: Node, on_grid: dict[str | None, list[str]]) -> None:
-        """Put the branches that only `concat` reads on its grid, so that joining them changes no code."""
+        """Give the concat's quantizer to the branches that only it reads, so that joining need not requantize."""
         info = self.quantizers[str(concat.output_quant)]
         if info.scheme is None or not info.scheme.is_static_per_tensor or not info.scheme.is_affine:
             return
@@ -326,7 +326,7 @@ class _Placer:
                     )
 
     def _exclusive_quantizer(self, name: str, reader: Node) -> str | None:
-        """The quantizer of the value `name`, if no node but `reader` sees what that quantizer gives."""
+        """The quantizer of the value `name`, if `reader` is the only node that uses that quantizer's output."""
         while name in self.placed and all(user is not None and user.name == reader.name for user in self.users[name]):
             reader = self.placed[name]
             if reader.rounding != "kept" or reader.operation.state:

@@ -115,7 +115,7 @@ class _Resolver:
             raise InvalidValue(f"{node.name!r} has weights that are NaN or infinite. Train again, with a lower lr.")
 
     def _weights(self, node: Node, index: int, path: str | None, bias: Any, norm: FusedOp | None) -> Any:
-        """An operand as Weights, or as it is if it has no quantizer."""
+        """The operand at `index` as quantized `Weights`, or unchanged if it has no quantizer."""
         name, widen = str(node.inputs[index]), path is not None
         if path is None and name in self._nodes and self._nodes[name].quantizer:
             name, path = str(self._nodes[name].inputs[0]), self._nodes[name].quantizer
@@ -141,9 +141,9 @@ class _Resolver:
 
 
 def _rounded_early(nodes: list[ResolvedNode], graph: Graph) -> list[ResolvedNode]:
-    """Round a float result where it is made, if nothing but quantizers ever sees it.
+    """Quantize a float result at the node that produces it, if only quantizers read that result.
 
-    A result that several quantizers read is made once for each.
+    A node whose result goes to several quantizers is duplicated, once for each.
     """
     wanted: dict[str, list[Grid | None]] = defaultdict(list, {name: [None] for name in graph.outputs})
     targets: dict[str, list[Grid | None]] = {}

@@ -7,19 +7,19 @@ from ..ir.graph import Node, Operand
 from ..ir.model import Model
 from ..ops.record import Scale
 
-# A constant this large, added before a softmax, is there to switch scores off.
+# A constant this large, added before a softmax, is taken to be an attention mask.
 _MASKING = 1000.0
 
 
 class ValueUses:
-    """Sets of node names.
+    """Sets of node names, classified by how the graph uses each node's value.
 
     Attributes:
         edges: The model's inputs, and the values that become its outputs without a new scale.
         final: Values that are used only as outputs.
-        indices: Values that are used only to look up rows. They must stay whole, whatever their dtype.
+        indices: Values that are used only as embedding indices. They must not be quantized, whatever their dtype.
         requantized: Values that go only to quantizers which the model's author placed.
-        masked: Scores on their way to a softmax, with huge negative values that no grid could hold.
+        masked: Masked attention scores before a softmax, whose huge negative values no range could cover.
     """
 
     def __init__(self, model: Model) -> None:
@@ -36,7 +36,7 @@ class ValueUses:
     def _only_for(
         self, is_goal: Callable[[Node | None, str], object], passes: Callable[[Node], bool] = lambda x: x.keeps_grid
     ) -> set[str]:
-        """The values whose every use is a goal, directly or through nodes that pass them on."""
+        """The values whose every use satisfies `is_goal`, directly or through nodes that satisfy `passes`."""
         found: set[str] = set()
         for node in reversed(self._graph.nodes):
             users = self._users[node.name]
@@ -47,7 +47,7 @@ class ValueUses:
         return found
 
     def _inputs_of_several_quantizers(self) -> set[str]:
-        """An input arrives as one tensor of codes, so it needs a grid of its own to serve several quantizers."""
+        """Inputs that feed several user-placed quantizers. Each arrives as one integer tensor, with one scale."""
         reached: dict[str, set[str]] = defaultdict(set)
         for node in reversed(self._graph.nodes):
             if paths := {node.quantizer} if node.quantizer else reached[node.name] if node.keeps_grid else None:

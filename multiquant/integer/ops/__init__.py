@@ -1,4 +1,4 @@
-"""The integer form of each op. A family's file has its lowerings, by graph op, and its kernels, by step op."""
+"""The integer form of each op. Each file has `LOWERINGS`, keyed by graph op, and `KERNELS`, keyed by step op."""
 
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import Unsupported

@@ -1,4 +1,4 @@
-"""Arithmetic on single values: sums and products, and look-up tables for all other functions."""
+"""Elementwise ops: sums and products in integer arithmetic, and all other functions as look-up tables."""
 
 import functools
 import math

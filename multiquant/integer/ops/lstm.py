@@ -31,7 +31,7 @@ def _lower_lstm(builder: Builder, node: ResolvedNode) -> None:
     h = value_on(grids["output"], node.results[0], shape)
     c = value_on(grids["cell"], node.results[1], (shape[0], shape[2]))
     inputs = [builder.source(x) for x in (operands[0], *operands[4:]) if x is not None]
-    # The state that comes in may lie on other grids than the one that goes round.
+    # The initial state may have other scales than the state that is fed back between time steps.
     x, first_h, first_c = inputs if len(inputs) == 3 else (inputs[0], h, c)
     if weights.step is None or weights.bias_codes is None:
         refuse("")

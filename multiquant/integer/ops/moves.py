@@ -34,7 +34,7 @@ def lower_join(builder: Builder, node: ResolvedNode) -> None:
 
 
 def _target(builder: Builder, node: ResolvedNode) -> tuple[Value, Value]:
-    """A node's input, and the grid that its result has to lie on."""
+    """Returns the node's input, and a value with the scale and zero point that the result must have."""
     x = builder.source(node.operands[0])
     return x, x if x.scale is None and node.grids == (None,) else builder.result(node)
 
@@ -44,7 +44,7 @@ def _lower_identity(builder: Builder, node: ResolvedNode) -> None:
 
 
 def _moved(builder: Builder, node: ResolvedNode) -> tuple[Value, Value]:
-    """A node's input on the result's grid, and the result if it has the same range of codes."""
+    """Returns the node's input, requantized to the result's scale, and a result with the same code range."""
     x, target = _target(builder, node)
     if target.binary and node.operation.makes_zeros:
         refuse(f"makes zeros, which binary values lack. Use {builder.fix(node.name, 'activations', 'int8')}")
@@ -58,7 +58,7 @@ def _lower_move(builder: Builder, node: ResolvedNode) -> None:
 
 
 def _unchanged_kernel(context: Context) -> Function:
-    """The float operation, which only picks codes."""
+    """Runs the float op directly on codes, which is exact because the op only selects or rearranges them."""
     return lambda record, *inputs: OPERATIONS[context.step.op].run(*inputs, **context.attrs)
 
 

@@ -12,15 +12,15 @@ CallPath = tuple[tuple[str, int], ...]
 
 
 class CallSites:
-    """A site is the chain of calls that leads to a node: each a module or an op, and its number among its like.
+    """Identifies each node by its call path: the chain of (module or op, occurrence number) that leads to it.
 
-    A module counts as a cell when it is given something that it returned before. That call gets
-    the site of the earlier one, so the nodes in both get equal sites.
+    A module counts as a recurrent cell when it receives a value that it returned earlier. That call reuses the earlier
+    call's path, so matching nodes of the two calls get equal paths.
     """
 
     def __init__(self) -> None:
         self._frames: list[tuple[CallPath, Counter[str]]] = [((), Counter())]
-        # For each value: the modules that returned it, with the sites of those calls.
+        # For each value: the modules that returned it, with the call path of each.
         self._returned: dict[str, dict[str, CallPath]] = defaultdict(dict)
         self._first: dict[CallPath, str] = {}
 
@@ -31,7 +31,7 @@ class CallSites:
 
     @contextlib.contextmanager
     def call(self, path: str, may_be_cell: bool, given: set[str]) -> Iterator[set[str]]:
-        """Gives a set to add the names of the returned values to."""
+        """Enter a call of the module at `path`. Yields a set, to which the caller adds the returned values' names."""
         earlier = [self._returned[name][path] for name in given if may_be_cell and path in self._returned[name]]
         site, returned = min(earlier, default=self._next(f"module {path}")), set[str]()
         self._frames.append((site, Counter()))
@@ -41,7 +41,7 @@ class CallSites:
             self._returned[name][path] = site
 
     def repeats(self, name: str, op: str, inputs: Sequence[Operand]) -> str | None:
-        """The earlier node at the site of this new one, if there is one."""
+        """Register a new node, and return the name of the earlier node with the same call path, or None."""
         if (record := OPERATIONS.get(op)) and (record.scale is Scale.KEEP or record.is_identity):
             self._returned[name] |= self._returned[str(inputs[0])]
         first = self._first.setdefault(self._next(op), name)

@@ -10,7 +10,7 @@ from ..nn.reserved import RESERVED
 
 
 class NewNames:
-    """Gives each node and constant of one graph a name that no other, no variable and no other module has."""
+    """Generates names for one graph's nodes and constants that clash with no other node, variable or module."""
 
     def __init__(self, state: Mapping[str, StateInfo], modules: Container[str]) -> None:
         self._taken = {*state, *(alias for info in state.values() for alias in info.aliases)}
@@ -25,12 +25,12 @@ class NewNames:
     def for_op(self, path: str, op: str) -> str:
         name = join(path, op)
         if name in self._modules:
-            self._uses[name] = max(self._uses[name], 1)  # the plain name is that module's
+            self._uses[name] = max(self._uses[name], 1)  # a module already has the unnumbered name
         return self.for_layer(name)
 
     def for_layer(self, path: str) -> str:
         if re.fullmatch(r"input(_[0-9]+)?", path):
-            path += "_module"  # the plain name is an input's
+            path += "_module"  # such names are reserved for graph inputs
         while True:
             name = numbered(path, self._uses[path])
             self._uses[path] += 1
@@ -40,5 +40,5 @@ class NewNames:
 
 
 def portable(path: str) -> str:
-    """A part of a path that one of the frameworks keeps for itself gets an underscore."""
+    """Append an underscore to each component of a dotted path that is a reserved name on any backend."""
     return ".".join(part + "_" if part in RESERVED or part == COUNTER else part for part in path.split("."))

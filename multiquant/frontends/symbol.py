@@ -10,7 +10,7 @@ from ..backend_api.dispatch import Traced
 
 
 class Owner(Protocol):
-    """What writes down the operations on its symbols."""
+    """The tracer that records the operations on a symbol."""
 
     read_sizes: bool
 

@@ -27,12 +27,12 @@ _NATIVE_BASES = ("Module", "Layer", "Cell")
 
 
 def trace(model: Any, example: Any) -> GraphModel:
-    """A graph model that computes the same as `model`, with copies of its state under the same names.
+    """Trace `model` into an equivalent graph model, which has copies of the variables under the same names.
 
     Args:
-        model: An `mq.nn` model, or a native one of the backend, whose layout of inputs and outputs stays.
+        model: An `mq.nn` model, or a native model of the backend, which keeps its layout, such as NCHW.
         example: An input array, or a tuple of them, batch first. A native model's graph is checked on it.
-            The batch size stays free, and so do other sizes unless `forward` builds them in.
+            The graph accepts any batch size, and other sizes too unless `forward` hard-codes them.
     """
     if not isinstance(model, GraphModel) and isinstance(model, RUNTIME.MODULE_TYPE):
         for path, module in state.modules(model).items():
@@ -45,7 +45,7 @@ def trace(model: Any, example: Any) -> GraphModel:
 
 
 def build(data: Model, like: Any) -> GraphModel:
-    """The module for a graph, on the device and in the modes of the model that it came from."""
+    """Build a `GraphModel` on the same device, and with the same training or eval modes, as the model `like`."""
     built = GraphModel(data)
     if (variable := state.first_variable(like)) is not None:
         RUNTIME.move(built, variable)
@@ -69,7 +69,7 @@ def capture(model: Any, example: Any) -> Model:
     except Error:
         if all(isinstance(module, nn.Module) for module in state.modules(model).values()):
             raise
-    return _capture_native(model, example)  # it calls layers of the framework
+    return _capture_native(model, example)  # the model calls native layers
 
 
 def _check_framework(model: Any) -> None:
@@ -175,7 +175,7 @@ def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> Graph:
 
 
 def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
-    """A trace at another batch size and in the other mode, which has to agree with the first."""
+    """Trace again with another batch size and in training mode, and raise if the graph differs from the first."""
     try:
         tracer, other = _trace_at(model, inventory, inputs, batch=5, training=True)
         _agree(first, tracer, [graph, other])

@@ -1,4 +1,4 @@
-"""One run of `forward` on symbols, written down as nodes."""
+"""The tracer for `mq.nn` models, which runs `forward` on symbols and records each operation as a node."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,7 @@ from .symbol import Symbol
 
 
 class Inventory:
-    """What a model holds, gathered once for all its traces."""
+    """A model's modules, quantizers and variables, collected once for all its traces."""
 
     def __init__(self, model: Any) -> None:
         self.modules = state.modules(model)
@@ -84,7 +84,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
-        """Show symbols in place of the model's variables. Whatever `forward` sets is undone too."""
+        """Replace the model's variables with symbols for the block. Attributes that `forward` sets are restored too."""
         inventory = self._inventory
         symbols = {name: Symbol(self, name, value, False) for name, value in inventory.values.items()}
         with contextlib.ExitStack() as stack:
@@ -132,7 +132,7 @@ class Tracer:
         return self.record("quantize", (x,), {"quantizer": path}, name=path)
 
     def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
-        """Record a graph model's float program, with the quantizers that its author placed."""
+        """Inline a nested graph model: record its float graph, with only the user-placed quantizers."""
         graph = model._graph
         values: dict[Any, Any] = {node.name: x for node, x in zip(graph.inputs, args, strict=True)}
         values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
@@ -203,7 +203,7 @@ class Tracer:
         if id(value) not in self._constant_names:
             name = self._names.for_op(self._stack[-1][0], "constant")
             self.constants[name] = np.array(numeric_array(value, "An operand"))
-            self._constant_names[id(value)] = name, value  # holding it keeps its id from being reused
+            self._constant_names[id(value)] = name, value  # the reference keeps the id from being reused
         name = self._constant_names[id(value)][0]
         return Symbol(self, name, self.constants[name], False)
 
@@ -225,15 +225,15 @@ def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:
 
 
 def quantizer_info(path: str, module: Any) -> QuantizerInfo:
-    """For a quantizer that the model's author placed."""
-    if type(module) is nn.Quantizer:  # a subclass has a forward of its own
+    """Describe a quantizer module that the model's author placed."""
+    if type(module) is nn.Quantizer:  # a subclass may override forward, so it counts as custom
         return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, user_placed=True)
     role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"
     return QuantizerInfo(None, role, None, 0, user_placed=True)
 
 
 def is_layer(module: Any) -> bool:
-    """Whether its `forward` is that of a built-in layer, which is one node."""
+    """Whether the module's `forward` is that of a built-in layer, which is traced as one node."""
     return not isinstance(module, nn.Sequential) and type(module).forward.__module__.startswith("multiquant.nn.")
 
 

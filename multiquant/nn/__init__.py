@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The classes derive from the backend's own, so the first use of one settles the backend.
+    # The classes derive from the backend's module class, so the first use of one fixes the choice of backend.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     for home in ("module", "containers", "layers", "normalization", "quantizer", "recurrent", "weighted"):

@@ -16,8 +16,8 @@ def value_and_grad(fn: Function, wrt: Any = None) -> Callable[..., tuple[Tensor,
 
     Args:
         wrt: A model, to get a dict of gradients by parameter name. Without one, `grads` is a tuple
-            with a gradient for each positional argument. Either way, what the value does not
-            depend on gets zeros.
+            with a gradient for each positional argument. Either way, any input that the value does not
+            depend on gets a zero gradient.
     """
     if not callable(fn):
         raise InvalidType(f"value_and_grad takes a function, but got {fn!r:.80}. Pass the function uncalled.")

@@ -43,7 +43,7 @@ class ReLU6(Module):
 
 
 class Flatten(Module):
-    """Merges all axes but the batch."""
+    """Flattens all axes except the batch axis."""
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.flatten(x)
@@ -78,7 +78,7 @@ class MaxPool2d(_Pool2d):
 
 
 class AvgPool2d(_Pool2d):
-    """The mean of each window. Padding by numbers counts as zeros; "same" padding does not count."""
+    """The mean of each window. Explicit padding counts as zeros in the mean; "same" padding is left out of it."""
 
     def forward(self, x: Tensor) -> Tensor:
         return layers.avg_pool2d(x, size=self.kernel_size, stride=self.stride, padding=self.padding)
@@ -99,7 +99,7 @@ class Dropout(Module):
 
 
 def next_count(owner: Module, name: str, live: Any) -> Tensor:
-    """Add 1 to a counter where `live`, and return it."""
+    """Add 1 to the counter variable `name` if `live` is true, and return the count."""
     count = RUNTIME.read(getattr(owner, name))
     if not may_hold(live):
         return count

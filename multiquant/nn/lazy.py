@@ -8,11 +8,11 @@ from .module import Module
 
 
 class LazyModule(Module):
-    # The variable whose shape gives the size away, and the axis.
+    # The variable and the axis from which the size can be read when a saved state is loaded.
     _sized_by: tuple[str, int]
 
     def _start(self, size: int | None) -> None:
-        """End `__init__` with this."""
+        """Call this at the end of `__init__`. If `size` is None, building waits for the first input."""
         self._pending = True
         if size is not None:
             self._build_once(size)

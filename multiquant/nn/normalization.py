@@ -23,7 +23,7 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """Gives each vector along the last axis mean 0 and variance 1, then scales and shifts it."""
+    """Layer normalization: gives each vector on the last axis mean 0 and variance 1, then scales and shifts it."""
 
     def __init__(self, features: int, *, eps: float = 1e-5) -> None:
         super().__init__(features, eps)
@@ -33,7 +33,7 @@ class LayerNorm(_Norm):
 
 
 class BatchNorm(_Norm):
-    """Normalises each channel: by the batch in training, and by running statistics in eval mode.
+    """Batch normalization of the last axis: with batch statistics in training, and running statistics in eval mode.
 
     As in torch, `momentum` is the weight of the new batch, and the running variance is unbiased.
     """

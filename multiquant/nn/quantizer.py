@@ -1,4 +1,4 @@
-"""The one stateful quantizer. The arithmetic is in `multiquant.quant`."""
+"""The quantizer module, which stores a range. The arithmetic is in `multiquant.quant`."""
 
 from typing import Any
 
@@ -19,18 +19,18 @@ from .module import RUNTIME, Buffer, Module, Parameter
 
 
 class Quantizer(Module):
-    """Fake-quantizes a tensor by a spec. In training mode it updates its range first.
+    """Fake-quantizes a tensor as `spec` describes. In training mode, each call first updates the range.
 
     Args:
         spec: Such as "uint8" or "int4/channel".
         role: "activations" or "weights". It decides the spec's defaults.
         channels: The size of the last axis, for a spec with a scale for each channel. For groups,
             the weight's whole shape.
-        delay: The number of the first training call that is quantized. Eval mode always is.
+        delay: The number of the first training call that is quantized. Eval mode always quantizes.
     """
 
     _is_quantizer = True
-    # While `calibrate` runs: something to show each tensor to.
+    # Set while `calibrate` runs: the observer that receives each input tensor.
     _observer: Any = None
     seen: Any
 
@@ -67,18 +67,18 @@ class Quantizer(Module):
 
     @property
     def range(self) -> tuple[Array, Array]:
-        """(min, max). For weights and dynamic ranges, as of the last call in training mode."""
+        """The range as (min, max). For weights and dynamic ranges, this is from the last call in training mode."""
         low, high = state.stored_range(self._scheme, self._snapshot())
         return self._per_scale(low), self._per_scale(high)
 
     @property
     def scale(self) -> Array:
-        """The distance between neighbouring codes' values."""
+        """The step size: the distance between two neighbouring quantized values."""
         return self._per_scale(state.stored_grid(self._scheme, self._snapshot())[0])
 
     @property
     def zero_point(self) -> Array:
-        """The code that stands for 0."""
+        """The integer code that represents the real value 0."""
         return self._per_scale(state.stored_grid(self._scheme, self._snapshot())[1]).astype(np.int32)
 
     def _snapshot(self) -> dict[str, Array]:
@@ -104,7 +104,7 @@ class Quantizer(Module):
         return b.fused_activations(self._scheme, kept, x, None, "")
 
     def _fusing(self, x: Tensor, clock: tuple[Tensor, int] | None) -> Any:
-        """The variables of the range if this is a plain training call, which a backend can fuse; else None."""
+        """The range's variables, if this is a plain training call that a fused kernel can run; otherwise None."""
         scheme, b = self._scheme, backend_of(x)
         is_watched = self._observer is not None or self._tracer is not None
         if not scheme.is_fusable or is_watched or self._held or self.delay > 0 or self._mode() is not True:
@@ -122,12 +122,12 @@ class Quantizer(Module):
     def _quantize(
         self, x: Tensor, clock: tuple[Tensor, int] | None, least_scale: Tensor, observe: bool = True
     ) -> tuple[Tensor, Tensor, Tensor, Flag]:
-        """The result, the scale, the zero point, and whether the delay has passed.
+        """Returns (fake-quantized `x`, scale, zero point, whether the delay has passed).
 
         Args:
-            clock: The model's count of training calls and a delay in them, or None.
-            least_scale: A bound to widen the scale to, or None.
-            observe: False rounds to nearest on the stored grid, and changes no state.
+            clock: (the model's count of training calls, the delay in calls), or None.
+            least_scale: A lower bound for the scale, or None.
+            observe: If False, round to nearest with the stored range, and change no state.
         """
         scheme = self._scheme
         if scheme.format == "float":
@@ -145,7 +145,7 @@ class Quantizer(Module):
             clock = (next_count(self, "calls", both(training, observe)), self.delay)
         moving = both(training, observe and not self._held)
         if clock is not None and clock[1] > 1 and scheme.range_update in ("once", "learned") and may_hold(moving):
-            # What was measured at the first call is stale by the time that quantization starts.
+            # Measure again when the delay ends, because the range from the first call is stale by then.
             seen = self._read(("seen",))[0]
             self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
         scale, zero_point = self._grid(values, moving)
@@ -169,7 +169,7 @@ class Quantizer(Module):
         if scheme.range_update == "fixed":
             low, high = state.fixed_range(scheme, x)
         elif scheme.range_update == "per_call":
-            # Only for the `range` property.
+            # The range is stored only so that the `range` property can report it.
             stores = False if self._scale_shape is None else training
             low, high, found = range_sync.batch_range(scheme, x, stores)
             if may_hold(stores):
@@ -189,7 +189,7 @@ class Quantizer(Module):
         scheme, b, names = self._scheme, backend_of(x), ("step", "zero", "seen")
         step, zero_point, seen = self._read(names)
         value = b.stop_gradient(step)
-        # Weights are at hand in eval mode too, so they need not wait for training to get a step.
+        # Weights need no data, so their step size can be initialized in eval mode too.
         may_start = True if scheme.for_weights else training
         if may_hold(may_start) and not self._has_settled():
             started = range_sync.settled_range(scheme, x, (value, zero_point, seen), may_start)
@@ -207,7 +207,7 @@ class Quantizer(Module):
         return tuple([RUNTIME.read(getattr(self, name)) for name in names])
 
     def _update(self, names: tuple[str, ...], values: tuple[Tensor, ...], live: Flag) -> Any:
-        """Store the values where `live`, and return what is stored then."""
+        """Store the values if `live` is true, and return the variables' resulting values."""
         if not isinstance(live, bool):
             earlier = self._read(names)
             values = tuple([select(live, values[i], earlier[i]) for i in range(len(names))])
@@ -217,7 +217,7 @@ class Quantizer(Module):
 
 
 def has_started(clock: tuple[Tensor, int] | None, training: Flag) -> Flag:
-    """Whether to quantize, at a count of training calls and a delay. Eval mode never waits."""
+    """Whether the delay has passed, for `clock` = (training calls, delay). Always true in eval mode."""
     if clock is None or not may_hold(training):
         return True
     return negate(both(training, settled(clock[0] < clock[1])))

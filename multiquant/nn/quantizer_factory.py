@@ -1,4 +1,4 @@
-"""Turning what users give for a quantizer into a module."""
+"""Building a quantizer module from a user's spec, module or factory function."""
 
 import copy
 from collections.abc import Callable
@@ -26,7 +26,7 @@ QuantizerSource: TypeAlias = str | Spec | Module | Callable[[int], Module] | Non
 
 
 class Delayed(Module):
-    """A user's own quantizer, whose result counts only from the training call of the number `delay`."""
+    """Wraps a custom quantizer, and returns the input unquantized in training calls before call number `delay`."""
 
     def __init__(self, inner: Any, delay: int) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ def make_quantizer(source: QuantizerSource, role: str, shape: tuple[int, ...], p
 
 
 def _from_module(source: Any, role: str, shape: tuple[int, ...], place: str) -> Any:
-    if type(source) is Quantizer and source.role != role:  # the slot knows the role better
+    if type(source) is Quantizer and source.role != role:  # the layer's attribute decides the role
         return Quantizer(source.spec, role=role, channels=shape, delay=source.delay)
     if isinstance(source, RUNTIME.MODULE_TYPE):
         made = copy.deepcopy(source)
@@ -70,7 +70,7 @@ def _from_module(source: Any, role: str, shape: tuple[int, ...], place: str) -> 
 
 
 def quantizers(model: Any) -> dict[str, Any]:
-    """Every quantizer by path: the library's, and users' own modules in a slot."""
+    """Every quantizer by path: the built-in ones, and custom modules in an attribute that `SLOTS` names."""
     return {
         path: module
         for path, module in modules(model).items()

@@ -1,7 +1,7 @@
-"""Ranges from the batches of all replicas, as if those were one batch.
+"""Synchronizing activation ranges in data-parallel training, as if all replicas' batches were one batch.
 
-This has to happen inside `forward`, since what a later quantizer sees depends on the range of an
-earlier one. Weights are the same on all replicas, so only activations are pooled.
+This has to happen inside `forward`, because a quantizer's input depends on the ranges of earlier quantizers. Weights
+are the same on all replicas, so only activation ranges are synchronized.
 """
 
 import contextlib
@@ -21,10 +21,10 @@ Triple = tuple[Tensor, Tensor, Tensor]
 
 ENGINE = workers.engine()
 ENABLED = os.environ.get("MULTIQUANT_POOL_RANGES") != "0"
-# A rule that measures once gathers the values themselves, up to this many in all.
+# An observer that measures once gathers all replicas' values, if there are at most this many in total.
 _MOST_VALUES = 2**24
 
-# Within a step of `fit`: how many workers pool. Otherwise the framework is asked.
+# During a step of `fit`, the number of workers that share ranges. If 0, the framework's replica count is used.
 _among = 0
 
 
@@ -45,7 +45,7 @@ def pools(scheme: Scheme, live: Flag) -> bool:
 
 
 def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
-    """`ranges.measure`, over all replicas where `live`."""
+    """`ranges.measure`, combined over all replicas if `live` is true."""
     low, high, found = ranges.measure(scheme, x)
     if not pools(scheme, live):
         return low, high, found
@@ -97,11 +97,11 @@ def _widest_of_all(scheme: Scheme, own: Triple, live: Flag) -> Triple:
 
 
 def widest(learned: bool, rows: Triple) -> Triple:
-    """One state from a row for each replica of (min, max, seen), or of (step, zero point, seen)."""
+    """Merge per-replica rows of (min, max, seen), or of (step, zero point, seen), into the widest state."""
     first, second, seen = rows
     b = backend_of(first)
     most_seen, infinity = _over_replicas("max", seen), b.asarray(math.inf, first)
-    counts = (seen > state.UNSEEN) | (seen == most_seen)  # a placeholder yields to any measurement
+    counts = (seen > state.UNSEEN) | (seen == most_seen)  # any measured range wins over an initial one
     if learned:
         first = b.where(counts, first, -infinity)
         kept = _over_replicas("max", first)

@@ -14,10 +14,10 @@ from .quantizer_factory import QuantizerSource, make_quantizer
 
 
 class LSTM(Module):
-    """Takes (batch, time, features) and an optional state (h, c), and returns (outputs, (h, c)).
+    """An LSTM layer. Takes (batch, time, features) and an optional state (h, c), and returns (outputs, (h, c)).
 
     `weight_ih` is (input_size, 4 * hidden_size) and `weight_hh` is (hidden_size, 4 * hidden_size),
-    with the gates in the order i, f, g, o. There is one `bias`. `weight_quant` serves both weights.
+    with the gates in the order i, f, g, o. There is one `bias`. `weight_quant` applies to both weights.
     """
 
     def __init__(self, input_size: int, hidden_size: int, *, weight_quant: QuantizerSource = None) -> None:

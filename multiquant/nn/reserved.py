@@ -1,6 +1,6 @@
-"""Attribute names that one of the three native base classes uses, and so no module may.
+"""Attribute names that modules may not use, because a torch, Keras or MindSpore base class uses them.
 
-They are refused on every backend, so that a model written on one runs on the others.
+Every backend rejects all of these names, so that a model written on one backend runs on the others.
 """
 
 _TORCH = """
@@ -46,7 +46,7 @@ RESERVED = {
     for name in names.split()
 } | {"assign": "multiquant", "forward": "multiquant"}
 
-# The frameworks, and their users, set these to plain values on purpose.
+# Reserved names that may still be set to plain values, as the frameworks and their users do.
 SETTINGS = frozenset(
     """
     activity_regularizer arguments_key bprop_debug built cell_init_args cell_type compile_phase dtype_policy

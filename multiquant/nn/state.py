@@ -31,7 +31,7 @@ def check_model(model: Any) -> None:
 
 
 def _walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variable]]]:
-    """Each module's path, itself and its variables, parents first. With `repeat`, a shared one at each path."""
+    """Yield (path, module, variables), parents first. With `repeat`, a shared module is yielded at each path."""
     check_model(model)
     runtime = selection.runtime()
     visited: set[int] = set()
@@ -82,7 +82,7 @@ def named_variables(model: Any) -> list[tuple[list[str], Variable]]:
 
 
 def _check_no_strays(model: Any) -> None:
-    """Layers that were appended to a plain list would be left out of training and saving."""
+    """Raise if layers are kept in a plain list or dict, where training and saving would miss them."""
     runtime, known = selection.runtime(), modules(model)
     ids = set(map(id, known.values()))
     for path, module in known.items():
@@ -116,18 +116,18 @@ def first_variable(model: Any) -> Variable:
 
 
 def parameters(model: Any) -> dict[str, Variable]:
-    """The native trainable variables by dotted name. One that is tied appears once."""
+    """The model's trainable variables, as native objects, by dotted name. A tied variable appears once."""
     is_trainable = selection.runtime().is_trainable
     return {name: variable for name, variable in variables(model).items() if is_trainable(variable)}
 
 
 def state_dict(model: Any) -> dict[str, Array]:
-    """NumPy copies of all parameters and buffers, by dotted name. One that is tied appears once."""
+    """NumPy copies of all parameters and buffers, by dotted name. A tied variable appears once."""
     return {name: to_numpy(variable) for name, variable in variables(model).items()}
 
 
 def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
-    """Set all state. Names and shapes must be exactly the model's; if not, nothing changes."""
+    """Set all parameters and buffers. If any name or shape differs from the model's, raise and change nothing."""
     if not isinstance(state, Mapping):
         raise InvalidType(f"load_state_dict takes a dict from mq.state_dict, but got {state!r:.80}.")
     for path, module in modules(model).items():
@@ -148,7 +148,7 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
 
 
 def write(variable: Variable, array: Array) -> None:
-    """Set a variable, at its own precision and on its own device."""
+    """Assign `array` to a variable, keeping the variable's dtype and device."""
     b, runtime = backend_of(variable), selection.runtime()
     runtime.write(variable, b.cast(runtime.tensor(array, variable), b.dtype(b.asarray(variable))))
 
@@ -165,7 +165,7 @@ def _fitted(name: str, value: Any, current: Array) -> Array:
 
 @contextlib.contextmanager
 def mode(model: Any, training: bool) -> Iterator[None]:
-    """Put every module in one mode, and afterwards back in the one it had."""
+    """Put every module in training or eval mode for the block, and restore each module's mode afterwards."""
     runtime = selection.runtime()
     before = [(module, getattr(module, "training", training)) for module in modules(model).values()]
     try:
@@ -185,7 +185,7 @@ def frozen(model: Any) -> tuple[str, ...]:
 
 
 def held(model: Any) -> tuple[str, ...]:
-    """The paths of the modules whose ranges or statistics do not move."""
+    """The paths of the modules whose ranges or BatchNorm statistics are frozen."""
     return tuple(path for path, module in modules(model).items() if getattr(module, "_held", False))
 
 

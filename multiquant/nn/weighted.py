@@ -1,4 +1,4 @@
-"""Layers with weights, and slots for quantizers."""
+"""Layers with weights, which can have weight and input quantizers."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from .quantizer_factory import QuantizerSource, make_quantizer
 
 
 class Weighted(Module):
-    """Weights are laid out outputs last, and start uniform within 1 / sqrt(fan-in) of 0."""
+    """Base of layers with one weight, which has output channels last and starts uniform in +-1 / sqrt(fan-in)."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Weighted(Module):
 
 
 class Linear(Weighted):
-    """x @ weight + bias, along the last axis. The weight is (in, out)."""
+    """A dense layer: x @ weight + bias, along the last axis. The weight has shape (in_features, out_features)."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class Conv2d(_Conv):
 
 
 class Embedding(Weighted):
-    """Looks up rows of a (num_embeddings, features) table by whole numbers."""
+    """Looks up rows of a (num_embeddings, features) table by integer index."""
 
     def __init__(self, num_embeddings: int, features: int, *, weight_quant: QuantizerSource = None) -> None:
         shape = checks.whole(num_embeddings, "num_embeddings"), checks.whole(features, "features")

@@ -15,9 +15,9 @@ _EVAL_CLOCK = (False, None)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Cursor:
-    """A place between two nodes in the float simulation of one batch, with the values that later nodes read.
+    """A position between two nodes in the float simulation of one batch, with the values that later nodes read.
 
-    A cursor never changes, so one can go on from it many times. It reads variables when it runs a node, so a
+    A cursor is immutable, so it can be resumed many times. It reads variables when it runs a node, so a
     layer's weights can be replaced after its inputs have been captured. The model has to be in eval mode.
 
         at_layer = Cursor.start(model, inputs).before("conv2")
@@ -64,7 +64,7 @@ class Cursor:
             yield (cursor := cursor.step())
 
     def before(self, node: str) -> "Cursor":
-        """Run the nodes up to this one."""
+        """Run up to, but not including, the node named `node`."""
         names = [step.name for step in self.plan.steps[self.position :]]
         if node not in names:
             raise InvalidValue(f"No node {node!r} is still to run (the closest is {nearest(node, names)}).")
@@ -75,7 +75,7 @@ class Cursor:
         return runner.fetch(self.model, self._run_to(None).values, self.plan.outputs)
 
     def switched_to(self, plan: Plan) -> "Cursor":
-        """Go on by the plan of the same graph with fewer quantizers. The values so far then count as float."""
+        """Continue with the plan of the same graph with fewer quantizers. The values so far are treated as float."""
         return dataclasses.replace(self, plan=plan, grids=(None,) * plan.slots)
 
     def _run_to(self, stop: int | None) -> "Cursor":

@@ -1,6 +1,6 @@
-"""A training step of a plan, in the backend's fused passes wherever they apply.
+"""Running a plan's steps in training with the backend's fused kernels, wherever they apply.
 
-The runner defines the result, and computes whatever no fused pass covers.
+`runner` defines the result, and computes whatever no fused kernel covers.
 """
 
 import math
@@ -13,7 +13,7 @@ from . import runner
 from .plan import Call, PlanStep, QuantizerUse
 from .runner import Clock, Operands
 
-# The fused kernels' names for what a step clamps to.
+# Maps the clamp bounds of a step's fused nodes to the kernels' name for that activation.
 _ACTIVATIONS: dict[Any, str] = {(): "", ((0, math.inf),): "relu", ((0, 6),): "relu6"}
 
 
@@ -50,7 +50,7 @@ def _weights(
         return None
     quantizer, weight, bias = model._member(use.path), operands[0], operands[1] if len(operands) > 1 else None
     b, scheme = backend_of(weight), quantizer._scheme
-    # Otherwise a part of BatchNorm's factor goes into the codes.
+    # With any other scheme, part of BatchNorm's factor goes into the codes, which the fused kernel cannot do.
     if norm is not None and not (scheme.granularity == "channel" and scheme.is_symmetric and not scheme.pow2):
         return None
     has_accumulator = grid is not None and step.bias_limit > 0

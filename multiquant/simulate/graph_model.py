@@ -24,13 +24,13 @@ from .runner import run
 
 
 class Scope(Module):
-    """An empty module at the path of one that the traced model had, so that variables keep their names."""
+    """A container that stands in for a submodule of the traced model, so that variables keep their dotted names."""
 
 
 class GraphModel(Module):
-    """A traced model. Its variables and quantizers are attributes, at the paths that they had."""
+    """The model that `trace` and `quantize` return. Variables and quantizers keep their original attribute paths."""
 
-    # Set only by `watching`: something to show each node's result to.
+    # Set only by `watching`: the `Watcher` that receives each node's result.
     _watcher: Any = None
 
     def __init__(self, data: Model) -> None:
@@ -51,7 +51,7 @@ class GraphModel(Module):
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
 
     def _switch_to(self, graph: Graph) -> None:
-        """Take another graph with the same variables. Quantizers that only the new graph has start afresh."""
+        """Switch to another graph with the same variables. New or changed quantizers get their initial state."""
         old, like = self._graph.quantizers, state.first_variable(self)
         leaving = [path for path, info in old.items() if graph.quantizers.get(path) != info]
         data = Model(graph, {}, self._as_data().custom_quantizers)
@@ -80,7 +80,7 @@ class GraphModel(Module):
         graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
         own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
         values = state.state_dict(self)
-        for names, _ in state.named_variables(self):  # a tie may be found by another name first
+        for names, _ in state.named_variables(self):  # the graph may use another name for a tied variable
             values |= dict.fromkeys([name for name in names if name in graph.state], values[names[0]])
         return Model(graph, values, own, self._config)
 
@@ -124,7 +124,7 @@ def _is_eager(x: Tensor) -> bool:
     return EXACT.place(backend_of(x).asarray(x)) is not None
 
 
-_run_exactly = static(run_exactly)  # so that no compiler reads it, though none reaches it
+_run_exactly = static(run_exactly)  # compilers never call it, but must not parse it either
 _fused_step = static(fusion.run_step)
 
 

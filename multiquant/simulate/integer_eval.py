@@ -1,4 +1,4 @@
-"""Eval mode as the integer program, on the backend's own kernels."""
+"""Running eval mode as the integer program, on the backend's kernels."""
 
 import weakref
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ EXACT: Exact = selection.part("exact")
 
 
 class _Cache:
-    """A model's program. Any optimizer may write its variables unnoticed, so each call compares them."""
+    """Caches a model's integer program. Optimizers write variables unnoticed, so each call checks for changes."""
 
     def __init__(self, model: Any) -> None:
         self.has_no_program = False
@@ -47,7 +47,7 @@ class _Cache:
         return self._interpreter
 
 
-# Outside the models, so that copying or pickling one leaves it behind.
+# Kept outside the models, so that copying or pickling a model does not include its cache.
 _caches: weakref.WeakKeyDictionary[Any, _Cache] = weakref.WeakKeyDictionary()
 
 
@@ -56,7 +56,7 @@ def forget_program(model: Any) -> None:
 
 
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
-    """The integer program's outputs, with the simulation's gradients; or, where it has none, the simulation's."""
+    """Return the integer program's outputs with the float simulation's gradients; without a program, just simulate."""
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
     if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
@@ -76,7 +76,7 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
 
 
 def _is_idle(module: Any) -> bool:
-    """Whether a part of the model is in eval mode too, and is not being calibrated."""
+    """Whether a submodule is in eval mode and is not being calibrated."""
     return not getattr(module, "training", False) and getattr(module, "_observer", None) is None
 
 

@@ -1,4 +1,4 @@
-"""A graph with every look-up done in advance, in a form that compilers can read."""
+"""`Plan`: a graph prepared for execution, with every look-up done in advance so that compilers can trace it."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,7 @@ Path = tuple[str, ...]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
-    """A node's float work, with the facts from its op's record that the runner needs."""
+    """A node's float computation, with the fields of its `Op` that the runner needs."""
 
     operands: tuple[tuple[str, Any], ...]  # each is ("value", slot), ("state", path) or ("literal", number)
     attrs: dict[str, Any]
@@ -27,7 +27,7 @@ class Call:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantizerUse:
-    """A quantizer where it is used."""
+    """A step's reference to a quantizer module."""
 
     path: Path
     is_custom: bool  # a user's module, and not an nn.Quantizer
@@ -49,7 +49,7 @@ class PlanStep:
     feeds_binary: bool
     inner: dict[str, QuantizerUse]
     output: QuantizerUse | None
-    rounding: str  # as `Node.rounding`, or "inner" for a result that was rounded inside the op before
+    rounding: str  # as `Node.rounding`, or "inner" for a result that was already rounded inside the op
     gives_grid: bool  # whether the result has one scale, known in advance
     lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
     frees: tuple[int, ...]  # the slots of values that no later step reads
@@ -59,7 +59,7 @@ class PlanStep:
 class Plan:
     steps: tuple[PlanStep, ...]
     slots: int  # how many values are alive at most; the inputs come first
-    accepted: tuple[Any, ...]  # what `signature.check_shapes` holds the inputs to
+    accepted: tuple[Any, ...]  # the arguments for `signature.check_shapes`
     input_dtypes: tuple[str, ...]
     outputs: tuple[tuple[str, Any], ...]
     packing: Any
@@ -72,7 +72,7 @@ def make_plan(graph: Graph) -> Plan:
     last_reads = {x: node.name for node in main for x in node.inputs if x in nodes and x not in graph.outputs}
     slots = {node.name: index for index, node in enumerate(inputs)}
     count, vacant, steps = len(slots), list[int](), []
-    grid_bits: dict[Operand, int] = {}  # for each value with one stored scale
+    grid_bits: dict[Operand, int] = {}  # the bit width of each value with a static per-tensor scale
     lent = {node.output_quant for node in main if node.rounding == "shared"}
     for node in main:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})

@@ -1,4 +1,4 @@
-"""One pass through a plan.
+"""The float simulation: one forward pass through a plan, with fake quantization.
 
 Tensors are kept in tuples, which are rebuilt and never edited, because `mindspore.jit` loses track
 of tensors in lists and dicts that change.
@@ -24,11 +24,11 @@ Operands = tuple[Any, ...]
 
 
 def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
-    """The outputs. `fused` is None, or a function to use in place of `run_step`."""
+    """Run every step, and return the graph's outputs. `fused` is None, or a function that replaces `run_step`."""
     clock = (training, calls)
     norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
-    # For each value on a known grid: its scale, its zero point, and whether they apply yet.
+    # For each value with a known scale: (scale, zero point, whether the quantizer's delay has passed).
     grids: tuple[Any, ...] = (None,) * plan.slots
     for step in plan.steps:
         operands, grid = operands_of(model, plan, step, values, grids)
@@ -53,7 +53,7 @@ def with_result(step: PlanStep, values: Operands, grids: Operands, y: Tensor, gr
 
 
 def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
-    """The result and its grid."""
+    """Run one step. Returns the result and its grid: (scale, zero point, whether the delay has passed), or None."""
     return finish(model, step, start(model, step, operands, grid, clock, norms_live), grid, clock, norms_live)
 
 
@@ -139,7 +139,7 @@ def quantize_output(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clo
     if use is None or step.rounding in ("kept", "deferred"):
         return y, grid
     quantizer = model._member(use.path)
-    if step.rounding == "inner":  # the quantizer has run, and stored its grid
+    if step.rounding == "inner":  # the quantizer already ran inside the op
         return y, _stored_grid(quantizer, y, has_started(delay_at(use, clock), clock[0])) if step.gives_grid else None
     if step.rounding == "shared":
         if grid is not None:
@@ -159,7 +159,7 @@ def quantize_output(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clo
 
 
 def _ties_to_even(mean: Tensor, scale: Tensor) -> Tensor:
-    """A mean of codes is often halfway between two, where its float error would decide the rounding."""
+    """Round a mean of codes with ties to even. Such means often are ties, which float error must not decide."""
     b = backend_of(mean)
     step = b.stop_gradient(scale)
     steps = b.unary("round", b.stop_gradient(mean) / step * 1024.0) * (1 / 1024)
@@ -198,7 +198,7 @@ def _round_at(model: Any, use: QuantizerUse, x: Tensor, clock: Clock) -> Tensor:
 def _quantized_weights(
     model: Any, step: PlanStep, use: QuantizerUse, operands: Operands, grid: Any, clock: Clock
 ) -> Operands:
-    """A layer's weight and, if it has one, its bias."""
+    """Fake-quantize a layer's weight, and its bias if it has one."""
     if use.is_custom or len(operands) == 1:
         return (_round_at(model, use, operands[0], clock),) + operands[1:]
     return weights_and_bias(step, model._member(use.path), operands[0], operands[1], None, grid, delay_at(use, clock))
@@ -216,7 +216,7 @@ def _folded_layer(
     )
     if not may_hold(live):
         return compute(step.call, (x, weight * factor, rounded))
-    # While the batch's own statistics apply there is no fixed bias to round, and one convolution does.
+    # With batch statistics there is no fixed bias to quantize, so a single convolution is enough.
     y = run_norm(model, norm, compute(step.call, (x, weight, bias)), state, live)
     return y if isinstance(live, bool) else layers.add_bias(y, _rounding_error(live, rounded, folded))
 
@@ -241,7 +241,7 @@ def weights_and_bias(
     quantized, scale, active = result[0], result[1], result[3]
     if inner is not None:
         quantized = quantized / b.where(dead, b.asarray(1.0, inner), inner)
-    if dead is not None:  # it adds nothing to the output, but gamma needs a gradient to come back to life
+    if dead is not None:  # such a channel adds nothing to the output, but its gamma needs a gradient to recover
         quantized = b.where(dead, weight, quantized)
     if scale is None or input_grid is None or (least is None and not step.feeds_binary):
         return quantized, bias

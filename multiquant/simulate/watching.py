@@ -19,18 +19,18 @@ class Watcher:
     """The hooks. A subclass overrides those that it needs."""
 
     def module(self, path: str, module: Any, forward: Function, arguments: Any) -> Any:
-        """A call of a module, which `forward()` carries out."""
+        """Wraps each call of a module. `forward()` runs the module."""
         return forward()
 
     def quantizer(self, path: str, quantize: Function) -> Any:
-        """A quantizer at work, which `quantize()` carries out. The first of its results is the quantized tensor."""
+        """Wraps each call of a quantizer. `quantize()` runs it, and returns the quantized tensor first."""
         return quantize()
 
     def computed(self, node: str, y: Tensor) -> None:
-        """A graph node's result, before its output quantizer."""
+        """Receives a graph node's result before the node's output quantizer."""
 
     def finished(self, node: str, y: Tensor) -> None:
-        """A graph node's result, after its output quantizer."""
+        """Receives a graph node's result after the node's output quantizer."""
 
 
 class _Calls:

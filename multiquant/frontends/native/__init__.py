@@ -1,1 +1,1 @@
-"""Graphs from native models. A backend's importer translates operations; all policy is here."""
+"""Importing native models as graphs. Each backend's importer only translates ops; the shared logic is here."""

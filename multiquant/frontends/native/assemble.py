@@ -1,4 +1,4 @@
-"""From the nodes of one run to a graph: only what the outputs need, with names, and weights in our layout."""
+"""Building a graph from recorded nodes: drops unused nodes, names the rest, and converts the weights' layout."""
 
 import dataclasses
 from collections import defaultdict
@@ -28,7 +28,7 @@ class Trace:
     graph: Graph
     values: dict[str, Array]
     constants: tuple[str, ...]
-    counters: tuple[str, ...]  # of dropout's draws, which have yet to be started
+    counters: tuple[str, ...]  # the names of dropout's random counters, which are not yet seeded
 
 
 def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
@@ -89,7 +89,7 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
 
 
 def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict[str, Array]) -> list[Node]:
-    """Store each variable in the layout that all its users see it in. One that is tied across two keeps its own."""
+    """Fold transposes and reshapes of a variable into its stored value, unless the variable has other uses too."""
     uses: dict[Operand, int] = defaultdict(int)
     for operand in (*outputs, *(operand for node in nodes for operand in node.inputs)):
         uses[operand] += 1
@@ -108,7 +108,7 @@ def _named(
     nodes: list[Node], calls: dict[str, ModuleCall], names: NewNames, renamed: dict[Any, Any]
 ) -> tuple[Node, ...]:
     chief: dict[ModuleCall, Node] = {}
-    # Transposes are there for the layout, so no override on a module should give them a quantizer.
+    # Transposes only convert layouts, so an override on a module must not give them a quantizer.
     nodes = [dataclasses.replace(node, module="") if node.op == "transpose" else node for node in nodes]
     for node in nodes:  # a layer's name goes to its last node with weights, or else to its last node
         call = calls[node.name]

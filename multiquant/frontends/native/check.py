@@ -14,7 +14,7 @@ from ...ir.graph import Graph, numbered
 from ...nn import state
 from ...nn.module import RUNTIME
 
-# Of the largest output. Float32 sums in another order stay far below the first; a GPU's TF32 needs the second.
+# Tolerances, relative to the largest output. EXACT covers reordered float32 sums; ROUGH covers a GPU's TF32.
 EXACT, ROUGH = 1e-3, 5e-2
 
 

@@ -1,4 +1,4 @@
-"""The frameworks' functions of single values, written with a graph's operations."""
+"""The frameworks' elementwise functions, expressed in graph operations."""
 
 import math
 import operator
@@ -10,7 +10,7 @@ from ... import ops
 from ...backend_api.contract import Function, Tensor
 from .recorder import Missing
 
-# Beyond this, the tanh form of GELU is x or 0 to within 5e-6. Clipping keeps its cubic on a fine grid.
+# Beyond this, the tanh form of GELU is x or 0 to within 5e-6. Clipping keeps the cubic term's range small.
 _GELU_LIMIT = 4.5
 
 
@@ -21,7 +21,7 @@ def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:
 
 
 def prelu(x: Tensor, slopes: Tensor) -> Tensor:
-    """With a slope for each channel on axis 1, or one for all."""
+    """PReLU, with one slope per channel on axis 1, or a single slope."""
     return leaky_relu(x, ops.reshape(slopes, (-1,) + (1,) * (x.ndim - 2)))
 
 
@@ -49,7 +49,7 @@ def gelu(x: Tensor, approximate: bool) -> Tensor:
 
 
 def cast(x: Tensor, kind: str) -> Tensor:
-    """To NumPy's kind "f", "i" or "b". A graph has one dtype of each."""
+    """Cast to the NumPy dtype kind "f", "i" or "b". A graph has only one dtype of each kind."""
     have = x.value.dtype.kind
     if have == kind:
         return x
@@ -72,7 +72,7 @@ def dropout(x: Tensor, p: float) -> Tensor:
 
 _SAME_NAME = (ops.relu, ops.relu6, ops.silu, ops.sigmoid, ops.tanh, ops.exp, ops.log, ops.sqrt, ops.abs, ops.sign)
 
-# What the three frameworks call alike, but for letter case and underscores: see `key`.
+# Functions that have the same name in all three frameworks, ignoring case and underscores (see `key`).
 COMMON: dict[str, Function] = {
     **{function.__name__: function for function in (*_SAME_NAME, ops.floor, ops.round, ops.maximum, ops.minimum)},
     "add": lambda a, b, alpha=1: a + b * alpha if alpha != 1 else a + b,

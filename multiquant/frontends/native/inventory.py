@@ -1,4 +1,4 @@
-"""What a native model holds, under names that a graph model can have on every backend."""
+"""A native model's modules, quantizers and variables, under names that are valid on every backend."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from ..naming import portable
 
 
 class Inventory:
-    """`is_buffer(module, variable)` tells statistics and the like from parameters, frozen ones included."""
+    """`is_buffer(module, variable)` is true for state such as running statistics, and false for frozen parameters."""
 
     def __init__(self, model: Any, is_buffer: Callable[[Any, Variable], bool]) -> None:
         self.modules = {portable(path): module for path, module in state.modules(model).items()}

@@ -24,7 +24,7 @@ def with_channels_last(function: Function, x: Tensor, channels: int) -> Tensor:
 
 
 def outputs_last(weight: Tensor) -> Tensor:
-    """From the (out, in, ...) of torch and MindSpore."""
+    """Convert a weight from the (out, in, ...) layout of torch and MindSpore to (..., in, out)."""
     return ops.transpose(weight, (*range(2, weight.ndim), 1, 0))
 
 
@@ -34,7 +34,7 @@ def per_axis(value: Any, count: int) -> tuple[int, ...]:
 
 
 def _padding(padding: Any, count: int) -> layers.Padding:
-    """From "valid", "same", a number for each axis, or pairs."""
+    """Normalize padding that is given as "valid", "same", a number per axis, or (before, after) pairs."""
     if isinstance(padding, str):
         return padding.lower()
     pairs = padding if np.ndim(padding) == 2 else [(size, size) for size in per_axis(padding, count)]
@@ -69,12 +69,12 @@ def conv(
 
 
 def depthwise_weight(weight: Tensor) -> Tensor:
-    """From TensorFlow's (..., channels, multiplier)."""
+    """Convert a depthwise weight from TensorFlow's (..., channels, multiplier) to (..., 1, channels * multiplier)."""
     return ops.reshape(weight, (*weight.shape[:-2], 1, -1))
 
 
 def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor, stride: Any, crops: Pairs, channels: int) -> Tensor:
-    """A convolution of the input with zeros between its values. `crops` are cut from the full result."""
+    """A transposed convolution, as a convolution of the zero-stuffed input. `crops` are cut from the full result."""
 
     def convolve(x: Tensor) -> Tensor:
         widths = []
@@ -91,7 +91,7 @@ def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor, stride: Any, crops: 
 
 
 def pool(kind: str, x: Tensor, size: Any, stride: Any, padding: Any, channels: int) -> Tensor:
-    """The "max" or "avg" of windows. Zeros count in an average, unless the padding is "same"."""
+    """Pooling, where `kind` is "max" or "avg". Padded zeros count in an average, unless the padding is "same"."""
     count = _spatial_axes(x)
     size, stride, padding = per_axis(size, count), per_axis(stride, count), _padding(padding, count)
     function = layers.max_pool2d if kind == "max" else layers.avg_pool2d
@@ -110,7 +110,7 @@ def pool(kind: str, x: Tensor, size: Any, stride: Any, padding: Any, channels: i
 def torch_pool(
     kind: str, x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: bool, counts_padding: bool = True
 ) -> Tensor:
-    """Channels first. `ceil_mode` keeps a last window that overhangs, and an average never counts that part."""
+    """torch's NCHW pooling. `ceil_mode` keeps a last window that overhangs; an average never counts the overhang."""
     count = _spatial_axes(x)
     size, stride, padding = per_axis(size, count), per_axis(stride or size, count), per_axis(padding, count)
     pairs = []
@@ -132,7 +132,7 @@ def torch_pool(
 
 
 def adaptive_pool(kind: str, x: Tensor, target: Any) -> Tensor:
-    """Channels first."""
+    """Adaptive "max" or "avg" pooling of a channels-first tensor to the spatial size `target`."""
     reduce = ops.max if kind == "max" else ops.mean
     given = target if isinstance(target, (list, tuple)) else per_axis(target, x.ndim - 2)
     lengths = x.shape[-len(given) :]
@@ -149,7 +149,7 @@ def adaptive_pool(kind: str, x: Tensor, target: Any) -> Tensor:
 
 
 def upsample(x: Tensor, sizes: Any, channels: int) -> Tensor:
-    """Nearest-neighbour, to these sizes."""
+    """Nearest-neighbour upsampling to the spatial `sizes`."""
 
     def repeated(x: Tensor) -> Tensor:
         factors, rest = np.divmod(shapes.whole_numbers(sizes), x.shape[1:-1])
@@ -169,7 +169,7 @@ def batch_norm(
 ) -> Tensor:
     """`state` is (weight, bias, running mean, running variance), and `momentum` the weight of a new batch.
 
-    One that is `held` uses its running statistics in training too.
+    If `held` is true, the running statistics are frozen, and are used in training too.
     """
     if state[2] is None or state[3] is None:
         raise Missing("without running statistics")
@@ -228,7 +228,7 @@ def gather(table: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
 def attention(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, p: float, causal: bool, scale: float | None
 ) -> Tensor:
-    """Of (..., time, features). A boolean mask is true where a score counts; any other is added."""
+    """Scaled dot-product attention on (..., time, features). A boolean mask is true to attend; any other is added."""
     scores = ops.matmul(query, shapes.swap_axes(keys)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if causal:
         mask = np.tri(*scores.shape[-2:], dtype=bool)
@@ -239,7 +239,10 @@ def attention(
 
 
 def lstm(x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, backwards: bool) -> tuple[Tensor, Tensor]:
-    """Every step's h, in the order of the steps, and the last c. `weights` is (input's, state's, bias)."""
+    """One LSTM direction. Returns every hidden state, in processing order, and the last cell state.
+
+    `weights` is (input weight, recurrent weight, bias).
+    """
     bias = np.zeros(weights[0].shape[1], np.float32) if weights[2] is None else weights[2]
     if all(item is None or (isinstance(item, np.ndarray) and not item.any()) for item in (h, c)):
         h = c = None
@@ -254,7 +257,7 @@ def stacked_lstm(
     p: float,
     batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """As torch and MindSpore have it. Each layer and direction has two weights, and two biases or none."""
+    """The multi-layer LSTM of torch and MindSpore. Each layer and direction has two weights, and two biases or none."""
     x, last = x if batch_first else shapes.swap_axes(x, 0, 1), []
     for start in range(0, len(weights), directions):
         x, results = dropout(x, p) if start else x, []

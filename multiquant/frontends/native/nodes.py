@@ -21,7 +21,7 @@ class ModuleCall:
 
     path: str
     label: str  # as in Net.forward
-    is_layer: bool  # whether one of its nodes takes its path for a name
+    is_layer: bool  # whether one of the call's nodes is named after the module's path
 
 
 class NodeList(abc.ABC):

@@ -13,16 +13,16 @@ from .nodes import ModuleCall as ModuleCall
 from .nodes import NodeList
 from .rewrites import rewritten
 
-# The op of a node that stands for something that graphs lack. That matters only if an output needs it.
+# The op name of a node for an unsupported operation. It is an error only if an output depends on the node.
 MISSING = "missing"
 
 
 class Missing(Exception):
-    """Raised by a translation, with the option that graphs cannot express."""
+    """Raised when a native op has an option that graphs cannot express. The message names the option."""
 
 
 class Recorder(NodeList):
-    """Its symbols have the framework's own layout, and `rewrites` finds the channels-last form.
+    """Records native ops as nodes. Symbols have the framework's layout; `rewrites` converts to channels last.
 
     Args:
         batch_axes: The batch axis of each constant or broadcast that follows the batch size, by its index in
@@ -32,9 +32,9 @@ class Recorder(NodeList):
     def __init__(self, root: ModuleCall, batch_axes: Mapping[int, int], training: bool) -> None:
         super().__init__(root)
         self.training, self._batch_axes = training, batch_axes
-        self.held: set[str] = set()  # the BatchNorms whose statistics never move
+        self.held: set[str] = set()  # the BatchNorms whose statistics are frozen
         self.constants: dict[str, Array] = {}
-        self.counters: dict[str, str] = {}  # for dropout: the module of each
+        self.counters: dict[str, str] = {}  # the module path of each dropout counter
         self.made_shapes: list[Shape] = []  # of constants and broadcasts
         self.inputs: list[Symbol] = []
 
@@ -44,7 +44,7 @@ class Recorder(NodeList):
         return self.emit(op, items, attrs) if simpler is None else simpler
 
     def counter(self) -> Symbol:
-        """The state that the dropouts of the running module count their draws in."""
+        """The random counter that the current module's dropouts share."""
         name = f"%draws of {self.stack[-1].path}"
         self.counters[name] = self.stack[-1].path
         return self.symbol(name, np.zeros((), np.int64))
@@ -77,7 +77,7 @@ class Recorder(NodeList):
         return self._spread(x, shape, self._note(shape))
 
     def _spread(self, x: Symbol, shape: Shape, batch_axis: int | None) -> Symbol:
-        """Graphs broadcast by adding zeros. Those along the batch come from the input, which leaves its size free."""
+        """Broadcast by adding zeros. Zeros along the batch axis are derived from the input, so any batch size works."""
         y = ops.reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
         sizes = [size if size != have else 1 for size, have in zip(shape, y.shape, strict=True)]
         zeros = []

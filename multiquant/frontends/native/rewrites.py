@@ -1,4 +1,4 @@
-"""Simpler forms for operations, found as they are recorded.
+"""Simplifying operations while they are recorded, which includes converting NCHW to NHWC.
 
 A channels-first convolution arrives as transpose, convolution, transpose back. Here each later operation is
 moved in front of the transpose that made its input, and two transposes in a row become one or none. So only
@@ -23,7 +23,7 @@ Order = tuple[int, ...]
 
 
 def rewritten(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any:
-    """The result by way of other operations, or None if this one is best recorded as it is."""
+    """Record a simpler equivalent of the op and return its result, or return None if there is none."""
     simpler = _simplified(r, op, operands, attrs)
     return _before_transpose(r, op, operands, attrs) if simpler is None else simpler
 
@@ -59,7 +59,7 @@ def _before_transpose(r: NodeList, op: str, operands: tuple[Any, ...], attrs: di
 
 
 def _source(r: NodeList, x: Any) -> tuple[Any, Order]:
-    """What `x` is a transpose of, and by which axes; or itself and no axes."""
+    """If `x` is the result of a transpose, returns that transpose's input and axes; otherwise (x, ())."""
     node = r.maker(x, "transpose")
     return (x, ()) if node is None else (r.operands(node)[0], node.attrs["axes"])
 
@@ -78,7 +78,7 @@ def _transpose(r: NodeList, x: Symbol, axes: Order) -> Symbol:
 
 
 def _into(r: NodeList, x: Any, axes: Order) -> Any:
-    """An operand, rearranged so that a transpose by `axes` would give it back."""
+    """Apply the inverse of a transpose by `axes` to an operand."""
     if not isinstance(x, Symbol) or x.ndim == 0:
         return x
     shape, inverse = (1,) * (len(axes) - x.ndim) + x.shape, tuple(np.argsort(axes).tolist())
@@ -94,7 +94,7 @@ def _reshape(r: NodeList, x: Symbol, shape: Shape) -> Symbol:
         return x
     source, axes = _source(r, x)
     if axes and x.from_input and axes == _channels_first(x.ndim) and shape[:2] == x.shape[:2]:
-        # Only the axes behind the channels change, which is as easy with the channels last.
+        # Only the spatial axes change, so the reshape can be done with the channels last.
         return _transpose(r, _reshape(r, source, (shape[0], *shape[2:], shape[1])), _channels_first(len(shape)))
     if axes and _moves_nothing(source.shape, axes):
         return _reshape(r, source, shape)
@@ -116,7 +116,7 @@ def _shape(operands: Sequence[Any]) -> Shape:
 
 
 def _add(r: NodeList, y: Symbol, bias: Any) -> Symbol | None:
-    """Frameworks add a layer's bias in an operation of its own."""
+    """Drop an addition of 0, or merge a bias that the framework adds separately into the preceding layer."""
     if _is_number(bias, 0):
         return y
     layer = r.maker(y, *_BIASED_LAYERS)
@@ -140,7 +140,7 @@ def _matmul(r: NodeList, a: Symbol, b: Symbol) -> Symbol | None:
 
 
 _BIASED_LAYERS = [name for name, op in OPERATIONS.items() if op.is_layer and op.has_bias]
-# For the ops that have a simpler form at times: it, or None. Elementwise ops come here only with a float first operand.
+# Each rule returns a simpler form of its op, or None. Elementwise ops get here only with a float first operand.
 _RULES: dict[str, Function] = {
     "transpose": _transpose,
     "reshape": lambda r, x, shape: _reshape(r, x, ops.reshape(x.value, shape).shape),

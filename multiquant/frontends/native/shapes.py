@@ -1,4 +1,4 @@
-"""The frameworks' ways to rearrange and reduce, written with a graph's operations."""
+"""The frameworks' shape operations and reductions, expressed in graph operations."""
 
 import itertools
 from collections.abc import Sequence
@@ -69,7 +69,7 @@ def index(x: Tensor, items: Any) -> Tensor:
 
 
 def _open_ended(item: Any, size: int) -> Any:
-    """A slice to the end should stay that at another size."""
+    """Replace a stop at the end of the axis with None, so that the slice still reaches the end at other input sizes."""
     if not isinstance(item, slice):
         return item
     start, stop, step = (
@@ -86,13 +86,13 @@ def along(x: Tensor, axis: Any, item: Any) -> Tensor:
 
 
 def block(x: Tensor, starts: Any, sizes: Any) -> Tensor:
-    """A size of -1 is all the rest."""
+    """Slice by a start and a size per axis. A size of -1 runs to the end."""
     pairs = zip(whole_numbers(starts), whole_numbers(sizes), strict=True)
     return index(x, tuple(slice(start, None if size < 0 else start + size) for start, size in pairs))
 
 
 def split(x: Tensor, sizes: Any, axis: Any = 0) -> list[Tensor]:
-    """Into parts of these sizes, of which one may be -1; or of this one size, where the last may be short."""
+    """Split by a list of sizes, one of which may be -1, or by a single size, where the last part may be shorter."""
     total = x.shape[int(axis)]
     if np.ndim(sizes) == 0:
         sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
@@ -124,7 +124,7 @@ def flip(x: Tensor, axes: Any) -> Tensor:
 
 
 def broadcast(x: Tensor, shape: Any) -> Tensor:
-    """A size of -1 stays as it is."""
+    """Broadcast `x` to `shape`. A size of -1 keeps the size of that axis."""
     sizes = whole_numbers(shape)
     have = (1,) * (len(sizes) - x.ndim) + x.shape
     return x.tracer.broadcast(x, tuple(old if new < 0 else new for old, new in zip(have, sizes, strict=True)))
@@ -139,14 +139,14 @@ def tile(x: Tensor, counts: Any) -> Tensor:
 
 
 def pad(x: Tensor, pairs: Any, value: Any = 0.0) -> Tensor:
-    """With a (before, after) pair for each axis. Negative widths crop."""
+    """Pad with a constant, by a (before, after) pair for each axis. Negative widths crop."""
     widths = np.reshape(whole_numbers(pairs), (-1, 2)).tolist()
     x = index(x, tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths))
     return ops.pad(x, np.maximum(widths, 0).tolist(), constant_values=float(value or 0))
 
 
 def pad_last_first(x: Tensor, widths: Any, mode: str = "constant", value: Any = 0.0) -> Tensor:
-    """As torch and MindSpore have it: a flat list that starts at the last axis."""
+    """Pad by a flat list of widths that starts at the last axis, as in torch and MindSpore."""
     pairs = np.reshape(whole_numbers(widths), (-1, 2))[::-1].tolist()
     pairs = [[0, 0]] * (x.ndim - len(pairs)) + pairs
     return pad(x, pairs, value) if mode == "constant" else pad_with_copies(x, pairs, mode)
@@ -168,7 +168,7 @@ def pad_with_copies(x: Tensor, pairs: Any, mode: str) -> Tensor:
 
 
 def reduction(function: Function) -> Function:
-    """For frameworks that take no axes for all of them."""
+    """Wrap a reduction for frameworks in which an empty list of axes means all axes."""
 
     def reduce(x: Tensor, axes: Any = None, keepdim: bool = False, *rest: Any, dtype: Any = None) -> Tensor:
         return function(x, None if axes is None else whole_numbers(axes) or None, keepdims=bool(keepdim))
@@ -188,7 +188,7 @@ def matmul(a: Tensor, b: Tensor, swap_a: bool = False, swap_b: bool = False) -> 
 
 
 def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """Of two operands, as one matrix product."""
+    """An einsum of two operands, as one matrix product."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     if len(terms) != 2 or not arrow:
@@ -209,7 +209,7 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
         return ops.reshape(x, [int(np.prod([sizes[axis] for axis in group])) for group in groups])
 
     leading = [[axis] for axis in shared]
-    # A plain weight leaves the leading axes of its input as they are.
+    # Without shared batch axes, the left operand's leading axes need no flattening.
     a = grouped(operands[0], left, [*leading, rows, summed] if shared else [*([axis] for axis in rows), summed])
     product = ops.matmul(a, grouped(operands[1], right, [*leading, summed, columns]))
     order = shared + rows + columns

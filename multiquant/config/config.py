@@ -1,4 +1,4 @@
-"""What `quantize` is asked to do."""
+"""`Config`, which tells `quantize` how to quantize each node."""
 
 import dataclasses
 import fnmatch
@@ -17,12 +17,12 @@ class Config:
     """How to quantize a model.
 
     Attributes:
-        weights: The spec for weights, a quantizer module to copy for each place, or a function
+        weights: The spec for weights, a quantizer module to copy for each weight, or a function
             from the number of channels to such a module.
-        activations: The same for each node's output.
-        delay: The number of the first training call of the model that is quantized.
+        activations: The spec, module or function for each node's output.
+        delay: The number of the model's first training call that is quantized. Earlier calls run in float.
         freeze_bn_delay: The training call from which BatchNorm uses its running statistics, and
-            leaves them as they are. None means never.
+            stops updating them. None means never.
         overrides: Maps a glob over node and module names to "float", or to a dict of `weights`,
             `activations` and `delay`. Later entries win, key by key.
     """
@@ -102,7 +102,7 @@ def check_matches(pattern: str, names: Sequence[str], what: str) -> None:
 
 
 def as_data(config: Config) -> dict[str, Any]:
-    """JSON data, for a checkpoint. A user's own quantizer is only named."""
+    """The config as JSON data, for a checkpoint. For a custom quantizer, only its name is stored."""
 
     def plain(settings: Mapping[str, Any]) -> dict[str, Any]:
         return {key: _plain(value) for key, value in settings.items()}

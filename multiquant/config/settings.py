@@ -12,7 +12,7 @@ _LONGEST_DELAY = 2**62
 
 
 def checked(key: str, value: Any, place: str) -> Any:
-    """A delay as an int, a spec as a `Spec`, and a user's quantizer as it is."""
+    """Validate one setting. Returns a delay as an int, a spec as a `Spec`, and a custom quantizer unchanged."""
     if key.endswith("delay"):
         return checks.whole(value, f"The {key} of {place}", 0, _LONGEST_DELAY)
     if callable(value):

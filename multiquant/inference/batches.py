@@ -12,14 +12,14 @@ from ..backend_api.dispatch import framework_of, numeric_array
 from ..frontends.trace import check_flat
 from .call_signature import input_count
 
-# A tuple of arrays, or a dict of keywords, in which other values than arrays may be too.
+# A tuple of arrays, or a dict of keyword arguments, which may also hold values that are not arrays.
 Inputs = Any
 # A batch's inputs, and its labels: None, an array, or a tuple of arrays.
 Batch = tuple[Inputs, Any]
 
 
 class Batches:
-    """Arrays to cut into batches, or a re-iterable of batches. With `keywords`, inputs may be dicts."""
+    """Iterates over (inputs, labels) batches, from whole arrays or a data loader. `keywords` allows dict inputs."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Batches:
         return self.shuffled(None)
 
     def shuffled(self, generator: np.random.Generator | None) -> Iterator[Batch]:
-        """Arrays come in an order drawn from `generator`, if given. Ready batches keep their own."""
+        """Iterate over the batches. Whole arrays are shuffled by `generator`, if given; a loader keeps its order."""
         if self.arrays is not None:
             size = size_of(self.arrays)
             order = None if generator is None else generator.permutation(size)
@@ -172,7 +172,7 @@ def _input_arrays(inputs: Inputs) -> Sequence[Array]:
 
 
 def _widened(x: Array) -> Array:
-    """Whole numbers may be indices, except for bytes, which are pixels."""
+    """Cast integers to int64, since they may be indices. uint8 is taken to be pixels, and left alone."""
     return x.astype(np.int64) if x.dtype.kind in "iu" and x.dtype != np.uint8 else x
 
 

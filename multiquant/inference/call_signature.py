@@ -6,12 +6,12 @@ from typing import Any
 from .._base.errors import InvalidType, some
 from ..simulate.graph_model import GraphModel
 
-# Keras fills these in itself.
+# Arguments of `call` that Keras fills in itself.
 _CONTEXT = ("training", "mask")
 
 
 def input_count(model: Any) -> tuple[int, int | None]:
-    """The fewest and the most."""
+    """The minimum and maximum number of positional inputs. The maximum is None if there is no limit."""
     if isinstance(model, GraphModel):
         return len(model._graph.inputs), len(model._graph.inputs)
     if declared := _declared_inputs(model):
@@ -27,14 +27,14 @@ def input_count(model: Any) -> tuple[int, int | None]:
 def call(model: Any, inputs: Any, training: bool = False) -> Any:
     """Call a model on a tuple of tensors, or on a dict of keywords."""
     if not isinstance(inputs, dict):
-        # Keras's own layers have no mode, and are told at each call.
+        # Keras layers store no mode, and take `training` at each call.
         mode = {"training": True} if training and _method_name(model) == "call" else {}
         return model(list(inputs), **mode) if _declared_inputs(model) > 1 else model(*inputs, **mode)
     signature = _signature(model)
     try:
         signature.bind(**inputs)
     except TypeError as error:
-        # A model with a single argument may want the dict itself, as Keras's do.
+        # A model with a single argument may want the dict itself, as Keras models do.
         is_bundle = len(inputs) > 1 or _method_name(model) == "call"
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
         if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:

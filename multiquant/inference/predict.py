@@ -19,9 +19,9 @@ from .scoring import Objective, Tally
 
 
 def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
-    """The outputs in eval mode, as NumPy arrays, packed as `forward` returns them.
+    """Run the model in eval mode, and return its outputs as NumPy arrays, in the structure that `forward` returns.
 
-    An output that is no tensor, such as a language model's cache, becomes None.
+    An output that is not a tensor, such as a language model's cache, becomes None.
 
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
@@ -54,7 +54,7 @@ def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
 
 
 def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size: int = 128) -> dict[str, float]:
-    """The mean `loss` in eval mode, and the `accuracy` (0 to 1) if the labels are classes.
+    """Score the model in eval mode. Returns a dict of the mean "loss" and, for class labels, the "accuracy" (0 to 1).
 
     Args:
         data: `(inputs, labels)`, or an iterable of such batches.
@@ -85,7 +85,7 @@ def native(model: Any, arrays: Any) -> Any:
 
 
 def run(model: Any, inputs: Inputs) -> Any:
-    """The model's outputs for a batch's inputs, which take the precision of its weights."""
+    """Call the model on a batch's inputs, after casting floats to the dtype of the model's weights."""
     tensors, like = native(model, inputs), state.first_variable(model)
     if like is not None and (dtype := backend_of(like).dtype(like)) != "float32" and is_float(dtype):
         b = backend_of(like)
@@ -101,7 +101,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
-    """Show each quantizer's inputs to its observer, and let them pass unquantized."""
+    """In this block, each quantizer passes its inputs to its observer, and returns them unquantized."""
     try:
         for quantizer, observer in observers.items():
             vars(quantizer)["_observer"] = observer
@@ -123,7 +123,7 @@ class _Refusal:
 
 
 def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None]:
-    """Refuse only when such a quantizer is reached, since a model may hold one that it never calls."""
+    """A context in which calling an uncalibrated quantizer raises. Uncalibrated ones that are never called are fine."""
     return observed(
         {
             module: _Refusal(path)

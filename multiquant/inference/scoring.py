@@ -18,7 +18,7 @@ from ..simulate.graph_model import GraphModel
 
 
 class Objective:
-    """The loss of a model's outputs. Its default form is settled by the first outputs that it sees."""
+    """A model's loss function. The first outputs decide whether the default loss takes logits or probabilities."""
 
     def __init__(self, model: Any, loss: Function | None) -> None:
         if loss is not None and not callable(loss):
@@ -82,7 +82,7 @@ class Objective:
 
 
 def _outputs_first(loss: Function) -> Function:
-    """Keras's losses take the labels first, and would give a wrong figure in silence."""
+    """Adapt a Keras-style loss(y_true, y_pred) to (outputs, labels). Swapped arguments would silently be wrong."""
     try:
         names = list(inspect.signature(loss).parameters)
     except (TypeError, ValueError):
@@ -91,7 +91,7 @@ def _outputs_first(loss: Function) -> Function:
 
 
 def _scores(outputs: Any) -> Any:
-    """Hugging Face's models, among others, return their scores under a name."""
+    """The "logits" entry if `outputs` is a dict with one, as from Hugging Face models; otherwise `outputs`."""
     return outputs["logits"] if isinstance(outputs, dict) and "logits" in outputs else outputs
 
 

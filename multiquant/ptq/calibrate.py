@@ -1,4 +1,4 @@
-"""Setting ranges from data, without training."""
+"""Calibration: setting quantizer ranges from sample data, without training."""
 
 import itertools
 import warnings
@@ -19,9 +19,9 @@ _NEGLIGIBLE = 1e-12
 
 
 def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
-    """Set every range afresh from data, each by its own rule, and return the model.
+    """Measure every quantizer's range on `inputs` with its observer (PTQ), and return the model, changed in place.
 
-    Weights and BatchNorm statistics stay as they are. Training afterwards goes on from these ranges.
+    Earlier ranges are replaced. Weights and BatchNorm statistics do not change. QAT can continue from the new ranges.
 
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
@@ -36,7 +36,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     before = [(q, state.state_dict(q)) for q in stateful]
     try:
         with evaluating(model), np.errstate(all="ignore"):
-            # Weights first, since the activations are to be those of the quantized weights.
+            # Weights first, because the activation ranges must be measured with quantized weights.
             weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
             with observed(weights):
                 run(model, first[0])
@@ -73,7 +73,7 @@ def adopt(observers: dict[Any, Any]) -> None:
     """Give each quantizer the state that its observer has found."""
     for quantizer, observer in observers.items():
         found: dict[str, Array] = observer.result()
-        if hasattr(quantizer, "_adopt"):  # its state has other names
+        if hasattr(quantizer, "_adopt"):  # such a quantizer stores its state under other names
             quantizer._adopt(found)
             continue
         for name, value in found.items():

@@ -1,1 +1,1 @@
-"""Showing what quantization did."""
+"""Reports on a quantized model: `summary`, `compare` and `profile`."""

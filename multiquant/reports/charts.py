@@ -1,4 +1,4 @@
-"""The geometry of a page's charts, in per cent of their width and height, so that text keeps its size at any width."""
+"""Chart geometry for the HTML report, in percent of width and height, so that text keeps its size at any width."""
 
 import math
 from typing import Any
@@ -55,7 +55,7 @@ def histogram(spread: Spread) -> dict[str, Any] | None:
     def x(value: float) -> float:
         return round(100 * (value - low) / (high - low), 2)
 
-    # On a log scale, since the few values at the ends are what sets a range.
+    # A log scale, because the few values in the tails decide the range.
     heights = np.log1p(spread.counts) / max(np.log1p(spread.counts.max()), 1)
     steps = zip(spread.edges[1:], heights, strict=True)
     chart: dict[str, Any] = {

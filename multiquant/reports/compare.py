@@ -30,22 +30,22 @@ from .isolation import ROLES, Isolation
 from .rows import Row, graph_rows
 from .statistics import Noise, Spread
 
-# Every node's result is held for one batch, so large inputs come a few at a time.
+# Every node's result for a batch is kept in memory, so batches are limited to this many input values.
 _INPUT_VALUES = 2**19
-# Overrides are suggested for the few nodes that make most of the error, unless theirs is harmless.
+# Overrides are suggested for the few nodes that cause most of the error, unless their SQNR is high enough.
 _MOST_SUGGESTIONS, _SHARE_OF_ERROR, _HARMLESS_DB = 5, 0.95, 35.0
 _DB_PER_BIT, _NOTABLE_CLIPPING = 6.0, 1e-3
 
 
 def compare(reference: Any, model: Any, inputs: Any) -> Comparison:
-    """Measure each node's error, and suggest overrides for the worst.
+    """Measure each node's quantization error (SQNR), and suggest overrides for the worst.
 
     The rest of the model runs once more for each quantized node, so a few hundred samples are plenty.
 
     Args:
         reference: The model before `quantize`, or None for `model`'s own weights in float.
         model: What `quantize` returned, calibrated or trained.
-        inputs: As `predict` takes them.
+        inputs: Sample inputs, in the form that `predict` takes.
     """
     state.check_model(model)
     if not isinstance(model, GraphModel) or not model._graph.quantizers:
@@ -75,7 +75,7 @@ def _batches(model: GraphModel, inputs: Any) -> Iterator[tuple[Array, ...]]:
 def _run(
     model: GraphModel, batch: tuple[Array, ...], spreads: dict[str, Spread]
 ) -> tuple[list[Array], dict[str, Array]]:
-    """The outputs, and each node's first result by the name of the last node fused into it. It fills `spreads`."""
+    """Returns the outputs, and each node's first result, keyed by `Node.result`. Also adds the batch to `spreads`."""
     results, last_names = {}, {node.name: node.result for node in model._graph.main_nodes}
     with evaluating(model), refusing_unseen_ranges(model):
         for cursor in Cursor.start(model, native(model, batch)).steps():
@@ -155,7 +155,7 @@ class _Measurement:
         return {glob.escape(name): specs for name, specs in (found | self._softmaxes_kept(found)).items()}
 
     def _softmaxes_kept(self, found: dict[str, dict[str, str]]) -> dict[str, dict[str, str]]:
-        """An override on a layer reaches its softmax too, whose scale a runtime may insist on."""
+        """Overrides that keep each softmax's spec, which a runtime may require and a layer's override would change."""
         return {
             node.name: {"activations": str(self._graph.quantizers[node.output_quant].spec)}
             for node in self._nodes.values()
@@ -185,7 +185,7 @@ def _add_all(noise: Noise, expected: list[Array], actual: list[Array]) -> None:
 
 
 def _wider(info: QuantizerInfo, decibels: float, row: Row, weight: Array | None) -> str | None:
-    """The next spec to try. It stays at 8 bits, which every runtime has, if those may be enough."""
+    """A more precise spec to suggest, or None. It stays at 8 bits, which every runtime has, if that may be enough."""
     scheme = info.scheme
     if scheme is None or info.user_placed:
         return None

@@ -1,4 +1,4 @@
-"""What `mq.compare` returns: a table, and a page."""
+"""`Comparison`, the result of `mq.compare`, which shows as a text table or an HTML page."""
 
 import html
 import math
@@ -17,15 +17,15 @@ _SHOWN_FIRST = 12
 
 
 class Comparison:
-    """Prints as a table with the worst nodes first, and shows as a page in notebooks.
+    """Each node's quantization error. Prints as a table with the worst nodes first, and shows as a page in notebooks.
 
     Attributes:
-        rows: A dict for each node, the worst first. Beside what `summary` has, each holds `own_sqnr_db` (the
-            model's output, against the error that this node alone adds), `sqnr_db` (this node's output, against the
-            reference's), `clipped` (a share of its values), `levels` (the codes in use) and `levels_available`.
-            A figure that does not apply is None.
-        sqnr_db: The model's output, against the reference's.
-        overrides: Wider specs for the worst nodes, to add to the config's own.
+        rows: A dict for each node, worst first, with the keys of `summary` and these: `own_sqnr_db` (the SQNR of the
+            model's output with only this node's error), `sqnr_db` (the SQNR of this node's output against the
+            reference), `clipped` (the fraction of values clipped), `levels` (the number of codes in use) and
+            `levels_available`. A figure that does not apply is None.
+        sqnr_db: The signal-to-quantization-noise ratio (SQNR) of the model's output against the reference, in dB.
+        overrides: Suggested specs for the worst nodes, to add to the config's `overrides`.
     """
 
     def __init__(
@@ -58,13 +58,13 @@ class Comparison:
     def _repr_html_(self) -> str:
         if not selection.has_extra("report"):
             return tables.as_html(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
-        # In a frame, so that the page's styles and the notebook's do not meet.
+        # An iframe keeps the page's styles and the notebook's apart.
         return (
             f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:800px;border:0"></iframe>'
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML file that needs no other, no script and no network."""
+        """Write the report as a self-contained HTML file, which needs no scripts and no network."""
         atomic.write(atomic.as_path(path), self._page().encode(errors="backslashreplace"))
 
     def _page(self) -> str:

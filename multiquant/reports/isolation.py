@@ -1,7 +1,7 @@
-"""What one node's quantizers do to a graph's outputs.
+"""Measuring the output error that one node's quantizers cause.
 
-Everything after the node runs in float. Everything before it stays quantized, because the node's range was
-measured on those inputs. On float inputs, the node would be blamed for clipping that an earlier node caused.
+Everything after the node runs in float. Everything before it stays quantized, because the node's range was measured on
+those inputs. On float inputs, the node would be blamed for clipping that an earlier node caused.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ ROLES = ("weights", "activations")
 
 
 def _with_only(graph: Graph, roles: Sequence[str]) -> Plan:
-    """The graph's plan with only the quantizers of these roles. A shared one counts at each node that it rounds."""
+    """The graph's plan with only the quantizers of `roles`. A shared quantizer runs at each node that it rounds."""
 
     def stripped(node: Node) -> Node:
         of_weights = [weight.place for weight in node.operation.weights]
@@ -50,7 +50,7 @@ class Isolation:
         }
 
     def outputs(self, inputs: Sequence[Tensor]) -> list[Array]:
-        """With nothing quantized."""
+        """The graph's outputs with no quantization."""
         return self._rest_in_float(Cursor.start(self._model, inputs))
 
     def _rest_in_float(self, cursor: Cursor) -> list[Array]:

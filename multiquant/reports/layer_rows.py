@@ -18,7 +18,7 @@ _BYTES = {"float16": 2, "bfloat16": 2, "float64": 8}
 def layer_rows(model: Any) -> list[Row]:
     modules, quantizers = state.modules(model), quantizer_factory.quantizers(model)
     by_layers = any("_by_layers" in vars(module) or "_sites" in vars(module) for module in modules.values())
-    shown: set[str] = set()  # the quantizers that their layer's row stands for
+    shown: set[str] = set()  # the quantizers that are already shown in their layer's row
     counted: dict[tuple[Any, ...], str] = {}
     rows = []
     for path, module in modules.items():
@@ -52,7 +52,7 @@ def _describe_layer(
         else "float by the config"
     )
     row["activations"] = None
-    for site in reversed(layer.sites):  # so that the first of each kind has the last word
+    for site in reversed(layer.sites):  # reversed, so that the row ends up with the first weight and the first input
         quantizer = getattr(module, site.slot, None)
         if quantizer is None:
             add_note(row, reason)

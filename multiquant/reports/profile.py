@@ -22,10 +22,10 @@ def profile(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
     """Time the forward pass on each batch, eagerly and in the model's mode, and write a Chrome trace.
 
     Events have the category "batch", "module", "node" or "quantizer", and nest in that order. A first
-    pass warms up and is not timed. The model's state is afterwards as it was.
+    pass warms up and is not timed. The model's state is restored afterwards.
 
     Args:
-        inputs: As `predict` takes them.
+        inputs: Sample inputs, in the form that `predict` takes.
         path: A .json file, which Perfetto and chrome://tracing open.
     """
     state.check_model(model)

@@ -1,4 +1,4 @@
-"""A summary's rows, and those of a graph: a row for each node."""
+"""The rows of a summary, and building them for a graph model: one row per node."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Figures that are gathered batch by batch, in memory that does not grow."""
+"""Statistics that are accumulated batch by batch, in constant memory."""
 
 import math
 
@@ -24,7 +24,7 @@ class Noise:
 
     @property
     def decibels(self) -> float | None:
-        """The signal's power over the error's. It is infinite if there is no error, and None without data."""
+        """The signal-to-quantization-noise ratio (SQNR) in dB. It is infinite without error, and None without data."""
         if not self._seen or self._error == 0:
             return math.inf if self._seen else None
         ratio = self._signal / self._error
@@ -32,11 +32,11 @@ class Noise:
 
 
 class Spread:
-    """How the values that reach a quantizer lie on its grid.
+    """The distribution of a quantizer's inputs: a histogram, the fraction that is clipped, and the codes in use.
 
     Attributes:
-        edges: The histogram's, which span the grid and the first batch. Later values beyond them count at the ends.
-        range: The widest of the grid's, or None if it is measured at each call.
+        edges: The bin edges, which span the range and the first batch. Later outliers count in the end bins.
+        range: The quantizer's widest range over all channels, or None if the range is dynamic.
     """
 
     def __init__(self, grid: Grid | None) -> None:
@@ -65,7 +65,7 @@ class Spread:
         if (grid := self.grid) is not None:
             with np.errstate(all="ignore"):
                 codes = grid.codes(np.where(finite, x, 0).astype(np.float32))
-                # The nearest code is half a step away at most, unless the range ends before the value.
+                # A value more than half a step from its code has been clipped.
                 self._clipped += int((np.abs(x / grid.scale + grid.zero_point - codes) > 0.501)[finite].sum())
             self._codes.update((np.flatnonzero(np.bincount(codes[finite] - grid.scheme.qmin))).tolist())
 

@@ -8,11 +8,11 @@ from .rows import COLUMNS, Row, graph_rows
 
 
 class Summary:
-    """Prints as a table. Each of `rows` is a dict of:
+    """How each node or layer is quantized. Prints as a table.
 
-    name, op; weights and activations (specs, "float", or None where there are none); range (the
-    output's (min, max), or None); bytes (packed weights and their scales); fused (the nodes that
-    share the row); note (why something stays float).
+    Each of `rows` is a dict with the keys: name; op; weights and activations (a spec, "float", or None if there are
+    none); range (the output's (min, max), or None); bytes (the size of the packed weights and their scales); fused (the
+    nodes fused into this one); note (why something stays float).
     """
 
     def __init__(self, rows: list[Row]) -> None:
@@ -43,7 +43,7 @@ class Summary:
 
 
 def summary(model: Any) -> Summary:
-    """What each node of a traced or quantized model, or each layer of another, has been given."""
+    """A table of specs, ranges and weight sizes, with a row per node of a graph model, or else per layer."""
     from ..simulate.graph_model import GraphModel  # importing these settles the backend
     from .layer_rows import layer_rows
 

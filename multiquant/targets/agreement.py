@@ -1,4 +1,4 @@
-"""Running a file, and holding its outputs against the model's."""
+"""Running an exported file, and comparing its outputs with the model's."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +11,8 @@ from ..quant.codes import Grid
 from .file_formats import Port, Session
 from .sizes import Sizes
 
-# A runtime's float scales tip a few codes, and a deep net spreads that. A wrong kernel does far more.
+# Tolerances for `Tally.agrees`. A runtime's float scales flip a few codes, and a deep network spreads those
+# differences. A wrong kernel causes far larger ones.
 MOST_MEAN_STEPS, MOST_CHANGED, CLEAR_LEAD = 2.0, 0.01, 8
 _RANDOM_SAMPLES, _RANDOM_VALUES = 64, 2**20
 Batch = Sequence[Array]
@@ -22,13 +23,13 @@ class Export:
     """What `mq.export` wrote, and how well the file agrees with the model on the real runtime.
 
     Attributes:
-        samples: How many were run.
-        max_lsb, mean_lsb: The largest and the mean difference of an output, in steps of its grid.
-        identical: The share of output values that are equal.
-        changed: How many predictions differ: the largest value along the first output's last axis.
-        agrees: Whether that is within the bounds which docs/export.md states.
-        first_difference: If it is not, the first node whose output differs.
-        inputs, outputs: The file's own, each with `name`, `shape`, `dtype`, `scale` and `zero_point`.
+        samples: The number of samples that were compared.
+        max_lsb, mean_lsb: The largest and the mean difference of an output, in quantization steps.
+        identical: The fraction of output values that are equal.
+        changed: The number of predictions (the argmax over the first output's last axis) that differ.
+        agrees: Whether the differences are within the bounds that docs/export.md states.
+        first_difference: If `agrees` is false, the first node whose output differs.
+        inputs, outputs: The file's inputs and outputs, each with `name`, `shape`, `dtype`, `scale` and `zero_point`.
     """
 
     path: str
@@ -45,7 +46,7 @@ class Export:
     outputs: list[Port]
 
     def __str__(self) -> str:
-        share = np.floor(self.identical * 1e4) / 100  # so that 100% means all
+        share = np.floor(self.identical * 1e4) / 100  # round down, so that 100% means all
         return (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
             f"outputs are identical, none is over {self.max_lsb} step(s) away, "
@@ -54,13 +55,13 @@ class Export:
 
 
 def grids_of(resolved: ResolvedGraph) -> dict[str, Grid | None]:
-    """The stored grid of each result that has one for all its values."""
+    """Each result's grid by name, or None if the result has no static per-tensor scale."""
     pairs = (pair for node in resolved.nodes for pair in zip(node.results, node.grids, strict=True))
     return {name: grid if grid and grid.is_static_per_tensor else None for name, grid in pairs}
 
 
 def run_file(session: Session, inputs: Batch, grids: Sequence[Grid | None]) -> list[Array]:
-    """Floats in and out, whatever the file's own dtypes. `grids` are the inputs'."""
+    """Run a file on floats and return floats, whatever its own dtypes. `grids` quantize the inputs of an int8 file."""
     fed = [
         x if port.scale is None or grid is None else grid.codes(x) - int(grid.zero_point) + port.zero_point
         for port, x, grid in zip(session.inputs, inputs, grids, strict=True)
@@ -73,7 +74,7 @@ def run_file(session: Session, inputs: Batch, grids: Sequence[Grid | None]) -> l
 
 
 def steps_apart(actual: Array, expected: Array, grid: Grid | None) -> Array:
-    """Without a grid, a step is that of 8 bits over the expected values."""
+    """The differences in quantization steps. Without a grid, a step is 1/255 of the range of `expected`."""
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     finite = expected[np.isfinite(expected)]
     step = float(grid.scale) if grid else (finite.max(initial=0) - finite.min(initial=0)) / 255 or 2.0**-20
@@ -83,7 +84,7 @@ def steps_apart(actual: Array, expected: Array, grid: Grid | None) -> Array:
 
 
 def _in_8_bit_steps(grid: Grid | None) -> float:
-    """Finer steps count for less, since a runtime's float32 cannot follow them."""
+    """The factor that converts steps finer than 8 bits to 8-bit steps, since a runtime's float32 cannot match them."""
     return 2.0 ** min(8 - grid.scheme.bits, 0) if grid else 1.0
 
 
@@ -122,7 +123,7 @@ class Tally:
 
 
 def random_batches(resolved: ResolvedGraph, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
-    """Inputs in range, at each size that was tried, and in a larger batch."""
+    """Yield (random in-range inputs, sample count) at each size in `sizes.trials`, and then more samples."""
     generator, nodes = np.random.default_rng(0), [node for node in resolved.nodes if node.is_input]
     highest = resolved.highest_indices()
 

@@ -1,4 +1,4 @@
-"""What the two formats have in common."""
+"""The interface that the ONNX and TFLite exporters share."""
 
 import dataclasses
 import importlib
@@ -18,7 +18,7 @@ FORMATS = ("onnx", "tflite")
 
 @dataclasses.dataclass(frozen=True)
 class Port:
-    """An input or output of a file. An int8 one stands for (code - zero_point) * scale."""
+    """An input or output of an exported file. An int8 code represents (code - zero_point) * scale."""
 
     name: str
     shape: tuple[int | None, ...]
@@ -40,7 +40,7 @@ class Format(Protocol):
     RUNTIME: str
 
     def write(self, resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
-        """The file whose outputs are the results named."""
+        """Serialize the model, with the results that `outputs` names as the file's outputs."""
 
     def open_session(self, content: bytes) -> Session: ...
 

@@ -16,7 +16,7 @@ from ..quant.codes import Weights
 
 
 class Sizes:
-    """Shapes by a value's name.
+    """The shape of each value, by name.
 
     Attributes:
         trials: The shapes at each size that was tried. The first has a batch of 1, unless that is fixed.
@@ -45,7 +45,7 @@ class Sizes:
                 self.trials.append(trial(1, 2, 1))
 
     def __getitem__(self, name: str) -> Shape:
-        """With None for each size that follows a free one."""
+        """The value's shape, with None for each size that depends on a dynamic input size."""
         columns = zip(*(trial[name] for trial in self.trials), strict=True)
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in columns)
 

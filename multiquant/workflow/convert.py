@@ -1,4 +1,4 @@
-"""From a trained model to integers."""
+"""`mq.convert`: from a quantized model to an integer program."""
 
 import warnings
 from typing import Any
@@ -13,9 +13,9 @@ from ..simulate.graph_model import GraphModel
 
 
 def convert(model: Any) -> IntegerModel:
-    """The model as a program of integers only, which NumPy runs with the same bits as eval mode.
+    """Convert a quantized model to an integer-only program, which runs on NumPy and matches eval mode bit for bit.
 
-    It is a snapshot: later training does not reach it. A node with no integer form is refused by name.
+    The program is a snapshot, so later training does not change it. If a node has no integer form, the error names it.
     """
     resolved = resolved_graph(model, "mq.convert")
     return IntegerModel(resolved.graph, lower(resolved))

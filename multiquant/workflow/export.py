@@ -1,4 +1,4 @@
-"""Writing ONNX and TFLite files, and proving each on its runtime."""
+"""Writing ONNX and TFLite files, and checking each file on its runtime."""
 
 import contextlib
 import os
@@ -36,14 +36,14 @@ def export(
     io: str = "float",
     shapes: Mapping[str, Sequence[int | None]] | None = None,
 ) -> Export:
-    """Write an .onnx or a .tflite file, run it on the real runtime, and return how well it agrees.
+    """Write an .onnx or .tflite file, run it on ONNX Runtime or LiteRT, and report how well it matches the model.
 
-    It warns if the file agrees poorly. If it fails, nothing is written, and an older file stays whole.
+    A poor match gives a warning. If the export fails, nothing is written, and an existing file is left unchanged.
 
     Args:
-        check: Inputs to compare on, as `predict` takes them. By default, random ones in range.
-        io: "float", or "int8" for a file whose inputs and outputs are codes.
-        shapes: By input name, with None for a free size. By default the example's, with a free batch.
+        check: Inputs to compare on, in the form that `predict` takes. By default, random values in the input ranges.
+        io: "float", or "int8" for a file whose inputs and outputs are integer codes.
+        shapes: Shapes by input name, with None for a dynamic size. By default the example's, with a dynamic batch.
     """
     target = atomic.as_path(path)
     format = format_for(target)
@@ -63,7 +63,7 @@ def export(
 
 
 def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
-    """The user's inputs, in batches that the file takes, each with its count of samples. The first is a single one."""
+    """Yield (batch, sample count) from `check`, in sizes that the file takes. A dynamic batch starts with 1 sample."""
     names, shapes = list(sizes.inputs), list(sizes.inputs.values())
     fixed, is_first = shapes[0][0], True
     most = max(1, min(_BATCH_SIZE, _VALUES_AT_ONCE // sum(int(np.prod(sizes.trials[0][name][1:])) for name in names)))
@@ -124,7 +124,7 @@ class _Proof:
             yield
         except Error:
             raise
-        except Exception as error:  # each runtime has classes of its own
+        except Exception as error:  # each runtime has its own exception types
             raise InvalidValue(
                 f"{self._format.RUNTIME} could not run the file, so it was not written: {str(error).strip():.600} "
                 "Change the node that it names, or use the other format."
@@ -138,7 +138,7 @@ class _Proof:
             return list(map(to_numpy, trees.leaves(self._model(*native(self._model, tuple(batch))))))
 
     def _first_difference(self, batch: Batch) -> str | None:
-        """By a file that gives every node's output."""
+        """The first node that differs from the model, found by exporting a file with every node as an output."""
         expected = self._by_node(batch)
         nodes = [node for node in self._resolved.nodes if node.name in expected]
         results = [node.results[0] for node in nodes]

@@ -1,4 +1,4 @@
-"""From a float model to one that trains with quantization."""
+"""`mq.quantize`: preparing a float model for QAT or PTQ."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -18,16 +18,16 @@ from ..simulate.graph_model import GraphModel
 def quantize(
     model: Any, config: Config | None = None, *, example: Any, state: Mapping[str, str] | None = None
 ) -> GraphModel:
-    """Trace a model, fold its BatchNorms, and put quantizers where an integer runtime has them.
+    """Prepare a model for QAT or PTQ: trace it, fold BatchNorm, and insert quantizers where a runtime would quantize.
 
     The result is a new model in the same mode (eval for a Keras model), with copies of the weights.
     Quantizers that the model's author placed are kept. Quantizers from an earlier config are replaced.
 
     Args:
-        model: An `mq.nn` model, or a native one of the backend's framework.
+        model: An `mq.nn` model, or a native model of the backend's framework.
         example: An input array, or a tuple of them, batch first, in the layout that the model takes.
-        state: For a model that is called once for each time step, which output is fed back into which
-            input, as in {"input_1": "output_1"}. Both ends get one quantizer.
+        state: For a model that is called once for each time step, maps each recurrent state input to the output
+            that feeds it, as in {"input_1": "output_1"}. The two then share one quantizer.
     """
     config = Config() if config is None else config
     if not isinstance(config, Config):

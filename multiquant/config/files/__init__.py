@@ -17,7 +17,7 @@ _READERS: dict[str, Callable[[Source], dict[str, Any]]] = {
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The keywords for `Config`, each checked where its line is still known."""
+    """The keyword arguments for `Config`. They are validated here, so that errors can give a line number."""
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         raise InvalidValue(f"Cannot tell the format of {str(path)!r}. End its name in one of {', '.join(_READERS)}.")

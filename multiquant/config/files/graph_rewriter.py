@@ -55,7 +55,7 @@ def settings(*sources: Source) -> dict[str, Any]:
 
 
 def _our_blocks(source: Source, fields: list[Field], allowed: Collection[str]) -> list[Field]:
-    """The `quantization` and `quant_configs` blocks, out of whatever holds them."""
+    """Collect the `quantization` and `quant_configs` blocks, at the top level or inside their wrapper blocks."""
     found, seen = [], set()
     for field in fields:
         name = field.name.strip("[]").rpartition(".")[2] if field.name.startswith("[") else field.name

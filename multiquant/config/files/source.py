@@ -1,4 +1,4 @@
-"""A config's text, however it was saved."""
+"""A config file's text, with its encoding and line endings normalized, and errors that name a line."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ from typing import NoReturn
 from ..._base.errors import FileError, InvalidValue, MissingFile
 
 MOST_BYTES, MOST_NESTING = 2**20, 32
-# What editors and word processors put in for a space, or for nothing.
+# Special spaces and invisible characters that editors and word processors insert.
 _INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None, "\x1a": None})
 
 
@@ -45,7 +45,7 @@ class Source:
         return self.text.count("\n", 0, position) + 1
 
     def line_of(self, *keys: object, last: bool = False) -> int:
-        """Where nested keys seem to stand, for parsers that keep no positions. `last` finds a repeat."""
+        """Guess the line of a nested key, for parsers that keep no positions. `last` finds a duplicate of the key."""
         position = 0
         for index, key in enumerate(keys):
             word = re.compile(rf"(?im)^[^#\n]*?(?<![\w.])({re.escape(str(key).strip())})(?!\w)")

@@ -49,7 +49,7 @@ def from_json(source: Source) -> dict[str, Any]:
 def from_yaml(source: Source) -> dict[str, Any]:
     try:
         depth = 0
-        for event in yaml.parse(source.text, yaml.SafeLoader):  # without recursion, unlike composing
+        for event in yaml.parse(source.text, yaml.SafeLoader):  # unlike yaml.compose, this does not recurse
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MOST_NESTING:
                 source.refuse_nesting(event.start_mark.line + 1 if event.start_mark else None)
@@ -68,7 +68,7 @@ def _yaml_value(node: Any, depth: int) -> Any:
     """Scalars stay text, so that a layer called `0` or `no` keeps its name, and no tag builds an object."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
-    # An override's settings are the deepest table, and its keys are few. So aliases cannot multiply the work.
+    # Limiting the depth and the number of keys stops YAML aliases from multiplying the work.
     if isinstance(node, yaml.MappingNode) and depth < 3:
         entries = node.value if depth == 1 else node.value[: len(_FIELDS) + 1]
         return _Pairs((_yaml_value(key, 3), _yaml_value(value, depth + 1)) for key, value in entries)
@@ -84,7 +84,7 @@ def _check_brackets(source: Source) -> None:
 
 
 def _table(source: Source, table: Any, known: Sequence[str] | None, *place: str) -> dict[str, Any]:
-    """A table with tidy keys. If they are not `known` ones, they are patterns, which keep their case."""
+    """Validate a table, and strip its keys. Keys are lower-cased, unless `known` is None: those keys are patterns."""
     if not isinstance(table, (dict, _Pairs)):
         what = repr(place[-1]) if place else "the file"
         source.refuse(

@@ -1,4 +1,4 @@
-"""Protobuf's text format, read without a schema, since most of a pipeline config is not ours."""
+"""A parser for protobuf's text format. It needs no schema, since most of a pipeline config is irrelevant here."""
 
 import dataclasses
 import re
@@ -25,7 +25,7 @@ class Field:
 
 
 def parse(source: Source) -> list[Field]:
-    """The top-level fields. Names are in lower case, and a list is its field repeated."""
+    """The top-level fields. Names are lower-cased, and a list becomes one repeated field per item."""
     return _Parser(source).message("", depth=0)
 
 

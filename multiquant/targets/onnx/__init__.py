@@ -19,7 +19,7 @@ from .operations import add_node
 from .writer import Writer
 
 RUNTIME = "ONNX Runtime"
-# The first with 4-bit and 16-bit codes and blocked scales.
+# The first opset with 4-bit and 16-bit codes and blocked scales.
 OPSET, IR_VERSION = 21, 10
 _GRIDS_KEY = "multiquant.grids"
 
@@ -70,7 +70,7 @@ def _declared(port: Port) -> Any:
 
 
 def _pruned(graph: Any) -> Any:
-    """Without what no output needs, of which runtimes would warn."""
+    """Remove the nodes and initializers that no output needs, because runtimes warn about them."""
     needed = {output.name for output in graph.output}
 
     def keep(node: Any) -> None:

@@ -35,7 +35,7 @@ def add_input(writer: Writer, node: ResolvedNode, io: str) -> Port:
         and not grid.is_binary
         and port.shape[1:][-1:] == (1,)
     ):
-        # ONNX Runtime multiplies value by value along a last axis of one.
+        # ONNX Runtime's Mul is not vectorized if the last axis has size 1, so squeeze that axis first.
         last = writer.integers([-1])
         name = snapped(writer, writer.add("Squeeze", x.name, last), grid.scale)
         x, explicitly = dataclasses.replace(x, name=writer.add("Unsqueeze", name, last)), False

@@ -17,7 +17,7 @@ from .writer import TensorRef, Writer, channels_first, natural
 
 
 def runs_in_integers(writer: Writer, node: ResolvedNode) -> bool:
-    """Whether an 8-bit kernel can take this layer. Any other must not be fused into one."""
+    """Whether the runtime can run this layer with an 8-bit kernel. No other layer may be fused into one."""
     step, grid = writer.steps.get(node.name), node.grids[0]
     if step is None or grid is None or grid.is_binary or grid.scheme.bits > 8:
         return False
@@ -31,7 +31,7 @@ def _bias(writer: Writer, node: ResolvedNode) -> list[str]:
     if not isinstance(weights, Weights):
         return [] if bias is None else [tensor(writer, bias)]
     if weights.step is None or weights.bias_codes is None or not runs_in_integers(writer, node):
-        # A sum of exactly 0 is positive to a binary quantizer, and float rounding must not tip it.
+        # A binary quantizer treats a sum of exactly 0 as positive, and float rounding must not flip that.
         is_binary = weights.step is not None and node.grids[0] is not None and node.grids[0].is_binary
         return [writer.constant(float_bias(weights) + (np.float32(weights.step) / 2 if is_binary else 0))]
     return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
@@ -91,7 +91,7 @@ def pool(writer: Writer, node: ResolvedNode) -> TensorRef:
     counts_all = node.attrs["padding"] != "same" or not any(window.get("pads", [1]))
     if not counts_all or node.name not in writer.steps or channels is None:
         return TensorRef(writer.add("AveragePool", x, count_include_pad=int(counts_all), **window), order, "float32")
-    # A convolution with ones breaks ties as we do, and a runtime's own pooling does not.
+    # A convolution with ones rounds ties as the integer program does; the runtime's pooling does not.
     ones, share = writer.constant(np.ones((channels, 1, *size)), "int8"), np.array([1 / math.prod(size)], np.float32)
     name = writer.add("Conv", x, dequantize(writer, ones, share, 0, "int8", 0), group=channels, **window)
     return TensorRef(name, order, "float32")

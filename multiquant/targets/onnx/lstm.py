@@ -1,7 +1,7 @@
-"""An LSTM as a Scan over time.
+"""An LSTM as an ONNX Scan over time.
 
-One with an integer form is written in integer operations, since its loop would feed back each value
-that a float kernel had tipped. Any other is written in float.
+An LSTM that has an integer form is written with integer operations, because the loop would feed back every rounding
+difference of a float kernel. Any other LSTM is written in float.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,7 +32,7 @@ def add_lstm(writer: Writer, node: ResolvedNode) -> TensorRef:
 def _scan(
     writer: Writer, sequence: str, start: Sequence[str], dtype: str, advance: Callable[..., Sequence[str]]
 ) -> tuple[str, str]:
-    """Every h, and the last c. `advance` takes a time step and the state, which begins with h and c."""
+    """Add a Scan, and return (every h, the last c). `advance` maps a step's input and (h, c, ...) to the next state."""
 
     def declared(names: Sequence[str]) -> list[Any]:
         return [onnx.helper.make_tensor_value_info(name, writer.type_of(dtype), None) for name in names]
@@ -99,7 +99,7 @@ def _in_integers(writer: Writer, node: ResolvedNode, step: Step) -> tuple[str, s
         power, (zero_point, low, high) = 1 << arrays[f"{place}_shift"].astype(np.int64), attrs[place]
         rest = add("Mod", total, whole(power))
         floor = add("Div", add("Sub", total, rest), whole(power))
-        # Up if the rest is above one half, or is one half and the floor is odd.
+        # Round half to even: up if the remainder is above one half, or is one half and the floor is odd.
         above = add("Sub", add("Add", add("Add", rest, rest), add("Mod", floor, whole(2))), whole(power))
         nearest = add("Add", floor, writer.cast(add("Greater", above, whole(0)), "int64"))
         return add("Clip", nearest, whole(low - zero_point), whole(high - zero_point))

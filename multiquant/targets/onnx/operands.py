@@ -12,7 +12,7 @@ from .writer import TensorRef, Writer, natural
 
 
 def tensor(writer: Writer, operand: Any, order: tuple[int, ...] | None = None, dtype: str = "float32") -> str:
-    """A value, weights or a constant. With an `order`, a constant is first given that many axes."""
+    """The name in the file of a value, weights or a constant, converted to the axis `order` and to `dtype`."""
     x = writer.values[operand] if isinstance(operand, str) else operand
     if isinstance(x, TensorRef):
         name = arranged(writer, x, order if order and len(order) == len(x.order) else natural(len(x.order)))
@@ -25,7 +25,7 @@ def tensor(writer: Writer, operand: Any, order: tuple[int, ...] | None = None, d
 
 
 def common_order(writer: Writer, operands: Sequence[Any], rank: int) -> tuple[int, ...]:
-    """An order of axes in which the operands broadcast, and that the first of them is in if possible."""
+    """An axis order in which the operands broadcast. If possible, it is the current order of the first operand."""
     orders = [writer.values[x].order for x in operands if isinstance(x, str)]
     if any(0 < len(order) < rank for order in orders):
         return natural(rank)
@@ -33,6 +33,6 @@ def common_order(writer: Writer, operands: Sequence[Any], rank: int) -> tuple[in
 
 
 def float_matrix(writer: Writer, operand: Any) -> str:
-    """A matrix for a product in float. Straight after DequantizeLinear, a runtime would quantize the other factor."""
+    """A matrix for a float product. A no-op Max hides its DequantizeLinear, or runtimes quantize the other factor."""
     name = tensor(writer, operand)
     return writer.add("Max", name, writer.constant(-np.inf)) if isinstance(operand, Weights) else name

@@ -24,7 +24,7 @@ Rule = Callable[[Writer, ResolvedNode], TensorRef]
 
 
 def add_node(writer: Writer, node: ResolvedNode) -> None:
-    """A rule gives the node's float result. One for several results stores them itself, and gives the first."""
+    """Add a node by its rule, which returns the float result. A rule for several results stores them all itself."""
     y = RULES[node.op](writer, node)
     writer.values[node.results[0]] = y if node.op in _ROUND_THEMSELVES else _finish(writer, node, y)
 
@@ -47,7 +47,7 @@ def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
         return dataclasses.replace(y, name=pair(writer, y.name, grid), grid=grid)
     if node.operation.has_bias:
         return rounded(writer, y, grid, limits, explicitly=not layers.runs_in_integers(writer, node))
-    # These meet ties often, and ONNX Runtime's fused kernels would break them in another way.
+    # These ops often produce exact ties, which ONNX Runtime's fused kernels would round differently.
     has_ties = node.op in ("sign", "round", "floor") or (grid.scheme.pow2 and node.op in ("add", "multiply"))
     return rounded(
         writer, y, grid, limits, explicitly=has_ties or (node.only_moves and node.operation.scale is not Scale.JOIN)

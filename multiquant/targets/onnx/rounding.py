@@ -1,4 +1,4 @@
-"""Putting activations on their grids."""
+"""Quantizing activations in the ONNX graph."""
 
 import numpy as np
 
@@ -11,18 +11,18 @@ from .writer import TensorRef, Writer
 
 
 def _storage(grid: Grid) -> tuple[str, int]:
-    """Codes are stored unsigned, which every CPU has kernels for. Returns the dtype and what is added to them."""
+    """The dtype that stores the codes, and the offset added to them. It is unsigned, as every CPU has such kernels."""
     bits = 8 if grid.scheme.bits <= 8 else 16
     return f"uint{bits}", 2 ** (bits - 1) if grid.scheme.qmin < 0 else 0
 
 
 def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = None) -> str:
-    """QuantizeLinear and DequantizeLinear. Codes are kept to `limits`, if that is narrower than their dtype."""
+    """Add a QuantizeLinear and DequantizeLinear pair. Codes are clipped to `limits` if their dtype is wider."""
     dtype, offset = _storage(grid)
     scale, zero_point = writer.constant(grid.scale), writer.constant(grid.zero_point + offset, dtype)
     ends = [] if limits is None else [code + offset for code in limits]
     ends = [] if ends == [0, np.iinfo(dtype).max] else ends
-    if ends and dtype == "uint16":  # for which ONNX Runtime has no Clip
+    if ends and dtype == "uint16":  # ONNX Runtime has no uint16 Clip
         x = writer.add("Clip", x, *(writer.constant((end - offset - grid.zero_point) * grid.scale) for end in ends))
     codes = writer.add("QuantizeLinear", x, scale, zero_point)
     if ends and dtype == "uint8":
@@ -33,7 +33,7 @@ def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = No
 def rounded(
     writer: Writer, x: TensorRef, grid: Grid, limits: tuple[int, int] | None = None, explicitly: bool = False
 ) -> TensorRef:
-    """`x` on a grid.
+    """Add the operators that fake-quantize `x` to `grid`.
 
     Args:
         explicitly: Round by Mul and Round first, as fake_quant does. QuantizeLinear divides by the scale, which
@@ -57,7 +57,7 @@ def rounded(
 
 
 def snapped(writer: Writer, x: str, scale: Array, ends: tuple[Array, Array] | None = None) -> str:
-    """The nearest multiples of `scale`, within so many steps of 0 if `ends` are given."""
+    """Round `x` to multiples of `scale`. If given, `ends` are the lowest and highest multiple, in steps."""
     steps = writer.add("Round", writer.add("Mul", x, writer.constant(affine.reciprocal(scale))))
     steps = steps if ends is None else _clip(writer, steps, *map(writer.constant, ends))
     return writer.add("Mul", steps, writer.constant(scale))
@@ -68,7 +68,7 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
 
 
 def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
-    """`quant.grids.grid_of` and the rounding. DynamicQuantizeLinear has only uint8 by tensor."""
+    """Dynamic quantization, as in `quant.grids.grid_of`. DynamicQuantizeLinear covers only per-tensor uint8."""
     scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
     if not scheme.is_affine:
         refuse(f"has {scheme.format} values whose scale is measured at each call. Use a stored range")
@@ -93,7 +93,7 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
 
 
 def arranged(writer: Writer, x: TensorRef, order: tuple[int, ...]) -> str:
-    """The name of `x` with its axes in `order`. Only here is anything transposed."""
+    """The name of `x` with its axes in `order`. This is the only place where an activation is transposed."""
     if x.order == order:
         return x.name
     permutation = tuple(x.order.index(axis) for axis in order)

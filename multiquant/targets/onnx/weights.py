@@ -1,4 +1,4 @@
-"""Weights as stored codes."""
+"""Writing quantized weights as integer initializers."""
 
 from typing import Any
 
@@ -8,18 +8,18 @@ from ...backend_api.contract import Array
 from ...quant.codes import Weights
 from .writer import Writer
 
-# Without VNNI, x86 kernels add two products of uint8 and int8 in 16 bits. Up to here that cannot saturate.
+# Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits. Weights up to this size cannot saturate that.
 _SAFE_INT8 = 64
 
 
 def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, str, int]:
-    """A constant of `codes`, the dtype that it is read as, and what has been added to each."""
+    """Add `codes` as a constant. Returns its name, the dtype that it is read as, and the offset added to each code."""
     scheme = weights.scheme
     # The casts are folded when the file is loaded, which leaves 8-bit kernels to run.
     if scheme.qmax - scheme.qmin < 16:
         kind = "int" if scheme.qmin < 0 else "uint"
         return writer.cast(writer.constant(codes, f"{kind}4"), f"{kind}8"), f"{kind}8", 0
-    if scheme.bits <= 4 and (codes % 2).all():  # as DoReFa's are, unless a channel is switched off
+    if scheme.bits <= 4 and (codes % 2).all():  # DoReFa's codes are odd, unless a channel is zeroed
         halves = writer.cast(writer.constant((codes + scheme.qmax) // 2, "uint4"), "int32")
         odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
         return writer.cast(odd, "int8"), "int8", 0

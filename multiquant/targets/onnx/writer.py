@@ -19,7 +19,7 @@ from ..sizes import Sizes
 
 @dataclasses.dataclass(frozen=True)
 class TensorRef:
-    """A dequantized tensor of the file. Its axes stay in the order that the operator which made it uses."""
+    """A dequantized tensor in the file. Its axes stay in the order that the producing operator uses, such as NCHW."""
 
     name: str
     order: tuple[int, ...]  # the model's axis for each of the file's
@@ -37,7 +37,7 @@ def channels_first(rank: int) -> tuple[int, ...]:
 
 class Writer:
     def __init__(self, sizes: Sizes, steps: dict[str, Step], reserved: set[str]) -> None:
-        self.sizes, self.steps = sizes, steps  # the steps are those of the nodes that have an integer form
+        self.sizes, self.steps = sizes, steps  # integer steps, of the nodes that have an integer form
         self.values: dict[str, TensorRef] = {}
         self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
         self.nodes: list[Any] = []
@@ -68,7 +68,7 @@ class Writer:
         return self.add("Cast", x, to=self.type_of(dtype))
 
     def constant(self, value: Any, dtype: str = "float32") -> str:
-        """`dtype` may also be int4 or uint4."""
+        """Add an initializer, or reuse an equal one, and return its name. `dtype` may also be int4 or uint4."""
         if dtype in ("int4", "uint4"):
             kind, content = getattr(onnx.TensorProto, dtype.upper()), packed_halves(value)
         else:

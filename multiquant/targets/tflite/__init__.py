@@ -43,7 +43,7 @@ def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]
 
 class _Session:
     def __init__(self, content: bytes) -> None:
-        with silenced():  # it announces its delegate
+        with silenced():  # LiteRT prints a message about its delegate
             self._interpreter = Interpreter(model_content=content)
             self._interpreter.allocate_tensors()
         self.inputs = list(map(_port, self._interpreter.get_input_details()))

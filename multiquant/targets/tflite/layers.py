@@ -1,4 +1,4 @@
-"""Dense layers and convolutions, and the steps that agree best when written as one."""
+"""Dense layers and convolutions, and the steps that match the integer program best when written as convolutions."""
 
 import dataclasses
 import math
@@ -15,7 +15,7 @@ from .moves import as_image, from_image, padded, reshaped_like
 from .writer import TensorRef, TensorType, Writer
 
 _TOP, _BIAS_TOP = 127, 2**30
-# XNNPACK takes multipliers from 2^-32 to below 256, and a dead layer's lie outside. Limiting them changes no result:
+# XNNPACK takes multipliers from 2^-32 to below 256, and a dead layer's lie outside. Clamping them changes no result:
 # every sum still rounds to 0 at the lower end, and every sum but 0 still saturates at the upper end.
 _MULTIPLIERS = np.array([2.0**-32 * (1 + 2.0**-20), 255.5])
 # XNNPACK's VNNI kernels hold 16 times the accumulator of a layer with 4-bit weights, in int32.
@@ -36,7 +36,7 @@ def _parameters(
     axis: int,
     dtype: str = "int8",
 ) -> list[TensorRef]:
-    """A layer's weights and bias, whose scale has to be the input's times the weights'."""
+    """Add a layer's weight and bias constants. TFLite requires bias scale = input scale * weight scale."""
     scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * type_.scale / x.type.scale))
     scale = scale.astype(np.float32)
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
@@ -66,13 +66,13 @@ def dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activatio
 
 
 def _windows(writer: Writer, x: TensorRef, step: Step, size: Shape, fill: int) -> tuple[TensorRef, dict[str, int]]:
-    """An image, padded if no mode of the operator does that, and the operator's options."""
+    """Returns `x` as an image and the operator's options. Padding is explicit if neither SAME nor VALID matches it."""
     attrs, lead = step.attrs, 2 - len(size)
     stride, dilation = (1,) * lead + attrs["stride"], (1,) * lead + attrs.get("dilation", (1,) * len(size))
     window = tuple((length - 1) * gap + 1 for length, gap in zip((1,) * lead + size, dilation, strict=True))
     pairs = attrs["padding"] if isinstance(attrs["padding"], str) else ((0, 0),) * lead + attrs["padding"]
     x = as_image(writer, x)
-    # At a free size, what "same" pads changes with the remainder by the stride.
+    # With a dynamic size, "same" padding depends on the size modulo the stride, so try every remainder.
     sizes = [[size] if size else range(1, step + 1) for size, step in zip(x.type.shape[1:3], stride, strict=True)]
     cases = [(height, width) for height in sizes[0] for width in sizes[1]]
     is_same = pairs != "valid" and all(pairs in ("same", explicit_padding("same", x, window, stride)) for x in cases)
@@ -105,7 +105,7 @@ def conv(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation
     codes = codes if codes.ndim == 4 else codes[None]
     if groups > 1 and codes.shape[2] == 1:
         y = _depthwise(writer, x, image, codes[:, :, 0], scale, bias, **options)
-    else:  # always as int8: LiteRT leaves 4-bit convolutions to kernels that round in another way
+    else:  # always int8: LiteRT's kernels for 4-bit convolutions round differently
         inputs = [x, *_parameters(writer, x, image, codes.transpose(3, 0, 1, 2), scale, bias, 0)]
         y = writer.add("CONV_2D", inputs, image, "Conv2D", 6 if groups > 1 else 0, **options)
     return from_image(writer, y, type_)
@@ -123,7 +123,7 @@ def pool(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation
     if step.attrs["padding"] != "same" or (
         None not in sizes and not np.any(explicit_padding("same", sizes, size, step.attrs["stride"]))
     ):
-        # A convolution with ones breaks ties as we do, and the runtime's own pooling does not.
+        # A convolution with ones rounds ties as the integer program does; the runtime's pooling does not.
         share, ones = np.array([1 / math.prod(size)]), np.ones((*size, channels))
         return _depthwise(writer, image, type_, ones, share, np.zeros(channels), **options)
     if (x.type.scale, x.type.zero_point) != (type_.scale, type_.zero_point):

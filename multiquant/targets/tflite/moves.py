@@ -95,6 +95,6 @@ def upsample(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> Ten
         target = writer.add("MUL", [sizes, writer.constant(factors)], pair, "Mul", 1)
     else:
         target = writer.constant(image.shape[1:3])
-    # From pixels' centres, a position that float32 rounds down cannot fall into the pixel before.
+    # With half-pixel centres, float32 rounding cannot move a position into the previous pixel.
     y = writer.add("RESIZE_NEAREST_NEIGHBOR", [x, target], image, "ResizeNearestNeighbor", halfPixelCenters=True)
     return from_image(writer, y, type_)

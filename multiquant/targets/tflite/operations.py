@@ -18,7 +18,7 @@ from .writer import TensorRef, TensorType, Writer
 
 _NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU
 _MOST_AXES = 5
-# Of an input's scale to the output's. Beyond 2^19, LiteRT's kernel ends the process.
+# The largest allowed ratio of an ADD's input scale to its output scale. Beyond 2^19, LiteRT aborts the process.
 _MOST_ADD_RATIO = 2**18
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
 # Takes (writer, step, *inputs, type_=the result's type), and gives the result.
@@ -33,7 +33,7 @@ def _type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRe
         refuse("has no values. Leave it out")
     if len(value.shape) > _MOST_AXES:
         refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
-    # A step that only rescales, before a node's own, has its input's shape.
+    # A requantization step inserted before a node has no shape in `sizes`, so it takes its input's.
     trials = tuple(trial.get(value.name) for trial in writer.sizes.trials)
     trials = sources[0].type.trials if None in trials else trials
     if value.scale is None:
@@ -42,7 +42,7 @@ def _type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRe
 
 
 def _clamped(writer: Writer, x: TensorRef, value: Value, lowest: int = -128) -> TensorRef:
-    """Codes that are narrower than int8 keep their own range. None is below `lowest` already."""
+    """Clamp `x` to the code range of `value`, if that is narrower than int8. `x` is known to be at least `lowest`."""
     type_, low, high = x.type, value.qmin + int8_offset(value), value.qmax + int8_offset(value)
     for op, end, is_needed in (("MAXIMUM", low, low > lowest), ("MINIMUM", high, high < 127)):
         if is_needed:
@@ -83,7 +83,7 @@ def add_step(writer: Writer, step: Step) -> None:
 
 
 def _requantizing(write: Rule, fuses_relu: bool = False) -> Rule:
-    """For an operator that fills the whole of int8: its result is clamped to the step's own range of codes."""
+    """Wrap the rule of an operator that can output any int8 code, to clamp its result to the step's code range."""
 
     def rule(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
         value = writer.values[step.outputs[0]]
@@ -134,7 +134,7 @@ def _gather(writer: Writer, codes: Array, indices: TensorRef, type_: TensorType)
 
 
 def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
-    """There is no operator for a table, and those for single functions fix their output's scale."""
+    """A look-up table as a GATHER. TFLite has no table operator, and its single functions fix their output scale."""
     source, result = (writer.values[name] for name in (*step.inputs, *step.outputs))
     plain = TensorType(type_.trials, "int32")
     first = writer.constant(-source.qmin - int8_offset(source))
@@ -143,7 +143,7 @@ def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Te
 
 
 def _embedding(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
-    """The table holds the output's codes."""
+    """An embedding as a GATHER, from a table that is already requantized to the output's scale."""
     kernel = KERNELS[step.op](Context(host_device(), step, writer.values))
     return _gather(writer, kernel(None, np.arange(len(step.arrays["weight"]))) + type_.zero_point, x, type_)
 

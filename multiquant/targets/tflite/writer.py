@@ -17,9 +17,9 @@ from ...version import __version__
 from ..sizes import Sizes
 
 _SCHEMA_VERSION = 3
-# The schema asks this of buffers, and microcontrollers read weights in place.
+# The schema requires this alignment of buffers, because microcontrollers read weights in place.
 _ALIGNMENT = 16
-# The version that each operator's int8 form came with, where it is not 1.
+# The operator version that introduced int8 support, where that is not 1.
 _VERSIONS = {
     **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "MEAN", "SUM", "REDUCE_MAX", "REDUCE_MIN"), 2),
     **dict.fromkeys(("MAX_POOL_2D", "AVERAGE_POOL_2D", "CONCATENATION", "PAD", "PADV2", "SOFTMAX", "GATHER"), 2),
@@ -27,13 +27,13 @@ _VERSIONS = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "RESIZE_NEAREST_NEIGHBOR"), 3),
     "FULLY_CONNECTED": 4,
 }
-# And its form for more than four axes.
+# The operator version that introduced support for more than four axes.
 _VERSIONS_5D = {"SUB": 3, "MAXIMUM": 3, "MINIMUM": 3, "PAD": 4, "PADV2": 4, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorType:
-    """What a tensor is. `trials` has its shape at each input size that was tried; the file declares the first."""
+    """A tensor's type. `trials` has its shape at each input size that was tried; the file declares the first."""
 
     trials: tuple[Shape, ...]
     dtype: str = "int8"
@@ -63,7 +63,7 @@ class _AlignedBuffer(schema.BufferT):
 def _made(kind: Any, **fields: Any) -> Any:
     table = kind()
     for name, value in fields.items():
-        getattr(table, name)  # a misspelt field would be dropped in silence
+        getattr(table, name)  # raises for a misspelt field, which would otherwise be dropped silently
         setattr(table, name, value)
     return table
 
@@ -71,7 +71,7 @@ def _made(kind: Any, **fields: Any) -> Any:
 class Writer:
     def __init__(self, resolved: ResolvedGraph, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
         self.sizes, self.values, self.fix = sizes, values, resolved.fix
-        # The program has folded these into its multipliers, which a runtime makes for itself.
+        # The integer program has only multipliers, but the runtime computes its own from the weight scales.
         self.weight_scales = {
             node.name: x.scale for node in resolved.nodes for x in node.operands if isinstance(x, Weights)
         }
@@ -82,7 +82,7 @@ class Writer:
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
         self._codes: dict[tuple[int, int], int] = {}
-        self._buffers: dict[bytes, int] = {b"": 0}  # the first stands for no data
+        self._buffers: dict[bytes, int] = {b"": 0}  # buffer 0 means no data
 
     def tensor(self, type_: TensorType, label: str, content: bytes = b"", axis: int = 0) -> TensorRef:
         name = unique(f"{self.scope}/{label}", self._taken)

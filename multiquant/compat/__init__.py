@@ -1,1 +1,1 @@
-"""The names of TensorLayer and tf.contrib.quantize, on every backend."""
+"""The quantization APIs of TensorLayer and tf.contrib.quantize, on every backend."""

@@ -1,4 +1,4 @@
-"""tf.contrib.quantize's three quantizers, which round in TensorFlow's arithmetic, and its rewriter."""
+"""tf.contrib.quantize's three quantizers, with TensorFlow's arithmetic, and the graph rewriter's `build`."""
 
 import math
 import os
@@ -41,7 +41,7 @@ def _initial_range(init_min: float, init_max: float, may_be_zero: bool) -> tuple
 
 
 class FixedQuantize(Module):
-    """8 bits over a range that never moves. `min` and `max` are its ends."""
+    """Fake-quantizes to 8 bits over a fixed range, which the attributes `min` and `max` hold."""
 
     _is_quantizer = True
 
@@ -123,8 +123,8 @@ def _rule(per_channel: bool, num_bits: int, name: str, *args: float) -> Spec:
 class LastValueQuantize(_Tracking):
     """Quantizes over the range of the last training batch, kept in the buffers `min` and `max`.
 
-    With `is_training=False`, or in eval mode, the stored range stays. `channels` spares a
-    `per_channel` quantizer from waiting for its first input to learn their number.
+    With `is_training=False`, or in eval mode, the stored range does not change. Without `channels`, a
+    `per_channel` quantizer takes the number of channels from its first input.
     """
 
     def __init__(
@@ -144,7 +144,7 @@ class LastValueQuantize(_Tracking):
 
 
 class MovingAvgQuantize(_Tracking):
-    """As `LastValueQuantize`, over a debiased moving average of the batches' ranges."""
+    """Like `LastValueQuantize`, but the range is a debiased exponential moving average of the batches' ranges."""
 
     def __init__(
         self,
@@ -174,11 +174,11 @@ def _check_channels(shape: Shape, channels: int | None) -> None:
 def build(
     graph_rewriter_config: Any, quant_overrides_config: Any = None, is_training: bool = True, is_export: bool = False
 ) -> Callable[[Any, Any], Any]:
-    """A function `rewrite(model, example)` that calls `mq.quantize` as an object-detection config says.
+    """Return a function `rewrite(model, example)` that applies an object-detection config with `mq.quantize`.
 
-    Each config is protobuf text, a path or a message. The result is in training mode if
-    `is_training`, and otherwise in eval mode. Eval mode never waits for a delay, so the eval and
-    export forms are one, and each form loads the others' checkpoints.
+    Each config is protobuf text, a path or a message. The rewritten model is in training mode if `is_training`, and
+    otherwise in eval mode. `is_export` has no effect: eval mode ignores delays, so the eval and export models are the
+    same. Training, eval and export models load each other's checkpoints.
     """
     given = {"graph_rewriter_config": graph_rewriter_config, "quant_overrides_config": quant_overrides_config}
     sources = [_source(value, name) for name, value in given.items() if value is not None or "rewriter" in name]

@@ -170,7 +170,7 @@ def net(g: Generator, recurrent: bool = True) -> Recipe:
 def quantized(
     recipe: Callable[[Generator], Recipe], seed: int, config: Any = None, samples: int = 8
 ) -> tuple[Any, Any]:
-    """A calibrated model in eval mode, with random state, and inputs of which a few are out of its range."""
+    """Returns a calibrated model in eval mode with random weights, and inputs that slightly exceed its ranges."""
     g = np.random.default_rng(seed)
     model, shapes = recipe(g)
     load_state_dict(model, {name: _state(g, name, x.shape) for name, x in state_dict(model).items()})

@@ -1,4 +1,4 @@
-"""What a case is, and what it checks with."""
+"""Registering and running conformance cases, and the assertions that they use."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -75,12 +75,12 @@ def random(*shape: int, seed: int = 0) -> Array:
 
 
 def same(what: str, actual: Any, expected: Any) -> None:
-    """Equal values, shape and kind of dtype. NaN equals NaN, and the sign of zero is free."""
+    """Assert equal values, shape and dtype kind. NaN equals NaN, and -0.0 equals 0.0."""
     close(what, actual, expected, 0.0)
 
 
 def close(what: str, actual: Any, expected: Any, tolerance: float = 1e-5) -> None:
-    """Within `tolerance` times the largest finite expected magnitude."""
+    """Like `same`, but values may differ by `tolerance` times the largest finite expected magnitude."""
     actual, expected = to_numpy(actual), np.asarray(expected)
     if actual.shape != expected.shape or (expected.dtype.kind == "f") != (actual.dtype == np.float32):
         raise AssertionError(f"{what}: got {actual.dtype} {actual.shape}, expected {expected.dtype} {expected.shape}")

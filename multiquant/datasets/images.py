@@ -20,7 +20,7 @@ _FASHION_FOLDER = "/usr/share/datasets/fashion-mnist"
 
 
 def digits() -> Split:
-    """The UCI handwritten digits (Alpaydin and Kaynak 1998): 1,437 and 360 images of 8x8x1."""
+    """The UCI handwritten digits (Alpaydin and Kaynak 1998): 1,437 training and 360 test images of 8x8x1."""
     packed = importlib.resources.files(__package__).joinpath("digits.csv.gz").read_bytes()
     table = np.loadtxt(gzip.decompress(packed).decode().splitlines(), np.int64, delimiter=",")
     return hold_out((table[:, :-1] / 16).astype(np.float32).reshape(-1, 8, 8, 1), table[:, -1])
@@ -33,7 +33,7 @@ def hold_out(x: Array, y: Array) -> Split:
 
 
 def fashion_mnist(root: str | os.PathLike[str] | None = None) -> Split:
-    """Fashion-MNIST (Xiao, Rasul and Vollgraf 2017): 60,000 and 10,000 images of 28x28x1.
+    """Fashion-MNIST (Xiao, Rasul and Vollgraf 2017): 60,000 training and 10,000 test images of 28x28x1.
 
     Args:
         root: The folder with its four IDX files, gzipped or not. The default is where Debian's

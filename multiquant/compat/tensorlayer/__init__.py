@@ -85,7 +85,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # The layers settle the backend, and the functions serve any framework without that.
+    # Importing the layers fixes the choice of backend, so it is put off. The functions work on any framework.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(".layers", __name__), name)

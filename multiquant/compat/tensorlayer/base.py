@@ -30,12 +30,12 @@ class Named(Module):
         return self._label or vars(self).get("_default_name") or type(self).__name__.lower()
 
     @name.setter
-    def name(self, value: str) -> None:  # Keras gives every layer a unique one
+    def name(self, value: str) -> None:  # Keras assigns every layer a unique name
         vars(self)["_default_name"] = value
 
 
 class Rounding(Module):
-    """One of the functions, for a quantizer slot."""
+    """Wraps one of TensorLayer's quantization functions as a module, for use as `weight_quant` or `input_quant`."""
 
     def __init__(self, function: Function, *arguments: int) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class Rounding(Module):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Geometry:
-    """A dense layer if `size` is empty, and otherwise a convolution."""
+    """A layer's shape arguments. It describes a dense layer if `size` is empty, and otherwise a convolution."""
 
     outputs: int
     size: tuple[int, ...] = ()
@@ -84,7 +84,7 @@ _ACTIVATIONS = {"relu": ops.relu, "relu6": ops.relu6, "softplus": _softplus, "ta
 
 
 def _activation(act: Any) -> tuple[Function | None, float | None]:
-    """A function, or the slope of a leaky ReLU."""
+    """Parse `act` into (function, leaky ReLU slope). At most one of the two is not None."""
     if act is None or callable(act):
         return act, None
     if isinstance(act, str) and act in _ACTIVATIONS:
@@ -97,7 +97,7 @@ def _activation(act: Any) -> tuple[Function | None, float | None]:
 
 
 class Weighted(Named, LazyModule):
-    """y = act(op(x', W') + b), where the quantizers in the slots make x' and W'."""
+    """y = act(op(x', W') + b), where x' = input_quant(x) and W' = weight_quant(W)."""
 
     _sized_by = ("weight", -2)
     weight: Any
@@ -184,7 +184,7 @@ class Plain(Weighted):
 
 
 class WithBatchNorm(Weighted):
-    """Folds the float layer's batch statistics in training, and their moving averages in eval mode."""
+    """A layer with BatchNorm folded in: the float layer's batch statistics in training, else their moving averages."""
 
     moving_mean: Any
     moving_variance: Any

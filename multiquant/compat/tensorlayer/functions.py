@@ -1,4 +1,4 @@
-"""TensorLayer's functions of tensors. Statistics span the whole tensor, and skip what is not finite."""
+"""TensorLayer's tensor functions. Statistics are per tensor, and ignore NaN and infinities."""
 
 import math
 from typing import Any
@@ -53,15 +53,15 @@ def cabs(x: Tensor) -> Tensor:
 
 
 def quantize_active(x: Tensor, bitA: int) -> Tensor:
-    """rint(x * n) / n with n = 2^bitA - 1, unclipped, and with the gradient 1. 32 bits give x."""
+    """rint(x * n) / n with n = 2^bitA - 1, unclipped, with a straight-through gradient. bitA=32 returns x."""
     steps = steps_of(bitA, "bitA")
     return x if bitA == _FLOAT_BITS else ops.straight_through(_round_to_steps(_float(x), steps), x)
 
 
 def quantize_weight(x: Tensor, bitW: int, force_quantization: bool = False) -> Tensor:
-    """DoReFa's weights, as `mq.quant.dorefa_weight`; but one bit is sign(x) * mean(|x|), with the gradient 1.
+    """DoReFa weight quantization, as in `mq.quant.dorefa_weight`.
 
-    32 bits give x, unless `force_quantization`.
+    bitW=1 gives sign(x) * mean(|x|), with a straight-through gradient. bitW=32 returns x, unless `force_quantization`.
     """
     steps = steps_of(bitW, "bitW")
     if bitW == _FLOAT_BITS and not force_quantization:
@@ -88,7 +88,10 @@ def _round_between_extremes(x: Tensor, bits: int, name: str) -> Tensor:
 
 
 def quantize_active_overflow(x: Tensor, bitA: int) -> Tensor:
-    """2^bitA evenly spaced values from min(x) to max(x), with the gradient 1. A constant tensor stays."""
+    """Round to 2^bitA evenly spaced values from min(x) to max(x), with a straight-through gradient.
+
+    A constant tensor is returned unchanged.
+    """
     return _round_between_extremes(x, bitA, "bitA")
 
 
@@ -98,7 +101,7 @@ def quantize_weight_overflow(x: Tensor, bitW: int) -> Tensor:
 
 
 def ternary_operation(x: Tensor) -> Tensor:
-    """sign(x) where |x| >= 0.7 * mean(|x|), and 0 elsewhere, with the gradient 1."""
+    """sign(x) where |x| >= 0.7 * mean(|x|), and 0 elsewhere, with a straight-through gradient."""
     return ops.straight_through(ops.where(ops.abs(x) < 0.7 * _mean_magnitude(x), 0.0, ops.sign(x)), x)
 
 
@@ -126,7 +129,7 @@ def flatten_reshape(variable: Tensor, name: str = "flatten") -> Tensor:
 def mean_var_with_update(
     update_moving_mean: Any, update_moving_variance: Any, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Call both updates, and return (mean, variance). An update that is no function has run already."""
+    """Call both updates, and return (mean, variance). An update that is not callable is taken to have run already."""
     for update in (update_moving_mean, update_moving_variance):
         if callable(update):
             update()

@@ -47,7 +47,7 @@ def _is_tensor(value: Any) -> bool:
 
 
 def _scopes(path: str, module: Any) -> list[str]:
-    """A module's `name=`, if it has one, and its path, written both ways."""
+    """The names that find a module: its `name=` if it has one, and its path with dots and with slashes."""
     return [*filter(None, [getattr(module, "_label", None)]), path, path.replace(".", "/")]
 
 
@@ -127,7 +127,7 @@ def get_variable_with_initializer(
     init: initializers.Initializer = initializers.normal,
     trainable: bool = True,
 ) -> Variable:
-    """A new variable, which the other helpers know as "scope_name/var_name". Assign it to a module."""
+    """Create a variable that the other helpers find as "scope_name/var_name". Assign it to an attribute of a module."""
     sizes = tuple(checks.whole(size, "Each size in shape", minimum=0) for size in shape)
     values = initializers.draw(initializers.checked(init, "init"), sizes, "init")
     variable = selection.runtime().variable(values, trainable=bool(trainable), buffer=False)
@@ -171,7 +171,7 @@ def initialize_rnn_state(state: Any, feed_dict: Any = None) -> Any:
 
 
 def merge_networks(layers: Sequence[Any] | None = None) -> Any:
-    """The first network, which now holds the others too, so that they train and save with it.
+    """Attach the other networks to the first, so that they train and save with it, and return the first.
 
     It also gets TensorLayer's lists `all_params` and `all_layers`, and the dict `all_drop` of
     dropout rates by path, in which a later network's entry wins.

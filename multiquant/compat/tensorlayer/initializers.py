@@ -22,7 +22,7 @@ def normal(shape: Sequence[int], mean: float = 0.0, stddev: float = 0.05) -> Arr
 
 
 def truncated_normal(shape: Sequence[int], mean: float = 0.0, stddev: float = 0.05) -> Array:
-    """Values more than two deviations out are drawn again."""
+    """Normal values, redrawn if they are more than two standard deviations from the mean."""
     values = rng.generator().normal(size=shape)
     while (outside := np.abs(values) > 2).any():
         values[outside] = rng.generator().normal(size=int(outside.sum()))

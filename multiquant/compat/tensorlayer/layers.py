@@ -1,4 +1,4 @@
-"""TensorLayer's layers: each is a choice of quantizers, under the arguments that TensorLayer gave it."""
+"""TensorLayer's quantized layers, with TensorLayer's arguments. They differ mainly in their quantizers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def _overflow(bitW: int, bitA: int) -> tuple[Rounding, Rounding]:
 
 
 class _Dense(Plain):
-    """A dense layer whose class names its weights' quantizer."""
+    """A dense layer whose subclass sets the weight quantizer in `_rounding`."""
 
     _rounding: Any
 
@@ -53,7 +53,7 @@ class _Dense(Plain):
 
 
 class _Conv2d(Plain):
-    """A convolution whose class names its weights' quantizer."""
+    """A convolution whose subclass sets the weight quantizer in `_rounding`."""
 
     _rounding: Any
 
@@ -102,7 +102,7 @@ class TernaryConv2d(_Conv2d):
 
 
 class DorefaDense(Plain):
-    """A dense layer of quantize_active(cabs(x)) and quantize_weight(W)."""
+    """A DoReFa dense layer, with the input quantize_active(cabs(x)) and the weights quantize_weight(W)."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class DorefaDense(Plain):
 
 
 class DorefaConv2d(Plain):
-    """A convolution of quantize_active(cabs(x)) and quantize_weight(W)."""
+    """A DoReFa convolution, with the input quantize_active(cabs(x)) and the weights quantize_weight(W)."""
 
     def __init__(
         self,
@@ -146,7 +146,7 @@ class DorefaConv2d(Plain):
 
 
 class QuanDense(Plain):
-    """A dense layer whose input and weights are each quantized between their own extremes."""
+    """A dense layer whose input and weights are each quantized over their own min-max range."""
 
     def __init__(
         self,
@@ -165,7 +165,7 @@ class QuanDense(Plain):
 
 
 class QuanConv2d(Plain):
-    """A convolution whose input and weights are each quantized between their own extremes."""
+    """A convolution whose input and weights are each quantized over their own min-max range."""
 
     def __init__(
         self,
@@ -190,7 +190,7 @@ class QuanConv2d(Plain):
 
 
 class QuanDenseWithBN(WithBatchNorm):
-    """`QuanDense` with BatchNorm folded in. The module's mode decides, and `is_train` is unused."""
+    """`QuanDense` with BatchNorm folded in. `is_train` is ignored; the module's training or eval mode applies."""
 
     def __init__(
         self,
@@ -214,7 +214,7 @@ class QuanDenseWithBN(WithBatchNorm):
 
 
 class QuanConv2dWithBN(WithBatchNorm):
-    """`QuanConv2d` with BatchNorm folded in. The module's mode decides, and `is_train` is unused."""
+    """`QuanConv2d` with BatchNorm folded in. `is_train` is ignored; the module's training or eval mode applies."""
 
     def __init__(
         self,
@@ -244,7 +244,7 @@ class QuanConv2dWithBN(WithBatchNorm):
 
 
 class Sign(Named):
-    """quantize(x)."""
+    """A layer that applies `quantize`: sign(x), with the gradient clipped to -1..1."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""compat.tensorlayer and compat.contrib_quantize"""
+"""Conformance cases for `compat.tensorlayer` and `compat.contrib_quantize`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""multiquant.fixedpoint"""
+"""Conformance cases for `multiquant.fixedpoint`."""
 
 from typing import Any
 

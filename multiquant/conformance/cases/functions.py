@@ -1,4 +1,4 @@
-"""mq.quant"""
+"""Conformance cases for the functions of `mq.quant`."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from .. import formulas
 from ..formulas import F
 from ..harness import Run, case, close, holds, random, same
 
-# A million values take the fused kernels, and a few thousand the composed operations where they are quicker.
+# The large size exercises the fused kernels, and the small one the composed ops, where those are faster.
 _LARGE, _SMALL, _CHANNELS = 1_000_000, 8_000, 8
 _SCALES = np.array([0.1, 0.5, 0.037, 1 / 3, 0.02, 7.3, 1e-4, 0.25], F)
 

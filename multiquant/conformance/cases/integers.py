@@ -1,4 +1,4 @@
-"""Eval mode against the integer program, which NumPy runs, and against sums of Python integers."""
+"""Conformance cases that compare eval mode with the integer program on NumPy, and with sums of Python integers."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The layers of mq.nn"""
+"""Conformance cases for the layers of `mq.nn`."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..harness import Run, case, close, random, same
 
 
 class Parallel(nn.Module):
-    """Gives each of its layers an input of its own."""
+    """Applies layer i to input i, so that one compiled function can test many layers."""
 
     def __init__(self, *layers: nn.Module) -> None:
         super().__init__()
@@ -33,7 +33,7 @@ def compiled_call(run: Run, model: nn.Module) -> Function:
 
 
 def check_layers(run: Run, layers: list[tuple[nn.Module, Array, Function]]) -> None:
-    """Each formula takes its layer's input and then its parameters."""
+    """Check (layer, input, formula) triples. A formula takes the input, and then the layer's parameters."""
     model = Parallel(*(layer for layer, _, _ in layers))
     start = state_dict(model)
     load_state_dict(model, start | {name: random(*start[name].shape, seed=9) for name in parameters(model)})

@@ -1,4 +1,4 @@
-"""Whole models: seeding, optimizers, quantized graphs and checkpoints."""
+"""Conformance cases for whole models: seeding, optimizers, quantized graphs and checkpoints."""
 
 import tempfile
 from pathlib import Path
@@ -149,7 +149,7 @@ def delay_and_freezing(run: Run) -> None:
     model = quantize(plain, Config("int8", "uint8/last", delay=2, freeze_bn_delay=3), example=random(1, 2))
     call = compiled_call(run, model)
     for step in range(1, 5):
-        if step == 2 and run.mode == EAGER:  # both moments have to come across a save and a load
+        if step == 2 and run.mode == EAGER:  # both delays must survive a save and a load
             model = _reloaded(model).train()
             call = compiled_call(run, model)
         x, before = random(2000, 2, seed=step) + step, state_dict(model)

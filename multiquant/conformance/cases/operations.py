@@ -1,4 +1,4 @@
-"""mq.ops"""
+"""Conformance cases for `mq.ops`."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ from ..harness import Run, case, close, random, same
 
 
 def smooth(run: Run, function: Function, formula: Function, inputs: list[Array]) -> None:
-    """Values against the formula in float64, and gradients against its central differences."""
+    """Check values against `formula` in float64, and gradients against its central differences."""
     expected = formula(*(x.astype(np.float64) for x in inputs))
     upstream = [random(*np.shape(value), seed=index) for index, value in enumerate(expected)]
     outputs, grads = run.passes(run.compile(function), inputs, upstream)

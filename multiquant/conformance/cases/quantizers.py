@@ -1,4 +1,4 @@
-"""nn.Quantizer"""
+"""Conformance cases for `nn.Quantizer`."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _CHANNELS = 6
 
 
 def _batch(step: int, rows: int = 4000) -> Array:
-    """Large enough for the fused kernels, with another range for each channel and step."""
+    """A batch that is large enough for the fused kernels, with a different range for each channel and step."""
     return (random(rows, _CHANNELS, seed=step) + F(0.5)) * np.linspace(0.5, 2, _CHANNELS, dtype=F) * F(1 + step % 3)
 
 
@@ -33,7 +33,7 @@ def _check_step(what: str, run: Run, call: Any, x: Array, expected: list[tuple[A
 
 @case()
 def running_ranges(run: Run) -> None:
-    rules: dict[str, tuple[int, int, float | None]] = {  # the codes, and the decay
+    rules: dict[str, tuple[int, int, float | None]] = {  # qmin, qmax and the decay
         "uint8": (0, 255, 0.999),
         "int8/channel/ema(0.5)": (-127, 127, 0.5),
         "uint5/narrow/channel/last": (1, 31, 0.0),

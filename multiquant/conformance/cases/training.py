@@ -1,4 +1,4 @@
-"""A layer's training call, on enough values for the fused passes and their threads."""
+"""Conformance cases for a layer's training call, on enough values to use the fused kernels and their threads."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ def _check_second_call(run: Run, weights: str, activations: str, qmax: int) -> N
     learned = "0.output_quant.step" in before
     scale = before["0.output_quant.step"] if learned else F((before["0.output_quant.max"] + min(h.max(), 6)) / 2 / qmax)
     y, inside, slope = formulas.fake_quant(np.clip(h, 0, 6), scale, 0, 0, qmax)
-    # Float rounding may tip these either way.
+    # Leave out values near a tie or a clipping bound, where float rounding could go either way.
     is_clear = (np.abs(h / scale % 1 - 0.5) > 0.01) & (np.abs(h) > 1e-4) & (np.abs(h - 6) > 1e-4)
     holds("some values are clipped", (h > 6).any() and (h < 0).any() and is_clear.mean() > 0.95)
     upstream = ((1 + random(*h.shape)) * is_clear).astype(F)

@@ -55,9 +55,8 @@ def composed_norm_gradients(normalizing: Any, grad: Tensor, x: Tensor, weight: T
     unit = (x - mean) / deviation
     y = b.stop_gradient(unit * weight + b.reshape(bias, along))
     scale, zero_point, _ = normalizing.grid.ravel().tolist()
-    if scale:
-        codes = b.unary("round", y * (1 / scale)) + zero_point
-        grad = b.where((codes >= float(normalizing.codes[0])) & (codes <= float(normalizing.codes[1])), grad, y * 0.0)
+    codes = b.unary("round", y * (1 / scale)) + zero_point
+    grad = b.where((codes >= float(normalizing.codes[0])) & (codes <= float(normalizing.codes[1])), grad, y * 0.0)
     if normalizing.activation:
         grad = b.where((y > 0.0) & (y < (6.0 if normalizing.activation == "relu6" else math.inf)), grad, y * 0.0)
     spread = grad - b.reduce("mean", grad, axes, True) - unit * b.reduce("mean", grad * unit, axes, True)
@@ -100,7 +99,7 @@ class Fused:
         if arrays is None:
             return None
         own, statistics = arrays[: len(kept)], arrays[len(kept) :]
-        fits = not own or (own[0].shape in ((), channels) and own[1].shape == own[0].shape and own[-1].size > 0)
+        fits = own[0].shape in ((), channels) and own[1].shape == own[0].shape and own[-1].size > 0
         return (own, statistics) if fits and all([array.shape == channels for array in statistics]) else None
 
     def _start(self, scheme: Scheme, own: Sequence[Array], values: Callable[[], Array]) -> None:
@@ -113,10 +112,10 @@ class Fused:
                 array[...] = value
 
     def activations(
-        self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
+        self, scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, passes, step = self._bridge, self._passes, kept[0] if scheme and scheme.range_update == "learned" else None
-        if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or (kept and kept[0].ndim > 0):
+        b, passes, step = self._bridge, self._passes, kept[0] if scheme.range_update == "learned" else None
+        if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or kept[0].ndim > 0:
             return None
         (own, statistics), (x, planar) = arrays, b.as_stored(x)
         values = b.view(x)
@@ -126,9 +125,8 @@ class Fused:
             y = b.round(work, values, x, step)
         else:
             work = passes.Normalizing(b, values, planar, activation, statistics, norm.eps, norm.momentum)
-            if scheme is not None:
-                self._start(scheme, own, lambda: work.forward(values))
-                work.round_by(scheme, values.shape, own)
+            self._start(scheme, own, lambda: work.forward(values))
+            work.round_by(scheme, values.shape, own)
             y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
         return b.channels_last(y) if planar else y, b.tensor(work.grid[0, 0, 0, ...]), b.tensor(work.grid[1, 0, 0, ...])
 

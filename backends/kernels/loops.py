@@ -292,7 +292,7 @@ def normalized_gradient(
                 whole = np.rint(v)
                 q = whole + zero
                 code = _clip(q, codes[0], codes[1])
-                passes = ((code == q) | (scale == 0)) & ~((value <= bounds[0]) | (value >= bounds[1]))
+                passes = (code == q) & ~((value <= bounds[0]) | (value >= bounds[1]))
                 kept = g if passes else np.float32(0)
                 outgoing[i] = kept
                 sums[i] += kept

@@ -77,9 +77,6 @@ class Host(nn.Cell):
     def _set_training(self, mode: bool) -> None:
         self.add_flags(training=mode)
 
-    def _can_be_merged(self) -> bool:
-        return False
-
     def _mode(self) -> Flag:
         return self._training_variable > 0 if is_compiling() else self.training
 

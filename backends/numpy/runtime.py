@@ -45,9 +45,6 @@ class Host:
     def _set_training(self, mode: bool) -> None:
         self.training = mode
 
-    def _can_be_merged(self) -> bool:
-        return False
-
     def _mode(self) -> Flag:
         return self.training
 

@@ -134,9 +134,6 @@ class Host(keras.layers.Layer):
                 self._training_variable.assign(mode)
         self.__dict__["_training"] = mode
 
-    def _can_be_merged(self) -> bool:
-        return False
-
     def _mode(self) -> Flag:
         if _call.training is not None or _call.fixed_modes or tf.executing_eagerly():
             return self.training

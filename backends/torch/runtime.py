@@ -48,14 +48,6 @@ class Host(torch.nn.Module):
     def _set_training(self, mode: bool) -> None:
         self.training = mode
 
-    def _can_be_merged(self) -> bool:
-        if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0 or "forward" in vars(self):
-            return False
-        if torch._C._len_torch_dispatch_stack():
-            return False
-        hooks = self._forward_hooks, self._forward_pre_hooks, self._backward_hooks, self._backward_pre_hooks
-        return not any(hooks) and not torch.nn.modules.module._has_any_global_hook()
-
     def _mode(self) -> Flag:
         return self.training
 

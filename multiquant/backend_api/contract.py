@@ -155,7 +155,7 @@ class Ops(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor] | None:
         """In training: `norm`, then "relu", "relu6" or "", then a quantizer whose scheme `is_fusable`.
 
-        A scheme of None rounds nothing. It updates the statistics, and `kept`, the variables of the range. It
+        It updates the statistics, and `kept`, the variables of the range. It
         returns the result, and the scale and zero point without a gradient; or None, with nothing changed, to
         leave it to the composed operations.
         """
@@ -198,10 +198,6 @@ class Host:
 
     def _mode(self) -> Flag:
         """The mode, as a tensor inside a compiler that would not notice a Python flag change."""
-
-    def _can_be_merged(self) -> bool:
-        """Whether no hook or compiler would see this call, and `Ops.fused_activations` takes a scheme of None."""
-        return False
 
 
 class Runtime(Protocol):

@@ -241,10 +241,10 @@ def test_weights_by_channel_need_no_stored_range():
 def test_statistics_of_the_wrong_size_are_not_written_past():
     import torch
 
-    net, memory = nn.Sequential(nn.BatchNorm(8), nn.ReLU()), torch.zeros(64)
-    net[0].running_mean = memory[:2]
-    with pytest.raises(RuntimeError, match="running_mean"):
-        net(random(16, 8))
+    (q, x), memory = normalized(), torch.zeros(64)
+    getattr(q, "1").running_mean = memory[:2]
+    with pytest.raises(RuntimeError, match="size"):
+        q(x)
     assert not memory.any()
 
 
@@ -266,8 +266,11 @@ def test_torch_can_compute_activations_again(config):
 def test_a_whole_jacobian_at_once():
     from torch.autograd.functional import jacobian
 
-    net, x = nn.Sequential(nn.BatchNorm(3), nn.ReLU(), nn.Quantizer("uint8/last")), mq.tensor(random(5, 3))
-    np.testing.assert_allclose(jacobian(net, x, vectorize=True), jacobian(net, x), atol=1e-5)
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm(3), nn.ReLU()), mq.tensor(random(5, 3))
+    q = mq.quantize(net, mq.Config(activations="uint8/last"), example=x)
+    with fused_calls() as taken:
+        np.testing.assert_allclose(jacobian(q, x, vectorize=True), jacobian(q, x), atol=1e-5)
+    assert taken == [True] * 6
 
 
 @contextlib.contextmanager
@@ -332,25 +335,3 @@ def test_a_forked_loader_quantizes_after_its_parent_did():
         expected = quantized()
         options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": multiprocessing.get_context("fork")}
         assert torch.equal(*torch.utils.data.DataLoader([0], collate_fn=quantized, **options), expected)
-
-
-@pytest.mark.only("torch")
-@pytest.mark.parametrize("shape", [(2, 3), (50, 7, 3), (40, 30, 30, 3)])
-def test_a_float_batch_norm_and_relu_merge_unless_hooked(shape):
-    import torch
-
-    net = with_state(nn.Sequential(nn.BatchNorm(3), nn.ReLU6()), {"0.weight": [4, -1, 0.5], "0.bias": 0.25})
-    peer = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.ReLU6()).double()
-    peer[0].load_state_dict(net[0].state_dict(), strict=False)
-    x, upstream, found = mq.tensor(random(*shape) + 3), mq.tensor(random(*shape, seed=1)), []
-    with fused_calls() as taken:
-        for module, values in ((net, x), (peer, x.double().reshape(-1, 3))):
-            y = module(values.requires_grad_()).reshape(shape)
-            grads = torch.autograd.grad((y * upstream).sum(), [values, *module.parameters()])
-            found.append([y, *grads, module[0].running_mean.clone(), module[0].running_var.clone()])
-        seen = []
-        net[0].register_forward_hook(lambda module, inputs, y: seen.append(y.min()))
-        net(x)
-    assert taken == [True] and seen[0] < 0
-    for ours, expected in zip(*[[mq.to_numpy(item).ravel() for item in items] for items in found], strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-5 * max(1, np.abs(expected).max()))

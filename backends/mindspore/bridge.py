@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.kernels.fused import composed_norm_gradients
 
-from ..eager import composed_norm_gradients
 from . import planes
 from .framework import GradientFunction, mint, ms, records_gradients
 

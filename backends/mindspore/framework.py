@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..shared import silenced
+from multiquant._base.silence import silenced
 
 with silenced():
     import mindspore as ms

@@ -9,9 +9,9 @@ import numpy as np
 
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.dispatch import is_float, static
+from multiquant.backend_api.operands import number_dtype, plain_array
+from multiquant.kernels.fused import HAS_NUMBA, Fused
 
-from ..eager import Fused
-from ..shared import HAS_KERNELS, number_dtype, plain_array
 from . import bridge, precision
 from .framework import is_compiling, mint, ms, nn
 from .framework import ops as native
@@ -303,4 +303,4 @@ def clip_gradient(x: Tensor) -> Tensor:
 
 
 def fuses(x: Tensor) -> bool:
-    return HAS_KERNELS and not is_compiling() and x.size > 0 and x.device == "CPU"
+    return HAS_NUMBA and not is_compiling() and x.size > 0 and x.device == "CPU"

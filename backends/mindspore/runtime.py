@@ -10,7 +10,7 @@ import numpy as np
 from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
-from ..shared import copy_module
+from ..module_copy import copy_module
 from . import planes, precision
 from .framework import is_compiling, ms, nn, ops
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.operands import number_dtype, plain_array
 from multiquant.quant import affine, statistics
-
-from ..shared import number_dtype, plain_array
 
 # The frameworks make NaN and infinity without a warning, and so does this backend.
 _quiet = np.errstate(all="ignore")

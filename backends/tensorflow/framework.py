@@ -3,8 +3,7 @@
 import os
 
 from multiquant._base.errors import InvalidValue
-
-from ..shared import silenced
+from multiquant._base.silence import silenced
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")

@@ -8,7 +8,7 @@ from typing import Any
 from multiquant._base.errors import Error
 from multiquant.backend_api.contract import Flag, Function, Tensor
 
-from ..shared import copy_module
+from ..module_copy import copy_module
 from .framework import check_keras, keras, tf
 
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from multiquant._base.errors import InvalidType
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.operands import number_dtype, plain_array
 
-from ..shared import number_dtype, plain_array
 from . import fused, training
 from .framework import keras, tf
 

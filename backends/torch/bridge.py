@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.kernels.fused import composed_norm_gradients
 
-from ..eager import composed_norm_gradients
 from . import threads
 
 team = threads.team

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.operands import number_dtype, plain_array
+from multiquant.kernels.fused import HAS_NUMBA, Fused
 
-from ..eager import Fused
-from ..shared import HAS_KERNELS, number_dtype, plain_array
 from . import bridge
 
 FUSED = Fused(bridge)
@@ -249,4 +249,4 @@ def clip_gradient(x: Tensor) -> Tensor:
 
 
 def fuses(x: Tensor) -> bool:
-    return HAS_KERNELS and is_concrete(x) and x.numel() > 0
+    return HAS_NUMBA and is_concrete(x) and x.numel() > 0

@@ -304,8 +304,9 @@ def test_the_number_of_threads_changes_no_bit():
 
 @pytest.mark.only("torch")
 def test_each_task_runs_once_on_torchs_threads():
-    from multiquant.backends.kernels.teams import shared_loop
     from multiquant.backends.torch.threads import team
+
+    from multiquant.kernels.teams import shared_loop
 
     @shared_loop
     def meet(first, last, size, counts):

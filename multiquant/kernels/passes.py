@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array
-from multiquant.quant.scheme import Scheme
-
+from ..backend_api.contract import Array
+from ..quant.scheme import Scheme
 from . import grids, loops
 from .tiling import Team, Tiling, by_channel, tiling
 

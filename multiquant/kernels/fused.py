@@ -1,6 +1,7 @@
 """The contract's fused operations, for the frameworks whose CPU tensors have zero-copy views."""
 
 import functools
+import importlib.util
 import math
 import types
 from collections.abc import Callable, Sequence
@@ -8,11 +9,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Norm, Tensor, Variable
-from multiquant.backend_api.dispatch import backend_of
-from multiquant.ops.layers import moments
-from multiquant.quant.scheme import Scheme
-from multiquant.quant.state import SETTLED, measured
+from ..backend_api.contract import Array, Norm, Tensor, Variable
+from ..backend_api.dispatch import backend_of
+from ..ops.layers import moments
+from ..quant.scheme import Scheme
+from ..quant.state import SETTLED, measured
+
+# Without numba, the composed operations run instead.
+HAS_NUMBA = importlib.util.find_spec("numba") is not None
 
 
 class Bridge(Protocol):
@@ -69,7 +73,7 @@ class Fused:
 
     @functools.cached_property
     def _passes(self) -> types.ModuleType:
-        from .kernels import passes
+        from . import passes
 
         return passes
 

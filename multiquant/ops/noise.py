@@ -1,6 +1,6 @@
 """Random numbers from an integer hash: the same on every backend, and fresh under a compiler.
 
-backends/kernels/loops.py repeats `_mix` for its fused pass, and conformance holds the two together.
+kernels/loops.py repeats `_mix` for its fused pass, and conformance holds the two together.
 """
 
 from ..backend_api.contract import Flag, Tensor

@@ -46,7 +46,7 @@ def test_info_lists_versions_and_devices():
 @pytest.mark.parametrize(
     ("backend", "file", "right", "wrong"),
     [
-        ("torch", "backends/kernels/loops.py", "return np.rint(v)", "return np.floor(v + np.float32(0.5))"),
+        ("torch", "multiquant/kernels/loops.py", "return np.rint(v)", "return np.floor(v + np.float32(0.5))"),
         ("tensorflow", "backends/tensorflow/ops.py", "tf.math.rint", "lambda x: tf.floor(x + 0.5)"),
     ],
 )

@@ -5,6 +5,6 @@ import os
 _JOINED_BY = "MULTIQUANT_JOINED_BY"
 
 
-def claim_place() -> bool:
+def is_worker_process() -> bool:
     """Whether this process is the worker itself, and not a child that has inherited its environment."""
     return os.environ.setdefault(_JOINED_BY, str(os.getpid())) == str(os.getpid())

@@ -11,7 +11,7 @@ def copy_module(module: Any, memo: dict[int, Any], copy_variable: Callable[[Any]
     twin = kind.__new__(kind)
     memo[id(module)] = twin
     twin._reset()
-    for name, value in module._authored().items():
+    for name, value in module._user_attributes().items():
         if id(value) not in memo and (variable := copy_variable(value)) is not None:
             memo[id(value)] = variable
         twin._attach(name, copy.deepcopy(value, memo))

@@ -12,11 +12,11 @@ from multiquant.backend_api.dispatch import is_float, static
 from multiquant.backend_api.operands import number_dtype, plain_array
 from multiquant.kernels.fused import HAS_NUMBA, Fused
 
-from . import bridge, precision
+from . import numpy_interop, precision
 from .framework import is_compiling, mint, ms, nn
 from .framework import ops as native
 
-FUSED = Fused(bridge)
+FUSED = Fused(numpy_interop)
 fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
 fused_activations, fused_weights = FUSED.activations, FUSED.weights
 
@@ -114,8 +114,8 @@ _BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right
 def unary(name: str, x: Tensor) -> Tensor:
     if is_compiling():
         return _UNARY[name](x)
-    stored, planar = bridge.as_stored(x)
-    return _channels_last(_UNARY[name](stored)) if planar else _UNARY[name](x)
+    stored, is_nchw = numpy_interop.as_stored(x)
+    return _channels_last(_UNARY[name](stored)) if is_nchw else _UNARY[name](x)
 
 
 def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
@@ -222,12 +222,12 @@ def zeros_like(x: Tensor) -> Tensor:
 def _channels_first(x: Tensor) -> Tensor:
     if is_compiling():
         return native.transpose(x, (0, 3, 1, 2))
-    stored, planar = bridge.as_stored(x)
-    return stored if planar else native.transpose(x, (0, 3, 1, 2))
+    stored, is_nchw = numpy_interop.as_stored(x)
+    return stored if is_nchw else native.transpose(x, (0, 3, 1, 2))
 
 
 def _channels_last(x: Tensor) -> Tensor:
-    return native.transpose(x, (0, 2, 3, 1)) if is_compiling() else bridge.channels_last(x)
+    return native.transpose(x, (0, 2, 3, 1)) if is_compiling() else numpy_interop.channels_last(x)
 
 
 def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:

@@ -11,7 +11,7 @@ from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor
 from multiquant.backend_api.selection import wants_gpu
 
 from ..module_copy import copy_module
-from . import planes, precision
+from . import nchw_views, precision
 from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
@@ -34,7 +34,7 @@ class Host(nn.Cell):
         self.__dict__.update(_training_variable=switch, _names={})
         self._set_training(True)
 
-    def _authored(self) -> dict[str, Any]:
+    def _user_attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names if hasattr(self, name)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -80,19 +80,19 @@ class Host(nn.Cell):
     def _mode(self) -> Flag:
         return self._training_variable > 0 if is_compiling() else self.training
 
-    def _is_sealed(self) -> bool:
+    def _runs_no_user_code(self) -> bool:
         """Whether a call runs none but the library's own code."""
         is_built_in = (type(self).forward.__module__ or "").startswith(("multiquant.nn.", "multiquant.simulate."))
         is_changed = "forward" in vars(self) or "construct" in vars(self) or type(self).construct is not Host.construct
         hooks = self._forward_pre_hook, self._forward_hook, self._backward_pre_hook, self._backward_hook
         if not is_built_in or is_changed or any(hooks) or self._recompute_cell is not None or self.has_bprop:
             return False
-        return all([isinstance(cell, Host) and cell._is_sealed() for cell in self._cells.values()])
+        return all([isinstance(cell, Host) and cell._runs_no_user_code() for cell in self._cells.values()])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._cells and not planes.scope.is_sealed and self._is_sealed():
-            with planes.sealed():
-                return planes.released(self._call_cell(args, kwargs))
+        if self._cells and not nchw_views.scope.tracks_sources and self._runs_no_user_code():
+            with nchw_views.tracking_sources():
+                return nchw_views.without_sources(self._call_cell(args, kwargs))
         return self._call_cell(args, kwargs)
 
     def _call_cell(self, args: Any, kwargs: Any) -> Any:

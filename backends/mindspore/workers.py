@@ -7,7 +7,7 @@ from typing import Any
 from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 from multiquant.backend_api.dispatch import static
 
-from ..launching import claim_place
+from ..launching import is_worker_process
 from . import exact
 from .framework import is_compiling, ms, ops
 
@@ -69,5 +69,5 @@ def seeded_loaders(seed: int) -> contextlib.AbstractContextManager[Any]:
 
 
 # msrun starts the same script once more as its scheduler, which stays in `init` until the job ends.
-if os.environ.get("MS_ROLE") in ("MS_WORKER", "MS_SCHED") and claim_place() and not _is_connected():
+if os.environ.get("MS_ROLE") in ("MS_WORKER", "MS_SCHED") and is_worker_process() and not _is_connected():
     _communication.init()

@@ -7,11 +7,11 @@ from tensorflow.python.eager import record
 from multiquant.backend_api.contract import Array, Function, Tensor
 from multiquant.integer.arithmetic import composed_scale_and_round
 
-from . import fused
+from . import fused_ops
 from .framework import tf
-from .islands import Island
+from .xla_function import XlaFunction
 
-_scale_and_round = Island(composed_scale_and_round)
+_scale_and_round = XlaFunction(composed_scale_and_round)
 
 
 def place(x: Tensor) -> str | None:
@@ -35,7 +35,7 @@ def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-    return (_scale_and_round if fused.fuses(x) else composed_scale_and_round)(x, bias, factor, low, high)
+    return (_scale_and_round if fused_ops.fuses(x) else composed_scale_and_round)(x, bias, factor, low, high)
 
 
 if TYPE_CHECKING:

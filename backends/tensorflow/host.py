@@ -81,7 +81,7 @@ class Host(keras.layers.Layer):
         self._allow_non_tensor_positional_args = True
         self.__dict__.update(_training=True, _training_variable=None, _names={})
 
-    def _authored(self) -> dict[str, Any]:
+    def _user_attributes(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self._names if name in self.__dict__}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -97,7 +97,7 @@ class Host(keras.layers.Layer):
             return
         earlier = own.get(name)
         own["_names"][name] = None
-        if _is_member(earlier) and sum(item is earlier for item in self._authored().values()) == 1:
+        if _is_member(earlier) and sum(item is earlier for item in self._user_attributes().values()) == 1:
             self._tracker.untrack(earlier)
         if not _is_member(value):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts

@@ -10,15 +10,15 @@ from multiquant._base.errors import InvalidType
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
 
-from . import fused, training
+from . import fused_layers, fused_ops
 from .framework import keras, tf
 
-fuses = fused.fuses
-fused_fake_quant = fused.fake_quant
-fused_finite_range = fused.finite_range
-fused_activations = training.activations
-fused_weights = training.weights
-straight_through = fused.straight_through
+fuses = fused_ops.fuses
+fused_fake_quant = fused_ops.fake_quant
+fused_finite_range = fused_ops.finite_range
+fused_activations = fused_layers.activations
+fused_weights = fused_layers.weights
+straight_through = fused_ops.straight_through
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:
@@ -108,7 +108,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    return fused.cond(condition, lambda: update(settings, x, state), lambda: state)
+    return fused_ops.cond(condition, lambda: update(settings, x, state), lambda: state)
 
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:

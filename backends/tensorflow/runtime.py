@@ -8,7 +8,7 @@ from typing import Any
 from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
-from . import fused, host, steps
+from . import fused_ops, host, steps
 from .framework import keras, tf
 
 HOST: type = host.Host
@@ -71,7 +71,7 @@ def has_reached(variable: Variable, level: float) -> bool:
 
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     if isinstance(module, host.Host):
-        items = module._authored()
+        items = module._user_attributes()
     else:
         public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
         named = {id(value) for value in public.values()}
@@ -135,7 +135,7 @@ def when(condition: Tensor, action: Callable[[], None]) -> None:
         action()
         return (condition,)
 
-    fused.cond(condition, act, lambda: (condition,))
+    fused_ops.cond(condition, act, lambda: (condition,))
 
 
 def no_gradients() -> contextlib.AbstractContextManager[Any]:

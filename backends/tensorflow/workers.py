@@ -9,7 +9,7 @@ from typing import Any
 from multiquant._base.errors import InvalidValue
 from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 
-from ..launching import claim_place
+from ..launching import is_worker_process
 from .framework import eager_context, tf
 
 _GROUP_KEY = 0x6D71_0000  # far from those that strategies count through
@@ -33,7 +33,7 @@ def _place() -> tuple[int, int]:
     ]
     if task not in tasks:
         raise InvalidValue(f"TF_CONFIG names the task {task}, but its cluster has only {tasks}. Name one of those.")
-    return (tasks.index(task), len(tasks)) if len(tasks) > 1 and claim_place() else (0, 1)
+    return (tasks.index(task), len(tasks)) if len(tasks) > 1 and is_worker_process() else (0, 1)
 
 
 _index, _count = _place()

@@ -7,11 +7,11 @@ import torch
 from multiquant.backend_api.contract import Array, Function, Tensor
 from multiquant.integer.arithmetic import composed_scale_and_round
 
-from . import ops, records
+from . import ops, storage
 
 
 def place(x: Tensor) -> str | None:
-    if not records.is_eager(x):
+    if not storage.is_eager(x):
         return None
     return str(x.device) if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta else None
 

@@ -1,4 +1,4 @@
-"""Follows a torch model through the dispatcher, at the ATen operations that `torch.export` records."""
+"""Follows a torch model through the dispatcher, at the ATen operations that `torch.export` storage."""
 
 import contextlib
 import functools

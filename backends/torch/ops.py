@@ -10,9 +10,9 @@ from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tenso
 from multiquant.backend_api.operands import number_dtype, plain_array
 from multiquant.kernels.fused import HAS_NUMBA, Fused
 
-from . import bridge
+from . import numpy_interop
 
-FUSED = Fused(bridge)
+FUSED = Fused(numpy_interop)
 fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
 fused_activations, fused_weights = FUSED.activations, FUSED.weights
 

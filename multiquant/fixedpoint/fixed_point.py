@@ -10,9 +10,9 @@ from ..backend_api.contract import Function, Tensor
 from ..backend_api.dispatch import backend_of
 from ..ops.arguments import check_broadcast, show
 from . import exact, layout
-from .backend import refuse_if
 from .exact import shifted, together, wide
 from .qtensor import QTensor
+from .value_checks import refuse_if
 
 
 class FixedPoint(QTensor):

@@ -11,10 +11,10 @@ from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of
 from ..ops.arguments import check_broadcast
 from . import exact, layout
-from .backend import refuse_if
 from .exact import together
 from .fixed_point import FixedPoint, quantized
 from .qtensor import QTensor
+from .value_checks import refuse_if
 
 
 class QFloat(QTensor):

@@ -10,8 +10,8 @@ from ..backend_api.contract import Shape, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, is_float
 from ..ops.arguments import differ, show
 from . import exact
-from .backend import records
 from .layout import shape_of
+from .value_checks import tensor_storage
 
 
 class Stored:
@@ -19,7 +19,7 @@ class Stored:
 
     def __init__(self, value: Tensor, shape: Shape, owner: str) -> None:
         self._shape, self._owner, self._dtype = shape, owner, backend_of(value).dtype(value)
-        self._kept = records().keep(value, shape)
+        self._kept = tensor_storage().keep(value, shape)
 
     @classmethod
     def zeros(cls, like: Tensor, owner: str) -> "Stored":
@@ -31,10 +31,10 @@ class Stored:
         return Stored(self.read(), self._shape, self._owner)
 
     def start(self, value: Tensor) -> None:
-        records().start(self._kept, value)
+        tensor_storage().start(self._kept, value)
 
     def read(self) -> Tensor:
-        return records().read(self._kept)
+        return tensor_storage().read(self._kept)
 
     def check(self, value: Tensor) -> None:
         shape, dtype = shape_of(value), backend_of(value).dtype(value)
@@ -48,7 +48,7 @@ class Stored:
 
     def write(self, value: Tensor) -> None:
         self.check(value)
-        self._kept = records().replace(self._kept, backend_of(value).cast(value, self._dtype))
+        self._kept = tensor_storage().replace(self._kept, backend_of(value).cast(value, self._dtype))
 
     def clear(self) -> None:
         value = self.read()

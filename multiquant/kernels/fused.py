@@ -19,10 +19,10 @@ from ..quant.state import SETTLED, measured
 HAS_NUMBA = importlib.util.find_spec("numba") is not None
 
 
-class Bridge(Protocol):
+class NumpyInterop(Protocol):
     """Between a framework's tensors and gradients, and the arrays and objects of kernels/passes.py."""
 
-    team: Any
+    openmp: Any
     empty: Any
 
     def view(self, x: Tensor) -> Array:
@@ -38,38 +38,36 @@ class Bridge(Protocol):
 
     def channels_last(self, x: Tensor) -> Tensor: ...
 
-    def round(self, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
-        """`rounding.forward(values)`, with gradients for `x`, whose view `values` is, and `scale` unless it is None."""
+    def round(self, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        """`round_pass.forward(values)`, with gradients for `x`, whose view `values` is, and `scale` unless it is None."""
 
-    def normalize(
-        self, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
-    ) -> Tensor:
-        """The same for `normalizing`."""
+    def normalize(self, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+        """The same for `norm_pass`."""
 
     def replace(self, values: Array, x: Tensor) -> Tensor:
         """`values`, with the gradient of `x`."""
 
 
-def composed_norm_gradients(normalizing: Any, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-    """The first three of `normalizing.gradients`, in the framework's operations, which have derivatives in turn."""
-    b, channel = backend_of(x), 1 if normalizing.planar else x.ndim - 1
+def composed_norm_gradients(norm_pass: Any, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
+    """The first three of `norm_pass.gradients`, in the framework's operations, which have derivatives in turn."""
+    b, channel = backend_of(x), 1 if norm_pass.is_nchw else x.ndim - 1
     axes, along = tuple([axis for axis in range(x.ndim) if axis != channel]), (-1,) + (1,) * (x.ndim - 1 - channel)
     mean, variance = moments(x, axes, True)
-    deviation, weight = b.unary("sqrt", variance + normalizing.eps), b.reshape(weight, along)
+    deviation, weight = b.unary("sqrt", variance + norm_pass.eps), b.reshape(weight, along)
     unit = (x - mean) / deviation
     y = b.stop_gradient(unit * weight + b.reshape(bias, along))
-    scale, zero_point, _ = normalizing.grid.ravel().tolist()
+    scale, zero_point, _ = norm_pass.grid.ravel().tolist()
     codes = b.unary("round", y * (1 / scale)) + zero_point
-    grad = b.where((codes >= float(normalizing.codes[0])) & (codes <= float(normalizing.codes[1])), grad, y * 0.0)
-    if normalizing.activation:
-        grad = b.where((y > 0.0) & (y < (6.0 if normalizing.activation == "relu6" else math.inf)), grad, y * 0.0)
+    grad = b.where((codes >= float(norm_pass.codes[0])) & (codes <= float(norm_pass.codes[1])), grad, y * 0.0)
+    if norm_pass.activation:
+        grad = b.where((y > 0.0) & (y < (6.0 if norm_pass.activation == "relu6" else math.inf)), grad, y * 0.0)
     spread = grad - b.reduce("mean", grad, axes, True) - unit * b.reduce("mean", grad * unit, axes, True)
     return [spread * weight / deviation, b.reduce("sum", grad * unit, axes, False), b.reduce("sum", grad, axes, False)]
 
 
 class Fused:
-    def __init__(self, bridge: Bridge) -> None:
-        self._bridge = bridge
+    def __init__(self, interop: NumpyInterop) -> None:
+        self._interop = interop
 
     @functools.cached_property
     def _passes(self) -> types.ModuleType:
@@ -80,26 +78,26 @@ class Fused:
     def fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
     ) -> Tensor:
-        b = self._bridge
+        b = self._interop
         # Only one grid and no draws make the order of the values immaterial.
-        x, planar = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
+        x, is_nchw = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
         values = b.view(x)
-        rounding = self._passes.given_grid(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
-        y = b.round(rounding, values, x, scale if learn else None)
-        return b.channels_last(y) if planar else y
+        round_pass = self._passes.pass_for_scale(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
+        y = b.round(round_pass, values, x, scale if learn else None)
+        return b.channels_last(y) if is_nchw else y
 
     def finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        b = self._bridge
+        b = self._interop
         low, high, found = self._passes.finite_range(b, b.view(blocks))
         return b.tensor(low), b.tensor(high), b.tensor(found)
 
     def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-        b = self._bridge
+        b = self._interop
         return b.tensor(self._passes.scale_and_round(b, b.view(x), b.view(bias), b.view(factor), low, high))
 
     def _state(self, kept: Sequence[Variable], norm: Norm | None, channels: tuple[int, ...]) -> Any:
         """The memory of the range and that of the norm, or None. The kernels check no bounds."""
-        arrays = self._bridge.memory(kept if norm is None else (*kept, *norm.state))
+        arrays = self._interop.memory(kept if norm is None else (*kept, *norm.state))
         if arrays is None:
             return None
         own, statistics = arrays[: len(kept)], arrays[len(kept) :]
@@ -118,27 +116,31 @@ class Fused:
     def activations(
         self, scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, passes, step = self._bridge, self._passes, kept[0] if scheme.range_update == "learned" else None
+        b, passes, step = self._interop, self._passes, kept[0] if scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or kept[0].ndim > 0:
             return None
-        (own, statistics), (x, planar) = arrays, b.as_stored(x)
+        (own, statistics), (x, is_nchw) = arrays, b.as_stored(x)
         values = b.view(x)
         if norm is None:
             self._start(scheme, own, lambda: passes.activated(values, activation))
-            work = passes.own_grid(b, scheme, values, own, activation)
+            work = passes.pass_for_quantizer(b, scheme, values, own, activation)
             y = b.round(work, values, x, step)
         else:
-            work = passes.Normalizing(b, values, planar, activation, statistics, norm.eps, norm.momentum)
+            work = passes.NormPass(b, values, is_nchw, activation, statistics, norm.eps, norm.momentum)
             self._start(scheme, own, lambda: work.forward(values))
             work.round_by(scheme, values.shape, own)
             y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
-        return b.channels_last(y) if planar else y, b.tensor(work.grid[0, 0, 0, ...]), b.tensor(work.grid[1, 0, 0, ...])
+        return (
+            b.channels_last(y) if is_nchw else y,
+            b.tensor(work.grid[0, 0, 0, ...]),
+            b.tensor(work.grid[1, 0, 0, ...]),
+        )
 
     def weights(
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
         input_scale: Tensor, limit: float,
     ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-        b, passes, step = self._bridge, self._passes, kept[0] if scheme.range_update == "learned" else None
+        b, passes, step = self._interop, self._passes, kept[0] if scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(weight.shape[-1:]))) is None:
             return None
         (own, statistics), values = arrays, b.view(weight)
@@ -149,8 +151,8 @@ class Fused:
         elif passes.fold(statistics, norm.eps, whole, outer):
             return None
         self._start(scheme, own, lambda: values)
-        rounding = passes.own_grid(b, scheme, values, own)
+        round_pass = passes.pass_for_quantizer(b, scheme, values, own)
         if input_scale is not None and (bias is not None or norm is not None):
-            passes.round_bias(scheme, rounding, b.view(input_scale), limit, outer, whole)
+            passes.round_bias(scheme, round_pass, b.view(input_scale), limit, outer, whole)
             bias = b.replace(whole, bias) if norm is None else bias
-        return b.round(rounding, values, weight, step), bias
+        return b.round(round_pass, values, weight, step), bias

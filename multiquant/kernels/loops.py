@@ -14,7 +14,7 @@ from numba import float32
 from numba.extending import intrinsic
 
 from .compiling import inlined
-from .teams import shared_loop
+from .openmp import parallel_loop
 
 NO_DRAW = -1
 
@@ -131,7 +131,7 @@ def _round_row(x: Any, grid: Any, codes: Any, bounds: Any, stochastic: bool, sta
         inside[i] = (code == q) & ~((value <= bounds[0]) | (value >= bounds[1]))
 
 
-@shared_loop
+@parallel_loop
 def round_values(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     x: Any, y: Any, inside: Any,
@@ -151,7 +151,7 @@ def round_values(
                 _round_row(part, (scale, inverse, zero), codes, bounds, True, position, out, mask)
 
 
-@shared_loop
+@parallel_loop
 def mask_gradient(first: int, last: int, sizes: Any, grad: Any, inside: Any, out: Any) -> None:
     tasks = sizes[1] * sizes[5]
     start, stop = first * grad.size // tasks, last * grad.size // tasks
@@ -172,7 +172,7 @@ def _slope_row(
         sums[i] += grad[i] * _slope(whole, v, q, _clip(q, codes[0], codes[1]), zero[i])
 
 
-@shared_loop
+@parallel_loop
 def scale_gradient(
     first: int, last: int, sizes: Any, scales: Any, zeros: Any, codes: Any, bounds: Any, draw: int,
     grad: Any, x: Any, out: Any,
@@ -193,7 +193,7 @@ def scale_gradient(
         _drain(sums, out[task])
 
 
-@shared_loop
+@parallel_loop
 def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: Any) -> None:
     """For each task: the least and greatest of the finite values and 0, and whether there were any."""
     inner, length = sizes[3], sizes[4]
@@ -213,7 +213,7 @@ def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: An
             out[task, 0, i], out[task, 1, i], out[task, 2, i] = min(low[i], 0), max(high[i], 0), low[i] <= high[i]
 
 
-@shared_loop
+@parallel_loop
 def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -> None:
     """For each task: the sums of x - origin and of its square, and the least and greatest x."""
     inner, length = sizes[3], sizes[4]
@@ -247,7 +247,7 @@ def _tile_three(values: Any, block: int, rows: Any) -> None:
     _tile(values[2, block], rows[2])
 
 
-@shared_loop
+@parallel_loop
 def normalize_and_round(
     first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any, x: Any, y: Any
 ) -> None:
@@ -266,7 +266,7 @@ def normalize_and_round(
                 out[i] = value if scale == 0 else rounded
 
 
-@shared_loop
+@parallel_loop
 def normalized_gradient(
     first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any,
     grad: Any, x: Any, passed: Any, out: Any,
@@ -304,7 +304,7 @@ def normalized_gradient(
                 _drain(slopes, out[task, 2])
 
 
-@shared_loop
+@parallel_loop
 def norm_input_gradient(first: int, last: int, sizes: Any, norm: Any, terms: Any, x: Any, passed: Any) -> None:
     """Turn `passed` into passed * terms[0] + (x - mean) * terms[1] + terms[2]."""
     own, along, common = _three_rows(sizes[4])
@@ -320,7 +320,7 @@ def norm_input_gradient(first: int, last: int, sizes: Any, norm: Any, terms: Any
                 out[i] = out[i] * own[i] + (part[i] - mean[i]) * along[i] + common[i]
 
 
-@shared_loop
+@parallel_loop
 def scale_and_round(
     first: int, last: int, sizes: Any, biases: Any, factors: Any, low: float, high: float, x: Any, y: Any
 ) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from ..backend_api.contract import Array
 from ..quant.scheme import Scheme
 from . import grids, loops
-from .tiling import Team, Tiling, by_channel, tiling
+from .tiling import OpenMP, Tiling, by_channel, tiling
 
 _F = np.float32
 _NONE = _F(np.nan)
@@ -22,14 +22,14 @@ _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 class Host(Protocol):
     """The framework's threads, and its memory."""
 
-    team: Team | None
+    openmp: OpenMP | None
 
     def empty(self, shape: tuple[int, ...]) -> Array:
         """Contiguous float32."""
 
 
 @dataclasses.dataclass
-class Rounding:
+class RoundPass:
     """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
 
     tiles: Tiling
@@ -44,7 +44,7 @@ class Rounding:
 
     def _run(self, loop: Any, *arrays: Array) -> None:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
-        self.tiles.run(self.host.team, loop, *settings, *arrays)
+        self.tiles.run(self.host.openmp, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array]:
         """The result, and where the gradient passes."""
@@ -57,7 +57,7 @@ class Rounding:
         if inside.flat[inside.argmin()]:
             return None
         out = self.host.empty(grad.shape)
-        self.tiles.run(self.host.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        self.tiles.run(self.host.openmp, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
 
     def scale_gradient(self, grad: Array, x: Array) -> Array:
@@ -70,9 +70,9 @@ class Rounding:
         return np.asarray(sums, _F).reshape(self.scale_shape)
 
 
-def given_grid(
+def pass_for_scale(
     host: Host, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
-) -> Rounding:
+) -> RoundPass:
     """For a scale and zero point that broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
     stop = len(shape)
@@ -86,7 +86,7 @@ def given_grid(
     grid[0], grid[1] = scale, zero_point
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
-    return Rounding(
+    return RoundPass(
         tiles, host, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
     )
 
@@ -98,7 +98,7 @@ def _rule(scheme: Scheme) -> tuple[Any, ...]:
 
 def _extremes(host: Host, tiles: Tiling, x: Array, activation: str = "") -> Array:
     found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
-    tiles.run(host.team, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    tiles.run(host.openmp, loops.finite_range, BOUNDS[activation], x.ravel(), found)
     return found
 
 
@@ -115,11 +115,11 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
     return grid
 
 
-def own_grid(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
+def pass_for_quantizer(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> RoundPass:
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
     extremes = None if scheme.range_update == "learned" else _extremes(host, tiles, x, activation)
-    return Rounding(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+    return RoundPass(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
 
 
 def activated(x: Array, activation: str) -> Array:
@@ -130,31 +130,33 @@ def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
     return grids.fold(*state, _F(eps), bias, outer)
 
 
-def round_bias(scheme: Scheme, rounding: Rounding, input_scale: Array, limit: float, outer: Array, bias: Array) -> None:
-    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, rounding.grid)
+def round_bias(
+    scheme: Scheme, round_pass: RoundPass, input_scale: Array, limit: float, outer: Array, bias: Array
+) -> None:
+    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, round_pass.grid)
 
 
-class Normalizing:
+class NormPass:
     """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. Making one updates `state`."""
 
     def __init__(
         self,
         host: Host,
         x: Array,
-        planar: bool,
+        is_nchw: bool,
         activation: str,
         state: Sequence[Array],
         eps: float,
         momentum: float,
     ) -> None:
-        self.eps, self.activation, self.planar = eps, activation, planar
+        self.eps, self.activation, self.is_nchw = eps, activation, is_nchw
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
-        self._host, self._tiles, self._samples = host, by_channel(x.shape, planar), x.size // state[0].size
+        self._host, self._tiles, self._samples = host, by_channel(x.shape, is_nchw), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
         origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
         moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
-        tiles.run(host.team, loops.moments, origins, x.ravel(), moments)
+        tiles.run(host.openmp, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
         grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
@@ -170,7 +172,7 @@ class Normalizing:
 
     def forward(self, x: Array) -> Array:
         y = self._host.empty(x.shape)
-        self._tiles.run(self._host.team, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        self._tiles.run(self._host.openmp, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
@@ -179,10 +181,10 @@ class Normalizing:
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
         tiles.run(
-            self._host.team, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
+            self._host.openmp, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
         )
         slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
-        tiles.run(self._host.team, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        tiles.run(self._host.openmp, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
         return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
 
 
@@ -198,5 +200,5 @@ def scale_and_round(host: Host, x: Array, bias: Array, factor: Array, low: float
     """As `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
     y, tiles = host.empty(x.shape), tiling(1, 1, x.size, factor.size)
-    tiles.run(host.team, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    tiles.run(host.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y

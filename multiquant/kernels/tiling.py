@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from ..backend_api.contract import Function
 
 # Gives the address of OpenMP's GOMP_parallel, and the framework's number of threads.
-Team: TypeAlias = Callable[[], tuple[int, int]]
+OpenMP: TypeAlias = Callable[[], tuple[int, int]]
 
 _LONGEST_ROW = 1024
 _LEAST_ROWS = 16
@@ -32,17 +32,17 @@ class Tiling:
         self.blocks, self.inner, self.tasks = blocks, inner, blocks * self.parts
         self._most_threads = min(self.tasks, values // _LEAST_TASK)
 
-    def run(self, team: Team | None, loop: Function, *arguments: Any) -> None:
-        # All threads start, even if some find no share: OpenMP would end those that a team leaves out.
-        start, threads = (0, 1) if team is None or self._most_threads < 2 else team()
+    def run(self, openmp: OpenMP | None, loop: Function, *arguments: Any) -> None:
+        # All threads start, even if some find no share: OpenMP would end those that a openmp leaves out.
+        start, threads = (0, 1) if openmp is None or self._most_threads < 2 else openmp()
         loop(start, threads, max(1, min(threads, self._most_threads)), self.tasks, self.sizes, *arguments)
 
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)
 
 
-def by_channel(shape: Sequence[int], planar: bool) -> Tiling:
-    """The channels are on the last axis or, if `planar`, on the second."""
-    if planar:
+def by_channel(shape: Sequence[int], is_nchw: bool) -> Tiling:
+    """The channels are on the last axis or, if `is_nchw`, on the second."""
+    if is_nchw:
         return tiling(shape[0], shape[1], math.prod(shape[2:]), 1)
     return tiling(1, 1, math.prod(shape), shape[-1])

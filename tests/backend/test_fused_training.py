@@ -304,17 +304,17 @@ def test_the_number_of_threads_changes_no_bit():
 
 @pytest.mark.only("torch")
 def test_each_task_runs_once_on_torchs_threads():
-    from multiquant.backends.torch.threads import team
+    from multiquant.backends.torch.openmp import entry_and_threads
 
-    from multiquant.kernels.teams import shared_loop
+    from multiquant.kernels.openmp import parallel_loop
 
-    @shared_loop
+    @parallel_loop
     def meet(first, last, size, counts):
         counts[first:last] += np.ones(size, np.int64)[0]
 
     counts = np.zeros(8, np.int64)
     with torch_threads(3):
-        start, threads = team()
+        start, threads = entry_and_threads()
         assert start and threads == 3
         meet(start, threads, 3, 8, 1, counts)
         assert counts.tolist() == [1] * 8

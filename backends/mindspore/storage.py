@@ -1,13 +1,12 @@
-"""Values kept between calls on torch, as plain tensors."""
+"""Values kept between calls on MindSpore, as plain tensors."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import torch
-
 from multiquant.backend_api.contract import Shape, Tensor
 
 from . import runtime
+from .framework import is_compiling, ms, ops
 
 
 def keep(value: Tensor, shape: Shape) -> Tensor:
@@ -19,7 +18,7 @@ def start(kept: Tensor, value: Tensor) -> None:
 
 
 def read(kept: Tensor) -> Tensor:
-    return kept.clone()
+    return kept.copy()
 
 
 def replace(kept: Tensor, value: Tensor) -> Tensor:
@@ -27,21 +26,20 @@ def replace(kept: Tensor, value: Tensor) -> Tensor:
 
 
 def _copy(value: Tensor) -> Tensor:
-    return value.detach().clone() if isinstance(value, torch.Tensor) else runtime.tensor(value)
+    return ops.stop_gradient(value).copy() if isinstance(value, ms.Tensor) else runtime.tensor(value)
 
 
 def is_eager(x: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+    return not is_compiling()
 
 
 def fail_later_if(wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
-    if torch.compiler.is_compiling():
-        torch._assert_async(~wrong.any(), message)
+    """Fixed-point tensors do not run under `mindspore.jit`."""
 
 
 if TYPE_CHECKING:
-    from multiquant.fixedpoint.backend import Records
+    from multiquant.fixedpoint.value_checks import Storage
 
-    from . import records
+    from . import storage
 
-    _: Records = records
+    _: Storage = storage

@@ -11,9 +11,9 @@ import torch
 from multiquant.backend_api.contract import Array, Tensor, Variable
 from multiquant.kernels.fused import composed_norm_gradients
 
-from . import threads
+from .openmp import entry_and_threads
 
-team = threads.team
+openmp = entry_and_threads
 tensor = torch.from_numpy
 _ALIGNMENT = 64
 
@@ -44,9 +44,9 @@ def channels_last(x: Tensor) -> Tensor:
 
 class _Round(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
-        y, inside = rounding.forward(values)
-        ctx.rounding = rounding
+    def forward(ctx: Any, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        y, inside = round_pass.forward(values)
+        ctx.round_pass = round_pass
         learns = scale is not None and scale.requires_grad
         ctx.save_for_backward(tensor(inside), x if learns else None)
         return tensor(y)
@@ -54,12 +54,12 @@ class _Round(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         inside, x = ctx.saved_tensors
-        scale_grad = None if x is None else tensor(ctx.rounding.scale_gradient(view(grad), view(x)))
+        scale_grad = None if x is None else tensor(ctx.round_pass.scale_gradient(view(grad), view(x)))
         if not ctx.needs_input_grad[2]:
             return None, None, None, scale_grad
         if grad.requires_grad or _is_batched(grad):  # as for a second derivative, or a whole Jacobian
             return None, None, torch.where(inside, grad, 0.0), scale_grad
-        masked = ctx.rounding.input_gradient(view(grad), inside.numpy())
+        masked = ctx.round_pass.input_gradient(view(grad), inside.numpy())
         return None, None, grad if masked is None else tensor(masked), scale_grad
 
 
@@ -70,20 +70,20 @@ def _is_batched(grad: Tensor) -> bool:
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+        ctx: Any, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
     ) -> Tensor:
-        ctx.normalizing = normalizing
+        ctx.norm_pass = norm_pass
         ctx.save_for_backward(x, weight, bias)
-        return tensor(normalizing.forward(values))
+        return tensor(norm_pass.forward(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         saved, learns, grads = ctx.saved_tensors, ctx.needs_input_grad[5], [None] * 4
         is_plain = not torch.is_grad_enabled() and not _is_batched(grad)
         if is_plain or learns:
-            grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
+            grads = [tensor(values) for values in ctx.norm_pass.gradients(view(grad), view(saved[0]))]
         if not is_plain:
-            grads[:3] = composed_norm_gradients(ctx.normalizing, grad, *saved)
+            grads[:3] = composed_norm_gradients(ctx.norm_pass, grad, *saved)
         return None, None, *grads[:3], grads[3] if learns else None
 
 

@@ -14,10 +14,10 @@ def _find_openmp() -> int:
         return 0
 
 
-_start = _find_openmp()
+_entry = _find_openmp()
 if hasattr(os, "register_at_fork"):  # a child has none of the threads that OpenMP would wait for
-    os.register_at_fork(after_in_child=lambda: globals().update(_start=0))
+    os.register_at_fork(after_in_child=lambda: globals().update(_entry=0))
 
 
-def team() -> tuple[int, int]:
-    return _start, torch.get_num_threads() if _start else 1
+def entry_and_threads() -> tuple[int, int]:
+    return _entry, torch.get_num_threads() if _entry else 1

@@ -59,8 +59,8 @@ def fail_later_if(wrong: Tensor, message: str, values: Sequence[Tensor]) -> None
 
 
 if TYPE_CHECKING:
-    from multiquant.fixedpoint.backend import Records
+    from multiquant.fixedpoint.value_checks import Storage
 
-    from . import records
+    from . import storage
 
-    _: Records = records
+    _: Storage = storage

@@ -7,7 +7,7 @@ from multiquant.backend_api.contract import Function, Tensor
 from .framework import tf
 
 
-class Island:
+class XlaFunction:
     """A function that is traced once for each number of axes, so that new sizes need no new trace.
 
     Its arguments are tensors, hashable settings, and tuples of those.

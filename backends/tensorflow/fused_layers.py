@@ -8,9 +8,9 @@ from multiquant.ops.layers import batch_norm, norm_factor
 from multiquant.quant import affine, folding, grids, ranges, state
 from multiquant.quant.scheme import Scheme
 
-from . import fused
+from . import fused_ops
 from .framework import tf
-from .islands import Island, shaped
+from .xla_function import XlaFunction, shaped
 
 Tensors = tuple[Tensor, ...]
 
@@ -34,7 +34,7 @@ def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: 
     def start() -> Any:
         return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
 
-    started = _plain(fused.cond(stored[2] < state.SETTLED, start, lambda: stored))
+    started = _plain(fused_ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
     _write(kept, started)  # not in the branch, where a distribution strategy could not
     return started
 
@@ -85,14 +85,14 @@ def _next_grid(scheme: Scheme, x: Tensor, stored: Tensors, measure: Function) ->
     return *grids.grid_of(scheme, low, high), None, kept
 
 
-@Island
+@XlaFunction
 def _round_activations(scheme: Scheme, activation: str, x: Tensor, stored: Tensors) -> Any:
     scale, zero_point, factor, kept = _next_grid(scheme, x, stored, lambda: _measure(scheme, activation, x))
     grid = scale, affine.reciprocal(scale), zero_point
     return (*_round(scheme, activation, x, grid), grid, factor), kept
 
 
-@Island
+@XlaFunction
 def _round_weights(
     scheme: Scheme,
     limit: float,
@@ -127,7 +127,7 @@ def _round_weights(
     return (y, inside, grid, factor), kept, whole
 
 
-@Island
+@XlaFunction
 def _step_gradient(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, grid: Tensors, factor: Tensor) -> Tensor:
     return tf.reduce_sum(grad * _slopes(scheme, activation, x, grid), list(range(x.ndim - factor.ndim))) * factor
 
@@ -166,7 +166,7 @@ def weights(
         scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale
     )
     _write(kept[: len(moved)], moved)
-    bias = bias if whole is None else fused.straight_through(shaped(whole, bias), bias)
+    bias = bias if whole is None else fused_ops.straight_through(shaped(whole, bias), bias)
     return _with_gradients(scheme, "", weight, own[0], rounded), bias
 
 
@@ -207,7 +207,7 @@ def _normalize(x: Tensor, batch: Tensors) -> Tensor:
     return (x - batch[0]) * batch[1] + batch[2]
 
 
-@Island
+@XlaFunction
 def _normalize_and_round(
     scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors
 ) -> Any:
@@ -228,7 +228,7 @@ def _normalize_and_round(
     return _round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor, running, kept
 
 
-@Island
+@XlaFunction
 def _norm_gradients(
     scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor
 ) -> Any:

@@ -10,7 +10,7 @@ from ..backend_api.contract import Shape, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, to_numpy
 
 
-class Records(Protocol):
+class Storage(Protocol):
     def keep(self, value: Tensor, shape: Shape) -> Any:
         """Storage for a copy of `value`, which no module, optimizer or checkpoint tracks.
 
@@ -34,12 +34,12 @@ class Records(Protocol):
 
 
 @functools.cache  # which also keeps AutoGraph out of the import machinery
-def records() -> Records:
-    return selection.part("records")
+def tensor_storage() -> Storage:
+    return selection.part("storage")
 
 
 def is_eager(x: Tensor) -> bool:
-    return backend_of(x).is_concrete(x) or (framework_of(x) == selection.backend() and records().is_eager(x))
+    return backend_of(x).is_concrete(x) or (framework_of(x) == selection.backend() and tensor_storage().is_eager(x))
 
 
 def refuse_if(wrong: Tensor, problem: str, *values: Tensor) -> None:
@@ -48,7 +48,7 @@ def refuse_if(wrong: Tensor, problem: str, *values: Tensor) -> None:
         if to_numpy(wrong).any():
             raise InvalidValue(problem.format(*map(_shown, values)))
     elif framework_of(wrong) == selection.backend():
-        records().fail_later_if(wrong, problem.format(*["(see below)"] * len(values)), values)
+        tensor_storage().fail_later_if(wrong, problem.format(*["(see below)"] * len(values)), values)
 
 
 def _shown(x: Tensor) -> str:

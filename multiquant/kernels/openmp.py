@@ -31,7 +31,7 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 def _write_body(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:
     """Each thread takes shares until none is left. All see one (next, failed, shares, tasks, *arguments)."""
-    body = ir.Function(module, _BODY, module.get_unique_name("team_body"))
+    body = ir.Function(module, _BODY, module.get_unique_name("openmp_body"))
     body.linkage = "internal"
     builder = ir.IRBuilder(body.append_basic_block())
     shared = builder.bitcast(body.args[0], shared_type.as_pointer())
@@ -58,7 +58,7 @@ def _launch(typing: Any, start: Any, threads: Any, shares: Any, tasks: Any, loop
     compiled = loop.dispatcher.get_compile_result(loop.get_call_type(typing, (kinds.intp, kinds.intp, *arguments), {}))
 
     def build(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        address, team, share_count, task_count, _, packed = operands
+        address, openmp, share_count, task_count, _, packed = operands
         pairs = zip(arguments, cgutils.unpack_tuple(builder, packed), strict=True)
         values = [share_count.type(0), share_count.type(0), share_count, task_count]
         fields = cgutils.make_anonymous_struct(builder, values + [_borrowed(context, builder, *pair) for pair in pairs])
@@ -68,7 +68,7 @@ def _launch(typing: Any, start: Any, threads: Any, shares: Any, tasks: Any, loop
         with builder.if_else(builder.icmp_signed(">", share_count, share_count.type(1))) as (together, alone):
             with together:
                 entry = builder.inttoptr(address, _GOMP_PARALLEL.as_pointer())
-                builder.call(entry, [body, data, builder.trunc(team, _UNSIGNED), _UNSIGNED(0)])
+                builder.call(entry, [body, data, builder.trunc(openmp, _UNSIGNED), _UNSIGNED(0)])
             with alone:
                 builder.call(body, [data])
         return builder.load(cgutils.gep_inbounds(builder, shared, 0, 1))
@@ -84,7 +84,7 @@ def _run(start: int, threads: int, shares: int, tasks: int, *arguments: Any) -> 
         raise MemoryError("A fused kernel could not allocate its rows.")
 
 
-def shared_loop(loop: Any) -> Any:
+def parallel_loop(loop: Any) -> Any:
     """Turn `loop(first task, last task, *arguments)` into a kernel with `_run`'s arguments.
 
     `start` is the address of GOMP_parallel, which one share does not need.

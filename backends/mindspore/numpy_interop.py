@@ -9,11 +9,11 @@ import numpy as np
 from multiquant.backend_api.contract import Array, Tensor, Variable
 from multiquant.kernels.fused import composed_norm_gradients
 
-from . import planes
+from . import nchw_views
 from .framework import GradientFunction, mint, ms, records_gradients
 
-team = None  # its pool takes no outside work, and a second one would compete with it
-as_stored, channels_last = planes.as_stored, planes.channels_last
+openmp = None  # its pool takes no outside work, and a second one would compete with it
+as_stored, channels_last = nchw_views.as_stored, nchw_views.channels_last
 _LARGE = 2**20
 
 
@@ -41,35 +41,35 @@ def tensor(array: Array) -> Tensor:
 # Unlike a Cell with a bprop, these can carry arrays to the backward pass without making them outputs.
 class _Round(GradientFunction):
     @staticmethod
-    def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
-        y, inside = rounding.forward(values)
-        ctx.saved = rounding, inside, values.copy() if ctx.needs_input_grad[3] else None
+    def forward(ctx: Any, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        y, inside = round_pass.forward(values)
+        ctx.saved = round_pass, inside, values.copy() if ctx.needs_input_grad[3] else None
         return tensor(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
-        (rounding, inside, values), incoming = ctx.saved, view(grad)
-        scale_grad = None if values is None else tensor(rounding.scale_gradient(incoming, values))
+        (round_pass, inside, values), incoming = ctx.saved, view(grad)
+        scale_grad = None if values is None else tensor(round_pass.scale_gradient(incoming, values))
         if records_gradients():  # a second derivative is being taken
             return None, None, mint.where(ms.Tensor(inside), grad, 0.0), scale_grad
-        masked = rounding.input_gradient(incoming, inside)
+        masked = round_pass.input_gradient(incoming, inside)
         return None, None, grad if masked is None else tensor(masked), scale_grad
 
 
 class _Normalize(GradientFunction):
     @staticmethod
     def forward(
-        ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+        ctx: Any, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
     ) -> Tensor:
-        ctx.normalizing, ctx.learns = normalizing, step is not None
+        ctx.norm_pass, ctx.learns = norm_pass, step is not None
         ctx.save_for_backward(x, weight, bias)
-        return tensor(normalizing.forward(values))
+        return tensor(norm_pass.forward(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(ctx.saved_tensors[0]))]
+        grads = [tensor(values) for values in ctx.norm_pass.gradients(view(grad), view(ctx.saved_tensors[0]))]
         if records_gradients():
-            grads[:3] = composed_norm_gradients(ctx.normalizing, grad, *ctx.saved_tensors)
+            grads[:3] = composed_norm_gradients(ctx.norm_pass, grad, *ctx.saved_tensors)
         return None, None, *grads[:3], grads[3] if ctx.learns else None
 
 

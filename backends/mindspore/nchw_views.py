@@ -17,32 +17,32 @@ from .framework import ms, ops
 
 
 class _Scope(threading.local):
-    is_sealed = False
+    tracks_sources = False
 
 
 scope = _Scope()
 
 
 @contextlib.contextmanager
-def sealed() -> Iterator[None]:
-    """In this block, views remember their sources. Pass whatever leaves it through `released`."""
-    scope.is_sealed = True
+def tracking_sources() -> Iterator[None]:
+    """In this block, views remember their sources. Pass whatever leaves it through `without_sources`."""
+    scope.tracks_sources = True
     try:
         yield
     finally:
-        scope.is_sealed = False
+        scope.tracks_sources = False
 
 
-def released(outputs: Any) -> Any:
+def without_sources(outputs: Any) -> Any:
     for leaf in trees.leaves(outputs):
         if isinstance(leaf, ms.Tensor):
-            vars(leaf).pop("_planes", None)
+            vars(leaf).pop("_nchw_source", None)
     return outputs
 
 
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    if scope.is_sealed and "_planes" in vars(x):
-        return vars(x)["_planes"], True
+    if scope.tracks_sources and "_nchw_source" in vars(x):
+        return vars(x)["_nchw_source"], True
     if x.ndim != 4 or x.is_contiguous():
         return x, False
     moved = ops.transpose(x, (0, 3, 1, 2))
@@ -51,6 +51,6 @@ def as_stored(x: Tensor) -> tuple[Tensor, bool]:
 
 def channels_last(x: Tensor) -> Tensor:
     moved = ops.transpose(x, (0, 2, 3, 1))
-    if scope.is_sealed:
-        vars(moved)["_planes"] = x
+    if scope.tracks_sources:
+        vars(moved)["_nchw_source"] = x
     return moved

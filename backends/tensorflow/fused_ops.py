@@ -6,7 +6,7 @@ from multiquant.backend_api.contract import Function, Tensor
 from multiquant.quant import affine, statistics
 
 from .framework import tf
-from .islands import Island, shaped
+from .xla_function import XlaFunction, shaped
 
 # Below this many values, entering XLA costs more than fusing saves.
 _WORTHWHILE = 16384
@@ -27,10 +27,10 @@ def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Ten
     return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(inverse))
 
 
-_forward = Island(_values_and_mask)
-_input_gradient = Island(_mask)
-_scale_gradient = Island(_weighted_slope)
-_finite_range = Island(statistics.composed_finite_range)
+_forward = XlaFunction(_values_and_mask)
+_input_gradient = XlaFunction(_mask)
+_scale_gradient = XlaFunction(_weighted_slope)
+_finite_range = XlaFunction(statistics.composed_finite_range)
 
 
 def fuses(x: Tensor) -> bool:

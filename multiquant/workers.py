@@ -17,4 +17,4 @@ def count() -> int:
 
 
 def engine() -> Workers:
-    return selection.load(selection.backend()).WORKERS
+    return selection.part("workers")

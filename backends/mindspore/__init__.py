@@ -1,7 +1,9 @@
-from multiquant.backend_api.contract import Ops, Runtime, Workers
+"""The MindSpore backend."""
 
-from . import ops, runtime, workers
+from multiquant.backend_api.contract import RequiredOps, RequiredRuntime
 
-OPS: Ops = ops
-RUNTIME: Runtime = runtime
-WORKERS: Workers = workers
+from . import ops, runtime
+from . import workers as workers  # imported now, since workers must connect before the first operation
+
+OPS: RequiredOps = ops
+RUNTIME: RequiredRuntime = runtime

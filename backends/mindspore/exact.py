@@ -1,38 +1,15 @@
 """Exact integer arithmetic on MindSpore tensors."""
 
-from typing import TYPE_CHECKING
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Tensor
+from multiquant.kernels import fused
 
-import numpy as np
-
-from multiquant.backend_api.contract import Array, Function, Tensor
-from multiquant.integer.arithmetic import composed_scale_and_round
-
-from . import ops
-from .framework import is_compiling, ms
-from .framework import records_gradients as records_gradients
+from . import framework, numpy_interop
 
 
-def place(x: Tensor) -> str | None:
-    return None if is_compiling() else "default"  # a process has one device
+class Exact(contract.Exact):
+    def records_gradients(self) -> bool:
+        return framework.records_gradients()
 
-
-def constant(array: Array, like: Tensor) -> Tensor:
-    return ms.Tensor(array)
-
-
-def product(function: Function, x: Tensor, weight: Tensor) -> Tensor:
-    return function(x, weight)
-
-
-def scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-    if not ops.fuses(x) or x.shape[-1:] != np.broadcast_shapes(x.shape[-1:], factor.shape):
-        return composed_scale_and_round(x, bias, factor, low, high)
-    return ops.FUSED.scale_and_round(x, bias, factor, low, high)
-
-
-if TYPE_CHECKING:
-    from multiquant.integer.arithmetic import Exact
-
-    from . import exact
-
-    _: Exact = exact
+    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
+        return fused.scale_and_round(numpy_interop, x, bias, factor, low, high)

@@ -6,11 +6,12 @@ import math
 import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
 from multiquant.backend_api.dispatch import is_float
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.recorder import Missing
@@ -141,49 +142,33 @@ def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: A
     return outputs, (h, c)
 
 
-METHOD, PACKAGE = "construct", "mindspore."
-LAYERS: Mapping[Function, Function] = {
-    nn.Dense.construct: _dense,
-    nn.Conv1d.construct: _conv1d,
-    nn.BatchNorm2d.construct: _batch_norm,
-    nn.Dropout.construct: _dropout,
-    nn.Embedding.construct: _embedding,
-    nn.LSTM.construct: _lstm,
-}
+class Importer(contract.Importer):
+    WATCHER = _Watcher
+    METHOD = "construct"
+    PACKAGE = "mindspore."
+    LAYERS: Mapping[Function, Function] = {
+        nn.Dense.construct: _dense,
+        nn.Conv1d.construct: _conv1d,
+        nn.BatchNorm2d.construct: _batch_norm,
+        nn.Dropout.construct: _dropout,
+        nn.Embedding.construct: _embedding,
+        nn.LSTM.construct: _lstm,
+    }
 
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        before = os.environ.get("MS_JIT")
+        os.environ["MS_JIT"] = "0"  # graph mode and `jit` then run the Python
+        try:
+            return model(*inputs)
+        finally:
+            os.environ.pop("MS_JIT")
+            os.environ.update({} if before is None else {"MS_JIT": before})
 
-def watcher(session: Session) -> _Watcher:
-    return _Watcher(session)
+    def is_buffer(self, module: Any, variable: Variable) -> bool:
+        """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""
+        if type(module).construct.__module__.startswith(self.PACKAGE):
+            return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
+        return runtime.is_buffer(variable)
 
-
-def tensor(model: Any, array: Array) -> Tensor:
-    return runtime.tensor(array)
-
-
-def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-    before = os.environ.get("MS_JIT")
-    os.environ["MS_JIT"] = "0"  # graph mode and `jit` then run the Python
-    try:
-        return model(*inputs)
-    finally:
-        os.environ.pop("MS_JIT")
-        os.environ.update({} if before is None else {"MS_JIT": before})
-
-
-def is_buffer(module: Any, variable: Variable) -> bool:
-    """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""
-    if type(module).construct.__module__.startswith(PACKAGE):
-        return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
-    return runtime.is_buffer(variable)
-
-
-def dropped(module: Any) -> list[str]:
-    return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
-
-
-if TYPE_CHECKING:
-    from multiquant.frontends.native.importer import Importer
-
-    from . import importer
-
-    _: Importer = importer
+    def dropped(self, module: Any) -> list[str]:
+        return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]

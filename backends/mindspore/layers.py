@@ -9,9 +9,10 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Function, Layout, Site, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, quantized, weight_site
+from multiquant.nn.layer_adapters import quantized, weight_site
 
 from .framework import mint, nn, ops
 from .runtime import Host, is_buffer
@@ -37,9 +38,7 @@ _TRANSPOSED = (nn.Conv1dTranspose, nn.Conv2dTranspose, nn.Conv3dTranspose)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
-class _Layers:
-    NUMBERS_NAMES = False
-
+class LayerAdapters(contract.LayerAdapters):
     def copy_model(self, model: Any) -> Any:
         for parameter in model.get_parameters():
             if parameter.has_init:  # or the two would draw their values separately
@@ -82,9 +81,6 @@ class _Layers:
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NORMS):
             layer.use_batch_statistics = False if held else None
-
-
-LAYERS: Layers = _Layers()
 
 
 def _copy(model: Any, memo: dict[int, Any]) -> Any:

@@ -1,6 +1,5 @@
 """Primitives on MindSpore tensors. `mindspore.jit` reads all of this as source."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,15 +9,10 @@ import numpy as np
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.dispatch import is_float, static
 from multiquant.backend_api.operands import number_dtype, plain_array
-from multiquant.kernels.fused import HAS_NUMBA, Fused
 
-from . import numpy_interop, precision
+from . import nchw_views, precision
 from .framework import is_compiling, mint, ms, nn
 from .framework import ops as native
-
-FUSED = Fused(numpy_interop)
-fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
-fused_activations, fused_weights = FUSED.activations, FUSED.weights
 
 _NAMES = ("float32", "int64", "bool", "float64", "int32", "float16", "bfloat16", "int16", "int8", "uint8")
 _DTYPES = {name: getattr(ms, name) for name in (*_NAMES, "uint16", "uint32", "uint64")}
@@ -114,8 +108,8 @@ _BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right
 def unary(name: str, x: Tensor) -> Tensor:
     if is_compiling():
         return _UNARY[name](x)
-    stored, is_nchw = numpy_interop.as_stored(x)
-    return _channels_last(_UNARY[name](stored)) if is_nchw else _UNARY[name](x)
+    stored, is_nchw = nchw_views.as_stored(x)
+    return nhwc(_UNARY[name](stored)) if is_nchw else _UNARY[name](x)
 
 
 def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
@@ -219,15 +213,15 @@ def zeros_like(x: Tensor) -> Tensor:
 
 
 # The CPU kernels take only channels first.
-def _channels_first(x: Tensor) -> Tensor:
+def nchw(x: Tensor) -> Tensor:
     if is_compiling():
         return native.transpose(x, (0, 3, 1, 2))
-    stored, is_nchw = numpy_interop.as_stored(x)
+    stored, is_nchw = nchw_views.as_stored(x)
     return stored if is_nchw else native.transpose(x, (0, 3, 1, 2))
 
 
-def _channels_last(x: Tensor) -> Tensor:
-    return native.transpose(x, (0, 2, 3, 1)) if is_compiling() else numpy_interop.channels_last(x)
+def nhwc(x: Tensor) -> Tensor:
+    return native.transpose(x, (0, 2, 3, 1)) if is_compiling() else nchw_views.channels_last(x)
 
 
 def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: Shape, groups: int) -> Tensor:
@@ -237,28 +231,13 @@ def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: S
     if top != bottom or left != right:
         x, top, left = pad(x, ((0, 0),) + padding + ((0, 0),), 0.0), 0, 0
     kernel = native.transpose(weight, (3, 2, 0, 1))
-    y = native.conv2d(_channels_first(x), kernel, None, stride, "pad", (top, left), dilation, groups)
-    return _channels_last(y)
+    y = native.conv2d(nchw(x), kernel, None, stride, "pad", (top, left), dilation, groups)
+    return nhwc(y)
 
 
 def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     pool = native.MaxPool(size, stride) if name == "max" else native.AvgPool(size, stride)
-    return _channels_last(pool(_channels_first(x)))
-
-
-def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    if x.ndim != 4 or is_compiling():
-        return None
-    mean, variance = state[2] * 1, state[3] * 1  # it writes into them
-    y = _batch_norm(eps, momentum)(_channels_first(x), state[0], state[1], mean, variance)[0]
-    return _channels_last(y), mean, variance
-
-
-_batch_norm = functools.cache(lambda eps, momentum: native.BatchNorm(True, eps, momentum))
-
-
-def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
-    return None
+    return nhwc(pool(nchw(x)))
 
 
 def stop_gradient(x: Tensor) -> Tensor:
@@ -300,7 +279,3 @@ _clip_gradient = _ClipGradient()
 
 def clip_gradient(x: Tensor) -> Tensor:
     return _clip_gradient(x)
-
-
-def fuses(x: Tensor) -> bool:
-    return HAS_NUMBA and not is_compiling() and x.size > 0 and x.device == "CPU"

@@ -1,13 +1,11 @@
 """Modules, variables and gradients on MindSpore."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from ..module_copy import copy_module
@@ -16,7 +14,6 @@ from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
 _BASE = nn.Cell()
-_ADAM = ops.Adam()
 
 
 class Host(nn.Cell):
@@ -116,7 +113,6 @@ class Host(nn.Cell):
 
 HOST: type = Host
 MODULE_TYPE: type = nn.Cell
-COMPILERS: Mapping[str, Callable[[Function], Function]] = {"mindspore.jit": ms.jit}
 
 
 def version() -> str:
@@ -182,65 +178,5 @@ def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     )
 
 
-def move(module: Any, like: Variable) -> None:
-    pass
-
-
 def set_training(module: Any, mode: bool) -> None:
     module.add_flags(training=mode)
-
-
-def gradients(
-    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
-) -> tuple[Tensor, Any, list[Tensor]]:
-    extras: list[Tensor] = []
-    errors: list[BaseException] = []
-
-    def scalar(*args: Tensor) -> Tensor:
-        try:
-            value, others = function(*args)
-        except BaseException as error:  # passing through MindSpore, it would leave that recording for good
-            errors.append(error)
-            return ms.Tensor(0.0)
-        extras.extend(ops.stop_gradient(other) for other in others)
-        return value
-
-    if not (args if variables is None else variables):
-        value, grads = scalar(*args), ()
-    elif variables is not None:
-        value, grads = ms.value_and_grad(lambda: scalar(*args), None, list(variables))()
-    else:
-        # Copies, so that one tensor passed twice gets each argument's own gradient.
-        differentiated = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))
-        value, grads = differentiated(*[ops.stop_gradient(arg).copy() for arg in args])
-    if errors:
-        raise errors[0]
-    return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
-
-
-def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
-    if not all([x.dtype == ms.float32 for item in items for x in item[:2]]):
-        return False
-    # With powers of 0, its own bias corrections are 1.
-    first, second, zero = (ms.Tensor(value, ms.float32) for value in (*betas, 0.0))
-    for parameter, grad, mean, square in items:
-        _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
-    return True
-
-
-def when(condition: Tensor, action: Callable[[], None]) -> None:
-    if condition:
-        action()
-
-
-def no_gradients() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
-
-
-def wait() -> None:
-    if "gpu" in devices():  # on a CPU it is not supported
-        ms.runtime.synchronize()
-
-
-def accelerate(step: Function) -> Function:
-    return step

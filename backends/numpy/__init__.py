@@ -1,7 +1,8 @@
-from multiquant.backend_api.contract import Ops, Runtime, Workers
+"""The NumPy backend. It has only the required part of the contract."""
 
-from . import ops, runtime, workers
+from multiquant.backend_api.contract import RequiredOps, RequiredRuntime
 
-OPS: Ops = ops
-RUNTIME: Runtime = runtime
-WORKERS: Workers = workers
+from . import ops, runtime
+
+OPS: RequiredOps = ops
+RUNTIME: RequiredRuntime = runtime

@@ -8,7 +8,6 @@ import numpy as np
 
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
-from multiquant.quant import affine, statistics
 
 # The frameworks make NaN and infinity without a warning, and so does this backend.
 _quiet = np.errstate(all="ignore")
@@ -182,14 +181,6 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return np.max(taps, axis=0) if name == "max" else np.mean(taps, axis=0)
 
 
-def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    return None
-
-
-def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
-    return None
-
-
 def stop_gradient(x: Tensor) -> Tensor:
     return x
 
@@ -200,26 +191,3 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
 
 def clip_gradient(x: Tensor) -> Tensor:
     return x
-
-
-def fuses(x: Tensor) -> bool:
-    return True  # only to run the composed definitions without warnings
-
-
-@_quiet
-def fused_fake_quant(
-    x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
-) -> Tensor:
-    return affine.values_and_mask(x, scale, affine.reciprocal(scale), zero_point, draw, qmin, qmax)[0]
-
-
-def fused_finite_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return statistics.composed_finite_range(blocks)
-
-
-def fused_activations(*arguments: Any) -> None:
-    """The composed operations are the reference."""
-
-
-def fused_weights(*arguments: Any) -> None:
-    """The composed operations are the reference."""

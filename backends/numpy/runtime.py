@@ -1,13 +1,10 @@
 """Modules and variables for inference without a framework."""
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from multiquant._base.errors import InvalidValue
-from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Variable
 
 
 class _Variable(np.ndarray[Any, Any]):
@@ -51,7 +48,6 @@ class Host:
 
 HOST: type = Host
 MODULE_TYPE: type = Host
-COMPILERS: Mapping[str, Callable[[Function], Function]] = {}
 
 
 def version() -> str:
@@ -108,39 +104,5 @@ def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     )
 
 
-def move(module: Any, like: Variable) -> None:
-    pass
-
-
 def set_training(module: Any, mode: bool) -> None:
     module._set_training(mode)
-
-
-def gradients(
-    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
-) -> tuple[Tensor, Any, list[Tensor]]:
-    raise InvalidValue(
-        "The numpy backend has no gradients, so it cannot train. "
-        "Install a framework, and set MULTIQUANT_BACKEND to torch, tensorflow or mindspore."
-    )
-
-
-def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
-    return False
-
-
-def when(condition: Tensor, action: Callable[[], None]) -> None:
-    if condition:
-        action()
-
-
-def no_gradients() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
-
-
-def wait() -> None:
-    pass
-
-
-def accelerate(step: Function) -> Function:
-    return step

@@ -8,7 +8,7 @@ from multiquant.ops.layers import batch_norm, norm_factor
 from multiquant.quant import affine, folding, grids, ranges, state
 from multiquant.quant.scheme import Scheme
 
-from . import fused_ops
+from . import ops
 from .framework import tf
 from .xla_function import XlaFunction, shaped
 
@@ -34,7 +34,7 @@ def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: 
     def start() -> Any:
         return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
 
-    started = _plain(fused_ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
+    started = _plain(ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
     _write(kept, started)  # not in the branch, where a distribution strategy could not
     return started
 
@@ -166,7 +166,7 @@ def weights(
         scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale
     )
     _write(kept[: len(moved)], moved)
-    bias = bias if whole is None else fused_ops.straight_through(shaped(whole, bias), bias)
+    bias = bias if whole is None else ops.straight_through(shaped(whole, bias), bias)
     return _with_gradients(scheme, "", weight, own[0], rounded), bias
 
 

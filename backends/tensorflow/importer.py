@@ -4,12 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
 from multiquant.frontends.native import elementwise
 from multiquant.frontends.native.session import Session, patched
 
@@ -80,50 +81,36 @@ class _Watcher:
             self._session.operation(name, rule, inputs, {}, lambda: list(outputs), may_skip=False)
 
 
-METHOD, PACKAGE = "call", "keras."
-LAYERS: Mapping[Function, Function] = importer_layers.LAYERS
+class Importer(contract.Importer):
+    WATCHER = _Watcher
+    METHOD = "call"
+    PACKAGE = "keras."
+    LAYERS = importer_layers.LAYERS
 
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        structure = getattr(model, "_inputs_struct", None)  # a functional model's: a tensor, a list or a dict
+        if structure is not None and len(keras.tree.flatten(structure)) == len(inputs):
+            return model(keras.tree.pack_sequence_as(structure, inputs), training=training)
+        if isinstance(model, host.Host):
+            return model(*inputs)
+        parameters = list(inspect.signature(model.call).parameters.values())[1 : len(inputs)]
+        takes_each = len(parameters) == len(inputs) - 1 and not {"training", "mask"} & {
+            item.name for item in parameters
+        }
+        return model(*inputs, training=training) if takes_each else model(list(inputs), training=training)
 
-def watcher(session: Session) -> _Watcher:
-    return _Watcher(session)
+    def is_buffer(self, module: Any, variable: Variable) -> bool:
+        # A frozen layer still lists its parameters as those that it would train.
+        return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
 
-
-def tensor(model: Any, array: Array) -> Tensor:
-    return runtime.tensor(array)
-
-
-def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-    structure = getattr(model, "_inputs_struct", None)  # a functional model's: a tensor, a list or a dict
-    if structure is not None and len(keras.tree.flatten(structure)) == len(inputs):
-        return model(keras.tree.pack_sequence_as(structure, inputs), training=training)
-    if isinstance(model, host.Host):
-        return model(*inputs)
-    parameters = list(inspect.signature(model.call).parameters.values())[1 : len(inputs)]
-    takes_each = len(parameters) == len(inputs) - 1 and not {"training", "mask"} & {item.name for item in parameters}
-    return model(*inputs, training=training) if takes_each else model(list(inputs), training=training)
-
-
-def is_buffer(module: Any, variable: Variable) -> bool:
-    # A frozen layer still lists its parameters as those that it would train.
-    return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
-
-
-def dropped(module: Any) -> list[str]:
-    variables = runtime.members(module)[0].values()
-    found = {
-        "a regularizer": module.activity_regularizer or any(item.regularizer for item in variables),
-        "a constraint": any(item.constraint for item in variables),
-        "a loss from add_loss": module._losses and not module.activity_regularizer,
-        "dropout's noise_shape": getattr(module, "noise_shape", None),
-        "an LSTM's dropout": isinstance(module, keras.layers.LSTM) and (module.dropout or module.recurrent_dropout),
-        "batch renormalization": getattr(module, "renorm", False),
-    }
-    return [what for what, holds in found.items() if holds]
-
-
-if TYPE_CHECKING:
-    from multiquant.frontends.native.importer import Importer
-
-    from . import importer
-
-    _: Importer = importer
+    def dropped(self, module: Any) -> list[str]:
+        variables = runtime.members(module)[0].values()
+        found = {
+            "a regularizer": module.activity_regularizer or any(item.regularizer for item in variables),
+            "a constraint": any(item.constraint for item in variables),
+            "a loss from add_loss": module._losses and not module.activity_regularizer,
+            "dropout's noise_shape": getattr(module, "noise_shape", None),
+            "an LSTM's dropout": isinstance(module, keras.layers.LSTM) and (module.dropout or module.recurrent_dropout),
+            "batch renormalization": getattr(module, "renorm", False),
+        }
+        return [what for what, holds in found.items() if holds]

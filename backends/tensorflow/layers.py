@@ -8,10 +8,12 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Layout, Site, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant.nn.layer_adapters import input_site, weight_site
 
+from . import layer_names
 from .framework import keras, tf
 from .host import Host, is_buffer
 from .layers_copy import copy_model
@@ -27,8 +29,8 @@ _ATTENTION = (_NATIVE.MultiHeadAttention, _NATIVE.GroupQueryAttention)
 _BY_MULTIPLIER = Layout((-2, -1), 2)
 
 
-class _Layers:
-    NUMBERS_NAMES = True
+class LayerAdapters(contract.LayerAdapters):
+    match_names = staticmethod(layer_names.match_names)
 
     def copy_model(self, model: Any) -> Any:
         return copy_model(model, {})
@@ -67,9 +69,6 @@ class _Layers:
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):
             layer._trainable = not held
-
-
-LAYERS: Layers = _Layers()
 
 
 def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,15 +10,7 @@ from multiquant._base.errors import InvalidType
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
 
-from . import fused_layers, fused_ops
 from .framework import keras, tf
-
-fuses = fused_ops.fuses
-fused_fake_quant = fused_ops.fake_quant
-fused_finite_range = fused_ops.finite_range
-fused_activations = fused_layers.activations
-fused_weights = fused_layers.weights
-straight_through = fused_ops.straight_through
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:
@@ -107,8 +99,18 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return tf.where(condition, a, b)
 
 
+def cond(condition: Tensor, if_true: Function, if_false: Function) -> Any:
+    """`tf.cond` as one node. Lowered, as by default, it would visit every node of the branch that is not taken."""
+    results = tf.cond(condition, if_true, if_false)
+    if not tf.executing_eagerly():
+        node = results[0].op.inputs[0].op if results[0].op.type == "Identity" else results[0].op
+        if node.type in ("If", "StatelessIf"):
+            node._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    return results
+
+
 def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    return fused_ops.cond(condition, lambda: update(settings, x, state), lambda: state)
+    return cond(condition, lambda: update(settings, x, state), lambda: state)
 
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -201,20 +203,17 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return (tf.nn.max_pool2d if name == "max" else tf.nn.avg_pool2d)(x, size, stride, "VALID")
 
 
-def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    if x.ndim != 4:
-        return None
-    weight, bias, mean, variance = state
-    y, *batch = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
-    return y, *(old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1])))
-
-
-def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
-    return None
-
-
 def stop_gradient(x: Tensor) -> Tensor:
     return tf.stop_gradient(x)
+
+
+@tf.custom_gradient
+def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+    return tf.identity(value), lambda grad: (None, grad)
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _straight_through(tf.stop_gradient(value), surrogate)
 
 
 @tf.custom_gradient

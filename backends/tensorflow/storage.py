@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from multiquant.backend_api import contract
 from multiquant.backend_api.contract import Shape, Tensor
 
 from .framework import tf
@@ -23,44 +24,32 @@ def _variable(value: Any, shape: Shape) -> Any:
         return pool.submit(tf.Variable, value, trainable=False, shape=tf.TensorShape(shape)).result()
 
 
-@tf.autograph.experimental.do_not_convert
-def keep(value: Tensor, shape: Shape) -> _Kept:
-    if not tf.is_symbolic_tensor(value):
-        return _Kept(value, shape)
-    kept = _Kept(np.zeros([size or 0 for size in value.shape], value.dtype.as_numpy_dtype), shape)
-    kept.waits = _variable(True, ())
-    start(kept, value)
-    return kept
+class Storage(contract.Storage):
+    @tf.autograph.experimental.do_not_convert
+    def keep(self, value: Tensor, shape: Shape) -> _Kept:
+        if not tf.is_symbolic_tensor(value):
+            return _Kept(value, shape)
+        kept = _Kept(np.zeros([size or 0 for size in value.shape], value.dtype.as_numpy_dtype), shape)
+        kept.waits = _variable(True, ())
+        self.start(kept, value)
+        return kept
 
+    @tf.autograph.experimental.do_not_convert
+    def start(self, kept: _Kept, value: Tensor) -> None:
+        if kept.waits is not None and kept.variable.shape.is_compatible_with(value.shape):
+            self.replace(kept, tf.cond(kept.waits.read_value(), lambda: tf.identity(value), kept.variable.read_value))
 
-@tf.autograph.experimental.do_not_convert
-def start(kept: _Kept, value: Tensor) -> None:
-    if kept.waits is not None and kept.variable.shape.is_compatible_with(value.shape):
-        replace(kept, tf.cond(kept.waits.read_value(), lambda: tf.identity(value), kept.variable.read_value))
+    def read(self, kept: _Kept) -> Tensor:
+        return tf.stop_gradient(kept.variable.read_value())
 
+    def replace(self, kept: _Kept, value: Tensor) -> _Kept:
+        kept.variable.assign(tf.stop_gradient(value))
+        if kept.waits is not None:
+            kept.waits.assign(False)
+        return kept
 
-def read(kept: _Kept) -> Tensor:
-    return tf.stop_gradient(kept.variable.read_value())
+    def is_eager(self, x: Tensor) -> bool:
+        return tf.executing_eagerly()
 
-
-def replace(kept: _Kept, value: Tensor) -> _Kept:
-    kept.variable.assign(tf.stop_gradient(value))
-    if kept.waits is not None:
-        kept.waits.assign(False)
-    return kept
-
-
-def is_eager(x: Tensor) -> bool:
-    return tf.executing_eagerly()
-
-
-def fail_later_if(wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
-    tf.raw_ops.Assert(condition=~tf.reduce_any(wrong), data=[tf.constant(message), *values])
-
-
-if TYPE_CHECKING:
-    from multiquant.fixedpoint.value_checks import Storage
-
-    from . import storage
-
-    _: Storage = storage
+    def fail_later_if(self, wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
+        tf.raw_ops.Assert(condition=~tf.reduce_any(wrong), data=[tf.constant(message), *values])

@@ -1,12 +1,12 @@
 """Collectives by tf.distribute: among the replicas of `strategy.run`, or the workers in TF_CONFIG."""
 
-import contextlib
 import itertools
 import os
 import zlib
 from typing import Any
 
 from multiquant._base.errors import InvalidValue
+from multiquant.backend_api import contract
 from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 
 from ..launching import is_worker_process
@@ -46,45 +46,6 @@ if _count > 1 and eager_context.context().coordination_service is None:  # else 
         _too_late = error
 
 
-def index() -> int:
-    return _index
-
-
-def count() -> int:
-    return _count
-
-
-def connect() -> None:
-    if _too_late is not None:
-        raise InvalidValue(
-            f"TF_CONFIG names {_count} workers, but TensorFlow ran an operation before they could connect. "
-            "Put `from multiquant import nn` at the top of the script."
-        ) from _too_late
-
-
-def unwrapped(model: Any) -> Any:
-    return model
-
-
-def replicas() -> int:
-    context = tf.distribute.get_replica_context()
-    return 1 if context is None else context.num_replicas_in_sync
-
-
-def gather(x: Tensor, live: Flag) -> Tensor:
-    if replicas() > 1:
-        rows = tf.distribute.get_replica_context().all_gather(x[None], 0)
-        return tf.ensure_shape(rows, [replicas(), *x.shape])
-    if not tf.executing_eagerly():
-        # Through Python, these keep their order, and match those of a worker whose step is not a graph.
-        return tf.ensure_shape(tf.py_function(lambda x: gather(x, True), [x], x.dtype), [_count, *x.shape])
-    return tf.reshape(_collective(tf.raw_ops.CollectiveGatherV2, tf.reshape(x, [-1])), [_count, *x.shape])
-
-
-def total(x: Tensor) -> Tensor:
-    return _collective(tf.raw_ops.CollectiveReduceV2, x, merge_op="Add", final_op="Id")
-
-
 def _collective(operation: Function, x: Tensor, **attributes: str) -> Tensor:
     # A key is tied to one shape, is never freed, and cannot be used twice in close succession.
     kind = zlib.crc32(repr((attributes, x.dtype.name, x.shape.as_list())).encode()) % (2**31 // _KEYS_FOR_A_SHAPE)
@@ -95,16 +56,43 @@ def _collective(operation: Function, x: Tensor, **attributes: str) -> Tensor:
         )
 
 
-def can_run_eagerly() -> bool:
-    return tf.executing_eagerly() or replicas() == 1
+class Workers(contract.Workers):
+    def index(self) -> int:
+        return _index
 
+    def count(self) -> int:
+        return _count
 
-def run_eagerly(update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    if tf.executing_eagerly():
-        return update(settings, x, state)
-    found = tf.py_function(lambda x, *state: update(settings, x, state), [x, *state], [item.dtype for item in state])
-    return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(found, state, strict=True))
+    def connect(self) -> None:
+        if _too_late is not None:
+            raise InvalidValue(
+                f"TF_CONFIG names {_count} workers, but TensorFlow ran an operation before they could connect. "
+                "Put `from multiquant import nn` at the top of the script."
+            ) from _too_late
 
+    def replicas(self) -> int:
+        context = tf.distribute.get_replica_context()
+        return 1 if context is None else context.num_replicas_in_sync
 
-def seeded_loaders(seed: int) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
+    def gather(self, x: Tensor, live: Flag) -> Tensor:
+        if self.replicas() > 1:
+            rows = tf.distribute.get_replica_context().all_gather(x[None], 0)
+            return tf.ensure_shape(rows, [self.replicas(), *x.shape])
+        if not tf.executing_eagerly():
+            # Through Python, these keep their order, and match those of a worker whose step is not a graph.
+            return tf.ensure_shape(tf.py_function(lambda x: self.gather(x, True), [x], x.dtype), [_count, *x.shape])
+        return tf.reshape(_collective(tf.raw_ops.CollectiveGatherV2, tf.reshape(x, [-1])), [_count, *x.shape])
+
+    def total(self, x: Tensor) -> Tensor:
+        return _collective(tf.raw_ops.CollectiveReduceV2, x, merge_op="Add", final_op="Id")
+
+    def can_run_eagerly(self) -> bool:
+        return tf.executing_eagerly() or self.replicas() == 1
+
+    def run_eagerly(self, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+        if tf.executing_eagerly():
+            return update(settings, x, state)
+        found = tf.py_function(
+            lambda x, *state: update(settings, x, state), [x, *state], [item.dtype for item in state]
+        )
+        return tuple(tf.ensure_shape(new, old.shape) for new, old in zip(found, state, strict=True))

@@ -1,7 +1,9 @@
-from multiquant.backend_api.contract import Ops, Runtime, Workers
+"""The PyTorch backend."""
 
-from . import ops, runtime, workers
+from multiquant.backend_api.contract import RequiredOps, RequiredRuntime
 
-OPS: Ops = ops
-RUNTIME: Runtime = runtime
-WORKERS: Workers = workers
+from . import ops, runtime
+from . import workers as workers  # imported now, to choose this worker's GPU before any module is made
+
+OPS: RequiredOps = ops
+RUNTIME: RequiredRuntime = runtime

@@ -4,17 +4,17 @@ import contextlib
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multiquant._base import trees
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.session import Session, patched
 
-from . import runtime
 from .importer_rules import RULES
 
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
@@ -136,52 +136,37 @@ def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 _CHANNEL_DROPOUTS = (torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
 
-METHOD, PACKAGE = "forward", "torch."
-LAYERS: Mapping[Function, Function] = {
-    torch.nn.BatchNorm2d.forward: _batch_norm,
-    torch.nn.SyncBatchNorm.forward: _batch_norm,
-    **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
-}
 
+class Importer(contract.Importer):
+    WATCHER = _Watcher
+    METHOD = "forward"
+    PACKAGE = "torch."
+    LAYERS: Mapping[Function, Function] = {
+        torch.nn.BatchNorm2d.forward: _batch_norm,
+        torch.nn.SyncBatchNorm.forward: _batch_norm,
+        **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
+    }
 
-def watcher(session: Session) -> _Watcher:
-    return _Watcher(session)
+    def tensor(self, model: Any, array: Array) -> Tensor:
+        like = next((item for item in model.parameters() if item.is_floating_point()), None)
+        made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
+        return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
 
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        with torch.no_grad():
+            return model(*inputs)
 
-def tensor(model: Any, array: Array) -> Tensor:
-    like = next((item for item in model.parameters() if item.is_floating_point()), None)
-    made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
-    return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
-
-
-def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-    with torch.no_grad():
-        return model(*inputs)
-
-
-def is_buffer(module: Any, variable: Variable) -> bool:
-    return runtime.is_buffer(variable)
-
-
-def dropped(module: Any) -> list[str]:
-    found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
-    found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
-    found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
-    found["momentum=None, which becomes 0.1"] = (
-        hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
-    )
-    found["track_running_stats=False"] = getattr(module, "running_mean", None) is not None and not getattr(
-        module, "track_running_stats", True
-    )
-    found["the zero gradient at padding_idx"] = (
-        isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
-    )
-    return [what for what, holds in found.items() if holds]
-
-
-if TYPE_CHECKING:
-    from multiquant.frontends.native.importer import Importer
-
-    from . import importer
-
-    _: Importer = importer
+    def dropped(self, module: Any) -> list[str]:
+        found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
+        found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
+        found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
+        found["momentum=None, which becomes 0.1"] = (
+            hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
+        )
+        found["track_running_stats=False"] = getattr(module, "running_mean", None) is not None and not getattr(
+            module, "track_running_stats", True
+        )
+        found["the zero gradient at padding_idx"] = (
+            isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
+        )
+        return [what for what, holds in found.items() if holds]

@@ -9,17 +9,16 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from multiquant._base.errors import InvalidValue
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Layout, Site, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant.nn.layer_adapters import input_site, weight_site
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
-class _Layers:
-    NUMBERS_NAMES = False
-
+class LayerAdapters(contract.LayerAdapters):
     def copy_model(self, model: Any) -> Any:
         # deepcopy refuses a tensor that is part of a graph, as pruning leaves one in each layer.
         results = [item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item)]
@@ -65,9 +64,6 @@ class _Layers:
                 layer_adapters.reroute(layer, "forward", _forward_in_eval)
             elif getattr(vars(layer).get("forward"), "func", None) is _forward_in_eval:
                 del layer.forward
-
-
-LAYERS: Layers = _Layers()
 
 
 def _is_hugging_face_conv(layer: Any) -> bool:

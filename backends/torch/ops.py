@@ -8,13 +8,6 @@ from torch.nn import functional
 
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
-from multiquant.kernels.fused import HAS_NUMBA, Fused
-
-from . import numpy_interop
-
-FUSED = Fused(numpy_interop)
-fused_fake_quant, fused_finite_range = FUSED.fake_quant, FUSED.finite_range
-fused_activations, fused_weights = FUSED.activations, FUSED.weights
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:
@@ -35,14 +28,13 @@ def to_numpy(x: Tensor) -> Array:
     return (x.float() if x.dtype == torch.bfloat16 else x).detach().cpu().numpy().copy()
 
 
+def is_eager() -> bool:
+    """False inside a compiler, a tracer or a function transform such as vmap."""
+    return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
+
+
 def is_concrete(x: Tensor) -> bool:
-    return (
-        not torch.compiler.is_compiling()
-        and x.is_cpu
-        and type(x) in (torch.Tensor, torch.nn.Parameter)
-        and not torch.jit.is_tracing()
-        and not torch._C._are_functorch_transforms_active()
-    )
+    return is_eager() and x.is_cpu and type(x) in (torch.Tensor, torch.nn.Parameter)
 
 
 def dtype(x: Tensor) -> str:
@@ -177,11 +169,11 @@ def zeros_like(x: Tensor) -> Tensor:
 
 
 # Both are free views: torch's kernels take channels-last memory under channels-first axes.
-def _channels_first(x: Tensor) -> Tensor:
+def nchw(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def nhwc(x: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1)
 
 
@@ -189,24 +181,13 @@ def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: S
     (top, bottom), (left, right) = padding
     if top != bottom or left != right:
         x, top, left = pad(x, ((0, 0), *padding, (0, 0)), 0.0), 0, 0
-    kernel = _channels_first(weight.permute(3, 0, 1, 2).contiguous())
-    return _channels_last(functional.conv2d(_channels_first(x), kernel, None, stride, (top, left), dilation, groups))
+    kernel = nchw(weight.permute(3, 0, 1, 2).contiguous())
+    return nhwc(functional.conv2d(nchw(x), kernel, None, stride, (top, left), dilation, groups))
 
 
 def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     pool = functional.max_pool2d if name == "max" else functional.avg_pool2d
-    return _channels_last(pool(_channels_first(x), size, stride))
-
-
-def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    mean, variance = state[2].clone(), state[3].clone()
-    rows = _channels_first(x) if x.ndim == 4 else x.reshape(-1, x.shape[-1])
-    y = functional.batch_norm(rows, mean, variance, state[0], state[1], True, momentum, eps)
-    return _channels_last(y) if x.ndim == 4 else y.reshape(x.shape), mean, variance
-
-
-def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
-    return functional.nll_loss(log_p, labels)
+    return nhwc(pool(nchw(x), size, stride))
 
 
 def stop_gradient(x: Tensor) -> Tensor:
@@ -246,7 +227,3 @@ class _ClipGradient(torch.autograd.Function):
 
 def clip_gradient(x: Tensor) -> Tensor:
     return _ClipGradient.apply(x)
-
-
-def fuses(x: Tensor) -> bool:
-    return HAS_NUMBA and is_concrete(x) and x.numel() > 0

@@ -2,22 +2,19 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.contract import Array, Flag, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from . import ops
 
 # Where each buffer was first attached.
 _owners = WeakTensorKeyDictionary()
-# After these, the bias corrections in its own Adam are 1.
-_ENDLESS_STEPS = torch.full((), 1e30, dtype=torch.float32, device="cpu")
 
 
 class Host(torch.nn.Module):
@@ -52,14 +49,8 @@ class Host(torch.nn.Module):
         return self.training
 
 
-def _compile(function: Function) -> Function:
-    torch.compiler.reset()  # closures of one function would count as its recompilations
-    return torch.compile(function, fullgraph=True, dynamic=False)
-
-
 HOST: type = Host
 MODULE_TYPE: type = torch.nn.Module
-COMPILERS: Mapping[str, Callable[[Function], Function]] = {"torch.compile": _compile}
 
 
 def version() -> str:
@@ -127,60 +118,5 @@ def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     )
 
 
-def move(module: Any, like: Variable) -> None:
-    module.to(like.device)
-
-
 def set_training(module: Any, mode: bool) -> None:
     module.training = mode
-
-
-def gradients(
-    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
-) -> tuple[Tensor, Any, list[Tensor]]:
-    if variables is None:
-        args = variables = [arg.detach().requires_grad_(arg.is_floating_point()) for arg in args]
-    with torch.enable_grad():
-        # Copies, since a function may edit its arguments in place, which torch forbids for leaves.
-        value, extras = function(*([arg.clone() for arg in args] if args is variables else args))
-    wanted = [variable for variable in variables if variable.requires_grad] if value.requires_grad else []
-    found = torch.autograd.grad(value, wanted, allow_unused=True) if wanted else ()
-    by_id = {id(variable): grad for variable, grad in zip(wanted, found, strict=True) if grad is not None}
-    grads = [by_id[id(item)] if id(item) in by_id else torch.zeros_like(item) for item in variables]
-    return value.detach(), tuple(extra.detach() for extra in extras), grads
-
-
-def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
-    # The kernel takes eps as a number, which a GPU would have to send to the host.
-    if not ops.is_concrete(rate) or not all([_is_plain(x) and _is_plain(grad) for x, grad, _, _ in items]):
-        return False
-    parameters, grads, means, squares = map(list, zip(*items, strict=True))
-    if not all([parameter.is_contiguous() for parameter in parameters]):  # it pairs values by their place in memory
-        return False
-    grads, steps = [grad.contiguous() for grad in grads], [_ENDLESS_STEPS] * len(items)
-    options = {"lr": rate.item(), "eps": eps.item(), "beta1": betas[0], "beta2": betas[1], "weight_decay": 0.0}
-    torch._fused_adam_(parameters, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
-    torch.autograd.graph.increment_version(parameters)
-    return True
-
-
-def _is_plain(x: Tensor) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu and x.dtype is torch.float32 and not x.is_sparse
-
-
-def when(condition: Tensor, action: Callable[[], None]) -> None:
-    if condition:
-        action()
-
-
-def no_gradients() -> contextlib.AbstractContextManager[Any]:
-    return torch.no_grad()
-
-
-def wait() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def accelerate(step: Function) -> Function:
-    return step

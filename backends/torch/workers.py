@@ -10,7 +10,8 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Flag, Tensor
 
 
 def _is_connected() -> bool:
@@ -19,21 +20,6 @@ def _is_connected() -> bool:
 
 def _is_launched() -> bool:
     return all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"))
-
-
-def index() -> int:
-    return distributed.get_rank() if _is_connected() else int(os.environ["RANK"]) if _is_launched() else 0
-
-
-def count() -> int:
-    return distributed.get_world_size() if _is_connected() else int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
-
-
-def connect() -> None:
-    if not _is_connected():
-        has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
-        atexit.register(_disconnect)
 
 
 def _disconnect() -> None:
@@ -47,41 +33,44 @@ def _group() -> Any:
     return None if wrapper is None else wrapper.process_group
 
 
-def unwrapped(model: Any) -> Any:
-    return model.module if isinstance(model, DistributedDataParallel) else model
+class Workers(contract.Workers):
+    def index(self) -> int:
+        return distributed.get_rank() if _is_connected() else int(os.environ["RANK"]) if _is_launched() else 0
 
+    def count(self) -> int:
+        return (
+            distributed.get_world_size() if _is_connected() else int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
+        )
 
-def replicas() -> int:
-    group = _group()
-    return 1 if group is None else distributed.get_world_size(group)
+    def connect(self) -> None:
+        if not _is_connected():
+            has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+            distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+            atexit.register(_disconnect)
 
+    def unwrapped(self, model: Any) -> Any:
+        return model.module if isinstance(model, DistributedDataParallel) else model
 
-def gather(x: Tensor, live: Flag) -> Tensor:
-    group, flat = _group(), x.reshape(-1).contiguous()
-    rows = [torch.empty_like(flat) for _ in range(distributed.get_world_size(group))]
-    distributed.all_gather(rows, flat, group)
-    return torch.stack(rows).reshape(len(rows), *x.shape)
+    def replicas(self) -> int:
+        group = _group()
+        return 1 if group is None else distributed.get_world_size(group)
 
+    def gather(self, x: Tensor, live: Flag) -> Tensor:
+        group, flat = _group(), x.reshape(-1).contiguous()
+        rows = [torch.empty_like(flat) for _ in range(distributed.get_world_size(group))]
+        distributed.all_gather(rows, flat, group)
+        return torch.stack(rows).reshape(len(rows), *x.shape)
 
-def total(x: Tensor) -> Tensor:
-    summed = x.detach().clone()
-    distributed.all_reduce(summed)
-    return summed
+    def total(self, x: Tensor) -> Tensor:
+        summed = x.detach().clone()
+        distributed.all_reduce(summed)
+        return summed
 
-
-def can_run_eagerly() -> bool:
-    return True  # `update_if` is opaque to the compiler
-
-
-def run_eagerly(update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    return update(settings, x, state)
-
-
-@contextlib.contextmanager
-def seeded_loaders(seed: int) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+    @contextlib.contextmanager
+    def seeded_loaders(self, seed: int) -> Iterator[None]:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
 
 
 # New modules go to the current GPU, so each worker needs its own before it makes any.

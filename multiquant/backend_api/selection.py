@@ -1,5 +1,6 @@
 """Which backend and device this process uses."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -7,13 +8,14 @@ import sys
 from typing import Any
 
 from .._base.errors import InvalidValue, MissingPackage, nearest
-from .contract import Runtime
+from .contract import PARTS, Kernels, Runtime, Training
 
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
 BACKENDS = (*FRAMEWORKS, "numpy")
 _ALIASES = {"pytorch": "torch", "tf": "tensorflow", "ms": "mindspore"}
 
 _selected: str | None = None
+_packages: dict[str, Any] = {}
 
 
 def backend() -> str:
@@ -93,27 +95,42 @@ def require_extra(name: str, what: str) -> None:
 
 
 def load(name: str) -> Any:
-    """A backend's package. This imports its framework."""
-    package = f"multiquant.backends.{name}"
-    if hasattr(sys.modules.get(package), "RUNTIME"):  # tf.function warns when it meets the import machinery
-        return sys.modules[package]
+    """A backend's package, whose `OPS` and `RUNTIME` have been given the optional members. It imports the framework."""
+    if name not in _packages:  # tf.function warns when it meets the import machinery
+        _packages[name] = _import(name)
+    return _packages[name]
+
+
+def _import(name: str) -> Any:
     try:
-        return importlib.import_module(package)
+        package = importlib.import_module(f"multiquant.backends.{name}")
+        kernels, training = _new_part("kernels", name, package), _new_part("training", name, package)
     except ImportError as error:
         raise MissingPackage(
             f"The {name} backend could not be loaded ({error}). To repair it, {install_hint(name)}."
         ) from error
+    # As plain attributes of a module, these cost no extra look-up, and every compiler can follow them.
+    for target, found, kind in ((package.OPS, kernels, Kernels), (package.RUNTIME, training, Training)):
+        vars(target).update({member: getattr(found, member) for member in vars(kind) if not member.startswith("_")})
+    return package
+
+
+def _new_part(module: str, name: str, package: Any) -> Any:
+    kind, path = PARTS[module], f"{package.__name__}.{module}"
+    if importlib.util.find_spec(path) is not None:
+        kind = getattr(importlib.import_module(path), kind.__name__)
+    return kind(name, package.OPS, package.RUNTIME)
 
 
 def runtime() -> Runtime:
     return load(backend()).RUNTIME
 
 
+@functools.cache  # which also keeps AutoGraph out of the import machinery
 def part(module: str, name: str | None = None) -> Any:
-    """A module that only some programs need, of the backend `name` or else the selected one."""
+    """An optional part of the backend `name`, or of the selected one. `contract.PARTS` lists them."""
     name = name or backend()
-    load(name)
-    return importlib.import_module(f"multiquant.backends.{name}.{module}")
+    return _new_part(module, name, load(name))
 
 
 def do_without_framework() -> None:

@@ -1,39 +1,11 @@
 """What `backends/NAME/records.py` must provide: values kept between calls, and checks in a graph."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any, Protocol
-
 from .._base.errors import InvalidValue
 from ..backend_api import selection
-from ..backend_api.contract import Shape, Tensor
+from ..backend_api.contract import Storage, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, to_numpy
 
 
-class Storage(Protocol):
-    def keep(self, value: Tensor, shape: Shape) -> Any:
-        """Storage for a copy of `value`, which no module, optimizer or checkpoint tracks.
-
-        `value` may be an array. `shape` has None for each size that may change later.
-        """
-
-    def start(self, kept: Any, value: Tensor) -> None:
-        """Store `value` only if the first one was a graph's, and that graph has not run."""
-
-    def read(self, kept: Any) -> Tensor:
-        """A copy, without gradient."""
-
-    def replace(self, kept: Any, value: Tensor) -> Any:
-        """Store a copy of a tensor or array, and return the storage to use from now on."""
-
-    def is_eager(self, x: Tensor) -> bool:
-        """Whether the values can be read now, from whichever device."""
-
-    def fail_later_if(self, wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
-        """Make the graph being built fail when any of `wrong` holds, if the framework can."""
-
-
-@functools.cache  # which also keeps AutoGraph out of the import machinery
 def tensor_storage() -> Storage:
     return selection.part("storage")
 

@@ -6,37 +6,19 @@ floats are exact, and goes over to int64 beyond it.
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..backend_api import selection
 from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.contract import Exact as Exact
 from ..backend_api.dispatch import backend_of
 from .multipliers import sum_bound
 
 FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53
 # Operands up to here survive kernels that multiply in TF32 or bfloat16.
 _BYTE = 256
-
-
-class Exact(Protocol):
-    """What a backend's `exact` module provides, so that eval mode can be the integer program."""
-
-    def place(self, x: Tensor) -> str | None:
-        """The device of a tensor whose values exist now; None inside a compiler or another transform."""
-
-    def records_gradients(self) -> bool:
-        """Whether something may ask for the gradient of what is computed now."""
-
-    def constant(self, array: Array, like: Tensor) -> Tensor:
-        """A tensor of the same dtype, on `like`'s device."""
-
-    def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
-        """A convolution or matmul of float32 whole numbers, with no shortcut that would round its sums."""
-
-    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-        """`composed_scale_and_round`, in one pass where that is possible."""
 
 
 def composed_scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
@@ -159,17 +141,21 @@ class Requantizer:
         b = backend_of(terms[0])
         if self._is_direct:
             bias = self._zero if self._bias is None else self._bias
-            return self._exact.scale_and_round(terms[0], bias, self._factor, self._low, self._high)
+            return self._scale_and_round(terms[0], bias)
         parts = [b.cast(x, "float64" if self._in_floats else "int64") for x in terms]
         total = (parts[0] if self._bias is None else parts[0] + self._bias) * self._multipliers[0]
         for part, multiplier in zip(parts[1:], self._multipliers[1:], strict=True):
             total = total + part * multiplier
         total = total if self._offset is None else total + self._offset
         if self._in_floats:
-            return self._exact.scale_and_round(total, self._zero, self._factor, self._low, self._high)
+            return self._scale_and_round(total, self._zero)
         if self._binary:
             return signs(total)
         return self._quotient(total, self._power if divisor is None else b.cast(divisor, "int64") * self._power)
+
+    def _scale_and_round(self, x: Tensor, bias: Tensor) -> Tensor:
+        fast = self._exact.scale_and_round(x, bias, self._factor, self._low, self._high)
+        return composed_scale_and_round(x, bias, self._factor, self._low, self._high) if fast is None else fast
 
     def _quotient(self, total: Tensor, divisor: Tensor) -> Tensor:
         """A float guess, which the exact remainder corrects. Not every backend divides int64 rightly."""

@@ -5,11 +5,11 @@ import importlib.util
 import math
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array, Norm, Tensor, Variable
+from ..backend_api.contract import Array, Kernels, Norm, NumpyInterop, Tensor, Variable
 from ..backend_api.dispatch import backend_of
 from ..ops.layers import moments
 from ..quant.scheme import Scheme
@@ -17,35 +17,6 @@ from ..quant.state import SETTLED, measured
 
 # Without numba, the composed operations run instead.
 HAS_NUMBA = importlib.util.find_spec("numba") is not None
-
-
-class NumpyInterop(Protocol):
-    """Between a framework's tensors and gradients, and the arrays and objects of kernels/passes.py."""
-
-    openmp: Any
-    empty: Any
-
-    def view(self, x: Tensor) -> Array:
-        """Contiguous values, which are only read."""
-
-    def memory(self, variables: Sequence[Variable]) -> list[Array] | None:
-        """Their own memory, to be written, or None unless all are contiguous float32 on the CPU."""
-
-    def tensor(self, array: Array) -> Tensor: ...
-
-    def as_stored(self, x: Tensor) -> tuple[Tensor, bool]:
-        """`x` and False or, if its memory has the channels first, a view with them first and True."""
-
-    def channels_last(self, x: Tensor) -> Tensor: ...
-
-    def round(self, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
-        """`round_pass.forward(values)`, with gradients for `x`, whose view `values` is, and `scale` unless it is None."""
-
-    def normalize(self, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
-        """The same for `norm_pass`."""
-
-    def replace(self, values: Array, x: Tensor) -> Tensor:
-        """`values`, with the gradient of `x`."""
 
 
 def composed_norm_gradients(norm_pass: Any, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
@@ -65,39 +36,43 @@ def composed_norm_gradients(norm_pass: Any, grad: Tensor, x: Tensor, weight: Ten
     return [spread * weight / deviation, b.reduce("sum", grad * unit, axes, False), b.reduce("sum", grad, axes, False)]
 
 
-class Fused:
-    def __init__(self, interop: NumpyInterop) -> None:
-        self._interop = interop
+@functools.cache
+def _passes() -> types.ModuleType:
+    """Imported at first use, because numba is slow to load."""
+    return importlib.import_module(".passes", __package__)
 
-    @functools.cached_property
-    def _passes(self) -> types.ModuleType:
-        from . import passes
 
-        return passes
+def scale_and_round(b: NumpyInterop, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
+    """`Exact.scale_and_round` in one pass, if there is one factor for each index of the last axis or one for all."""
+    if not backend_of(x).fuses(x) or x.shape[-1:] != np.broadcast_shapes(x.shape[-1:], factor.shape):
+        return None
+    return b.tensor(_passes().scale_and_round(b, b.view(x), b.view(bias), b.view(factor), low, high))
 
-    def fake_quant(
+
+class NumbaKernels(Kernels):
+    """A backend subclasses this, sets `interop`, and overrides `fuses` to accept its CPU tensors."""
+
+    interop: NumpyInterop
+
+    def fused_fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
     ) -> Tensor:
-        b = self._interop
+        b = self.interop
         # Only one grid and no draws make the order of the values immaterial.
         x, is_nchw = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
         values = b.view(x)
-        round_pass = self._passes.pass_for_scale(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
+        round_pass = _passes().pass_for_scale(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
         y = b.round(round_pass, values, x, scale if learn else None)
         return b.channels_last(y) if is_nchw else y
 
-    def finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        b = self._interop
-        low, high, found = self._passes.finite_range(b, b.view(blocks))
+    def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        b = self.interop
+        low, high, found = _passes().finite_range(b, b.view(blocks))
         return b.tensor(low), b.tensor(high), b.tensor(found)
-
-    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-        b = self._interop
-        return b.tensor(self._passes.scale_and_round(b, b.view(x), b.view(bias), b.view(factor), low, high))
 
     def _state(self, kept: Sequence[Variable], norm: Norm | None, channels: tuple[int, ...]) -> Any:
         """The memory of the range and that of the norm, or None. The kernels check no bounds."""
-        arrays = self._interop.memory(kept if norm is None else (*kept, *norm.state))
+        arrays = self.interop.memory(kept if norm is None else (*kept, *norm.state))
         if arrays is None:
             return None
         own, statistics = arrays[: len(kept)], arrays[len(kept) :]
@@ -113,10 +88,10 @@ class Fused:
             for array, value in zip(own, found, strict=True):
                 array[...] = value
 
-    def activations(
+    def fused_activations(
         self, scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
     ) -> tuple[Tensor, Tensor, Tensor] | None:
-        b, passes, step = self._interop, self._passes, kept[0] if scheme.range_update == "learned" else None
+        b, passes, step = self.interop, _passes(), kept[0] if scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(x.shape[-1:]))) is None or kept[0].ndim > 0:
             return None
         (own, statistics), (x, is_nchw) = arrays, b.as_stored(x)
@@ -136,11 +111,11 @@ class Fused:
             b.tensor(work.grid[1, 0, 0, ...]),
         )
 
-    def weights(
+    def fused_weights(
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
         input_scale: Tensor, limit: float,
     ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
-        b, passes, step = self._interop, self._passes, kept[0] if scheme.range_update == "learned" else None
+        b, passes, step = self.interop, _passes(), kept[0] if scheme.range_update == "learned" else None
         if (arrays := self._state(kept, norm, tuple(weight.shape[-1:]))) is None:
             return None
         (own, statistics), values = arrays, b.view(weight)
@@ -153,6 +128,6 @@ class Fused:
         self._start(scheme, own, lambda: values)
         round_pass = passes.pass_for_quantizer(b, scheme, values, own)
         if input_scale is not None and (bias is not None or norm is not None):
-            passes.round_bias(scheme, round_pass, b.view(input_scale), limit, outer, whole)
+            passes.round_bias(scheme, round_pass.grid, b.view(input_scale), limit, outer, whole)
             bias = b.replace(whole, bias) if norm is None else bias
         return b.round(round_pass, values, weight, step), bias

@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api.contract import Array, NumpyInterop
 from ..quant.scheme import Scheme
 from . import grids, loops
-from .tiling import OpenMP, Tiling, by_channel, tiling
+from .tiling import Tiling, by_channel, tiling
 
 _F = np.float32
 _NONE = _F(np.nan)
@@ -19,21 +19,12 @@ BOUNDS = {"": (_NONE, _NONE), "relu": (_F(0), _NONE), "relu6": (_F(0), _F(6))}
 _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 
 
-class Host(Protocol):
-    """The framework's threads, and its memory."""
-
-    openmp: OpenMP | None
-
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        """Contiguous float32."""
-
-
 @dataclasses.dataclass
 class RoundPass:
     """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
 
     tiles: Tiling
-    host: Host
+    interop: NumpyInterop
     grid: Array
     codes: tuple[Any, Any]
     scale_shape: tuple[int, ...]
@@ -44,11 +35,11 @@ class RoundPass:
 
     def _run(self, loop: Any, *arrays: Array) -> None:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
-        self.tiles.run(self.host.openmp, loop, *settings, *arrays)
+        self.tiles.run(self.interop.openmp, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array]:
         """The result, and where the gradient passes."""
-        y, inside = self.host.empty(x.shape), np.empty(x.shape, np.bool_)
+        y, inside = self.interop.empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
         return y, inside
 
@@ -56,8 +47,8 @@ class RoundPass:
         """None if it is `grad` itself."""
         if inside.flat[inside.argmin()]:
             return None
-        out = self.host.empty(grad.shape)
-        self.tiles.run(self.host.openmp, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        out = self.interop.empty(grad.shape)
+        self.tiles.run(self.interop.openmp, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
 
     def scale_gradient(self, grad: Array, x: Array) -> Array:
@@ -71,7 +62,7 @@ class RoundPass:
 
 
 def pass_for_scale(
-    host: Host, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
+    interop: NumpyInterop, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
 ) -> RoundPass:
     """For a scale and zero point that broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
@@ -87,7 +78,7 @@ def pass_for_scale(
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
     return RoundPass(
-        tiles, host, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
+        tiles, interop, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
     )
 
 
@@ -96,9 +87,9 @@ def _rule(scheme: Scheme) -> tuple[Any, ...]:
     return scheme.format == "uint", scheme.pow2, _F(scheme.qmin), _F(scheme.qmax), _F(2.0 ** (127 - scheme.bits))
 
 
-def _extremes(host: Host, tiles: Tiling, x: Array, activation: str = "") -> Array:
+def _extremes(interop: NumpyInterop, tiles: Tiling, x: Array, activation: str = "") -> Array:
     found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
-    tiles.run(host.openmp, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    tiles.run(interop.openmp, loops.finite_range, BOUNDS[activation], x.ravel(), found)
     return found
 
 
@@ -115,11 +106,15 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
     return grid
 
 
-def pass_for_quantizer(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> RoundPass:
+def pass_for_quantizer(
+    interop: NumpyInterop, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = ""
+) -> RoundPass:
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
-    extremes = None if scheme.range_update == "learned" else _extremes(host, tiles, x, activation)
-    return RoundPass(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+    extremes = None if scheme.range_update == "learned" else _extremes(interop, tiles, x, activation)
+    return RoundPass(
+        tiles, interop, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation
+    )
 
 
 def activated(x: Array, activation: str) -> Array:
@@ -130,10 +125,8 @@ def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
     return grids.fold(*state, _F(eps), bias, outer)
 
 
-def round_bias(
-    scheme: Scheme, round_pass: RoundPass, input_scale: Array, limit: float, outer: Array, bias: Array
-) -> None:
-    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, round_pass.grid)
+def round_bias(scheme: Scheme, grid: Array, input_scale: Array, limit: float, outer: Array, bias: Array) -> None:
+    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, grid)
 
 
 class NormPass:
@@ -141,7 +134,7 @@ class NormPass:
 
     def __init__(
         self,
-        host: Host,
+        interop: NumpyInterop,
         x: Array,
         is_nchw: bool,
         activation: str,
@@ -151,12 +144,12 @@ class NormPass:
     ) -> None:
         self.eps, self.activation, self.is_nchw = eps, activation, is_nchw
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
-        self._host, self._tiles, self._samples = host, by_channel(x.shape, is_nchw), x.size // state[0].size
+        self._interop, self._tiles, self._samples = interop, by_channel(x.shape, is_nchw), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
         origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
         moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
-        tiles.run(host.openmp, loops.moments, origins, x.ravel(), moments)
+        tiles.run(interop.openmp, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
         grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
@@ -171,34 +164,34 @@ class NormPass:
         return self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, BOUNDS[self.activation]
 
     def forward(self, x: Array) -> Array:
-        y = self._host.empty(x.shape)
-        self._tiles.run(self._host.openmp, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        y = self._interop.empty(x.shape)
+        self._tiles.run(self._interop.openmp, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
         """Those of x, BatchNorm's weight and bias, and a learned step."""
-        tiles, out = self._tiles, self._host.empty(x.shape)
+        tiles, out = self._tiles, self._interop.empty(x.shape)
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
         tiles.run(
-            self._host.openmp, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
+            self._interop.openmp, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
         )
         slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
-        tiles.run(self._host.openmp, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        tiles.run(self._interop.openmp, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
         return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
 
 
-def finite_range(host: Host, blocks: Array) -> tuple[Array, Array, Array]:
+def finite_range(interop: NumpyInterop, blocks: Array) -> tuple[Array, Array, Array]:
     """As `statistics.composed_finite_range`."""
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
-    found = _extremes(host, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
+    found = _extremes(interop, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
     return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].max(1) > 0
 
 
-def scale_and_round(host: Host, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
+def scale_and_round(interop: NumpyInterop, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
     """As `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
-    y, tiles = host.empty(x.shape), tiling(1, 1, x.size, factor.size)
-    tiles.run(host.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    y, tiles = interop.empty(x.shape), tiling(1, 1, x.size, factor.size)
+    tiles.run(interop.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from ..nn.layer_adapters import Description, Layout, Site, backend_layers, sites_in_use, weight_site
+from ..backend_api.contract import Description, Layout, Site
+from ..nn.layer_adapters import backend_layers, sites_in_use, weight_site
 from ..nn.module import Module
 from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Description, Layout, Site
 from ..config.config import Config, check_matches, defaults_of, matches, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
 from ..nn import layer_adapters, quantizer_factory, state
-from ..nn.layer_adapters import Description, Layout, Site
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
 from ..ptq.calibrate import adopt

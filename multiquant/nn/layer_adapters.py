@@ -4,93 +4,27 @@
 those tensors through `quantized`. What goes where is decided in `layerwise/quantize_layers.py`.
 """
 
-import dataclasses
 import functools
 import inspect
 import math
 import types
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from ..backend_api import selection
-from ..backend_api.contract import Function, Shape, Tensor
+from ..backend_api.contract import Description as Description
+from ..backend_api.contract import Function, LayerAdapters, Layout, Shape, Site, Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ops.shapes import count
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How to see a native tensor as ours would be: weights outputs last, activations channels last.
-
-    Attributes:
-        tail: The axes that move to the end, in this order.
-        merged: How many of the last axes then make up the channel axis.
-        view: A shape to take first, if an axis has to be split.
-    """
-
-    tail: tuple[int, ...] = ()
-    merged: int = 1
-    view: tuple[int, ...] = ()
-
-    def shape_of(self, native: tuple[int, ...]) -> tuple[int, ...]:
-        native = self.view or native
-        moved = [native[axis] for axis in _orders(self.tail, len(native))[0]]
-        return (*moved[: -self.merged], math.prod(moved[-self.merged :]))
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """A tensor that can be quantized.
-
-    Attributes:
-        name: The attribute of a weight, or the keyword of an input.
-        slot: The layer's attribute for the quantizer.
-        shape: A weight's shape in our layout, or (channels,) for an input.
-        position: An input's place among the arguments, or None for a weight.
-    """
-
-    name: str
-    slot: str
-    shape: tuple[int, ...]
-    layout: Layout
-    position: int | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Description:
-    """A dense, convolution, embedding or attention layer: its sites, or why it has to stay float."""
-
-    sites: tuple[Site, ...] = ()
-    obstacle: str = ""
-    is_built: bool = True
-
-
-class Layers(Protocol):
-    # Whether the framework numbers layers' names across the process, so that twin models differ in them.
-    NUMBERS_NAMES: bool
-
-    def copy_model(self, model: Any) -> Any:
-        """A deep copy of any model, with its ties."""
-
-    def describe(self, layer: Any) -> Description | None:
-        """None for a module that is no native layer of these kinds."""
-
-    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
-        """Fill the slots (None empties one), and make the layer call `quantized`. It may be done again."""
-
-    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
-        """Whatever the whole needs after `attach`, such as closing paths that bypass the layers."""
-
-    def hold_statistics(self, layer: Any, held: bool) -> None:
-        """Make a native BatchNorm use its running statistics in training, or not. Ignore other modules."""
-
-
-def backend_layers() -> Layers:
-    return selection.part("layers").LAYERS
+def backend_layers() -> LayerAdapters:
+    return selection.part("layers")
 
 
 def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
-    return Site(name, slot, layout.shape_of(tuple(getattr(layer, name).shape)), layout)
+    native = layout.view or tuple(getattr(layer, name).shape)
+    moved = [native[axis] for axis in _orders(layout.tail, len(native))[0]]
+    return Site(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
 
 
 def input_site(method: Function, channels: int, layout: Layout) -> Site:

@@ -10,12 +10,14 @@ from .._base.errors import Error, InvalidValue, some
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
+from ..ir.names import join
 from ..nn import state
+from ..nn.layer_adapters import backend_layers
+from ..nn.module import Module
 from ..nn.quantizer import Quantizer
 from ..quant.scheme import scheme_of
 from ..quant.spec import Spec
 from ..simulate.graph_model import GraphModel
-from .renumbering import under_own_names
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -63,7 +65,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
 
 
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
-    specs, saved = _specs(model), under_own_names(model, saved)
+    specs, saved = _specs(model), _with_model_names(model, saved)
     for path in specs | saved.specs:
         ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")
         if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
@@ -77,6 +79,23 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
         state.load_state_dict(model, saved.state)
     except Error as error:
         raise type(error)(f"Cannot load {name}: {error}") from None
+
+
+def _with_model_names(model: Any, saved: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
+    """The checkpoint under the model's names, since a framework may name identical native models differently."""
+    if all(isinstance(module, Module) for module in state.modules(model).values()):
+        return saved
+    renamed = backend_layers().match_names(saved.state, state.variables(model))
+
+    def new_path(path: str) -> str:  # a quantizer without state is found through its layer
+        layer, _, slot = path.rpartition(".")
+        return renamed.get(path) or join(renamed.get(layer, layer), slot)
+
+    return dataclasses.replace(
+        saved,
+        state={renamed.get(name, name): value for name, value in saved.state.items()},
+        specs={new_path(path): spec for path, spec in saved.specs.items()} if renamed else saved.specs,
+    )
 
 
 def _same_scheme(quantizer: Quantizer, other: str) -> bool:

@@ -10,9 +10,9 @@ import numpy as np
 
 from ... import nn
 from ..._base import rng, trees
-from ..._base.errors import Error, InvalidValue, some
+from ..._base.errors import Error, InvalidType, InvalidValue, some
 from ...backend_api import selection
-from ...backend_api.contract import Array
+from ...backend_api.contract import Array, Importer
 from ...backend_api.dispatch import backend_of, framework_of, to_numpy
 from ...ir.graph import Graph
 from ...ir.model import Model
@@ -22,7 +22,6 @@ from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
 from .assemble import Trace, assemble, refuse_missing
 from .check import EXACT, ROUGH, check
-from .importer import Importer
 from .inventory import Inventory
 from .session import Session, as_tree
 
@@ -31,6 +30,11 @@ _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
 
 def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     importer: Importer = selection.part("importer")
+    if type(importer) is Importer:
+        raise InvalidType(
+            f"Cannot trace the native {type(model).__name__}, because the {selection.backend()} backend has no "
+            "importer. Write the model with mq.nn."
+        )
     inputs = [_two_samples(x) for x in examples]
     with _buffers_kept(model, importer):
         expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input

@@ -13,7 +13,7 @@ import numpy as np
 from ... import nn
 from ..._base import trees
 from ..._base.errors import Error
-from ...backend_api.contract import Array, Function, Tensor
+from ...backend_api.contract import Array, Function, Importer, Tensor
 from ...backend_api.dispatch import backend_of, framework_of, is_float, to_numpy
 from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
@@ -21,7 +21,6 @@ from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
 from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
-from .importer import Importer
 from .inventory import Inventory
 from .recorder import MISSING, Missing, ModuleCall, Recorder
 
@@ -42,7 +41,7 @@ class Session:
         self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._paths = {id(module): path for path, module in inventory.modules.items()}
-        self._watcher = importer.watcher(self)
+        self._watcher = importer.WATCHER(self)
 
     def run(self, inputs: Sequence[Array]) -> Any:
         """The outputs as symbols and arrays."""

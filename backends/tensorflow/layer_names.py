@@ -1,41 +1,21 @@
 """Keras names layers dense, dense_1, ... across a process, so two models built the same way differ in names."""
 
-import dataclasses
 import re
 from collections.abc import Iterable
-from typing import Any
-
-from ..ir.checkpoint import Checkpoint
-from ..ir.names import join
-from ..nn import layer_adapters, state
-from ..nn.module import Module
 
 _Ranked = tuple[tuple[str, int], ...]
 
 
-def under_own_names(model: Any, saved: Checkpoint) -> Checkpoint:
-    """The checkpoint with the model's names, if only the framework's numbers tell them apart."""
-    is_ours = all(isinstance(module, Module) for module in state.modules(model).values())
-    if is_ours or not layer_adapters.backend_layers().NUMBERS_NAMES:
-        return saved
-    own = {ranked: name for name, ranked in _ranked(state.variables(model)).items()}
-    theirs = _ranked(saved.state)
-    if set(theirs.values()) != set(own):
-        return saved
+def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    """Map saved paths to the model's, if the two sets of names differ only in Keras's numbers."""
+    by_rank, theirs = {ranked: name for name, ranked in _ranked(own).items()}, _ranked(saved)
+    if set(theirs.values()) != set(by_rank):
+        return {}
     renamed: dict[str, str] = {}
     for name, ranked in theirs.items():
-        old, new = name.split("."), own[ranked].split(".")
+        old, new = name.split("."), by_rank[ranked].split(".")
         renamed |= {".".join(old[:depth]): ".".join(new[:depth]) for depth in range(len(old) + 1)}
-
-    def place(path: str) -> str:  # a quantizer may have no state, but its layer has
-        layer, _, slot = path.rpartition(".")
-        return renamed.get(path) or join(renamed.get(layer, layer), slot)
-
-    return dataclasses.replace(
-        saved,
-        state={renamed[name]: value for name, value in saved.state.items()},
-        specs={place(path): spec for path, spec in saved.specs.items()},
-    )
+    return renamed
 
 
 def _ranked(names: Iterable[str]) -> dict[str, _Ranked]:

@@ -1,0 +1,58 @@
+"""Gradients and Adam on MindSpore."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+
+from .framework import ms, ops
+from .runtime import devices
+
+_ADAM = ops.Adam()
+
+
+class Training(contract.Training):
+    COMPILERS: Mapping[str, Function] = {"mindspore.jit": ms.jit}
+
+    def gradients(
+        self, function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+    ) -> tuple[Tensor, Any, list[Tensor]]:
+        extras: list[Tensor] = []
+        errors: list[BaseException] = []
+
+        def scalar(*args: Tensor) -> Tensor:
+            try:
+                value, others = function(*args)
+            except BaseException as error:  # passing through MindSpore, it would leave that recording for good
+                errors.append(error)
+                return ms.Tensor(0.0)
+            extras.extend(ops.stop_gradient(other) for other in others)
+            return value
+
+        if not (args if variables is None else variables):
+            value, grads = scalar(*args), ()
+        elif variables is not None:
+            value, grads = ms.value_and_grad(lambda: scalar(*args), None, list(variables))()
+        else:
+            # Copies, so that one tensor passed twice gets each argument's own gradient.
+            differentiated = ms.value_and_grad(
+                lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args)))
+            )
+            value, grads = differentiated(*[ops.stop_gradient(arg).copy() for arg in args])
+        if errors:
+            raise errors[0]
+        return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
+
+    def adam(self, items: Sequence[tuple[Variable, ...]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+        if not all([x.dtype == ms.float32 for item in items for x in item[:2]]):
+            return False
+        # With powers of 0, its own bias corrections are 1.
+        first, second, zero = (ms.Tensor(value, ms.float32) for value in (*betas, 0.0))
+        for parameter, grad, mean, square in items:
+            _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
+        return True
+
+    def wait(self) -> None:
+        if "gpu" in devices():  # on a CPU it is not supported
+            ms.runtime.synchronize()

@@ -1,0 +1,79 @@
+"""The composed definitions as XLA islands: one pass each, inside eager code or a plain graph."""
+
+from typing import Any
+
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor
+from multiquant.quant import affine, statistics
+
+from . import fused_layers
+from .framework import tf
+from .xla_function import XlaFunction, shaped
+
+# Below this many values, entering XLA costs more than fusing saves.
+_WORTHWHILE = 16384
+
+
+def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
+    y, inside = affine.values_and_mask(*args)
+    return y, tf.cast(inside, tf.uint8)
+
+
+def _mask(grad: Tensor, inside: Tensor) -> Tensor:
+    return tf.where(inside > 0, grad, 0.0)
+
+
+def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Tensor:
+    weighted = grad * affine.scale_slope(x, inverse, *rest)
+    axes = tf.raw_ops.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(inverse))[1]
+    return tf.reshape(tf.reduce_sum(weighted, axes), tf.shape(inverse))
+
+
+_forward = XlaFunction(_values_and_mask)
+_input_gradient = XlaFunction(_mask)
+_scale_gradient = XlaFunction(_weighted_slope)
+_finite_range = XlaFunction(statistics.composed_finite_range)
+
+
+class Kernels(contract.Kernels):
+    fused_activations = staticmethod(fused_layers.activations)
+    fused_weights = staticmethod(fused_layers.weights)
+
+    def fuses(self, x: Tensor) -> bool:
+        size = x.shape.num_elements()
+        return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
+
+    def fused_fake_quant(
+        self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
+    ) -> Tensor:
+        zero_point = tf.stop_gradient(zero_point)
+
+        @tf.custom_gradient
+        def quantize(x: Tensor, scale: Tensor) -> tuple[Tensor, Function]:
+            x, scale = tf.stop_gradient(x), tf.stop_gradient(scale)
+            rest = (affine.reciprocal(scale), zero_point, draw, qmin, qmax)
+            y, inside = _forward(x, scale, *rest)
+
+            def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
+                grad = tf.convert_to_tensor(grad)
+                # Flat, since XLA vectorises a short last axis poorly.
+                x_grad = tf.reshape(_input_gradient(tf.reshape(grad, [-1]), tf.reshape(inside, [-1])), tf.shape(grad))
+                return shaped(x_grad, x), shaped(_scale_gradient(grad, x, *rest), scale) if learn else None
+
+            return shaped(y, x), backward
+
+        return quantize(x, scale)
+
+    def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])
+        low, high, found = _finite_range(blocks)
+        return shaped(low, like), shaped(high, like), shaped(found, like)
+
+    def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
+        if x.ndim != 4:
+            return None
+        weight, bias, mean, variance = state
+        y, *batch = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
+        return y, *(
+            old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1]))
+        )

@@ -1,0 +1,401 @@
+"""What a backend may add. Each part is a class, and the bodies of its methods are the defaults.
+
+To provide a part, a backend has the module that `PARTS` names, with a subclass of the same name as
+the part. The subclass overrides only what the framework does differently or faster.
+"""
+
+import contextlib
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from ..._base.errors import InvalidType, InvalidValue
+from .required import Array, Flag, Function, RequiredOps, RequiredRuntime, Shape, Tensor, Variable
+
+
+class Part:
+    """The base of the optional parts. Their defaults are written with the backend's required part."""
+
+    def __init__(self, backend: str, ops: RequiredOps, runtime: RequiredRuntime) -> None:
+        self._backend, self._ops, self._runtime = backend, ops, runtime
+
+
+class Norm(NamedTuple):
+    """A BatchNorm in training mode. `state` holds the variables for weight, bias, running mean and running variance."""
+
+    state: tuple[Variable, ...]
+    eps: float
+    momentum: float
+
+
+class Kernels(Part):
+    """Faster forms of computations that the core can also compose from primitives.
+
+    The core calls these as methods of `backend_of(x)`. A result of None means that the kernel
+    has changed nothing, and that the core runs its composed definition instead.
+    """
+
+    def fuses(self, x: Tensor) -> bool:
+        """Whether the four `fused_` methods can take this float32 tensor, and are worth calling for it."""
+        return False
+
+    def fused_fake_quant(
+        self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
+    ) -> Tensor:
+        """`quant.affine.composed_fake_quant` in one pass, with the same bits. Needed if `fuses` can be true."""
+        raise NotImplementedError
+
+    def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`quant.statistics.composed_finite_range` in one pass. Needed if `fuses` can be true."""
+        raise NotImplementedError
+
+    def fused_activations(
+        self, scheme: Any, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """In training, apply `norm`, then `activation` ("relu", "relu6" or ""), then a quantizer.
+
+        The quantizer has a `scheme` that `is_fusable`, and stores its range in the variables `kept`.
+        The call updates that range and the BatchNorm's running statistics. It returns the output, the
+        scale and the zero point; the last two have no gradient.
+        """
+
+    def fused_weights(
+        self, scheme: Any, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
+        input_scale: Tensor, limit: float,
+    ) -> tuple[Tensor, Tensor] | None:  # fmt: skip
+        """In training, quantize a layer's weight and bias as the simulation's runner does, and update `kept`.
+
+        The weight's scales are widened until the bias's codes are within `limit`. With `norm`, that
+        goes for the folded bias, and the bias returned stays float. It also stays float if `input_scale` is None.
+        """
+
+    def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
+        """BatchNorm in training mode: the output, the next running mean, and the next (unbiased) running variance.
+
+        `state` holds the weight, bias, running mean and running variance, and is not changed.
+        """
+
+    def class_loss(self, log_p: Tensor, labels: Tensor) -> Tensor | None:
+        """The mean negative log-likelihood, for `log_p` of shape (rows, classes) and an int64 label for each row."""
+
+
+class Training(Part):
+    """Gradients, compilers and devices. The core calls these as methods of `selection.runtime()`."""
+
+    # The compilers that conformance runs under, by the names that users know, such as "torch.compile".
+    COMPILERS: Mapping[str, Function] = {}
+
+    def gradients(
+        self, function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+    ) -> tuple[Tensor, Any, list[Tensor]]:
+        """Differentiate `function(*args)`, which returns a scalar and a tuple of other tensors.
+
+        Returns those two results and a dense gradient for each variable, or for each argument if
+        `variables` is None. The gradient is zeros where the scalar does not depend on the variable.
+        """
+        raise InvalidValue(
+            f"The {self._backend} backend has no gradients, so it cannot train. "
+            "Install a framework, and set MULTIQUANT_BACKEND to torch, tensorflow or mindspore."
+        )
+
+    def no_gradients(self) -> AbstractContextManager[Any]:
+        """A block in which the framework records nothing for a backward pass."""
+        return contextlib.nullcontext()
+
+    def adam(self, items: Sequence[tuple[Variable, ...]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+        """Update each (parameter, gradient, first moment, second moment) with a fused kernel, or return False.
+
+        The kernel updates both moments, and subtracts rate * first / (sqrt(second) + eps) with no bias correction.
+        """
+        return False
+
+    def accelerate(self, step: Function) -> Function:
+        """The fastest safe form of `step`, a function of tensors that is called often while no module changes mode."""
+        return step
+
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        """Call `action` if `condition` holds. This must also work inside a step that `accelerate` has compiled."""
+        if condition:
+            action()
+
+    def move(self, module: Any, like: Variable) -> None:
+        """Put a new module on the device of `like`, in a framework where each module has its own device."""
+
+    def wait(self) -> None:
+        """Return when the device has finished all queued work."""
+
+
+class Exact(Part):
+    """What eval mode needs to run the integer program on the framework's float kernels."""
+
+    def place(self, x: Tensor) -> str | None:
+        """The name of a tensor's device, or None if it has no values now, as inside a compiler."""
+        return "default" if self._ops.is_concrete(x) else None
+
+    def records_gradients(self) -> bool:
+        """Whether a gradient may later be taken of what is computed now. A backend that trains overrides this."""
+        return False
+
+    def constant(self, array: Array, like: Tensor) -> Tensor:
+        """A tensor with the array's dtype, on the device of `like`."""
+        return self._runtime.tensor(array, like)
+
+    def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
+        """Call a convolution or matmul on whole numbers in float32, avoiding algorithms that round their sums."""
+        return function(x, weight)
+
+    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
+        """A fast form of `integer.arithmetic.composed_scale_and_round`, or None to have the core run that."""
+        read = self._ops.to_numpy
+        y = np.asarray(np.add(read(x), read(bias), dtype=np.float64) * read(factor))
+        return self._ops.asarray(np.clip(np.rint(y, out=y), low, high, out=y).astype(np.float32), x)
+
+
+class Workers(Part):
+    """Data parallelism with the framework's collectives, which need no gradients. The default is a single worker."""
+
+    def index(self) -> int:
+        """This process's rank among those that the framework's launcher started."""
+        return 0
+
+    def count(self) -> int:
+        """The number of those processes."""
+        return 1
+
+    def connect(self) -> None:
+        """Join the other workers, unless that has been done. Every worker calls this before a collective."""
+
+    def unwrapped(self, model: Any) -> Any:
+        """The model inside the framework's data-parallel wrapper, or `model` itself if it is not wrapped."""
+        return model
+
+    def replicas(self) -> int:
+        """How many replicas of a user's own data-parallel loop are making the present call together."""
+        return 1
+
+    def gather(self, x: Tensor, live: Flag) -> Tensor:
+        """All-gather a float32 or int32 tensor along a new first axis, also in a compiled graph.
+
+        It spans the replicas if there are several, and otherwise the workers. If `live` is false,
+        the caller does not use the values.
+        """
+        return x[None]
+
+    def total(self, x: Tensor) -> Tensor:
+        """All-reduce a float32 vector by summing, with the same bits on every worker. Never called in a graph."""
+        return x
+
+    def can_run_eagerly(self) -> bool:
+        """Whether `run_eagerly` works in the present call."""
+        return True
+
+    def run_eagerly(self, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
+        """Inside `update_if`, call `update(settings, x, state)` so that it can read tensors' values and gather."""
+        return update(settings, x, state)
+
+    def seeded_loaders(self, seed: int) -> AbstractContextManager[Any]:
+        """A block in which the framework's data loaders shuffle by `seed`, if that can be set from outside."""
+        return contextlib.nullcontext()
+
+
+class Storage(Part):
+    """Tensors that fixed-point recorders and variables keep between calls. By default, they are plain copies."""
+
+    def copy(self, value: Tensor) -> Tensor:
+        """A tensor without gradient that shares no memory with `value`, a tensor or an array."""
+        return self._runtime.tensor(self._ops.to_numpy(self._ops.asarray(value)))
+
+    def keep(self, value: Tensor, shape: Shape) -> Any:
+        """A new store for a copy of `value`, which no module, optimizer or checkpoint tracks.
+
+        `shape` has None for each size that may change later.
+        """
+        return self.copy(value)
+
+    def start(self, kept: Any, value: Tensor) -> None:
+        """Store `value` only if `keep` got a symbolic tensor, of a graph that has not run yet."""
+
+    def read(self, kept: Any) -> Tensor:
+        """A copy of the stored tensor."""
+        return self.copy(kept)
+
+    def replace(self, kept: Any, value: Tensor) -> Any:
+        """Store a copy of `value`, and return the store to use from now on."""
+        return self.copy(value)
+
+    def is_eager(self, x: Tensor) -> bool:
+        """Whether the values can be read now, on whichever device they are."""
+        return self._ops.is_concrete(x)
+
+    def fail_later_if(self, wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
+        """Add an assertion that no element of `wrong` is true to the graph being built, if the framework can."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How to view a native tensor in the library's layout: weights with outputs last, activations with channels last.
+
+    Attributes:
+        tail: The axes that move to the end, in this order.
+        merged: How many of the last axes are then merged into the channel axis.
+        view: A shape to reshape to first, if an axis has to be split.
+    """
+
+    tail: tuple[int, ...] = ()
+    merged: int = 1
+    view: tuple[int, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """A weight or an input of a layer, at which a quantizer can be inserted.
+
+    Attributes:
+        name: The attribute that holds a weight, or the keyword of an input.
+        slot: The layer's attribute that holds the quantizer.
+        shape: A weight's shape in the library's layout, or (channels,) for an input.
+        position: An input's index among the arguments, or None for a weight.
+    """
+
+    name: str
+    slot: str
+    shape: tuple[int, ...]
+    layout: Layout
+    position: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What can be quantized in a dense, convolution, embedding or attention layer, or why it has to stay float."""
+
+    sites: tuple[Site, ...] = ()
+    obstacle: str = ""
+    is_built: bool = True
+
+
+class LayerAdapters(Part):
+    """What `quantize_layers`, `freeze` and `load` need to work on the framework's own layers."""
+
+    def copy_model(self, model: Any) -> Any:
+        """A deep copy of any model, in which tied weights stay tied."""
+        return copy.deepcopy(model)
+
+    def describe(self, layer: Any) -> Description | None:
+        """Describe a native dense, convolution, embedding or attention layer. Return None for any other module."""
+
+    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
+        """Put quantizers in a layer's slots, and make it pass its tensors through `layer_adapters.quantized`.
+
+        None empties a slot. A layer may get this call more than once.
+        """
+        raise InvalidType(f"The {self._backend} backend cannot quantize a native {type(layer).__name__}. Use mq.nn.")
+
+    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
+        """Adjust the whole model after `attach`, for example to switch off fast paths that bypass its layers."""
+
+    def hold_statistics(self, layer: Any, held: bool) -> None:
+        """Freeze or release the running statistics of a native BatchNorm. Ignore other modules."""
+
+    def match_names(self, saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+        """Map a checkpoint's paths to a model's, if the framework names identical models differently.
+
+        The arguments are the names of their variables. The result also covers the modules that hold
+        the variables. It is empty if no path is to be renamed.
+        """
+        return {}
+
+
+class Watcher(Protocol):
+    """Intercepts the framework's operations during one run of a native model, for an `Importer`."""
+
+    def watching(self) -> AbstractContextManager[Any]:
+        """A block in which each of the framework's operations is passed to `Session.operation`."""
+
+    def mark(self, tensor: Tensor, mark: Any) -> None:
+        """Associate `mark` with a tensor or variable, if possible without keeping its memory in use."""
+
+    def mark_of(self, tensor: Tensor) -> Any:
+        """The tensor's mark, or None."""
+
+    def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
+        """A new tensor with the dtype and device of `like`. Its values do not matter, so make it cheaply."""
+
+
+class Importer(Part):
+    """What `trace` and `quantize` need for a native model. `WATCHER`, `METHOD`, `PACKAGE` and `call` have no default."""
+
+    # A class whose instances are made with the `frontends.native.session.Session` that they report to.
+    WATCHER: Callable[[Any], Watcher]
+    # The name of the method in which a native module computes, such as "forward".
+    METHOD: str
+    # The prefix of the framework's own Python modules, such as "torch.".
+    PACKAGE: str
+    # Rules for the layers that are translated whole, keyed by their METHOD. A rule is called as
+    # `rule(session, layer, *args, **kwargs)` with symbols and arrays for tensors. It returns symbols or raises Missing.
+    LAYERS: Mapping[Function, Function] = {}
+
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        """Run the model eagerly and without gradients. Modules that store a mode have already been put in this one."""
+        raise NotImplementedError
+
+    def tensor(self, model: Any, array: Array) -> Tensor:
+        """An input for the model, on its device and at its precision."""
+        return self._runtime.tensor(array)
+
+    def is_buffer(self, module: Any, variable: Variable) -> bool:
+        """Whether a module's variable is state that never trains. A frozen parameter is not a buffer."""
+        return self._runtime.is_buffer(variable)
+
+    def dropped(self, module: Any) -> list[str]:
+        """The features of this module (not of its children) that a graph cannot keep, such as "a forward hook"."""
+        return []
+
+
+class NumpyInterop(Protocol):
+    """What `kernels.fused.NumbaKernels`, a ready-made `Kernels`, needs from a framework with zero-copy NumPy views."""
+
+    # Returns the address of the framework's GOMP_parallel and its number of threads. None means one thread.
+    openmp: Any
+
+    def empty(self, shape: tuple[int, ...]) -> Array:
+        """An uninitialised, contiguous float32 array for a result."""
+
+    def view(self, x: Tensor) -> Array:
+        """A tensor's values as a contiguous array, which is only read."""
+
+    def memory(self, variables: Sequence[Variable]) -> list[Array] | None:
+        """Writable views of the variables, or None unless all are contiguous float32 on the CPU."""
+
+    def tensor(self, array: Array) -> Tensor:
+        """A tensor on the array's memory."""
+
+    def as_stored(self, x: Tensor) -> tuple[Tensor, bool]:
+        """An NCHW view of `x` and True if its memory is in that order, and otherwise `x` and False."""
+
+    def channels_last(self, x: Tensor) -> Tensor:
+        """An NHWC view of an NCHW tensor."""
+
+    def round(self, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        """Run a `RoundPass` on `values`, the view of `x`, with gradients for `x` and for `scale` unless it is None."""
+
+    def normalize(self, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor) -> Tensor:
+        """Run a `NormPass` in the same way, with gradients for `x`, `weight`, `bias` and any `step`."""
+
+    def replace(self, values: Array, x: Tensor) -> Tensor:
+        """A tensor that has `values`, and passes its gradient straight through to `x`."""
+
+
+# Each part, by the name of the backend's module that provides it.
+PARTS: Mapping[str, type[Part]] = {
+    "kernels": Kernels,
+    "training": Training,
+    "exact": Exact,
+    "workers": Workers,
+    "storage": Storage,
+    "layers": LayerAdapters,
+    "importer": Importer,
+}

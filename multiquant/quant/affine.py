@@ -92,7 +92,15 @@ def round_to_grid(
     b = backend_of(x)
     if b.fuses(x):
         return b.fused_fake_quant(x, scale, zero_point, draw, qmin, qmax, learn)
+    if framework_of(x) == "":
+        return _on_arrays(x, scale, zero_point, draw, qmin, qmax)
     return composed_fake_quant(x, scale, zero_point, draw, qmin, qmax, learn)
+
+
+@np.errstate(all="ignore")
+def _on_arrays(x: Array, scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float) -> Array:
+    """Arrays need no gradient. They overflow without a warning, as the frameworks' tensors do."""
+    return values_and_mask(x, scale, reciprocal(scale), zero_point, draw, qmin, qmax)[0]
 
 
 def composed_fake_quant(

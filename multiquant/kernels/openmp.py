@@ -4,6 +4,7 @@ A second pool would wait for cores on which those still spin, and threads that e
 lock. So the function that OpenMP calls is written here in LLVM's own terms.
 """
 
+import os
 import types
 from typing import Any
 
@@ -14,6 +15,8 @@ from numba.core import types as kinds
 from numba.extending import intrinsic
 
 from .compiling import OPTIONS, kernel
+
+ENABLED = os.environ.get("MULTIQUANT_OPENMP", "").strip() != "0"
 
 _ADDRESS, _UNSIGNED = ir.IntType(8).as_pointer(), ir.IntType(32)
 _BODY = ir.FunctionType(ir.VoidType(), [_ADDRESS])
@@ -53,12 +56,12 @@ def _write_body(context: Any, module: Any, compiled: Any, shared_type: Any) -> A
 
 
 @intrinsic
-def _launch(typing: Any, start: Any, threads: Any, shares: Any, tasks: Any, loop: Any, arguments: Any) -> Any:
+def _launch(typing: Any, entry: Any, threads: Any, shares: Any, tasks: Any, loop: Any, arguments: Any) -> Any:
     """Returns 0 unless the loop raised."""
     compiled = loop.dispatcher.get_compile_result(loop.get_call_type(typing, (kinds.intp, kinds.intp, *arguments), {}))
 
     def build(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
-        address, openmp, share_count, task_count, _, packed = operands
+        address, threads_value, share_count, task_count, _, packed = operands
         pairs = zip(arguments, cgutils.unpack_tuple(builder, packed), strict=True)
         values = [share_count.type(0), share_count.type(0), share_count, task_count]
         fields = cgutils.make_anonymous_struct(builder, values + [_borrowed(context, builder, *pair) for pair in pairs])
@@ -68,7 +71,7 @@ def _launch(typing: Any, start: Any, threads: Any, shares: Any, tasks: Any, loop
         with builder.if_else(builder.icmp_signed(">", share_count, share_count.type(1))) as (together, alone):
             with together:
                 entry = builder.inttoptr(address, _GOMP_PARALLEL.as_pointer())
-                builder.call(entry, [body, data, builder.trunc(openmp, _UNSIGNED), _UNSIGNED(0)])
+                builder.call(entry, [body, data, builder.trunc(threads_value, _UNSIGNED), _UNSIGNED(0)])
             with alone:
                 builder.call(body, [data])
         return builder.load(cgutils.gep_inbounds(builder, shared, 0, 1))
@@ -79,16 +82,19 @@ def _launch(typing: Any, start: Any, threads: Any, shares: Any, tasks: Any, loop
 _loop: Any = None  # each copy of `_run` has its own
 
 
-def _run(start: int, threads: int, shares: int, tasks: int, *arguments: Any) -> None:
-    if _launch(start, threads, shares, tasks, _loop, arguments):
+def _run(entry: int, threads: int, shares: int, tasks: int, *arguments: Any) -> None:
+    if _launch(entry, threads, shares, tasks, _loop, arguments):
         raise MemoryError("A fused kernel could not allocate its rows.")
 
 
 def parallel_loop(loop: Any) -> Any:
     """Turn `loop(first task, last task, *arguments)` into a kernel with `_run`'s arguments.
 
-    `start` is the address of GOMP_parallel, which one share does not need.
+    `entry` is the address of GOMP_parallel, which one share does not need.
     """
+    if not ENABLED:  # then none of the LLVM code above is even compiled
+        serial = kernel(loop)
+        return lambda entry, threads, shares, tasks, *arguments: serial(0, tasks, *arguments)
     # A copy under the loop's name and file, by which numba caches it. A closure would never be found there again.
     code = _run.__code__.replace(co_filename=loop.__code__.co_filename, co_firstlineno=loop.__code__.co_firstlineno)
     copy = types.FunctionType(code, globals() | {"_loop": njit(**OPTIONS)(loop)}, loop.__name__)

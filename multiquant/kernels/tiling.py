@@ -34,8 +34,8 @@ class Tiling:
 
     def run(self, openmp: OpenMP | None, loop: Function, *arguments: Any) -> None:
         # All threads start, even if some find no share: OpenMP would end those that a openmp leaves out.
-        start, threads = (0, 1) if openmp is None or self._most_threads < 2 else openmp()
-        loop(start, threads, max(1, min(threads, self._most_threads)), self.tasks, self.sizes, *arguments)
+        entry, threads = (0, 1) if openmp is None or self._most_threads < 2 else openmp()
+        loop(entry, threads, max(1, min(threads, self._most_threads)), self.tasks, self.sizes, *arguments)
 
 
 tiling = functools.lru_cache(maxsize=1024)(Tiling)

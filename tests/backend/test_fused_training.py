@@ -1,6 +1,7 @@
 """The fused training passes against the composed definitions, which conformance holds to formulas."""
 
 import contextlib
+import ctypes.util
 import multiprocessing
 
 import numpy as np
@@ -300,6 +301,35 @@ def test_the_number_of_threads_changes_no_bit():
         expected = _large_call()
     with torch_threads(3):
         assert_same_state(_large_call(), expected)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("library", ["no-such-library", ctypes.util.find_library("m")])
+def test_kernels_use_one_thread_where_openmp_is_not_found(library, monkeypatch):
+    from multiquant.backends.torch import openmp
+
+    with torch_threads(3):
+        expected = _large_call()
+        monkeypatch.setattr(openmp, "_entry", openmp._find_entry(library))
+        assert openmp.entry_and_threads() == (0, 1)
+        assert_same_state(_large_call(), expected)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.slow
+def test_openmp_can_be_switched_off():
+    script = """
+import numpy as np, torch
+import multiquant as mq
+from multiquant.backends.torch import openmp
+openmp._entry = 1  # calling this address would crash the process
+torch.set_num_threads(3)
+np.save("y.npy", mq.quant.fake_quant(torch.from_numpy(np.load("x.npy")), 0.25, 0, -7, 7))
+"""
+    x = random(640, 1000)
+    np.save("x.npy", x)
+    succeeded(python("-c", script, MULTIQUANT_BACKEND="torch", MULTIQUANT_OPENMP="0"))
+    np.testing.assert_array_equal(np.load("y.npy"), np.clip(np.rint(x * 4), -7, 7) / 4)
 
 
 @pytest.mark.only("torch")

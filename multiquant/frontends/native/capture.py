@@ -1,6 +1,7 @@
 """From a native model to the parts of a graph model."""
 
 import contextlib
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +27,8 @@ from .inventory import Inventory
 from .session import Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
+# An import patches the framework and the model. Two at once would restore each other's patches as the originals.
+_IMPORTING = threading.RLock()
 
 
 def capture_native(model: Any, examples: Sequence[Array]) -> Model:
@@ -36,7 +39,7 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
             "importer. Write the model with mq.nn."
         )
     inputs = [_two_samples(x) for x in examples]
-    with _buffers_kept(model, importer):
+    with _IMPORTING, _buffers_kept(model, importer):
         expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input
         probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
         with _parameters_kept(probes.inventory):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
@@ -261,10 +262,14 @@ class Session:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    """Wrap a function of a framework that its own means of watching do not see."""
-    original, was_own = getattr(owner, name), name in vars(owner)
-    before = vars(owner).get(name)
-    setattr(owner, name, wrap(original))
+    """Wrap a framework function that its dispatcher does not show, for this thread. The caller holds the lock."""
+    original, was_own, before = getattr(owner, name), name in vars(owner), vars(owner).get(name)
+    wrapped, thread = wrap(original), threading.get_ident()
+
+    def patch(*args: Any, **kwargs: Any) -> Any:
+        return (wrapped if threading.get_ident() == thread else original)(*args, **kwargs)
+
+    setattr(owner, name, patch)
     try:
         yield
     finally:

@@ -3,11 +3,12 @@
 import contextlib
 import io
 import os
-from collections.abc import Iterator
 
 import numpy as np
 
 from multiquant._base.silence import silenced
+
+from ..scoped import temporarily
 
 with silenced():
     import mindspore as ms
@@ -18,22 +19,6 @@ with silenced():
 __all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops", "records_gradients"]
 
 _FEW_CORES = 4
-
-
-@contextlib.contextmanager
-def _onednn_capped() -> Iterator[None]:
-    """With AVX-512, MindSpore's oneDNN convolves by its reference code, some 70 times slower than with AVX2.
-
-    Each framework's copy of oneDNN reads this variable once, so setting it briefly reaches no other.
-    """
-    if "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ:
-        yield
-        return
-    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
-    try:
-        yield
-    finally:
-        del os.environ["ONEDNN_MAX_CPU_ISA"]
 
 
 def _warm_up() -> None:
@@ -48,7 +33,10 @@ def _warm_up() -> None:
         (ms.Tensor(np.ones(1, np.float32)) + 1).asnumpy()
     if on_cpu:
         pixel = ms.Tensor(np.ones((1, 1, 1, 1), np.float32))
-        with _onednn_capped():
+        # With AVX-512, MindSpore's oneDNN convolves by its reference code, some 70 times slower than with AVX2.
+        # Each framework's copy of oneDNN reads this variable once, so setting it briefly affects no other.
+        is_chosen = "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ
+        with contextlib.nullcontext() if is_chosen else temporarily(os.environ, ONEDNN_MAX_CPU_ISA="AVX2"):
             ops.conv2d(pixel, pixel).asnumpy()
 
 

@@ -17,6 +17,7 @@ from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session, patched
 
+from ..scoped import temporarily
 from . import ops as primitives
 from . import runtime
 from .framework import ms, nn
@@ -156,13 +157,8 @@ class Importer(contract.Importer):
     }
 
     def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-        before = os.environ.get("MS_JIT")
-        os.environ["MS_JIT"] = "0"  # graph mode and `jit` then run the Python
-        try:
+        with temporarily(os.environ, MS_JIT="0"):  # graph mode and `jit` then run the Python
             return model(*inputs)
-        finally:
-            os.environ.pop("MS_JIT")
-            os.environ.update({} if before is None else {"MS_JIT": before})
 
     def is_buffer(self, module: Any, variable: Variable) -> bool:
         """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""

@@ -100,11 +100,7 @@ def _sites(layer: Any) -> tuple[Site, ...]:
     if isinstance(layer, (nn.Embedding, mint.nn.Embedding)):
         return (weight_site(layer, "embedding_table" if isinstance(layer, nn.Embedding) else "weight", Layout()),)
     shape = tuple(layer.weight.shape)
-    layout = (
-        layer_adapters.inputs_first(shape, layer.group)
-        if isinstance(layer, _TRANSPOSED)
-        else layer_adapters.outputs_first(len(shape))
-    )
+    layout = layer_adapters.kernel_layout(shape, isinstance(layer, _TRANSPOSED), getattr(layer, "group", 1))
     channels, given = (shape[1], Layout()) if len(shape) == 2 else (layer.in_channels, Layout((1 - len(shape),)))
     return weight_site(layer, "weight", layout), Site("x", "input_quant", (channels,), given, 0)
 

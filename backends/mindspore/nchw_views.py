@@ -5,9 +5,7 @@ cost of 20 ReLUs. So a view is transposed back first, or better replaced by its 
 no user's code can edit the view, hook it or differentiate by it.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from multiquant._base import trees
@@ -17,20 +15,11 @@ from .framework import ms, ops
 
 
 class _Scope(threading.local):
+    # While this is set, views remember their sources. Whatever leaves the scope goes through `without_sources`.
     tracks_sources = False
 
 
 scope = _Scope()
-
-
-@contextlib.contextmanager
-def tracking_sources() -> Iterator[None]:
-    """In this block, views remember their sources. Pass whatever leaves it through `without_sources`."""
-    scope.tracks_sources = True
-    try:
-        yield
-    finally:
-        scope.tracks_sources = False
 
 
 def without_sources(outputs: Any) -> Any:

@@ -4,9 +4,7 @@ That would put ranges, scales and statistics in half precision. So the library's
 off, and cast only the operands of matrix products and convolutions, as torch's autocast does.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from multiquant.backend_api.contract import Tensor
@@ -21,18 +19,9 @@ class _Current(threading.local):
     dtype: Any = None
 
 
-_current = _Current()
-
-
-@contextlib.contextmanager
-def products_in(dtype: Any) -> Iterator[None]:
-    before, _current.dtype = _current.dtype, dtype
-    try:
-        yield
-    finally:
-        _current.dtype = before
+current = _Current()
 
 
 def operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    dtype = _current.dtype
+    dtype = current.dtype
     return (a, b) if dtype is None or not a.is_floating_point() else (a.astype(dtype), b.astype(dtype))

@@ -9,6 +9,7 @@ from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Varia
 from multiquant.backend_api.selection import wants_gpu
 
 from ..module_copy import copy_module
+from ..scoped import temporarily
 from . import nchw_views, precision
 from .framework import is_compiling, ms, nn, ops
 
@@ -88,13 +89,13 @@ class Host(nn.Cell):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._cells and not nchw_views.scope.tracks_sources and self._runs_no_user_code():
-            with nchw_views.tracking_sources():
+            with temporarily(vars(nchw_views.scope), tracks_sources=True):
                 return nchw_views.without_sources(self._call_cell(args, kwargs))
         return self._call_cell(args, kwargs)
 
     def _call_cell(self, args: Any, kwargs: Any) -> Any:
         if self._product_dtype is not None:
-            with precision.products_in(self._product_dtype):
+            with temporarily(vars(precision.current), dtype=self._product_dtype):
                 return super().__call__(*args, **kwargs)
         # The library reads its own state through `read`. A user's forward reads it bare, and a
         # backward pass would then see what was assigned meanwhile.

@@ -94,23 +94,16 @@ def _round_activations(scheme: Scheme, activation: str, x: Tensor, stored: Tenso
 
 @XlaFunction
 def _round_weights(
-    scheme: Scheme,
-    limit: float,
-    eps: float,
-    weight: Tensor,
-    stored: Tensors,
-    bias: Tensor,
-    norm: Any,
-    input_scale: Tensor,
+    scheme: Scheme, limit: float, weight: Tensor, stored: Tensors, bias: Tensor, norm: Any, input_scale: Tensor
 ) -> Any:
+    """`norm` is None, or a BatchNorm's weight, bias, running mean, running variance and eps."""
     scale, zero_point, factor, kept = _next_grid(scheme, weight, stored, lambda: _measure(scheme, "", weight))
     outer = dead = whole = None
     if norm is not None:
-        gain = norm_factor(norm[0], norm[3], eps)
-        bias, (_, outer, dead) = (
-            folding.folded_bias(bias, gain, norm[1], norm[2]),
-            folding.split_factor(scheme, gain, True),
-        )
+        gamma, beta, mean, variance, eps = norm
+        gain = norm_factor(gamma, variance, eps)
+        bias = folding.folded_bias(bias, gain, beta, mean)
+        _, outer, dead = folding.split_factor(scheme, gain, True)
     if input_scale is not None and bias is not None:
         least = grids.usable_scale(scheme, folding.least_scale(scheme, bias, input_scale, limit, outer))
         factor = None if factor is None else tf.where(scale < least, 0.0, factor)
@@ -119,11 +112,8 @@ def _round_weights(
     grid = scale, affine.reciprocal(scale), zero_point
     y, inside = _round(scheme, "", weight, grid)
     if dead is not None:
-        y, inside, factor = (
-            tf.where(dead, weight, y),
-            inside | dead,
-            None if factor is None else tf.where(dead, 0.0, factor),
-        )
+        y, inside = tf.where(dead, weight, y), inside | dead
+        factor = None if factor is None else tf.where(dead, 0.0, factor)
     return (y, inside, grid, factor), kept, whole
 
 
@@ -160,11 +150,9 @@ def weights(
 ) -> tuple[Tensor, Tensor] | None:
     own = _read(kept)
     stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.range_update == "learned" else own
-    eps, statistics = (0.0, None) if norm is None else (norm.eps, _plain(_read(norm.state)))
+    statistics = None if norm is None else (*_plain(_read(norm.state)), norm.eps)
     plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
-    rounded, moved, whole = _round_weights(
-        scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale
-    )
+    rounded, moved, whole = _round_weights(scheme, limit, plain_weight, stored, plain_bias, statistics, input_scale)
     _write(kept[: len(moved)], moved)
     bias = bias if whole is None else ops.straight_through(shaped(whole, bias), bias)
     return _with_gradients(scheme, "", weight, own[0], rounded), bias
@@ -181,16 +169,15 @@ def activations(
         stored = _started(scheme, kept, stored, lambda: _composed(activation, x, statistics, norm))
     if norm is None:
         rounded, moved = _round_activations(scheme, activation, tf.stop_gradient(x), stored)
-        y, grid = _with_gradients(scheme, activation, x, own[0], rounded), rounded[2]
+        y = _with_gradients(scheme, activation, x, own[0], rounded)
     else:
         plain = tf.stop_gradient(x), _plain(statistics)
-        y, batch, grid, factor, running, moved = _normalize_and_round(
-            scheme, activation, norm.eps, norm.momentum, *plain, stored
-        )
+        rounded, running, moved = _normalize_and_round(scheme, activation, norm.eps, norm.momentum, *plain, stored)
         _write(norm.state[2:], running)
-        y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), y, batch, grid, factor)
+        y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), rounded)
     _write(kept[: len(moved)], moved)
-    return y, grid[0], grid[2]
+    scale, _, zero_point = rounded[2]
+    return y, scale, zero_point
 
 
 def _composed(activation: str, x: Tensor, statistics: Any, norm: Norm | None) -> Tensor:
@@ -225,7 +212,7 @@ def _normalize_and_round(
         scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends))
     )
     grid = scale, affine.reciprocal(scale), zero_point
-    return _round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor, running, kept
+    return (_round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor), running, kept
 
 
 @XlaFunction
@@ -243,16 +230,9 @@ def _norm_gradients(
     return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
 
 
-def _with_norm_gradients(
-    scheme: Scheme,
-    activation: str,
-    norm: Norm,
-    inputs: Tensors,
-    y: Tensor,
-    batch: Tensors,
-    grid: Tensors,
-    factor: Tensor,
-) -> Tensor:
+def _with_norm_gradients(scheme: Scheme, activation: str, norm: Norm, inputs: Tensors, rounded: Any) -> Tensor:
+    y, batch, grid, factor = rounded
+
     def second_order(grad: Tensor, sources: Tensors, upstream: Any) -> Any:
         with tf.GradientTape() as outer:
             outer.watch([grad, *sources])

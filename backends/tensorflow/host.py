@@ -2,13 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from multiquant._base.errors import Error
 from multiquant.backend_api.contract import Flag, Function, Tensor
 
 from ..module_copy import copy_module
+from ..scoped import temporarily
 from .framework import check_keras, keras, tf
 
 
@@ -25,14 +25,8 @@ class _Call(threading.local):
 _call = _Call()
 
 
-@contextlib.contextmanager
-def call_state(**changes: Any) -> Iterator[None]:
-    before = {name: getattr(_call, name) for name in changes}
-    vars(_call).update(changes)
-    try:
-        yield
-    finally:
-        vars(_call).update(before)
+def call_state(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    return temporarily(vars(_call), **changes)
 
 
 def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:

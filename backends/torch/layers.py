@@ -1,6 +1,7 @@
 """Quantizers on torch's own layers."""
 
 import copy
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,12 +33,9 @@ class LayerAdapters(contract.LayerAdapters):
 
     def describe(self, layer: Any) -> Description | None:
         if isinstance(layer, nn.MultiheadAttention):
-            is_plain = type(layer).forward is nn.MultiheadAttention.forward
-            return (
-                Description(layer_adapters.attention_sites(layer))
-                if is_plain
-                else Description(obstacle="has its own forward")
-            )
+            if type(layer).forward is not nn.MultiheadAttention.forward:
+                return Description(obstacle="has its own forward")
+            return Description(layer_adapters.attention_sites(layer))
         if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
             return None
         if nn.parameter.is_lazy(layer.weight):
@@ -86,11 +84,7 @@ def _sites(layer: Any) -> tuple[Site, ...]:
     if isinstance(layer, _EMBEDDINGS):
         return (weight_site(layer, "weight", Layout()),)
     if isinstance(layer, _CONVOLUTIONS):
-        layout = (
-            layer_adapters.inputs_first(shape, layer.groups)
-            if layer.transposed
-            else layer_adapters.outputs_first(len(shape))
-        )
+        layout = layer_adapters.kernel_layout(shape, layer.transposed, layer.groups)
         return weight_site(layer, "weight", layout), input_site(forward, layer.in_channels, Layout((1 - len(shape),)))
     weight = weight_site(layer, "weight", layer_adapters.outputs_first(2) if isinstance(layer, nn.Linear) else Layout())
     return weight, input_site(forward, weight.shape[0], Layout())
@@ -119,17 +113,12 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _run(layer, {}, args, kwargs)
 
 
-class _Identity:
-    """Stands for an output projection that changes nothing."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.weight = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
-        self.bias = like.new_zeros(like.shape[1])
-
-
 def _attend(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     # torch's attention reads out_proj's weight, and never shows its input. So it is applied afterwards.
-    attended, weights = _run(layer, {"out_proj": _Identity(layer.out_proj.weight)}, args, kwargs)
+    like = layer.out_proj.weight
+    eye = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    identity = types.SimpleNamespace(weight=eye, bias=like.new_zeros(like.shape[1]))
+    attended, weights = _run(layer, {"out_proj": identity}, args, kwargs)
     return layer.out_proj(attended), weights
 
 

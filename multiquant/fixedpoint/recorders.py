@@ -7,17 +7,12 @@ from ..backend_api.contract import Tensor
 from ..quant.recording import is_recording
 from .fixed_point import FixedPoint
 from .qfloat import QFloat
-from .storage import Stored, describe, storable
+from .storage import Holder, Stored, storable
 
 _Input = TypeVar("_Input")
 
 
-class _Recorder:
-    def __init__(self, name: str = "") -> None:
-        self._owner = describe(self, name)
-        self.name = name
-        self._stored: list[Stored] = []
-
+class _Recorder(Holder):
     @property
     def recording(self) -> bool:
         """Whether a call made now, in this thread, would be recorded."""
@@ -31,10 +26,7 @@ class _Recorder:
         self._stored = self._stored or [Stored.zeros(x, self._owner) for x in tensors]
         if not self.recording:
             return False
-        for stored, x in zip(self._stored, tensors, strict=True):
-            stored.check(x)
-        for stored, x in zip(self._stored, tensors, strict=True):
-            stored.write(x)
+        self._write(tensors)
         return True
 
 

@@ -1,17 +1,21 @@
 """A tensor that is kept between calls, outside every model's state."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._base.errors import InvalidType, InvalidValue
 from ..backend_api import selection
-from ..backend_api.contract import Shape, Tensor
+from ..backend_api.contract import Shape, Storage, Tensor
 from ..backend_api.dispatch import backend_of, framework_of, is_float
 from ..ops.arguments import differ, show
 from . import exact
 from .layout import shape_of
-from .value_checks import tensor_storage
+
+
+def _storage() -> Storage:
+    return selection.part("storage")
 
 
 class Stored:
@@ -19,7 +23,7 @@ class Stored:
 
     def __init__(self, value: Tensor, shape: Shape, owner: str) -> None:
         self._shape, self._owner, self._dtype = shape, owner, backend_of(value).dtype(value)
-        self._kept = tensor_storage().keep(value, shape)
+        self._kept = _storage().keep(value, shape)
 
     @classmethod
     def zeros(cls, like: Tensor, owner: str) -> "Stored":
@@ -31,10 +35,10 @@ class Stored:
         return Stored(self.read(), self._shape, self._owner)
 
     def start(self, value: Tensor) -> None:
-        tensor_storage().start(self._kept, value)
+        _storage().start(self._kept, value)
 
     def read(self) -> Tensor:
-        return tensor_storage().read(self._kept)
+        return _storage().read(self._kept)
 
     def check(self, value: Tensor) -> None:
         shape, dtype = shape_of(value), backend_of(value).dtype(value)
@@ -47,8 +51,7 @@ class Stored:
             raise InvalidType(f"{self._owner} got {dtype}, but its first value was {self._dtype}. Keep to that type.")
 
     def write(self, value: Tensor) -> None:
-        self.check(value)
-        self._kept = tensor_storage().replace(self._kept, backend_of(value).cast(value, self._dtype))
+        self._kept = _storage().replace(self._kept, backend_of(value).cast(value, self._dtype))
 
     def clear(self) -> None:
         value = self.read()
@@ -65,7 +68,19 @@ def storable(value: Any, owner: str) -> Tensor:
     return x
 
 
-def describe(holder: Any, name: Any) -> str:
-    if not isinstance(name, str):
-        raise InvalidType(f"The name of a {type(holder).__name__} must be a string, but got {name!r:.80}.")
-    return f"The {type(holder).__name__}" + (f" {name!r}" if name else "")
+class Holder:
+    """The base of recorders and non-tracked variables, which store one tensor or the parts of a fixed-point one."""
+
+    def __init__(self, name: str = "") -> None:
+        if not isinstance(name, str):
+            raise InvalidType(f"The name of a {type(self).__name__} must be a string, but got {name!r:.80}.")
+        self._owner = f"The {type(self).__name__}" + (f" {name!r}" if name else "")
+        self.name = name
+        self._stored: list[Stored] = []
+
+    def _write(self, tensors: Sequence[Tensor]) -> None:
+        """Store all the parts or, if one does not fit, none."""
+        for stored, x in zip(self._stored, tensors, strict=True):
+            stored.check(x)
+        for stored, x in zip(self._stored, tensors, strict=True):
+            stored.write(x)

@@ -2,16 +2,14 @@
 
 from .._base.errors import InvalidValue
 from ..backend_api import selection
-from ..backend_api.contract import Storage, Tensor
+from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, framework_of, to_numpy
 
 
-def tensor_storage() -> Storage:
-    return selection.part("storage")
-
-
 def is_eager(x: Tensor) -> bool:
-    return backend_of(x).is_concrete(x) or (framework_of(x) == selection.backend() and tensor_storage().is_eager(x))
+    return backend_of(x).is_concrete(x) or (
+        framework_of(x) == selection.backend() and selection.part("storage").is_eager(x)
+    )
 
 
 def refuse_if(wrong: Tensor, problem: str, *values: Tensor) -> None:
@@ -20,7 +18,7 @@ def refuse_if(wrong: Tensor, problem: str, *values: Tensor) -> None:
         if to_numpy(wrong).any():
             raise InvalidValue(problem.format(*map(_shown, values)))
     elif framework_of(wrong) == selection.backend():
-        tensor_storage().fail_later_if(wrong, problem.format(*["(see below)"] * len(values)), values)
+        selection.part("storage").fail_later_if(wrong, problem.format(*["(see below)"] * len(values)), values)
 
 
 def _shown(x: Tensor) -> str:

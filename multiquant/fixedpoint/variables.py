@@ -7,15 +7,10 @@ from ..backend_api.contract import Tensor
 from . import exact
 from .fixed_point import FixedPoint
 from .layout import shape_of
-from .storage import Stored, describe, storable
+from .storage import Holder, Stored, storable
 
 
-class Untracked:
-    def __init__(self, name: str = "") -> None:
-        self._owner = describe(self, name)
-        self.name = name
-        self._stored: list[Stored] = []
-
+class Untracked(Holder):
     def _float32(self, value: Any) -> Tensor:
         return exact.narrow(storable(value, self._owner))
 
@@ -36,11 +31,7 @@ class Untracked:
 
     def _replace(self, *parts: Any) -> None:
         self._check_started("set_var")
-        pairs = [(stored, self._float32(part)) for stored, part in zip(self._stored, parts, strict=True)]
-        for stored, x in pairs:
-            stored.check(x)
-        for stored, x in pairs:
-            stored.write(x)
+        self._write([self._float32(part) for part in parts])
 
     def reset_var(self) -> None:
         """Set the value to zeros, if there is one."""

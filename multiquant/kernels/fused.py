@@ -101,7 +101,7 @@ class NumbaKernels(Kernels):
             work = passes.pass_for_quantizer(b, scheme, values, own, activation)
             y = b.round(work, values, x, step)
         else:
-            work = passes.NormPass(b, values, is_nchw, activation, statistics, norm.eps, norm.momentum)
+            work = passes.NormPass(b, values, is_nchw, activation, Norm(tuple(statistics), norm.eps, norm.momentum))
             self._start(scheme, own, lambda: work.forward(values))
             work.round_by(scheme, values.shape, own)
             y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array, NumpyInterop
+from ..backend_api.contract import Array, Norm, NumpyInterop
 from ..quant.scheme import Scheme
 from . import grids, loops
 from .tiling import Tiling, by_channel, tiling
@@ -132,16 +132,8 @@ def round_bias(scheme: Scheme, grid: Array, input_scale: Array, limit: float, ou
 class NormPass:
     """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. Making one updates `state`."""
 
-    def __init__(
-        self,
-        interop: NumpyInterop,
-        x: Array,
-        is_nchw: bool,
-        activation: str,
-        state: Sequence[Array],
-        eps: float,
-        momentum: float,
-    ) -> None:
+    def __init__(self, interop: NumpyInterop, x: Array, is_nchw: bool, activation: str, settings: Norm) -> None:
+        state, eps, momentum = settings
         self.eps, self.activation, self.is_nchw = eps, activation, is_nchw
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
         self._interop, self._tiles, self._samples = interop, by_channel(x.shape, is_nchw), x.size // state[0].size
@@ -152,7 +144,7 @@ class NormPass:
         tiles.run(interop.openmp, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
-        grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
+        grids.batch_statistics(moments, origins, self._samples, state, eps, _F(momentum), bounds, *results)
         self._extremes = extremes
 
     def round_by(self, scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array]) -> None:

@@ -51,8 +51,10 @@ def outputs_first(ndim: int) -> Layout:
     return Layout((*range(2, ndim), 1, 0))
 
 
-def inputs_first(shape: tuple[int, ...], groups: int) -> Layout:
-    """Of a transposed convolution's weight that is (in, out / groups, *window)."""
+def kernel_layout(shape: tuple[int, ...], transposed: bool, groups: int) -> Layout:
+    """The layout of a convolution's weight: (out, in, *window), or (in, out / groups, *window) if it is transposed."""
+    if not transposed:
+        return outputs_first(len(shape))
     return Layout((*range(3, len(shape) + 1), 1, 0, 2), 2, (groups, shape[0] // groups, *shape[1:]))
 
 

@@ -12,13 +12,11 @@ import numpy as np
 
 from multiquant.backend_api import contract
 from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
-from multiquant.backend_api.dispatch import is_float
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session, patched
 
 from ..scoped import temporarily
-from . import ops as primitives
 from . import runtime
 from .framework import ms, nn
 from .importer_rules import rule_for
@@ -91,10 +89,7 @@ class _Watcher(ms.MsDispatchMode):
         if not session.is_live(list(operands)):
             return run()
         if func.name == "Cast":
-            result = run()
-            dtype = primitives.dtype(result)
-            rule = functools.partial(elementwise.cast, kind="f" if is_float(dtype) else "b" if dtype == "bool" else "i")
-            return session.operation("Cast", rule, operands[:1], {}, lambda: result, may_skip=False)
+            return session.cast("Cast", operands[0], run())
         known = rule_for(func.name.removeprefix("Inplace"), attrs)
         return session.operation(
             func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place

@@ -39,9 +39,6 @@ class Host:
     def _store(self, name: str, value: Tensor) -> None:
         write(getattr(self, name), value)
 
-    def _set_training(self, mode: bool) -> None:
-        self.training = mode
-
     def _mode(self) -> Flag:
         return self.training
 
@@ -105,4 +102,4 @@ def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
 
 
 def set_training(module: Any, mode: bool) -> None:
-    module._set_training(mode)
+    module.training = mode

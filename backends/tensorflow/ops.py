@@ -55,17 +55,13 @@ def arange(size: Any, like: Tensor) -> Tensor:
     return tf.range(tf.cast(size, tf.int64))
 
 
-def _keep_nan(function: Function) -> Function:
-    return lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), function(x))
-
-
 _UNARY: dict[str, Function] = {
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
     "gelu": tf.nn.gelu,
     "silu": lambda x: x * tf.sigmoid(x),
     "round": tf.math.rint,
-    "sign": _keep_nan(tf.sign),
+    "sign": lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), tf.sign(x)),
     "isnan": tf.math.is_nan,
     "isfinite": tf.math.is_finite,
     **{name: getattr(tf.math, name) for name in ("sigmoid", "tanh", "exp", "log", "sqrt", "abs", "floor")},

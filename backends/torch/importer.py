@@ -102,10 +102,7 @@ class _Watcher(TorchDispatchMode):
         if name in _READS:
             session.refuse_reading()
         if name in _CASTS:
-            result = run()
-            kind = "f" if result.is_floating_point() else "b" if result.dtype == torch.bool else "i"
-            rule = functools.partial(elementwise.cast, kind=kind)
-            return session.operation(f"aten.{name}", rule, args[:1], {}, lambda: result, may_skip=False)
+            return session.cast(f"aten.{name}", args[0], run())
         known = RULES.get(elementwise.key(name))
         if known is None:
             with self._inside(name):

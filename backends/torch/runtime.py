@@ -42,9 +42,6 @@ class Host(torch.nn.Module):
             self._buffers[name] = torch.nn.Buffer(value.detach().clone())
             _owners[self._buffers[name]] = weakref.ref(self), name
 
-    def _set_training(self, mode: bool) -> None:
-        self.training = mode
-
     def _mode(self) -> Flag:
         return self.training
 

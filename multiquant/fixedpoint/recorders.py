@@ -1,15 +1,17 @@
 """Taps that keep the last tensor to pass them while recording is on."""
 
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._base.errors import InvalidType
 from ..backend_api.contract import Tensor
 from ..quant.recording import is_recording
 from .fixed_point import FixedPoint
 from .qfloat import QFloat
+from .qtensor import QTensor
 from .storage import Holder, Stored, storable
 
 _Input = TypeVar("_Input")
+_Kind = TypeVar("_Kind", bound=QTensor)
 
 
 class _Recorder(Holder):
@@ -46,8 +48,8 @@ class TensorRecorder(_Recorder):
         return inputs
 
 
-class _PartsRecorder(_Recorder):
-    _kind: type[FixedPoint] | type[QFloat]
+class _PartsRecorder(_Recorder, Generic[_Kind]):
+    _kind: type[_Kind]
     _value_bits: int | None = None
 
     def __call__(self, inputs: _Input) -> _Input:
@@ -61,29 +63,21 @@ class _PartsRecorder(_Recorder):
             self._value_bits = value_bits
         return inputs
 
-    def _record(self) -> Any:
+    @property
+    def value(self) -> _Kind | None:
+        """The last record, or None."""
         if self._value_bits is None:
             return None
         return self._kind._from_parts(self._value_bits, [stored.read() for stored in self._stored])
 
 
-class FixedPointRecorder(_PartsRecorder):
-    """A `TensorRecorder` for a `FixedPoint`: its codes and both its widths."""
+class FixedPointRecorder(_PartsRecorder[FixedPoint]):
+    """A `TensorRecorder` for a `FixedPoint`: its codes and both its widths. `value` is the last record, or None."""
 
     _kind = FixedPoint
 
-    @property
-    def value(self) -> FixedPoint | None:
-        """The last record, or None."""
-        return self._record()
 
-
-class QFloatRecorder(_PartsRecorder):
-    """A `TensorRecorder` for a `QFloat`: its codes, both its widths and its scales."""
+class QFloatRecorder(_PartsRecorder[QFloat]):
+    """A `TensorRecorder` for a `QFloat`: its codes, widths and scales. `value` is the last record, or None."""
 
     _kind = QFloat
-
-    @property
-    def value(self) -> QFloat | None:
-        """The last record, or None."""
-        return self._record()

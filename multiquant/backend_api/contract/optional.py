@@ -351,7 +351,7 @@ class Importer(Part):
         return self._runtime.is_buffer(variable)
 
     def dropped(self, module: Any) -> list[str]:
-        """The features of this module (not of its children) that a graph cannot keep, such as "a forward hook"."""
+        """The features of this module, but not its children, that a graph loses, such as "a forward hook"."""
         return []
 
 

@@ -131,9 +131,6 @@ class Host:
     def _store(self, name: str, value: Tensor) -> None:
         """Write a variable, also in a compiled graph, and without spoiling a pending backward pass."""
 
-    def _set_training(self, mode: bool) -> None:
-        """Set this module's own mode."""
-
     def _mode(self) -> Flag:
         """The mode, as a tensor inside a compiler that would not notice a Python flag change."""
 

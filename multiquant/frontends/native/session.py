@@ -22,6 +22,7 @@ from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
 from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
+from . import elementwise
 from .inventory import Inventory
 from .recorder import MISSING, Missing, ModuleCall, Recorder
 
@@ -169,6 +170,11 @@ class Session:
                     tensor, self.recorder.add(MISSING, operands, {"what": what}, _like(tensor)) if lacking else symbol
                 )
         return result
+
+    def cast(self, name: str, x: Tensor, result: Tensor) -> Tensor:
+        """Record an operation that has converted `x` to the dtype of `result`."""
+        rule = functools.partial(elementwise.cast, kind=_like(result).dtype.kind)
+        return self.operation(name, rule, (x,), {}, lambda: result, may_skip=False)
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:

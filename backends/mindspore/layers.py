@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Function, Layout, Site, Tensor
+from multiquant.backend_api.contract import Description, Function, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import quantized, weight_site
 
@@ -96,13 +96,13 @@ def _copy(model: Any, memo: dict[int, Any]) -> Any:
     return twin
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     if isinstance(layer, (nn.Embedding, mint.nn.Embedding)):
         return (weight_site(layer, "embedding_table" if isinstance(layer, nn.Embedding) else "weight", Layout()),)
     shape = tuple(layer.weight.shape)
     layout = layer_adapters.kernel_layout(shape, isinstance(layer, _TRANSPOSED), getattr(layer, "group", 1))
     channels, given = (shape[1], Layout()) if len(shape) == 2 else (layer.in_channels, Layout((1 - len(shape),)))
-    return weight_site(layer, "weight", layout), Site("x", "input_quant", (channels,), given, 0)
+    return weight_site(layer, "weight", layout), QuantizerSite("x", "input_quant", (channels,), given, 0)
 
 
 def _reroute(layer: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from keras.src.backend.common.autocast_scope import AutocastScope
 
 from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Layout, Site, Tensor
+from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
@@ -80,12 +80,12 @@ def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(model).save(model, *args, **kwargs)
 
 
-def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
+def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
     """Some layers keep the variable behind a property, which adds LoRA's product to it."""
     return weight_site(layer, f"_{name}" if f"_{name}" in vars(layer) else name, layout, slot)
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     call = type(layer).call
     if isinstance(layer, _NATIVE.Embedding):
         return (_weight(layer, "embeddings", Layout()),)
@@ -108,7 +108,7 @@ def _sites(layer: Any) -> tuple[Site, ...]:
     return _weight(layer, "kernel", Layout()), input_site(call, shape[-2] * layer.groups, layout)
 
 
-def _einsum_sites(layer: Any) -> tuple[Site, ...]:
+def _einsum_sites(layer: Any) -> tuple[QuantizerSite, ...]:
     """As the dense layer that it is: the axes that are summed over are its inputs, and the kernel's others outputs."""
     operands, result = layer.equation.replace(" ", "").split("->")
     given, kernel = operands.split(",")

@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from multiquant._base.errors import InvalidValue
 from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Layout, Site, Tensor
+from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
@@ -79,7 +79,7 @@ def _obstacle(layer: Any) -> str:
     return "has sparse gradients" if isinstance(layer, _EMBEDDINGS) and layer.sparse else ""
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     shape, forward = tuple(layer.weight.shape), type(layer).forward
     if isinstance(layer, _EMBEDDINGS):
         return (weight_site(layer, "weight", Layout()),)

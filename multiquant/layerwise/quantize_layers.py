@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Description, Layout, Site
+from ..backend_api.contract import Description, Layout, QuantizerSite
 from ..config.config import Config, check_matches, defaults_of, matches, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
@@ -132,7 +132,7 @@ def _mark(module: Any, name: str, value: Any) -> None:
         vars(module)[name] = value
 
 
-def _quantizer(site: Site, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
+def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
     role = "weights" if site.position is None else "activations"
     source = settings[role]
     if type(source) is Quantizer and not source.delay:  # the site knows the channels better
@@ -145,14 +145,14 @@ def _quantizer(site: Site, path: str, settings: Mapping[str, Any], training: boo
     return made
 
 
-def _without_needless_moves(site: Site, quantizer: Any) -> Site:
+def _without_needless_moves(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
     """With one scale for all, the order of the values matters only to random rounding."""
     if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site
 
 
-def _start_step(module: Any, site: Site) -> None:
+def _start_step(module: Any, site: QuantizerSite) -> None:
     """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
     quantizer = getattr(module, site.slot)
     if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.range_update == "learned":

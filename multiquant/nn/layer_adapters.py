@@ -12,7 +12,7 @@ from typing import Any
 
 from ..backend_api import selection
 from ..backend_api.contract import Description as Description
-from ..backend_api.contract import Function, LayerAdapters, Layout, Shape, Site, Tensor
+from ..backend_api.contract import Function, LayerAdapters, Layout, QuantizerSite, Shape, Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ops.shapes import count
 
@@ -21,18 +21,18 @@ def backend_layers() -> LayerAdapters:
     return selection.part("layers")
 
 
-def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
+def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
     native = layout.view or tuple(getattr(layer, name).shape)
     moved = [native[axis] for axis in _orders(layout.tail, len(native))[0]]
-    return Site(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
+    return QuantizerSite(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
 
 
-def input_site(method: Function, channels: int, layout: Layout) -> Site:
+def input_site(method: Function, channels: int, layout: Layout) -> QuantizerSite:
     """For the first argument of `method`, which is the class's own forward function."""
-    return Site(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
+    return QuantizerSite(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
 
 
-def attention_sites(layer: Any) -> tuple[Site, ...]:
+def attention_sites(layer: Any) -> tuple[QuantizerSite, ...]:
     """Of a MultiheadAttention as torch and MindSpore have it. Its `out_proj` is a layer of its own."""
     slots = {"in_proj_weight": "weight_quant"}
     if layer.in_proj_weight is None:
@@ -40,9 +40,9 @@ def attention_sites(layer: Any) -> tuple[Site, ...]:
         slots["v_proj_weight"] = "value_weight_quant"
     return (
         *(weight_site(layer, name, outputs_first(2), slot) for name, slot in slots.items()),
-        Site("query", "input_quant", (layer.embed_dim,), Layout(), 0),
-        Site("key", "key_quant", (layer.kdim,), Layout(), 1),
-        Site("value", "value_quant", (layer.vdim,), Layout(), 2),
+        QuantizerSite("query", "input_quant", (layer.embed_dim,), Layout(), 0),
+        QuantizerSite("key", "key_quant", (layer.kdim,), Layout(), 1),
+        QuantizerSite("value", "value_quant", (layer.vdim,), Layout(), 2),
     )
 
 
@@ -58,7 +58,7 @@ def kernel_layout(shape: tuple[int, ...], transposed: bool, groups: int) -> Layo
     return Layout((*range(3, len(shape) + 1), 1, 0, 2), 2, (groups, shape[0] // groups, *shape[1:]))
 
 
-def sites_in_use(layer: Any) -> tuple[Site, ...] | None:
+def sites_in_use(layer: Any) -> tuple[QuantizerSite, ...] | None:
     """Those that a config has filled, or None if `quantize_layers` has not been at this layer."""
     return vars(layer).get("_sites")
 

@@ -251,7 +251,7 @@ class Layout:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class QuantizerSite:
     """A weight or an input of a layer, at which a quantizer can be inserted.
 
     Attributes:
@@ -272,7 +272,7 @@ class Site:
 class Description:
     """What can be quantized in a dense, convolution, embedding or attention layer, or why it has to stay float."""
 
-    sites: tuple[Site, ...] = ()
+    sites: tuple[QuantizerSite, ...] = ()
     obstacle: str = ""
     is_built: bool = True
 

@@ -52,7 +52,7 @@ class _PartsRecorder(_Recorder, Generic[_Kind]):
     _kind: type[_Kind]
     _value_bits: int | None = None
 
-    def __call__(self, inputs: _Input) -> _Input:
+    def __call__(self, inputs: Any) -> Any:
         if not isinstance(inputs, self._kind):
             raise InvalidType(
                 f"{self._owner} takes a {self._kind.__name__}, but got {inputs!r:.80}. "

@@ -326,7 +326,7 @@ class Watcher(Protocol):
 
 
 class Importer(Part):
-    """What `trace` and `quantize` need for a native model. `WATCHER`, `METHOD`, `PACKAGE` and `call` have no default."""
+    """What tracing a native model needs. `WATCHER`, `METHOD`, `PACKAGE` and `call` have no default."""
 
     # A class whose instances are made with the `frontends.native.session.Session` that they report to.
     WATCHER: Callable[[Any], Watcher]

@@ -19,7 +19,7 @@ def _read(variables: Sequence[Variable]) -> Tensors:
     return tuple([tf.convert_to_tensor(variable) for variable in variables])
 
 
-def _plain(tensors: Sequence[Tensor]) -> Tensors:
+def _detached(tensors: Sequence[Tensor]) -> Tensors:
     return tuple([None if x is None else tf.stop_gradient(x) for x in tensors])
 
 
@@ -34,7 +34,7 @@ def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: 
     def start() -> Any:
         return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
 
-    started = _plain(ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
+    started = _detached(ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
     _write(kept, started)  # not in the branch, where a distribution strategy could not
     return started
 
@@ -130,7 +130,7 @@ def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, ro
         def backward(grad: Tensor) -> Any:
             grad = tf.convert_to_tensor(grad)
             others = [
-                shaped(_step_gradient(scheme, activation, *_plain((grad, x)), grid, factor), step) for step in steps
+                shaped(_step_gradient(scheme, activation, *_detached((grad, x)), grid, factor), step) for step in steps
             ]
             return shaped(tf.raw_ops.Select(condition=inside, x=grad, y=tf.zeros_like(grad)), x), *others
 
@@ -140,19 +140,16 @@ def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, ro
 
 
 def weights(
-    scheme: Scheme,
-    kept: Sequence[Variable],
-    weight: Tensor,
-    bias: Tensor,
-    norm: Norm | None,
-    input_scale: Tensor,
-    limit: float,
-) -> tuple[Tensor, Tensor] | None:
+    scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
+    input_scale: Tensor, limit: float,
+) -> tuple[Tensor, Tensor] | None:  # fmt: skip
     own = _read(kept)
-    stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.range_update == "learned" else own
-    statistics = None if norm is None else (*_plain(_read(norm.state)), norm.eps)
-    plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
-    rounded, moved, whole = _round_weights(scheme, limit, plain_weight, stored, plain_bias, statistics, input_scale)
+    stored = _started(scheme, kept, _detached(own), lambda: weight) if scheme.range_update == "learned" else own
+    statistics = None if norm is None else (*_detached(_read(norm.state)), norm.eps)
+    detached_weight, detached_bias, input_scale = _detached((weight, bias, input_scale))
+    rounded, moved, whole = _round_weights(
+        scheme, limit, detached_weight, stored, detached_bias, statistics, input_scale
+    )
     _write(kept[: len(moved)], moved)
     bias = bias if whole is None else ops.straight_through(shaped(whole, bias), bias)
     return _with_gradients(scheme, "", weight, own[0], rounded), bias
@@ -164,15 +161,15 @@ def activations(
     if norm is not None and (x.shape[1:-1].num_elements() or 0) * (x.shape[0] or 1) < 2:
         return None  # it may turn out to be a single sample
     own, statistics = _read(kept), () if norm is None else _read(norm.state)
-    stored = _plain(own)
+    stored = _detached(own)
     if scheme.range_update == "learned":
         stored = _started(scheme, kept, stored, lambda: _composed(activation, x, statistics, norm))
     if norm is None:
         rounded, moved = _round_activations(scheme, activation, tf.stop_gradient(x), stored)
         y = _with_gradients(scheme, activation, x, own[0], rounded)
     else:
-        plain = tf.stop_gradient(x), _plain(statistics)
-        rounded, running, moved = _normalize_and_round(scheme, activation, norm.eps, norm.momentum, *plain, stored)
+        detached = tf.stop_gradient(x), _detached(statistics)
+        rounded, running, moved = _normalize_and_round(scheme, activation, norm.eps, norm.momentum, *detached, stored)
         _write(norm.state[2:], running)
         y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), rounded)
     _write(kept[: len(moved)], moved)
@@ -247,7 +244,7 @@ def _with_norm_gradients(scheme: Scheme, activation: str, norm: Norm, inputs: Te
 
     @tf.custom_gradient
     def gradients(grad: Tensor, *sources: Tensor) -> tuple[Any, Function]:
-        found = _norm_gradients(scheme, activation, *_plain((grad, sources[0])), batch, grid, factor)
+        found = _norm_gradients(scheme, activation, *_detached((grad, sources[0])), batch, grid, factor)
         grads = [shaped(value, source) for value, source in zip(found, inputs, strict=True) if value is not None]
         return grads, lambda *upstream: second_order(grad, sources, upstream[:3])
 

@@ -74,6 +74,5 @@ class Kernels(contract.Kernels):
             return None
         weight, bias, mean, variance = state
         y, *batch = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
-        return y, *(
-            old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1]))
-        )
+        new_mean, new_variance = tf.stop_gradient(batch[0]), tf.stop_gradient(batch[1])
+        return y, mean + (new_mean - mean) * momentum, variance + (new_variance - variance) * momentum

@@ -157,13 +157,10 @@ class Importer(contract.Importer):
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
         found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
         found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
-        found["momentum=None, which becomes 0.1"] = (
-            hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
-        )
-        found["track_running_stats=False"] = getattr(module, "running_mean", None) is not None and not getattr(
-            module, "track_running_stats", True
-        )
-        found["the zero gradient at padding_idx"] = (
-            isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
-        )
+        if hasattr(module, "running_mean"):
+            found["momentum=None, which becomes 0.1"] = getattr(module, "momentum", 0) is None
+            tracks = getattr(module, "track_running_stats", True)
+            found["track_running_stats=False"] = module.running_mean is not None and not tracks
+        if isinstance(module, torch.nn.Embedding):
+            found["the zero gradient at padding_idx"] = module.padding_idx is not None
         return [what for what, holds in found.items() if holds]

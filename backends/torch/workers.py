@@ -38,9 +38,9 @@ class Workers(contract.Workers):
         return distributed.get_rank() if _is_connected() else int(os.environ["RANK"]) if _is_launched() else 0
 
     def count(self) -> int:
-        return (
-            distributed.get_world_size() if _is_connected() else int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
-        )
+        if _is_connected():
+            return distributed.get_world_size()
+        return int(os.environ["WORLD_SIZE"]) if _is_launched() else 1
 
     def connect(self) -> None:
         if not _is_connected():

@@ -98,18 +98,17 @@ class NumbaKernels(Kernels):
         values = b.view(x)
         if norm is None:
             self._start(scheme, own, lambda: passes.activated(values, activation))
-            work = passes.pass_for_quantizer(b, scheme, values, own, activation)
-            y = b.round(work, values, x, step)
+            fused_pass = passes.pass_for_quantizer(b, scheme, values, own, activation)
+            y = b.round(fused_pass, values, x, step)
         else:
-            work = passes.NormPass(b, values, is_nchw, activation, Norm(tuple(statistics), norm.eps, norm.momentum))
-            self._start(scheme, own, lambda: work.forward(values))
-            work.round_by(scheme, values.shape, own)
-            y = b.normalize(work, values, x, norm.state[0], norm.state[1], step)
-        return (
-            b.channels_last(y) if is_nchw else y,
-            b.tensor(work.grid[0, 0, 0, ...]),
-            b.tensor(work.grid[1, 0, 0, ...]),
-        )
+            fused_pass = passes.NormPass(
+                b, values, is_nchw, activation, Norm(tuple(statistics), norm.eps, norm.momentum)
+            )
+            self._start(scheme, own, lambda: fused_pass.forward(values))
+            fused_pass.round_by(scheme, values.shape, own)
+            y = b.normalize(fused_pass, values, x, norm.state[0], norm.state[1], step)
+        scale, zero_point = b.tensor(fused_pass.grid[0, 0, 0, ...]), b.tensor(fused_pass.grid[1, 0, 0, ...])
+        return b.channels_last(y) if is_nchw else y, scale, zero_point
 
     def fused_weights(
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,

@@ -21,9 +21,10 @@ def _larger(a: Any, b: Any) -> Any:
 
 @inlined
 def _usable(rule: Any, scale: Any) -> Any:
-    scale = min(_larger(scale, _FLOOR), rule[4])
+    _, is_pow2, _, _, greatest = rule
+    scale = min(_larger(scale, _FLOOR), greatest)
     fraction, exponent = math.frexp(scale)
-    return np.float32(math.ldexp(1.0, exponent)) if rule[1] and fraction != 0.5 else scale
+    return np.float32(math.ldexp(1.0, exponent)) if is_pow2 and fraction != 0.5 else scale
 
 
 @inlined

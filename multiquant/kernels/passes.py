@@ -16,6 +16,7 @@ from .tiling import Tiling, by_channel, tiling
 _F = np.float32
 _NONE = _F(np.nan)
 BOUNDS = {"": (_NONE, _NONE), "relu": (_F(0), _NONE), "relu6": (_F(0), _F(6))}
+_CODES = slice(2, 4)  # where (qmin, qmax) stand in a rule
 _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 
 
@@ -112,9 +113,8 @@ def pass_for_quantizer(
     """A quantizer's grid for this training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
     extremes = None if scheme.range_update == "learned" else _extremes(interop, tiles, x, activation)
-    return RoundPass(
-        tiles, interop, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation
-    )
+    grid = _grid(scheme, x.shape, kept, extremes)
+    return RoundPass(tiles, interop, grid, _rule(scheme)[_CODES], kept[0].shape, activation)
 
 
 def activated(x: Array, activation: str) -> Array:
@@ -149,7 +149,7 @@ class NormPass:
 
     def round_by(self, scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array]) -> None:
         """Add a quantizer, and update its range."""
-        self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[2:4]
+        self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[_CODES]
 
     @property
     def _settings(self) -> tuple[Any, ...]:

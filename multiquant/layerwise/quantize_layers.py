@@ -36,8 +36,8 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     config = Config() if config is None else config
     _check(model, config)
     backend = layer_adapters.backend_layers()
-    twin = backend.copy_model(model)
-    modules, names = _modules(twin), _names(twin)
+    copy = backend.copy_model(model)
+    modules, names = _modules(copy), _names(copy)
     layers = {path: found for path, module in modules.items() if (found := coverage.describe(module)) is not None}
     defaults, rules = defaults_of(config), rules_of(config)
     for pattern, _ in rules:
@@ -54,10 +54,10 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
                 settings |= changes
         _check_built(modules[path], path, layer, settings)
         if layer.sites:
-            _equip(modules[path], path, layer, settings, _mode_at(modules, path))
-    _mark(twin, "_by_layers", True)
-    backend.finish(twin, state.modules(twin))
-    return twin
+            _insert_quantizers(modules[path], path, layer, settings, _mode_at(modules, path))
+    _mark(copy, "_by_layers", True)
+    backend.finish(copy, state.modules(copy))
+    return copy
 
 
 def _check(model: Any, config: Any) -> None:
@@ -108,12 +108,12 @@ def _check_built(module: Any, path: str, layer: Description, settings: Mapping[s
         )
 
 
-def _equip(module: Any, path: str, layer: Description, settings: Mapping[str, Any], training: bool) -> None:
+def _insert_quantizers(module: Any, path: str, layer: Description, settings: Mapping[str, Any], training: bool) -> None:
     replaceable = {site.slot for site in layer_adapters.sites_in_use(module) or ()}
     free = [site for site in layer.sites if site.slot in replaceable or getattr(module, site.slot, None) is None]
     like = state.first_variable(module)
     made = {site.slot: _quantizer(site, path, settings, training, like) for site in free}
-    used = [_without_needless_moves(site, made[site.slot]) for site in free if made[site.slot] is not None]
+    used = [_without_needless_transposes(site, made[site.slot]) for site in free if made[site.slot] is not None]
     if isinstance(module, Module):
         for slot, quantizer in made.items():
             setattr(module, slot, quantizer)
@@ -121,7 +121,7 @@ def _equip(module: Any, path: str, layer: Description, settings: Mapping[str, An
         layer_adapters.backend_layers().attach(module, made)
     _mark(module, "_sites", tuple(used))
     for site in used:
-        _start_step(module, site)
+        _initialize_step(module, site)
 
 
 def _mark(module: Any, name: str, value: Any) -> None:
@@ -145,14 +145,14 @@ def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], trai
     return made
 
 
-def _without_needless_moves(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
+def _without_needless_transposes(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
     """With one scale for all, the order of the values matters only to random rounding."""
     if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site
 
 
-def _start_step(module: Any, site: QuantizerSite) -> None:
+def _initialize_step(module: Any, site: QuantizerSite) -> None:
     """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
     quantizer = getattr(module, site.slot)
     if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.range_update == "learned":

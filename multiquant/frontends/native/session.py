@@ -53,7 +53,7 @@ class Session:
         for tensor in tensors:
             self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
             self._watcher.mark(tensor, self.recorder.inputs[-1])
-        with self._installed(), self._watcher.watching(), np.errstate(all="ignore"):
+        with self._intercepting_calls(), self._watcher.watching(), np.errstate(all="ignore"):
             result = self._importer.call(self._model, tensors, self.recorder.training)
         return self.lift(as_tree(result))
 
@@ -177,14 +177,14 @@ class Session:
         return self.operation(name, rule, (x,), {}, lambda: result, may_skip=False)
 
     @contextlib.contextmanager
-    def _installed(self) -> Iterator[None]:
+    def _intercepting_calls(self) -> Iterator[None]:
         """Have every module's calls pass through here. Whatever they set is undone too."""
         with contextlib.ExitStack() as stack:
             for path, module in self._inventory.modules.items():
                 stack.callback(restore, module, dict(vars(module)))
                 # Such as its table of buffers, or a cache.
-                held = [(x, _entries(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
-                stack.callback(_refill, held)
+                containers = [(x, _entries(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
+                stack.callback(_refill, containers)
                 if isinstance(module, nn.Module) and (path in self._inventory.quantizers or is_layer(module)):
                     vars(module)["_tracer"] = self
                 else:
@@ -222,7 +222,7 @@ class Session:
                 return self.call(module, args, kwargs)
             call, given = self._call_of(path, module), self._names((args, kwargs))
             with self.recorder.inside(call), self.recorder.sites.call(path, not call.is_layer, given) as returned:
-                result = None if rule is None else self._whole(rule, module, args, kwargs)
+                result = None if rule is None else self._translate_layer(rule, module, args, kwargs)
                 result = original(*args, **kwargs) if result is None else result
                 returned.update(self._names(result))
             return result
@@ -232,7 +232,7 @@ class Session:
     def _names(self, tree: Any) -> set[str]:
         return symbol_names(list(map(self._symbol, trees.leaves(tree))))
 
-    def _whole(self, rule: Function, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _translate_layer(self, rule: Function, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A layer's result by its rule, or None if its operations are to be followed one by one."""
         variables = RUNTIME.members(layer)[0]
         like = _first_float((args, kwargs, variables))
@@ -286,8 +286,8 @@ def _entries(container: Any) -> list[tuple[Any, Any]]:
     return list(container.items() if isinstance(container, dict) else enumerate(container)) if container else []
 
 
-def _refill(held: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
-    for container, entries in held:
+def _refill(containers: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
+    for container, entries in containers:
         now = _entries(container)
         if (now or entries) and [id(x) for _, x in now] != [id(x) for _, x in entries]:
             container.clear()

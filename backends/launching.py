@@ -1,4 +1,4 @@
-"""For the frameworks that have to join their job as soon as they are loaded."""
+"""For the frameworks that must join their distributed job as soon as they are loaded."""
 
 import os
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def copy_module(module: Any, memo: dict[int, Any], copy_variable: Callable[[Any], Any]) -> Any:
-    """A deep copy of what a module's author set, on a freshly made native base."""
+    """Make a new native module, and give it deep copies of the attributes that the user's code set."""
     kind: Any = type(module)
     twin = kind.__new__(kind)
     memo[id(module)] = twin

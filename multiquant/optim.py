@@ -20,10 +20,10 @@ _STEP_RATE, _MOST_SHARE = 8.0, 0.05
 
 class Optimizer:
     def __init__(self, model: Any, lr: float, weight_decay: float) -> None:
-        from .nn.quantizer_factory import quantizer_variables  # importing it settles the backend
+        from .nn.quantizer_factory import quantizer_variables  # importing it selects the backend
 
         self._runtime = selection.runtime()
-        # Frozen ones too, since they may be released later.
+        # Frozen parameters are included, since they may be unfrozen later.
         self._parameters = {name: item for name, item in variables(model).items() if not self._runtime.is_buffer(item)}
         if not parameters(model):
             raise InvalidValue(
@@ -113,8 +113,8 @@ class Adam(Optimizer):
     """Adam with decoupled weight decay, by torch's AdamW rule. Decay skips quantizers' parameters.
 
     Args:
-        relative_steps: Move each learned step by a share of its own size: 8 * lr, and at most 5%. By the plain
-            rule it moves by lr, which throws a small step about. `fit` sets this for "adam".
+        relative_steps: Update each learned quantizer step by a share of its size: about 8 * lr, and at most 5%.
+            Plain Adam moves it by about lr, which is too much for a small step. `fit` sets this for "adam".
     """
 
     def __init__(
@@ -139,7 +139,7 @@ class Adam(Optimizer):
         self._add_slots("square")
         self._state |= {key: self._new_variable((), self._rate) for key in ("mean_weight", "square_weight")}
         steps = {id(module.step) for module in modules(model).values() if _learns_a_step(module) and relative_steps}
-        # For each, a variable that the rule moves in its place, away from 0.
+        # Adam moves one of these from 0 in place of each learned step. It is then the step's relative change.
         self._shares = {
             name: self._new_variable(tuple(variable.shape), variable)
             for name, variable in self._parameters.items()

@@ -1,4 +1,4 @@
-"""Follows a MindSpore cell through the dispatcher, in PyNative mode."""
+"""Imports a MindSpore cell by watching the dispatcher, in PyNative mode."""
 
 import contextlib
 import functools
@@ -42,10 +42,10 @@ class _Watcher(ms.MsDispatchMode):
         with contextlib.ExitStack() as stack:
             for name in _READS:
                 stack.enter_context(patched(ms.Tensor, name, self._session.guard))
-            # Indexing passes the dispatcher by.
+            # Indexing bypasses the dispatcher.
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
-            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # which is made of erf, and graphs have none
+            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
             yield stack.enter_context(self)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
@@ -156,7 +156,7 @@ class Importer(contract.Importer):
             return model(*inputs)
 
     def is_buffer(self, module: Any, variable: Variable) -> bool:
-        """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""
+        """MindSpore treats frozen parameters and statistics alike, so its own layers' statistics go by name."""
         if type(module).construct.__module__.startswith(self.PACKAGE):
             return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
         return runtime.is_buffer(variable)

@@ -1,4 +1,4 @@
-"""MindSpore's operations as a graph's."""
+"""Translates MindSpore operations to graph operations."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ _PAD_MODES, _NHWC = ("pad", "same", "valid"), 1
 
 
 def rule_for(name: str, attrs: Attrs) -> Function | None:
-    """A function of the operation's inputs. Many operations come in variants that differ only by a suffix."""
+    """The rule for an operation, or None. Many operations come in variants that differ only by a suffix."""
     if name in _WITH_ATTRS:
         return functools.partial(_WITH_ATTRS[name], attrs)
     plain = re.sub("(Ext|Scalar|Tensor|View)+$", "", name)

@@ -21,6 +21,6 @@ class Kernels(NumbaKernels):
     def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
         if x.ndim != 4 or is_compiling():
             return None
-        mean, variance = state[2] * 1, state[3] * 1  # it writes into them
+        mean, variance = state[2] * 1, state[3] * 1  # copies, since the operator writes into them
         y = _batch_norm(eps, momentum)(nchw(x), state[0], state[1], mean, variance)[0]
         return nhwc(y), mean, variance

@@ -84,7 +84,7 @@ class LayerAdapters(contract.LayerAdapters):
 
 
 def _copy(model: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, but with the parameters' names and marks, which that loses."""
+    """`copy.deepcopy`, but keeping the parameters' names and buffer flags, which it loses."""
     if isinstance(model, Host):
         twin = copy.deepcopy(model, memo)
     else:
@@ -152,7 +152,7 @@ def _attend(
     if swaps:
         inputs = (inputs[0].swapaxes(0, 1), inputs[1].swapaxes(0, 1), inputs[2].swapaxes(0, 1))
     packed = self._qkv_same_embed_dim
-    # MindSpore's attention never shows the output projection's input. So it gets none, and ours comes afterwards.
+    # MindSpore's attention never calls out_proj. So it gets an identity matrix, and out_proj runs after it.
     attended, weights = ops.function.nn_func.multi_head_attention_forward(
         inputs[0],
         inputs[1],

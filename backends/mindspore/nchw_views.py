@@ -1,8 +1,9 @@
-"""Channels-last views of the channels-first memory that convolutions leave.
+"""NHWC views of the NCHW tensors that MindSpore's convolutions produce.
 
-A transposition is a view. A kernel that is given one copies it: quickly if it is contiguous, and otherwise at the
-cost of 20 ReLUs. So a view is transposed back first, or better replaced by its source. That is safe only while
-no user's code can edit the view, hook it or differentiate by it.
+A transpose is a view, and a kernel copies a view before using it. That is quick if the view is contiguous, and
+otherwise costs as much as 20 ReLUs. So an NHWC view is first transposed back or, better, replaced by its NCHW
+source. The latter is safe only while no user's code can edit the view, hook it, or differentiate with respect to
+it.
 """
 
 import threading

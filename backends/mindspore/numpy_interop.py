@@ -1,4 +1,4 @@
-"""The shared CPU kernels as gradient functions, on zero-copy views."""
+"""Runs the numba kernels as gradient functions, on zero-copy views of MindSpore's tensors."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from multiquant.kernels.fused import composed_norm_gradients
 from . import nchw_views
 from .framework import GradientFunction, mint, ms, records_gradients
 
-openmp = None  # its pool takes no outside work, and a second one would compete with it
+openmp = None  # MindSpore's thread pool takes no outside work, and a second pool would compete with it
 as_stored, channels_last = nchw_views.as_stored, nchw_views.channels_last
 _LARGE = 2**20
 
 
 def empty(shape: tuple[int, ...]) -> Array:
-    """Large ones come from its pool, which never shrinks, so that memory from elsewhere would add to its peak."""
+    """Large arrays come from MindSpore's pool. That never shrinks, so other memory would add to the peak."""
     return mint.empty(shape, dtype=ms.float32).asnumpy() if math.prod(shape) >= _LARGE else np.empty(shape, np.float32)
 
 

@@ -65,14 +65,14 @@ def _keep_nan(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _relu(x: Tensor) -> Tensor:
-    # Its own makes NaN 0. Looking for one is quicker than selecting.
+    # MindSpore's ReLU turns NaN into 0. Searching for a NaN is quicker than always selecting.
     if is_compiling() or x.device != "CPU" or x.dtype != ms.float32:
         return _keep_nan(x, native.relu(x))
     return _keep_nan(x, native.relu(x)) if np.isnan(x.asnumpy().min(initial=0)) else native.relu(x)
 
 
 def _tanh(x: Tensor) -> Tensor:
-    # Its own is a rational approximation that drifts by 1e-4 towards the tails.
+    # MindSpore's tanh is a rational approximation that is off by 1e-4 towards the tails.
     return mint.where(native.abs(x) > 2.0, native.sigmoid(x * 2.0) * 2.0 - 1.0, native.tanh(x))
 
 
@@ -143,7 +143,7 @@ _REDUCE = {"sum": native.sum, "mean": native.mean, "min": native.amin, "max": na
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
     result = _REDUCE[name](x, axes, keepdims)
-    if name in ("min", "max") and is_float(dtype(x)):  # its kernels drop NaN
+    if name in ("min", "max") and is_float(dtype(x)):  # MindSpore's kernels drop NaN
         return mint.where(native.any(native.isnan(x), axes, keepdims), math.nan, result)
     return result
 
@@ -259,8 +259,8 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     value = native.stop_gradient(value)
     if not is_compiling():
         return _straight_through(value, surrogate)
-    # A compiled backward pass mixes up the outputs of different calls of one cell with a bprop.
-    # This sum is exact, but for an infinite surrogate, which keeps its gradient only if it is the value.
+    # A compiled backward pass mixes up the outputs of different calls of one cell with a bprop, so use a sum. It is
+    # exact for a finite surrogate. One that is not finite keeps its gradient only if it equals the value.
     fixed = native.stop_gradient(surrogate)
     passed = mint.where((fixed == value) | (native.isnan(fixed) & native.isnan(value)), surrogate, value)
     return mint.where(native.isfinite(fixed), value + (surrogate - fixed), passed)

@@ -1,4 +1,4 @@
-"""Modules, variables and gradients on MindSpore."""
+"""Modules and variables on MindSpore."""
 
 import itertools
 from typing import Any
@@ -27,7 +27,7 @@ class Host(nn.Cell):
 
     def _reset(self) -> None:
         nn.Cell.__init__(self)
-        # A compiled graph reads the mode from here. It is no state, so the cell does not register it.
+        # A compiled graph reads the mode from this parameter. It is not model state, so the cell does not register it.
         switch = ms.Parameter(ms.Tensor(1.0, ms.float32), f"training_{next(_serial_numbers)}", requires_grad=False)
         self.__dict__.update(_training_variable=switch, _names={})
         self._set_training(True)
@@ -97,8 +97,8 @@ class Host(nn.Cell):
         if self._product_dtype is not None:
             with temporarily(vars(precision.current), dtype=self._product_dtype):
                 return super().__call__(*args, **kwargs)
-        # The library reads its own state through `read`. A user's forward reads it bare, and a
-        # backward pass would then see what was assigned meanwhile.
+        # The library reads its state through `read`. A user's forward reads buffers directly, and the backward pass
+        # would then see later assignments. So the buffers that it saves are copied.
         is_ours = self._is_ours()
         buffers = () if is_ours else {item.data_ptr() for item in members(self)[0].values() if is_buffer(item)}
         if not buffers:
@@ -158,7 +158,7 @@ def set_trainable(variable: Variable, trainable: bool) -> None:
 
 
 def read(variable: Variable) -> Tensor:
-    # A bare Parameter is read late: a backward pass would see what was assigned to it meanwhile.
+    # MindSpore reads a Parameter late, so without a copy the backward pass would see later assignments.
     if is_compiling():
         return variable.value().copy()
     return variable * 1 if is_buffer(variable) else variable

@@ -1,4 +1,4 @@
-"""Values kept between calls on MindSpore, as plain tensors."""
+"""Storage for fixed-point recorders and variables on MindSpore, where they do not run under `mindspore.jit`."""
 
 from multiquant.backend_api import contract
 from multiquant.backend_api.contract import Tensor

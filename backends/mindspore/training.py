@@ -24,7 +24,7 @@ class Training(contract.Training):
         def scalar(*args: Tensor) -> Tensor:
             try:
                 value, others = function(*args)
-            except BaseException as error:  # passing through MindSpore, it would leave that recording for good
+            except BaseException as error:  # raised through MindSpore, it would leave gradient recording on
                 errors.append(error)
                 return ms.Tensor(0.0)
             extras.extend(ops.stop_gradient(other) for other in others)
@@ -47,7 +47,7 @@ class Training(contract.Training):
     def adam(self, items: Sequence[tuple[Variable, ...]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
         if not all([x.dtype == ms.float32 for item in items for x in item[:2]]):
             return False
-        # With powers of 0, its own bias corrections are 1.
+        # Powers of 0 switch off the bias correction in MindSpore's Adam.
         first, second, zero = (ms.Tensor(value, ms.float32) for value in (*betas, 0.0))
         for parameter, grad, mean, square in items:
             _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)

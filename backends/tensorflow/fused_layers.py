@@ -1,4 +1,4 @@
-"""The fused training passes, as XLA islands with their gradients written out."""
+"""A layer's fused training passes, as XLA functions with hand-written gradients."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,18 +29,18 @@ def _write(variables: Sequence[Variable], values: Tensors) -> None:
 
 
 def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: Function) -> Tensors:
-    """A learned step's state, measured on `values()` if it has not started."""
+    """A learned step's state, which is first initialised from `values()` if that has not been done."""
 
     def start() -> Any:
         return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
 
     started = _detached(ops.cond(stored[2] < state.SETTLED, start, lambda: stored))
-    _write(kept, started)  # not in the branch, where a distribution strategy could not
+    _write(kept, started)  # outside the branch, where a distribution strategy cannot write
     return started
 
 
 def _activated(activation: str, x: Tensor) -> Tensor:
-    """By selection, since XLA's maximum drops NaN."""
+    """ReLU or ReLU6 by `where`, since XLA's maximum drops NaN."""
     x = tf.where(x < 0.0, 0.0, x) if activation else x
     return tf.where(x > 6.0, 6.0, x) if activation == "relu6" else x
 
@@ -50,7 +50,7 @@ def _codes(scheme: Scheme) -> tuple[float, float]:
 
 
 def _round(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> tuple[Tensor, Tensor]:
-    """The result, and where the gradient passes. `grid` is the scale, its reciprocal and the zero point."""
+    """The output, and the mask where the gradient passes. `grid` is the scale, its reciprocal and the zero point."""
     scale, inverse, zero_point = grid
     y, inside = affine.values_and_mask(_activated(activation, x), scale, inverse, zero_point, None, *_codes(scheme))
     inside = inside & (x > 0.0) if activation else inside
@@ -62,7 +62,7 @@ def _slopes(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> Tensor
 
 
 def _measure(scheme: Scheme, activation: str, x: Tensor) -> Any:
-    """`ranges.measure` after the activation. A finite sum shows that no value has to be left out, which is slow."""
+    """`ranges.measure` after the activation. If the sum is finite, the slow filtering of NaN and inf is skipped."""
     axes = list(range(x.ndim - (scheme.granularity == "channel")))
 
     def by_ends() -> Any:
@@ -203,7 +203,7 @@ def _normalize_and_round(
     new_variance = norm[3] + (variance * samples / (samples - 1.0) - norm[3]) * momentum
     moves = tf.math.is_finite(new_variance)
     running = tf.where(moves, norm[2] + (mean - norm[2]) * momentum, norm[2]), tf.where(moves, new_variance, norm[3])
-    # Normalising keeps a channel's order, or reverses it, so the result's extremes come from those of x.
+    # BatchNorm is monotonic in each channel, so the extremes of its output follow from those of its input.
     ends = _normalize(tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]), batch)
     scale, zero_point, factor, kept = _next_grid(
         scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends))
@@ -221,7 +221,7 @@ def _norm_gradients(
     samples, values = tf.cast(tf.shape(rows)[0], tf.float32), _normalize(rows, batch)
     passed = tf.where(_round(scheme, activation, values, grid)[1], grad, 0.0)
     bias_grad = tf.reduce_sum(passed, 0)
-    weight_grad = (tf.reduce_sum(passed * rows, 0) - mean * bias_grad) / deviation  # rows - mean would be stored
+    weight_grad = (tf.reduce_sum(passed * rows, 0) - mean * bias_grad) / deviation  # XLA would store rows - mean
     x_grad = passed * gain - (rows - mean) * (gain * weight_grad / (samples * deviation)) - gain * bias_grad / samples
     step_grad = None if factor is None else tf.reduce_sum(grad * _slopes(scheme, activation, values, grid)) * factor
     return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
@@ -236,7 +236,8 @@ def _with_norm_gradients(scheme: Scheme, activation: str, norm: Norm, inputs: Te
             with tf.GradientTape() as inner:
                 inner.watch(sources)
                 x, weight, bias = sources
-                # With a tensor for a switch, BatchNorm is composed, and so has derivatives of any order.
+                # Given its mode as a tensor, batch_norm is composed from primitives, and so has derivatives of any
+                # order.
                 y = batch_norm(x, (weight, bias, bias, weight), tf.constant(True), norm.eps, 0.0, "BatchNorm")[0]
                 y = tf.where(_round(scheme, activation, _normalize(x, batch), grid)[1], y, 0.0)
             first = inner.gradient(y, sources, grad)

@@ -13,13 +13,13 @@ from .framework import check_keras, keras, tf
 
 
 class _Call(threading.local):
-    """What the outermost module's call tells those inside it."""
+    """The state that the outermost module's call shares with the modules inside it."""
 
     inside = False
     training: bool | None = None  # Keras's training=, if it was given
     fixed_modes = False  # the graph being traced will never see a mode change
     error: Error | None = None
-    arguments: Any = None  # those of the call that is starting, if Keras was not shown them all
+    arguments: Any = None  # the real arguments, if Keras was given only the tensors
 
 
 _call = _Call()
@@ -149,7 +149,9 @@ class Host(keras.layers.Layer):
             raise error from error.__cause__  # without the paragraphs that Keras adds
 
     def _call_through_keras(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Keras refuses *args or **kwargs that mix tensors with other values, so then it sees only the tensors."""
+        """Keras refuses *args or **kwargs that mix tensors with other values, so in that case it gets only the
+        tensors.
+        """
         own = {name: value for name, value in kwargs.items() if name != "training"}
         leaves = [leaf for leaf in tf.nest.flatten((args, own)) if leaf is not None]
         tensors = [leaf for leaf in leaves if tf.is_tensor(leaf)]

@@ -1,4 +1,4 @@
-"""Follows a Keras model: its built-in layers whole, and all else at TensorFlow's operations."""
+"""Imports a Keras model: built-in layers are translated whole, and all else by its TensorFlow operations."""
 
 import contextlib
 import functools
@@ -100,7 +100,7 @@ class Importer(contract.Importer):
         return model(*inputs, training=training) if takes_each else model(list(inputs), training=training)
 
     def is_buffer(self, module: Any, variable: Variable) -> bool:
-        # A frozen layer still lists its parameters as those that it would train.
+        # A frozen layer still lists its parameters in `_trainable_variables`.
         return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
 
     def dropped(self, module: Any) -> list[str]:

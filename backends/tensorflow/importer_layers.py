@@ -1,4 +1,4 @@
-"""Keras's built-in layers as a graph's operations. Any other layer is followed into TensorFlow's."""
+"""Translates Keras's built-in layers to graph operations. Any other layer is imported operation by operation."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -56,7 +56,7 @@ def _separable(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _is_switched_off(session: Session, training: Any) -> bool:
-    """As a pretrained base is by `base(x, training=False)`, while the model around it trains."""
+    """Whether a layer was called with training=False while the model trains, as a pretrained base often is."""
     return session.recorder.training and training is False
 
 

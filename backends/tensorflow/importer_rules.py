@@ -1,4 +1,4 @@
-"""TensorFlow's operations as a graph's."""
+"""Translates TensorFlow operations to graph operations."""
 
 import functools
 from typing import Any
@@ -17,7 +17,7 @@ Attrs = dict[str, Any]
 
 
 def rule_for(name: str, attrs: Attrs) -> Function | None:
-    """A function of the operation's inputs."""
+    """The rule for an operation, which takes the operation's inputs, or None."""
     if name in _WITH_ATTRS:
         texts = {key: value.decode() for key, value in attrs.items() if isinstance(value, bytes)}
         return functools.partial(_WITH_ATTRS[name], attrs | texts)

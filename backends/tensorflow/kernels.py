@@ -1,4 +1,4 @@
-"""The composed definitions as XLA islands: one pass each, inside eager code or a plain graph."""
+"""The composed definitions compiled by XLA, each to one pass, for use in eager code or a plain graph."""
 
 from typing import Any
 

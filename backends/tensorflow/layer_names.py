@@ -19,7 +19,7 @@ def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
 
 
 def _ranked(names: Iterable[str]) -> dict[str, _Ranked]:
-    """Each part of a name as its stem, and its number's rank among the siblings with that stem."""
+    """Split each part of each name into its stem and its number's rank among the siblings with that stem."""
     parts = {name: tuple(map(_split, name.split("."))) for name in names}
     numbers: dict[tuple[_Ranked, str], set[int]] = {}
     for path in parts.values():

@@ -109,7 +109,7 @@ def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
 
 
 def _einsum_sites(layer: Any) -> tuple[QuantizerSite, ...]:
-    """As the dense layer that it is: the axes that are summed over are its inputs, and the kernel's others outputs."""
+    """Treat an EinsumDense as a dense layer: the kernel's summed axes are its inputs, and the others its outputs."""
     operands, result = layer.equation.replace(" ", "").split("->")
     given, kernel = operands.split(",")
     summed = [axis for axis, letter in enumerate(kernel) if letter not in result]
@@ -124,11 +124,11 @@ def _einsum_sites(layer: Any) -> tuple[QuantizerSite, ...]:
 
 
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
-    return layer_adapters.quantized(layer, name, tf.identity(x))  # without its mask, which is the layer's affair
+    return layer_adapters.quantized(layer, name, tf.identity(x))  # drops the Keras mask, which the layer handles
 
 
 def _quantized_weight(layer: Any, name: str) -> Tensor:
-    """Under mixed precision: rounded from the float32 values, and only then cast."""
+    """Under mixed precision, the float32 weight is quantized first and cast afterwards."""
     variable = getattr(layer, name)
     with AutocastScope(None):
         rounded = layer_adapters.quantized(layer, name, tf.convert_to_tensor(variable))

@@ -1,7 +1,7 @@
 """A deep copy of any Keras model.
 
-Keras's own copies go through `get_config`. Most subclassed models lack a full one, and none has
-ties between variables, or quantizers, in it. So this copies the objects themselves.
+Keras copies models through `get_config`. Most subclassed models lack a full config, and no config holds tied
+variables or quantizers. So this copies the objects themselves.
 """
 
 import copy
@@ -46,7 +46,8 @@ class _Copier:
         self._pairs: list[tuple[Any, Any]] = []
 
     def run(self, model: Any) -> Any:
-        # These first, so that `copy.deepcopy` finds their twins when it meets them inside users' objects.
+        # Layers and variables come first, so that `copy.deepcopy` finds their copies when it meets them in users'
+        # objects.
         for member in (*model._flatten_layers(), *model.variables):
             self._copy(member)
         for original, twin in self._pairs:  # it grows meanwhile
@@ -112,7 +113,7 @@ class _Copier:
                 vars(twin)[name] = self._copy(value)
 
     def _relink(self, original: Any, twin: Any) -> None:
-        """Redo what Keras and TensorFlow keep by `id`."""
+        """Rebuild the tables that Keras and TensorFlow key by `id`."""
         if isinstance(twin, Tracker):
             twin.stored_ids = {name: set(map(id, store)) for name, (_, store) in twin.config.items()}
         if isinstance(twin, Function):

@@ -78,7 +78,7 @@ def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    # Graphs turn some divisions into a product with the reciprocal, which only float64 survives.
+    # Graphs turn some divisions into a product with the reciprocal. In float64, that still rounds to the same float32.
     return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
 
 
@@ -96,7 +96,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def cond(condition: Tensor, if_true: Function, if_false: Function) -> Any:
-    """`tf.cond` as one node. Lowered, as by default, it would visit every node of the branch that is not taken."""
+    """`tf.cond`, kept as one node. By default it is lowered, and then each node of the untaken branch is visited."""
     results = tf.cond(condition, if_true, if_false)
     if not tf.executing_eagerly():
         node = results[0].op.inputs[0].op if results[0].op.type == "Identity" else results[0].op
@@ -188,7 +188,7 @@ def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: S
     height, width, inputs, outputs = weight.shape
     if inputs == 1 and groups > 1:
         kernel = _undilated(tf.reshape(weight, (height, width, groups, outputs // groups)), dilation)
-        step = math.gcd(*stride)  # its strides have to be equal
+        step = math.gcd(*stride)  # depthwise_conv2d needs equal strides
         y = tf.nn.depthwise_conv2d(x, kernel, (1, step, step, 1), "VALID")
         return y if stride[0] == stride[1] else y[:, :: stride[0] // step, :: stride[1] // step]
     pairs = zip(tf.split(x, groups, -1), tf.split(weight, groups, -1), strict=True)

@@ -1,4 +1,4 @@
-"""Variables and gradients on TensorFlow."""
+"""Modules and variables on TensorFlow."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""Values kept between calls on TensorFlow, in variables that a graph can write and no layer tracks."""
+"""Storage for fixed-point recorders and variables: TensorFlow variables that a graph can write and no layer tracks."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +15,11 @@ from .framework import tf
 class _Kept:
     def __init__(self, value: Tensor, shape: Shape) -> None:
         self.variable = _variable(value, shape)
-        self.waits: Any = None  # for a first value that only a run of the graph can give
+        self.waits: Any = None  # a variable that is true until the graph has run and given the first value
 
 
 def _variable(value: Any, shape: Shape) -> Any:
-    # Another thread is outside every trace. Even under init_scope, only a function's first trace may make variables.
+    # Only a function's first trace may create variables, even under init_scope. Another thread is outside all traces.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(tf.Variable, value, trainable=False, shape=tf.TensorShape(shape)).result()
 

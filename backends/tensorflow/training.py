@@ -12,7 +12,7 @@ from .framework import tf
 from .ops import cond
 from .runtime import devices
 
-# Batches of ever new shapes would spend more time in tracing than they save.
+# With more batch shapes than this, tracing would cost more time than it saves.
 _MOST_TRACES = 4
 
 
@@ -21,7 +21,7 @@ def _traced(step: Function, args: Sequence[Tensor]) -> Function:
         with host.call_state(fixed_modes=True):
             return tf.function(lambda *args: step(*args), autograph=False).get_concrete_function(*args)
     except Exception:
-        # Python that reads tensors' values works only eagerly. A real fault will be raised there.
+        # Python that reads tensors' values works only eagerly. Any other error is raised again by the eager step.
         return step
 
 
@@ -59,7 +59,7 @@ class Training(contract.Training):
         variables = [variable.value for item in items for variable in (item[0], *item[2:])]
         if not all([x.dtype == tf.float32 and not isinstance(x, tf.distribute.DistributedValues) for x in variables]):
             return False
-        # With powers of 0, its own bias corrections are 1.
+        # Powers of 0 switch off the bias correction in TensorFlow's Adam.
         first, second, zero = tf.constant(betas[0]), tf.constant(betas[1]), tf.constant(0.0)
         options = {
             "beta1_power": zero,

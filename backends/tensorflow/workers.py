@@ -12,7 +12,7 @@ from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
 from ..launching import is_worker_process
 from .framework import eager_context, tf
 
-_GROUP_KEY = 0x6D71_0000  # far from those that strategies count through
+_GROUP_KEY = 0x6D71_0000  # far from the keys that tf.distribute strategies use
 _KEYS_FOR_A_SHAPE = 16
 _calls = itertools.count()
 
@@ -79,7 +79,7 @@ class Workers(contract.Workers):
             rows = tf.distribute.get_replica_context().all_gather(x[None], 0)
             return tf.ensure_shape(rows, [self.replicas(), *x.shape])
         if not tf.executing_eagerly():
-            # Through Python, these keep their order, and match those of a worker whose step is not a graph.
+            # Through Python, collectives keep their order, and match those of a worker that runs its step eagerly.
             return tf.ensure_shape(tf.py_function(lambda x: self.gather(x, True), [x], x.dtype), [_count, *x.shape])
         return tf.reshape(_collective(tf.raw_ops.CollectiveGatherV2, tf.reshape(x, [-1])), [_count, *x.shape])
 

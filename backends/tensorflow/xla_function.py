@@ -8,7 +8,7 @@ from .framework import tf
 
 
 class XlaFunction:
-    """A function that is traced once for each number of axes, so that new sizes need no new trace.
+    """A function that XLA compiles. It is traced once for each rank, so that new sizes need no new trace.
 
     Its arguments are tensors, hashable settings, and tuples of those.
     """
@@ -47,6 +47,6 @@ def _filled(key: Any, tensors: Any) -> Any:
 
 
 def shaped(x: Tensor, like: Any) -> Tensor:
-    """An island's result, with the sizes that the island did not know."""
+    """Give an XLA function's result the static shape of `like`. The function was traced without sizes."""
     x.set_shape(like.shape)
     return x

@@ -1,4 +1,4 @@
-"""Follows a torch model through the dispatcher, at the ATen operations that `torch.export` storage."""
+"""Imports a torch model by watching the dispatcher, at the ATen operations that `torch.export` records."""
 
 import contextlib
 import functools
@@ -39,7 +39,7 @@ class _Watcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would take seconds to import
+        return False  # skipping dynamo would import it, which takes seconds
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class _Watcher(TorchDispatchMode):
             for name in ("numpy", "tolist"):
                 stack.enter_context(patched(torch.Tensor, name, self._session.guard))
             stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
-            # As under torch.export, by which libraries know to leave out their checks of values.
+            # Libraries leave out their checks of tensors' values when this is true, as it is under torch.export.
             stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
             for name, change in (("__enter__", 1), ("__exit__", -1)):
                 stack.enter_context(patched(torch.no_grad, name, functools.partial(self._counting, change)))
@@ -95,7 +95,7 @@ class _Watcher(TorchDispatchMode):
             session.dropped["its own random draws"] = None
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
-        if self._without_gradients > 1:  # the outermost is that of `call`
+        if self._without_gradients > 1:  # the outermost no_grad is that of `Importer.call`
             session.dropped["torch.no_grad() inside forward, for which there is mq.freeze"] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None
@@ -113,7 +113,7 @@ class _Watcher(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _inside(self, name: str) -> Iterator[None]:
-        """Watch the parts of an operation. If one is lacking, users know it by the name of the whole."""
+        """Watch the operations that `name` decomposes into. An error names the outer one, which the user knows."""
         self._outer.append(name)
         try:
             with self:

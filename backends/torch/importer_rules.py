@@ -1,4 +1,4 @@
-"""ATen's operations as a graph's. One that is not here, but is made of others, is followed into them."""
+"""Translates ATen operations to graph operations. One that has no rule here is decomposed, if torch can do that."""
 
 import functools
 from typing import Any
@@ -113,7 +113,7 @@ def _attention(
     is_known = isinstance(mask, np.ndarray)
     if mask is None or (mask if is_known else mask.value).dtype != np.bool_ or mask.ndim < 2 or mask.shape[-2] == 1:
         return y
-    # A query that may see no key gets zeros, as those of padding may.
+    # torch gives zeros for a query whose keys are all masked, which can happen for padding.
     sees = ops.max(mask, -1, keepdims=True) > 0
     return y if is_known and sees.all() else ops.where(sees, y, 0.0)
 

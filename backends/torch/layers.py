@@ -49,7 +49,7 @@ class LayerAdapters(contract.LayerAdapters):
         layer_adapters.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
-        # In eval mode these two hand their layers' float weights to one fused kernel.
+        # In eval mode, these two classes bypass their layers and pass the float weights to one fused kernel.
         for module in modules.values():
             if isinstance(module, nn.TransformerEncoderLayer):
                 module.activation_relu_or_gelu = 0
@@ -98,7 +98,7 @@ def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
 
 def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
     kind = type(layer)
-    if "parametrizations" in layer._modules:  # they are properties of a subclass, which no attribute could hide
+    if "parametrizations" in layer._modules:  # these are properties of a subclass, which cannot be shadowed
         kind = parametrize.type_before_parametrizations(layer)
         changes = {name: getattr(layer, name) for name in layer.parametrizations} | changes
     for site in layer._sites:
@@ -114,7 +114,7 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _attend(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # torch's attention reads out_proj's weight, and never shows its input. So it is applied afterwards.
+    # torch's attention never calls out_proj, but reads its weight. So it gets an identity, and out_proj runs after it.
     like = layer.out_proj.weight
     eye = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
     identity = types.SimpleNamespace(weight=eye, bias=like.new_zeros(like.shape[1]))

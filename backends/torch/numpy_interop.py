@@ -1,4 +1,4 @@
-"""The shared CPU kernels as autograd functions, on zero-copy views."""
+"""Runs the numba kernels as autograd functions, on zero-copy views of torch's tensors."""
 
 import ctypes
 import math
@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 
 
 def empty(shape: tuple[int, ...]) -> Array:
-    """From NumPy, which asks for huge pages; but aligned as torch's own, since its sums' bits can depend on that."""
+    """Allocated by NumPy, which asks for huge pages. It is aligned as torch's memory is, since sums depend on that."""
     memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT)
 
@@ -35,7 +35,7 @@ def memory(variables: Sequence[Variable]) -> list[Array] | None:
 
 
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    return x, False  # the copy into channels-last memory pays, since convolutions are faster on that
+    return x, False  # copying to NHWC memory pays, since torch convolves faster on it
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -88,10 +88,10 @@ class _Normalize(torch.autograd.Function):
 
 
 def replace(values: Array, x: Tensor) -> Tensor:
-    copy = x.clone()  # its gradient needs no values, so they may change
+    copy = x.clone()  # clone's backward pass saves no values, so they may be overwritten
     copy.detach().numpy()[...] = values
     return copy
 
 
-# Past the Python wrapper, which is only for the function transforms that `ops.fuses` has ruled out.
+# These skip `Function.apply`'s Python wrapper. It serves only function transforms, which `fuses` has ruled out.
 round, normalize = (super(torch.autograd.Function, function).apply for function in (_Round, _Normalize))

@@ -1,4 +1,4 @@
-"""torch's OpenMP threads, for the kernels to run on."""
+"""Finds torch's OpenMP runtime, so that the numba kernels can run on torch's threads."""
 
 import ctypes
 import os
@@ -7,7 +7,7 @@ import torch
 
 
 def _find_entry(library: str) -> int:
-    """The address of GNU's entry point, which Intel's and LLVM's libraries have too, or 0."""
+    """The address of GOMP_parallel, which Intel's and LLVM's OpenMP also export, or 0 if it cannot be found."""
     try:
         return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value or 0
     except (OSError, AttributeError):
@@ -15,7 +15,7 @@ def _find_entry(library: str) -> int:
 
 
 _entry = _find_entry(torch._C.__file__)
-if hasattr(os, "register_at_fork"):  # a child has none of the threads that OpenMP would wait for
+if hasattr(os, "register_at_fork"):  # a forked child lacks the threads that OpenMP would wait for
     os.register_at_fork(after_in_child=lambda: globals().update(_entry=0))
 
 

@@ -103,7 +103,7 @@ def _number_of(update: Function, settings: Any) -> int:
     return _updates.index((update, settings))
 
 
-# Opaque to the compiler, which would take long over a branch that runs once (and torch.cond fails on it).
+# A custom op hides this from torch.compile, which is slow to compile a branch that runs once. torch.cond fails on it.
 @torch.library.custom_op("multiquant::update_if", mutates_args=())
 def _opaque_update_if(
     condition: torch.Tensor, number: int, x: torch.Tensor, state: list[torch.Tensor]
@@ -168,7 +168,7 @@ def zeros_like(x: Tensor) -> Tensor:
     return torch.zeros_like(x)
 
 
-# Both are free views: torch's kernels take channels-last memory under channels-first axes.
+# Both are views without a copy: torch's kernels accept NHWC memory under NCHW axes.
 def nchw(x: Tensor) -> Tensor:
     return x.permute(0, 3, 1, 2)
 

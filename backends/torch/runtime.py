@@ -1,4 +1,4 @@
-"""Modules, variables and gradients on torch."""
+"""Modules and variables on torch."""
 
 import contextlib
 import weakref
@@ -13,7 +13,7 @@ from multiquant.backend_api.selection import wants_gpu
 
 from . import ops
 
-# Where each buffer was first attached.
+# The module and name under which each buffer was first attached, to find buffers that modules share.
 _owners = WeakTensorKeyDictionary()
 
 
@@ -33,7 +33,7 @@ class Host(torch.nn.Module):
                 owner()._tied += (other,)
 
     def _store(self, name: str, value: Tensor) -> None:
-        # Replacing a buffer leaves what an earlier forward pass saved as it is, but would undo a tie.
+        # A buffer is replaced, so that a pending backward pass keeps its old value. A shared one is written in place.
         if name not in self._buffers or name in self._tied:
             getattr(self, name).data.copy_(value.detach())
         elif torch.compiler.is_compiling():
@@ -98,7 +98,7 @@ def has_reached(variable: Variable, level: float) -> bool:
         return False
     if variable.is_meta:  # it has no value to wait for
         return True
-    # A write changes the version or replaces the tensor, unless it goes through `.data`.
+    # The answer is cached by the tensor's version, which every write changes unless it goes through `.data`.
     now = None if ops.is_concrete(variable) or variable.is_inference() else (level, variable._version)
     if now is None or vars(variable).get("_reached") != now:
         if not variable >= level:

@@ -1,4 +1,4 @@
-"""Values kept between calls on torch, as plain tensors."""
+"""Storage for fixed-point recorders and variables on torch."""
 
 from collections.abc import Sequence
 

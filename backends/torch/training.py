@@ -49,7 +49,7 @@ class Training(contract.Training):
         if not ops.is_concrete(rate) or not all([_is_plain(x) and _is_plain(grad) for x, grad, _, _ in items]):
             return False
         parameters, grads, means, squares = map(list, zip(*items, strict=True))
-        if not all([parameter.is_contiguous() for parameter in parameters]):  # it pairs values by their place in memory
+        if not all([parameter.is_contiguous() for parameter in parameters]):  # the kernel pairs values by their address
             return False
         grads, steps = [grad.contiguous() for grad in grads], [_ENDLESS_STEPS] * len(items)
         options = {"lr": rate.item(), "eps": eps.item(), "beta1": betas[0], "beta2": betas[1], "weight_decay": 0.0}

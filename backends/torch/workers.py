@@ -28,7 +28,7 @@ def _disconnect() -> None:
 
 
 def _group() -> Any:
-    """That of the DistributedDataParallel whose forward is running, or None."""
+    """The process group of the DistributedDataParallel whose forward is running, or None."""
     wrapper = DistributedDataParallel._active_ddp_module
     return None if wrapper is None else wrapper.process_group
 

@@ -1,7 +1,7 @@
 """Finds the backend that a value belongs to.
 
-Whatever runs inside a `forward` has to get through `mindspore.jit`, which reads Python source and
-takes only a part of the language. docs/architecture.md lists the rules; `static` is the way out.
+Code that runs inside a `forward` has to get through `mindspore.jit`, which compiles Python source and accepts only
+a part of the language. docs/architecture.md lists the rules. `static` exempts a function from them.
 """
 
 import functools
@@ -54,7 +54,7 @@ _PLAIN = (float, int, np.ndarray, np.generic, list, tuple, type(None))
 def framework_of(value: Any) -> str:
     """The framework of a tensor or variable, or "" for any other value.
 
-    It goes by attributes, which needs no import and which every compiler can answer.
+    It tests for attributes, because that needs no import and every compiler can evaluate it.
     """
     if isinstance(value, _PLAIN):
         return ""
@@ -66,7 +66,7 @@ def framework_of(value: Any) -> str:
 
 
 def backend_of(*values: Any) -> Ops:
-    """The primitives for these values' framework. Arrays and numbers go with any; alone, with NumPy."""
+    """The primitives of these values' framework, or NumPy's if all of them are arrays and numbers."""
     found = ""
     for value in values:
         name = framework_of(value)
@@ -79,7 +79,7 @@ def backend_of(*values: Any) -> Ops:
 
 @static
 def _loaded(framework: str) -> str:
-    """`mindspore.jit` sees only the attributes of `primitives` that have been used before."""
+    """Load a backend and return its name. `mindspore.jit` sees only attributes of `primitives` that already exist."""
     name = framework or "numpy"
     getattr(primitives, name)
     return name
@@ -115,7 +115,7 @@ def negate(flag: Flag) -> Flag:
 
 
 def settled(flag: Tensor) -> Flag:
-    """A Python bool where that is free, so that the side not taken is not computed."""
+    """Turn a flag into a Python bool if reading it is cheap, so that the branch not taken can be skipped."""
     return bool(flag) if backend_of(flag).is_concrete(flag) else flag
 
 
@@ -132,7 +132,7 @@ def to_numpy(t: Any) -> Array:
 
 
 def numeric_array(value: Any, what: str) -> Array:
-    """`value` as an array of numbers, with float64 narrowed. An array is not copied needlessly."""
+    """`value` as an array of numbers, with float64 cast to float32. An array is copied only for that cast."""
     try:
         array = np.asarray(value) if isinstance(value, np.ndarray) else to_numpy(value)
     except ValueError as error:

@@ -19,6 +19,6 @@ def number_dtype(value: float, like: str | None) -> str:
 
 
 def plain_array(value: Any) -> Array:
-    """An operand that is no tensor, in a dtype that every framework computes with."""
+    """Convert an operand that is not a tensor to an array, in a dtype that every framework can compute with."""
     array = numeric_array(value, "An operand")
     return array.astype(np.int64) if array.dtype.kind == "u" and array.itemsize > 1 else array

@@ -1,4 +1,4 @@
-"""Which backend and device this process uses."""
+"""Chooses this process's backend and device, and loads backends and their optional parts."""
 
 import functools
 import importlib
@@ -81,7 +81,7 @@ def require(name: str) -> None:
         )
 
 
-# The packages of each extra that is no framework.
+# The packages that each extra installs, other than the frameworks' extras.
 EXTRAS = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",), "report": ("jinja2", "tensorboardX")}
 
 
@@ -134,7 +134,7 @@ def part(module: str, name: str | None = None) -> Any:
 
 
 def do_without_framework() -> None:
-    """Settle on NumPy, whatever the environment says, unless a backend is in use already."""
+    """Select NumPy, whatever the environment says, unless a backend is already in use."""
     global _selected
     _selected = _selected or "numpy"
 

@@ -29,7 +29,7 @@ __all__ = [
     "recording",
 ]
 
-# Names load at first use, because the modules among them settle the backend and import its framework.
+# Names load at first use, because some of these modules select the backend and import its framework.
 _HOMES = {
     "AlignedWeightQuantizer": ".weights",
     "Dequantizer": ".outputs",

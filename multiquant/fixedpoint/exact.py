@@ -1,4 +1,4 @@
-"""Arithmetic that loses no bit: float32 codes are widened to float64, worked on, and settled again."""
+"""Lossless arithmetic on codes: they are widened from float32 to float64, computed on, and rounded back."""
 
 import math
 from typing import Any
@@ -36,7 +36,7 @@ def as_float32(value: Any, what: str) -> Tensor:
 
 
 def whole_numbers(value: Any, what: str) -> Tensor:
-    """Counts of bits, as float32 without gradient."""
+    """Check numbers of bits, and return them as float32 without gradient."""
     bits = ops.stop_gradient(as_float32(value, what))
     refuse_if(ops.floor(bits) != bits, what + " must be whole numbers, but got {}.", bits)
     refuse_if(ops.abs(bits) > 2.0 * _REACH, f"{what} must be within ±{2 * _REACH}, but got {{}}.", bits)
@@ -44,7 +44,7 @@ def whole_numbers(value: Any, what: str) -> Tensor:
 
 
 def together(*tensors: Tensor) -> list[Tensor]:
-    """The tensors in one framework: arrays join that of the others."""
+    """Convert any arrays among the tensors to the framework and device of the others."""
     b = backend_of(*tensors)
     like = next((x for x in tensors if framework_of(x)), None)
     return [b.asarray(x, like) for x in tensors]
@@ -92,7 +92,7 @@ def shifted(x: Tensor, bits: Tensor) -> Tensor:
 
 
 def ceil_log2(x: Tensor) -> Tensor:
-    """Exact, also at powers of two: the logarithm only finds the nearest one. 0 gives -inf."""
+    """ceil(log2(x)), which is -inf for 0. It is exact, since the logarithm only finds the nearest power of two."""
     b = backend_of(x)
     if framework_of(x) and b.is_concrete(x):  # for a few numbers without gradient, the host is quicker
         return b.asarray(ceil_log2(to_numpy(x)), x)
@@ -117,7 +117,7 @@ def saturate(x: Tensor, value_bits: int) -> Tensor:
 
 
 def settle(x: Tensor, value_bits: int, rounding: Function | None = None) -> Tensor:
-    """float32 codes from a float64 result: rounded and saturated, with the gradient of `x` itself."""
+    """Round and saturate a float64 result to float32 codes, with a straight-through gradient."""
     b = backend_of(x)
     codes = b.stop_gradient(x)
     codes = saturate(codes if rounding is None else rounding(codes), value_bits)

@@ -94,7 +94,7 @@ class FixedPoint(QTensor):
         return int(bits)
 
     def rescale(self, frac_bits: Any, value_bits: int | None = None) -> tuple["FixedPoint", Tensor]:
-        """The nearest numbers with other widths, ties upwards, and the shift: new less old `frac_bits`."""
+        """Round to other widths, with ties upwards. Returns the result and the shift, new `frac_bits` minus old."""
         return self._rescale(_frac_bits(frac_bits, self.values), value_bits)
 
     def _rescale(self, frac_bits: Tensor, value_bits: int | None) -> tuple["FixedPoint", Tensor]:
@@ -241,7 +241,7 @@ class FixedPoint(QTensor):
     __hash__ = QTensor.__hash__
 
     def abs(self) -> "FixedPoint":
-        """The magnitudes. That of the lowest code saturates."""
+        """The absolute values. The lowest code saturates to the highest."""
         return self._with(ops.abs(wide(self.values)), self.frac_bits)
 
     __abs__ = abs
@@ -283,7 +283,7 @@ def quantized(x: Tensor, value_bits: int, frac_bits: Tensor) -> FixedPoint:
 
 
 def rescaled(codes: Tensor, old: Tensor, new: Tensor, value_bits: int) -> tuple[FixedPoint, Tensor]:
-    """float64 codes with `old` fractional bits, moved to `new`, and the shift."""
+    """Move float64 codes from `old` to `new` fractional bits. Returns the result and the shift."""
     shift = exact.narrow(new - old)
     problem = f"Going from {{}} to {{}} fractional bits would shift every code out of {value_bits} value bits."
     refuse_if(shift >= float(value_bits), problem + " Ask for more value bits or fewer fractional ones.", old, new)

@@ -23,12 +23,15 @@ def is_single(x: Tensor) -> bool:
 
 
 def is_per_column(x: Tensor) -> bool:
-    """Whether it varies along no axis but the last."""
+    """Whether the tensor varies along its last axis at most."""
     return all([size == 1 for size in shape_of(x)[:-1]])
 
 
 def check_per_channel(given: Tensor, values: Tensor, what: str) -> None:
-    """Channels are the last axis, or for a depthwise kernel (..., channels, 1) the one before it."""
+    """Check that `given` is per tensor or per channel.
+
+    Channels are the last axis, or the one before it for a depthwise kernel (..., channels, 1).
+    """
     sizes, shape = shape_of(given), shape_of(values)
     axis = -2 if len(sizes) > 1 and sizes[-1] == 1 and shape[-1:] == (1,) else -1
     varying = [index - len(sizes) for index, size in enumerate(sizes) if size != 1]

@@ -73,7 +73,7 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
 
     @property
     def frac_bits(self) -> Tensor:
-        """Those of the outputs, or None while a per-axis quantizer has not seen its channels."""
+        """The fractional bits of the outputs, or None while a per-axis quantizer has not seen its channels."""
         return None if self._pending else FixedPoint.max_frac_bits(self.value_bits, RUNTIME.read(self.range_max))
 
     def forward(self, inputs: FixedPoint | QFloat) -> FixedPoint:
@@ -123,7 +123,7 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
             )
 
     def _observe(self, reals: Tensor) -> Tensor:
-        """Show the magnitudes to `calibrate`. The `frac_bits` returned span them, so later layers see no clipping."""
+        """Pass the magnitudes to `calibrate`. Return `frac_bits` that span them, so that later layers see no clipping."""
         sizes = np.abs(to_numpy(exact.narrow(reals)))
         self._observer.add(sizes)
         axes = tuple(range(sizes.ndim - len(self._scale_shape)))

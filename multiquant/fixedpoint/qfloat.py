@@ -94,7 +94,7 @@ class QFloat(QTensor):
         return product(self.fp.to_float(), self.scales)
 
     def to_fixed_point(self, scale_bits: int = 8) -> tuple[FixedPoint, FixedPoint]:
-        """`fp` times the quantized scales, and those. Promote first, to make room for the product."""
+        """Return `fp` times the quantized scales, and the quantized scales. Promote first, to make room."""
         scales = QFloat.quantize_scales(self.scales, scale_bits)
         return self.fp * scales, scales
 

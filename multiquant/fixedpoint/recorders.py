@@ -1,4 +1,4 @@
-"""Taps that keep the last tensor to pass them while recording is on."""
+"""Recorders, which keep the last tensor that passed through them while recording was on."""
 
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ class _Recorder(Holder):
         return is_recording()
 
     def _see(self, *parts: Any) -> bool:
-        """Record all the parts or none, and say which."""
+        """Record the parts if recording is on, and return whether it is. The first call fixes their shapes."""
         if self._stored and not self.recording:
             return False
         tensors = [storable(part, self._owner) for part in parts]

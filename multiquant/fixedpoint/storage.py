@@ -19,7 +19,7 @@ def _storage() -> Storage:
 
 
 class Stored:
-    """`shape` has None for each size that may change. `owner` starts a sentence in errors."""
+    """One stored tensor. `shape` has None for each size that may change, and `owner` names the holder in errors."""
 
     def __init__(self, value: Tensor, shape: Shape, owner: str) -> None:
         self._shape, self._owner, self._dtype = shape, owner, backend_of(value).dtype(value)
@@ -27,7 +27,7 @@ class Stored:
 
     @classmethod
     def zeros(cls, like: Tensor, owner: str) -> "Stored":
-        """Made on the host, so that a graph which records nothing holds no trace of it."""
+        """Zeros like a tensor. They are made in NumPy, so that a graph which records nothing gains no nodes."""
         shape, dtype = shape_of(like), backend_of(like).dtype(like)
         return cls(np.zeros([size or 0 for size in shape], "float32" if is_float(dtype) else dtype), shape, owner)
 

@@ -1,4 +1,4 @@
-"""What `backends/NAME/records.py` must provide: values kept between calls, and checks in a graph."""
+"""Checks on tensors' values: at once in eager mode, and as assertions in a graph."""
 
 from .._base.errors import InvalidValue
 from ..backend_api import selection

@@ -18,7 +18,7 @@ _LEAST_SCALE = 1e-6
 
 
 class WidthQuantizer(Module):
-    """`name` is put before the names of the recorders."""
+    """The base of the quantizers that have a bit width. `name` is the prefix of their recorders' names."""
 
     def __init__(self, bitwidth: int, signed: bool, name: str) -> None:
         super().__init__()

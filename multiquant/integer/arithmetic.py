@@ -1,7 +1,7 @@
 """Exact integer arithmetic on any framework's float kernels.
 
-Codes travel as float32 tensors, less their zero point. Each function here keeps to the range in which
-floats are exact, and goes over to int64 beyond it.
+Codes are held in float32 tensors, with their zero point subtracted. Each function here stays within the range in
+which floats hold whole numbers exactly, and switches to int64 beyond it.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from ..backend_api.dispatch import backend_of
 from .multipliers import sum_bound
 
 FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53
-# Operands up to here survive kernels that multiply in TF32 or bfloat16.
+# Operands up to this size stay exact in kernels that multiply in TF32 or bfloat16.
 _BYTE = 256
 
 
@@ -56,7 +56,7 @@ def host_device() -> Device:
 
 
 class Product:
-    """sum(x * weights) by `function`, cut into parts whose sums float32 holds in any order."""
+    """A convolution or matmul (`function`) of codes, split into parts whose sums are exact in float32 in any order."""
 
     def __init__(self, device: Device, function: Function, weights: Array, low: int, high: int, groups: int) -> None:
         self._exact, self._function = device.exact, function
@@ -86,7 +86,10 @@ class Product:
 
 
 def _partition(weights: Array, low: int, high: int, groups: int) -> Iterator[tuple[slice | None, Array]]:
-    """Runs of input channels with their weights or, where those cannot be cut, copies that are partly zero."""
+    """Split the weights until no sum can pass 2^24, and yield each part's input channels (None for all) and weights.
+
+    Where the channels cannot be split, the parts are copies of the weights with some values set to zero.
+    """
     pending: list[tuple[int, Array]] = [(0, weights)]
     while pending:
         start, part = pending.pop()
@@ -124,7 +127,7 @@ class Requantizer:
         self._exact, (self._low, self._high, self._binary) = device.exact, limits
         terms = [np.abs(np.float64(m)) * bound for m, bound in zip(multipliers, bounds, strict=True)]
         fits = np.max(sum(terms) + np.abs(np.float64(offset))) < FLOAT64_WHOLE
-        # A product that float64 has to round is then far outside the limits.
+        # If so, a product too large to be exact in float64 is clipped anyway.
         saturates = (max(-self._low, self._high) + 1) << int(shift.max()) <= FLOAT64_WHOLE
         is_plain = not (divides or self._binary) and shift.ndim < 2
         self._is_direct = is_plain and len(terms) == 1 and not np.any(offset) and (fits or saturates)
@@ -158,7 +161,10 @@ class Requantizer:
         return composed_scale_and_round(x, bias, self._factor, self._low, self._high) if fast is None else fast
 
     def _quotient(self, total: Tensor, divisor: Tensor) -> Tensor:
-        """A float guess, which the exact remainder corrects. Not every backend divides int64 rightly."""
+        """The rounded, clipped quotient: estimated in floats, and corrected by the exact remainder.
+
+        int64 division is not used, because MindSpore's is wrong above 2^53.
+        """
         b = backend_of(total)
         guess = clipped(b.unary("round", b.cast(wide(total) / wide(divisor), "float32")), self._low, self._high)
         odd = b.cast(guess - b.unary("floor", guess * 0.5) * 2.0, "int64")

@@ -1,4 +1,7 @@
-"""How kernels are compiled. numba's cache notices changes only in a kernel's own file, so keep its helpers there."""
+"""How kernels are compiled.
+
+numba's cache notices changes only in a kernel's own file, so keep a kernel's helpers in that file.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The contract's fused operations, for the frameworks whose CPU tensors have zero-copy views."""
+"""The contract's fused kernels, for frameworks whose CPU tensors have zero-copy NumPy views."""
 
 import functools
 import importlib.util
@@ -20,7 +20,10 @@ HAS_NUMBA = importlib.util.find_spec("numba") is not None
 
 
 def composed_norm_gradients(norm_pass: Any, grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> list[Tensor]:
-    """The first three of `norm_pass.gradients`, in the framework's operations, which have derivatives in turn."""
+    """The gradients of x, weight and bias that `norm_pass.gradients` gives, but composed from primitives.
+
+    Unlike the kernel's, these can be differentiated again.
+    """
     b, channel = backend_of(x), 1 if norm_pass.is_nchw else x.ndim - 1
     axes, along = tuple([axis for axis in range(x.ndim) if axis != channel]), (-1,) + (1,) * (x.ndim - 1 - channel)
     mean, variance = moments(x, axes, True)
@@ -58,7 +61,7 @@ class NumbaKernels(Kernels):
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
     ) -> Tensor:
         b = self.interop
-        # Only one grid and no draws make the order of the values immaterial.
+        # The order of the values does not matter if they share one scale and are not rounded at random.
         x, is_nchw = b.as_stored(x) if draw is None and scale.ndim == zero_point.ndim == 0 else (x, False)
         values = b.view(x)
         round_pass = _passes().pass_for_scale(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
@@ -71,7 +74,10 @@ class NumbaKernels(Kernels):
         return b.tensor(low), b.tensor(high), b.tensor(found)
 
     def _state(self, kept: Sequence[Variable], norm: Norm | None, channels: tuple[int, ...]) -> Any:
-        """The memory of the range and that of the norm, or None. The kernels check no bounds."""
+        """Writable views of the range's and the BatchNorm's variables, or None if the kernels cannot use them.
+
+        The kernels check no bounds, so the shapes are checked here.
+        """
         arrays = self.interop.memory(kept if norm is None else (*kept, *norm.state))
         if arrays is None:
             return None
@@ -80,9 +86,9 @@ class NumbaKernels(Kernels):
         return (own, statistics) if fits and all([array.shape == channels for array in statistics]) else None
 
     def _start(self, scheme: Scheme, own: Sequence[Array], values: Callable[[], Array]) -> None:
-        """Measure a learned step that has not started."""
+        """Initialise a learned step from `values()`, unless that has been done."""
         if scheme.range_update == "learned" and own[2] < SETTLED:
-            # On the arrays: a framework's pool would keep the search's memory for good.
+            # The search runs in NumPy, since a framework's memory pool would never release its temporaries.
             with np.errstate(all="ignore"):
                 found = measured(scheme, values(), (own[0], own[1], own[2]))
             for array, value in zip(own, found, strict=True):

@@ -1,6 +1,8 @@
-"""A quantizer's arithmetic on scalars and channels, in one call where a framework would make dozens.
+"""A quantizer's arithmetic on ranges and scales, in one call where a framework would make dozens.
 
-`rule` is (whether there is a zero point, whether scales are powers of two, qmin, qmax, the greatest scale).
+`rule` is (whether there is a zero point, whether scales are powers of two, qmin, qmax, the greatest scale). `grid`
+is an output, whose rows are the scales, the zero points and the factors for the scales' gradients. `extremes` holds
+the minimum, the maximum and whether any value was finite, for each task and channel.
 """
 
 import math
@@ -47,7 +49,7 @@ def _joined(extremes: Any, channel: int) -> Any:
 
 @kernel
 def running_grid(rule: Any, kind: int, rate: Any, extremes: Any, low: Any, high: Any, seen: Any, grid: Any) -> None:
-    """`ranges.advance` in place, and then `grids.grid_of`."""
+    """Update a running range in place as `ranges.advance` does, and compute its grid as `grids.grid_of` does."""
     new_low, new_high, found = _joined(extremes, 0)
     new_seen = seen[0] + (_ONE - seen[0]) * rate if kind == EMA else _ONE
     if seen[0] != 0 and kind == EMA:
@@ -71,7 +73,7 @@ def present_grid(rule: Any, extremes: Any, low: Any, high: Any, grid: Any) -> No
 
 @kernel
 def learned_grid(rule: Any, features: int, step: Any, zero: Any, grid: Any) -> None:
-    """The third row of `grid` gets the factor from the scale's gradient to the step's."""
+    """The grid of a learned step. Its third row turns the scale's gradient into the step's, with LSQ's damping."""
     damping = _ONE / np.sqrt(np.float32(max(features, 1)) * rule[3])
     for i in range(step.size):
         grid[0, 0, i], grid[1, 0, i] = _usable(rule, abs(step[i])), zero[i]
@@ -80,7 +82,10 @@ def learned_grid(rule: Any, features: int, step: Any, zero: Any, grid: Any) -> N
 
 @kernel
 def fold(weight: Any, beta: Any, mean: Any, variance: Any, eps: Any, bias: Any, outer: Any) -> bool:
-    """Fold a BatchNorm into `bias`, fill `outer` with its factors' magnitudes, and say whether any is switched off."""
+    """Fold a BatchNorm into `bias`, and fill `outer` with the magnitudes of its factors.
+
+    Returns whether any factor is so near 0 that its channel is switched off.
+    """
     dead = False
     for i in range(bias.size):
         factor = weight[i] / np.sqrt(variance[i] + eps)
@@ -108,9 +113,9 @@ def batch_statistics(
     moments: Any, origins: Any, samples: int, state: Any, eps: float, momentum: Any, bounds: Any,
     norm: Any, deviations: Any, extremes: Any,
 ) -> None:  # fmt: skip
-    """From `loops.moments`: move the running statistics, and fill the last three arguments.
+    """From the sums of `loops.moments`, update the running statistics and fill the last three arguments.
 
-    Normalising keeps a channel's order, or reverses it, so the result's extremes come from those of x.
+    BatchNorm is monotonic in each channel, so the extremes of its output follow from those of its input.
     """
     weight, bias, running_mean, running_variance = state
     blocks, inner = origins.shape
@@ -143,7 +148,7 @@ def batch_statistics(
 
 @kernel
 def norm_gradients(sums: Any, norm: Any, deviations: Any, samples: int, terms: Any, weight: Any, bias: Any) -> float:
-    """From `loops.normalized_gradient`: fill the last three arguments, and return the scale's gradient."""
+    """From the sums of `loops.normalized_gradient`, fill the last three arguments and return the scale's gradient."""
     _, blocks, inner = norm.shape
     parts, slope = len(sums) // blocks, 0.0
     for channel in range(weight.size):

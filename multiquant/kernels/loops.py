@@ -1,9 +1,9 @@
-"""The loops over whole tensors, which they take flat.
+"""The loops over whole tensors, which are passed flattened.
 
-Each starts with the same arguments: the first task, the one after its last, and `Tiling.sizes`. Within a task,
-a block's parameters are tiled along a row, so that a loop over few channels still vectorises.
+Each loop's first arguments are its first task, the task after its last, and `Tiling.sizes`. Within a task, the
+parameters of each channel are repeated along a row, so that a loop over few channels still vectorises.
 
-`codes` is (qmin, qmax). `bounds` are those of a ReLU that comes before the rounding, and NaN where it has none.
+`codes` is (qmin, qmax). `bounds` is (low, high) of a ReLU that comes before the rounding, with NaN for no bound.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ NO_DRAW = -1
 
 @inlined
 def _rows(sizes: Any, task: int) -> tuple[int, int, int]:
-    """A task's block, its first row, and the one after its last."""
+    """A task's block, its first row, and the row after its last."""
     repeats, _, size, _, length, parts = sizes
     block, part = divmod(task, parts)
     rows = repeats * -(-size // length)
@@ -104,7 +104,7 @@ _least, _greatest = _instruction("llvm.minnum"), _instruction("llvm.maxnum")
 
 @inlined
 def _join_extremes(low: Any, high: Any, inner: int) -> None:
-    """Fold tiled rows in half until their first `inner` places hold the extremes."""
+    """Reduce tiled rows by halves, until their first `inner` places hold each channel's extremes."""
     tiles = low.size // inner
     while tiles > 1:
         kept = tiles - tiles // 2
@@ -195,7 +195,7 @@ def scale_gradient(
 
 @parallel_loop
 def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: Any) -> None:
-    """For each task: the least and greatest of the finite values and 0, and whether there were any."""
+    """For each task, find the range of the finite values (widened to include 0), and whether there were any."""
     inner, length = sizes[3], sizes[4]
     low, high = np.empty(length, np.float32), np.empty(length, np.float32)
     for task in range(first, last):
@@ -206,7 +206,7 @@ def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: An
             part = x[start:stop]
             for i in range(part.size):
                 value = _clip(part[i], bounds[0], bounds[1])
-                value += value - value  # NaN, which both pass over, in place of an infinity
+                value += value - value  # an infinity becomes NaN, which _least and _greatest ignore
                 low[i], high[i] = _least(low[i], value), _greatest(high[i], value)
         _join_extremes(low, high, inner)
         for i in range(inner):
@@ -215,7 +215,7 @@ def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: An
 
 @parallel_loop
 def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -> None:
-    """For each task: the sums of x - origin and of its square, and the least and greatest x."""
+    """For each task, find the sums of x - origin and of its square, and the minimum and maximum of x."""
     inner, length = sizes[3], sizes[4]
     origin, low, high = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
     sums, squares = np.zeros(length), np.zeros(length)
@@ -251,7 +251,7 @@ def _tile_three(values: Any, block: int, rows: Any) -> None:
 def normalize_and_round(
     first: int, last: int, sizes: Any, norm: Any, scale: Any, zero: Any, codes: Any, bounds: Any, x: Any, y: Any
 ) -> None:
-    """`norm` stacks the means, the factors and the biases. A scale of 0 rounds nothing."""
+    """`norm` stacks the means, factors and biases. A scale of 0 skips the rounding, to initialise a learned step."""
     inverse = np.float32(1) / scale
     mean, factor, bias = _three_rows(sizes[4])
     for task in range(first, last):
@@ -273,7 +273,7 @@ def normalized_gradient(
 ) -> None:  # fmt: skip
     """Fill `passed` with the gradient that reaches the normalised values.
 
-    For each task, `out` gets its sum, the sum of its product with x - mean, and the scale's gradient.
+    For each task, `out` gets that gradient's sum, the sum of its product with x - mean, and the scale's gradient.
     """
     inverse = np.float32(1) / scale
     mean, factor, bias = _three_rows(sizes[4])

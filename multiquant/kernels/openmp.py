@@ -1,7 +1,9 @@
-"""Running a loop on a framework's own OpenMP threads.
+"""Runs a loop on the framework's own OpenMP threads.
 
-A second pool would wait for cores on which those still spin, and threads that entered Python would queue for its
-lock. So the function that OpenMP calls is written here in LLVM's own terms.
+A second thread pool would wait for cores on which the framework's threads still spin, and a callback into Python
+would queue for the GIL. So the function that OpenMP calls is written here in LLVM IR.
+
+MULTIQUANT_OPENMP=0 switches this off, and runs each loop on the calling thread.
 """
 
 import os
@@ -33,7 +35,10 @@ def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 
 def _write_body(context: Any, module: Any, compiled: Any, shared_type: Any) -> Any:
-    """Each thread takes shares until none is left. All see one (next, failed, shares, tasks, *arguments)."""
+    """Emit the function that each thread runs: it takes shares of the tasks until none is left.
+
+    All threads see one struct of (next share, failed, shares, tasks, *arguments).
+    """
     body = ir.Function(module, _BODY, module.get_unique_name("openmp_body"))
     body.linkage = "internal"
     builder = ir.IRBuilder(body.append_basic_block())
@@ -57,7 +62,7 @@ def _write_body(context: Any, module: Any, compiled: Any, shared_type: Any) -> A
 
 @intrinsic
 def _launch(typing: Any, entry: Any, threads: Any, shares: Any, tasks: Any, loop: Any, arguments: Any) -> Any:
-    """Returns 0 unless the loop raised."""
+    """Run `loop` over all tasks. Returns 0, unless the loop raised an error."""
     compiled = loop.dispatcher.get_compile_result(loop.get_call_type(typing, (kinds.intp, kinds.intp, *arguments), {}))
 
     def build(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
@@ -79,7 +84,7 @@ def _launch(typing: Any, entry: Any, threads: Any, shares: Any, tasks: Any, loop
     return kinds.intp(kinds.intp, kinds.intp, kinds.intp, kinds.intp, loop, arguments), build
 
 
-_loop: Any = None  # each copy of `_run` has its own
+_loop: Any = None  # each copy of `_run` gets its own loop under this name
 
 
 def _run(entry: int, threads: int, shares: int, tasks: int, *arguments: Any) -> None:
@@ -88,14 +93,14 @@ def _run(entry: int, threads: int, shares: int, tasks: int, *arguments: Any) -> 
 
 
 def parallel_loop(loop: Any) -> Any:
-    """Turn `loop(first task, last task, *arguments)` into a kernel with `_run`'s arguments.
+    """Turn `loop(first task, task after the last, *arguments)` into a kernel that takes the arguments of `_run`.
 
-    `entry` is the address of GOMP_parallel, which one share does not need.
+    `entry` is the address of GOMP_parallel. It is not used if there is only one share.
     """
     if not ENABLED:  # then none of the LLVM code above is even compiled
         serial = kernel(loop)
         return lambda entry, threads, shares, tasks, *arguments: serial(0, tasks, *arguments)
-    # A copy under the loop's name and file, by which numba caches it. A closure would never be found there again.
+    # numba caches by name and file, and never finds a closure again. So copy `_run` under the loop's name and file.
     code = _run.__code__.replace(co_filename=loop.__code__.co_filename, co_firstlineno=loop.__code__.co_firstlineno)
     copy = types.FunctionType(code, globals() | {"_loop": njit(**OPTIONS)(loop)}, loop.__name__)
     copy.__qualname__ = f"shared_{loop.__name__}"

@@ -22,7 +22,7 @@ _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 
 @dataclasses.dataclass
 class RoundPass:
-    """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
+    """Fake quantization with known scales. `grid` stacks scales, zero points and the scales' gradient factors."""
 
     tiles: Tiling
     interop: NumpyInterop
@@ -39,13 +39,13 @@ class RoundPass:
         self.tiles.run(self.interop.openmp, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array]:
-        """The result, and where the gradient passes."""
+        """The output, and the mask of the values whose gradient passes."""
         y, inside = self.interop.empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
         return y, inside
 
     def input_gradient(self, grad: Array, inside: Array) -> Array | None:
-        """None if it is `grad` itself."""
+        """The masked gradient, or None if the mask is all true and `grad` can be used as it is."""
         if inside.flat[inside.argmin()]:
             return None
         out = self.interop.empty(grad.shape)
@@ -65,7 +65,7 @@ class RoundPass:
 def pass_for_scale(
     interop: NumpyInterop, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
 ) -> RoundPass:
-    """For a scale and zero point that broadcast against the tensor."""
+    """The pass for a given scale and zero point, which broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
     stop = len(shape)
     while stop > 0 and sizes[stop - 1] > 1:
@@ -110,7 +110,7 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
 def pass_for_quantizer(
     interop: NumpyInterop, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = ""
 ) -> RoundPass:
-    """A quantizer's grid for this training call. It updates the range in `kept`."""
+    """The pass for a quantizer's training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
     extremes = None if scheme.range_update == "learned" else _extremes(interop, tiles, x, activation)
     grid = _grid(scheme, x.shape, kept, extremes)
@@ -130,7 +130,10 @@ def round_bias(scheme: Scheme, grid: Array, input_scale: Array, limit: float, ou
 
 
 class NormPass:
-    """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. Making one updates `state`."""
+    """BatchNorm in training mode, a ReLU and a quantizer, in two passes over memory each way.
+
+    Creating one updates the running statistics in `settings.state`, which are arrays.
+    """
 
     def __init__(self, interop: NumpyInterop, x: Array, is_nchw: bool, activation: str, settings: Norm) -> None:
         state, eps, momentum = settings
@@ -148,7 +151,7 @@ class NormPass:
         self._extremes = extremes
 
     def round_by(self, scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array]) -> None:
-        """Add a quantizer, and update its range."""
+        """Set the quantizer that follows the ReLU, and update its range in `kept`."""
         self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[_CODES]
 
     @property
@@ -161,7 +164,7 @@ class NormPass:
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
-        """Those of x, BatchNorm's weight and bias, and a learned step."""
+        """The gradients of x, of the BatchNorm's weight and bias, and of a learned step."""
         tiles, out = self._tiles, self._interop.empty(x.shape)
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
@@ -174,7 +177,7 @@ class NormPass:
 
 
 def finite_range(interop: NumpyInterop, blocks: Array) -> tuple[Array, Array, Array]:
-    """As `statistics.composed_finite_range`."""
+    """The fused form of `statistics.composed_finite_range`."""
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
     found = _extremes(interop, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
@@ -182,7 +185,7 @@ def finite_range(interop: NumpyInterop, blocks: Array) -> tuple[Array, Array, Ar
 
 
 def scale_and_round(interop: NumpyInterop, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
-    """As `integer.arithmetic.composed_scale_and_round`."""
+    """The fused form of `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
     y, tiles = interop.empty(x.shape), tiling(1, 1, x.size, factor.size)
     tiles.run(interop.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())

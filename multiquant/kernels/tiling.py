@@ -1,4 +1,4 @@
-"""Cutting a tensor into tasks, and running those on the framework's threads."""
+"""Cuts a tensor into tasks, and runs them on the framework's threads."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ..backend_api.contract import Function
 
-# Gives the address of OpenMP's GOMP_parallel, and the framework's number of threads.
+# Returns the address of OpenMP's GOMP_parallel, and the framework's number of threads.
 OpenMP: TypeAlias = Callable[[], tuple[int, int]]
 
 _LONGEST_ROW = 1024
@@ -17,7 +17,7 @@ _MOST_PARTS = 64
 
 
 class Tiling:
-    """A contiguous tensor as (repeats, blocks, size), with parameters (blocks, inner) that repeat along `size`.
+    """A contiguous tensor seen as (repeats, blocks, size). Parameters of shape (blocks, inner) repeat along `size`.
 
     Each block is cut into `parts` tasks by its shape alone, so that no sum depends on the number of threads.
     """
@@ -33,7 +33,7 @@ class Tiling:
         self._most_threads = min(self.tasks, values // _LEAST_TASK)
 
     def run(self, openmp: OpenMP | None, loop: Function, *arguments: Any) -> None:
-        # All threads start, even if some find no share: OpenMP would end those that a openmp leaves out.
+        # All threads start, even if some get no work, because OpenMP would end the threads that are left out.
         entry, threads = (0, 1) if openmp is None or self._most_threads < 2 else openmp()
         loop(entry, threads, max(1, min(threads, self._most_threads)), self.tasks, self.sizes, *arguments)
 

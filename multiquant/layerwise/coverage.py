@@ -1,4 +1,4 @@
-"""Which modules of a model `quantize_layers` covers, be they ours or a framework's."""
+"""Finds the layers that `quantize_layers` covers, whether they are from `mq.nn` or from the framework."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
 
 
 def describe(module: Any) -> Description | None:
-    """None for a module that is no dense, convolution, embedding or attention layer."""
+    """Describe a dense, convolution, embedding or attention layer. Return None for any other module."""
     if isinstance(module, Module):
         return _describe_ours(module)
     found = backend_layers().describe(module)

@@ -78,7 +78,7 @@ def _check(model: Any, config: Any) -> None:
 
 
 def _modules(model: Any) -> dict[str, Any]:
-    """Without quantizers, and whatever layers a user's own may hold."""
+    """The model's modules by path, without quantizers and the layers inside custom quantizers."""
     quantizers = quantizer_factory.quantizers(model)
     return {
         path: module
@@ -88,13 +88,13 @@ def _modules(model: Any) -> dict[str, Any]:
 
 
 def _names(model: Any) -> dict[str, list[str]]:
-    """For each module, all that address it: its paths, of which a shared one has several, and their parents'."""
+    """The names by which an override can match each module: its paths (several if it is shared) and its parents'."""
     found = {paths[0]: [scope for path in paths for scope in scopes_of(path)] for paths in state.module_paths(model)}
     return found | {"": [state.kind_name(model)]}
 
 
 def _mode_at(modules: Mapping[str, Any], path: str) -> bool:
-    """That of the nearest module that has one. Keras's layers have none, and a plain call means eval there."""
+    """The mode of the nearest module that has one. Keras's layers have none, and a plain call means eval there."""
     lineage = [modules[scope] for scope in ["", *scopes_of(path)] if scope in modules]
     return next((bool(module.training) for module in reversed(lineage) if hasattr(module, "training")), False)
 
@@ -146,14 +146,14 @@ def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], trai
 
 
 def _without_needless_transposes(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
-    """With one scale for all, the order of the values matters only to random rounding."""
+    """Drop the layout for a per-tensor quantizer. The order of its values matters only to stochastic rounding."""
     if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site
 
 
 def _initialize_step(module: Any, site: QuantizerSite) -> None:
-    """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
+    """Initialise a weight's learned step now, or eval mode would search for it at each call."""
     quantizer = getattr(module, site.slot)
     if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.range_update == "learned":
         observers = {quantizer: WeightObserver(quantizer._scheme)}

@@ -1,7 +1,8 @@
-"""Where a layer's weights and inputs meet their quantizers, whichever framework wrote the layer.
+"""Helpers for the backends' layer adapters, which insert quantizers into a framework's own layers.
 
-`backends/NAME/layers.py` meets `Layers`. It says what a layer has, and makes the layer pass each of
-those tensors through `quantized`. What goes where is decided in `layerwise/quantize_layers.py`.
+An adapter, in `backends/NAME/layers.py`, lists a layer's quantizer sites (its weights and inputs), and makes the
+layer pass each of those tensors through `quantized`. `layerwise/quantize_layers.py` decides which quantizer each
+site gets.
 """
 
 import functools
@@ -28,12 +29,12 @@ def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant
 
 
 def input_site(method: Function, channels: int, layout: Layout) -> QuantizerSite:
-    """For the first argument of `method`, which is the class's own forward function."""
+    """The site of the first argument of `method`, which is the layer's forward function."""
     return QuantizerSite(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
 
 
 def attention_sites(layer: Any) -> tuple[QuantizerSite, ...]:
-    """Of a MultiheadAttention as torch and MindSpore have it. Its `out_proj` is a layer of its own."""
+    """The sites of torch's and MindSpore's MultiheadAttention. Its `out_proj` is a separate layer."""
     slots = {"in_proj_weight": "weight_quant"}
     if layer.in_proj_weight is None:
         slots = {"q_proj_weight": "weight_quant", "k_proj_weight": "key_weight_quant"}
@@ -47,7 +48,7 @@ def attention_sites(layer: Any) -> tuple[QuantizerSite, ...]:
 
 
 def outputs_first(ndim: int) -> Layout:
-    """Of a weight that is (out, in, *window)."""
+    """The layout of a weight of shape (out, in, *window)."""
     return Layout((*range(2, ndim), 1, 0))
 
 
@@ -59,12 +60,12 @@ def kernel_layout(shape: tuple[int, ...], transposed: bool, groups: int) -> Layo
 
 
 def sites_in_use(layer: Any) -> tuple[QuantizerSite, ...] | None:
-    """Those that a config has filled, or None if `quantize_layers` has not been at this layer."""
+    """The sites that have a quantizer, or None if `quantize_layers` has not processed this layer."""
     return vars(layer).get("_sites")
 
 
 def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
-    """The weight or input of this name, through its quantizer if it has one."""
+    """Pass the layer's weight or input of this name through its quantizer, if it has one."""
     for site in layer._sites:
         if site.name == name:
             return _through(getattr(layer, site.slot), site.layout, x)
@@ -116,7 +117,7 @@ def reroute(layer: Any, method: str, function: Function) -> None:
 
 
 def call_stand_in(layer: Any, kind: type, method: str, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
-    """Run a method on a shallow twin with some attributes changed, so that other threads see no change."""
+    """Run a method on a shallow copy of the layer with some attributes changed, so that other threads see no change."""
     twin: Any = object.__new__(kind)
     before = {**vars(layer), **changes}
     vars(twin).update(before)

@@ -43,7 +43,7 @@ class Module(Host):
 
     # Set only while a graph is being traced.
     _tracer: Any = None
-    # Whether `freeze` keeps this module's own ranges or statistics from moving.
+    # Whether `freeze` has frozen this module's own ranges or statistics.
     _held = False
 
     def __init__(self) -> None:
@@ -81,7 +81,7 @@ class Module(Host):
         self._store(name, b.cast(value, b.dtype(current)))
 
     def _live(self) -> Flag:
-        """Whether this module's ranges or statistics move in this call."""
+        """Whether this call updates the module's ranges or statistics."""
         return False if self._held else self._mode()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -130,7 +130,7 @@ class Module(Host):
                 "would not be trained or saved. Use nn.ModuleList, or give each an attribute of its own."
             )
         if is_member and vars(self).get(name, value) is None:
-            delattr(self, name)  # so that members are in the order of their arrival, as on torch
+            delattr(self, name)  # so that members are ordered by when they were set, as on torch
         self._attach(name, value)
 
 

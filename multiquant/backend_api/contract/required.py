@@ -14,13 +14,13 @@ Tensor: TypeAlias = Any
 Variable: TypeAlias = Any
 Shape: TypeAlias = tuple[Any, ...]
 Pairs: TypeAlias = tuple[tuple[Any, Any], ...]
-# A switch: a Python bool, or a boolean tensor where a compiled graph has to see it change.
+# A switch: a Python bool, or a boolean tensor where a compiled graph has to see the switch change.
 Flag: TypeAlias = Any
 Function: TypeAlias = Callable[..., Any]
 
 
 class RequiredOps(Protocol):
-    """Tensor primitives. They are picked by a tensor's type, whichever backend is selected."""
+    """Tensor primitives. `backend_of(x)` picks them by the type of `x`, whichever backend is selected."""
 
     def asarray(self, value: Any, like: Tensor = None) -> Tensor:
         """A tensor from a tensor, variable, array or number, on `like`'s device.
@@ -39,10 +39,10 @@ class RequiredOps(Protocol):
     def cast(self, x: Tensor, dtype: str) -> Tensor: ...
 
     def shape(self, x: Tensor) -> Shape:
-        """Sizes: ints, or scalar tensors for those that are known only when a graph runs."""
+        """The sizes as ints, or as scalar tensors where they are known only when a graph runs."""
 
     def arange(self, size: Any, like: Tensor) -> Tensor:
-        """0, 1, ... as int64."""
+        """The numbers 0 to size - 1 as int64, on the device of `like`."""
 
     def unary(self, name: str, x: Tensor) -> Tensor:
         """One of relu, relu6, gelu (by erf), silu, sigmoid, tanh, exp, log, sqrt, abs, sign,
@@ -52,7 +52,7 @@ class RequiredOps(Protocol):
         """
 
     def bitwise(self, name: str, x: Tensor, other: Any) -> Tensor:
-        """One of and, xor and shift_right, of non-negative int64 and a tensor or a number."""
+        """Apply and, xor or shift_right to a non-negative int64 tensor and another tensor or a number."""
 
     def divide(self, a: Tensor, b: Tensor) -> Tensor:
         """The correctly rounded float32 quotient, also under a compiler."""
@@ -61,7 +61,7 @@ class RequiredOps(Protocol):
         """The correctly rounded float32 square root, also under a compiler."""
 
     def optimization_barrier(self, x: Tensor) -> Tensor:
-        """`x`, shielded so that no compiler merges the operation that made it with the next."""
+        """Return `x`, and keep compilers from merging the operation that made it with the next one, as in an FMA."""
 
     def where(self, condition: Tensor, a: Tensor, b: Tensor) -> Tensor: ...
 
@@ -72,23 +72,23 @@ class RequiredOps(Protocol):
         """
 
     def reduce(self, name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-        """One of sum, mean, min and max. NaN wins, and tied extremes share the gradient evenly."""
+        """Reduce by sum, mean, min or max. NaN propagates, and tied extremes share the gradient evenly."""
 
     def softmax(self, x: Tensor, axis: int, log: bool) -> Tensor: ...
 
     def sort(self, x: Tensor, axis: int) -> Tensor:
-        """Ascending, of values without NaN. It needs no gradient."""
+        """Sort in ascending order. `x` has no NaN, and the result needs no gradient."""
 
     def take(self, table: Tensor, indices: Tensor) -> Tensor:
-        """Rows of `table`, with a dense gradient."""
+        """Gather rows of `table`. The gradient is dense."""
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """Of operands with two or more axes; the leading ones broadcast."""
+        """The matrix product of operands with two or more axes. The leading axes broadcast."""
 
     def reshape(self, x: Tensor, shape: Shape) -> Tensor: ...
 
     def index(self, x: Tensor, index: tuple[Any, ...]) -> Tensor:
-        """x[index], of positions, None, and slices with positive steps."""
+        """x[index], where each item is an int, None, or a slice with a positive step."""
 
     def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor: ...
 
@@ -103,15 +103,18 @@ class RequiredOps(Protocol):
     ) -> Tensor: ...
 
     def pool2d(self, name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
-        """max or avg, without padding. Of tied maxima, the first gets the gradient."""
+        """Max or avg pooling without padding. Of tied maxima, the first gets the gradient."""
 
     def stop_gradient(self, x: Tensor) -> Tensor: ...
 
     def straight_through(self, value: Tensor, surrogate: Tensor) -> Tensor:
-        """Exactly `value`, with `surrogate`'s gradient. Their shapes and dtypes are equal."""
+        """The straight-through estimator: exactly `value`, with the gradient of `surrogate`.
+
+        The two have the same shape and dtype.
+        """
 
     def clip_gradient(self, x: Tensor) -> Tensor:
-        """`x`, whose gradient is clipped to -1..1 on its way back."""
+        """Return `x`, and clip its gradient to -1..1 in the backward pass."""
 
 
 class Host:
@@ -129,14 +132,14 @@ class Host:
         """Set an attribute. A module or variable is registered, in place of any earlier one."""
 
     def _store(self, name: str, value: Tensor) -> None:
-        """Write a variable, also in a compiled graph, and without spoiling a pending backward pass."""
+        """Write a variable. This must work in a compiled graph, and leave a pending backward pass its old value."""
 
     def _mode(self) -> Flag:
-        """The mode, as a tensor inside a compiler that would not notice a Python flag change."""
+        """Whether the module is training. Inside a compiler that would miss a Python flag's change, it is a tensor."""
 
 
 class RequiredRuntime(Protocol):
-    """Variables, modules and gradients. Only the selected backend's are used."""
+    """Variables and modules. Only the selected backend's runtime is used."""
 
     HOST: type
     MODULE_TYPE: type
@@ -144,10 +147,10 @@ class RequiredRuntime(Protocol):
     def version(self) -> str: ...
 
     def devices(self) -> list[str]:
-        """Those that the framework sees, of "cpu" and "gpu"."""
+        """Which of "cpu" and "gpu" the framework sees."""
 
     def tensor(self, array: Array, like: Variable = None) -> Tensor:
-        """A copy, on `like`'s device or else the selected one."""
+        """A copy of the array, on the device of `like` or else on the selected device."""
 
     def variable(self, array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable: ...
 
@@ -160,16 +163,19 @@ class RequiredRuntime(Protocol):
     def is_buffer(self, variable: Variable) -> bool: ...
 
     def read(self, variable: Variable) -> Tensor:
-        """The present value, with gradient, which a later `_store` leaves as it is."""
+        """The variable's value as a differentiable tensor, which a later `Host._store` does not change."""
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        """Overwrite in place, between passes."""
+        """Overwrite a variable in place, while no backward pass is pending."""
 
     def has_reached(self, variable: Variable, level: float) -> bool:
-        """Whether a scalar is known to be at `level` or above. Once it is, asking again reads no device's memory."""
+        """Whether a scalar variable is known to be at least `level`.
+
+        After the first True, further calls must not read a GPU's memory.
+        """
 
     def members(self, module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
         """A native module's own variables and its children, by attribute name."""
 
     def set_training(self, module: Any, mode: bool) -> None:
-        """Set the own mode of any native module."""
+        """Set the mode of any native module, but not of its children."""

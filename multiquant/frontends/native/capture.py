@@ -1,4 +1,4 @@
-"""From a native model to the parts of a graph model."""
+"""Imports a native model as a graph and its state."""
 
 import contextlib
 import threading
@@ -70,7 +70,7 @@ def _two_samples(x: Array) -> Array:
 
 @contextlib.contextmanager
 def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
-    """Undo what running the model does to its state."""
+    """Restore the model's buffers, which running it may change."""
     before = []
     for module in state.modules(model).values():
         for variable in RUNTIME.members(module)[0].values():
@@ -87,7 +87,7 @@ def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _parameters_kept(inventory: Inventory) -> Iterator[None]:
-    """A forward that writes a parameter behind the framework's back would leave a stand-in in it."""
+    """Restore any parameter that a forward wrote unnoticed, since it now holds placeholder values, and refuse."""
     before = {
         name: to_numpy(variable) if backend_of(variable).dtype(variable) == "float64" else inventory.values[name]
         for name, variable in inventory.variables.items()
@@ -122,7 +122,7 @@ def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> Any:
 
 
 class _Probes:
-    """Runs of the model in both modes and at several sizes, which together show what a graph can leave open."""
+    """Runs the model in both modes and at several input sizes, to find which sizes a graph can leave free."""
 
     def __init__(self, importer: Importer, inventory: Inventory, inputs: Sequence[Array]) -> None:
         self.inventory, self._importer, self._inputs = inventory, importer, inputs
@@ -192,7 +192,7 @@ def _merged(traces: Sequence[Trace]) -> Graph:
 
 
 def _without_dropout(graph: Graph) -> list[Any]:
-    """What a graph computes in eval mode, in a form to compare."""
+    """What a graph computes in eval mode, in a form that can be compared with another graph's."""
     places: dict[Any, Any] = {}
     steps: list[Any] = []
     for node in graph.nodes:

@@ -30,9 +30,10 @@ _CONTAINERS = (dict, list, OrderedDict, defaultdict)
 
 
 class Session:
-    """The model's own Python runs on the framework's tensors, each marked with the symbol that it stands for.
+    """Runs the model's own Python on the framework's tensors, and marks each tensor with its symbol in the graph.
 
-    What depends on no input and no parameter is simply computed, and is a constant where it is used.
+    A tensor is live if it depends on an input or a parameter. Operations on live tensors become nodes. All others
+    are simply computed, and their results become constants.
     """
 
     def __init__(self, importer: Importer, inventory: Inventory, batch_axes: Mapping[int, int], training: bool) -> None:
@@ -46,7 +47,7 @@ class Session:
         self._watcher = importer.WATCHER(self)
 
     def run(self, inputs: Sequence[Array]) -> Any:
-        """The outputs as symbols and arrays."""
+        """Run the model, and return its outputs as symbols and arrays."""
         for name, variable in self._inventory.variables.items():
             self._watcher.mark(variable, self.recorder.symbol(name, self._inventory.values[name]))
         tensors = [self._importer.tensor(self._model, x) for x in inputs]
@@ -65,14 +66,14 @@ class Session:
             raise
 
     def refuse_reading(self) -> NoReturn:
-        """Python is about to see the values of a tensor that is live."""
+        """Stop the import, because Python is about to read the values of a live tensor."""
         self.refuse(
             "it reads a tensor's values in Python (as in `if x > 0`, x.item() or x.numpy()), but a graph has to "
             "be the same for all values. Pick with `where`, or use mq.quantize_layers, which needs no graph"
         )
 
     def guard(self, read: Function) -> Function:
-        """Wrap a method that shows a tensor's values to Python."""
+        """Wrap a method that reads a tensor's values, so that it refuses live tensors."""
 
         def guarded(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
             return self.refuse_reading() if self.is_live(tensor) else read(tensor, *args, **kwargs)
@@ -80,10 +81,10 @@ class Session:
         return guarded
 
     def check_write(self, tensor: Tensor) -> None:
-        """This tensor is about to be changed in place."""
+        """Refuse an in-place write to this tensor if it is one of the model's variables."""
         symbol = self._symbol(tensor)
         if symbol is None or (self.recorder.training and symbol.value.dtype.kind == "i"):
-            return  # the latter is a count of batches, as BatchNorms keep
+            return  # an integer written in training is a BatchNorm's count of batches
         if symbol.name in self._inventory.state:
             self.refuse(
                 f"it changes its variable {symbol.name!r}, which in a graph only BatchNorm and quantizers can do. "
@@ -91,7 +92,7 @@ class Session:
             )
 
     def outdate(self, tensor: Tensor) -> None:
-        """This tensor's memory has been changed through another, which a graph cannot follow."""
+        """Make this tensor unusable in the graph, because its memory was changed through another view."""
         if self.is_live(tensor):
             what = {"what": "a write through another view of a tensor"}
             self._watcher.mark(tensor, self.recorder.add(MISSING, [self._symbol(tensor)], what, _like(tensor)))
@@ -100,13 +101,13 @@ class Session:
         return self._watcher.mark_of(value) if _is_tensor(value) else None
 
     def is_live(self, tree: Any) -> bool:
-        """Whether any tensor in it depends on an input or a parameter."""
+        """Whether any tensor in the tree depends on an input or a parameter."""
         state = self._inventory.state
         symbols = (symbol for symbol in map(self._symbol, trees.leaves(tree)) if symbol is not None)
         return any(symbol.name not in state or not state[symbol.name].buffer for symbol in symbols)
 
     def lift(self, tree: Any) -> Any:
-        """With symbols for the tensors that have one, and arrays or numbers for the others."""
+        """Replace each tensor in the tree with its symbol or, if it has none, with an array or a number."""
 
         def lifted(value: Any) -> Any:
             if not _is_tensor(value):
@@ -119,7 +120,7 @@ class Session:
         return trees.map_leaves(lifted, tree)
 
     def lower(self, tree: Any, like: Tensor) -> Any:
-        """With a stand-in for each symbol."""
+        """Replace each symbol in the tree with a placeholder tensor that is marked with it."""
 
         def lowered(value: Any) -> Any:
             if not isinstance(value, Symbol):
@@ -142,8 +143,9 @@ class Session:
         """Record one of the framework's operations, and give its result.
 
         Args:
-            rule: Its translation, of `args` and `kwargs` with symbols in them. It gives None for a result it lacks.
-            run: Computes the result. With `may_skip`, stand-ins do instead where the dtype is plain to see.
+            rule: Translates the operation. It gets symbols for tensors, and returns None for a result that it lacks.
+            run: Computes the result.
+            may_skip: Return placeholder tensors without calling `run`, if all the results are floats.
         """
         if not self.is_live((args, kwargs)):
             return run()
@@ -178,11 +180,11 @@ class Session:
 
     @contextlib.contextmanager
     def _intercepting_calls(self) -> Iterator[None]:
-        """Have every module's calls pass through here. Whatever they set is undone too."""
+        """Route every module's calls through this session. Afterwards, undo that and any attributes that the run set."""
         with contextlib.ExitStack() as stack:
             for path, module in self._inventory.modules.items():
                 stack.callback(restore, module, dict(vars(module)))
-                # Such as its table of buffers, or a cache.
+                # Containers that a call may change in place, such as a table of buffers or a cache.
                 containers = [(x, _entries(x)) for x in vars(module).values() if type(x) in _CONTAINERS]
                 stack.callback(_refill, containers)
                 if isinstance(module, nn.Module) and (path in self._inventory.quantizers or is_layer(module)):
@@ -214,7 +216,7 @@ class Session:
     def _wrapped(self, path: str, module: Any) -> Function:
         original = getattr(module, self._method(module))
         rule = self._importer.LAYERS.get(getattr(original, "__func__", original))
-        rule = None if sites_in_use(module) else rule  # which would pass by the quantizers of `quantize_layers`
+        rule = None if sites_in_use(module) else rule  # a rule would bypass the quantizers of `quantize_layers`
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -233,7 +235,7 @@ class Session:
         return symbol_names(list(map(self._symbol, trees.leaves(tree))))
 
     def _translate_layer(self, rule: Function, layer: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A layer's result by its rule, or None if its operations are to be followed one by one."""
+        """Translate a whole layer by its rule. None means that its operations are to be recorded one by one."""
         variables = RUNTIME.members(layer)[0]
         like = _first_float((args, kwargs, variables))
         if like is None or not self.is_live((args, kwargs, variables)):
@@ -241,11 +243,11 @@ class Session:
         lifted = self.lift((tuple(args), kwargs))
         try:
             return self.lower(rule(self, layer, *lifted[0], **lifted[1]), like)
-        except (Missing, TypeError):  # the latter for arguments that the rule does not know
+        except (Missing, TypeError):  # TypeError is for arguments that the rule does not know
             return None
 
     def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """A quantizer or an `mq.nn` layer inside a native model, which takes symbols as they are."""
+        """Call a quantizer or an `mq.nn` layer inside a native model. These take symbols directly."""
         path, own = self._paths[id(module)], RUNTIME.members(module)[0]
         lifted = self.lift((tuple(args), kwargs))
         with self.recorder.inside(self._call_of(path, module)):
@@ -268,7 +270,10 @@ class Session:
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, wrap: Callable[[Function], Function]) -> Iterator[None]:
-    """Wrap a framework function that its dispatcher does not show, for this thread. The caller holds the lock."""
+    """Wrap a framework function that the watcher cannot see. Other threads still get the original.
+
+    Use it only during `capture_native`, whose lock keeps two threads from patching at once.
+    """
     original, was_own, before = getattr(owner, name), name in vars(owner), vars(owner).get(name)
     wrapped, thread = wrap(original), threading.get_ident()
 
@@ -295,7 +300,7 @@ def _refill(containers: list[tuple[Any, list[tuple[Any, Any]]]]) -> None:
 
 
 def as_tree(result: Any) -> Any:
-    """Plain dicts for output objects, such as Hugging Face's."""
+    """Convert output objects, such as Hugging Face's, to plain dicts, lists and tuples."""
     if isinstance(result, Mapping):
         return {key: as_tree(item) for key, item in result.items()}
     if dataclasses.is_dataclass(result):

@@ -123,7 +123,7 @@ class OutputQuantizer(WidthQuantizer, LazyModule):
             )
 
     def _observe(self, reals: Tensor) -> Tensor:
-        """Pass the magnitudes to `calibrate`. Return `frac_bits` that span them, so that later layers see no clipping."""
+        """Pass the magnitudes to `calibrate`. Return `frac_bits` that span them, so later layers see no clipping."""
         sizes = np.abs(to_numpy(exact.narrow(reals)))
         self._observer.add(sizes)
         axes = tuple(range(sizes.ndim - len(self._scale_shape)))

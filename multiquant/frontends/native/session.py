@@ -180,7 +180,7 @@ class Session:
 
     @contextlib.contextmanager
     def _intercepting_calls(self) -> Iterator[None]:
-        """Route every module's calls through this session. Afterwards, undo that and any attributes that the run set."""
+        """Route every module's calls through this session. Afterwards, undo that and any attributes the run set."""
         with contextlib.ExitStack() as stack:
             for path, module in self._inventory.modules.items():
                 stack.callback(restore, module, dict(vars(module)))

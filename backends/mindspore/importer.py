@@ -1,4 +1,4 @@
-"""Follows a MindSpore cell through the dispatcher, in PyNative mode."""
+"""Imports a MindSpore cell by watching the dispatcher, in PyNative mode."""
 
 import contextlib
 import functools
@@ -6,17 +6,17 @@ import math
 import mmap
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
-from multiquant.backend_api.dispatch import is_float
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session, patched
 
-from . import ops as primitives
+from ..scoped import temporarily
 from . import runtime
 from .framework import ms, nn
 from .importer_rules import rule_for
@@ -42,10 +42,10 @@ class _Watcher(ms.MsDispatchMode):
         with contextlib.ExitStack() as stack:
             for name in _READS:
                 stack.enter_context(patched(ms.Tensor, name, self._session.guard))
-            # Indexing passes the dispatcher by.
+            # Indexing bypasses the dispatcher.
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
-            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # which is made of erf, and graphs have none
+            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
             yield stack.enter_context(self)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
@@ -89,10 +89,7 @@ class _Watcher(ms.MsDispatchMode):
         if not session.is_live(list(operands)):
             return run()
         if func.name == "Cast":
-            result = run()
-            dtype = primitives.dtype(result)
-            rule = functools.partial(elementwise.cast, kind="f" if is_float(dtype) else "b" if dtype == "bool" else "i")
-            return session.operation("Cast", rule, operands[:1], {}, lambda: result, may_skip=False)
+            return session.cast("Cast", operands[0], run())
         known = rule_for(func.name.removeprefix("Inplace"), attrs)
         return session.operation(
             func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place
@@ -141,49 +138,28 @@ def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: A
     return outputs, (h, c)
 
 
-METHOD, PACKAGE = "construct", "mindspore."
-LAYERS: Mapping[Function, Function] = {
-    nn.Dense.construct: _dense,
-    nn.Conv1d.construct: _conv1d,
-    nn.BatchNorm2d.construct: _batch_norm,
-    nn.Dropout.construct: _dropout,
-    nn.Embedding.construct: _embedding,
-    nn.LSTM.construct: _lstm,
-}
+class Importer(contract.Importer):
+    WATCHER = _Watcher
+    METHOD = "construct"
+    PACKAGE = "mindspore."
+    LAYERS: Mapping[Function, Function] = {
+        nn.Dense.construct: _dense,
+        nn.Conv1d.construct: _conv1d,
+        nn.BatchNorm2d.construct: _batch_norm,
+        nn.Dropout.construct: _dropout,
+        nn.Embedding.construct: _embedding,
+        nn.LSTM.construct: _lstm,
+    }
 
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        with temporarily(os.environ, MS_JIT="0"):  # graph mode and `jit` then run the Python
+            return model(*inputs)
 
-def watcher(session: Session) -> _Watcher:
-    return _Watcher(session)
+    def is_buffer(self, module: Any, variable: Variable) -> bool:
+        """MindSpore treats frozen parameters and statistics alike, so its own layers' statistics go by name."""
+        if type(module).construct.__module__.startswith(self.PACKAGE):
+            return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
+        return runtime.is_buffer(variable)
 
-
-def tensor(model: Any, array: Array) -> Tensor:
-    return runtime.tensor(array)
-
-
-def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-    before = os.environ.get("MS_JIT")
-    os.environ["MS_JIT"] = "0"  # graph mode and `jit` then run the Python
-    try:
-        return model(*inputs)
-    finally:
-        os.environ.pop("MS_JIT")
-        os.environ.update({} if before is None else {"MS_JIT": before})
-
-
-def is_buffer(module: Any, variable: Variable) -> bool:
-    """MindSpore does not tell frozen parameters from statistics, so those of its own layers are known by name."""
-    if type(module).construct.__module__.startswith(PACKAGE):
-        return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
-    return runtime.is_buffer(variable)
-
-
-def dropped(module: Any) -> list[str]:
-    return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
-
-
-if TYPE_CHECKING:
-    from multiquant.frontends.native.importer import Importer
-
-    from . import importer
-
-    _: Importer = importer
+    def dropped(self, module: Any) -> list[str]:
+        return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]

@@ -9,9 +9,10 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Function, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, quantized, weight_site
+from multiquant.nn.layer_adapters import quantized, weight_site
 
 from .framework import mint, nn, ops
 from .runtime import Host, is_buffer
@@ -37,9 +38,7 @@ _TRANSPOSED = (nn.Conv1dTranspose, nn.Conv2dTranspose, nn.Conv3dTranspose)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
-class _Layers:
-    NUMBERS_NAMES = False
-
+class LayerAdapters(contract.LayerAdapters):
     def copy_model(self, model: Any) -> Any:
         for parameter in model.get_parameters():
             if parameter.has_init:  # or the two would draw their values separately
@@ -84,11 +83,8 @@ class _Layers:
             layer.use_batch_statistics = False if held else None
 
 
-LAYERS: Layers = _Layers()
-
-
 def _copy(model: Any, memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy`, but with the parameters' names and marks, which that loses."""
+    """`copy.deepcopy`, but keeping the parameters' names and buffer flags, which it loses."""
     if isinstance(model, Host):
         twin = copy.deepcopy(model, memo)
     else:
@@ -100,17 +96,13 @@ def _copy(model: Any, memo: dict[int, Any]) -> Any:
     return twin
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     if isinstance(layer, (nn.Embedding, mint.nn.Embedding)):
         return (weight_site(layer, "embedding_table" if isinstance(layer, nn.Embedding) else "weight", Layout()),)
     shape = tuple(layer.weight.shape)
-    layout = (
-        layer_adapters.inputs_first(shape, layer.group)
-        if isinstance(layer, _TRANSPOSED)
-        else layer_adapters.outputs_first(len(shape))
-    )
+    layout = layer_adapters.kernel_layout(shape, isinstance(layer, _TRANSPOSED), getattr(layer, "group", 1))
     channels, given = (shape[1], Layout()) if len(shape) == 2 else (layer.in_channels, Layout((1 - len(shape),)))
-    return weight_site(layer, "weight", layout), Site("x", "input_quant", (channels,), given, 0)
+    return weight_site(layer, "weight", layout), QuantizerSite("x", "input_quant", (channels,), given, 0)
 
 
 def _reroute(layer: Any) -> None:
@@ -160,7 +152,7 @@ def _attend(
     if swaps:
         inputs = (inputs[0].swapaxes(0, 1), inputs[1].swapaxes(0, 1), inputs[2].swapaxes(0, 1))
     packed = self._qkv_same_embed_dim
-    # MindSpore's attention never shows the output projection's input. So it gets none, and ours comes afterwards.
+    # MindSpore's attention never calls out_proj. So it gets an identity matrix, and out_proj runs after it.
     attended, weights = ops.function.nn_func.multi_head_attention_forward(
         inputs[0],
         inputs[1],

@@ -1,22 +1,20 @@
-"""Modules, variables and gradients on MindSpore."""
+"""Modules and variables on MindSpore."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Flag, Function, Shape, Tensor, Variable
+from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
-from ..shared import copy_module
-from . import planes, precision
+from ..module_copy import copy_module
+from ..scoped import temporarily
+from . import nchw_views, precision
 from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
 _BASE = nn.Cell()
-_ADAM = ops.Adam()
 
 
 class Host(nn.Cell):
@@ -29,12 +27,12 @@ class Host(nn.Cell):
 
     def _reset(self) -> None:
         nn.Cell.__init__(self)
-        # A compiled graph reads the mode from here. It is no state, so the cell does not register it.
+        # A compiled graph reads the mode from this parameter. It is not model state, so the cell does not register it.
         switch = ms.Parameter(ms.Tensor(1.0, ms.float32), f"training_{next(_serial_numbers)}", requires_grad=False)
         self.__dict__.update(_training_variable=switch, _names={})
         self._set_training(True)
 
-    def _authored(self) -> dict[str, Any]:
+    def _user_attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._names if hasattr(self, name)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -77,33 +75,30 @@ class Host(nn.Cell):
     def _set_training(self, mode: bool) -> None:
         self.add_flags(training=mode)
 
-    def _can_be_merged(self) -> bool:
-        return False
-
     def _mode(self) -> Flag:
         return self._training_variable > 0 if is_compiling() else self.training
 
-    def _is_sealed(self) -> bool:
+    def _runs_no_user_code(self) -> bool:
         """Whether a call runs none but the library's own code."""
         is_built_in = (type(self).forward.__module__ or "").startswith(("multiquant.nn.", "multiquant.simulate."))
         is_changed = "forward" in vars(self) or "construct" in vars(self) or type(self).construct is not Host.construct
         hooks = self._forward_pre_hook, self._forward_hook, self._backward_pre_hook, self._backward_hook
         if not is_built_in or is_changed or any(hooks) or self._recompute_cell is not None or self.has_bprop:
             return False
-        return all([isinstance(cell, Host) and cell._is_sealed() for cell in self._cells.values()])
+        return all([isinstance(cell, Host) and cell._runs_no_user_code() for cell in self._cells.values()])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._cells and not planes.scope.is_sealed and self._is_sealed():
-            with planes.sealed():
-                return planes.released(self._call_cell(args, kwargs))
+        if self._cells and not nchw_views.scope.tracks_sources and self._runs_no_user_code():
+            with temporarily(vars(nchw_views.scope), tracks_sources=True):
+                return nchw_views.without_sources(self._call_cell(args, kwargs))
         return self._call_cell(args, kwargs)
 
     def _call_cell(self, args: Any, kwargs: Any) -> Any:
         if self._product_dtype is not None:
-            with precision.products_in(self._product_dtype):
+            with temporarily(vars(precision.current), dtype=self._product_dtype):
                 return super().__call__(*args, **kwargs)
-        # The library reads its own state through `read`. A user's forward reads it bare, and a
-        # backward pass would then see what was assigned meanwhile.
+        # The library reads its state through `read`. A user's forward reads buffers directly, and the backward pass
+        # would then see later assignments. So the buffers that it saves are copied.
         is_ours = self._is_ours()
         buffers = () if is_ours else {item.data_ptr() for item in members(self)[0].values() if is_buffer(item)}
         if not buffers:
@@ -119,7 +114,6 @@ class Host(nn.Cell):
 
 HOST: type = Host
 MODULE_TYPE: type = nn.Cell
-COMPILERS: Mapping[str, Callable[[Function], Function]] = {"mindspore.jit": ms.jit}
 
 
 def version() -> str:
@@ -164,7 +158,7 @@ def set_trainable(variable: Variable, trainable: bool) -> None:
 
 
 def read(variable: Variable) -> Tensor:
-    # A bare Parameter is read late: a backward pass would see what was assigned to it meanwhile.
+    # MindSpore reads a Parameter late, so without a copy the backward pass would see later assignments.
     if is_compiling():
         return variable.value().copy()
     return variable * 1 if is_buffer(variable) else variable
@@ -185,65 +179,5 @@ def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
     )
 
 
-def move(module: Any, like: Variable) -> None:
-    pass
-
-
 def set_training(module: Any, mode: bool) -> None:
     module.add_flags(training=mode)
-
-
-def gradients(
-    function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
-) -> tuple[Tensor, Any, list[Tensor]]:
-    extras: list[Tensor] = []
-    errors: list[BaseException] = []
-
-    def scalar(*args: Tensor) -> Tensor:
-        try:
-            value, others = function(*args)
-        except BaseException as error:  # passing through MindSpore, it would leave that recording for good
-            errors.append(error)
-            return ms.Tensor(0.0)
-        extras.extend(ops.stop_gradient(other) for other in others)
-        return value
-
-    if not (args if variables is None else variables):
-        value, grads = scalar(*args), ()
-    elif variables is not None:
-        value, grads = ms.value_and_grad(lambda: scalar(*args), None, list(variables))()
-    else:
-        # Copies, so that one tensor passed twice gets each argument's own gradient.
-        differentiated = ms.value_and_grad(lambda *args: scalar(*[arg.copy() for arg in args]), tuple(range(len(args))))
-        value, grads = differentiated(*[ops.stop_gradient(arg).copy() for arg in args])
-    if errors:
-        raise errors[0]
-    return value, tuple(extras), list(grads) if isinstance(grads, tuple) else [grads]
-
-
-def adam(items: Sequence[tuple[Variable, Tensor, Variable, Variable]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
-    if not all([x.dtype == ms.float32 for item in items for x in item[:2]]):
-        return False
-    # With powers of 0, its own bias corrections are 1.
-    first, second, zero = (ms.Tensor(value, ms.float32) for value in (*betas, 0.0))
-    for parameter, grad, mean, square in items:
-        _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
-    return True
-
-
-def when(condition: Tensor, action: Callable[[], None]) -> None:
-    if condition:
-        action()
-
-
-def no_gradients() -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext()
-
-
-def wait() -> None:
-    if "gpu" in devices():  # on a CPU it is not supported
-        ms.runtime.synchronize()
-
-
-def accelerate(step: Function) -> Function:
-    return step

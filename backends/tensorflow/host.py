@@ -2,37 +2,31 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from multiquant._base.errors import Error
 from multiquant.backend_api.contract import Flag, Function, Tensor
 
-from ..shared import copy_module
+from ..module_copy import copy_module
+from ..scoped import temporarily
 from .framework import check_keras, keras, tf
 
 
 class _Call(threading.local):
-    """What the outermost module's call tells those inside it."""
+    """The state that the outermost module's call shares with the modules inside it."""
 
     inside = False
     training: bool | None = None  # Keras's training=, if it was given
     fixed_modes = False  # the graph being traced will never see a mode change
     error: Error | None = None
-    arguments: Any = None  # those of the call that is starting, if Keras was not shown them all
+    arguments: Any = None  # the real arguments, if Keras was given only the tensors
 
 
 _call = _Call()
 
 
-@contextlib.contextmanager
-def call_state(**changes: Any) -> Iterator[None]:
-    before = {name: getattr(_call, name) for name in changes}
-    vars(_call).update(changes)
-    try:
-        yield
-    finally:
-        vars(_call).update(before)
+def call_state(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    return temporarily(vars(_call), **changes)
 
 
 def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:
@@ -81,7 +75,7 @@ class Host(keras.layers.Layer):
         self._allow_non_tensor_positional_args = True
         self.__dict__.update(_training=True, _training_variable=None, _names={})
 
-    def _authored(self) -> dict[str, Any]:
+    def _user_attributes(self) -> dict[str, Any]:
         return {name: self.__dict__[name] for name in self._names if name in self.__dict__}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -97,7 +91,7 @@ class Host(keras.layers.Layer):
             return
         earlier = own.get(name)
         own["_names"][name] = None
-        if _is_member(earlier) and sum(item is earlier for item in self._authored().values()) == 1:
+        if _is_member(earlier) and sum(item is earlier for item in self._user_attributes().values()) == 1:
             self._tracker.untrack(earlier)
         if not _is_member(value):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
@@ -134,9 +128,6 @@ class Host(keras.layers.Layer):
                 self._training_variable.assign(mode)
         self.__dict__["_training"] = mode
 
-    def _can_be_merged(self) -> bool:
-        return False
-
     def _mode(self) -> Flag:
         if _call.training is not None or _call.fixed_modes or tf.executing_eagerly():
             return self.training
@@ -158,7 +149,9 @@ class Host(keras.layers.Layer):
             raise error from error.__cause__  # without the paragraphs that Keras adds
 
     def _call_through_keras(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Keras refuses *args or **kwargs that mix tensors with other values, so then it sees only the tensors."""
+        """Keras refuses *args or **kwargs that mix tensors with other values, so in that case it gets only the
+        tensors.
+        """
         own = {name: value for name, value in kwargs.items() if name != "training"}
         leaves = [leaf for leaf in tf.nest.flatten((args, own)) if leaf is not None]
         tensors = [leaf for leaf in leaves if tf.is_tensor(leaf)]

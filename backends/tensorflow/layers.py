@@ -8,10 +8,12 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant.nn.layer_adapters import input_site, weight_site
 
+from . import layer_names
 from .framework import keras, tf
 from .host import Host, is_buffer
 from .layers_copy import copy_model
@@ -27,8 +29,8 @@ _ATTENTION = (_NATIVE.MultiHeadAttention, _NATIVE.GroupQueryAttention)
 _BY_MULTIPLIER = Layout((-2, -1), 2)
 
 
-class _Layers:
-    NUMBERS_NAMES = True
+class LayerAdapters(contract.LayerAdapters):
+    match_names = staticmethod(layer_names.match_names)
 
     def copy_model(self, model: Any) -> Any:
         return copy_model(model, {})
@@ -69,9 +71,6 @@ class _Layers:
             layer._trainable = not held
 
 
-LAYERS: Layers = _Layers()
-
-
 def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     warnings.warn(
         "Keras's load_model will rebuild this model without its quantizers. Read the file with load_weights, "
@@ -81,12 +80,12 @@ def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(model).save(model, *args, **kwargs)
 
 
-def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
+def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
     """Some layers keep the variable behind a property, which adds LoRA's product to it."""
     return weight_site(layer, f"_{name}" if f"_{name}" in vars(layer) else name, layout, slot)
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     call = type(layer).call
     if isinstance(layer, _NATIVE.Embedding):
         return (_weight(layer, "embeddings", Layout()),)
@@ -109,8 +108,8 @@ def _sites(layer: Any) -> tuple[Site, ...]:
     return _weight(layer, "kernel", Layout()), input_site(call, shape[-2] * layer.groups, layout)
 
 
-def _einsum_sites(layer: Any) -> tuple[Site, ...]:
-    """As the dense layer that it is: the axes that are summed over are its inputs, and the kernel's others outputs."""
+def _einsum_sites(layer: Any) -> tuple[QuantizerSite, ...]:
+    """Treat an EinsumDense as a dense layer: the kernel's summed axes are its inputs, and the others its outputs."""
     operands, result = layer.equation.replace(" ", "").split("->")
     given, kernel = operands.split(",")
     summed = [axis for axis, letter in enumerate(kernel) if letter not in result]
@@ -125,11 +124,11 @@ def _einsum_sites(layer: Any) -> tuple[Site, ...]:
 
 
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
-    return layer_adapters.quantized(layer, name, tf.identity(x))  # without its mask, which is the layer's affair
+    return layer_adapters.quantized(layer, name, tf.identity(x))  # drops the Keras mask, which the layer handles
 
 
 def _quantized_weight(layer: Any, name: str) -> Tensor:
-    """Under mixed precision: rounded from the float32 values, and only then cast."""
+    """Under mixed precision, the float32 weight is quantized first and cast afterwards."""
     variable = getattr(layer, name)
     with AutocastScope(None):
         rounded = layer_adapters.quantized(layer, name, tf.convert_to_tensor(variable))

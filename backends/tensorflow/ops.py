@@ -8,17 +8,9 @@ import numpy as np
 
 from multiquant._base.errors import InvalidType
 from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api.operands import number_dtype, plain_array
 
-from ..shared import number_dtype, plain_array
-from . import fused, training
 from .framework import keras, tf
-
-fuses = fused.fuses
-fused_fake_quant = fused.fake_quant
-fused_finite_range = fused.finite_range
-fused_activations = training.activations
-fused_weights = training.weights
-straight_through = fused.straight_through
 
 
 def asarray(value: Any, like: Tensor = None) -> Tensor:
@@ -63,17 +55,13 @@ def arange(size: Any, like: Tensor) -> Tensor:
     return tf.range(tf.cast(size, tf.int64))
 
 
-def _keep_nan(function: Function) -> Function:
-    return lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), function(x))
-
-
 _UNARY: dict[str, Function] = {
     "relu": tf.nn.relu,
     "relu6": tf.nn.relu6,
     "gelu": tf.nn.gelu,
     "silu": lambda x: x * tf.sigmoid(x),
     "round": tf.math.rint,
-    "sign": _keep_nan(tf.sign),
+    "sign": lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), tf.sign(x)),
     "isnan": tf.math.is_nan,
     "isfinite": tf.math.is_finite,
     **{name: getattr(tf.math, name) for name in ("sigmoid", "tanh", "exp", "log", "sqrt", "abs", "floor")},
@@ -90,7 +78,7 @@ def bitwise(name: str, x: Tensor, other: Any) -> Tensor:
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    # Graphs turn some divisions into a product with the reciprocal, which only float64 survives.
+    # Graphs turn some divisions into a product with the reciprocal. In float64, that still rounds to the same float32.
     return tf.cast(tf.cast(a, tf.float64) / tf.cast(b, tf.float64), tf.float32)
 
 
@@ -107,8 +95,18 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return tf.where(condition, a, b)
 
 
+def cond(condition: Tensor, if_true: Function, if_false: Function) -> Any:
+    """`tf.cond`, kept as one node. By default it is lowered, and then each node of the untaken branch is visited."""
+    results = tf.cond(condition, if_true, if_false)
+    if not tf.executing_eagerly():
+        node = results[0].op.inputs[0].op if results[0].op.type == "Identity" else results[0].op
+        if node.type in ("If", "StatelessIf"):
+            node._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+    return results
+
+
 def update_if(condition: Tensor, update: Function, settings: Any, x: Tensor, state: Shape) -> Any:
-    return fused.cond(condition, lambda: update(settings, x, state), lambda: state)
+    return cond(condition, lambda: update(settings, x, state), lambda: state)
 
 
 def reduce(name: str, x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
@@ -190,7 +188,7 @@ def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: S
     height, width, inputs, outputs = weight.shape
     if inputs == 1 and groups > 1:
         kernel = _undilated(tf.reshape(weight, (height, width, groups, outputs // groups)), dilation)
-        step = math.gcd(*stride)  # its strides have to be equal
+        step = math.gcd(*stride)  # depthwise_conv2d needs equal strides
         y = tf.nn.depthwise_conv2d(x, kernel, (1, step, step, 1), "VALID")
         return y if stride[0] == stride[1] else y[:, :: stride[0] // step, :: stride[1] // step]
     pairs = zip(tf.split(x, groups, -1), tf.split(weight, groups, -1), strict=True)
@@ -201,20 +199,17 @@ def pool2d(name: str, x: Tensor, size: Shape, stride: Shape) -> Tensor:
     return (tf.nn.max_pool2d if name == "max" else tf.nn.avg_pool2d)(x, size, stride, "VALID")
 
 
-def batch_norm(x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
-    if x.ndim != 4:
-        return None
-    weight, bias, mean, variance = state
-    y, *batch = tf.raw_ops.FusedBatchNormV3(x=x, scale=weight, offset=bias, mean=[], variance=[], epsilon=eps)
-    return y, *(old + (tf.stop_gradient(new) - old) * momentum for old, new in ((mean, batch[0]), (variance, batch[1])))
-
-
-def class_loss(log_p: Tensor, labels: Tensor) -> Tensor | None:
-    return None
-
-
 def stop_gradient(x: Tensor) -> Tensor:
     return tf.stop_gradient(x)
+
+
+@tf.custom_gradient
+def _straight_through(value: Tensor, surrogate: Tensor) -> tuple[Tensor, Function]:
+    return tf.identity(value), lambda grad: (None, grad)
+
+
+def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
+    return _straight_through(tf.stop_gradient(value), surrogate)
 
 
 @tf.custom_gradient

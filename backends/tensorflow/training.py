@@ -1,278 +1,97 @@
-"""The fused training passes, as XLA islands with their gradients written out."""
+"""Gradients, Adam and training steps as graphs, on TensorFlow."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from multiquant.backend_api.contract import Function, Norm, Tensor, Variable
-from multiquant.ops.layers import batch_norm, norm_factor
-from multiquant.quant import affine, folding, grids, ranges, state
-from multiquant.quant.scheme import Scheme
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
 
-from . import fused
+from . import host
 from .framework import tf
-from .islands import Island, shaped
+from .ops import cond
+from .runtime import devices
 
-Tensors = tuple[Tensor, ...]
-
-
-def _read(variables: Sequence[Variable]) -> Tensors:
-    return tuple([tf.convert_to_tensor(variable) for variable in variables])
+# With more batch shapes than this, tracing would cost more time than it saves.
+_MOST_TRACES = 4
 
 
-def _plain(tensors: Sequence[Tensor]) -> Tensors:
-    return tuple([None if x is None else tf.stop_gradient(x) for x in tensors])
+def _traced(step: Function, args: Sequence[Tensor]) -> Function:
+    try:
+        with host.call_state(fixed_modes=True):
+            return tf.function(lambda *args: step(*args), autograph=False).get_concrete_function(*args)
+    except Exception:
+        # Python that reads tensors' values works only eagerly. Any other error is raised again by the eager step.
+        return step
 
 
-def _write(variables: Sequence[Variable], values: Tensors) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(shaped(value, variable))
+def _watchable(variable: Any) -> Any:
+    """Outside `strategy.run`, a variable from a strategy's scope is read from its first local copy."""
+    in_run = tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
+    if in_run or not isinstance(variable, tf.distribute.DistributedValues):
+        return variable
+    return variable.distribute_strategy.experimental_local_results(variable)[0]
 
 
-def _started(scheme: Scheme, kept: Sequence[Variable], stored: Tensors, values: Function) -> Tensors:
-    """A learned step's state, measured on `values()` if it has not started."""
+class Training(contract.Training):
+    COMPILERS: Mapping[str, Function] = {
+        "tf.function": tf.function,
+        "XLA": functools.partial(tf.function, jit_compile=True),
+    }
 
-    def start() -> Any:
-        return state.measured(scheme, tf.stop_gradient(values()), (stored[0], stored[1], stored[2]))
+    def gradients(
+        self, function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None
+    ) -> tuple[Tensor, Any, list[Tensor]]:
+        if variables is None:
+            # Copies, so that one tensor passed twice gets each argument's own gradient.
+            args = sources = [tf.identity(arg) for arg in args]
+        else:
+            sources = [_watchable(variable.value) for variable in variables]
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch([source for source in sources if source.dtype.is_floating])
+            value, extras = function(*args)
+        found = iter(tape.gradient(value, [source for source in sources if source.dtype.is_floating]))
+        grads = [next(found) if source.dtype.is_floating else None for source in sources]
+        pairs = zip(grads, sources, strict=True)
+        return value, extras, [tf.zeros_like(x) if grad is None else tf.convert_to_tensor(grad) for grad, x in pairs]
 
-    started = _plain(fused.cond(stored[2] < state.SETTLED, start, lambda: stored))
-    _write(kept, started)  # not in the branch, where a distribution strategy could not
-    return started
+    def adam(self, items: Sequence[tuple[Variable, ...]], rate: Tensor, eps: Tensor, betas: Shape) -> bool:
+        variables = [variable.value for item in items for variable in (item[0], *item[2:])]
+        if not all([x.dtype == tf.float32 and not isinstance(x, tf.distribute.DistributedValues) for x in variables]):
+            return False
+        # Powers of 0 switch off the bias correction in TensorFlow's Adam.
+        first, second, zero = tf.constant(betas[0]), tf.constant(betas[1]), tf.constant(0.0)
+        options = {
+            "beta1_power": zero,
+            "beta2_power": zero,
+            "lr": rate,
+            "beta1": first,
+            "beta2": second,
+            "epsilon": eps,
+        }
+        for parameter, grad, mean, square in items:
+            handles = {"var": parameter.value.handle, "m": mean.value.handle, "v": square.value.handle}
+            tf.raw_ops.ResourceApplyAdam(grad=tf.cast(grad, tf.float32), **handles, **options)
+        return True
 
+    def accelerate(self, step: Function) -> Function:
+        graphs: dict[Any, Function] = {}
 
-def _activated(activation: str, x: Tensor) -> Tensor:
-    """By selection, since XLA's maximum drops NaN."""
-    x = tf.where(x < 0.0, 0.0, x) if activation else x
-    return tf.where(x > 6.0, 6.0, x) if activation == "relu6" else x
+        def run(*args: Tensor) -> Any:
+            key = tuple((arg.dtype, tuple(arg.shape)) for arg in args)
+            if key not in graphs:
+                graphs[key] = _traced(step, args) if len(graphs) < _MOST_TRACES else step
+            return graphs[key](*args)
 
+        return run
 
-def _codes(scheme: Scheme) -> tuple[float, float]:
-    return float(scheme.qmin), float(scheme.qmax)
+    def when(self, condition: Tensor, action: Callable[[], None]) -> None:
+        def act() -> tuple[Tensor]:
+            action()
+            return (condition,)
 
+        cond(condition, act, lambda: (condition,))
 
-def _round(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> tuple[Tensor, Tensor]:
-    """The result, and where the gradient passes. `grid` is the scale, its reciprocal and the zero point."""
-    scale, inverse, zero_point = grid
-    y, inside = affine.values_and_mask(_activated(activation, x), scale, inverse, zero_point, None, *_codes(scheme))
-    inside = inside & (x > 0.0) if activation else inside
-    return y, inside & (x < 6.0) if activation == "relu6" else inside
-
-
-def _slopes(scheme: Scheme, activation: str, x: Tensor, grid: Tensors) -> Tensor:
-    return affine.scale_slope(_activated(activation, x), grid[1], grid[2], None, *_codes(scheme))
-
-
-def _measure(scheme: Scheme, activation: str, x: Tensor) -> Any:
-    """`ranges.measure` after the activation. A finite sum shows that no value has to be left out, which is slow."""
-    axes = list(range(x.ndim - (scheme.granularity == "channel")))
-
-    def by_ends() -> Any:
-        low, high = (_activated(activation, reduce(x, axes)) for reduce in (tf.reduce_min, tf.reduce_max))
-        return tf.minimum(low, 0.0), tf.maximum(high, 0.0), low <= high
-
-    is_finite = tf.math.is_finite(tf.reduce_sum(x)) & (tf.size(x) > 0)
-    return tf.cond(is_finite, by_ends, lambda: ranges.measure(scheme, _activated(activation, x)))
-
-
-def _next_grid(scheme: Scheme, x: Tensor, stored: Tensors, measure: Function) -> tuple[Tensor, Tensor, Tensor, Tensors]:
-    """The scale, the zero point, the factor for a step's gradient, and the range to keep."""
-    if scheme.range_update == "learned":
-        return state.learned_scale(scheme, stored[0]), stored[1], state.step_factor(scheme, x, stored[0]), ()
-    low, high, found = measure()
-    kept: Tensors = tf.where(found, low, stored[0]), tf.where(found, high, stored[1])
-    if scheme.range_update == "running":
-        kept = ranges.advance(scheme, (stored[0], stored[1], stored[2]), (low, high, found))
-        low, high = kept[:2]
-    return *grids.grid_of(scheme, low, high), None, kept
-
-
-@Island
-def _round_activations(scheme: Scheme, activation: str, x: Tensor, stored: Tensors) -> Any:
-    scale, zero_point, factor, kept = _next_grid(scheme, x, stored, lambda: _measure(scheme, activation, x))
-    grid = scale, affine.reciprocal(scale), zero_point
-    return (*_round(scheme, activation, x, grid), grid, factor), kept
-
-
-@Island
-def _round_weights(
-    scheme: Scheme,
-    limit: float,
-    eps: float,
-    weight: Tensor,
-    stored: Tensors,
-    bias: Tensor,
-    norm: Any,
-    input_scale: Tensor,
-) -> Any:
-    scale, zero_point, factor, kept = _next_grid(scheme, weight, stored, lambda: _measure(scheme, "", weight))
-    outer = dead = whole = None
-    if norm is not None:
-        gain = norm_factor(norm[0], norm[3], eps)
-        bias, (_, outer, dead) = (
-            folding.folded_bias(bias, gain, norm[1], norm[2]),
-            folding.split_factor(scheme, gain, True),
-        )
-    if input_scale is not None and bias is not None:
-        least = grids.usable_scale(scheme, folding.least_scale(scheme, bias, input_scale, limit, outer))
-        factor = None if factor is None else tf.where(scale < least, 0.0, factor)
-        scale = tf.where(scale < least, least, scale)
-        whole = folding.quantize_bias(bias, input_scale, scale, limit) if norm is None else None
-    grid = scale, affine.reciprocal(scale), zero_point
-    y, inside = _round(scheme, "", weight, grid)
-    if dead is not None:
-        y, inside, factor = (
-            tf.where(dead, weight, y),
-            inside | dead,
-            None if factor is None else tf.where(dead, 0.0, factor),
-        )
-    return (y, inside, grid, factor), kept, whole
-
-
-@Island
-def _step_gradient(scheme: Scheme, activation: str, grad: Tensor, x: Tensor, grid: Tensors, factor: Tensor) -> Tensor:
-    return tf.reduce_sum(grad * _slopes(scheme, activation, x, grid), list(range(x.ndim - factor.ndim))) * factor
-
-
-def _with_gradients(scheme: Scheme, activation: str, x: Tensor, step: Tensor, rounded: Any) -> Tensor:
-    y, inside, grid, factor = rounded
-
-    @tf.custom_gradient
-    def attach(x: Tensor, *steps: Tensor) -> tuple[Tensor, Function]:
-        def backward(grad: Tensor) -> Any:
-            grad = tf.convert_to_tensor(grad)
-            others = [
-                shaped(_step_gradient(scheme, activation, *_plain((grad, x)), grid, factor), step) for step in steps
-            ]
-            return shaped(tf.raw_ops.Select(condition=inside, x=grad, y=tf.zeros_like(grad)), x), *others
-
-        return tf.identity(shaped(y, x)), backward
-
-    return attach(x) if factor is None else attach(x, step)
-
-
-def weights(
-    scheme: Scheme,
-    kept: Sequence[Variable],
-    weight: Tensor,
-    bias: Tensor,
-    norm: Norm | None,
-    input_scale: Tensor,
-    limit: float,
-) -> tuple[Tensor, Tensor] | None:
-    own = _read(kept)
-    stored = _started(scheme, kept, _plain(own), lambda: weight) if scheme.range_update == "learned" else own
-    eps, statistics = (0.0, None) if norm is None else (norm.eps, _plain(_read(norm.state)))
-    plain_weight, plain_bias, input_scale = _plain((weight, bias, input_scale))
-    rounded, moved, whole = _round_weights(
-        scheme, limit, eps, plain_weight, stored, plain_bias, statistics, input_scale
-    )
-    _write(kept[: len(moved)], moved)
-    bias = bias if whole is None else fused.straight_through(shaped(whole, bias), bias)
-    return _with_gradients(scheme, "", weight, own[0], rounded), bias
-
-
-def activations(
-    scheme: Scheme, kept: Sequence[Variable], x: Tensor, norm: Norm | None, activation: str
-) -> tuple[Tensor, Tensor, Tensor] | None:
-    if norm is not None and (x.shape[1:-1].num_elements() or 0) * (x.shape[0] or 1) < 2:
-        return None  # it may turn out to be a single sample
-    own, statistics = _read(kept), () if norm is None else _read(norm.state)
-    stored = _plain(own)
-    if scheme.range_update == "learned":
-        stored = _started(scheme, kept, stored, lambda: _composed(activation, x, statistics, norm))
-    if norm is None:
-        rounded, moved = _round_activations(scheme, activation, tf.stop_gradient(x), stored)
-        y, grid = _with_gradients(scheme, activation, x, own[0], rounded), rounded[2]
-    else:
-        plain = tf.stop_gradient(x), _plain(statistics)
-        y, batch, grid, factor, running, moved = _normalize_and_round(
-            scheme, activation, norm.eps, norm.momentum, *plain, stored
-        )
-        _write(norm.state[2:], running)
-        y = _with_norm_gradients(scheme, activation, norm, (x, *statistics[:2], own[0]), y, batch, grid, factor)
-    _write(kept[: len(moved)], moved)
-    return y, grid[0], grid[2]
-
-
-def _composed(activation: str, x: Tensor, statistics: Any, norm: Norm | None) -> Tensor:
-    x = x if norm is None else batch_norm(x, statistics, True, norm.eps, norm.momentum, "BatchNorm")[0]
-    return getattr(tf.nn, activation)(x) if activation else x
-
-
-def _rows(x: Tensor) -> Tensor:
-    return tf.reshape(x, [-1, tf.shape(x)[-1]])
-
-
-def _normalize(x: Tensor, batch: Tensors) -> Tensor:
-    """`batch` is the mean, the factor, the bias and the deviation."""
-    return (x - batch[0]) * batch[1] + batch[2]
-
-
-@Island
-def _normalize_and_round(
-    scheme: Scheme, activation: str, eps: float, momentum: float, x: Tensor, norm: Tensors, stored: Tensors
-) -> Any:
-    rows = _rows(x)
-    samples, mean = tf.cast(tf.shape(rows)[0], tf.float32), tf.reduce_mean(rows, 0)
-    variance = tf.reduce_mean(tf.square(rows - mean), 0)
-    deviation = tf.sqrt(variance + eps)
-    batch = mean, norm[0] / deviation, norm[1], deviation
-    new_variance = norm[3] + (variance * samples / (samples - 1.0) - norm[3]) * momentum
-    moves = tf.math.is_finite(new_variance)
-    running = tf.where(moves, norm[2] + (mean - norm[2]) * momentum, norm[2]), tf.where(moves, new_variance, norm[3])
-    # Normalising keeps a channel's order, or reverses it, so the result's extremes come from those of x.
-    ends = _normalize(tf.stack([tf.reduce_min(rows, 0), tf.reduce_max(rows, 0)]), batch)
-    scale, zero_point, factor, kept = _next_grid(
-        scheme, x, stored, lambda: ranges.measure(scheme, _activated(activation, ends))
-    )
-    grid = scale, affine.reciprocal(scale), zero_point
-    return _round(scheme, activation, _normalize(x, batch), grid)[0], batch, grid, factor, running, kept
-
-
-@Island
-def _norm_gradients(
-    scheme: Scheme, activation: str, grad: Tensor, x: Tensor, batch: Tensors, grid: Tensors, factor: Tensor
-) -> Any:
-    mean, gain, _, deviation = batch
-    rows, grad = _rows(x), _rows(grad)
-    samples, values = tf.cast(tf.shape(rows)[0], tf.float32), _normalize(rows, batch)
-    passed = tf.where(_round(scheme, activation, values, grid)[1], grad, 0.0)
-    bias_grad = tf.reduce_sum(passed, 0)
-    weight_grad = (tf.reduce_sum(passed * rows, 0) - mean * bias_grad) / deviation  # rows - mean would be stored
-    x_grad = passed * gain - (rows - mean) * (gain * weight_grad / (samples * deviation)) - gain * bias_grad / samples
-    step_grad = None if factor is None else tf.reduce_sum(grad * _slopes(scheme, activation, values, grid)) * factor
-    return tf.reshape(x_grad, tf.shape(x)), weight_grad, bias_grad, step_grad
-
-
-def _with_norm_gradients(
-    scheme: Scheme,
-    activation: str,
-    norm: Norm,
-    inputs: Tensors,
-    y: Tensor,
-    batch: Tensors,
-    grid: Tensors,
-    factor: Tensor,
-) -> Tensor:
-    def second_order(grad: Tensor, sources: Tensors, upstream: Any) -> Any:
-        with tf.GradientTape() as outer:
-            outer.watch([grad, *sources])
-            with tf.GradientTape() as inner:
-                inner.watch(sources)
-                x, weight, bias = sources
-                # With a tensor for a switch, BatchNorm is composed, and so has derivatives of any order.
-                y = batch_norm(x, (weight, bias, bias, weight), tf.constant(True), norm.eps, 0.0, "BatchNorm")[0]
-                y = tf.where(_round(scheme, activation, _normalize(x, batch), grid)[1], y, 0.0)
-            first = inner.gradient(y, sources, grad)
-        return outer.gradient(first, [grad, *sources], tuple(upstream))
-
-    @tf.custom_gradient
-    def gradients(grad: Tensor, *sources: Tensor) -> tuple[Any, Function]:
-        found = _norm_gradients(scheme, activation, *_plain((grad, sources[0])), batch, grid, factor)
-        grads = [shaped(value, source) for value, source in zip(found, inputs, strict=True) if value is not None]
-        return grads, lambda *upstream: second_order(grad, sources, upstream[:3])
-
-    @tf.custom_gradient
-    def normalized(*sources: Tensor) -> tuple[Tensor, Function]:
-        return tf.identity(shaped(y, sources[0])), lambda grad: gradients(tf.convert_to_tensor(grad), *inputs[:3])
-
-    return normalized(*inputs[: 3 if factor is None else 4])
+    def wait(self) -> None:
+        if "gpu" in devices():
+            tf.test.experimental.sync_devices()

@@ -1,20 +1,20 @@
-"""Follows a torch model through the dispatcher, at the ATen operations that `torch.export` records."""
+"""Imports a torch model by watching the dispatcher, at the ATen operations that `torch.export` records."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multiquant._base import trees
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor, Variable
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Array, Function, Shape, Tensor
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.session import Session, patched
 
-from . import runtime
 from .importer_rules import RULES
 
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
@@ -39,7 +39,7 @@ class _Watcher(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would take seconds to import
+        return False  # skipping dynamo would import it, which takes seconds
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class _Watcher(TorchDispatchMode):
             for name in ("numpy", "tolist"):
                 stack.enter_context(patched(torch.Tensor, name, self._session.guard))
             stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
-            # As under torch.export, by which libraries know to leave out their checks of values.
+            # Libraries leave out their checks of tensors' values when this is true, as it is under torch.export.
             stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
             for name, change in (("__enter__", 1), ("__exit__", -1)):
                 stack.enter_context(patched(torch.no_grad, name, functools.partial(self._counting, change)))
@@ -95,17 +95,14 @@ class _Watcher(TorchDispatchMode):
             session.dropped["its own random draws"] = None
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
-        if self._without_gradients > 1:  # the outermost is that of `call`
+        if self._without_gradients > 1:  # the outermost no_grad is that of `Importer.call`
             session.dropped["torch.no_grad() inside forward, for which there is mq.freeze"] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None
         if name in _READS:
             session.refuse_reading()
         if name in _CASTS:
-            result = run()
-            kind = "f" if result.is_floating_point() else "b" if result.dtype == torch.bool else "i"
-            rule = functools.partial(elementwise.cast, kind=kind)
-            return session.operation(f"aten.{name}", rule, args[:1], {}, lambda: result, may_skip=False)
+            return session.cast(f"aten.{name}", args[0], run())
         known = RULES.get(elementwise.key(name))
         if known is None:
             with self._inside(name):
@@ -116,7 +113,7 @@ class _Watcher(TorchDispatchMode):
 
     @contextlib.contextmanager
     def _inside(self, name: str) -> Iterator[None]:
-        """Watch the parts of an operation. If one is lacking, users know it by the name of the whole."""
+        """Watch the operations that `name` decomposes into. An error names the outer one, which the user knows."""
         self._outer.append(name)
         try:
             with self:
@@ -136,52 +133,34 @@ def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 _CHANNEL_DROPOUTS = (torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
 
-METHOD, PACKAGE = "forward", "torch."
-LAYERS: Mapping[Function, Function] = {
-    torch.nn.BatchNorm2d.forward: _batch_norm,
-    torch.nn.SyncBatchNorm.forward: _batch_norm,
-    **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
-}
 
+class Importer(contract.Importer):
+    WATCHER = _Watcher
+    METHOD = "forward"
+    PACKAGE = "torch."
+    LAYERS: Mapping[Function, Function] = {
+        torch.nn.BatchNorm2d.forward: _batch_norm,
+        torch.nn.SyncBatchNorm.forward: _batch_norm,
+        **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
+    }
 
-def watcher(session: Session) -> _Watcher:
-    return _Watcher(session)
+    def tensor(self, model: Any, array: Array) -> Tensor:
+        like = next((item for item in model.parameters() if item.is_floating_point()), None)
+        made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
+        return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
 
+    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+        with torch.no_grad():
+            return model(*inputs)
 
-def tensor(model: Any, array: Array) -> Tensor:
-    like = next((item for item in model.parameters() if item.is_floating_point()), None)
-    made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
-    return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
-
-
-def call(model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-    with torch.no_grad():
-        return model(*inputs)
-
-
-def is_buffer(module: Any, variable: Variable) -> bool:
-    return runtime.is_buffer(variable)
-
-
-def dropped(module: Any) -> list[str]:
-    found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
-    found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
-    found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
-    found["momentum=None, which becomes 0.1"] = (
-        hasattr(module, "running_mean") and getattr(module, "momentum", 0) is None
-    )
-    found["track_running_stats=False"] = getattr(module, "running_mean", None) is not None and not getattr(
-        module, "track_running_stats", True
-    )
-    found["the zero gradient at padding_idx"] = (
-        isinstance(module, torch.nn.Embedding) and module.padding_idx is not None
-    )
-    return [what for what, holds in found.items() if holds]
-
-
-if TYPE_CHECKING:
-    from multiquant.frontends.native.importer import Importer
-
-    from . import importer
-
-    _: Importer = importer
+    def dropped(self, module: Any) -> list[str]:
+        found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
+        found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
+        found["dropout by whole channels"] = isinstance(module, _CHANNEL_DROPOUTS)
+        if hasattr(module, "running_mean"):
+            found["momentum=None, which becomes 0.1"] = getattr(module, "momentum", 0) is None
+            tracks = getattr(module, "track_running_stats", True)
+            found["track_running_stats=False"] = module.running_mean is not None and not tracks
+        if isinstance(module, torch.nn.Embedding):
+            found["the zero gradient at padding_idx"] = module.padding_idx is not None
+        return [what for what, holds in found.items() if holds]

@@ -1,6 +1,7 @@
 """Quantizers on torch's own layers."""
 
 import copy
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,16 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from multiquant._base.errors import InvalidValue
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import Description, Layers, Layout, Site, input_site, weight_site
+from multiquant.nn.layer_adapters import input_site, weight_site
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
-class _Layers:
-    NUMBERS_NAMES = False
-
+class LayerAdapters(contract.LayerAdapters):
     def copy_model(self, model: Any) -> Any:
         # deepcopy refuses a tensor that is part of a graph, as pruning leaves one in each layer.
         results = [item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item)]
@@ -33,12 +33,9 @@ class _Layers:
 
     def describe(self, layer: Any) -> Description | None:
         if isinstance(layer, nn.MultiheadAttention):
-            is_plain = type(layer).forward is nn.MultiheadAttention.forward
-            return (
-                Description(layer_adapters.attention_sites(layer))
-                if is_plain
-                else Description(obstacle="has its own forward")
-            )
+            if type(layer).forward is not nn.MultiheadAttention.forward:
+                return Description(obstacle="has its own forward")
+            return Description(layer_adapters.attention_sites(layer))
         if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
             return None
         if nn.parameter.is_lazy(layer.weight):
@@ -52,7 +49,7 @@ class _Layers:
         layer_adapters.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
-        # In eval mode these two hand their layers' float weights to one fused kernel.
+        # In eval mode, these two classes bypass their layers and pass the float weights to one fused kernel.
         for module in modules.values():
             if isinstance(module, nn.TransformerEncoderLayer):
                 module.activation_relu_or_gelu = 0
@@ -65,9 +62,6 @@ class _Layers:
                 layer_adapters.reroute(layer, "forward", _forward_in_eval)
             elif getattr(vars(layer).get("forward"), "func", None) is _forward_in_eval:
                 del layer.forward
-
-
-LAYERS: Layers = _Layers()
 
 
 def _is_hugging_face_conv(layer: Any) -> bool:
@@ -85,16 +79,12 @@ def _obstacle(layer: Any) -> str:
     return "has sparse gradients" if isinstance(layer, _EMBEDDINGS) and layer.sparse else ""
 
 
-def _sites(layer: Any) -> tuple[Site, ...]:
+def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     shape, forward = tuple(layer.weight.shape), type(layer).forward
     if isinstance(layer, _EMBEDDINGS):
         return (weight_site(layer, "weight", Layout()),)
     if isinstance(layer, _CONVOLUTIONS):
-        layout = (
-            layer_adapters.inputs_first(shape, layer.groups)
-            if layer.transposed
-            else layer_adapters.outputs_first(len(shape))
-        )
+        layout = layer_adapters.kernel_layout(shape, layer.transposed, layer.groups)
         return weight_site(layer, "weight", layout), input_site(forward, layer.in_channels, Layout((1 - len(shape),)))
     weight = weight_site(layer, "weight", layer_adapters.outputs_first(2) if isinstance(layer, nn.Linear) else Layout())
     return weight, input_site(forward, weight.shape[0], Layout())
@@ -108,7 +98,7 @@ def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
 
 def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
     kind = type(layer)
-    if "parametrizations" in layer._modules:  # they are properties of a subclass, which no attribute could hide
+    if "parametrizations" in layer._modules:  # these are properties of a subclass, which cannot be shadowed
         kind = parametrize.type_before_parametrizations(layer)
         changes = {name: getattr(layer, name) for name in layer.parametrizations} | changes
     for site in layer._sites:
@@ -123,17 +113,12 @@ def _forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _run(layer, {}, args, kwargs)
 
 
-class _Identity:
-    """Stands for an output projection that changes nothing."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.weight = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
-        self.bias = like.new_zeros(like.shape[1])
-
-
 def _attend(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # torch's attention reads out_proj's weight, and never shows its input. So it is applied afterwards.
-    attended, weights = _run(layer, {"out_proj": _Identity(layer.out_proj.weight)}, args, kwargs)
+    # torch's attention never calls out_proj, but reads its weight. So it gets an identity, and out_proj runs after it.
+    like = layer.out_proj.weight
+    eye = torch.eye(like.shape[1], dtype=like.dtype, device=like.device)
+    identity = types.SimpleNamespace(weight=eye, bias=like.new_zeros(like.shape[1]))
+    attended, weights = _run(layer, {"out_proj": identity}, args, kwargs)
     return layer.out_proj(attended), weights
 
 

@@ -11,10 +11,10 @@ from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of
 from ..ops.arguments import check_broadcast
 from . import exact, layout
-from .backend import refuse_if
 from .exact import together
 from .fixed_point import FixedPoint, quantized
 from .qtensor import QTensor
+from .value_checks import refuse_if
 
 
 class QFloat(QTensor):
@@ -94,7 +94,7 @@ class QFloat(QTensor):
         return product(self.fp.to_float(), self.scales)
 
     def to_fixed_point(self, scale_bits: int = 8) -> tuple[FixedPoint, FixedPoint]:
-        """`fp` times the quantized scales, and those. Promote first, to make room for the product."""
+        """Return `fp` times the quantized scales, and the quantized scales. Promote first, to make room."""
         scales = QFloat.quantize_scales(self.scales, scale_bits)
         return self.fp * scales, scales
 

@@ -1,40 +1,34 @@
-"""Taps that keep the last tensor to pass them while recording is on."""
+"""Recorders, which keep the last tensor that passed through them while recording was on."""
 
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._base.errors import InvalidType
 from ..backend_api.contract import Tensor
 from ..quant.recording import is_recording
 from .fixed_point import FixedPoint
 from .qfloat import QFloat
-from .storage import Stored, describe, storable
+from .qtensor import QTensor
+from .storage import Holder, Stored, storable
 
 _Input = TypeVar("_Input")
+_Kind = TypeVar("_Kind", bound=QTensor)
 
 
-class _Recorder:
-    def __init__(self, name: str = "") -> None:
-        self._owner = describe(self, name)
-        self.name = name
-        self._stored: list[Stored] = []
-
+class _Recorder(Holder):
     @property
     def recording(self) -> bool:
         """Whether a call made now, in this thread, would be recorded."""
         return is_recording()
 
     def _see(self, *parts: Any) -> bool:
-        """Record all the parts or none, and say which."""
+        """Record the parts if recording is on, and return whether it is. The first call fixes their shapes."""
         if self._stored and not self.recording:
             return False
         tensors = [storable(part, self._owner) for part in parts]
         self._stored = self._stored or [Stored.zeros(x, self._owner) for x in tensors]
         if not self.recording:
             return False
-        for stored, x in zip(self._stored, tensors, strict=True):
-            stored.check(x)
-        for stored, x in zip(self._stored, tensors, strict=True):
-            stored.write(x)
+        self._write(tensors)
         return True
 
 
@@ -54,11 +48,11 @@ class TensorRecorder(_Recorder):
         return inputs
 
 
-class _PartsRecorder(_Recorder):
-    _kind: type[FixedPoint] | type[QFloat]
+class _PartsRecorder(_Recorder, Generic[_Kind]):
+    _kind: type[_Kind]
     _value_bits: int | None = None
 
-    def __call__(self, inputs: _Input) -> _Input:
+    def __call__(self, inputs: Any) -> Any:
         if not isinstance(inputs, self._kind):
             raise InvalidType(
                 f"{self._owner} takes a {self._kind.__name__}, but got {inputs!r:.80}. "
@@ -69,29 +63,21 @@ class _PartsRecorder(_Recorder):
             self._value_bits = value_bits
         return inputs
 
-    def _record(self) -> Any:
+    @property
+    def value(self) -> _Kind | None:
+        """The last record, or None."""
         if self._value_bits is None:
             return None
         return self._kind._from_parts(self._value_bits, [stored.read() for stored in self._stored])
 
 
-class FixedPointRecorder(_PartsRecorder):
-    """A `TensorRecorder` for a `FixedPoint`: its codes and both its widths."""
+class FixedPointRecorder(_PartsRecorder[FixedPoint]):
+    """A `TensorRecorder` for a `FixedPoint`: its codes and both its widths. `value` is the last record, or None."""
 
     _kind = FixedPoint
 
-    @property
-    def value(self) -> FixedPoint | None:
-        """The last record, or None."""
-        return self._record()
 
-
-class QFloatRecorder(_PartsRecorder):
-    """A `TensorRecorder` for a `QFloat`: its codes, both its widths and its scales."""
+class QFloatRecorder(_PartsRecorder[QFloat]):
+    """A `TensorRecorder` for a `QFloat`: its codes, widths and scales. `value` is the last record, or None."""
 
     _kind = QFloat
-
-    @property
-    def value(self) -> QFloat | None:
-        """The last record, or None."""
-        return self._record()

@@ -1,42 +1,24 @@
 """Exact integer arithmetic on any framework's float kernels.
 
-Codes travel as float32 tensors, less their zero point. Each function here keeps to the range in which
-floats are exact, and goes over to int64 beyond it.
+Codes are held in float32 tensors, with their zero point subtracted. Each function here stays within the range in
+which floats hold whole numbers exactly, and switches to int64 beyond it.
 """
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from ..backend_api import selection
 from ..backend_api.contract import Array, Function, Tensor
+from ..backend_api.contract import Exact as Exact
 from ..backend_api.dispatch import backend_of
 from .multipliers import sum_bound
 
 FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53
-# Operands up to here survive kernels that multiply in TF32 or bfloat16.
+# Operands up to this size stay exact in kernels that multiply in TF32 or bfloat16.
 _BYTE = 256
-
-
-class Exact(Protocol):
-    """What a backend's `exact` module provides, so that eval mode can be the integer program."""
-
-    def place(self, x: Tensor) -> str | None:
-        """The device of a tensor whose values exist now; None inside a compiler or another transform."""
-
-    def records_gradients(self) -> bool:
-        """Whether something may ask for the gradient of what is computed now."""
-
-    def constant(self, array: Array, like: Tensor) -> Tensor:
-        """A tensor of the same dtype, on `like`'s device."""
-
-    def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
-        """A convolution or matmul of float32 whole numbers, with no shortcut that would round its sums."""
-
-    def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
-        """`composed_scale_and_round`, in one pass where that is possible."""
 
 
 def composed_scale_and_round(x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor:
@@ -74,7 +56,7 @@ def host_device() -> Device:
 
 
 class Product:
-    """sum(x * weights) by `function`, cut into parts whose sums float32 holds in any order."""
+    """A convolution or matmul (`function`) of codes, split into parts whose sums are exact in float32 in any order."""
 
     def __init__(self, device: Device, function: Function, weights: Array, low: int, high: int, groups: int) -> None:
         self._exact, self._function = device.exact, function
@@ -104,7 +86,10 @@ class Product:
 
 
 def _partition(weights: Array, low: int, high: int, groups: int) -> Iterator[tuple[slice | None, Array]]:
-    """Runs of input channels with their weights or, where those cannot be cut, copies that are partly zero."""
+    """Split the weights until no sum can pass 2^24, and yield each part's input channels (None for all) and weights.
+
+    Where the channels cannot be split, the parts are copies of the weights with some values set to zero.
+    """
     pending: list[tuple[int, Array]] = [(0, weights)]
     while pending:
         start, part = pending.pop()
@@ -142,7 +127,7 @@ class Requantizer:
         self._exact, (self._low, self._high, self._binary) = device.exact, limits
         terms = [np.abs(np.float64(m)) * bound for m, bound in zip(multipliers, bounds, strict=True)]
         fits = np.max(sum(terms) + np.abs(np.float64(offset))) < FLOAT64_WHOLE
-        # A product that float64 has to round is then far outside the limits.
+        # If so, a product too large to be exact in float64 is clipped anyway.
         saturates = (max(-self._low, self._high) + 1) << int(shift.max()) <= FLOAT64_WHOLE
         is_plain = not (divides or self._binary) and shift.ndim < 2
         self._is_direct = is_plain and len(terms) == 1 and not np.any(offset) and (fits or saturates)
@@ -159,20 +144,27 @@ class Requantizer:
         b = backend_of(terms[0])
         if self._is_direct:
             bias = self._zero if self._bias is None else self._bias
-            return self._exact.scale_and_round(terms[0], bias, self._factor, self._low, self._high)
+            return self._scale_and_round(terms[0], bias)
         parts = [b.cast(x, "float64" if self._in_floats else "int64") for x in terms]
         total = (parts[0] if self._bias is None else parts[0] + self._bias) * self._multipliers[0]
         for part, multiplier in zip(parts[1:], self._multipliers[1:], strict=True):
             total = total + part * multiplier
         total = total if self._offset is None else total + self._offset
         if self._in_floats:
-            return self._exact.scale_and_round(total, self._zero, self._factor, self._low, self._high)
+            return self._scale_and_round(total, self._zero)
         if self._binary:
             return signs(total)
         return self._quotient(total, self._power if divisor is None else b.cast(divisor, "int64") * self._power)
 
+    def _scale_and_round(self, x: Tensor, bias: Tensor) -> Tensor:
+        fast = self._exact.scale_and_round(x, bias, self._factor, self._low, self._high)
+        return composed_scale_and_round(x, bias, self._factor, self._low, self._high) if fast is None else fast
+
     def _quotient(self, total: Tensor, divisor: Tensor) -> Tensor:
-        """A float guess, which the exact remainder corrects. Not every backend divides int64 rightly."""
+        """The rounded, clipped quotient: estimated in floats, and corrected by the exact remainder.
+
+        int64 division is not used, because MindSpore's is wrong above 2^53.
+        """
         b = backend_of(total)
         guess = clipped(b.unary("round", b.cast(wide(total) / wide(divisor), "float32")), self._low, self._high)
         odd = b.cast(guess - b.unary("floor", guess * 0.5) * 2.0, "int64")

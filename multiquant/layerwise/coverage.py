@@ -1,14 +1,15 @@
-"""Which modules of a model `quantize_layers` covers, be they ours or a framework's."""
+"""Finds the layers that `quantize_layers` covers, whether they are from `mq.nn` or from the framework."""
 
 from typing import Any
 
-from ..nn.layer_adapters import Description, Layout, Site, backend_layers, sites_in_use, weight_site
+from ..backend_api.contract import Description, Layout, QuantizerSite
+from ..nn.layer_adapters import backend_layers, sites_in_use, weight_site
 from ..nn.module import Module
 from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
 
 
 def describe(module: Any) -> Description | None:
-    """None for a module that is no dense, convolution, embedding or attention layer."""
+    """Describe a dense, convolution, embedding or attention layer. Return None for any other module."""
     if isinstance(module, Module):
         return _describe_ours(module)
     found = backend_layers().describe(module)
@@ -26,4 +27,4 @@ def _describe_ours(module: Module) -> Description | None:
     if isinstance(module, Embedding):
         return Description((weight,))
     channels = module.in_features if isinstance(module, Linear) else module.in_channels
-    return Description((weight, Site("x", "input_quant", (channels,), Layout(), 0)))
+    return Description((weight, QuantizerSite("x", "input_quant", (channels,), Layout(), 0)))

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .._base.errors import InvalidType, InvalidValue
+from ..backend_api.contract import Description, Layout, QuantizerSite
 from ..config.config import Config, check_matches, defaults_of, matches, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
 from ..nn import layer_adapters, quantizer_factory, state
-from ..nn.layer_adapters import Description, Layout, Site
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
 from ..ptq.calibrate import adopt
@@ -36,8 +36,8 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     config = Config() if config is None else config
     _check(model, config)
     backend = layer_adapters.backend_layers()
-    twin = backend.copy_model(model)
-    modules, names = _modules(twin), _names(twin)
+    copy = backend.copy_model(model)
+    modules, names = _modules(copy), _names(copy)
     layers = {path: found for path, module in modules.items() if (found := coverage.describe(module)) is not None}
     defaults, rules = defaults_of(config), rules_of(config)
     for pattern, _ in rules:
@@ -54,10 +54,10 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
                 settings |= changes
         _check_built(modules[path], path, layer, settings)
         if layer.sites:
-            _equip(modules[path], path, layer, settings, _mode_at(modules, path))
-    _mark(twin, "_by_layers", True)
-    backend.finish(twin, state.modules(twin))
-    return twin
+            _insert_quantizers(modules[path], path, layer, settings, _mode_at(modules, path))
+    _mark(copy, "_by_layers", True)
+    backend.finish(copy, state.modules(copy))
+    return copy
 
 
 def _check(model: Any, config: Any) -> None:
@@ -78,7 +78,7 @@ def _check(model: Any, config: Any) -> None:
 
 
 def _modules(model: Any) -> dict[str, Any]:
-    """Without quantizers, and whatever layers a user's own may hold."""
+    """The model's modules by path, without quantizers and the layers inside custom quantizers."""
     quantizers = quantizer_factory.quantizers(model)
     return {
         path: module
@@ -88,13 +88,13 @@ def _modules(model: Any) -> dict[str, Any]:
 
 
 def _names(model: Any) -> dict[str, list[str]]:
-    """For each module, all that address it: its paths, of which a shared one has several, and their parents'."""
+    """The names by which an override can match each module: its paths (several if it is shared) and its parents'."""
     found = {paths[0]: [scope for path in paths for scope in scopes_of(path)] for paths in state.module_paths(model)}
     return found | {"": [state.kind_name(model)]}
 
 
 def _mode_at(modules: Mapping[str, Any], path: str) -> bool:
-    """That of the nearest module that has one. Keras's layers have none, and a plain call means eval there."""
+    """The mode of the nearest module that has one. Keras's layers have none, and a plain call means eval there."""
     lineage = [modules[scope] for scope in ["", *scopes_of(path)] if scope in modules]
     return next((bool(module.training) for module in reversed(lineage) if hasattr(module, "training")), False)
 
@@ -108,12 +108,12 @@ def _check_built(module: Any, path: str, layer: Description, settings: Mapping[s
         )
 
 
-def _equip(module: Any, path: str, layer: Description, settings: Mapping[str, Any], training: bool) -> None:
+def _insert_quantizers(module: Any, path: str, layer: Description, settings: Mapping[str, Any], training: bool) -> None:
     replaceable = {site.slot for site in layer_adapters.sites_in_use(module) or ()}
     free = [site for site in layer.sites if site.slot in replaceable or getattr(module, site.slot, None) is None]
     like = state.first_variable(module)
     made = {site.slot: _quantizer(site, path, settings, training, like) for site in free}
-    used = [_without_needless_moves(site, made[site.slot]) for site in free if made[site.slot] is not None]
+    used = [_without_needless_transposes(site, made[site.slot]) for site in free if made[site.slot] is not None]
     if isinstance(module, Module):
         for slot, quantizer in made.items():
             setattr(module, slot, quantizer)
@@ -121,7 +121,7 @@ def _equip(module: Any, path: str, layer: Description, settings: Mapping[str, An
         layer_adapters.backend_layers().attach(module, made)
     _mark(module, "_sites", tuple(used))
     for site in used:
-        _start_step(module, site)
+        _initialize_step(module, site)
 
 
 def _mark(module: Any, name: str, value: Any) -> None:
@@ -132,7 +132,7 @@ def _mark(module: Any, name: str, value: Any) -> None:
         vars(module)[name] = value
 
 
-def _quantizer(site: Site, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
+def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
     role = "weights" if site.position is None else "activations"
     source = settings[role]
     if type(source) is Quantizer and not source.delay:  # the site knows the channels better
@@ -145,15 +145,15 @@ def _quantizer(site: Site, path: str, settings: Mapping[str, Any], training: boo
     return made
 
 
-def _without_needless_moves(site: Site, quantizer: Any) -> Site:
-    """With one scale for all, the order of the values matters only to random rounding."""
+def _without_needless_transposes(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
+    """Drop the layout for a per-tensor quantizer. The order of its values matters only to stochastic rounding."""
     if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site
 
 
-def _start_step(module: Any, site: Site) -> None:
-    """Find the first value of a weight's learned step now, or eval mode would search for it at each call."""
+def _initialize_step(module: Any, site: QuantizerSite) -> None:
+    """Initialise a weight's learned step now, or eval mode would search for it at each call."""
     quantizer = getattr(module, site.slot)
     if site.position is None and isinstance(quantizer, Quantizer) and quantizer._scheme.range_update == "learned":
         observers = {quantizer: WeightObserver(quantizer._scheme)}

@@ -1,134 +1,71 @@
-"""Where a layer's weights and inputs meet their quantizers, whichever framework wrote the layer.
+"""Helpers for the backends' layer adapters, which insert quantizers into a framework's own layers.
 
-`backends/NAME/layers.py` meets `Layers`. It says what a layer has, and makes the layer pass each of
-those tensors through `quantized`. What goes where is decided in `layerwise/quantize_layers.py`.
+An adapter, in `backends/NAME/layers.py`, lists a layer's quantizer sites (its weights and inputs), and makes the
+layer pass each of those tensors through `quantized`. `layerwise/quantize_layers.py` decides which quantizer each
+site gets.
 """
 
-import dataclasses
 import functools
 import inspect
 import math
 import types
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from ..backend_api import selection
-from ..backend_api.contract import Function, Shape, Tensor
+from ..backend_api.contract import Description as Description
+from ..backend_api.contract import Function, LayerAdapters, Layout, QuantizerSite, Shape, Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ops.shapes import count
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How to see a native tensor as ours would be: weights outputs last, activations channels last.
-
-    Attributes:
-        tail: The axes that move to the end, in this order.
-        merged: How many of the last axes then make up the channel axis.
-        view: A shape to take first, if an axis has to be split.
-    """
-
-    tail: tuple[int, ...] = ()
-    merged: int = 1
-    view: tuple[int, ...] = ()
-
-    def shape_of(self, native: tuple[int, ...]) -> tuple[int, ...]:
-        native = self.view or native
-        moved = [native[axis] for axis in _orders(self.tail, len(native))[0]]
-        return (*moved[: -self.merged], math.prod(moved[-self.merged :]))
+def backend_layers() -> LayerAdapters:
+    return selection.part("layers")
 
 
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """A tensor that can be quantized.
-
-    Attributes:
-        name: The attribute of a weight, or the keyword of an input.
-        slot: The layer's attribute for the quantizer.
-        shape: A weight's shape in our layout, or (channels,) for an input.
-        position: An input's place among the arguments, or None for a weight.
-    """
-
-    name: str
-    slot: str
-    shape: tuple[int, ...]
-    layout: Layout
-    position: int | None = None
+def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
+    native = layout.view or tuple(getattr(layer, name).shape)
+    moved = [native[axis] for axis in _orders(layout.tail, len(native))[0]]
+    return QuantizerSite(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
 
 
-@dataclasses.dataclass(frozen=True)
-class Description:
-    """A dense, convolution, embedding or attention layer: its sites, or why it has to stay float."""
-
-    sites: tuple[Site, ...] = ()
-    obstacle: str = ""
-    is_built: bool = True
+def input_site(method: Function, channels: int, layout: Layout) -> QuantizerSite:
+    """The site of the first argument of `method`, which is the layer's forward function."""
+    return QuantizerSite(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
 
 
-class Layers(Protocol):
-    # Whether the framework numbers layers' names across the process, so that twin models differ in them.
-    NUMBERS_NAMES: bool
-
-    def copy_model(self, model: Any) -> Any:
-        """A deep copy of any model, with its ties."""
-
-    def describe(self, layer: Any) -> Description | None:
-        """None for a module that is no native layer of these kinds."""
-
-    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
-        """Fill the slots (None empties one), and make the layer call `quantized`. It may be done again."""
-
-    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
-        """Whatever the whole needs after `attach`, such as closing paths that bypass the layers."""
-
-    def hold_statistics(self, layer: Any, held: bool) -> None:
-        """Make a native BatchNorm use its running statistics in training, or not. Ignore other modules."""
-
-
-def backend_layers() -> Layers:
-    return selection.part("layers").LAYERS
-
-
-def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> Site:
-    return Site(name, slot, layout.shape_of(tuple(getattr(layer, name).shape)), layout)
-
-
-def input_site(method: Function, channels: int, layout: Layout) -> Site:
-    """For the first argument of `method`, which is the class's own forward function."""
-    return Site(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
-
-
-def attention_sites(layer: Any) -> tuple[Site, ...]:
-    """Of a MultiheadAttention as torch and MindSpore have it. Its `out_proj` is a layer of its own."""
+def attention_sites(layer: Any) -> tuple[QuantizerSite, ...]:
+    """The sites of torch's and MindSpore's MultiheadAttention. Its `out_proj` is a separate layer."""
     slots = {"in_proj_weight": "weight_quant"}
     if layer.in_proj_weight is None:
         slots = {"q_proj_weight": "weight_quant", "k_proj_weight": "key_weight_quant"}
         slots["v_proj_weight"] = "value_weight_quant"
     return (
         *(weight_site(layer, name, outputs_first(2), slot) for name, slot in slots.items()),
-        Site("query", "input_quant", (layer.embed_dim,), Layout(), 0),
-        Site("key", "key_quant", (layer.kdim,), Layout(), 1),
-        Site("value", "value_quant", (layer.vdim,), Layout(), 2),
+        QuantizerSite("query", "input_quant", (layer.embed_dim,), Layout(), 0),
+        QuantizerSite("key", "key_quant", (layer.kdim,), Layout(), 1),
+        QuantizerSite("value", "value_quant", (layer.vdim,), Layout(), 2),
     )
 
 
 def outputs_first(ndim: int) -> Layout:
-    """Of a weight that is (out, in, *window)."""
+    """The layout of a weight of shape (out, in, *window)."""
     return Layout((*range(2, ndim), 1, 0))
 
 
-def inputs_first(shape: tuple[int, ...], groups: int) -> Layout:
-    """Of a transposed convolution's weight that is (in, out / groups, *window)."""
+def kernel_layout(shape: tuple[int, ...], transposed: bool, groups: int) -> Layout:
+    """The layout of a convolution's weight: (out, in, *window), or (in, out / groups, *window) if it is transposed."""
+    if not transposed:
+        return outputs_first(len(shape))
     return Layout((*range(3, len(shape) + 1), 1, 0, 2), 2, (groups, shape[0] // groups, *shape[1:]))
 
 
-def sites_in_use(layer: Any) -> tuple[Site, ...] | None:
-    """Those that a config has filled, or None if `quantize_layers` has not been at this layer."""
+def sites_in_use(layer: Any) -> tuple[QuantizerSite, ...] | None:
+    """The sites that have a quantizer, or None if `quantize_layers` has not processed this layer."""
     return vars(layer).get("_sites")
 
 
 def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
-    """The weight or input of this name, through its quantizer if it has one."""
+    """Pass the layer's weight or input of this name through its quantizer, if it has one."""
     for site in layer._sites:
         if site.name == name:
             return _through(getattr(layer, site.slot), site.layout, x)
@@ -180,7 +117,7 @@ def reroute(layer: Any, method: str, function: Function) -> None:
 
 
 def call_stand_in(layer: Any, kind: type, method: str, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
-    """Run a method on a shallow twin with some attributes changed, so that other threads see no change."""
+    """Run a method on a shallow copy of the layer with some attributes changed, so that other threads see no change."""
     twin: Any = object.__new__(kind)
     before = {**vars(layer), **changes}
     vars(twin).update(before)

@@ -1,6 +1,6 @@
 """Random numbers from an integer hash: identical on every backend, and new at each call of a compiled graph.
 
-backends/kernels/loops.py has a copy of `_mix` for its fused kernel. Conformance tests check that the two agree.
+kernels/loops.py has a copy of `_mix` for its fused kernel. Conformance tests check that the two agree.
 """
 
 from ..backend_api.contract import Flag, Tensor

@@ -1,6 +1,7 @@
 """The fused training passes against the composed definitions, which conformance holds to formulas."""
 
 import contextlib
+import ctypes.util
 import multiprocessing
 
 import numpy as np
@@ -241,10 +242,10 @@ def test_weights_by_channel_need_no_stored_range():
 def test_statistics_of_the_wrong_size_are_not_written_past():
     import torch
 
-    net, memory = nn.Sequential(nn.BatchNorm(8), nn.ReLU()), torch.zeros(64)
-    net[0].running_mean = memory[:2]
-    with pytest.raises(RuntimeError, match="running_mean"):
-        net(random(16, 8))
+    (q, x), memory = normalized(), torch.zeros(64)
+    getattr(q, "1").running_mean = memory[:2]
+    with pytest.raises(RuntimeError, match="size"):
+        q(x)
     assert not memory.any()
 
 
@@ -266,8 +267,11 @@ def test_torch_can_compute_activations_again(config):
 def test_a_whole_jacobian_at_once():
     from torch.autograd.functional import jacobian
 
-    net, x = nn.Sequential(nn.BatchNorm(3), nn.ReLU(), nn.Quantizer("uint8/last")), mq.tensor(random(5, 3))
-    np.testing.assert_allclose(jacobian(net, x, vectorize=True), jacobian(net, x), atol=1e-5)
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm(3), nn.ReLU()), mq.tensor(random(5, 3))
+    q = mq.quantize(net, mq.Config(activations="uint8/last"), example=x)
+    with fused_calls() as taken:
+        np.testing.assert_allclose(jacobian(q, x, vectorize=True), jacobian(q, x), atol=1e-5)
+    assert taken == [True] * 6
 
 
 @contextlib.contextmanager
@@ -300,17 +304,47 @@ def test_the_number_of_threads_changes_no_bit():
 
 
 @pytest.mark.only("torch")
-def test_each_task_runs_once_on_torchs_threads():
-    from multiquant.backends.kernels.teams import shared_loop
-    from multiquant.backends.torch.threads import team
+@pytest.mark.parametrize("library", ["no-such-library", ctypes.util.find_library("m")])
+def test_kernels_use_one_thread_where_openmp_is_not_found(library, monkeypatch):
+    from multiquant.backends.torch import openmp
 
-    @shared_loop
+    with torch_threads(3):
+        expected = _large_call()
+        monkeypatch.setattr(openmp, "_entry", openmp._find_entry(library))
+        assert openmp.entry_and_threads() == (0, 1)
+        assert_same_state(_large_call(), expected)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.slow
+def test_openmp_can_be_switched_off():
+    script = """
+import numpy as np, torch
+import multiquant as mq
+from multiquant.backends.torch import openmp
+openmp._entry = 1  # calling this address would crash the process
+torch.set_num_threads(3)
+np.save("y.npy", mq.quant.fake_quant(torch.from_numpy(np.load("x.npy")), 0.25, 0, -7, 7))
+"""
+    x = random(640, 1000)
+    np.save("x.npy", x)
+    succeeded(python("-c", script, MULTIQUANT_BACKEND="torch", MULTIQUANT_OPENMP="0"))
+    np.testing.assert_array_equal(np.load("y.npy"), np.clip(np.rint(x * 4), -7, 7) / 4)
+
+
+@pytest.mark.only("torch")
+def test_each_task_runs_once_on_torchs_threads():
+    from multiquant.backends.torch.openmp import entry_and_threads
+
+    from multiquant.kernels.openmp import parallel_loop
+
+    @parallel_loop
     def meet(first, last, size, counts):
         counts[first:last] += np.ones(size, np.int64)[0]
 
     counts = np.zeros(8, np.int64)
     with torch_threads(3):
-        start, threads = team()
+        start, threads = entry_and_threads()
         assert start and threads == 3
         meet(start, threads, 3, 8, 1, counts)
         assert counts.tolist() == [1] * 8
@@ -332,25 +366,3 @@ def test_a_forked_loader_quantizes_after_its_parent_did():
         expected = quantized()
         options = {"num_workers": 1, "timeout": 60, "multiprocessing_context": multiprocessing.get_context("fork")}
         assert torch.equal(*torch.utils.data.DataLoader([0], collate_fn=quantized, **options), expected)
-
-
-@pytest.mark.only("torch")
-@pytest.mark.parametrize("shape", [(2, 3), (50, 7, 3), (40, 30, 30, 3)])
-def test_a_float_batch_norm_and_relu_merge_unless_hooked(shape):
-    import torch
-
-    net = with_state(nn.Sequential(nn.BatchNorm(3), nn.ReLU6()), {"0.weight": [4, -1, 0.5], "0.bias": 0.25})
-    peer = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.ReLU6()).double()
-    peer[0].load_state_dict(net[0].state_dict(), strict=False)
-    x, upstream, found = mq.tensor(random(*shape) + 3), mq.tensor(random(*shape, seed=1)), []
-    with fused_calls() as taken:
-        for module, values in ((net, x), (peer, x.double().reshape(-1, 3))):
-            y = module(values.requires_grad_()).reshape(shape)
-            grads = torch.autograd.grad((y * upstream).sum(), [values, *module.parameters()])
-            found.append([y, *grads, module[0].running_mean.clone(), module[0].running_var.clone()])
-        seen = []
-        net[0].register_forward_hook(lambda module, inputs, y: seen.append(y.min()))
-        net(x)
-    assert taken == [True] and seen[0] < 0
-    for ours, expected in zip(*[[mq.to_numpy(item).ravel() for item in items] for items in found], strict=True):
-        np.testing.assert_allclose(ours, expected, atol=1e-5 * max(1, np.abs(expected).max()))

@@ -1,6 +1,7 @@
-"""From a native model to the parts of a graph model."""
+"""Imports a native model as a graph and its state."""
 
 import contextlib
+import threading
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,9 @@ import numpy as np
 
 from ... import nn
 from ..._base import rng, trees
-from ..._base.errors import Error, InvalidValue, some
+from ..._base.errors import Error, InvalidType, InvalidValue, some
 from ...backend_api import selection
-from ...backend_api.contract import Array
+from ...backend_api.contract import Array, Importer
 from ...backend_api.dispatch import backend_of, framework_of, to_numpy
 from ...ir.graph import Graph
 from ...ir.model import Model
@@ -22,17 +23,23 @@ from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
 from .assemble import Trace, assemble, refuse_missing
 from .check import EXACT, ROUGH, check
-from .importer import Importer
 from .inventory import Inventory
 from .session import Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
+# An import patches the framework and the model. Two at once would restore each other's patches as the originals.
+_IMPORTING = threading.RLock()
 
 
 def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     importer: Importer = selection.part("importer")
+    if type(importer) is Importer:
+        raise InvalidType(
+            f"Cannot trace the native {type(model).__name__}, because the {selection.backend()} backend has no "
+            "importer. Write the model with mq.nn."
+        )
     inputs = [_two_samples(x) for x in examples]
-    with _buffers_kept(model, importer):
+    with _IMPORTING, _buffers_kept(model, importer):
         expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input
         probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
         with _parameters_kept(probes.inventory):
@@ -63,7 +70,7 @@ def _two_samples(x: Array) -> Array:
 
 @contextlib.contextmanager
 def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
-    """Undo what running the model does to its state."""
+    """Restore the model's buffers, which running it may change."""
     before = []
     for module in state.modules(model).values():
         for variable in RUNTIME.members(module)[0].values():
@@ -80,7 +87,7 @@ def _buffers_kept(model: Any, importer: Importer) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _parameters_kept(inventory: Inventory) -> Iterator[None]:
-    """A forward that writes a parameter behind the framework's back would leave a stand-in in it."""
+    """Restore any parameter that a forward wrote unnoticed, since it now holds placeholder values, and refuse."""
     before = {
         name: to_numpy(variable) if backend_of(variable).dtype(variable) == "float64" else inventory.values[name]
         for name, variable in inventory.variables.items()
@@ -115,7 +122,7 @@ def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> Any:
 
 
 class _Probes:
-    """Runs of the model in both modes and at several sizes, which together show what a graph can leave open."""
+    """Runs the model in both modes and at several input sizes, to find which sizes a graph can leave free."""
 
     def __init__(self, importer: Importer, inventory: Inventory, inputs: Sequence[Array]) -> None:
         self.inventory, self._importer, self._inputs = inventory, importer, inputs
@@ -185,7 +192,7 @@ def _merged(traces: Sequence[Trace]) -> Graph:
 
 
 def _without_dropout(graph: Graph) -> list[Any]:
-    """What a graph computes in eval mode, in a form to compare."""
+    """What a graph computes in eval mode, in a form that can be compared with another graph's."""
     places: dict[Any, Any] = {}
     steps: list[Any] = []
     for node in graph.nodes:

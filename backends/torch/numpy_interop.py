@@ -1,4 +1,4 @@
-"""The shared CPU kernels as autograd functions, on zero-copy views."""
+"""Runs the numba kernels as autograd functions, on zero-copy views of torch's tensors."""
 
 import ctypes
 import math
@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.kernels.fused import composed_norm_gradients
 
-from ..eager import composed_norm_gradients
-from . import threads
+from .openmp import entry_and_threads
 
-team = threads.team
+openmp = entry_and_threads
 tensor = torch.from_numpy
 _ALIGNMENT = 64
 
 
 def empty(shape: tuple[int, ...]) -> Array:
-    """From NumPy, which asks for huge pages; but aligned as torch's own, since its sums' bits can depend on that."""
+    """Allocated by NumPy, which asks for huge pages. It is aligned as torch's memory is, since sums depend on that."""
     memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, np.float32, memory, -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _ALIGNMENT)
 
@@ -35,7 +35,7 @@ def memory(variables: Sequence[Variable]) -> list[Array] | None:
 
 
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
-    return x, False  # the copy into channels-last memory pays, since convolutions are faster on that
+    return x, False  # copying to NHWC memory pays, since torch convolves faster on it
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ def channels_last(x: Tensor) -> Tensor:
 
 class _Round(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rounding: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
-        y, inside = rounding.forward(values)
-        ctx.rounding = rounding
+    def forward(ctx: Any, round_pass: Any, values: Array, x: Tensor, scale: Tensor) -> Tensor:
+        y, inside = round_pass.forward(values)
+        ctx.round_pass = round_pass
         learns = scale is not None and scale.requires_grad
         ctx.save_for_backward(tensor(inside), x if learns else None)
         return tensor(y)
@@ -54,12 +54,12 @@ class _Round(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, Tensor, Tensor]:
         inside, x = ctx.saved_tensors
-        scale_grad = None if x is None else tensor(ctx.rounding.scale_gradient(view(grad), view(x)))
+        scale_grad = None if x is None else tensor(ctx.round_pass.scale_gradient(view(grad), view(x)))
         if not ctx.needs_input_grad[2]:
             return None, None, None, scale_grad
         if grad.requires_grad or _is_batched(grad):  # as for a second derivative, or a whole Jacobian
             return None, None, torch.where(inside, grad, 0.0), scale_grad
-        masked = ctx.rounding.input_gradient(view(grad), inside.numpy())
+        masked = ctx.round_pass.input_gradient(view(grad), inside.numpy())
         return None, None, grad if masked is None else tensor(masked), scale_grad
 
 
@@ -70,28 +70,28 @@ def _is_batched(grad: Tensor) -> bool:
 class _Normalize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, normalizing: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
+        ctx: Any, norm_pass: Any, values: Array, x: Tensor, weight: Tensor, bias: Tensor, step: Tensor
     ) -> Tensor:
-        ctx.normalizing = normalizing
+        ctx.norm_pass = norm_pass
         ctx.save_for_backward(x, weight, bias)
-        return tensor(normalizing.forward(values))
+        return tensor(norm_pass.forward(values))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         saved, learns, grads = ctx.saved_tensors, ctx.needs_input_grad[5], [None] * 4
         is_plain = not torch.is_grad_enabled() and not _is_batched(grad)
         if is_plain or learns:
-            grads = [tensor(values) for values in ctx.normalizing.gradients(view(grad), view(saved[0]))]
+            grads = [tensor(values) for values in ctx.norm_pass.gradients(view(grad), view(saved[0]))]
         if not is_plain:
-            grads[:3] = composed_norm_gradients(ctx.normalizing, grad, *saved)
+            grads[:3] = composed_norm_gradients(ctx.norm_pass, grad, *saved)
         return None, None, *grads[:3], grads[3] if learns else None
 
 
 def replace(values: Array, x: Tensor) -> Tensor:
-    copy = x.clone()  # its gradient needs no values, so they may change
+    copy = x.clone()  # clone's backward pass saves no values, so they may be overwritten
     copy.detach().numpy()[...] = values
     return copy
 
 
-# Past the Python wrapper, which is only for the function transforms that `ops.fuses` has ruled out.
+# These skip `Function.apply`'s Python wrapper. It serves only function transforms, which `fuses` has ruled out.
 round, normalize = (super(torch.autograd.Function, function).apply for function in (_Round, _Normalize))

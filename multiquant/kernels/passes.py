@@ -4,37 +4,28 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array
-from multiquant.quant.scheme import Scheme
-
+from ..backend_api.contract import Array, Norm, NumpyInterop
+from ..quant.scheme import Scheme
 from . import grids, loops
-from .tiling import Team, Tiling, by_channel, tiling
+from .tiling import Tiling, by_channel, tiling
 
 _F = np.float32
 _NONE = _F(np.nan)
 BOUNDS = {"": (_NONE, _NONE), "relu": (_F(0), _NONE), "relu6": (_F(0), _F(6))}
+_CODES = slice(2, 4)  # where (qmin, qmax) stand in a rule
 _KINDS = {"last": grids.LAST, "ema": grids.EMA, "minmax": grids.MINMAX}
 
 
-class Host(Protocol):
-    """The framework's threads, and its memory."""
-
-    team: Team | None
-
-    def empty(self, shape: tuple[int, ...]) -> Array:
-        """Contiguous float32."""
-
-
 @dataclasses.dataclass
-class Rounding:
-    """Onto a known grid. `grid` stacks scales, zero points, and factors for the scales' gradients."""
+class RoundPass:
+    """Fake quantization with known scales. `grid` stacks scales, zero points and the scales' gradient factors."""
 
     tiles: Tiling
-    host: Host
+    interop: NumpyInterop
     grid: Array
     codes: tuple[Any, Any]
     scale_shape: tuple[int, ...]
@@ -45,20 +36,20 @@ class Rounding:
 
     def _run(self, loop: Any, *arrays: Array) -> None:
         settings = self.grid[0], self.grid[1], self.codes, BOUNDS[self.activation], self.draw
-        self.tiles.run(self.host.team, loop, *settings, *arrays)
+        self.tiles.run(self.interop.openmp, loop, *settings, *arrays)
 
     def forward(self, x: Array) -> tuple[Array, Array]:
-        """The result, and where the gradient passes."""
-        y, inside = self.host.empty(x.shape), np.empty(x.shape, np.bool_)
+        """The output, and the mask of the values whose gradient passes."""
+        y, inside = self.interop.empty(x.shape), np.empty(x.shape, np.bool_)
         self._run(loops.round_values, x.ravel(), y.ravel(), inside.ravel())
         return y, inside
 
     def input_gradient(self, grad: Array, inside: Array) -> Array | None:
-        """None if it is `grad` itself."""
+        """The masked gradient, or None if the mask is all true and `grad` can be used as it is."""
         if inside.flat[inside.argmin()]:
             return None
-        out = self.host.empty(grad.shape)
-        self.tiles.run(self.host.team, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
+        out = self.interop.empty(grad.shape)
+        self.tiles.run(self.interop.openmp, loops.mask_gradient, grad.ravel(), inside.ravel(), out.ravel())
         return out
 
     def scale_gradient(self, grad: Array, x: Array) -> Array:
@@ -71,10 +62,10 @@ class Rounding:
         return np.asarray(sums, _F).reshape(self.scale_shape)
 
 
-def given_grid(
-    host: Host, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
-) -> Rounding:
-    """For a scale and zero point that broadcast against the tensor."""
+def pass_for_scale(
+    interop: NumpyInterop, shape: tuple[int, ...], scale: Array, zero_point: Array, draw: Any, qmin: float, qmax: float
+) -> RoundPass:
+    """The pass for a given scale and zero point, which broadcast against the tensor."""
     sizes = np.broadcast_shapes(scale.shape, zero_point.shape, (1,) * len(shape))
     stop = len(shape)
     while stop > 0 and sizes[stop - 1] > 1:
@@ -87,8 +78,8 @@ def given_grid(
     grid[0], grid[1] = scale, zero_point
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
     number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
-    return Rounding(
-        tiles, host, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
+    return RoundPass(
+        tiles, interop, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
     )
 
 
@@ -97,9 +88,9 @@ def _rule(scheme: Scheme) -> tuple[Any, ...]:
     return scheme.format == "uint", scheme.pow2, _F(scheme.qmin), _F(scheme.qmax), _F(2.0 ** (127 - scheme.bits))
 
 
-def _extremes(host: Host, tiles: Tiling, x: Array, activation: str = "") -> Array:
+def _extremes(interop: NumpyInterop, tiles: Tiling, x: Array, activation: str = "") -> Array:
     found = np.zeros((tiles.tasks, 3, tiles.inner), _F)
-    tiles.run(host.team, loops.finite_range, BOUNDS[activation], x.ravel(), found)
+    tiles.run(interop.openmp, loops.finite_range, BOUNDS[activation], x.ravel(), found)
     return found
 
 
@@ -116,11 +107,14 @@ def _grid(scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array], extreme
     return grid
 
 
-def own_grid(host: Host, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = "") -> Rounding:
-    """A quantizer's grid for this training call. It updates the range in `kept`."""
+def pass_for_quantizer(
+    interop: NumpyInterop, scheme: Scheme, x: Array, kept: Sequence[Array], activation: str = ""
+) -> RoundPass:
+    """The pass for a quantizer's training call. It updates the range in `kept`."""
     tiles = tiling(1, 1, x.size, kept[0].size)
-    extremes = None if scheme.range_update == "learned" else _extremes(host, tiles, x, activation)
-    return Rounding(tiles, host, _grid(scheme, x.shape, kept, extremes), _rule(scheme)[2:4], kept[0].shape, activation)
+    extremes = None if scheme.range_update == "learned" else _extremes(interop, tiles, x, activation)
+    grid = _grid(scheme, x.shape, kept, extremes)
+    return RoundPass(tiles, interop, grid, _rule(scheme)[_CODES], kept[0].shape, activation)
 
 
 def activated(x: Array, activation: str) -> Array:
@@ -131,73 +125,68 @@ def fold(state: Sequence[Array], eps: float, bias: Array, outer: Array) -> bool:
     return grids.fold(*state, _F(eps), bias, outer)
 
 
-def round_bias(scheme: Scheme, rounding: Rounding, input_scale: Array, limit: float, outer: Array, bias: Array) -> None:
-    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, rounding.grid)
+def round_bias(scheme: Scheme, grid: Array, input_scale: Array, limit: float, outer: Array, bias: Array) -> None:
+    grids.round_bias(_rule(scheme), _F(input_scale), _F(limit), outer, bias, grid)
 
 
-class Normalizing:
-    """BatchNorm by the batch, a ReLU and any quantizer, in two passes each way. Making one updates `state`."""
+class NormPass:
+    """BatchNorm in training mode, a ReLU and a quantizer, in two passes over memory each way.
 
-    def __init__(
-        self,
-        host: Host,
-        x: Array,
-        planar: bool,
-        activation: str,
-        state: Sequence[Array],
-        eps: float,
-        momentum: float,
-    ) -> None:
-        self.eps, self.activation, self.planar = eps, activation, planar
+    Creating one updates the running statistics in `settings.state`, which are arrays.
+    """
+
+    def __init__(self, interop: NumpyInterop, x: Array, is_nchw: bool, activation: str, settings: Norm) -> None:
+        state, eps, momentum = settings
+        self.eps, self.activation, self.is_nchw = eps, activation, is_nchw
         self.grid, self.codes = np.zeros((3, 1, 1), _F), (_F(0), _F(0))
-        self._host, self._tiles, self._samples = host, by_channel(x.shape, planar), x.size // state[0].size
+        self._interop, self._tiles, self._samples = interop, by_channel(x.shape, is_nchw), x.size // state[0].size
         tiles, bounds = self._tiles, BOUNDS[activation]
         # Sums are taken from each channel's first value, so that a large mean does not swamp the variance.
         origins = np.ascontiguousarray(x.reshape(tiles.sizes[:3])[0, :, : tiles.inner])
         moments, extremes = np.zeros((tiles.tasks, 4, tiles.inner)), np.zeros((1, 3, 1), _F)
-        tiles.run(host.team, loops.moments, origins, x.ravel(), moments)
+        tiles.run(interop.openmp, loops.moments, origins, x.ravel(), moments)
         self._norm, self._deviations = np.empty((3, *origins.shape), _F), np.empty(origins.size)
         results = self._norm, self._deviations, extremes
-        grids.batch_statistics(moments, origins, self._samples, tuple(state), eps, _F(momentum), bounds, *results)
+        grids.batch_statistics(moments, origins, self._samples, state, eps, _F(momentum), bounds, *results)
         self._extremes = extremes
 
     def round_by(self, scheme: Scheme, shape: tuple[int, ...], kept: Sequence[Array]) -> None:
-        """Add a quantizer, and update its range."""
-        self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[2:4]
+        """Set the quantizer that follows the ReLU, and update its range in `kept`."""
+        self.grid, self.codes = _grid(scheme, shape, kept, self._extremes), _rule(scheme)[_CODES]
 
     @property
     def _settings(self) -> tuple[Any, ...]:
         return self._norm, self.grid[0, 0, 0], self.grid[1, 0, 0], self.codes, BOUNDS[self.activation]
 
     def forward(self, x: Array) -> Array:
-        y = self._host.empty(x.shape)
-        self._tiles.run(self._host.team, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
+        y = self._interop.empty(x.shape)
+        self._tiles.run(self._interop.openmp, loops.normalize_and_round, *self._settings, x.ravel(), y.ravel())
         return y
 
     def gradients(self, grad: Array, x: Array) -> tuple[Array, Array, Array, Array]:
-        """Those of x, BatchNorm's weight and bias, and a learned step."""
-        tiles, out = self._tiles, self._host.empty(x.shape)
+        """The gradients of x, of the BatchNorm's weight and bias, and of a learned step."""
+        tiles, out = self._tiles, self._interop.empty(x.shape)
         sums, terms = np.zeros((tiles.tasks, 3, tiles.inner)), np.empty_like(self._norm)
         weight, bias = np.empty(self._deviations.size, _F), np.empty(self._deviations.size, _F)
         tiles.run(
-            self._host.team, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
+            self._interop.openmp, loops.normalized_gradient, *self._settings, grad.ravel(), x.ravel(), out.ravel(), sums
         )
         slope = grids.norm_gradients(sums, self._norm, self._deviations, self._samples, terms, weight, bias)
-        tiles.run(self._host.team, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
+        tiles.run(self._interop.openmp, loops.norm_input_gradient, self._norm, terms, x.ravel(), out.ravel())
         return out, weight, bias, np.array(slope * self.grid[2, 0, 0], _F)
 
 
-def finite_range(host: Host, blocks: Array) -> tuple[Array, Array, Array]:
-    """As `statistics.composed_finite_range`."""
+def finite_range(interop: NumpyInterop, blocks: Array) -> tuple[Array, Array, Array]:
+    """The fused form of `statistics.composed_finite_range`."""
     outer, size, inner = blocks.shape
     tiles = tiling(1, outer, size * inner, inner)
-    found = _extremes(host, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
+    found = _extremes(interop, tiles, blocks).reshape(outer, tiles.parts, 3, 1, inner)
     return found[:, :, 0].min(1), found[:, :, 1].max(1), found[:, :, 2].max(1) > 0
 
 
-def scale_and_round(host: Host, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
-    """As `integer.arithmetic.composed_scale_and_round`."""
+def scale_and_round(interop: NumpyInterop, x: Array, bias: Array, factor: Array, low: float, high: float) -> Array:
+    """The fused form of `integer.arithmetic.composed_scale_and_round`."""
     bias, factor = (np.array(values, ndmin=1).ravel() for values in np.broadcast_arrays(bias, factor))
-    y, tiles = host.empty(x.shape), tiling(1, 1, x.size, factor.size)
-    tiles.run(host.team, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
+    y, tiles = interop.empty(x.shape), tiling(1, 1, x.size, factor.size)
+    tiles.run(interop.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y

@@ -1,0 +1,12 @@
+"""Storage for fixed-point recorders and variables on MindSpore, where they do not run under `mindspore.jit`."""
+
+from multiquant.backend_api import contract
+from multiquant.backend_api.contract import Tensor
+
+from . import runtime
+from .framework import ms, ops
+
+
+class Storage(contract.Storage):
+    def copy(self, value: Tensor) -> Tensor:
+        return ops.stop_gradient(value).copy() if isinstance(value, ms.Tensor) else runtime.tensor(value)

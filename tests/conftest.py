@@ -1,5 +1,7 @@
 """tests/backend runs on the backend that MULTIQUANT_BACKEND names; tests/project starts its own processes."""
 
+import signal
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -14,6 +16,14 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--downloads", action="store_true", help="also run the tests that download pretrained models")
     parser.addoption("--thorough", action="store_true", help="also run the longest tests")
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would each process that a test starts.
+
+    Tests press Ctrl-C, and end launchers with it. `fit` defers it only while Python's own handler is in place.
+    """
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_report_header():

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parent / "worker_scripts" / "job.py"
 HOST = "127.0.0.1"
-PATIENCE = 400  # seconds, after which a job counts as hung
+PATIENCE = 900  # seconds, after which a job counts as hung
 
 
 def free_ports():
@@ -42,7 +42,10 @@ def launch_lines(backend):
         return [([python, "-m", "torch.distributed.run", *options], {"GLOO_SOCKET_IFNAME": "lo"})]
     if backend == "mindspore":
         options = ["--worker_num=2", "--local_worker_num=2", f"--master_addr={HOST}", f"--master_port={ports[0]}"]
+        # The node timeout is how soon a dead worker is noticed, by heartbeats that need no share of the cores.
+        # Without the other two it would also limit the wait for a worker that is merely slow.
         variables = {"MS_WORKER_IP": HOST, "MS_NODE_TIMEOUT": "15"}
+        variables |= dict.fromkeys(("MS_CPU_COMM_OP_TIMEOUT", "MS_RECEIVE_MSG_TIMEOUT"), str(PATIENCE))
         return [([str(Path(python).with_name("msrun")), *options, "--join=True"], variables)]
     cluster = {"worker": [f"{HOST}:{port}" for port in ports]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]

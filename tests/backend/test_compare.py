@@ -60,7 +60,8 @@ def test_every_kind_of_node_is_measured(activations):
     q, inputs = graphs.quantized(graphs.net, 0, mq.Config("int4/channel", activations), samples=2)
     report = mq.compare(None, q, inputs)
     assert {row["name"] for row in report.rows} == {row["name"] for row in mq.summary(q).rows}
-    assert all(np.isfinite(row["own_sqnr_db"]) for row in report.rows if row["weights"])
+    own_figures = [row["own_sqnr_db"] for row in report.rows if row["weights"]]
+    assert own_figures and np.isfinite(own_figures).all()
     report.save("report.html")
     assert "nan" not in Path("report.html").read_text()
 

@@ -74,16 +74,23 @@ def test_each_operation_is_within_a_step(name, suffix):
     "name", ["conv1d", "conv2d", "max_pool2d", "avg_pool2d", "upsample", "reshape", "slice", "mean"]
 )
 def test_free_sizes(name, suffix):
-    for seed in range(6):
+    """ONNX refuses some windows, so seeds are drawn until six files have run."""
+    files_run = 0
+    for seed in range(12):
         q, (x,) = graphs.quantized(graphs.OPERATIONS[name], seed)
         shapes = {"input": (None,) * (x.ndim - 1) + x.shape[-1:]}
         try:
             assert export(q, f"op.{suffix}", shapes=shapes).inputs[0].shape == shapes["input"]
         except mq.Error as error:
-            assert suffix == "onnx" and "gaps between or within its windows" in str(error)
+            assert suffix == "onnx" and name.startswith(("conv", "max_pool", "avg_pool")), error
+            assert "gaps between or within its windows" in str(error)
             continue
         for size in (11, 12, 13):
             assert most_steps_apart(q, f"op.{suffix}", (random(2, *[size] * (x.ndim - 2), x.shape[-1]),)) <= 1
+        files_run += 1
+        if files_run == 6:
+            break
+    assert files_run == 6
 
 
 @formats

@@ -183,5 +183,5 @@ def test_an_error_while_differentiating_leaves_the_framework_as_it_was():
     for wrt in (None, layer, None):
         with pytest.raises(KeyError):
             mq.value_and_grad(fails, wrt)(x)
-    assert not selection.part("exact").records_gradients() or mq.backend() == "torch"
+    assert selection.part("exact").records_gradients() == (mq.backend() == "torch")  # torch always records
     assert mq.to_numpy(x[0]).tolist() == [1, 1]

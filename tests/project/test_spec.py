@@ -25,6 +25,12 @@ def test_any_text_is_refused_or_parses_back(parts):
     assert mq.Spec.parse(str(spec)) == spec
 
 
+@pytest.mark.parametrize("text", ["ternary/group32", "uint4/narrow/ema(0.9)/stochastic", "int8/full/fixed(-1e-3,6)"])
+def test_a_good_spec_parses_back(text):
+    """The test above would pass if all texts were refused."""
+    assert mq.Spec.parse(str(mq.Spec.parse(text))) == mq.Spec.parse(text)
+
+
 @pytest.mark.parametrize(
     ("text", "phrase"),
     [

@@ -1,12 +1,17 @@
 """tests/backend runs on the backend that MULTIQUANT_BACKEND names; tests/project starts its own processes."""
 
+import functools
+import runpy
 import signal
 
 import pytest
+import speedups
+from helpers import STARTUP
 from hypothesis import HealthCheck, settings
 
 import multiquant as mq
 
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
@@ -30,6 +35,7 @@ def pytest_report_header():
     return f"multiquant backend: {mq.backend()} (`make test` runs all four)"
 
 
+@pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that this adds
 def pytest_collection_modifyitems(config, items):
     def applies(item):
         only = item.get_closest_marker("only")
@@ -40,6 +46,13 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+    for item in items:
+        is_slow_here = any(mq.backend() in mark.args for mark in item.iter_markers("slow_on"))
+        if is_slow_here or item.get_closest_marker("compiles"):
+            item.add_marker("slow")
+        item.runtest = functools.partial(speedups.with_a_roomy_stack, item.runtest)
+    # A compiler leaves the heap in pieces, after which MindSpore's eager operations take up to three times as long.
+    items.sort(key=lambda item: item.get_closest_marker("compiles") is not None)
 
 
 @pytest.fixture(autouse=True)

@@ -12,15 +12,20 @@ from multiquant import nn
 from multiquant._base import trees
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
 FORMATS = ("onnx", "tflite")
 
 
-def python(*arguments, executable=sys.executable, **environment):
-    """Run Python on this checkout, with no backend chosen but by the keywords."""
+def environment(**variables):
+    """For a process that imports this checkout, with no backend chosen but by the keywords."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
-    variables = inherited | {"PYTHONPATH": str(ROOT)} | environment
-    return subprocess.run([executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
+    return inherited | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(STARTUP)])} | variables
+
+
+def python(*arguments, executable=sys.executable, **variables):
+    command = [executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
 
 
 def succeeded(result):

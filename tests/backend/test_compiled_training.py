@@ -85,7 +85,7 @@ def mindspore_step(q):
 
 
 @pytest.mark.trains
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.parametrize(
     "name", [name if name == "switches" else pytest.param(name, marks=pytest.mark.thorough) for name in CONFIGS]
 )

@@ -1,4 +1,7 @@
+import contextlib
+
 import pytest
+import speedups
 
 import multiquant as mq
 from multiquant.conformance import cases  # noqa: F401
@@ -8,11 +11,12 @@ from multiquant.conformance.harness import CASES, EAGER, Run, modes
 @pytest.mark.parametrize(
     ("case", "mode"),
     [
-        pytest.param(case, mode, id=f"{case.name}-{mode}", marks=() if mode == EAGER else pytest.mark.slow)
+        pytest.param(case, mode, id=f"{case.name}-{mode}", marks=() if mode == EAGER else pytest.mark.compiles)
         for mode in modes()
         for case in CASES
         if case.applies(mq.backend(), mode)
     ],
 )
 def test_case(case, mode):
-    case.check(Run(mode))
+    with speedups.inductor_without_repeats() if mode == "torch.compile" else contextlib.nullcontext():
+        case.check(Run(mode))

@@ -1,5 +1,6 @@
 """Freezing, resuming, and what stops a run."""
 
+import functools
 import shutil
 import signal
 from pathlib import Path
@@ -67,11 +68,24 @@ def test_a_callback_may_freeze_and_release():
     assert [name for name in start if (seen[1][name] != seen[0][name]).any()] == ["0.weight"]
 
 
-def stop_after_an_epoch(q):
-    mq.fit(q, (X, Y), **OPTIONS, checkpoint="run", callback=lambda history: True)
+# Each `fit` costs TensorFlow seconds of tracing, so tests share these two runs.
+@functools.cache
+def unbroken_run():
+    q = build()
+    return mq.fit(q, (X, Y), **OPTIONS), mq.state_dict(q)
 
 
-def press_ctrl_c_within_a_step(q):
+@functools.cache
+def checkpoint_of_one_epoch():
+    mq.fit(build(), (X, Y), **OPTIONS, checkpoint="run", callback=lambda history: True)
+    return Path("run").read_bytes()
+
+
+def stop_after_an_epoch():
+    Path("run").write_bytes(checkpoint_of_one_epoch())
+
+
+def press_ctrl_c_within_a_step():
     class Interrupting(mq.optim.Adam):
         @mq.optim.Adam.lr.setter
         def lr(self, value):
@@ -79,6 +93,7 @@ def press_ctrl_c_within_a_step(q):
                 signal.raise_signal(signal.SIGINT)
             mq.optim.Adam.lr.fset(self, value)
 
+    q = build()
     with pytest.raises(KeyboardInterrupt):
         mq.fit(q, (X, Y), **OPTIONS, optimizer=Interrupting(q, 0.01, relative_steps=True), checkpoint="run")
     assert mq.state_dict(mq.load("run"))["training_calls"] == 5
@@ -86,17 +101,16 @@ def press_ctrl_c_within_a_step(q):
 
 @pytest.mark.parametrize("stop", [stop_after_an_epoch, press_ctrl_c_within_a_step])
 def test_a_resumed_run_ends_with_the_same_bits(stop):
-    unbroken = build()
-    history = mq.fit(unbroken, (X, Y), **OPTIONS)
-    stop(build())
+    history, state = unbroken_run()
+    stop()
     for _ in range(2):  # the second time, nothing is left to do
         resumed = build(seed=99)
         assert mq.fit(resumed, (X, Y), **OPTIONS, checkpoint="run") == history
-        assert_same_state(mq.state_dict(resumed), mq.state_dict(unbroken))
+        assert_same_state(mq.state_dict(resumed), state)
 
 
 def test_a_checkpoint_of_something_else_is_refused_and_kept():
-    mq.fit(build(), (X, Y), checkpoint="run")
+    stop_after_an_epoch()
     mq.save(build(), "saved")
     before = Path("run").read_bytes()
     for q, options, phrase in (
@@ -203,7 +217,7 @@ def test_what_a_callback_changed_is_resumed_too():
 
 
 def test_a_step_that_is_cut_short_does_not_replace_the_checkpoint():
-    stop_after_an_epoch(build())
+    stop_after_an_epoch()
     before, q = Path("run").read_bytes(), build()
 
     def loss(outputs, labels):

@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import sys
 import time
+import types
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,8 @@ from multiquant.train import logbook
 
 @pytest.mark.trains
 def test_tensorboard_reads_back_what_fit_logged(monkeypatch):
+    # This tells TensorBoard to read with its own code, where it would import TensorFlow.
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", types.ModuleType("notf"))
     monkeypatch.setattr(logbook, "_STEPS_BETWEEN", 5)
     x, y = few_digits(6)
     net = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))

@@ -113,7 +113,7 @@ def test_c20_a_convolution_with_batch_norm(mixed, config):
     np.testing.assert_allclose(grads["4.weight"], expected, atol=0.1 * np.abs(expected).max())
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 @pytest.mark.only("mindspore")
 def test_to_float_leaves_compiled_quantizers_in_float32():
     ms, x = framework(), random(8, 4)

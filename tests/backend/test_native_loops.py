@@ -67,7 +67,7 @@ def test_torch_mixed_precision(dtype):
 
 
 @pytest.mark.only("torch")
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_torch_compiles_a_model_once():
     import torch
 
@@ -168,7 +168,7 @@ def test_sizes_that_a_tensorflow_graph_does_not_know():
 
 
 @pytest.mark.only("mindspore")
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
 def test_mindspore_value_and_grad(compiled):
     q = quantized()
     import mindspore as ms

@@ -77,7 +77,7 @@ def test_its_own_loop_and_checkpoint(ms):
     np.testing.assert_array_equal(mq.predict(fresh, x), mq.predict(q, x))
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_it_compiles(ms):
     layers = ms.nn.SequentialCell(ms.nn.Dense(4, 2)).set_train()
     q = mq.quantize_layers(layers, mq.Config("int3/channel/last", "uint8/last"))

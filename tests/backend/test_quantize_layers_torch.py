@@ -128,7 +128,7 @@ def test_its_own_loop_state_dict_and_pickle(torch):
         np.testing.assert_array_equal(mq.predict(twin, x), mq.predict(q, x))
 
 
-@pytest.mark.slow
+@pytest.mark.compiles
 def test_it_compiles_as_one_graph(torch):
     q = mq.quantize_layers(torch.nn.Sequential(torch.nn.Conv1d(2, 3, 1), torch.nn.Linear(4, 2)))
     twin, x = copy.deepcopy(q), mq.tensor(random(3, 2, 4))

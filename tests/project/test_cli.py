@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import FORMATS, FRAMEWORKS, ROOT, python, refused, succeeded
+from helpers import FORMATS, FRAMEWORKS, ROOT, environment, python, refused, succeeded
 
 import multiquant as mq
 from multiquant.cli import main
 from multiquant.cli.demo_data import load_data
 
 
-def command(*arguments, **environment):
-    return python("-m", "multiquant", *arguments, **environment)
+def command(*arguments, **variables):
+    return python("-m", "multiquant", *arguments, **variables)
 
 
 @pytest.mark.slow
@@ -124,8 +124,8 @@ def test_the_digits_are_the_whole_set():
 def test_fit_draws_a_bar_on_a_terminal():
     program = "import multiquant as mq; mq.fit(mq.nn.Linear(1, 2), ([[1.0], [2.0]], [0, 1]), epochs=2)"
     screen, terminal = os.openpty()
-    environment = os.environ | {"MULTIQUANT_BACKEND": "torch", "PYTHONPATH": str(ROOT), "TERM": "xterm"}
-    subprocess.run([sys.executable, "-c", program], stderr=terminal, env=environment, check=True)
+    variables = environment(MULTIQUANT_BACKEND="torch", TERM="xterm")
+    subprocess.run([sys.executable, "-c", program], stderr=terminal, env=variables, check=True)
     assert "epoch 2/2" in os.read(screen, 65536).decode(errors="replace")
     os.close(screen)
     os.close(terminal)

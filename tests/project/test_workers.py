@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FRAMEWORKS, ROOT, array, assert_same_state, few_digits, small_net
+from helpers import FRAMEWORKS, array, assert_same_state, environment, few_digits, small_net
 
 import multiquant as mq
 from multiquant.ir import checkpoint
@@ -68,9 +68,8 @@ def enclosure():
 
 
 def launch(enclosure, backend, folder, stage):
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    shared = inherited | {"PYTHONPATH": str(ROOT), "PATH": path, "MULTIQUANT_BACKEND": backend, "OMP_NUM_THREADS": "1"}
+    shared = environment(PATH=path, MULTIQUANT_BACKEND=backend, OMP_NUM_THREADS="1")
     log = folder / f"{stage}.log"
     with log.open("w") as output:
         started = [

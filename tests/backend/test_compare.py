@@ -102,7 +102,7 @@ def test_names_stay_text_and_the_page_needs_nothing_else():
 
 
 @host
-def test_bad_arguments():
+def test_bad_arguments_are_refused_by_name():
     net, x = nn.Linear(2, 3), span(0, 1, 2)
     with refused(TypeError, "second argument", "Linear"):
         mq.compare(calibrated(net, x), net, x)

@@ -56,7 +56,7 @@ def test_batch_norm_layers_fold_their_moving_statistics_in_eval():
     ("act", "expected"),
     [("relu6", [0, 6]), ("leaky_relu", [-0.4, 7]), ("softplus", np.log1p(np.exp([-2, 7]))), (ops.abs, [2, 7])],
 )
-def test_activations_by_name(act, expected):
+def test_an_activation_may_be_given_by_name(act, expected):
     layer = tl.BinaryDense(1, act, W_init=np.ones)
     np.testing.assert_allclose(mq.predict(layer, np.float32([[-2], [7]]))[:, 0], expected, rtol=1e-5)
 
@@ -78,7 +78,7 @@ def test_bad_arguments_are_named():
         contrib.FixedQuantize(1, 1)
 
 
-def test_folding_functions_and_the_float_width():
+def test_folding_functions_follow_their_formulas_and_32_bits_mean_float():
     w, gamma, variance = mq.tensor([[1, 2]]), mq.tensor([2.0, 3.0]), mq.tensor([3.0, 8.0])
     np.testing.assert_allclose(mq.to_numpy(tl.w_fold(w, gamma, variance, 1)), [[1, 2]], rtol=1e-6)
     np.testing.assert_allclose(mq.to_numpy(tl.bias_fold(gamma, gamma, variance, variance, 1)), [-1, -5], rtol=1e-6)
@@ -145,7 +145,7 @@ def test_initializers_run_again_with_one_warning(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:feed_dict")
-def test_small_helpers():
+def test_list_shape_and_state_helpers_give_tensorlayers_results():
     c, h = mq.tensor([1.0]), mq.tensor([2.0])
     assert [id(x) for x in tl.list_remove_repeat([c, h, c])] == [id(c), id(h)]
     assert tl.list_remove_repeat([2, [3], 2, [3], 1]) == [2, [3], 1]

@@ -17,6 +17,6 @@ from multiquant.conformance.harness import CASES, EAGER, Run, modes
         if case.applies(mq.backend(), mode)
     ],
 )
-def test_case(case, mode):
+def test_each_conformance_case_gives_its_stated_answer(case, mode):
     with speedups.inductor_without_repeats() if mode == "torch.compile" else contextlib.nullcontext():
         case.check(Run(mode))

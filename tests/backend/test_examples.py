@@ -48,12 +48,12 @@ def test_a_program_of_the_manual_runs(program):
     runpy.run_path("page.py")
 
 
-def test_quickstart(capsys):
+def test_the_quickstart_reaches_97_percent(capsys):
     runpy.run_path(str(ROOT / "examples/quickstart.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) >= 0.97
 
 
-def test_video_cell(capsys):
+def test_the_video_cell_finds_its_target(capsys):
     runpy.run_path(str(ROOT / "examples/video_cell.py"), run_name="__main__")
     found = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "found" in line]
     assert len(found) == 5

@@ -73,7 +73,7 @@ def test_each_operation_is_within_a_step(name, suffix):
 @pytest.mark.parametrize(
     "name", ["conv1d", "conv2d", "max_pool2d", "avg_pool2d", "upsample", "reshape", "slice", "mean"]
 )
-def test_free_sizes(name, suffix):
+def test_a_file_with_free_sizes_is_within_a_step_at_other_sizes(name, suffix):
     """ONNX refuses some windows, so seeds are drawn until six files have run."""
     files_run = 0
     for seed in range(12):
@@ -95,7 +95,7 @@ def test_free_sizes(name, suffix):
 
 @formats
 @pytest.mark.parametrize("io", ["float", "int8"])
-def test_a_net_from_this_backend(suffix, io):
+def test_a_net_from_this_backend_exports_and_agrees_with_its_file(suffix, io):
     x, _ = few_digits(200)
     q = calibrated(small_net(), x, mq.Config("int4/channel", "uint4", overrides={"input": {"activations": "uint3"}}))
     before = mq.state_dict(q)
@@ -114,7 +114,7 @@ def test_a_net_from_this_backend(suffix, io):
 
 @host
 @formats
-def test_inputs_that_are_all_ties(suffix):
+def test_inputs_that_are_all_ties_round_as_in_predict(suffix):
     """Bytes normalised to -1..1 lie halfway between codes, where x / scale and x * (1 / scale) part."""
     x = ((np.arange(256, dtype=np.float32) - 127.5) / np.float32(127.5))[:, None]
     q = calibrated(model(lambda self, x: x[:, None]), [x], mq.Config(activations="uint8/minmax"))
@@ -247,7 +247,7 @@ def test_grouped_weights_are_blocked_and_packed():
 
 
 @host
-def test_binary_activations_in_onnx():
+def test_binary_activations_in_onnx_are_within_a_step():
     net = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 8), nn.Linear(8, 3))
     q = calibrated(net, random(64, 4), mq.Config("binary", "binary"))
     assert export(q, "net.onnx", check=random(64, 4)).max_lsb <= 1
@@ -275,7 +275,7 @@ def test_what_tflite_cannot_express_is_refused_and_an_older_file_stays(net, sett
 
 @host
 @formats
-def test_bad_arguments(suffix, monkeypatch):
+def test_bad_arguments_are_refused_and_write_nothing(suffix, monkeypatch):
     q, path = calibrated(nn.Linear(4, 2), random(8, 4)), f"net.{suffix}"
     for kind, options, phrases in [
         (ValueError, {"io": "uint8"}, ["'uint8'"]),
@@ -302,7 +302,7 @@ def test_bad_arguments(suffix, monkeypatch):
 
 @host
 @formats
-def test_a_fixed_batch_and_outputs_that_repeat(suffix):
+def test_a_fixed_batch_and_outputs_that_repeat_export_exactly(suffix):
     q = calibrated(model(lambda self, x: {"a": x, "b": self.output(x), "c": x}, output=nn.Linear(4, 2)), random(8, 4))
     report = export(q, f"net.{suffix}", check=random(7, 4), shapes={"input": (3, 4)}, io="int8")
     assert [(x.name, x.shape) for x in report.outputs] == [
@@ -360,7 +360,7 @@ def test_tflite_layers_stay_within_what_every_xnnpack_kernel_takes(first_bias, w
 
 
 @host
-def test_tflite_at_the_ends_of_its_ranges():
+def test_tflite_takes_a_huge_slice_end_and_refuses_empty_or_dead_values():
     x = span(1, 2, 3)
     assert export(calibrated(graphs.Lambda(lambda x: x[:, 1 : sys.maxsize]), x), "net.tflite").outputs[0].shape == (
         None,

@@ -46,7 +46,7 @@ def test_construction_saturates_without_rounding(a, channels):
     assert (a.per_tensor, channels.per_tensor, channels.shape) == (True, False, (2, 3))
 
 
-def test_quantize_and_its_choice_of_bits():
+def test_quantize_chooses_the_most_fractional_bits_that_fit():
     assert parts(FixedPoint.quantize(mq.tensor([0.3, -0.625, 40]), 7, 2)) == ([1, -2, 127], 7, 2)
     assert parts(FixedPoint.quantize(mq.tensor([3.0, -200.0]), 7)) == ([3, -128], 7, 0)
     assert parts(FixedPoint.quantize(mq.tensor([0.3, -2.5]), 7)) == ([10, -80], 7, 5)
@@ -55,7 +55,7 @@ def test_quantize_and_its_choice_of_bits():
     assert listed(FixedPoint.max_frac_bits(7, ranges[1:], clamp=False)) == [20, 8, 7, 5, 4, -3]
 
 
-def test_changes_of_width(a, channels):
+def test_a_change_of_width_rounds_saturates_and_returns_its_shift(a, channels):
     assert parts(a.promote(15)) == ([5, -5, 100, -128], 15, 2)
     assert parts(a.downscale(1)) == ([3, -2, 50, -64], 7, 1, -1)
     assert parts(a.upscale(3)) == ([10, -10, 127, -128], 7, 3, 1)
@@ -64,14 +64,14 @@ def test_changes_of_width(a, channels):
     assert parts(channels.align(a)) == ([[16, 8, 4], [-24, 14, 100]], 7, [2, 2, 3], [2, 1, 0])
 
 
-def test_shifts(a):
+def test_shifts_round_down_and_saturate(a):
     assert parts(a.shift(-1)) == ([2, -3, 50, -64], 7, 2)
     assert parts(a.shift([1, 0, -200, -200])) == ([10, -5, 0, -1], 7, 2)
     assert parts(a << 1) == ([10, -10, 127, -128], 7, 2)
     assert parts(a >> 3) == ([5, -5, 100, -128], 7, 5)
 
 
-def test_arithmetic(a):
+def test_arithmetic_saturates_and_tracks_the_fractional_bits(a):
     assert parts(a + a.promote(9)) == ([10, -10, 127, -128], 7, 2)
     assert parts(a - 1) == ([1, -9, 96, -128], 7, 2)
     assert parts(a + 10**9) == ([127] * 4, 7, 2)
@@ -106,7 +106,7 @@ codes, bits = st.integers(-(2**24), 2**24 - 1), st.integers(-30, 30)
 
 
 @given(codes, bits, codes, bits, st.integers(1, 24))
-def test_against_rational_numbers(v, f, w, g, n):
+def test_comparing_rescaling_and_dividing_agree_with_rational_numbers(v, f, w, g, n):
     x, y = fixed([v], 24, f), fixed([w], 24, g)
     real_x, real_y = v / Fraction(2) ** f, w / Fraction(2) ** g
     for name in ("lt", "le", "eq", "ne", "ge", "gt"):
@@ -135,7 +135,7 @@ def test_values_past_the_reach_of_float32_are_refused_by_value():
     assert listed((fixed([[4097, 4096]], 31, 0) @ fixed([[4097], [-4098]], 31, 0)).values) == [[1]]
 
 
-def test_qfloat(a):
+def test_a_qfloat_carries_its_scales_through_arithmetic(a):
     q = QFloat.quantize(mq.tensor([[0.5, 1.0], [-4.5, 0.3]]), 3, [0.5, 0.25])
     assert parts(q) == ([[1, 4], [-8, 1]], 3, 0)
     assert listed(q.to_float()) == [[0.5, 1], [-4, 0.25]]
@@ -196,7 +196,7 @@ def test_qfloat(a):
         (lambda a, c: QFloat(a, 1) / 0, ValueError, "divisor"),
     ],
 )
-def test_mistakes(a, channels, mistake, kind, phrase):
+def test_a_mistake_is_refused_with_its_cause(a, channels, mistake, kind, phrase):
     with refused(kind, phrase):
         mistake(a, channels)
 

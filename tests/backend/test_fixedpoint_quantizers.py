@@ -47,7 +47,7 @@ def net():
     return model(forward, first=Dense(64, 24), second=Dense(24, 10), floats=Dequantizer())
 
 
-def test_weight_quantizer():
+def test_a_weight_quantizer_scales_each_channel_to_its_greatest_magnitude():
     q = WeightQuantizer()(WEIGHTS)
     assert parts(q) == ([[7, -2], [-3, 7]], 3, 0)
     np.testing.assert_array_equal(mq.to_numpy(q.scales), array([0.7, 0.35]) / 7)
@@ -59,7 +59,7 @@ def test_weight_quantizer():
     assert (parts(depthwise)[0], tuple(depthwise.scales.shape)) == ([[[[7], [-2]], [[-3], [7]]]], (2, 1))
 
 
-def test_aligned_weight_quantizer():
+def test_an_aligned_weight_quantizer_takes_the_format_of_the_other_operand():
     other, bias = QFloat(FixedPoint(np.zeros((1, 2)), 20, 4), 0.5), array([0.3, 100.3])
     quantizer = AlignedWeightQuantizer()
     with recording(True):
@@ -70,7 +70,7 @@ def test_aligned_weight_quantizer():
     assert parts(AlignedWeightQuantizer(4)(bias, other)) == ([0, 3072], 20, 4)
 
 
-def test_output_quantizer():
+def test_an_output_quantizer_rescales_to_its_range_and_records_the_shift():
     quantizer, x = OutputQuantizer(), FixedPoint([[100, -102, 3000]], 15, 9)
     assert parts(quantizer(x)) == ([[25, -25, 127]], 7, 7)
     mq.load_state_dict(quantizer, {"range_max": array(3), "rescaling_rate": array(2)})
@@ -86,7 +86,7 @@ def test_the_product_with_the_scales_is_exact_past_float32():
     assert parts(OutputQuantizer(16)(x)) == ([code * 193 >> 19], 15, 15)
 
 
-def test_dequantizer():
+def test_a_dequantizer_gives_floats_and_records_each_format():
     x, one, several = FixedPoint([3, -1], 7, 1), Dequantizer(), Dequantizer()
     with recording(True):
         assert listed(one(x)) == [1.5, -0.5]
@@ -112,7 +112,7 @@ def test_dequantizer():
         (lambda x: mq.trace(WeightQuantizer(), WEIGHTS), ValueError, "without tracing"),
     ],
 )
-def test_mistakes(mistake, kind, phrase):
+def test_a_mistake_is_refused_with_its_cause(mistake, kind, phrase):
     with refused(kind, phrase):
         mistake(FixedPoint([[1, 2]], 7, 0))
 

@@ -138,7 +138,7 @@ def test_a_collapsed_range_gives_zeros():
     assert_plain_integers_agree(q, [x])
 
 
-def test_binary_activations():
+def test_binary_activations_convert_to_integers():
     net = nn.Sequential(nn.Linear(4, 16), nn.BatchNorm(16), nn.Linear(16, 8), nn.BatchNorm(8), nn.Linear(8, 3))
     q = calibrated(with_state(net, {"3.bias": 0.01}), random(32, 4), mq.Config("binary", "binary"))
     assert_plain_integers_agree(q, [random(32, 4)])
@@ -147,7 +147,7 @@ def test_binary_activations():
     assert (np.abs(program(random(32, 4)) - simulated(q, random(32, 4))) <= program.outputs[0].scale).mean() > 0.95
 
 
-def test_quantizers_written_into_the_model():
+def test_quantizers_written_into_the_model_convert_to_integers():
     def layer(inputs, spec):
         return nn.Linear(inputs, 4, weight_quant="int4/last", input_quant=spec)
 
@@ -354,7 +354,7 @@ def test_the_simulation_rounds_a_pool_s_ties_to_even():
         np.testing.assert_array_equal(np.rint(outputs / scale), np.rint(codes.mean((1, 2), keepdims=True)))
 
 
-def test_an_input_that_two_written_quantizers_read():
+def test_each_written_quantizer_of_one_input_rounds_to_its_own_grid():
     a, b = (with_state(nn.Linear(1, 1, input_quant=spec), {"weight": 1}) for spec in ("uint8", "uint2/minmax"))
     q = calibrated(model(lambda self, x: self.a(x) + self.b(x), a=a, b=b), span(0, 3, 1))
     np.testing.assert_allclose(mq.convert(q)(array([[1.3], [2.6]])), [[2.3], [5.6]], atol=2 * 6 / 255)

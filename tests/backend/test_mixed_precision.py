@@ -1,4 +1,4 @@
-"""C20: a training step under each framework's own mixed precision."""
+"""A training step under each framework's own mixed precision."""
 
 import native_layers as native
 import numpy as np
@@ -74,7 +74,7 @@ def assert_float32(model, grads):
 
 
 @pytest.mark.parametrize("way", ["native layers", "nn layers", "graph"])
-def test_c20_a_dense_layer(mixed, way):
+def test_a_dense_layer_keeps_its_state_and_gradients_in_float32(mixed, way):
     x, config = random(8, 4), mq.Config(activations="int8/last")
     dense = native.dense if way == "native layers" else nn.Linear
 
@@ -97,7 +97,7 @@ def test_c20_a_dense_layer(mixed, way):
 
 
 @pytest.mark.parametrize("config", [mq.Config(), mq.Config("int4/channel", "uint4")], ids=["default", "learned"])
-def test_c20_a_convolution_with_batch_norm(mixed, config):
+def test_a_convolution_with_batch_norm_gets_about_the_float32_gradients(mixed, config):
     x = random(4, 3, 3, 1)
 
     def layers():

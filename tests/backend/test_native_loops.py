@@ -30,7 +30,7 @@ def check_loop(q, step, infer):
 
 
 @pytest.mark.only("torch")
-def test_torch_optim():
+def test_a_model_trains_with_torch_optim_and_a_data_loader():
     import torch
 
     q = quantized()
@@ -54,7 +54,7 @@ def test_torch_optim():
 
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_torch_mixed_precision(dtype):
+def test_torch_autocast_leaves_the_state_in_float32(dtype):
     import torch
 
     q = quantized()
@@ -80,7 +80,7 @@ def test_torch_compiles_a_model_once():
 
 
 @pytest.mark.only("tensorflow")
-def test_gradient_tape_under_tf_function():
+def test_a_model_trains_with_a_gradient_tape_under_tf_function():
     q = quantized()
     import keras
     import tensorflow as tf
@@ -102,7 +102,7 @@ def test_gradient_tape_under_tf_function():
 
 
 @pytest.mark.only("tensorflow")
-def test_keras_fit_and_weight_files():
+def test_a_model_trains_with_keras_fit_and_survives_its_weight_files():
     import keras
 
     def wrapped():
@@ -128,7 +128,7 @@ def test_keras_fit_and_weight_files():
 
 
 @pytest.mark.only("tensorflow")
-def test_a_neutral_step_under_tf_function(caplog):
+def test_a_backend_neutral_step_trains_under_tf_function(caplog):
     import tensorflow as tf
 
     q = quantized()
@@ -155,7 +155,7 @@ def test_keras_children_follow_the_mode():
 
 
 @pytest.mark.only("tensorflow")
-def test_sizes_that_a_tensorflow_graph_does_not_know():
+def test_a_tensorflow_graph_takes_sizes_that_it_did_not_know():
     import tensorflow as tf
 
     net = nn.Sequential(
@@ -169,7 +169,7 @@ def test_sizes_that_a_tensorflow_graph_does_not_know():
 
 @pytest.mark.only("mindspore")
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
-def test_mindspore_value_and_grad(compiled):
+def test_a_model_trains_with_mindspore_value_and_grad(compiled):
     q = quantized()
     import mindspore as ms
 
@@ -195,7 +195,7 @@ def test_mindspore_value_and_grad(compiled):
 
 
 @pytest.mark.only("mindspore")
-def test_mindspore_datasets():
+def test_fit_and_evaluate_read_mindspore_datasets():
     q = mq.calibrate(quantized(), X)
     import mindspore.dataset
 

@@ -209,7 +209,7 @@ def test_gradients_and_statistics_are_those_of_the_original(kit):
 
 
 @pytest.mark.parametrize("shares", ["the layer", "the weight"])
-def test_c9_tied_weights_stay_tied(kit, shares):
+def test_tied_weights_stay_tied(kit, shares):
     first = kit.dense(2, 2)
     second = first if shares == "the layer" else kit.dense(2, 2)
     if second is not first:
@@ -228,14 +228,14 @@ def test_c9_tied_weights_stay_tied(kit, shares):
     np.testing.assert_allclose(mq.state_dict(loaded)[name], [[0.25, 0.25], [0.15, 0.15]], rtol=1e-5)
 
 
-def test_c10_overrides_reach_into_a_nested_model(kit):
+def test_overrides_reach_into_a_nested_model(kit):
     net = native(kit, lambda self, x: self.body(x), body=kit.sequence(kit.dense(2, 3), kit.dense(3, 2)))
     for overrides, spec in ((None, "int8/channel"), ({"body.*": "float"}, "float")):
         table = rows(mq.quantize(net, mq.Config(overrides=overrides), example=random(1, 2)))
         assert [row["weights"] for name, row in table.items() if name.startswith("body.")] == [spec, spec]
 
 
-def test_c12_a_skip_connection_in_place(kit):
+def test_a_skip_connection_written_in_place_becomes_an_add(kit):
     def forward(self, x):
         h = self.fc(x)
         h += x
@@ -268,7 +268,7 @@ def test_a_frozen_keras_batch_norm_keeps_its_statistics(kit):
     assert [mq.state_dict(graph)[f"{name}.moving_mean"].any() for name in ("still", "live")] == [False, True]
 
 
-def test_several_inputs_and_outputs_and_a_reserved_name(kit):
+def test_nested_outputs_are_kept_and_a_reserved_name_gets_an_underscore(kit):
     def forward(self, tokens, x):
         h = self.table(tokens) + x
         return {"sum": h, "both": (getattr(self, name)(h), x * kit.ones(tuple(x.shape)))}
@@ -339,7 +339,7 @@ def test_what_is_dropped_gets_a_warning(kit):
     assert mq.to_numpy(graph.train()(array([[1, 2]]))).tolist() == [[2, 4]]
 
 
-def test_a_chain_longer_than_the_recursion_limit(kit):
+def test_a_chain_longer_than_the_recursion_limit_is_traced(kit):
     def forward(self, x):
         for _ in range(1100):
             x = -x
@@ -353,7 +353,7 @@ def test_a_chain_longer_than_the_recursion_limit(kit):
 
 @pytest.mark.only("torch")
 @pytest.mark.downloads
-def test_resnet_50_from_hugging_face():
+def test_resnet_50_from_hugging_face_is_traced_folded_and_exported():
     from transformers import AutoModelForImageClassification
 
     model, x = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), random(2, 3, 64, 64)

@@ -200,7 +200,7 @@ def test_outputs_are_the_frameworks(name):
 @pytest.mark.only("torch")
 @settings(max_examples=40)
 @given(st.integers(1, 4), st.integers(1, 3), st.integers(0, 2), st.integers(4, 9), st.booleans(), st.integers(0, 2))
-def test_torch_pooling_at_any_window(size, stride, padding, length, ceil_mode, kind):
+def test_torch_pooling_keeps_its_outputs_at_any_window(size, stride, padding, length, ceil_mode, kind):
     from torch import nn
 
     assume(2 * padding <= size)

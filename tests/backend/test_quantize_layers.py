@@ -76,7 +76,7 @@ def test_the_copy_keeps_class_signature_and_names_and_the_original_is_untouched(
 
 @pytest.mark.trains
 @pytest.mark.parametrize("shared", ["layer", "weight"])
-def test_c9_tied_weights(kit, shared):
+def test_tied_weights_stay_tied_after_save_and_load(kit, shared):
     def build():
         first = kit.dense(2, 2)
         second = first if shared == "layer" else kit.dense(2, 2)
@@ -107,7 +107,7 @@ def test_an_override_reaches_a_shared_layer_by_either_name(kit):
     assert rows(mq.quantize_layers(twice, mq.Config(overrides={"b": "float"})))["a"]["weights"] == "float"
 
 
-def test_c10_nested_models(kit):
+def test_nested_layers_are_quantized_and_can_be_overridden(kit):
     found = layer_rows(mq.quantize_layers(net(kit)))
     assert [row["name"].partition(".")[0] for row in found] == ["body", "body", "head"]
     assert {(row["weights"], row["activations"], row["note"]) for row in found} == {
@@ -122,7 +122,7 @@ def test_c10_nested_models(kit):
     ]
 
 
-def test_c13_a_fresh_model_takes_the_saved_state(kit):
+def test_a_fresh_model_takes_the_saved_state(kit):
     x, config = random(8, 4), mq.Config(overrides={"head": {"weights": "int4/group2", "activations": "uint4"}})
     q = mq.calibrate(mq.quantize_layers(net(kit), config), x)
     mq.save(q, "net.safetensors")
@@ -137,7 +137,7 @@ def test_c13_a_fresh_model_takes_the_saved_state(kit):
     np.testing.assert_array_equal(mq.predict(fresh, x), mq.predict(layer, x))
 
 
-def test_c16_ranges_move_only_in_training(kit):
+def test_ranges_move_only_in_training(kit):
     q, large, labels = mq.quantize_layers(kit.dense(4, 3)), span(0, 100, 4), np.zeros(64, int)
     with refused(ValueError, "'input_quant'", "mq.calibrate"):
         mq.predict(q, large)
@@ -151,7 +151,7 @@ def test_c16_ranges_move_only_in_training(kit):
 
 
 @pytest.mark.trains
-def test_c16_fit_trains_it_and_validation_leaves_no_trace():
+def test_fit_trains_the_copy_and_validation_leaves_no_trace():
     x, labels = span(0, 1, 4), np.arange(64) // 32
     q = mq.quantize_layers(native.dense(4, 2))
     twin = copy.deepcopy(q)
@@ -187,7 +187,7 @@ def test_written_quantizers_are_kept_and_other_layers_are_explained():
 
 
 @pytest.mark.parametrize("own", [False, True])
-def test_delay_and_ones_own_quantizer(kit, own):
+def test_a_delay_holds_back_built_in_and_custom_quantizers(kit, own):
     def doubled(channels):
         assert channels == 3
         return model(lambda self, x: x * mq.tensor([1.0, 2.0, 3.0]))
@@ -207,7 +207,7 @@ def test_learned_steps_start_from_the_weights(kit):
     assert ((largest / 14 < scale) & (scale < largest / 6.99)).all()
 
 
-def test_freeze_and_unfreeze(kit):
+def test_frozen_layers_hold_their_weights_and_ranges_until_released(kit):
     q = mq.calibrate(mq.quantize_layers(net(kit), mq.Config(activations="uint8/last")), span(0, 1, 4))
     names, before = list(mq.parameters(q)), mq.state_dict(q)
     mq.freeze(q, "body")
@@ -254,7 +254,7 @@ def test_dicts_are_passed_as_keywords(kit):
         mq.calibrate(q, [{"left": "text"}])
 
 
-def test_bad_input(kit):
+def test_bad_input_is_refused_or_gets_a_warning(kit):
     with refused(ValueError, "'haed'", "'head'"):
         mq.quantize_layers(net(kit), mq.Config(overrides={"haed": "float"}))
     with refused(TypeError, "mq.Config", "'int8'"):

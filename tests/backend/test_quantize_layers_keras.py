@@ -38,12 +38,12 @@ def keras():
         ("Embedding", (5, 3), None, {"embeddings": matrix()}, None),
     ],
 )
-def test_each_kind_of_layer(keras, name, arguments, shape, weights, inputs):
+def test_each_kind_of_layer_computes_with_rounded_weights_and_inputs(keras, name, arguments, shape, weights, inputs):
     x = np.array([[0, 3], [4, 1]]) if shape is None else random(*shape)
     check_layer(getattr(keras.layers, name)(*arguments), x, weights, inputs)
 
 
-def test_attention(keras):
+def test_attention_rounds_the_operands_of_each_projection(keras):
     layer, x = keras.layers.MultiHeadAttention(2, 3, use_bias=False), random(2, 5, 4)
     layer(x, x)
     state = mq.state_dict(layer)
@@ -64,7 +64,7 @@ def functional(keras):
 
 
 @pytest.mark.slow
-def test_a_functional_model_in_keras_s_own_workflow(keras):
+def test_a_functional_model_trains_and_saves_by_keras_s_own_methods(keras):
     original, x = functional(keras), [span(0, 1, 4), span(0, 1, 4)]
     original.compile("sgd", "mse")
     before, q = mq.state_dict(original), mq.quantize_layers(original)
@@ -87,7 +87,7 @@ def test_a_functional_model_in_keras_s_own_workflow(keras):
         np.testing.assert_array_equal(mq.predict(twin, {"right": x[1], "left": x[0]}), expected)
 
 
-def test_other_native_files(keras):
+def test_tensorflow_checkpoints_and_keras_archives_restore_the_ranges(keras):
     import tensorflow as tf
 
     def build():
@@ -115,7 +115,7 @@ def test_masks_pass_without_a_warning(keras):
         np.testing.assert_allclose(mq.predict(q, [[1, 2, 0, 0]]), mq.predict(q, [[1, 2]]), atol=1e-7)
 
 
-def test_layers_in_lists_and_in_our_modules(keras):
+def test_layers_in_lists_and_in_our_modules_are_quantized(keras):
     x = random(3, 4)
     listed = subclassed(lambda self, x: self.blocks[0]["fc"](x), blocks=[{"fc": dense(4, 2)}])
     for original in (listed, model(lambda self, x: self.fc(x), fc=dense(4, 2))):

@@ -30,13 +30,15 @@ def ms():
         ("Embedding", (5, 3, True, "uniform"), {}, None, {"embedding_table": matrix()}, None),
     ],
 )
-def test_each_kind_of_layer(ms, name, arguments, options, shape, weights, inputs):
+def test_each_kind_of_layer_computes_with_rounded_weights_and_inputs(
+    ms, name, arguments, options, shape, weights, inputs
+):
     x = np.array([[0, 3], [4, 1]]) if shape is None else random(*shape)
     check_layer(getattr(ms.nn, name)(*arguments, **options), x, weights, inputs)
 
 
 @pytest.mark.parametrize("width", [4, 3])
-def test_attention(ms, width):
+def test_attention_rounds_the_operands_of_each_projection(ms, width):
     layer = ms.nn.MultiheadAttention(4, 2, kdim=width, vdim=width, batch_first=True)
     query, memory = random(2, 3, 4), random(2, 5, width, seed=1)
     got = mq.predict(mq.quantize_layers(layer, DYNAMIC), (query, memory, memory))[0]
@@ -61,7 +63,7 @@ def test_what_stays_float_is_explained(ms):
     ]
 
 
-def test_its_own_loop_and_checkpoint(ms):
+def test_a_model_trains_in_a_mindspore_loop_and_survives_its_checkpoint(ms):
     layers = ms.nn.SequentialCell(ms.nn.Dense(4, 8), ms.nn.ReLU(), ms.nn.Dense(8, 1))
     config, x = mq.Config("int4/channel", "uint4"), mq.tensor(random(32, 4))
     q = copy.deepcopy(mq.quantize_layers(layers, config)).set_train()
@@ -78,7 +80,7 @@ def test_its_own_loop_and_checkpoint(ms):
 
 
 @pytest.mark.compiles
-def test_it_compiles(ms):
+def test_a_compiled_model_gives_the_eager_outputs_and_ranges(ms):
     layers = ms.nn.SequentialCell(ms.nn.Dense(4, 2)).set_train()
     q = mq.quantize_layers(layers, mq.Config("int3/channel/last", "uint8/last"))
     twin, x = copy.deepcopy(q), mq.tensor(random(3, 4))

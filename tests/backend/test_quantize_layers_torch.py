@@ -30,13 +30,13 @@ def torch():
         ("EmbeddingBag", (5, 3), None, matrix(), None),
     ],
 )
-def test_each_kind_of_layer(torch, name, arguments, shape, weight, inputs):
+def test_each_kind_of_layer_computes_with_rounded_weights_and_inputs(torch, name, arguments, shape, weight, inputs):
     x = np.array([[0, 3], [4, 1]]) if shape is None else random(*shape)
     check_layer(getattr(torch.nn, name)(*arguments), x, {"weight": weight}, inputs)
 
 
 @pytest.mark.parametrize("width", [4, 3])
-def test_attention(torch, width):
+def test_attention_rounds_the_operands_of_each_projection(torch, width):
     layer = torch.nn.MultiheadAttention(4, 2, kdim=width, vdim=width, batch_first=True)
     query, memory = random(2, 3, 4), random(2, 5, width, seed=1)
     got = mq.predict(mq.quantize_layers(layer, DYNAMIC), {"query": query, "key": memory, "value": memory})[0]
@@ -110,7 +110,7 @@ def test_what_stays_float_is_explained(torch):
         mq.quantize_layers(torch.nn.Sequential(torch.nn.LazyLinear(2)))
 
 
-def test_its_own_loop_state_dict_and_pickle(torch):
+def test_a_model_trains_in_a_torch_loop_and_survives_state_dict_and_pickle(torch):
     layers = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
     config, x = mq.Config("int4/channel", "uint4"), mq.tensor(random(32, 4))
     q = mq.quantize_layers(layers, config)
@@ -129,7 +129,7 @@ def test_its_own_loop_state_dict_and_pickle(torch):
 
 
 @pytest.mark.compiles
-def test_it_compiles_as_one_graph(torch):
+def test_a_model_compiles_as_one_graph(torch):
     q = mq.quantize_layers(torch.nn.Sequential(torch.nn.Conv1d(2, 3, 1), torch.nn.Linear(4, 2)))
     twin, x = copy.deepcopy(q), mq.tensor(random(3, 2, 4))
     torch.testing.assert_close(torch.compile(q, fullgraph=True, backend="eager")(x), twin(x))

@@ -135,7 +135,7 @@ def test_recorders_let_gradients_by_and_records_have_none():
     assert (listed(value), listed(grad), listed(tap.value)) == (24, [2, 6], [1, 9])
 
 
-def test_non_track_variable():
+def test_a_non_track_variable_is_initialized_once_and_resets_to_zeros():
     kept, strict = NonTrackVariable("kept"), NonTrackVariable()
     kept.reset_var()
     assert kept.var is None
@@ -154,7 +154,7 @@ def test_non_track_variable():
         strict.set_var([1, 2, 3])
 
 
-def test_non_track_fixed_point_variable():
+def test_a_non_track_fixed_point_variable_keeps_values_and_format():
     kept = NonTrackFixedPointVariable()
     assert kept.var is None
     with refused(TypeError, "FixedPoint"):
@@ -180,7 +180,7 @@ def accumulator(**members):
     return model(forward, total=NonTrackVariable(), before=TensorRecorder(), after=TensorRecorder(), **members)
 
 
-def test_none_of_them_is_trained_or_saved():
+def test_no_recorder_is_trained_or_saved():
     made = accumulator(weight=nn.Parameter([1.0]))
     with recording(True):
         made(array([[1, 2]]))

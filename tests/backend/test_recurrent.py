@@ -129,7 +129,7 @@ def test_an_lstms_cell_state_can_be_pinned_by_itself(name):
     ]
 
 
-def test_an_lstms_state_as_an_input():
+def test_an_lstm_continues_a_sequence_from_a_state_that_is_an_input():
     def forward(self, x, h, c):
         outputs, (h, c) = self.lstm(x, (h, c))
         return outputs, h, c

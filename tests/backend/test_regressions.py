@@ -142,7 +142,7 @@ def sharing_a_parameter():
 
 @pytest.mark.trains
 @pytest.mark.parametrize("build", [applied_twice, sharing_a_parameter])
-def test_tied_weights_stay_tied(build):
+def test_tied_weights_stay_tied_after_save_and_load(build):
     w, x = array([[1, -0.5], [0.5, 1]]) * 127 / 128, array([[1, 2]])
     q = mq.quantize(with_state(build(), {"fc.weight": w}), mq.Config("int16", "float"), example=x)
     assert list(mq.parameters(q)) == ["fc.weight"]
@@ -173,7 +173,7 @@ def test_conv1d_pads_at_the_end():
     assert_near(q, array([[[1], [2], [3], [4]]]), [[[3], [5], [7], [4]]])
 
 
-def test_a_skip_connection_written_in_place():
+def test_a_skip_connection_written_in_place_becomes_an_add():
     def forward(self, x):
         h = self.fc(x)
         h += x

@@ -92,7 +92,7 @@ def test_a_final_softmax_is_not_applied_twice():
 
 
 @pytest.mark.trains
-def test_regression_with_several_inputs_and_outputs():
+def test_a_regression_with_several_inputs_and_outputs_is_learned():
     net = model(lambda self, a, b: (self.fc(a) + b, self.fc(a)), fc=nn.Linear(3, 1))
     a, b = random(64, 3), random(64, 1, seed=1)
     data = (a, b), (a[:, :1] + b, a[:, :1])

@@ -44,7 +44,7 @@ def files(made, seeded_in_a_scratch_folder):
     shutil.copytree(made, ".", dirs_exist_ok=True)
 
 
-def test_inspect():
+def test_inspect_reports_scales_specs_and_problems():
     report = json.loads(succeeded(command("inspect", "net.safetensors", "--json")))
     stored = checkpoint.read(Path("net.safetensors")).state
     assert report["inputs"][0]["scale"] == (stored["input.output_quant.max"] - stored["input.output_quant.min"]) / 255

@@ -148,7 +148,7 @@ def test_each_sample_is_seen_once(job, form, sizes, validation):
 
 
 @pytest.mark.parametrize("job", ["torch"], indirect=True)
-def test_torch_loaders_that_shuffle_or_shard_by_themselves(job):
+def test_torch_loaders_that_shuffle_or_shard_give_each_sample_once(job):
     seen = [label for found in job.sharding for batch in found["shuffling"][0] for label in batch]
     assert sorted(seen) == list(range(11))
     epochs = [one + other for one, other in zip(*[found["sampler"][0] for found in job.sharding], strict=True)]
@@ -222,7 +222,7 @@ def test_a_killed_worker_fails_the_job_which_then_resumes_to_the_same_bits(job):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_c21_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
+def test_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
     """One is fed 0..1, and the other 0..5."""
     (state, outputs), (other_state, other_outputs) = (found[compiled] for found in job.own_loops)
     assert_same_state(other_state, state)

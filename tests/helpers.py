@@ -129,3 +129,9 @@ def everywhere(q, inputs, weights="int8"):
     formats = FORMATS[:1] if weights.startswith(("uint8", "int16")) else FORMATS
     files = [from_file(mq.export(q, f"model.{suffix}").path, *inputs)[0] for suffix in formats]
     return [mq.predict(q, inputs), mq.convert(q)(*inputs), *files]
+
+
+def assert_near(q, inputs, expected, weights="int8"):
+    """Within two steps of the output's grid, by predict, by convert and from both files."""
+    for result in everywhere(q, inputs, weights):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2 * mq.convert(q).outputs[0].scale)

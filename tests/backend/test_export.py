@@ -13,6 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from helpers import (
     FORMATS,
     array,
+    assert_near,
     calibrated,
     few_digits,
     from_file,
@@ -371,3 +372,48 @@ def test_tflite_takes_a_huge_slice_end_and_refuses_empty_or_dead_values():
     dead = graphs.Lambda(lambda x: ops.relu(-x - x))
     with refused(ValueError, "'subtract'", "uint8/fixed(0,1)"):
         mq.export(calibrated(dead, x), "net.tflite")
+
+
+@pytest.mark.parametrize("rule", ["last", "last/full", pytest.param("learned", marks=pytest.mark.trains)])
+def test_the_files_hold_the_very_scale_and_codes(rule):
+    weight, x = array([[-1.4], [-0.55], [0.25], [0.65]]), span(0, 1, 4)
+    q = calibrated(with_state(nn.Linear(4, 1), {"weight": weight}), x, mq.Config(f"int4/{rule}"))
+    scale, codes = {"last/full": (0.175, [-8, -3, 1, 4])}.get(rule, (0.2, [-7, -3, 1, 3]))
+    if rule == "learned":
+        mq.fit(q, (x, x[:, :1]), epochs=3, lr=0.02, loss=ops.mse, progress=False)
+        state = mq.state_dict(q)
+        scale = state["linear.weight_quant.step"]
+        codes = np.clip(np.rint(state["weight"][:, 0] / scale), -7, 7).tolist()
+    (step,) = mq.convert(q).steps
+    assert step.arrays["weight"].ravel().tolist() == codes
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(mq.export(q, "q.onnx").path).graph.initializer}
+    assert [x.astype(int).ravel().tolist() for x in stored.values() if x.shape == (4, 1)] == [codes]
+    assert any(x.shape == () and x == pytest.approx(scale, rel=1e-7) for x in stored.values())
+    file = schema.ModelT.InitFromPackedBuf(Path(mq.export(q, "q.tflite").path).read_bytes())
+    (tensor,) = (x for x in file.subgraphs[0].tensors if list(x.shape) == [1, 4] and x.buffer)
+    data = file.buffers[tensor.buffer].data.view(np.int8)
+    assert (data if len(data) == 4 else np.stack([data << 4 >> 4, data >> 4], 1).ravel()).tolist() == codes
+    assert tensor.quantization.scale.item() == pytest.approx(scale, rel=1e-7)
+
+
+def test_sums_of_large_products_do_not_saturate():
+    q = calibrated(with_state(nn.Linear(64, 1), {"weight": 1}), array([[0] * 64, [1] * 64]))
+    assert_near(q, np.ones((1, 64)), [[64]])
+
+
+@pytest.mark.trains
+def test_a_depthwise_net_keeps_its_accuracy_after_a_few_steps():
+    def block(*sizes, **options):
+        return nn.Conv2d(*sizes, **options), nn.BatchNorm(sizes[1]), nn.ReLU6()
+
+    (x, y), (x_test, y_test) = mq.datasets.digits()
+    blocks = *block(1, 8, 1), *block(8, 8, 3, stride=2, padding="same", groups=8), *block(8, 8, 1)
+    net = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128, 10))
+    mq.fit(net, (x, y), epochs=4, lr=0.02, progress=False)
+    q = mq.quantize(net, example=x)
+    mq.fit(q, (x[:1280], y[:1280]), progress=False)
+    accuracy = mq.evaluate(q, (x_test, y_test))["accuracy"]
+    assert accuracy > 0.9
+    for suffix in FORMATS:
+        (scores,) = from_file(mq.export(q, f"net.{suffix}").path, x_test)
+        assert abs(np.mean(scores.argmax(1) == y_test) - accuracy) <= 0.01

@@ -178,3 +178,26 @@ def test_a_save_that_fails_leaves_the_older_file_whole(saved):
     assert list(Path().iterdir()) == [saved]
     with refused(FileNotFoundError, "absent", "Create it"):
         mq.save(larger, "absent/q")
+
+
+@pytest.mark.parametrize("restore", [lambda q, saved: mq.load("q", into=q), mq.load_state_dict])
+def test_state_loads_into_a_model_that_never_ran(restore):
+    x = random(32, 2)
+    q = calibrated(nn.Linear(2, 3), x)
+    mq.save(q, "q")
+    fresh = mq.quantize(nn.Linear(2, 3), example=x)
+    restore(fresh, mq.state_dict(q))
+    np.testing.assert_array_equal(mq.predict(fresh, x), mq.predict(q, x))
+
+
+@pytest.mark.trains
+def test_learned_steps_do_not_start_again_after_loading():
+    x, y = few_digits()
+    q = mq.quantize(small_net(), mq.Config("int4", "uint4"), example=x)
+    mq.fit(q, (x, y), batch_size=64)
+    mq.save(q, "q")
+    loaded = mq.load("q").train()
+    loaded(10 * x)
+    saved, after = ({k: v for k, v in mq.state_dict(m).items() if k.endswith(".step")} for m in (q, loaded))
+    assert len(saved) == 3
+    assert_same_state(after, saved)

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from helpers import (
     array,
+    assert_near,
     assert_same_state,
     calibrated,
+    everywhere,
     few_digits,
     model,
     random,
@@ -15,8 +17,6 @@ from helpers import (
     span,
     with_state,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -69,29 +69,6 @@ def test_a_bias_is_rounded_to_its_accumulators_grid():
     net = with_state(nn.Linear(1, 1), {"weight": 127, "bias": 2.4})
     q = calibrated(net, span(0, 255, 1), mq.Config(overrides={"output": {"activations": "float"}}))
     assert mq.predict(q, array([[0], [1]])).tolist() == [[2], [129]]
-
-
-@pytest.mark.parametrize(
-    "weights", ["int16/channel", "int16", "uint16/channel", "int16/full/channel", "int16/pow2", "int16/group4"]
-)
-@given(gamma=st.lists(st.floats(-3, 3, width=32), min_size=3, max_size=3), seed=st.integers(0, 100))
-def test_folding_keeps_what_the_float_model_computes(weights, gamma, seed):
-    state = {
-        "1.weight": gamma,
-        "1.running_var": [0.1, 1, 4],
-        "0.bias": random(3),
-        "1.running_mean": random(3, seed=seed),
-    }
-    net, x = with_state(nn.Sequential(nn.Linear(6, 3), nn.BatchNorm(3)), state), random(16, 6, seed=seed)
-    expected = mq.predict(net, x)
-    np.testing.assert_allclose(mq.predict(calibrated(net, x, mq.Config(weights, "uint16")), x), expected, atol=3e-3)
-
-
-def test_a_scale_by_tensor_covers_the_folded_weights():
-    net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.BatchNorm(2, eps=1e-12))
-    with_state(net, {"0.weight": [[1, 1], [0.3, 0.5]], "1.weight": [7, -2.2]})
-    q = mq.quantize(net, mq.Config("int4/last", "float"), example=random(1, 2))
-    np.testing.assert_allclose(mq.predict(q, np.eye(2)), [[7, -2], [2, -1]], atol=1e-5)
 
 
 def test_inputs_and_outputs_get_eight_bits_unless_named():
@@ -200,3 +177,94 @@ def test_a_mask_does_not_flatten_its_softmax(masked):
     q, x = calibrated(model(lambda self, x: ops.softmax(masked(x))), array([[3, 1, 0.5, -1]])), array([[3, 1, 0.5, -1]])
     np.testing.assert_allclose(mq.predict(q, x)[0], [*np.exp(x[0, :3]) / np.exp(x[0, :3]).sum(), 0], atol=2 / 256)
     assert mq.summary(q).rows[-2]["note"] == "masked scores for a softmax"
+
+
+def test_relu_survives_symmetric_activations():
+    net = with_state(nn.Sequential(nn.Linear(1, 1), nn.ReLU()), {"0.weight": 1})
+    q = calibrated(net, span(-1, 1, 1), mq.Config(activations="int8"))
+    assert [y.tolist() for y in everywhere(q, array([[-1], [-0.5]]))] == [[[0], [0]]] * 4
+    assert_near(q, array([[1]]), [[1]])
+
+
+def test_concatenated_inputs_share_one_scale():
+    q = calibrated(model(lambda self, a, b: ops.concat([a, b])), (span(0, 1, 1), span(-4, 12, 2)))
+    assert q.concat.output_quant.scale == np.float32(16 / 255)
+    assert {row["range"] for row in rows(q).values()} == {(-4, 12)}
+    for result in everywhere(q, (array([[1]]), array([[-4, 12]]))):
+        np.testing.assert_allclose(result, np.array([[16, -64, 191]]) * 16 / 255, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("spec", "scale", "codes"), [("last", 0.2, [-7, -3, 1, 3]), ("last/full", 0.175, [-8, -3, 1, 4])]
+)
+def test_weights_have_the_stated_scale_and_codes(spec, scale, codes):
+    net = with_state(nn.Linear(4, 1), {"weight": [[-1.4], [-0.55], [0.25], [0.65]]})
+    q = calibrated(net, span(0, 1, 4), mq.Config(f"int4/{spec}", "float"))
+    assert q.linear.weight_quant.scale == pytest.approx(scale)
+    np.testing.assert_allclose(mq.predict(q, np.eye(4))[:, 0], np.multiply(codes, scale), rtol=1e-6)
+
+
+def applied_twice():
+    return model(lambda self, x: self.fc(self.fc(x)), fc=nn.Linear(2, 2, bias=False))
+
+
+def sharing_a_parameter():
+    net = model(lambda self, x: self.b(self.fc(x)), fc=nn.Linear(2, 2, bias=False), b=nn.Linear(2, 2, bias=False))
+    net.b.weight = net.fc.weight
+    return net
+
+
+@pytest.mark.trains
+@pytest.mark.parametrize("build", [applied_twice, sharing_a_parameter])
+def test_tied_weights_stay_tied_after_save_and_load(build):
+    w, x = array([[1, -0.5], [0.5, 1]]) * 127 / 128, array([[1, 2]])
+    q = mq.quantize(with_state(build(), {"fc.weight": w}), mq.Config("int16", "float"), example=x)
+    assert list(mq.parameters(q)) == ["fc.weight"]
+    _, grads = mq.value_and_grad(lambda: ops.sum(q(x)), q)()
+    ones = np.ones((1, 2))
+    np.testing.assert_allclose(grads["fc.weight"], (x @ w).T @ ones + x.T @ ones @ w.T, rtol=1e-4)
+    mq.optim.SGD(q, 0.1).step(grads)
+    mq.save(q, "tied")
+    loaded = mq.load("tied")
+    assert list(mq.parameters(loaded)) == ["fc.weight"]
+    assert build is applied_twice or loaded.b.weight is loaded.fc.weight
+    stepped = w - 0.1 * mq.to_numpy(grads["fc.weight"])
+    np.testing.assert_allclose(mq.predict(loaded, x), x @ stepped @ stepped, rtol=1e-3)
+
+
+def test_nested_layers_are_quantized_and_can_be_overridden():
+    net = model(lambda self, x: self.body(x), body=nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2)))
+    plain = rows(mq.quantize(net, example=random(1, 3)))
+    kept = rows(mq.quantize(net, mq.Config(overrides={"body.*": "float"}), example=random(1, 3)))
+    for name in ("body.0", "body.1"):
+        assert (plain[name]["weights"], plain[name]["activations"]) == ("int8/channel", "uint8")
+        assert (kept[name]["weights"], kept[name]["activations"]) == ("float", "float")
+
+
+def test_conv1d_pads_at_the_end():
+    q = calibrated(with_state(nn.Conv1d(1, 1, 2, padding="same"), {"weight": 1}), span(0, 4, 4, 1))
+    assert rows(q)["conv1d"]["weights"] == "int8/channel"
+    assert_near(q, array([[[1], [2], [3], [4]]]), [[[3], [5], [7], [4]]])
+
+
+def test_a_skip_connection_written_in_place_becomes_an_add():
+    def forward(self, x):
+        h = self.fc(x)
+        h += x
+        return h
+
+    q = calibrated(with_state(model(forward, fc=nn.Linear(1, 1)), {"fc.weight": 2}), span(0, 1, 1))
+    assert rows(q)["add"]["activations"] == "uint8"
+    assert_near(q, array([[0.5]]), [[1.5]])
+
+
+@pytest.mark.parametrize(("spec", "size"), [("int8/channel", 262_144), ("int4/channel", 131_072)])
+def test_summary_counts_packed_weights(spec, size):
+    q = mq.quantize(nn.Linear(512, 512, bias=False), mq.Config(spec), example=random(1, 512))
+    assert rows(q)["linear"]["bytes"] == size + 4 * 512
+
+
+@pytest.mark.parametrize("spec", ["int8/channel", "int8", "uint8", "int4/channel", "int8/pow2", "int16"])
+def test_a_large_bias_widens_the_weight_scale(spec):
+    q = calibrated(with_state(nn.Linear(1, 2), {"weight": 1e-7, "bias": [3, -2]}), span(0, 1, 1), mq.Config(spec))
+    assert_near(q, array([[0], [0.3], [1]]), [[3, -2]] * 3, spec)

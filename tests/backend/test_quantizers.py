@@ -2,7 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, calibrated, few_digits, model, random, refused, rows, small_net
+from helpers import array, assert_same_state, calibrated, few_digits, model, random, refused, rows, small_net, span
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -218,3 +218,42 @@ def test_the_memory_of_calibration_does_not_grow_with_the_data(rule):
         return most
 
     assert peak(40) < 1.5 * peak(4)
+
+
+@pytest.mark.parametrize("rule", ["minmax", "ema", "percentile", "mse", "learned"])
+def test_all_zero_calibration_does_not_collapse_a_range(rule):
+    quantizer, zeros = nn.Quantizer(f"uint8/{rule}"), np.zeros((8, 4), np.float32)
+    mq.calibrate(quantizer, [zeros, zeros])
+    assert not mq.predict(quantizer, zeros).any()
+    assert 0 < quantizer.scale < np.inf
+    mq.calibrate(quantizer, [zeros, zeros, span(0, 3, 4)])
+    assert quantizer.range == (0, 3) if rule == "minmax" else quantizer.range[1] > 0.9
+
+
+@pytest.mark.parametrize("rule", ["minmax", "ema", "percentile", "mse", "learned"])
+def test_calibration_ignores_what_is_not_finite(rule):
+    dirty = mq.calibrate(nn.Quantizer(f"uint8/{rule}"), array([-np.inf, -1, 2, np.inf, np.nan]))
+    assert dirty.range == mq.calibrate(nn.Quantizer(f"uint8/{rule}"), array([-1, 2])).range
+    np.testing.assert_allclose(dirty.range, (-1, 2), atol=0 if rule in ("minmax", "ema") else 1e-3)
+
+
+@pytest.mark.trains
+def test_a_learned_step_stays_positive():
+    quantizer, x = nn.Quantizer("int4"), np.linspace(-0.01, 0.01, 41, dtype=np.float32)[None]
+    optimizer = mq.optim.SGD(quantizer, lr=1)
+    for _ in range(100):
+        optimizer.step(mq.value_and_grad(lambda: ops.sum(ops.abs(quantizer(x))), quantizer)()[1])
+        assert 0 < quantizer.scale < np.inf
+        assert (mq.to_numpy(quantizer(x)) * x >= 0).all()
+
+
+@pytest.mark.trains
+@pytest.mark.parametrize("spec", ["binary", "ternary", "dorefa2"])
+def test_low_bit_layers_get_gradients(spec):
+    layer = nn.Conv2d(1, 2, 2, weight_quant=spec)
+    before = mq.state_dict(layer)["weight"]
+    _, grads = mq.value_and_grad(lambda: ops.mse(layer(random(4, 3, 3, 1)), random(4, 2, 2, 2)), layer)()
+    assert sorted(grads) == ["bias", "weight"]
+    assert all(np.isfinite(grad).all() and grad.all() for grad in map(mq.to_numpy, grads.values()))
+    mq.optim.SGD(layer, 0.1).step(grads)
+    assert (mq.state_dict(layer)["weight"] != before).all()

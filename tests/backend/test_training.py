@@ -196,3 +196,29 @@ def test_a_large_dense_step_follows_adam_and_stops_at_a_bad_loss():
     with refused(ValueError, "The loss is nan"):
         mq.fit(layer, (x, y + np.nan), loss=ops.mse, progress=False)
     np.testing.assert_allclose(mq.state_dict(layer)["weight"], 0.875, rtol=1e-6)
+
+
+@pytest.mark.trains
+def test_ranges_do_not_move_in_eval():
+    x, y = few_digits()
+    states = []
+    for validation in (None, (100 * x, y)):
+        mq.seed(0)
+        q = mq.quantize(small_net(), mq.Config(delay=2), example=x)
+        mq.fit(q, (x, y), epochs=2, validation=validation)
+        states.append(mq.state_dict(q))
+    assert_same_state(states[1], states[0])
+    mq.predict(q, 100 * x)
+    mq.evaluate(q, (100 * x, y))
+    mq.export(q, "net.onnx", check=100 * x)
+    assert q.training
+    q.eval()(100 * x)
+    assert_same_state(mq.state_dict(q), states[0])
+
+
+def test_a_model_without_ranges_is_refused():
+    q = mq.quantize(small_net(), example=few_digits()[0])
+    with refused(ValueError, "'input.output_quant'", "mq.calibrate", "mq.fit"):
+        mq.predict(q, few_digits()[0])
+    with refused(ValueError, "mq.calibrate"):
+        mq.evaluate(q, few_digits())

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -17,9 +18,15 @@ from multiquant import nn
 X, Y = few_digits(32)
 
 
+@functools.cache
+def checkpoint():
+    mq.save(calibrated(small_net(), X), "q")
+    return Path("q").read_bytes()
+
+
 @pytest.fixture
 def saved():
-    mq.save(calibrated(small_net(), X), "q")
+    Path("q").write_bytes(checkpoint())
     return Path("q")
 
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import speedups
-from helpers import STARTUP
+from helpers import SLOW_BACKENDS, STARTUP
 from hypothesis import HealthCheck, settings
 
 import multiquant as mq
@@ -16,6 +16,18 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# The files that `make quick` runs on the slow backends too: those that lean most on a backend's own code.
+QUICK_ON_ALL_BACKENDS = (
+    "test_conformance",
+    "test_export",
+    "test_mixed_precision",
+    "test_modules",
+    "test_native_models",
+    "test_quantize_layers",
+    "test_trace",
+    "test_training",
+)
 
 
 def pytest_addoption(parser):
@@ -35,6 +47,11 @@ def pytest_report_header():
     return f"multiquant backend: {mq.backend()} (`make test` runs all four)"
 
 
+def is_left_to_faster_backends(item):
+    runs_on_all = item.path.parent.name == "backend" and not item.get_closest_marker("only")
+    return runs_on_all and mq.backend() in SLOW_BACKENDS and not item.path.stem.startswith(QUICK_ON_ALL_BACKENDS)
+
+
 @pytest.hookimpl(tryfirst=True)  # so that -m sees the marks that this adds
 def pytest_collection_modifyitems(config, items):
     def applies(item):
@@ -47,8 +64,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
     for item in items:
-        is_slow_here = any(mq.backend() in mark.args for mark in item.iter_markers("slow_on"))
-        if is_slow_here or item.get_closest_marker("compiles"):
+        if item.get_closest_marker("compiles") or is_left_to_faster_backends(item):
             item.add_marker("slow")
         item.runtest = functools.partial(speedups.with_a_roomy_stack, item.runtest)
     # A compiler leaves the heap in pieces, after which MindSpore's eager operations take up to three times as long.

@@ -14,6 +14,7 @@ from multiquant._base import trees
 ROOT = Path(__file__).parent.parent
 STARTUP = ROOT / "tests/startup"
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
+SLOW_BACKENDS = ("tensorflow", "mindspore")  # the same test takes them five to ten times as long as torch
 FORMATS = ("onnx", "tflite")
 
 

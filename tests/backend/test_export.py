@@ -402,6 +402,7 @@ def test_sums_of_large_products_do_not_saturate():
 
 
 @pytest.mark.trains
+@pytest.mark.slow
 def test_a_depthwise_net_keeps_its_accuracy_after_a_few_steps():
     def block(*sizes, **options):
         return nn.Conv2d(*sizes, **options), nn.BatchNorm(sizes[1]), nn.ReLU6()

@@ -130,6 +130,7 @@ def test_an_altered_file_is_refused(saved, change, phrase):
 
 
 @pytest.mark.only("numpy")
+@pytest.mark.slow
 def test_no_flipped_bit_changes_a_model_unnoticed(saved):
     content, expected, refusals = saved.read_bytes(), mq.predict(mq.load(saved), X), 0
     for position in range(0, len(content), 11):

@@ -56,6 +56,7 @@ def test_a_learned_step_equals_torchs_learnable_op():
 @pytest.mark.only("tensorflow")
 @pytest.mark.parametrize(("bits", "narrow"), [(8, False), (8, True), (3, False), (16, False)])
 @pytest.mark.parametrize("ranges", [[(-6, 6)], [(-1.2, 1.8)], [(1, 4)], [(-6, 6), (0, 6), (-0.1, 63.65), (-3, -1)]])
+@pytest.mark.slow
 def test_fake_quant_min_max_equals_tensorflow(bits, narrow, ranges):
     import tensorflow as tf
 

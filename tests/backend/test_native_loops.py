@@ -80,6 +80,7 @@ def test_torch_compiles_a_model_once():
 
 
 @pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_a_model_trains_with_a_gradient_tape_under_tf_function():
     q = quantized()
     import keras
@@ -102,6 +103,7 @@ def test_a_model_trains_with_a_gradient_tape_under_tf_function():
 
 
 @pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_a_model_trains_with_keras_fit_and_survives_its_weight_files():
     import keras
 
@@ -128,6 +130,7 @@ def test_a_model_trains_with_keras_fit_and_survives_its_weight_files():
 
 
 @pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_a_backend_neutral_step_trains_under_tf_function(caplog):
     import tensorflow as tf
 
@@ -155,6 +158,7 @@ def test_keras_children_follow_the_mode():
 
 
 @pytest.mark.only("tensorflow")
+@pytest.mark.slow
 def test_a_tensorflow_graph_takes_sizes_that_it_did_not_know():
     import tensorflow as tf
 

@@ -1,5 +1,6 @@
 """tests/backend runs on the backend that MULTIQUANT_BACKEND names; tests/project starts its own processes."""
 
+import contextlib
 import functools
 import runpy
 import signal
@@ -69,6 +70,12 @@ def pytest_collection_modifyitems(config, items):
         item.runtest = functools.partial(speedups.with_a_roomy_stack, item.runtest)
     # A compiler leaves the heap in pieces, after which MindSpore's eager operations take up to three times as long.
     items.sort(key=lambda item: item.get_closest_marker("compiles") is not None)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_graphs():
+    with speedups.tensorflow_without_stack_traces() if mq.backend() == "tensorflow" else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(autouse=True)

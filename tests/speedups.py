@@ -39,3 +39,16 @@ def inductor_without_repeats():
         mock.patch.object(DtypeRules, "__init__", functools.cache(DtypeRules.__init__)),
     ):
         yield
+
+
+@contextlib.contextmanager
+def tensorflow_without_stack_traces():
+    """TensorFlow notes the Python stack with each node of a graph, which takes a seventh of the time to build it.
+
+    The notes serve only its error messages. To see where a failing node was made, leave this out in conftest.py.
+    """
+    from tensorflow.python.util import tf_stack
+
+    stack = tf_stack.extract_stack()
+    with mock.patch.object(tf_stack, "extract_stack", lambda stacklevel=1: stack):
+        yield

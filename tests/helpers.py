@@ -12,15 +12,21 @@ from multiquant import nn
 from multiquant._base import trees
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")
+SLOW_BACKENDS = ("tensorflow", "mindspore")  # the same test takes them five to ten times as long as torch
 FORMATS = ("onnx", "tflite")
 
 
-def python(*arguments, executable=sys.executable, **environment):
-    """Run Python on this checkout, with no backend chosen but by the keywords."""
+def environment(**variables):
+    """For a process that imports this checkout, with no backend chosen but by the keywords."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
-    variables = inherited | {"PYTHONPATH": str(ROOT)} | environment
-    return subprocess.run([executable, *map(str, arguments)], env=variables, capture_output=True, text=True)
+    return inherited | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(STARTUP)])} | variables
+
+
+def python(*arguments, executable=sys.executable, **variables):
+    command = [executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
 
 
 def succeeded(result):
@@ -124,3 +130,9 @@ def everywhere(q, inputs, weights="int8"):
     formats = FORMATS[:1] if weights.startswith(("uint8", "int16")) else FORMATS
     files = [from_file(mq.export(q, f"model.{suffix}").path, *inputs)[0] for suffix in formats]
     return [mq.predict(q, inputs), mq.convert(q)(*inputs), *files]
+
+
+def assert_near(q, inputs, expected, weights="int8"):
+    """Within two steps of the output's grid, by predict, by convert and from both files."""
+    for result in everywhere(q, inputs, weights):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2 * mq.convert(q).outputs[0].scale)

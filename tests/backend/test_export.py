@@ -13,6 +13,7 @@ from ai_edge_litert import schema_py_generated as schema
 from helpers import (
     FORMATS,
     array,
+    assert_near,
     calibrated,
     few_digits,
     from_file,
@@ -73,22 +74,29 @@ def test_each_operation_is_within_a_step(name, suffix):
 @pytest.mark.parametrize(
     "name", ["conv1d", "conv2d", "max_pool2d", "avg_pool2d", "upsample", "reshape", "slice", "mean"]
 )
-def test_free_sizes(name, suffix):
-    for seed in range(6):
+def test_a_file_with_free_sizes_is_within_a_step_at_other_sizes(name, suffix):
+    """ONNX refuses some windows, so seeds are drawn until six files have run."""
+    files_run = 0
+    for seed in range(12):
         q, (x,) = graphs.quantized(graphs.OPERATIONS[name], seed)
         shapes = {"input": (None,) * (x.ndim - 1) + x.shape[-1:]}
         try:
             assert export(q, f"op.{suffix}", shapes=shapes).inputs[0].shape == shapes["input"]
         except mq.Error as error:
-            assert suffix == "onnx" and "gaps between or within its windows" in str(error)
+            assert suffix == "onnx" and name.startswith(("conv", "max_pool", "avg_pool")), error
+            assert "gaps between or within its windows" in str(error)
             continue
         for size in (11, 12, 13):
             assert most_steps_apart(q, f"op.{suffix}", (random(2, *[size] * (x.ndim - 2), x.shape[-1]),)) <= 1
+        files_run += 1
+        if files_run == 6:
+            break
+    assert files_run == 6
 
 
 @formats
 @pytest.mark.parametrize("io", ["float", "int8"])
-def test_a_net_from_this_backend(suffix, io):
+def test_a_net_from_this_backend_exports_and_agrees_with_its_file(suffix, io):
     x, _ = few_digits(200)
     q = calibrated(small_net(), x, mq.Config("int4/channel", "uint4", overrides={"input": {"activations": "uint3"}}))
     before = mq.state_dict(q)
@@ -107,7 +115,7 @@ def test_a_net_from_this_backend(suffix, io):
 
 @host
 @formats
-def test_inputs_that_are_all_ties(suffix):
+def test_inputs_that_are_all_ties_round_as_in_predict(suffix):
     """Bytes normalised to -1..1 lie halfway between codes, where x / scale and x * (1 / scale) part."""
     x = ((np.arange(256, dtype=np.float32) - 127.5) / np.float32(127.5))[:, None]
     q = calibrated(model(lambda self, x: x[:, None]), [x], mq.Config(activations="uint8/minmax"))
@@ -240,7 +248,7 @@ def test_grouped_weights_are_blocked_and_packed():
 
 
 @host
-def test_binary_activations_in_onnx():
+def test_binary_activations_in_onnx_are_within_a_step():
     net = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 8), nn.Linear(8, 3))
     q = calibrated(net, random(64, 4), mq.Config("binary", "binary"))
     assert export(q, "net.onnx", check=random(64, 4)).max_lsb <= 1
@@ -268,7 +276,7 @@ def test_what_tflite_cannot_express_is_refused_and_an_older_file_stays(net, sett
 
 @host
 @formats
-def test_bad_arguments(suffix, monkeypatch):
+def test_bad_arguments_are_refused_and_write_nothing(suffix, monkeypatch):
     q, path = calibrated(nn.Linear(4, 2), random(8, 4)), f"net.{suffix}"
     for kind, options, phrases in [
         (ValueError, {"io": "uint8"}, ["'uint8'"]),
@@ -295,7 +303,7 @@ def test_bad_arguments(suffix, monkeypatch):
 
 @host
 @formats
-def test_a_fixed_batch_and_outputs_that_repeat(suffix):
+def test_a_fixed_batch_and_outputs_that_repeat_export_exactly(suffix):
     q = calibrated(model(lambda self, x: {"a": x, "b": self.output(x), "c": x}, output=nn.Linear(4, 2)), random(8, 4))
     report = export(q, f"net.{suffix}", check=random(7, 4), shapes={"input": (3, 4)}, io="int8")
     assert [(x.name, x.shape) for x in report.outputs] == [
@@ -353,7 +361,7 @@ def test_tflite_layers_stay_within_what_every_xnnpack_kernel_takes(first_bias, w
 
 
 @host
-def test_tflite_at_the_ends_of_its_ranges():
+def test_tflite_takes_a_huge_slice_end_and_refuses_empty_or_dead_values():
     x = span(1, 2, 3)
     assert export(calibrated(graphs.Lambda(lambda x: x[:, 1 : sys.maxsize]), x), "net.tflite").outputs[0].shape == (
         None,
@@ -364,3 +372,49 @@ def test_tflite_at_the_ends_of_its_ranges():
     dead = graphs.Lambda(lambda x: ops.relu(-x - x))
     with refused(ValueError, "'subtract'", "uint8/fixed(0,1)"):
         mq.export(calibrated(dead, x), "net.tflite")
+
+
+@pytest.mark.parametrize("rule", ["last", "last/full", pytest.param("learned", marks=pytest.mark.trains)])
+def test_the_files_hold_the_very_scale_and_codes(rule):
+    weight, x = array([[-1.4], [-0.55], [0.25], [0.65]]), span(0, 1, 4)
+    q = calibrated(with_state(nn.Linear(4, 1), {"weight": weight}), x, mq.Config(f"int4/{rule}"))
+    scale, codes = {"last/full": (0.175, [-8, -3, 1, 4])}.get(rule, (0.2, [-7, -3, 1, 3]))
+    if rule == "learned":
+        mq.fit(q, (x, x[:, :1]), epochs=3, lr=0.02, loss=ops.mse, progress=False)
+        state = mq.state_dict(q)
+        scale = state["linear.weight_quant.step"]
+        codes = np.clip(np.rint(state["weight"][:, 0] / scale), -7, 7).tolist()
+    (step,) = mq.convert(q).steps
+    assert step.arrays["weight"].ravel().tolist() == codes
+    stored = {x.name: onnx.numpy_helper.to_array(x) for x in onnx.load(mq.export(q, "q.onnx").path).graph.initializer}
+    assert [x.astype(int).ravel().tolist() for x in stored.values() if x.shape == (4, 1)] == [codes]
+    assert any(x.shape == () and x == pytest.approx(scale, rel=1e-7) for x in stored.values())
+    file = schema.ModelT.InitFromPackedBuf(Path(mq.export(q, "q.tflite").path).read_bytes())
+    (tensor,) = (x for x in file.subgraphs[0].tensors if list(x.shape) == [1, 4] and x.buffer)
+    data = file.buffers[tensor.buffer].data.view(np.int8)
+    assert (data if len(data) == 4 else np.stack([data << 4 >> 4, data >> 4], 1).ravel()).tolist() == codes
+    assert tensor.quantization.scale.item() == pytest.approx(scale, rel=1e-7)
+
+
+def test_sums_of_large_products_do_not_saturate():
+    q = calibrated(with_state(nn.Linear(64, 1), {"weight": 1}), array([[0] * 64, [1] * 64]))
+    assert_near(q, np.ones((1, 64)), [[64]])
+
+
+@pytest.mark.trains
+@pytest.mark.slow
+def test_a_depthwise_net_keeps_its_accuracy_after_a_few_steps():
+    def block(*sizes, **options):
+        return nn.Conv2d(*sizes, **options), nn.BatchNorm(sizes[1]), nn.ReLU6()
+
+    (x, y), (x_test, y_test) = mq.datasets.digits()
+    blocks = *block(1, 8, 1), *block(8, 8, 3, stride=2, padding="same", groups=8), *block(8, 8, 1)
+    net = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(128, 10))
+    mq.fit(net, (x, y), epochs=4, lr=0.02, progress=False)
+    q = mq.quantize(net, example=x)
+    mq.fit(q, (x[:1280], y[:1280]), progress=False)
+    accuracy = mq.evaluate(q, (x_test, y_test))["accuracy"]
+    assert accuracy > 0.9
+    for suffix in FORMATS:
+        (scores,) = from_file(mq.export(q, f"net.{suffix}").path, x_test)
+        assert abs(np.mean(scores.argmax(1) == y_test) - accuracy) <= 0.01

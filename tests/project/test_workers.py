@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import FRAMEWORKS, ROOT, array, assert_same_state, few_digits, small_net
+from helpers import FRAMEWORKS, array, assert_same_state, environment, few_digits, small_net
 
 import multiquant as mq
 from multiquant.ir import checkpoint
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parent / "worker_scripts" / "job.py"
 HOST = "127.0.0.1"
-PATIENCE = 400  # seconds, after which a job counts as hung
+PATIENCE = 900  # seconds, after which a job counts as hung
 
 
 def free_ports():
@@ -42,7 +42,10 @@ def launch_lines(backend):
         return [([python, "-m", "torch.distributed.run", *options], {"GLOO_SOCKET_IFNAME": "lo"})]
     if backend == "mindspore":
         options = ["--worker_num=2", "--local_worker_num=2", f"--master_addr={HOST}", f"--master_port={ports[0]}"]
+        # The node timeout is how soon a dead worker is noticed, by heartbeats that need no share of the cores.
+        # Without the other two it would also limit the wait for a worker that is merely slow.
         variables = {"MS_WORKER_IP": HOST, "MS_NODE_TIMEOUT": "15"}
+        variables |= dict.fromkeys(("MS_CPU_COMM_OP_TIMEOUT", "MS_RECEIVE_MSG_TIMEOUT"), str(PATIENCE))
         return [([str(Path(python).with_name("msrun")), *options, "--join=True"], variables)]
     cluster = {"worker": [f"{HOST}:{port}" for port in ports]}
     tasks = [{"cluster": cluster, "task": {"type": "worker", "index": index}} for index in (0, 1)]
@@ -65,9 +68,8 @@ def enclosure():
 
 
 def launch(enclosure, backend, folder, stage):
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("MULTIQUANT_", "TL_", "TF_"))}
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    shared = inherited | {"PYTHONPATH": str(ROOT), "PATH": path, "MULTIQUANT_BACKEND": backend, "OMP_NUM_THREADS": "1"}
+    shared = environment(PATH=path, MULTIQUANT_BACKEND=backend, OMP_NUM_THREADS="1")
     log = folder / f"{stage}.log"
     with log.open("w") as output:
         started = [
@@ -146,7 +148,7 @@ def test_each_sample_is_seen_once(job, form, sizes, validation):
 
 
 @pytest.mark.parametrize("job", ["torch"], indirect=True)
-def test_torch_loaders_that_shuffle_or_shard_by_themselves(job):
+def test_torch_loaders_that_shuffle_or_shard_give_each_sample_once(job):
     seen = [label for found in job.sharding for batch in found["shuffling"][0] for label in batch]
     assert sorted(seen) == list(range(11))
     epochs = [one + other for one, other in zip(*[found["sampler"][0] for found in job.sharding], strict=True)]
@@ -220,7 +222,7 @@ def test_a_killed_worker_fails_the_job_which_then_resumes_to_the_same_bits(job):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_c21_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
+def test_replicas_of_the_frameworks_own_loop_learn_one_range(job, compiled):
     """One is fed 0..1, and the other 0..5."""
     (state, outputs), (other_state, other_outputs) = (found[compiled] for found in job.own_loops)
     assert_same_state(other_state, state)

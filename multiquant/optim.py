@@ -1,5 +1,6 @@
 """Optimizers, written once so that they take the same steps on every backend."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,23 +20,30 @@ _STEP_RATE, _MOST_SHARE = 8.0, 0.05
 
 
 class Optimizer:
-    def __init__(self, model: Any, lr: float, weight_decay: float) -> None:
-        from .nn.quantizer_factory import quantizer_variables  # importing it selects the backend
-
-        self._runtime = selection.runtime()
-        # Frozen parameters are included, since they may be unfrozen later.
-        self._parameters = {name: item for name, item in variables(model).items() if not self._runtime.is_buffer(item)}
+    def __init__(self, model: Any, lr: float, weight_decay: float, slots: tuple[str, ...]) -> None:
+        self._runtime, self._slots = selection.runtime(), slots
         if not parameters(model):
             raise InvalidValue(
                 f"This {type(model).__name__} has no trainable parameters. Give it some, or unfreeze it."
             )
         self._weight_decay = checks.real(weight_decay, "weight_decay")
-        exempt = quantizer_variables(model)
-        self._decayed = {name for name, variable in self._parameters.items() if id(variable) not in exempt}
         self._state: dict[str, Variable] = {}
+        self._track(model)
         # A variable, so that a compiled step sees it change.
         self._rate = self._new_variable((), next(iter(self._parameters.values())))
         self.lr = lr
+
+    def _track(self, model: Any) -> None:
+        """Take the model's present parameters, and start each one's slots at zero."""
+        from .nn.quantizer_factory import quantizer_variables  # importing it selects the backend
+
+        # Frozen parameters are included, since they may be unfrozen later.
+        self._parameters = {name: item for name, item in variables(model).items() if not self._runtime.is_buffer(item)}
+        exempt = quantizer_variables(model)
+        self._decayed = {name for name, variable in self._parameters.items() if id(variable) not in exempt}
+        self._state = {key: scalar for key, scalar in self._state.items() if "." not in key}
+        for kind, (name, variable) in itertools.product(self._slots, self._parameters.items()):
+            self._state[f"{kind}.{name}"] = self._new_variable(tuple(variable.shape), variable)
 
     @property
     def lr(self) -> float:
@@ -79,10 +87,6 @@ class Optimizer:
     def _new_variable(self, shape: tuple[int, ...], like: Variable) -> Variable:
         return self._runtime.variable(np.zeros(shape, np.float32), trainable=False, buffer=True, like=like)
 
-    def _add_slots(self, kind: str) -> None:
-        for name, variable in self._parameters.items():
-            self._state[f"{kind}.{name}"] = self._new_variable(tuple(variable.shape), variable)
-
     def _blend(self, key: str, value: Tensor, keep: float, add: float) -> Tensor:
         """Set a slot to keep * slot + add * value, and return that."""
         blended = self._runtime.read(self._state[key]) * keep + value * add
@@ -94,10 +98,8 @@ class SGD(Optimizer):
     """Gradient descent with momentum, by torch's rule. Weight decay skips quantizers' parameters."""
 
     def __init__(self, model: Any, lr: float, *, momentum: float = 0, weight_decay: float = 0) -> None:
-        super().__init__(model, lr, weight_decay)
         self._momentum = checks.real(momentum, "momentum", 0, 1)
-        if self._momentum:
-            self._add_slots("velocity")
+        super().__init__(model, lr, weight_decay, ("velocity",) if self._momentum else ())
 
     def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
         for name, grad in grads.items():
@@ -127,18 +129,19 @@ class Adam(Optimizer):
         weight_decay: float = 0,
         relative_steps: bool = False,
     ) -> None:
-        super().__init__(model, lr, weight_decay)
         if not isinstance(betas, (tuple, list)) or len(betas) != 2:
             raise InvalidType(f"betas must be two numbers, such as (0.9, 0.999), but got {betas!r}.")
         # Rounded now, since fused kernels take 1 - beta in float32, and the corrections have to match.
         self._betas = [float(np.float32(checks.real(beta, "Each of betas", 0, 1 - 1e-7))) for beta in betas]
         if not isinstance(relative_steps, bool):
             raise InvalidType(f"relative_steps must be True or False, but got {relative_steps!r:.80}.")
-        self._eps = checks.real(eps, "eps", 1e-30)
-        self._add_slots("mean")
-        self._add_slots("square")
+        self._eps, self._relative_steps = checks.real(eps, "eps", 1e-30), relative_steps
+        super().__init__(model, lr, weight_decay, ("mean", "square"))
         self._state |= {key: self._new_variable((), self._rate) for key in ("mean_weight", "square_weight")}
-        steps = {id(module.step) for module in modules(model).values() if _learns_a_step(module) and relative_steps}
+
+    def _track(self, model: Any) -> None:
+        super()._track(model)
+        steps = {id(item.step) for item in modules(model).values() if _learns_a_step(item) and self._relative_steps}
         # Adam moves one of these from 0 in place of each learned step. It is then the step's relative change.
         self._shares = {
             name: self._new_variable(tuple(variable.shape), variable)

@@ -11,8 +11,9 @@ from .._base.errors import InvalidValue
 from ..backend_api.contract import Tensor
 from ..backend_api.dispatch import backend_of, static
 from ..ir import signature
-from ..ir.graph import COUNTER, Graph
+from ..ir.graph import COUNTER, Graph, QuantizerInfo
 from ..ir.model import Model
+from ..ir.names import join, scopes_of
 from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
@@ -40,7 +41,7 @@ class GraphModel(Module):
         for name, info in graph.state.items():
             members[name] = RUNTIME.variable(data.values[name].astype(info.dtype), not info.buffer, info.buffer)
         members |= {alias: members[name] for name, info in graph.state.items() for alias in info.aliases}
-        members |= {path: _quantizer(data, path) for path in graph.quantizers}
+        members |= {path: _quantizer(q, data.custom_quantizers.get(path)) for path, q in graph.quantizers.items()}
         if graph.counts_calls:
             members[COUNTER] = Buffer(np.int64(0))
         self._populate(members)
@@ -52,14 +53,21 @@ class GraphModel(Module):
 
     def _switch_to(self, graph: Graph) -> None:
         """Switch to another graph with the same variables. New or changed quantizers get their initial state."""
-        old, like = self._graph.quantizers, state.first_variable(self)
-        leaving = [path for path, info in old.items() if graph.quantizers.get(path) != info]
-        data = Model(graph, {}, self._as_data().custom_quantizers)
-        added = {path: _quantizer(data, path) for path, info in graph.quantizers.items() if old.get(path) != info}
-        for *scopes, leaf in (path.split(".") for path in leaving):
+        old, like, custom = self._graph.quantizers, state.first_variable(self), self._as_data().custom_quantizers
+        for node in self._graph.nodes:  # the parts of a merged node get copies of its custom quantizer
+            custom |= {join(name, "output_quant"): custom.get(node.output_quant or "") for name in node.former_names}
+        added = {
+            path: _quantizer(info, custom.get(path)) for path, info in graph.quantizers.items() if old.get(path) != info
+        }
+        for *scopes, leaf in (path.split(".") for path, info in old.items() if graph.quantizers.get(path) != info):
             delattr(self._member(tuple(scopes)), leaf)
-        for quantizer in added.values():
+        for path, quantizer in added.items():
             RUNTIME.move(quantizer.train(self.training), like)
+            own = [
+                {name.removeprefix(path)[1:] for name in names if path in scopes_of(name)}
+                for names in (graph.frozen, graph.held)
+            ]
+            state.set_marks(quantizer, *own)
         self._populate(added)
         self._graph, self._plan = graph, make_plan(graph)
         forget_program(self)
@@ -113,10 +121,9 @@ def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     return run(model, model._plan, inputs, training, calls, _fused_step if fuses else None)
 
 
-def _quantizer(data: Model, path: str) -> Any:
-    info = data.graph.quantizers[path]
+def _quantizer(info: QuantizerInfo, custom: Any) -> Any:
     if info.spec is None:
-        return copy.deepcopy(data.custom_quantizers[path])
+        return copy.deepcopy(custom)
     return Quantizer(info.spec, role=info.role, channels=info.shape, delay=info.delay if info.user_placed else 0)
 
 

@@ -98,7 +98,7 @@ def fit(
     with collectives.together():
         if path is not None:
             at = resuming.resume(path, model, optimizer, at)
-    at = resuming.first_workers(at)
+    at = resuming.follow_first(model, optimizer, at)
     replicas.follow_first(model, optimizer)
 
     def save() -> None:

@@ -12,6 +12,7 @@ from ..backend_api import selection
 from ..backend_api.dispatch import to_numpy
 from ..inference.scoring import Tally
 from ..ir import checkpoint, codec
+from ..ir.graph import Graph
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..optim import Optimizer
@@ -45,8 +46,19 @@ class Position:
         return {name: list(values) for name, values in self.history.items()}
 
 
-def first_workers(position: Position) -> Position:
-    return position if workers.count() == 1 else codec.read(Position, collectives.first(codec.encode(position)), "run")
+def follow_first(model: Any, optimizer: Optimizer, position: Position) -> Position:
+    """Take the first worker's position, and its graph, which may have come from the checkpoint."""
+    if workers.count() == 1:
+        return position
+    run, graph = collectives.first(codec.encode([position, getattr(model, "_graph", None)]))
+    _use_graph(model, optimizer, graph and codec.decode(graph))
+    return codec.read(Position, run, "run")
+
+
+def _use_graph(model: Any, optimizer: Optimizer, graph: Graph | None) -> None:
+    if graph is not None and len(graph.nodes) != len(model._graph.nodes):
+        model._switch_to(graph)
+        optimizer._track(model)
 
 
 def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
@@ -75,7 +87,7 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
         raise MissingFile(f"The folder of the checkpoint {name} does not exist. Create it.")
     if not path.exists():
         return fresh
-    saved, variables = checkpoint.read(path), run_state(optimizer)
+    saved = checkpoint.read(path)
     if saved.run is None:
         raise InvalidValue(f"{name} was written by mq.save, so it has no run to resume. {advice}")
     try:
@@ -92,16 +104,18 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
             f"{name} stopped within an epoch of {position.steps_per_epoch} batches, but this data has "
             f"{fresh.steps_per_epoch}. Pass the same data and batch_size, to as many workers."
         )
-    same_model = saved.state.keys() == state.variables(model).keys()
-    shapes = {key: tuple(variable.shape) for key, variable in variables.items()}
-    if same_model and saved.run_state.keys() != shapes.keys():
+    if {key.partition(".")[0] for key in saved.run_state} != {key.partition(".")[0] for key in run_state(optimizer)}:
         raise InvalidValue(f"{name} was made with another kind of optimizer. {advice}")
-    before = state.state_dict(model)
+    before, graph = state.state_dict(model), getattr(model, "_graph", None)
     try:
         restore(model, saved, name)
     except InvalidValue as error:
         raise InvalidValue(f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}") from None
-    if {key: array.shape for key, array in saved.run_state.items()} != shapes:
+    if graph is not getattr(model, "_graph", None):
+        optimizer._track(model)
+    variables = run_state(optimizer)
+    if {key: x.shape for key, x in saved.run_state.items()} != {key: tuple(x.shape) for key, x in variables.items()}:
+        _use_graph(model, optimizer, graph)
         state.load_state_dict(model, before)
         raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
     for key, variable in variables.items():

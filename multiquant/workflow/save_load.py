@@ -15,6 +15,7 @@ from ..nn import state
 from ..nn.layer_adapters import backend_layers
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer
+from ..passes.merge_patterns import differ_only_in_merging
 from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
 
@@ -28,8 +29,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 def snapshot(model: Any) -> checkpoint.Checkpoint:
     if not isinstance(model, GraphModel):
         return checkpoint.Checkpoint(state.state_dict(model), _specs(model))
-    parts = model._as_data()
-    return checkpoint.Checkpoint(parts.values, _specs(model), parts.graph, parts.config)
+    data = model._as_data()
+    return checkpoint.Checkpoint(data.values, _specs(model), data.graph, data.config)
 
 
 def _specs(model: Any) -> dict[str, str]:
@@ -53,7 +54,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         )
     if own := [place for place, info in saved.graph.quantizers.items() if info.spec is None]:
         raise InvalidValue(
-            f"The model in {name} has quantizers of its author's own ({some(own)}), and a file holds no code. "
+            f"The model in {name} has custom quantizers ({some(own)}), and a file holds no code. "
             "Build and quantize the model again, and call mq.load(path, into=model)."
         )
     try:
@@ -64,6 +65,10 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
 
 
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
+    if isinstance(model, GraphModel) and saved.graph is not None:
+        current, older = Model(model._graph, {}, config=model._config), Model(saved.graph, {}, config=saved.config)
+        if differ_only_in_merging(current, older):  # the file's graph gives the results that were evaluated
+            model._switch_to(saved.graph)
     specs, saved = _specs(model), _with_model_names(model, saved)
     for path in specs | saved.specs:
         ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ._base import checks
-from ._base.errors import InvalidType, InvalidValue, some
+from ._base.errors import InvalidType, InvalidValue, quote_names
 from .backend_api import selection
 from .backend_api.contract import Tensor, Variable
 from .backend_api.dispatch import backend_of
@@ -67,7 +67,7 @@ class Optimizer:
             )
         if unknown := [name for name in grads if name not in self._parameters]:
             raise InvalidValue(
-                f"step got gradients for {some(unknown)}, which this optimizer does not train. "
+                f"step got gradients for {quote_names(unknown)}, which this optimizer does not train. "
                 "Make the optimizer from the same model, after quantizing it."
             )
         checked = {}

@@ -37,7 +37,7 @@ def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
     return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), n=count, cutoff=0)))
 
 
-def some(names: Iterable[str], limit: int = 5) -> str:
+def quote_names(names: Iterable[str], limit: int = 5) -> str:
     """The first few names, quoted for a message."""
     listed = list(names)
     rest = f" and {len(listed) - limit} more" if len(listed) > limit else ""

@@ -119,7 +119,7 @@ def settled(flag: Tensor) -> Flag:
     return bool(flag) if backend_of(flag).is_concrete(flag) else flag
 
 
-def may_hold(flag: Flag) -> bool:
+def may_be_true(flag: Flag) -> bool:
     """False only if the flag is known to be off, so that the work behind it can be skipped."""
     return flag if isinstance(flag, bool) else True
 

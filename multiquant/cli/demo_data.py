@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._base.errors import InvalidValue, MissingFile, some
+from .._base.errors import InvalidValue, MissingFile, quote_names
 from ..backend_api.contract import Array
 from ..datasets.images import Split, digits, fashion_mnist, hold_out
 
@@ -49,7 +49,9 @@ def _read(path: str) -> dict[str, Array]:
 
 def _pair(path: str, arrays: dict[str, Array], x_name: str, y_name: str) -> tuple[Array, Array]:
     if missing := [name for name in (x_name, y_name) if name not in arrays]:
-        raise InvalidValue(f"{path!r} has {some(arrays) or 'no arrays'}, but not {some(missing)}. {_LAYOUT}")
+        raise InvalidValue(
+            f"{path!r} has {quote_names(arrays) or 'no arrays'}, but not {quote_names(missing)}. {_LAYOUT}"
+        )
     x, y = arrays[x_name], arrays[y_name]
     if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size or not np.isfinite(x).all():
         raise InvalidValue(

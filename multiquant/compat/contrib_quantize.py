@@ -11,7 +11,7 @@ from .._base import checks
 from .._base.atomic import as_path
 from .._base.errors import InvalidType, InvalidValue
 from ..backend_api.contract import Flag, Shape, Tensor
-from ..backend_api.dispatch import backend_of, both, may_hold, select, static, to_numpy
+from ..backend_api.dispatch import backend_of, both, may_be_true, select, static, to_numpy
 from ..config.config import Config
 from ..config.files import graph_rewriter
 from ..config.files.source import Source
@@ -92,7 +92,7 @@ class _Tracking(LazyModule):
             return self._observe(x)
         low, high, seen = RUNTIME.read(self.min), RUNTIME.read(self.max), RUNTIME.read(self.seen)
         live = both(self.is_training, self._live())
-        if may_hold(live):
+        if may_be_true(live):
             moved = ranges.advance(self._scheme, (low, high, seen), self._batch_range(b.cast(x, "float32"), live))
             low, high = select(live, moved[0], low), select(live, moved[1], high)
             self._store("min", low)

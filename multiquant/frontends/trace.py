@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from .._base.errors import Error, InvalidType, InvalidValue, some
+from .._base.errors import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import selection
 from ..backend_api.contract import Array, Shape
 from ..backend_api.dispatch import numeric_array
@@ -121,8 +121,8 @@ def _capture_neutral(model: Any, example: Any) -> Model:
 def _arrays(example: Any) -> list[Array]:
     if isinstance(example, Mapping):
         raise InvalidType(
-            f"The example is a dict of {some(map(str, example))}, but a graph model takes its inputs by position. "
-            "Give a tuple of arrays, in the order of the model's arguments."
+            f"The example is a dict of {quote_names(map(str, example))}, but a graph model takes its inputs by "
+            "position. Give a tuple of arrays, in the order of the model's arguments."
         )
     given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
     check_flat(given, "The example's inputs")

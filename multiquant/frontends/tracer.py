@@ -141,8 +141,8 @@ class Tracer:
             operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
             if node.weight_quant is not None and graph.quantizers[node.weight_quant].user_placed:
                 operands[1] = self._quantize(join(path, node.weight_quant), operands[1])
-            if node.picks is not None:
-                values[node.name] = operands[0][node.picks]
+            if node.result_index is not None:
+                values[node.name] = operands[0][node.result_index]
             elif node.quantizer:
                 values[node.name] = self._quantize(join(path, node.quantizer), operands[0])
             else:

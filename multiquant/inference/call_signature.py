@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from .._base.errors import InvalidType, some
+from .._base.errors import InvalidType, quote_names
 from ..simulate.graph_model import GraphModel
 
 # Arguments of `call` that Keras fills in itself.
@@ -40,8 +40,8 @@ def call(model: Any, inputs: Any, training: bool = False) -> Any:
         if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:
             return model(inputs)
         raise InvalidType(
-            f"A batch has the keys {some(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
-            f"takes {some(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
+            f"A batch has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
+            f"takes {quote_names(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
         ) from None
     return model(**inputs)
 

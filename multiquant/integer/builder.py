@@ -38,7 +38,7 @@ def most_shift(result: Value, bound: Any) -> int:
 
 class Builder:
     def __init__(self, resolved: ResolvedGraph) -> None:
-        self.fix = resolved.fix
+        self.override_hint = resolved.override_hint
         self.has_permanent_problem = False
         self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
@@ -50,7 +50,7 @@ class Builder:
         return self.values.get(operand) or refuse("")
 
     def grid(self, node: ResolvedNode, grid: Grid | None) -> Grid:
-        fix = self.fix(node.name, "activations", "uint8")
+        fix = self.override_hint(node.name, "activations", "uint8")
         if grid is None:
             refuse(f"has a float output. Use mq.quantize, or {fix}")
         if not grid.is_static_per_tensor:
@@ -100,7 +100,7 @@ class Builder:
         return self.affine(name, [x], [1.0], 0.0, dataclasses.replace(like, name=name, shape=x.shape))
 
     def weights(self, node: ResolvedNode, index: int) -> Weights:
-        weights, fix = node.operands[index], self.fix(node.name, "weights", "int8/channel")
+        weights, fix = node.operands[index], self.override_hint(node.name, "weights", "int8/channel")
         if isinstance(weights, str) or any(isinstance(x, str) for x in node.operands[2:4]):
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):

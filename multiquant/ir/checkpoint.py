@@ -11,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from .._base import atomic
-from .._base.errors import Error, FileError, InvalidValue, MissingFile, some
+from .._base.errors import Error, FileError, InvalidValue, MissingFile, quote_names
 from ..backend_api.contract import Array
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
@@ -135,4 +135,4 @@ def _check_state(graph: Graph, state: dict[str, Array]) -> None:
             sample = initial_state(scheme, None if shape is None else (1,), info.delay if info.user_placed else 0)
             shapes |= {f"{path}.{name}": (shape or ()) if value.ndim else () for name, value in sample.items()}
     if wrong := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
-        raise InvalidValue(f"the arrays {some(wrong)} are missing or have another shape than its graph says")
+        raise InvalidValue(f"the arrays {quote_names(wrong)} are missing or have another shape than its graph says")

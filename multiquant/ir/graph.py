@@ -61,7 +61,7 @@ class Node:
         return self.attrs.get("quantizer")
 
     @property
-    def picks(self) -> int | None:
+    def result_index(self) -> int | None:
         """The index of a result, if this node picks one from an op that has several."""
         return self.attrs["index"] if self.op == "item" else None
 
@@ -73,7 +73,7 @@ class Node:
     @property
     def passes_on(self) -> bool:
         """Whether the node only selects or rearranges values of its first input, which must be a single tensor."""
-        return self.keeps_grid and self.picks is None
+        return self.keeps_grid and self.result_index is None
 
     @property
     def result_quantizer(self) -> str | None:

@@ -20,7 +20,7 @@ def _item(results: Sequence[Tensor], *, index: int) -> Tensor:
     return results[index]
 
 
-# Structural ops, which compute nothing. Passes detect them by `Node.is_input`, `Node.quantizer` and `Node.picks`.
+# These ops compute nothing. Passes detect them by `Node.is_input`, `Node.quantizer` and `Node.result_index`.
 _STRUCTURE = (
     Op("input", _input),
     Op("quantize", _quantize, attrs={"quantizer": lambda x: isinstance(x, str)}, is_identity=True),

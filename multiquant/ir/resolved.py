@@ -99,7 +99,7 @@ class ResolvedGraph:
     graph: Graph
     nodes: tuple[ResolvedNode, ...]
 
-    def fix(self, name: str, role: str, spec: str) -> str:
+    def override_hint(self, name: str, role: str, spec: str) -> str:
         """Advice for an error message on how to give a node `spec`: an override, or editing a user-placed quantizer."""
         node = next(node for node in self.nodes if node.name == name)
         holders = node.grids if role == "activations" else node.operands

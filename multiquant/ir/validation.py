@@ -136,7 +136,7 @@ def _check_links(graph: Graph) -> None:
             if not follows or not (nodes[name].operation.folds or nodes[name].operation.clamp):
                 raise InvalidValue(f"node {node.name!r} cannot be fused with {name!r}")
         valid = range(len(node.operation.results)) or [None]
-        if any((user and user.picks) not in valid for user in users[node.name]):
+        if any((user and user.result_index) not in valid for user in users[node.name]):
             raise InvalidValue(f"node {node.name!r} is read as if it had another number of results")
 
 

@@ -9,7 +9,7 @@ from .. import ops
 from .._base import checks, rng
 from .._base.errors import InvalidValue
 from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, may_hold, record, traced
+from ..backend_api.dispatch import backend_of, may_be_true, record, traced
 from ..ops import layers, noise
 from .module import RUNTIME, Buffer, Module
 
@@ -101,7 +101,7 @@ class Dropout(Module):
 def next_count(owner: Module, name: str, live: Any) -> Tensor:
     """Add 1 to the counter variable `name` if `live` is true, and return the count."""
     count = RUNTIME.read(getattr(owner, name))
-    if not may_hold(live):
+    if not may_be_true(live):
         return count
     count = count + (1 if isinstance(live, bool) else backend_of(count).cast(live, "int64"))
     owner._store(name, count)
@@ -110,4 +110,4 @@ def next_count(owner: Module, name: str, live: Any) -> Tensor:
 
 def run_dropout(x: Tensor, owner: Module, counter: str, p: float) -> Tensor:
     live = owner._mode()
-    return noise.dropout(x, next_count(owner, counter, live), live, p) if may_hold(live) else x
+    return noise.dropout(x, next_count(owner, counter, live), live, p) if may_be_true(live) else x

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._base import checks
 from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import may_hold, record, traced
+from ..backend_api.dispatch import may_be_true, record, traced
 from ..ops import layers
 from .module import RUNTIME, Buffer, Module, Parameter
 
@@ -52,7 +52,7 @@ class BatchNorm(_Norm):
         weight, bias = RUNTIME.read(self.weight), RUNTIME.read(self.bias)
         state = (weight, bias, RUNTIME.read(self.running_mean), RUNTIME.read(self.running_var))
         y, mean, variance = layers.batch_norm(x, state, live, self.eps, self.momentum, "BatchNorm")
-        if may_hold(live):
+        if may_be_true(live):
             self._store("running_mean", mean)
             self._store("running_var", variance)
         return y

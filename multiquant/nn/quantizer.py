@@ -7,7 +7,7 @@ import numpy as np
 from .._base import checks, rng
 from .._base.errors import InvalidAttribute, InvalidValue
 from ..backend_api.contract import Array, Flag, Shape, Tensor
-from ..backend_api.dispatch import backend_of, both, may_hold, negate, select, settled, static, to_numpy
+from ..backend_api.dispatch import backend_of, both, may_be_true, negate, select, settled, static, to_numpy
 from ..ops.arguments import as_float, differ, show
 from ..quant import grids, ranges, state
 from ..quant.formats import round_values
@@ -96,14 +96,14 @@ class Quantizer(Module):
         return self._quantize(x, None, None)[0] if fused is None else fused[0]
 
     def _forward_fused(self, x: Tensor) -> Any:
-        b, kept = backend_of(x), self._fusing(x, None)
+        b, kept = backend_of(x), self._fused_state(x, None)
         if kept is None:
             return None
         if self._scheme.for_weights:
             return b.fused_weights(self._scheme, kept, x, None, None, None, 0.0)
         return b.fused_activations(self._scheme, kept, x, None, "")
 
-    def _fusing(self, x: Tensor, clock: tuple[Tensor, int] | None) -> Any:
+    def _fused_state(self, x: Tensor, clock: tuple[Tensor, int] | None) -> Any:
         """The range's variables, if this is a plain training call that a fused kernel can run; otherwise None."""
         scheme, b = self._scheme, backend_of(x)
         is_watched = self._observer is not None or self._tracer is not None
@@ -117,7 +117,7 @@ class Quantizer(Module):
         if b.dtype(x) != "float32" or any([size == 0 for size in shape if isinstance(size, int)]):
             return None
         _check_shape(shape, scheme.granularity, self._sizes)
-        return None if range_sync.pools(scheme, True) else [getattr(self, name) for name in self._stored]
+        return None if range_sync.is_synced(scheme, True) else [getattr(self, name) for name in self._stored]
 
     def _quantize(
         self, x: Tensor, clock: tuple[Tensor, int] | None, least_scale: Tensor, observe: bool = True
@@ -144,7 +144,7 @@ class Quantizer(Module):
         if self.delay > 0:
             clock = (next_count(self, "calls", both(training, observe)), self.delay)
         moving = both(training, observe and not self._held)
-        if clock is not None and clock[1] > 1 and scheme.range_update in ("once", "learned") and may_hold(moving):
+        if clock is not None and clock[1] > 1 and scheme.range_update in ("once", "learned") and may_be_true(moving):
             # Measure again when the delay ends, because the range from the first call is stale by then.
             seen = self._read(("seen",))[0]
             self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
@@ -157,7 +157,7 @@ class Quantizer(Module):
         return select(active, y, x), scale, zero_point, active
 
     def _round(self, x: Tensor, scale: Tensor, zero_point: Tensor, training: Flag) -> Tensor:
-        if not (self._scheme.stochastic and may_hold(training)):
+        if not (self._scheme.stochastic and may_be_true(training)):
             return round_values(self._scheme, x, scale, zero_point, None)
         y = round_values(self._scheme, x, scale, zero_point, next_count(self, "draws", training))
         return y if isinstance(training, bool) else select(training, y, self._round(x, scale, zero_point, False))
@@ -172,9 +172,9 @@ class Quantizer(Module):
             # The range is stored only so that the `range` property can report it.
             stores = False if self._scale_shape is None else training
             low, high, found = range_sync.batch_range(scheme, x, stores)
-            if may_hold(stores):
+            if may_be_true(stores):
                 self._update(("min", "max"), (low, high), both(stores, found))
-        elif not may_hold(training) or (scheme.range_update == "once" and self._has_settled()):
+        elif not may_be_true(training) or (scheme.range_update == "once" and self._has_settled()):
             low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
@@ -191,9 +191,9 @@ class Quantizer(Module):
         value = b.stop_gradient(step)
         # Weights need no data, so their step size can be initialized in eval mode too.
         may_start = True if scheme.for_weights else training
-        if may_hold(may_start) and not self._has_settled():
+        if may_be_true(may_start) and not self._has_settled():
             started = range_sync.settled_range(scheme, x, (value, zero_point, seen), may_start)
-            if may_hold(training):
+            if may_be_true(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]
         return b.straight_through(
@@ -218,7 +218,7 @@ class Quantizer(Module):
 
 def has_started(clock: tuple[Tensor, int] | None, training: Flag) -> Flag:
     """Whether the delay has passed, for `clock` = (training calls, delay). Always true in eval mode."""
-    if clock is None or not may_hold(training):
+    if clock is None or not may_be_true(training):
         return True
     return negate(both(training, settled(clock[0] < clock[1])))
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import workers
 from ..backend_api.contract import Flag, Tensor
-from ..backend_api.dispatch import backend_of, may_hold, select
+from ..backend_api.dispatch import backend_of, may_be_true, select
 from ..ops.shapes import count
 from ..quant import ranges, state
 from ..quant.scheme import Scheme
@@ -25,29 +25,29 @@ ENABLED = os.environ.get("MULTIQUANT_POOL_RANGES") != "0"
 _MOST_VALUES = 2**24
 
 # During a step of `fit`, the number of workers that share ranges. If 0, the framework's replica count is used.
-_among = 0
+_replicas = 0
 
 
 @contextlib.contextmanager
-def among(number: int) -> Iterator[None]:
-    global _among
-    before, _among = _among, number
+def synced_among(number: int) -> Iterator[None]:
+    global _replicas
+    before, _replicas = _replicas, number
     try:
         yield
     finally:
-        _among = before
+        _replicas = before
 
 
-def pools(scheme: Scheme, live: Flag) -> bool:
-    if scheme.for_weights or not ENABLED or not may_hold(live):
+def is_synced(scheme: Scheme, live: Flag) -> bool:
+    if scheme.for_weights or not ENABLED or not may_be_true(live):
         return False
-    return (_among if _among > 0 else ENGINE.replicas()) > 1
+    return (_replicas if _replicas > 0 else ENGINE.replicas()) > 1
 
 
 def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
     """`ranges.measure`, combined over all replicas if `live` is true."""
     low, high, found = ranges.measure(scheme, x)
-    if not pools(scheme, live):
+    if not is_synced(scheme, live):
         return low, high, found
     b = backend_of(x)
     weight = b.cast(found, "float32")
@@ -66,7 +66,7 @@ def batch_range(scheme: Scheme, x: Tensor, live: Flag) -> Triple:
 
 def settled_range(scheme: Scheme, x: Tensor, stored: Triple, may_start: Flag) -> Any:
     """`state.settle`, over all replicas."""
-    if not pools(scheme, may_start):
+    if not is_synced(scheme, may_start):
         return state.settle(scheme, x, stored, may_start)
     if ENGINE.can_run_eagerly():
         return state.settle(scheme, x, stored, may_start, _measured_eagerly)

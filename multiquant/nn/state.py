@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._base import trees
-from .._base.errors import InvalidType, InvalidValue, some
+from .._base.errors import InvalidType, InvalidValue, quote_names
 from ..backend_api import selection
 from ..backend_api.contract import Array, Variable
 from ..backend_api.dispatch import backend_of, numeric_array, to_numpy
@@ -136,7 +136,9 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     targets = variables(model)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
-        problems = [f"it lacks {some(missing)}"] * bool(missing) + [f"the model has no {some(unknown)}"] * bool(unknown)
+        problems = [f"it lacks {quote_names(missing)}"] * bool(missing) + [
+            f"the model has no {quote_names(unknown)}"
+        ] * bool(unknown)
         raise InvalidValue(
             f"The state does not fit this {type(model).__name__}: {', and '.join(problems)}. "
             "Build and quantize the model as the saved one was."
@@ -189,7 +191,7 @@ def held(model: Any) -> tuple[str, ...]:
     return tuple(path for path, module in modules(model).items() if getattr(module, "_held", False))
 
 
-def set_marks(model: Any, frozen: Container[str], held: Container[str]) -> None:
+def set_frozen(model: Any, frozen: Container[str], held: Container[str]) -> None:
     runtime = selection.runtime()
     for name, variable in variables(model).items():
         if not runtime.is_buffer(variable):

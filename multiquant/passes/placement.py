@@ -28,7 +28,7 @@ class Choice:
     weights: Any
     activations: Any
     delay: int
-    named: bool  # whether an override set the activations
+    overridden: bool  # whether an override set the activations
 
 
 def remove_quantizers(model: Model) -> Model:
@@ -198,9 +198,9 @@ class _Placer:
         spec = choice.activations
         places = {x.place: (_for_scale(x.scale, spec), choice.delay, x.width) for x in op.inner if spec != _FLOAT}
         for index, result in enumerate(op.results):  # an override can name the node that picks one result
-            items = [user.name for user in self.users[node.name] if user and user.picks == index]
+            items = [user.name for user in self.users[node.name] if user and user.result_index == index]
             own = self.choose([name for member in (node.name, *items) for name in self.names[member]])
-            is_edge = self.uses.edges.intersection(items) and not own.named
+            is_edge = self.uses.edges.intersection(items) and not own.overridden
             if own.activations != _FLOAT:
                 places[result.place] = _for_edge(own.activations) if is_edge else own.activations, own.delay, 1
         for place, (source, delay, width) in places.items():
@@ -261,12 +261,12 @@ class _Placer:
         choice, op, result = self.choices[node.name], node.operation, self.nodes[node.result]
         if not is_float(result.dtype) or node.quantizer or op.results or node.result in self.uses.indices:
             return node
-        if node.picks is not None:
+        if node.result_index is not None:
             maker = self.placed[str(node.inputs[0])]
-            inner = maker.inner_quant.get(maker.operation.results[node.picks].place)
+            inner = maker.inner_quant.get(maker.operation.results[node.result_index].place)
             return dataclasses.replace(node, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(node, choice)
-        if not choice.named and node.result in self.uses.masked:
+        if not choice.overridden and node.result in self.uses.masked:
             return node
         incoming = self._grid_of(node.inputs[0]) if node.inputs else None
         info = self.quantizers.get(incoming or "")
@@ -274,7 +274,7 @@ class _Placer:
         if scheme and scheme.is_binary and op.makes_zeros:
             return node
         asks_for_another = (
-            choice.named
+            choice.overridden
             and source != _FLOAT
             and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
         )
@@ -303,7 +303,7 @@ class _Placer:
 
     def _spec_for(self, node: Node, choice: Choice) -> Any:
         spec = choice.activations
-        if choice.named or spec == _FLOAT:
+        if choice.overridden or spec == _FLOAT:
             return spec
         if not node.fused and (fixed := _for_scale(node.operation.scale, spec)) is not spec:
             return fixed

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidValue, some
+from .._base.errors import InvalidValue, quote_names
 from ..backend_api.contract import Array
 from ..backend_api.dispatch import is_float
 from ..ir.graph import COUNTER, Graph, Node, states_by_owner, unique
@@ -24,18 +24,20 @@ def resolve(model: Model) -> ResolvedGraph:
     graph = model.graph
     if own := [path for path, info in graph.quantizers.items() if info.spec is None]:
         raise NotDeployable(
-            f"The quantizer at {some(own)} is its author's own module, whose integers cannot be known. "
+            f"The quantizer at {quote_names(own)} is its author's own module, whose integers cannot be known. "
             "Use a spec in its place."
         )
     activations = graph.activations()
     if fixed := [name for name in graph.outputs if name not in activations]:
-        raise NotDeployable(f"The output {some(fixed)} does not depend on the inputs. Do not return it from forward.")
+        raise NotDeployable(
+            f"The output {quote_names(fixed)} does not depend on the inputs. Do not return it from forward."
+        )
     with np.errstate(all="ignore"):
         resolver = _Resolver(graph, model.values)
         for node in graph.main_nodes:
             if node.name not in activations:
                 resolver.add_constant(node)
-            elif node.picks is None:
+            elif node.result_index is None:
                 resolver.add_node(node)
     return ResolvedGraph(graph, tuple(_rounded_early(resolver.nodes, graph)))
 
@@ -98,7 +100,7 @@ class _Resolver:
             if not isinstance(operands[index], str):
                 norm = fused.pop(0) if path and fused and fused[0].operation.folds else None
                 operands[index] = self._weights(node, index, path, bias if index == 1 else None, norm)
-        picked = {user.picks: user.name for user in self._users[node.name] if user}
+        picked = {user.result_index: user.name for user in self._users[node.name] if user}
         grids = {
             picked.get(index) or unique(f"{node.name}.{result.place}", self._nodes): inner.get(result.place)
             for index, result in enumerate(op.results)

@@ -48,7 +48,7 @@ class Weights:
     zero_point: Array
     bias: Array | None  # in float
     # Set if the input has a static per-tensor scale: the accumulator's scale, and the bias quantized to that scale.
-    step: Array | None = None
+    accumulator_scale: Array | None = None
     bias_codes: Array | None = None
 
     @property
@@ -123,10 +123,12 @@ def deployed_weights(
     weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias)
     if source is None:
         return weights
-    step = folding.accumulator_step(source.scale, scale)
+    step = folding.accumulator_scale(source.scale, scale)
     bias_codes = np.zeros(step.shape) if bias is None else np.rint(bias * affine.reciprocal(step))
     most = 2 * limit if widen else 2.0**62
-    return dataclasses.replace(weights, step=step, bias_codes=np.clip(bias_codes, -most, most).astype(np.int64))
+    return dataclasses.replace(
+        weights, accumulator_scale=step, bias_codes=np.clip(bias_codes, -most, most).astype(np.int64)
+    )
 
 
 def code_dtype(low: int, high: int) -> str:

@@ -57,7 +57,7 @@ def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float,
     return least
 
 
-def accumulator_step(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
+def accumulator_scale(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
     """The scale of a layer's accumulator: input scale times weight scale, kept finite."""
     b = backend_of(weight_scale)
     step = larger(b.stop_gradient(input_scale * weight_scale), b.asarray(SCALE_FLOOR**2, weight_scale))
@@ -65,7 +65,7 @@ def accumulator_step(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
 
 
 def quantize_bias(bias: Tensor, input_scale: Tensor, weight_scale: Tensor, limit: float) -> Tensor:
-    b, step = backend_of(bias), accumulator_step(input_scale, weight_scale)
+    b, step = backend_of(bias), accumulator_scale(input_scale, weight_scale)
     # Clip at twice the limit: after `least_scale` widens the scale, rounding can put a code just above the limit.
     y = affine.nearest_values(b.stop_gradient(bias), step, b.asarray(0.0, bias), -2 * limit, 2 * limit)
     return b.straight_through(y, bias)

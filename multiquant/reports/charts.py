@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .rows import Row
-from .statistics import Spread
+from .statistics import ActivationHistogram
 from .tables import printable
 
 _MOST_GRID_LINES, _MOST_LABELS, _LONGEST_LABEL = 64, 5, 10
@@ -47,7 +47,7 @@ def error_by_depth(rows: list[Row]) -> dict[str, Any]:
     }
 
 
-def histogram(spread: Spread) -> dict[str, Any] | None:
+def histogram(spread: ActivationHistogram) -> dict[str, Any] | None:
     if spread.edges is None:
         return None
     low, high = spread.edges[[0, -1]]

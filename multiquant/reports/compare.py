@@ -28,7 +28,7 @@ from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .isolation import ROLES, Isolation
 from .rows import Row, graph_rows
-from .statistics import Noise, Spread
+from .statistics import ActivationHistogram, Noise
 
 # Every node's result for a batch is kept in memory, so batches are limited to this many input values.
 _INPUT_VALUES = 2**19
@@ -73,7 +73,7 @@ def _batches(model: GraphModel, inputs: Any) -> Iterator[tuple[Array, ...]]:
 
 
 def _run(
-    model: GraphModel, batch: tuple[Array, ...], spreads: dict[str, Spread]
+    model: GraphModel, batch: tuple[Array, ...], spreads: dict[str, ActivationHistogram]
 ) -> tuple[list[Array], dict[str, Array]]:
     """Returns the outputs, and each node's first result, keyed by `Node.result`. Also adds the batch to `spreads`."""
     results, last_names = {}, {node.name: node.result for node in model._graph.main_nodes}
@@ -92,13 +92,15 @@ class _Measurement:
         self._values = data.values
         self._nodes = {node.name: node for node in data.graph.main_nodes}
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[str, Noise](Noise)
-        self.output, self.samples, self.spreads = Noise(), 0, dict[str, Spread]()
+        self.output, self.samples, self.spreads = Noise(), 0, dict[str, ActivationHistogram]()
         stored = states_by_owner(data.values)
         for row in self._summary:
             node = self._nodes[row["name"]]
             if (path := node.result_quantizer) and "activations" in self._isolation.roles[node.name]:
                 scheme = data.graph.quantizers[path].scheme
-                self.spreads[node.name] = Spread(activation_grid(path, scheme, stored[path]) if scheme else None)
+                self.spreads[node.name] = ActivationHistogram(
+                    activation_grid(path, scheme, stored[path]) if scheme else None
+                )
 
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
         outputs, results = _run(self._model, batch, self.spreads)
@@ -126,7 +128,7 @@ class _Measurement:
     def rows(self) -> list[Row]:
         rows = []
         for row in self._summary:
-            name, spread = row["name"], self.spreads.get(row["name"], Spread(None))
+            name, spread = row["name"], self.spreads.get(row["name"], ActivationHistogram(None))
             used, available = spread.levels or (None, None)
             errors = {"sqnr_db": self._accumulated[name].decibels, "own_sqnr_db": self._own[name].decibels}
             rows.append(row | errors | {"clipped": spread.clipped, "levels": used, "levels_available": available})

@@ -10,7 +10,7 @@ from ..backend_api import selection
 from ..quant.spec import Spec
 from . import charts, tables
 from .rows import Row
-from .statistics import Spread
+from .statistics import ActivationHistogram
 
 _HEADER = ("name", "op", "weights", "activations", "own dB", "accumulated dB", "clipped", "levels", "bytes")
 _SHOWN_FIRST = 12
@@ -34,7 +34,7 @@ class Comparison:
         sqnr_db: float | None,
         overrides: dict[str, Any],
         samples: int,
-        spreads: dict[str, Spread],
+        spreads: dict[str, ActivationHistogram],
     ) -> None:
         self.rows = sorted(rows, key=lambda row: (row["own_sqnr_db"] is None, row["own_sqnr_db"]))
         self.sqnr_db, self.overrides = sqnr_db, overrides

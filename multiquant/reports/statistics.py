@@ -31,7 +31,7 @@ class Noise:
         return 10 * math.log10(ratio) if ratio else -math.inf
 
 
-class Spread:
+class ActivationHistogram:
     """The distribution of a quantizer's inputs: a histogram, the fraction that is clipped, and the codes in use.
 
     Attributes:

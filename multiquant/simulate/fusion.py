@@ -17,24 +17,24 @@ from .runner import Clock, Operands
 _ACTIVATIONS: dict[Any, str] = {(): "", ((0, math.inf),): "relu", ((0, 6),): "relu6"}
 
 
-def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
-    norm = None if step.norm is None else _live_norm(model, step.norm, norms_live)
+def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_update: Flag) -> Any:
+    norm = None if step.norm is None else _live_norm(model, step.norm, norms_update)
     weights = None
     if step.weights is not None and step.call.run_rounded is None and (step.norm is None or norm is not None):
         weights = _weights(model, step, step.weights, operands[1:], grid, clock, norm)
     if weights is None:
-        y, norm = runner.start(model, step, operands, grid, clock, norms_live), None
+        y, norm = runner.start(model, step, operands, grid, clock, norms_update), None
     else:
         y = runner.compute(step.call, operands[:1] + weights)
     if step.output is not None and (fused := _output(model, step, step.output, y, clock, norm)) is not None:
         return fused[0], (fused[1], fused[2], True)
     if step.norm is not None and norm is not None:
         y = runner.run_norm(model, step.norm, y, runner.fetch(model, (), step.norm.operands[1:]), True)
-    return runner.finish(model, step, y, grid, clock, norms_live)
+    return runner.finish(model, step, y, grid, clock, norms_update)
 
 
-def _live_norm(model: Any, call: Call, norms_live: Flag) -> Norm | None:
-    if runner.norm_is_live(model, call, norms_live) is not True or any(
+def _live_norm(model: Any, call: Call, norms_update: Flag) -> Norm | None:
+    if runner.norm_updates(model, call, norms_update) is not True or any(
         kind != "state" for kind, _ in call.operands[1:]
     ):
         return None
@@ -56,7 +56,7 @@ def _weights(
     has_accumulator = grid is not None and step.bias_limit > 0
     if (has_accumulator and grid[2] is not True) or (bias is not None and not _fits(bias, weight)):
         return None
-    kept = quantizer._fusing(weight, runner.delay_at(use, clock))
+    kept = quantizer._fused_state(weight, runner.delay_at(use, clock))
     if kept is None or not scheme.for_weights:
         return None
     fused = b.fused_weights(scheme, kept, weight, bias, norm, grid[0] if has_accumulator else None, step.bias_limit)
@@ -73,7 +73,7 @@ def _output(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock: Clo
     if use.is_custom or step.rounding != "own" or step.lends_scale or activation is None:
         return None
     b, quantizer = backend_of(y), model._member(use.path)
-    kept = quantizer._fusing(y, runner.delay_at(use, clock))
+    kept = quantizer._fused_state(y, runner.delay_at(use, clock))
     if kept is None or quantizer._scheme.for_weights:
         return None
     if norm is not None and isinstance(samples := count(b.shape(y)[:-1]), int) and samples < 2:

@@ -48,7 +48,7 @@ class GraphModel(Module):
         for name, variable in state.variables(self).items():
             if name in data.values and name not in graph.state:
                 state.write(variable, data.values[name])
-        state.set_marks(self, set(graph.frozen), set(graph.held))
+        state.set_frozen(self, set(graph.frozen), set(graph.held))
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
 
     def _switch_to(self, graph: Graph) -> None:
@@ -67,7 +67,7 @@ class GraphModel(Module):
                 {name.removeprefix(path)[1:] for name in names if path in scopes_of(name)}
                 for names in (graph.frozen, graph.held)
             ]
-            state.set_marks(quantizer, *own)
+            state.set_frozen(quantizer, *own)
         self._populate(added)
         self._graph, self._plan = graph, make_plan(graph)
         forget_program(self)

@@ -82,7 +82,7 @@ def make_plan(graph: Graph) -> Plan:
         weights, output = (graph.quantizers.get(path or "") for path in (node.weight_quant, node.result_quantizer))
         weight_scheme, output_scheme = weights and weights.scheme, output and output.scheme
         input_bits = grid_bits.get(node.inputs[0], 0) if node.inputs else 0
-        if node.rounding in ("kept", "shared") and node.picks is None:
+        if node.rounding in ("kept", "shared") and node.result_index is None:
             grid_bits[node.result] = input_bits
         elif node.rounding != "deferred" and output_scheme and output_scheme.is_static_per_tensor:
             grid_bits[node.result] = output_scheme.bits
@@ -102,7 +102,7 @@ def make_plan(graph: Graph) -> Plan:
             feeds_binary=has_accumulator and node.operation.is_layer and _feeds_binary(graph, node, users),
             inner={place: _use(graph, path) for place, path in node.inner_quant.items()},
             output=_use(graph, node.result_quantizer) if node.result_quantizer else None,
-            rounding="own" if node.quantizer else (node.rounding or "") if node.picks is None else "inner",
+            rounding="own" if node.quantizer else (node.rounding or "") if node.result_index is None else "inner",
             gives_grid=bool(grid_bits.get(node.result)),
             lends_scale=bool(
                 node.result_quantizer in lent and output_scheme and output_scheme.range_update == "learned"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..backend_api.contract import Flag, Function, Tensor
-from ..backend_api.dispatch import backend_of, both, may_hold, select, settled
+from ..backend_api.dispatch import backend_of, both, may_be_true, select, settled
 from ..nn.layers import run_dropout
 from ..nn.module import RUNTIME
 from ..nn.quantizer import has_started
@@ -26,13 +26,13 @@ Operands = tuple[Any, ...]
 def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
     """Run every step, and return the graph's outputs. `fused` is None, or a function that replaces `run_step`."""
     clock = (training, calls)
-    norms_live = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
+    norms_update = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
     # For each value with a known scale: (scale, zero point, whether the quantizer's delay has passed).
     grids: tuple[Any, ...] = (None,) * plan.slots
     for step in plan.steps:
         operands, grid = operands_of(model, plan, step, values, grids)
-        y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_live)
+        y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_update)
         values, grids = with_result(step, values, grids, y, grid)
     return fetch(model, values, plan.outputs)
 
@@ -52,9 +52,9 @@ def with_result(step: PlanStep, values: Operands, grids: Operands, y: Tensor, gr
     return _with(values, step.slot, y), _with(grids, step.slot, grid if step.gives_grid else None)
 
 
-def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_update: Flag) -> Any:
     """Run one step. Returns the result and its grid: (scale, zero point, whether the delay has passed), or None."""
-    return finish(model, step, start(model, step, operands, grid, clock, norms_live), grid, clock, norms_live)
+    return finish(model, step, start(model, step, operands, grid, clock, norms_update), grid, clock, norms_update)
 
 
 def _with(items: tuple[Any, ...], index: int, item: Any) -> tuple[Any, ...]:
@@ -71,25 +71,25 @@ def fetch(model: Any, values: Operands, operands: tuple[tuple[str, Any], ...]) -
     return found
 
 
-def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_live: Flag) -> Tensor:
+def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Clock, norms_update: Flag) -> Tensor:
     """Run the node itself, and a BatchNorm that is folded into it."""
     if len(step.call.operands) == 0:
         return operands[0]
     if step.call.run_rounded is not None:
         return _recurrent(model, step, step.call.run_rounded, operands, grid, clock)
     if step.weights is None:
-        return _apply(model, step.call, operands, norms_live)
+        return _apply(model, step.call, operands, norms_update)
     if step.norm is None:
         return compute(
             step.call, operands[:1] + _quantized_weights(model, step, step.weights, operands[1:], grid, clock)
         )
-    live = norm_is_live(model, step.norm, norms_live)
+    live = norm_updates(model, step.norm, norms_update)
     return _folded_layer(model, step, step.weights, step.norm, operands, grid, clock, live)
 
 
-def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms_live: Flag) -> Any:
+def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms_update: Flag) -> Any:
     """Run the nodes that are fused into the step, and its output quantizer."""
-    y = run_rest(model, step, y, norms_live)
+    y = run_rest(model, step, y, norms_update)
     if model._watcher is not None:
         model._watcher.computed(step.name, y)
     y, grid = quantize_output(model, step, y, grid, clock)
@@ -98,9 +98,9 @@ def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms
     return y, grid
 
 
-def run_rest(model: Any, step: PlanStep, y: Tensor, norms_live: Flag) -> Tensor:
+def run_rest(model: Any, step: PlanStep, y: Tensor, norms_update: Flag) -> Tensor:
     for call in step.rest:
-        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_live)
+        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_update)
     return y
 
 
@@ -108,9 +108,9 @@ def delay_at(use: QuantizerUse, clock: Clock) -> tuple[Tensor, int] | None:
     return None if use.delay == 0 else (clock[1], use.delay)
 
 
-def _apply(model: Any, call: Call, operands: Operands, norms_live: Flag) -> Tensor:
+def _apply(model: Any, call: Call, operands: Operands, norms_update: Flag) -> Tensor:
     if call.state == "statistics":
-        return run_norm(model, call, operands[0], operands[1:], norm_is_live(model, call, norms_live))
+        return run_norm(model, call, operands[0], operands[1:], norm_updates(model, call, norms_update))
     if call.state == "counter":
         path = call.operands[1][1]
         return run_dropout(operands[0], model._member(path[:-1]), path[-1], call.attrs["p"])
@@ -121,14 +121,14 @@ def compute(call: Call, operands: Operands) -> Tensor:
     return call.run(*operands, **call.attrs)
 
 
-def norm_is_live(model: Any, call: Call, norms_live: Flag) -> Flag:
+def norm_updates(model: Any, call: Call, norms_update: Flag) -> Flag:
     mean_path = call.operands[3][1]
-    return both(model._member(mean_path[:-1])._live(), norms_live)
+    return both(model._member(mean_path[:-1])._live(), norms_update)
 
 
 def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
     y, mean, variance = layers.batch_norm(x, state, live, call.attrs["eps"], call.attrs["momentum"], "BatchNorm")
-    if may_hold(live):
+    if may_be_true(live):
         for path, value in ((call.operands[3][1], mean), (call.operands[4][1], variance)):
             model._member(path[:-1])._store(path[-1], value)
     return y
@@ -214,7 +214,7 @@ def _folded_layer(
     weight, rounded = weights_and_bias(
         step, model._member(use.path), weight, folded, factor, grid, delay_at(use, clock)
     )
-    if not may_hold(live):
+    if not may_be_true(live):
         return compute(step.call, (x, weight * factor, rounded))
     # With batch statistics there is no fixed bias to quantize, so a single convolution is enough.
     y = run_norm(model, norm, compute(step.call, (x, weight, bias)), state, live)
@@ -249,5 +249,5 @@ def weights_and_bias(
     exact = b.zeros_like(scale) if bias is None else bias
     rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
     if step.feeds_binary:  # a sum of exactly 0 must count as positive, whatever float rounding does
-        rounded = rounded + folding.accumulator_step(input_grid[0], scale) * 0.25
+        rounded = rounded + folding.accumulator_scale(input_grid[0], scale) * 0.25
     return quantized, select(both(active, input_grid[2]), rounded, exact)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import Error, InvalidType, InvalidValue, some
+from .._base.errors import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api.contract import Shape
 from ..ir import signature
 from ..ir.resolved import ResolvedGraph
@@ -57,7 +57,9 @@ def _checked(shapes: Any, examples: dict[str, Shape]) -> dict[str, Shape]:
         raise InvalidType(f"shapes must be a dict such as {{'input': (1, None, None, 3)}}, but got {shapes!r:.80}.")
     for name, shape in shapes.items():
         if name not in examples:
-            raise InvalidValue(f"shapes names {name!r}, but the model's inputs are {some(examples)}. Use one of those.")
+            raise InvalidValue(
+                f"shapes names {name!r}, but the model's inputs are {quote_names(examples)}. Use one of those."
+            )
         fits = isinstance(shape, (tuple, list)) and len(shape) == len(examples[name])
         if not fits or not all(
             size is None or (isinstance(size, numbers.Integral) and int(size) > 0) for size in shape

@@ -17,7 +17,7 @@ from ..inference.scoring import Objective
 from ..nn import state
 from . import collectives, replicas, resuming
 from .logbook import Logbook
-from .parallel_trainer import SharedTrainer
+from .parallel_trainer import ParallelTrainer
 from .progress import progress_bar
 from .resuming import History, Position
 from .sharding import Shard
@@ -84,7 +84,7 @@ def fit(
         len(batches)  # counting makes a one-shot iterator safe to peek at
         state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
         optimizer = _optimizer(model, optimizer, lr)
-        trainer = (Trainer if workers.count() == 1 else SharedTrainer)(model, optimizer, Objective(model, loss))
+        trainer = (Trainer if workers.count() == 1 else ParallelTrainer)(model, optimizer, Objective(model, loss))
         if held_out is not None and len(held_out):
             trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
         trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])

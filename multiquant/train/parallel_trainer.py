@@ -21,7 +21,7 @@ from .resuming import run_state
 from .trainer import Trainer
 
 
-class SharedTrainer(Trainer):
+class ParallelTrainer(Trainer):
     def _compile(self) -> None:
         self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._descend)
         self._pooled_gradients = RUNTIME.accelerate(self._differentiate)
@@ -32,13 +32,13 @@ class SharedTrainer(Trainer):
         samples, pooled = self._line_up(batch)
         own, grads = Tally(), None
         if batch is not None:
-            with range_sync.among(len(samples) if pooled else 1):
+            with range_sync.synced_among(len(samples) if pooled else 1):
                 value, outputs, grads = (self._pooled_gradients if pooled else self._gradients)(*self._tensors(batch))
             loss, hits = self._figures(batch, value, outputs)
             own.add(loss, size_of(batch), hits)
         with collectives.together() as parts:
             if batch is not None and not math.isfinite(loss):
-                with range_sync.among(1):
+                with range_sync.synced_among(1):
                     raise InvalidValue(self._diagnosis(loss, batch, place))
             parts.append(dataclasses.astuple(own))
         replicas.merge(self._model, run_state(self._optimizer)["draws"], samples, pooled)

@@ -43,7 +43,7 @@ def follow_first(model: Any, optimizer: Optimizer) -> None:
     if workers.count() == 1:
         return
     optimizer.lr, marks = collectives.first([optimizer.lr, marks_of(model)])
-    state.set_marks(model, *map(set, marks))
+    state.set_frozen(model, *map(set, marks))
     variables = [*state.variables(model).values(), *run_state(optimizer).values()]
     sums = collectives.everyones([collectives.checksum(to_numpy(variable)) for variable in variables])
     for variable, column in zip(variables, zip(*sums, strict=True), strict=True):

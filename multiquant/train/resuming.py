@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from .._base.errors import InvalidValue, MissingFile, some
+from .._base.errors import InvalidValue, MissingFile, quote_names
 from ..backend_api import selection
 from ..backend_api.dispatch import to_numpy
 from ..inference.scoring import Tally
@@ -74,7 +74,7 @@ def save(path: Path, model: Any, optimizer: Optimizer, position: Position) -> No
     arrays = {name: to_numpy(variable) for name, variable in run_state(optimizer).items()}
     if spoilt := [name for name in state.parameters(model) if not np.isfinite(saved.state[name]).all()]:
         raise InvalidValue(
-            f"Training has made {some(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. "
+            f"Training has made {quote_names(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. "
             "Lower lr, or look for a gradient that is not finite, as of ops.sqrt at 0."
         )
     checkpoint.write(dataclasses.replace(saved, run=codec.encode(position), run_state=arrays), path)
@@ -122,5 +122,5 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
         RUNTIME.write(variable, RUNTIME.tensor(saved.run_state[key].astype(to_numpy(variable).dtype), variable))
     optimizer.lr *= position.lr_factor
     if len(position.marks) == 2 and fresh.first_marks == position.first_marks:  # else the caller has chosen anew
-        state.set_marks(model, *position.marks)
+        state.set_frozen(model, *position.marks)
     return dataclasses.replace(position, steps_per_epoch=fresh.steps_per_epoch)

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .._base.errors import InvalidType, some
+from .._base.errors import InvalidType, quote_names
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir.resolved import ResolvedGraph
@@ -32,8 +32,8 @@ def resolved_graph(model: Any, call: str) -> ResolvedGraph:
     resolved = resolve(data)
     if waiting := waiting_quantizers(data):
         warnings.warn(
-            f"The delay of {some(waiting, 3)} has not passed, so the model has not been trained with that rounding. "
-            "Train for longer, or use a shorter delay.",
+            f"The delay of {quote_names(waiting, 3)} has not passed, so the model has not been trained with that "
+            "rounding. Train for longer, or use a shorter delay.",
             stacklevel=3,
         )
     return resolved

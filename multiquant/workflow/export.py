@@ -53,7 +53,7 @@ def export(
     sizes = Sizes(resolved, shapes)
     batches = agreement.random_batches(resolved, sizes) if check is None else _fitting(model, check, sizes)
     content = format.write(resolved, sizes, io, resolved.graph.outputs)
-    report = _Proof(model, resolved, sizes, format).run(content, batches, str(path))
+    report = _ExportCheck(model, resolved, sizes, format).run(content, batches, str(path))
     atomic.write(target, content)
     if not report.agrees:
         node = report.first_difference
@@ -84,7 +84,7 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]
         is_first = False
 
 
-class _Proof:
+class _ExportCheck:
     def __init__(self, model: Any, resolved: ResolvedGraph, sizes: Sizes, format: Format) -> None:
         self._model, self._resolved, self._sizes, self._format = model, resolved, sizes, format
         self._grids = agreement.grids_of(resolved)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue, some
+from .._base.errors import InvalidType, InvalidValue, quote_names
 from ..config.config import Config, as_data, check_matches, defaults_of, matches, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
@@ -44,7 +44,7 @@ def quantize(
             if matches(pattern, names):
                 settings |= changes
         chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
-        return placement.Choice(**chosen, named="activations" in settings)
+        return placement.Choice(**chosen, overridden="activations" in settings)
 
     placed = placement.place_quantizers(
         traced, choose, _carried(traced.graph, {} if state is None else state), make_quantizer
@@ -66,8 +66,8 @@ def _carried(graph: Graph, state: Mapping[str, str]) -> dict[str, str]:
     for start, end in state.items():
         if start not in inputs or end not in outputs:
             raise InvalidValue(
-                f"state maps {start!r} to {end!r}, but must map one of the inputs ({some(inputs)}) "
-                f"to one of the outputs ({some(outputs)})."
+                f"state maps {start!r} to {end!r}, but must map one of the inputs ({quote_names(inputs)}) "
+                f"to one of the outputs ({quote_names(outputs)})."
             )
         if nodes[start].shape != nodes[outputs[end]].shape:
             raise InvalidValue(

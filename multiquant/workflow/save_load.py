@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base import rng
 from .._base.atomic import as_path
-from .._base.errors import Error, InvalidValue, some
+from .._base.errors import Error, InvalidValue, quote_names
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         )
     if own := [place for place, info in saved.graph.quantizers.items() if info.spec is None]:
         raise InvalidValue(
-            f"The model in {name} has custom quantizers ({some(own)}), and a file holds no code. "
+            f"The model in {name} has custom quantizers ({quote_names(own)}), and a file holds no code. "
             "Build and quantize the model again, and call mq.load(path, into=model)."
         )
     try:
@@ -112,7 +112,7 @@ def _check_same_program(graph: Graph, saved: Graph) -> None:
     saved_nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in saved.nodes}
     if differing := [name for name in nodes | saved_nodes if nodes.get(name) != saved_nodes.get(name)]:
         raise InvalidValue(
-            f"its graph differs from this model's at {some(differing)}. "
+            f"its graph differs from this model's at {quote_names(differing)}. "
             "Build and quantize the model as the saved one was, or load the file without into=."
         )
     delays = [({path: q.delay for path, q in item.quantizers.items()}, item.freeze_bn_delay) for item in (graph, saved)]

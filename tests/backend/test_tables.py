@@ -97,7 +97,7 @@ from multiquant.targets import onnx, sizes
 
 saved = checkpoint.read(Path("float"))
 model = merge_patterns.merge_patterns(simplify.simplify(Model(saved.graph, saved.state)))
-choice = placement.Choice(Spec.parse("int8/channel"), Spec.parse("int8/fixed(-4,4)"), delay=0, named=False)
+choice = placement.Choice(Spec.parse("int8/channel"), Spec.parse("int8/fixed(-4,4)"), delay=0, overridden=False)
 resolved = resolve.resolve(placement.place_quantizers(model, lambda names: choice, {}, None))
 assert onnx.write(resolved, sizes.Sizes(resolved, None), "float", resolved.graph.outputs)
 print(*(step.op for step in lower(resolved).steps))

@@ -11,7 +11,7 @@ from ... import ops
 from ..._base import checks
 from ..._base.errors import InvalidValue
 from ...backend_api.contract import Array, Function, Shape, Tensor
-from ...backend_api.dispatch import Traced, may_hold, select, static, traced
+from ...backend_api.dispatch import Traced, may_be_true, select, static, traced
 from ...nn.lazy import LazyModule
 from ...nn.module import RUNTIME, Buffer, Module, Parameter
 from ...ops import layers
@@ -217,7 +217,7 @@ class WithBatchNorm(Weighted):
         if isinstance(x, Traced):
             x.refuse("its two passes have no graph form. Use a plain layer and nn.BatchNorm, which mq.quantize folds")
         mean, variance, live = RUNTIME.read(self.moving_mean), RUNTIME.read(self.moving_variance), self._live()
-        if may_hold(live):
+        if may_be_true(live):
             batch_mean, batch_variance = layers.moments(
                 self._product(x, self.weight, None), tuple(range(x.ndim - 1)), False
             )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import trees
-from ..._base.errors import InvalidValue, some
+from ..._base.errors import InvalidValue, quote_names
 from ...backend_api.contract import Array
 from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.names import scopes_of
@@ -81,7 +81,7 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
         if node.op == MISSING:
             places[node.attrs["what"]][node.module or r.stack[0].label] = None
     if places:
-        listed = "".join(f"\n  {what}, in {some(paths)}" for what, paths in places.items())
+        listed = "".join(f"\n  {what}, in {quote_names(paths)}" for what, paths in places.items())
         raise InvalidValue(
             f"Cannot trace {r.stack[0].label}: a graph has no operation for{listed}\n"
             "Use mq.quantize_layers(model), which quantizes the layers of any model without a graph."
@@ -112,7 +112,7 @@ def _named(
     nodes = [dataclasses.replace(node, module="") if node.op == "transpose" else node for node in nodes]
     for node in nodes:  # a layer's name goes to its last node with weights, or else to its last node
         call = calls[node.name]
-        if call.is_layer and node.module and not node.is_input and node.picks is None:
+        if call.is_layer and node.module and not node.is_input and node.result_index is None:
             chief[call] = max(node, chief.get(call, node), key=_rank)
     named, by_name = [], {node.name: node for node in nodes}
     for node in nodes:
@@ -120,8 +120,8 @@ def _named(
             name = names.for_input()
         elif node.quantizer:
             name = names.for_layer(node.quantizer)
-        elif node.picks is not None:
-            label = by_name[str(node.inputs[0])].operation.results[node.picks].label
+        elif node.result_index is not None:
+            label = by_name[str(node.inputs[0])].operation.results[node.result_index].label
             name = names.for_layer(f"{renamed[node.inputs[0]]}.{label}")
         elif chief.get(calls[node.name]) is node:
             name = names.for_layer(node.module)

@@ -11,7 +11,7 @@ import numpy as np
 
 from ... import nn
 from ..._base import rng, trees
-from ..._base.errors import Error, InvalidType, InvalidValue, some
+from ..._base.errors import Error, InvalidType, InvalidValue, quote_names
 from ...backend_api import selection
 from ...backend_api.contract import Array, Importer
 from ...backend_api.dispatch import backend_of, framework_of, to_numpy
@@ -100,7 +100,7 @@ def _parameters_kept(inventory: Inventory) -> Iterator[None]:
         for name in changed:
             state.write(inventory.variables[name], before[name])
         if changed:
-            raise InvalidValue(f"Cannot trace this model: it changes its variable {some(changed)}. {_INSTEAD}")
+            raise InvalidValue(f"Cannot trace this model: it changes its variable {quote_names(changed)}. {_INSTEAD}")
 
 
 def _holds(variable: Any, value: Array) -> bool:
@@ -208,7 +208,7 @@ def _warn_of_dropped(importer: Importer, inventory: Inventory, of_the_whole: lis
     for path, module in inventory.modules.items():
         for what in () if isinstance(module, nn.Module) else importer.dropped(module):
             places[what].append(path or name)
-    dropped = [f"{what} (of {some(paths, 3)})" for what, paths in places.items()]
+    dropped = [f"{what} (of {quote_names(paths, 3)})" for what, paths in places.items()]
     dropped += of_the_whole
     if dropped:
         warnings.warn(

@@ -18,11 +18,11 @@ def _lower_layer(builder: Builder, node: ResolvedNode) -> None:
     weights, result = builder.weights(node, 1), builder.result(node)
     x = builder.source(node.operands[0])
     scale_of(x)
-    if weights.step is None or weights.bias_codes is None:
+    if weights.accumulator_scale is None or weights.bias_codes is None:
         refuse("")
     bound = builder.accumulator(weights, x)
     (multiplier,), _, shift = fixed_point(
-        [np.float64(weights.step) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
+        [np.float64(weights.accumulator_scale) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
     )
     bits = 32 if bound.max() < 2**31 and max(x._max_offset, np.abs(weights.centred).max()) < 256 else 64
     arrays = {

@@ -33,7 +33,7 @@ def _lower_lstm(builder: Builder, node: ResolvedNode) -> None:
     inputs = [builder.source(x) for x in (operands[0], *operands[4:]) if x is not None]
     # The initial state may have other scales than the state that is fed back between time steps.
     x, first_h, first_c = inputs if len(inputs) == 3 else (inputs[0], h, c)
-    if weights.step is None or weights.bias_codes is None:
+    if weights.accumulator_scale is None or weights.bias_codes is None:
         refuse("")
 
     arrays = {
@@ -43,7 +43,10 @@ def _lower_lstm(builder: Builder, node: ResolvedNode) -> None:
         "recurrent": recurrent.codes,
         "recurrent_zero_point": recurrent.zero_point,
     }
-    steps = [np.float64(weights.step), *(np.float64(recurrent.scale) * scale_of(state) for state in (h, first_h))]
+    steps = [
+        np.float64(weights.accumulator_scale),
+        *(np.float64(recurrent.scale) * scale_of(state) for state in (h, first_h)),
+    ]
     bounds = [builder.accumulator(weights, x), *(builder.accumulator(recurrent, state) for state in (h, first_h))]
     arrays["gates_multiplier"], _, arrays["gates_shift"] = fixed_point(
         [step / scale_of(gates) for step in steps], bounds, most_shift=_MOST_SHIFT

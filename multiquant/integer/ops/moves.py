@@ -47,7 +47,7 @@ def _moved(builder: Builder, node: ResolvedNode) -> tuple[Value, Value]:
     """Returns the node's input, requantized to the result's scale, and a result with the same code range."""
     x, target = _target(builder, node)
     if target.binary and node.operation.makes_zeros:
-        refuse(f"makes zeros, which binary values lack. Use {builder.fix(node.name, 'activations', 'int8')}")
+        refuse(f"makes zeros, which binary values lack. Use {builder.override_hint(node.name, 'activations', 'int8')}")
     x = builder.rescaled(f"{node.name}:0", x, target)
     return x, dataclasses.replace(x, name=node.results[0], shape=node.shape, binary=target.binary)
 

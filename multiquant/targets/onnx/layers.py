@@ -30,11 +30,11 @@ def _bias(writer: Writer, node: ResolvedNode) -> list[str]:
     _, weights, bias = node.operands
     if not isinstance(weights, Weights):
         return [] if bias is None else [tensor(writer, bias)]
-    if weights.step is None or weights.bias_codes is None or not runs_in_integers(writer, node):
+    if weights.accumulator_scale is None or weights.bias_codes is None or not runs_in_integers(writer, node):
         # A binary quantizer treats a sum of exactly 0 as positive, and float rounding must not flip that.
-        is_binary = weights.step is not None and node.grids[0] is not None and node.grids[0].is_binary
-        return [writer.constant(float_bias(weights) + (np.float32(weights.step) / 2 if is_binary else 0))]
-    return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.step, 0, "int32", 0)]
+        is_binary = weights.accumulator_scale is not None and node.grids[0] is not None and node.grids[0].is_binary
+        return [writer.constant(float_bias(weights) + (np.float32(weights.accumulator_scale) / 2 if is_binary else 0))]
+    return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.accumulator_scale, 0, "int32", 0)]
 
 
 def linear(writer: Writer, node: ResolvedNode, finish: Callable[[TensorRef], TensorRef]) -> TensorRef:

@@ -53,6 +53,6 @@ def dequantize(writer: Writer, codes: str, scale: Array, zero_point: Any, dtype:
 
 
 def float_bias(weights: Weights) -> Array:
-    if weights.step is None or weights.bias_codes is None:
+    if weights.accumulator_scale is None or weights.bias_codes is None:
         return np.zeros(weights.codes.shape[-1], np.float32) if weights.bias is None else weights.bias
-    return weights.bias_codes.astype(np.float32) * weights.step
+    return weights.bias_codes.astype(np.float32) * weights.accumulator_scale

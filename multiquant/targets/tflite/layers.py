@@ -46,7 +46,7 @@ def _parameters(
 def _codes(writer: Writer, step: Step) -> Array:
     codes = step.arrays["weight"].astype(np.int32) - step.arrays["weight_zero_point"]
     if np.abs(codes).max() > _TOP:
-        fix = writer.fix(step.name, "weights", "int8/channel")
+        fix = writer.override_hint(step.name, "weights", "int8/channel")
         refuse(f"has weights that are not symmetric codes from -127 to 127. Use {fix}")
     if step.attrs["accumulator_bits"] > 32:
         refuse("has sums that int32 cannot hold. Give it or its input fewer bits")

@@ -28,7 +28,7 @@ Rule = Callable[..., TensorRef]
 def _type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
     if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
-        refuse(f"has {what}. Use {writer.fix(name, 'activations', 'uint8')}, or export to ONNX")
+        refuse(f"has {what}. Use {writer.override_hint(name, 'activations', 'uint8')}, or export to ONNX")
     if 0 in value.shape:
         refuse("has no values. Leave it out")
     if len(value.shape) > _MOST_AXES:
@@ -98,7 +98,7 @@ def _affine(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, a
     if len(inputs) == 1:
         return layers.scaled(writer, step, inputs[0], type_, activation)
     if max(x.type.scale for x in inputs) >= _MOST_ADD_RATIO * type_.scale:
-        fix = writer.fix(step.name, "activations", "uint8/fixed(0,1)")
+        fix = writer.override_hint(step.name, "activations", "uint8/fixed(0,1)")
         refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}")
     op = "Sub" if step.arrays["multiplier"][1] < 0 else "Add"
     return writer.add(op.upper(), inputs, type_, op, fusedActivationFunction=activation)
@@ -118,7 +118,8 @@ def _reduce(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, acti
 
 def _softmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, activation: int) -> TensorRef:
     if (type_.scale, type_.zero_point) != (1 / 256, -128):
-        refuse(f"is a softmax whose scale is not 1/256. Use {writer.fix(step.name, 'activations', _PROBABILITIES)}")
+        fix = writer.override_hint(step.name, "activations", _PROBABILITIES)
+        refuse(f"is a softmax whose scale is not 1/256. Use {fix}")
     axes, axis = list(range(len(type_.shape))), step.attrs["axis"]
     axes[axis], axes[-1] = axes[-1], axes[axis]
     is_last = axis == len(axes) - 1

@@ -70,7 +70,7 @@ def _made(kind: Any, **fields: Any) -> Any:
 
 class Writer:
     def __init__(self, resolved: ResolvedGraph, sizes: Sizes, values: Mapping[str, Value], reserved: set[str]) -> None:
-        self.sizes, self.values, self.fix = sizes, values, resolved.fix
+        self.sizes, self.values, self.override_hint = sizes, values, resolved.override_hint
         # The integer program has only multipliers, but the runtime computes its own from the weight scales.
         self.weight_scales = {
             node.name: x.scale for node in resolved.nodes for x in node.operands if isinstance(x, Weights)

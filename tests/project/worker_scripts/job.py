@@ -61,7 +61,7 @@ def doubled_batch():
     x, y = samples(13)  # 8 for one worker, and 5 for the other
     together, alone = every_rule(), every_rule()
     history = mq.fit(together, (x, y), batch_size=8, optimizer="sgd", lr=0.1)
-    with range_sync.among(1):
+    with range_sync.synced_among(1):
         loss, grads = mq.value_and_grad(lambda x, y: ops.cross_entropy(alone(x), y), wrt=alone)(x, y)
     mq.optim.SGD(alone, 0.1).step(grads)
     return mq.state_dict(together), mq.state_dict(alone), history["loss"], mq.to_numpy(loss)

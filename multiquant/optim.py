@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._base import checks
-from ._base.errors import InvalidType, InvalidValue, quote_names
-from .backend_api import selection
-from .backend_api.contract import Tensor, Variable
-from .backend_api.dispatch import backend_of
+from ._base import InvalidType, InvalidValue, checks, quote_names
+from .backend_api import Tensor, Variable, backend_of, selection
 from .nn.state import modules, parameters, variables
 from .ops.arguments import check_same_shape
 

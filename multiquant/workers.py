@@ -1,7 +1,6 @@
 """The processes that torchrun, msrun or TF_CONFIG has started to train one model together."""
 
-from .backend_api import selection
-from .backend_api.contract import Workers
+from .backend_api import Workers, selection
 
 __all__ = ["count", "index"]
 

@@ -1,7 +1,6 @@
 """Exact integer arithmetic on MindSpore tensors."""
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import Tensor, contract
 from multiquant.kernels import fused
 
 from . import framework, numpy_interop

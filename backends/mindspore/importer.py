@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session, patched

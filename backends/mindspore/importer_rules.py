@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from multiquant import ops
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing

@@ -9,8 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Function, Layout, QuantizerSite, Tensor
+from multiquant.backend_api import Description, Function, Layout, QuantizerSite, Tensor, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import quantized, weight_site
 

@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from multiquant._base import trees
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import Tensor
 
 from .framework import ms, ops
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.backend_api import Array, Tensor, Variable
 from multiquant.kernels.fused import composed_norm_gradients
 
 from . import nchw_views

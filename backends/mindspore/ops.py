@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
-from multiquant.backend_api.dispatch import is_float, static
+from multiquant.backend_api import Array, Function, Pairs, Shape, Tensor, is_float, static
 from multiquant.backend_api.operands import number_dtype, plain_array
 
 from . import nchw_views, precision

@@ -7,7 +7,7 @@ off, and cast only the operands of matrix products and convolutions, as torch's 
 import threading
 from typing import Any
 
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import Tensor
 
 from .framework import ms
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.backend_api import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from ..module_copy import copy_module

@@ -1,7 +1,6 @@
 """Storage for fixed-point recorders and variables on MindSpore, where they do not run under `mindspore.jit`."""
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import Tensor, contract
 
 from . import runtime
 from .framework import ms, ops

@@ -3,8 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from .framework import ms, ops
 from .runtime import devices

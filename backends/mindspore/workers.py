@@ -2,9 +2,7 @@
 
 import os
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Flag, Tensor
-from multiquant.backend_api.dispatch import static
+from multiquant.backend_api import Flag, Tensor, contract, static
 
 from ..launching import is_worker_process
 from .framework import is_compiling, ms, ops, records_gradients

@@ -1,6 +1,6 @@
 """The NumPy backend. It has only the required part of the contract."""
 
-from multiquant.backend_api.contract import RequiredOps, RequiredRuntime
+from multiquant.backend_api import RequiredOps, RequiredRuntime
 
 from . import ops, runtime
 

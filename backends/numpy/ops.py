@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
 
 # The frameworks make NaN and infinity without a warning, and so does this backend.

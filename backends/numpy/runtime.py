@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api.contract import Array, Flag, Function, Tensor, Variable
+from multiquant.backend_api import Array, Flag, Function, Tensor, Variable
 
 
 class _Variable(np.ndarray[Any, Any]):

@@ -2,9 +2,7 @@
 
 from tensorflow.python.eager import record
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Array, Function, Tensor
-from multiquant.backend_api.dispatch import backend_of
+from multiquant.backend_api import Array, Function, Tensor, backend_of, contract
 from multiquant.integer.arithmetic import composed_scale_and_round
 
 from .framework import tf

@@ -2,7 +2,7 @@
 
 import os
 
-from multiquant._base.errors import InvalidValue
+from multiquant._base import InvalidValue
 from multiquant._base.silence import silenced
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

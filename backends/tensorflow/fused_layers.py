@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from multiquant.backend_api.contract import Function, Norm, Tensor, Variable
+from multiquant.backend_api import Function, Norm, Tensor, Variable
 from multiquant.ops.layers import batch_norm, norm_factor
 from multiquant.quant import affine, folding, grids, ranges, state
 from multiquant.quant.scheme import Scheme

@@ -4,8 +4,8 @@ import contextlib
 import threading
 from typing import Any
 
-from multiquant._base.errors import Error
-from multiquant.backend_api.contract import Flag, Function, Tensor
+from multiquant._base import Error
+from multiquant.backend_api import Flag, Function, Tensor
 
 from ..module_copy import copy_module
 from ..scoped import temporarily

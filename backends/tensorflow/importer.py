@@ -9,8 +9,7 @@ from typing import Any
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise
 from multiquant.frontends.native.session import Session, patched
 

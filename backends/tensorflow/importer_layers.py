@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multiquant import ops
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session

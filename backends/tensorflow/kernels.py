@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor
+from multiquant.backend_api import Function, Shape, Tensor, contract
 from multiquant.quant import affine, statistics
 
 from . import fused_layers

@@ -8,8 +8,7 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
+from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from multiquant._base.errors import InvalidType
-from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant._base import InvalidType
+from multiquant.backend_api import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
 
 from .framework import keras, tf

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from typing import Any
 
-from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.backend_api import Array, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from . import host

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Shape, Tensor
+from multiquant.backend_api import Shape, Tensor, contract
 
 from .framework import tf
 

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from . import host
 from .framework import tf

@@ -5,9 +5,8 @@ import os
 import zlib
 from typing import Any
 
-from multiquant._base.errors import InvalidValue
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Flag, Function, Shape, Tensor
+from multiquant._base import InvalidValue
+from multiquant.backend_api import Flag, Function, Shape, Tensor, contract
 
 from ..launching import is_worker_process
 from .framework import eager_context, tf

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import Function, Tensor
 
 from .framework import tf
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Tensor
+from multiquant.backend_api import Function, Tensor, contract
 from multiquant.kernels import fused
 
 from . import numpy_interop, ops

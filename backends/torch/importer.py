@@ -10,8 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from multiquant._base import trees
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Array, Function, Shape, Tensor
+from multiquant.backend_api import Array, Function, Shape, Tensor, contract
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.session import Session, patched
 

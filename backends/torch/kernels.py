@@ -2,7 +2,7 @@
 
 from torch.nn import functional
 
-from multiquant.backend_api.contract import Shape, Tensor
+from multiquant.backend_api import Shape, Tensor
 from multiquant.kernels.fused import HAS_NUMBA, NumbaKernels
 
 from . import numpy_interop, ops

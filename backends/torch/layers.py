@@ -9,9 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from multiquant._base.errors import InvalidValue
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Description, Layout, QuantizerSite, Tensor
+from multiquant._base import InvalidValue
+from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 

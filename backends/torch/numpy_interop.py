@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from multiquant.backend_api.contract import Array, Tensor, Variable
+from multiquant.backend_api import Array, Tensor, Variable
 from multiquant.kernels.fused import composed_norm_gradients
 
 from .openmp import entry_and_threads

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from multiquant.backend_api.contract import Array, Function, Pairs, Shape, Tensor
+from multiquant.backend_api import Array, Function, Pairs, Shape, Tensor
 from multiquant.backend_api.operands import number_dtype, plain_array
 
 

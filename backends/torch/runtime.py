@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from multiquant.backend_api.contract import Array, Flag, Tensor, Variable
+from multiquant.backend_api import Array, Flag, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from . import ops

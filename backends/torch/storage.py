@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Tensor
+from multiquant.backend_api import Tensor, contract
 
 from . import ops, runtime
 

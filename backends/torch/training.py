@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Function, Shape, Tensor, Variable
+from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from . import ops
 

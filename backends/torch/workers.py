@@ -10,8 +10,7 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from multiquant.backend_api import contract
-from multiquant.backend_api.contract import Flag, Tensor
+from multiquant.backend_api import Flag, Tensor, contract
 
 
 def _is_connected() -> bool:

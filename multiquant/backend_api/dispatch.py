@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
 
-from .._base.errors import InvalidType
+from .._base import InvalidType
 from . import primitives, selection
 from .contract import Array, Flag, Ops, Tensor
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from .._base.errors import InvalidValue, MissingPackage, nearest
+from .._base import InvalidValue, MissingPackage, nearest
 from .contract import PARTS, Kernels, Runtime, Training
 
 FRAMEWORKS = ("torch", "tensorflow", "mindspore")

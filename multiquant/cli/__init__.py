@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._base.errors import Error
+from .._base import Error
 from . import conformance, demo, export, info, inspect, run
 
 

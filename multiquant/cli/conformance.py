@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from .._base.errors import InvalidValue
+from .._base import InvalidValue
 from ..backend_api import selection
 from ..reports import tables
 from .processes import JobFailed, run_job, side_by_side, status_line

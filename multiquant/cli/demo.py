@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks
-from .._base.errors import FileError, InvalidValue, MissingPackage
-from ..backend_api import selection
-from ..backend_api.contract import Array
+from .._base import FileError, InvalidValue, MissingPackage, checks
+from ..backend_api import Array, selection
 from ..reports import tables
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line

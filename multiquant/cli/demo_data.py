@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._base.errors import InvalidValue, MissingFile, quote_names
-from ..backend_api.contract import Array
+from .._base import InvalidValue, MissingFile, quote_names
+from ..backend_api import Array
 from ..datasets.images import Split, digits, fashion_mnist, hold_out
 
 _LAYOUT = "Save it as np.savez(path, x=inputs, y=labels), with x_test and y_test too if you have them."

@@ -5,7 +5,7 @@ import dataclasses
 import json
 import re
 
-from .._base.errors import InvalidValue
+from .._base import InvalidValue
 from ..reports import tables
 from . import files
 

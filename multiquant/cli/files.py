@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.atomic import as_path
-from .._base.errors import InvalidValue, MissingFile
-from ..backend_api import selection
-from ..backend_api.contract import Array
+from .._base import InvalidValue, MissingFile, as_path
+from ..backend_api import Array, selection
 from ..ir import checkpoint
 
 

@@ -5,8 +5,7 @@ import dataclasses
 import json
 from typing import Any
 
-from .._base.atomic import as_path
-from .._base.errors import InvalidValue
+from .._base import InvalidValue, as_path
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir import checkpoint

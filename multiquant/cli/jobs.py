@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from .._base import rng
-from .._base.errors import Error
+from .._base import Error, rng
 from ..backend_api import selection
 from ..targets.file_formats import FORMATS
 from .demo_data import load_data

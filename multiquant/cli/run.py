@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import atomic, trees
-from .._base.errors import InvalidValue
+from .._base import InvalidValue, atomic, trees
 from ..integer import vectors
 from ..quant.recording import recording
 from ..reports import tables

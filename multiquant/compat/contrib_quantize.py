@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks
-from .._base.atomic import as_path
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Flag, Shape, Tensor
-from ..backend_api.dispatch import backend_of, both, may_be_true, select, static, to_numpy
+from .._base import InvalidType, InvalidValue, as_path, checks
+from ..backend_api import Flag, Shape, Tensor, backend_of, both, may_be_true, select, static, to_numpy
 from ..config.config import Config
 from ..config.files import graph_rewriter
 from ..config.files.source import Source

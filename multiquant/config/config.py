@@ -6,8 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .._base.atomic import as_path
-from .._base.errors import InvalidType, InvalidValue, nearest
+from .._base import InvalidType, InvalidValue, as_path, nearest
 from ..quant.spec import Spec
 from .settings import KEYS, ROLES, checked
 

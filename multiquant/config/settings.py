@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from .._base import checks
-from .._base.errors import Error
+from .._base import Error, checks
 from ..quant.spec import Spec, scheme_of
 
 ROLES = ("weights", "activations")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 
 F = np.float32
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn, ops
-from ..backend_api.contract import Array, Function
+from ..backend_api import Array, Function
 from ..config.config import Config
 from ..nn.state import load_state_dict, state_dict
 from ..ptq.calibrate import calibrate

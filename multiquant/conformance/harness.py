@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from ..backend_api import selection
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.dispatch import tensor, to_numpy
+from ..backend_api import Array, Function, Tensor, selection, tensor, to_numpy
 from ..nn.gradients import value_and_grad
 
 EAGER = "eager"

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from .._base.atomic import as_path
-from .._base.errors import FileError, InvalidValue, MissingFile
-from ..backend_api.contract import Array
+from .._base import FileError, InvalidValue, MissingFile, as_path
+from ..backend_api import Array
 
 Split = tuple[tuple[Array, Array], tuple[Array, Array]]
 

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._base import checks
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Function, Tensor
-from ..backend_api.dispatch import Traced, backend_of, framework_of, is_float, numeric_array, to_numpy
+from .._base import InvalidValue, checks
+from ..backend_api import Function, Tensor, Traced, backend_of, framework_of, is_float, numeric_array, to_numpy
 from .value_checks import is_eager, refuse_if
 
 EXACT_BITS = 24  # float32 holds every integer up to 2^24

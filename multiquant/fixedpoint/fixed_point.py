@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from .. import ops
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Function, Tensor
-from ..backend_api.dispatch import backend_of
+from .._base import InvalidValue
+from ..backend_api import Function, Tensor, backend_of
 from ..ops.arguments import check_broadcast, show
 from . import exact, layout
 from .exact import shifted, together, wide

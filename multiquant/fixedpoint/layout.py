@@ -3,9 +3,8 @@
 import numbers
 from typing import Any
 
-from .._base.errors import Error, InvalidType, InvalidValue
-from ..backend_api.contract import Shape, Tensor
-from ..backend_api.dispatch import backend_of
+from .._base import Error, InvalidType, InvalidValue
+from ..backend_api import Shape, Tensor, backend_of
 from ..ops.arguments import differ, show
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import Traced, backend_of, to_numpy
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Array, Tensor, Traced, backend_of, to_numpy
 from ..nn.lazy import LazyModule
 from ..nn.module import RUNTIME, Buffer, Module
 from ..ops.arguments import differ, show

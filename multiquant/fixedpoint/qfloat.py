@@ -5,10 +5,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from .. import ops
-from .._base import checks
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from .._base import InvalidType, InvalidValue, checks
+from ..backend_api import Tensor, backend_of
 from ..ops.arguments import check_broadcast
 from . import exact, layout
 from .exact import together

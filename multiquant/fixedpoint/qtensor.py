@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NoReturn, Self
 
-from .._base.errors import InvalidType
-from ..backend_api.contract import Function, Shape, Tensor
+from .._base import InvalidType
+from ..backend_api import Function, Shape, Tensor
 from .layout import shape_of
 
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import rng, trees
-from .._base.errors import Error, InvalidValue
-from ..backend_api.contract import Array
+from .._base import Error, InvalidValue, rng, trees
+from ..backend_api import Array
 from ..inference.predict import evaluating, native
 from ..nn import state
 from ..nn.module import RUNTIME

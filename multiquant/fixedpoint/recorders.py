@@ -2,8 +2,8 @@
 
 from typing import Any, Generic, TypeVar
 
-from .._base.errors import InvalidType
-from ..backend_api.contract import Tensor
+from .._base import InvalidType
+from ..backend_api import Tensor
 from ..quant.recording import is_recording
 from .fixed_point import FixedPoint
 from .qfloat import QFloat

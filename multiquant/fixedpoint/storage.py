@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api import selection
-from ..backend_api.contract import Shape, Storage, Tensor
-from ..backend_api.dispatch import backend_of, framework_of, is_float
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Shape, Storage, Tensor, backend_of, framework_of, is_float, selection
 from ..ops.arguments import differ, show
 from . import exact
 from .layout import shape_of

@@ -1,9 +1,7 @@
 """Checks on tensors' values: at once in eager mode, and as assertions in a graph."""
 
-from .._base.errors import InvalidValue
-from ..backend_api import selection
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, framework_of, to_numpy
+from .._base import InvalidValue
+from ..backend_api import Tensor, backend_of, framework_of, selection, to_numpy
 
 
 def is_eager(x: Tensor) -> bool:

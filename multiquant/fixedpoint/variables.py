@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Tensor
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Tensor
 from . import exact
 from .fixed_point import FixedPoint
 from .layout import shape_of

@@ -3,9 +3,8 @@
 from typing import Any
 
 from .. import ops
-from .._base import checks
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Shape, Tensor
+from .._base import InvalidValue, checks
+from ..backend_api import Shape, Tensor
 from ..nn.module import Module
 from ..ops.arguments import check_broadcast, one_axis, show
 from . import exact, layout

@@ -4,9 +4,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any, NoReturn, Protocol
 
-from .._base.errors import InvalidAttribute
-from ..backend_api.contract import Array, Function
-from ..backend_api.dispatch import Traced
+from .._base import InvalidAttribute
+from ..backend_api import Array, Function, Traced
 
 
 class Owner(Protocol):

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from .._base.errors import Error, InvalidType, InvalidValue, quote_names
-from ..backend_api import selection
-from ..backend_api.contract import Array, Shape
-from ..backend_api.dispatch import numeric_array
+from .._base import Error, InvalidType, InvalidValue, quote_names
+from ..backend_api import Array, Shape, numeric_array, selection
 from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join

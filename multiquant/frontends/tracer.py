@@ -9,10 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .. import nn
-from .._base import trees
-from .._base.errors import Error, InvalidValue
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import framework_of, numeric_array, to_numpy
+from .._base import Error, InvalidValue, trees
+from ..backend_api import Array, framework_of, numeric_array, to_numpy
 from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo
 from ..ir.names import join, scopes_of
 from ..ir.operations import OPERATIONS

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import framework_of, numeric_array
+from .._base import InvalidType, InvalidValue, checks
+from ..backend_api import Array, framework_of, numeric_array
 from ..frontends.trace import check_flat
 from .call_signature import input_count
 

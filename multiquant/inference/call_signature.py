@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from .._base.errors import InvalidType, quote_names
+from .._base import InvalidType, quote_names
 from ..simulate.graph_model import GraphModel
 
 # Arguments of `call` that Keras fills in itself.

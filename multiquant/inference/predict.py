@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import trees
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Function
-from ..backend_api.dispatch import backend_of, is_float, to_numpy
+from .._base import InvalidValue, trees
+from ..backend_api import Array, Function, backend_of, is_float, to_numpy
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._base import trees
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.dispatch import to_numpy
+from .._base import InvalidType, InvalidValue, trees
+from ..backend_api import Array, Function, Tensor, to_numpy
 from ..ops.losses import are_soft_labels, check_classes
 from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel

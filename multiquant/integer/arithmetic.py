@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api import selection
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.contract import Exact as Exact
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Array, Function, Tensor, backend_of, selection
+from ..backend_api import Exact as Exact
 from .multipliers import sum_bound
 
 FLOAT32_WHOLE, FLOAT64_WHOLE = 2**24, 2**53

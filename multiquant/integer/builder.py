@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import fixed_point, sum_bound

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.dispatch import backend_of
+from .._base import InvalidValue
+from ..backend_api import Array, Function, Tensor, backend_of
 from .arithmetic import FLOAT32_WHOLE, Device, Requantizer, wide
 from .program import Step, Value
 

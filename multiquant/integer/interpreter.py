@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Array, Tensor, backend_of
 from .arithmetic import Device, clipped, signs
 from .context import Context, Record
 from .ops import KERNELS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._base.errors import listed
+from .._base import listed
 from ..ir.resolved import NotDeployable, Refusal, ResolvedGraph, refuse
 from .builder import Builder, value_on
 from .ops import LOWERINGS

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array, Function
-from ..backend_api.dispatch import numeric_array
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Array, Function, numeric_array
 from ..ir import signature
 from ..ir.graph import Graph, numbered
 from ..quant.recording import is_recording

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 
 # At this factor, a difference of one code already saturates every output range, so larger ones change nothing.
 _SATURATING = 2.0**20

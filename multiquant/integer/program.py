@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..backend_api.contract import Array, Function
+from ..backend_api import Array, Function
 from ..quant.codes import Grid
 from .builder import scale_of
 from .program import Value

@@ -10,9 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._base import atomic
-from .._base.errors import Error, FileError, InvalidValue, MissingFile, quote_names
-from ..backend_api.contract import Array
+from .._base import Error, FileError, InvalidValue, MissingFile, atomic, quote_names
+from ..backend_api import Array
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
 from . import codec, validation

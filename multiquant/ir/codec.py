@@ -6,7 +6,7 @@ import types
 import typing
 from typing import Any
 
-from .._base.errors import InvalidValue
+from .._base import InvalidValue
 from . import validation
 from .graph import Graph
 

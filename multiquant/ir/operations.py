@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..backend_api.contract import Tensor
+from ..backend_api import Tensor
 from ..ops import attributes, elementwise, layers, noise, operators, recurrent, reductions, shapes
 from ..ops.record import Op, Scale
 from ..quant import affine, low_bit, min_max, stochastic

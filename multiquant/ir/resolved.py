@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._base.errors import InvalidValue
+from .._base import InvalidValue
 from ..ops.record import Op, Scale
 from ..quant.codes import Grid, Weights
 from .graph import Graph

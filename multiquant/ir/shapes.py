@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import Error
-from ..backend_api.contract import Array
+from .._base import Error
+from ..backend_api import Array
 from ..ops.record import ELEMENTWISE, Scale
 from .operations import OPERATIONS
 

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Shape, Tensor
-from ..backend_api.dispatch import is_float, static
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Shape, Tensor, is_float, static
 from ..ops.arguments import differ, show
 from .channels import channel_axes
 from .graph import Graph, Node

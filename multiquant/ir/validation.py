@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidValue
+from .._base import InvalidValue
 from ..ops.arguments import differ
 from ..ops.attributes import MOST_AXES, MOST_VALUES, number, optional, whole
 from ..ops.record import Scale

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array, Kernels, Norm, NumpyInterop, Tensor, Variable
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Array, Kernels, Norm, NumpyInterop, Tensor, Variable, backend_of
 from ..ops.layers import moments
 from ..quant.scheme import Scheme
 from ..quant.state import SETTLED, measured

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array, Norm, NumpyInterop
+from ..backend_api import Array, Norm, NumpyInterop
 from ..quant.scheme import Scheme
 from . import grids, loops
 from .tiling import Tiling, by_channel, tiling

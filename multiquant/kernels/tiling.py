@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ..backend_api.contract import Function
+from ..backend_api import Function
 
 # Returns the address of OpenMP's GOMP_parallel, and the framework's number of threads.
 OpenMP: TypeAlias = Callable[[], tuple[int, int]]

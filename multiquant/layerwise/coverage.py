@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..backend_api.contract import Description, Layout, QuantizerSite
+from ..backend_api import Description, Layout, QuantizerSite
 from ..nn.layer_adapters import backend_layers, sites_in_use, weight_site
 from ..nn.module import Module
 from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear

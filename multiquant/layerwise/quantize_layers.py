@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Description, Layout, QuantizerSite
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Description, Layout, QuantizerSite
 from ..config.config import Config, check_matches, defaults_of, matches, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of

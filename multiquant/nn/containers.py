@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from .._base.errors import InvalidType
-from ..backend_api.contract import Tensor
+from .._base import InvalidType
+from ..backend_api import Tensor
 from .module import RUNTIME, Module
 
 

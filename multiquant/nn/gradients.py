@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api import selection
-from ..backend_api.contract import Function, Tensor
-from ..backend_api.dispatch import backend_of, framework_of, is_float, numeric_array
+from .._base import InvalidType, InvalidValue
+from ..backend_api import Function, Tensor, backend_of, framework_of, is_float, numeric_array, selection
 from ..ops.arguments import show
 from .state import build_pending, first_variable, parameters
 

@@ -11,10 +11,8 @@ import math
 import types
 from typing import Any
 
-from ..backend_api import selection
-from ..backend_api.contract import Description as Description
-from ..backend_api.contract import Function, LayerAdapters, Layout, QuantizerSite, Shape, Tensor
-from ..backend_api.dispatch import backend_of, static
+from ..backend_api import Description as Description
+from ..backend_api import Function, LayerAdapters, Layout, QuantizerSite, Shape, Tensor, backend_of, selection, static
 from ..ops.shapes import count
 
 

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._base import checks, rng
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, may_be_true, record, traced
+from .._base import InvalidValue, checks, rng
+from ..backend_api import Tensor, backend_of, may_be_true, record, traced
 from ..ops import layers, noise
 from .module import RUNTIME, Buffer, Module
 

@@ -5,11 +5,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .._base import trees
-from .._base.errors import Error, InvalidAttribute, InvalidType, InvalidValue
-from ..backend_api import selection
-from ..backend_api.contract import Flag, Tensor, Variable
-from ..backend_api.dispatch import Traced, backend_of, framework_of, numeric_array, static
+from .._base import Error, InvalidAttribute, InvalidType, InvalidValue, trees
+from ..backend_api import Flag, Tensor, Traced, Variable, backend_of, framework_of, numeric_array, selection, static
 from ..ops.arguments import differ, show
 from .reserved import RESERVED, SETTINGS
 from .state import first_variable, modules
@@ -18,7 +15,7 @@ BACKEND = selection.backend()
 RUNTIME = selection.runtime()
 
 if TYPE_CHECKING:
-    from ..backend_api.contract import Host
+    from ..backend_api import Host
 else:
     Host = RUNTIME.HOST
 

@@ -3,8 +3,7 @@
 import numpy as np
 
 from .._base import checks
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import may_be_true, record, traced
+from ..backend_api import Array, Tensor, may_be_true, record, traced
 from ..ops import layers
 from .module import RUNTIME, Buffer, Module, Parameter
 

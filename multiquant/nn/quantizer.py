@@ -4,10 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks, rng
-from .._base.errors import InvalidAttribute, InvalidValue
-from ..backend_api.contract import Array, Flag, Shape, Tensor
-from ..backend_api.dispatch import backend_of, both, may_be_true, negate, select, settled, static, to_numpy
+from .._base import InvalidAttribute, InvalidValue, checks, rng
+from ..backend_api import (
+    Array,
+    Flag,
+    Shape,
+    Tensor,
+    backend_of,
+    both,
+    may_be_true,
+    negate,
+    select,
+    settled,
+    static,
+    to_numpy,
+)
 from ..ops.arguments import as_float, differ, show
 from ..quant import grids, ranges, state
 from ..quant.formats import round_values

@@ -6,10 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._base import rng
-from .._base.errors import Error, InvalidType
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import select
+from .._base import Error, InvalidType, rng
+from ..backend_api import Tensor, select
 from ..quant.spec import Spec
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module

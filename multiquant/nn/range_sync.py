@@ -11,8 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import workers
-from ..backend_api.contract import Flag, Tensor
-from ..backend_api.dispatch import backend_of, may_be_true, select
+from ..backend_api import Flag, Tensor, backend_of, may_be_true, select
 from ..ops.shapes import count
 from ..quant import ranges, state
 from ..quant.scheme import Scheme

@@ -4,10 +4,8 @@ import math
 
 import numpy as np
 
-from .._base import checks, rng
-from .._base.errors import InvalidType
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import static
+from .._base import InvalidType, checks, rng
+from ..backend_api import Array, Tensor, static
 from ..ops.recurrent import lstm
 from .module import Module, Parameter
 from .quantizer_factory import QuantizerSource, make_quantizer

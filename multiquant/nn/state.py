@@ -9,11 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import trees
-from .._base.errors import InvalidType, InvalidValue, quote_names
-from ..backend_api import selection
-from ..backend_api.contract import Array, Variable
-from ..backend_api.dispatch import backend_of, numeric_array, to_numpy
+from .._base import InvalidType, InvalidValue, quote_names, trees
+from ..backend_api import Array, Variable, backend_of, numeric_array, selection, to_numpy
 from ..integer.model import IntegerModel
 from ..ir.names import join
 

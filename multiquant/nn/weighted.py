@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks, rng
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Tensor
+from .._base import InvalidValue, checks, rng
+from ..backend_api import Array, Tensor
 from ..ops import layers
 from .layers import parse_padding
 from .module import Module, Parameter

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from .._base import checks
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Shape, Tensor
-from ..backend_api.dispatch import backend_of, is_float, static
+from .._base import InvalidValue, checks
+from ..backend_api import Shape, Tensor, backend_of, is_float, static
 
 
 def as_float(x: Any) -> Tensor:

@@ -2,8 +2,7 @@
 
 import math
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, record, traced
+from ..backend_api import Tensor, backend_of, record, traced
 from .arguments import as_float, as_pair, check_broadcast, check_same_shape
 from .record import ELEMENTWISE, Op, Scale
 

@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Flag, Pairs, Shape, Tensor
-from ..backend_api.dispatch import backend_of, both, record, select, static, traced
+from .._base import InvalidValue
+from ..backend_api import Array, Flag, Pairs, Shape, Tensor, backend_of, both, record, select, static, traced
 from . import attributes, reductions
 from .arguments import as_float, as_pair, differ, show
 from .record import PER_SAMPLE, Attrs, Op, Scale, Weight

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Shape, Tensor
-from ..backend_api.dispatch import backend_of, static
+from .._base import InvalidValue
+from ..backend_api import Array, Shape, Tensor, backend_of, static
 from . import reductions
 from .arguments import check_same_shape, differ, show
 from .elementwise import clip

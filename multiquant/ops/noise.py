@@ -3,8 +3,7 @@
 kernels/loops.py has a copy of `_mix` for its fused kernel. Conformance tests check that the two agree.
 """
 
-from ..backend_api.contract import Flag, Tensor
-from ..backend_api.dispatch import backend_of, select
+from ..backend_api import Flag, Tensor, backend_of, select
 from . import attributes
 from .arguments import as_float
 from .record import ELEMENTWISE, Op, Scale

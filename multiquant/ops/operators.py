@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, record, static, traced
+from ..backend_api import Tensor, backend_of, record, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast
 from .record import ELEMENTWISE, Attrs, Axes, Op, Scale

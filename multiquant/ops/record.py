@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from ..backend_api.contract import Function, Shape
+from ..backend_api import Function, Shape
 
 Attrs: TypeAlias = Mapping[str, Any]
 

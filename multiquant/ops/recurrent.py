@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Function, Shape, Tensor
-from ..backend_api.dispatch import backend_of, record, static, traced
+from .._base import InvalidValue
+from ..backend_api import Function, Shape, Tensor, backend_of, record, static, traced
 from .arguments import as_float, differ, show
 from .elementwise import sigmoid, tanh
 from .layers import check_input, linear

@@ -2,9 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Shape, Tensor
-from ..backend_api.dispatch import backend_of, is_float, record, static, traced
+from .._base import InvalidValue
+from ..backend_api import Shape, Tensor, backend_of, is_float, record, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show, some_axes
 from .record import ALONG_AXIS, Op, Scale

@@ -6,10 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from .._base import checks
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Pairs, Shape, Tensor
-from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
+from .._base import InvalidType, InvalidValue, checks
+from ..backend_api import Pairs, Shape, Tensor, backend_of, framework_of, record, static, traced
 from . import attributes
 from .arguments import as_pair, differ, one_axis, show, some_axes
 from .record import ALONG_AXIS, ELEMENTWISE, OPAQUE, PER_SAMPLE, Attrs, Axes, Op, Scale

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import Error, InvalidValue
-from ..backend_api.contract import Array, Shape
-from ..backend_api.dispatch import is_float
+from .._base import Error, InvalidValue
+from ..backend_api import Array, Shape, is_float
 from ..ir.channels import channel_axes
 from ..ir.graph import Graph, Node
 

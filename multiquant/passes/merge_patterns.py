@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..backend_api.dispatch import is_float
+from ..backend_api import is_float
 from ..ir.graph import Node, Operand, unique
 from ..ir.model import Model
 from ..ir.names import join, scopes_of

@@ -5,9 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._base.errors import Error, InvalidValue
-from ..backend_api.contract import Function
-from ..backend_api.dispatch import is_float
+from .._base import Error, InvalidValue
+from ..backend_api import Function, is_float
 from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
 from ..ir.model import Model
 from ..ir.names import join, names_of, scopes_of

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidValue, quote_names
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import is_float
+from .._base import InvalidValue, quote_names
+from ..backend_api import Array, is_float
 from ..ir.graph import COUNTER, Graph, Node, states_by_owner, unique
 from ..ir.model import Model
 from ..ir.resolved import FusedOp, NotDeployable, ResolvedGraph, ResolvedNode

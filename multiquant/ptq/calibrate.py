@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, observed, run
 from ..nn import state

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 from . import affine, folding, grids, ranges, state
 from .formats import round_values
 from .scheme import Scheme

@@ -5,8 +5,7 @@ quantizer sees weight * inner, and outer goes into the final scale. As much as t
 granularity allows is outer, because the factor drifts faster than a learned step could follow.
 """
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Tensor, backend_of
 from . import affine
 from .grids import SCALE_FLOOR, larger, usable_scale
 from .scheme import Scheme

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Tensor, backend_of
 from ..ops.shapes import count
 from . import affine, low_bit, statistics
 from .scheme import Scheme

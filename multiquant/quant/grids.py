@@ -1,7 +1,6 @@
 """Computing a grid, which is a scale and a zero point, from a range. Training and deployment share this code."""
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Tensor, backend_of
 from .scheme import Scheme
 
 # The product of two such scales, and its reciprocal, are still normal float32 numbers.

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from ..backend_api.contract import Array, Shape, Tensor
-from ..backend_api.dispatch import backend_of, static
+from ..backend_api import Array, Shape, Tensor, backend_of, static
 from ..ops.shapes import count
 from .affine import nearest_values
 from .grids import SCALE_FLOOR, grid_of, larger

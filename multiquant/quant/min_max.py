@@ -2,10 +2,8 @@
 
 import numpy as np
 
-from .._base import checks
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Shape, Tensor
-from ..backend_api.dispatch import backend_of, record, static, traced
+from .._base import InvalidValue, checks
+from ..backend_api import Array, Shape, Tensor, backend_of, record, static, traced
 from ..ops import attributes
 from ..ops.arguments import as_float, differ, show
 from ..ops.elementwise import clip

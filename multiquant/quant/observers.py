@@ -5,7 +5,7 @@ An observer's `result` is the quantizer's new state, which is empty if the data 
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 from . import ranges, state
 from .scheme import Scheme
 

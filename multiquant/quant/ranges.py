@@ -6,8 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Array, Tensor, backend_of
 from . import statistics
 from .formats import FORMATS
 from .grids import larger

@@ -5,7 +5,7 @@ import contextvars
 import os
 from collections.abc import Iterator
 
-from .._base.errors import InvalidType
+from .._base import InvalidType
 
 _enabled: contextvars.ContextVar[bool | None] = contextvars.ContextVar("recording", default=None)
 

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue, nearest
+from .._base import InvalidType, InvalidValue, nearest
 from .formats import FORMATS, Format
 from .ranges import RULES
 from .scheme import Scheme

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array, Flag, Function, Tensor
-from ..backend_api.dispatch import backend_of, both
+from ..backend_api import Array, Flag, Function, Tensor, backend_of, both
 from ..ops.shapes import count
 from . import grids, ranges
 from .scheme import Scheme

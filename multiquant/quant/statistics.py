@@ -5,8 +5,7 @@ The functions take blocks: a view (outer, block, inner) of a tensor, which is re
 
 import math
 
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Tensor, backend_of
 from ..ops.shapes import count
 
 

@@ -3,8 +3,7 @@
 import math
 
 from .._base import checks
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, framework_of, record, static, traced
+from ..backend_api import Tensor, backend_of, framework_of, record, static, traced
 from ..ops import attributes
 from ..ops.arguments import as_float
 from ..ops.record import Op

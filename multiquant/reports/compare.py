@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import trees
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import is_float, to_numpy
+from .._base import InvalidType, InvalidValue, trees
+from ..backend_api import Array, is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
 from ..inference.batches import Batches

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import to_numpy
+from ..backend_api import Array, Tensor, to_numpy
 from ..ir.graph import Graph, Node
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from ..backend_api.dispatch import backend_of
+from ..backend_api import backend_of
 from ..ir.names import join, scopes_of
 from ..layerwise import coverage
 from ..nn import layer_adapters, quantizer_factory, state

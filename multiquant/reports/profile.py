@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from .._base import atomic
-from ..backend_api.contract import Function, Tensor
+from ..backend_api import Function, Tensor
 from ..inference.batches import Batches
 from ..inference.predict import run
 from ..ir.names import join

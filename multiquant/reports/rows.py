@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import is_float
+from ..backend_api import Array, is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.model import Model
 from ..passes.value_uses import ValueUses

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ..backend_api.contract import Array
+from ..backend_api import Array
 from ..quant.codes import Grid
 
 _BINS = 96

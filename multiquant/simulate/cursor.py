@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._base.errors import InvalidValue, nearest
-from ..backend_api.contract import Tensor
+from .._base import InvalidValue, nearest
+from ..backend_api import Tensor
 from . import runner
 from .graph_model import GraphModel
 from .plan import Plan

@@ -6,8 +6,7 @@
 import math
 from typing import Any
 
-from ..backend_api.contract import Flag, Norm, Tensor
-from ..backend_api.dispatch import backend_of
+from ..backend_api import Flag, Norm, Tensor, backend_of
 from ..ops.shapes import count
 from . import runner
 from .plan import Call, PlanStep, QuantizerUse

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of, static
+from .._base import InvalidValue
+from ..backend_api import Tensor, backend_of, static
 from ..ir import signature
 from ..ir.graph import COUNTER, Graph, QuantizerInfo
 from ..ir.model import Model

@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import ops
-from .._base.errors import InvalidValue
-from ..backend_api import selection
-from ..backend_api.contract import Array, Function, Tensor
-from ..backend_api.dispatch import backend_of, is_float, to_numpy
+from .._base import InvalidValue
+from ..backend_api import Array, Function, Tensor, backend_of, is_float, selection, to_numpy
 from ..integer.arithmetic import Device, Exact
 from ..integer.interpreter import Interpreter
 from ..integer.lowering import lower

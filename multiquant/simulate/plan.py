@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..backend_api.contract import Function
+from ..backend_api import Function
 from ..ir import signature
 from ..ir.graph import Graph, Node, Operand
 from ..quant import folding

@@ -7,8 +7,7 @@ of tensors in lists and dicts that change.
 from collections.abc import Sequence
 from typing import Any
 
-from ..backend_api.contract import Flag, Function, Tensor
-from ..backend_api.dispatch import backend_of, both, may_be_true, select, settled
+from ..backend_api import Flag, Function, Tensor, backend_of, both, may_be_true, select, settled
 from ..nn.layers import run_dropout
 from ..nn.module import RUNTIME
 from ..nn.quantizer import has_started

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._base import trees
-from ..backend_api.contract import Function, Tensor
+from ..backend_api import Function, Tensor
 from ..nn import state
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer

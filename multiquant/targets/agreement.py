@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..backend_api.contract import Array, Shape
+from ..backend_api import Array, Shape
 from ..ir.resolved import ResolvedGraph, ResolvedNode
 from ..quant.codes import Grid
 from .file_formats import Port, Session

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
-from .._base.errors import InvalidValue, listed
-from ..backend_api import selection
-from ..backend_api.contract import Array
+from .._base import InvalidValue, listed
+from ..backend_api import Array, selection
 from ..integer.program import Value
 from ..ir.resolved import ResolvedGraph
 from .sizes import Sizes

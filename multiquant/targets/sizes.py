@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import Error, InvalidType, InvalidValue, quote_names
-from ..backend_api.contract import Shape
+from .._base import Error, InvalidType, InvalidValue, quote_names
+from ..backend_api import Shape
 from ..ir import signature
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like

@@ -15,9 +15,7 @@ import numpy as np
 
 from .. import workers
 from .._base import errors
-from ..backend_api import selection
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import to_numpy
+from ..backend_api import Array, Tensor, selection, to_numpy
 
 # Most messages fit in one round of this many bytes, with their length.
 _ENVELOPE, _LENGTH = 256, 8

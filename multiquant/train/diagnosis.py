@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._base import trees
-from ..backend_api.contract import Function
-from ..backend_api.dispatch import framework_of, to_numpy
+from ..backend_api import Function, framework_of, to_numpy
 from ..inference.call_signature import call
 from ..ir.graph import numbered
 from ..ir.names import join

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import optim, workers
-from .._base import checks, rng
-from .._base.atomic import as_path
-from .._base.errors import InvalidType, InvalidValue
-from ..backend_api.contract import Function
+from .._base import InvalidType, InvalidValue, as_path, checks, rng
+from ..backend_api import Function
 from ..inference.batches import Batches
 from ..inference.predict import native
 from ..inference.scoring import Objective

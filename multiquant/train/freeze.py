@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._base.errors import InvalidType
+from .._base import InvalidType
 from ..config.config import check_matches, matches
 from ..ir.graph import Graph
 from ..ir.names import join, names_of, scopes_of

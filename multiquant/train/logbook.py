@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base.errors import FileError
-from ..backend_api import selection
-from ..backend_api.contract import Array, Function
-from ..backend_api.dispatch import to_numpy
+from .._base import FileError
+from ..backend_api import Array, Function, selection, to_numpy
 from ..inference.predict import evaluating, run
 from ..nn import state
 from ..nn.quantizer import Quantizer

@@ -8,10 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._base import trees
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Tensor
-from ..backend_api.dispatch import backend_of
+from .._base import InvalidValue, trees
+from ..backend_api import Tensor, backend_of
 from ..inference.batches import Batch, size_of
 from ..inference.scoring import Tally
 from ..nn import range_sync

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Variable
-from ..backend_api.dispatch import to_numpy
+from .._base import InvalidValue
+from ..backend_api import Array, Variable, to_numpy
 from ..nn import range_sync, state
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from .._base.errors import InvalidValue, MissingFile, quote_names
-from ..backend_api import selection
-from ..backend_api.dispatch import to_numpy
+from .._base import InvalidValue, MissingFile, quote_names
+from ..backend_api import selection, to_numpy
 from ..inference.scoring import Tally
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph

@@ -8,10 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import optim
-from .._base import trees
-from .._base.errors import InvalidValue
-from ..backend_api.contract import Array, Tensor
-from ..backend_api.dispatch import backend_of, to_numpy
+from .._base import InvalidValue, trees
+from ..backend_api import Array, Tensor, backend_of, to_numpy
 from ..inference.batches import Batch, select, size_of
 from ..inference.call_signature import call
 from ..inference.predict import evaluating, native

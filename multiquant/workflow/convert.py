@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from .._base.errors import InvalidType, quote_names
+from .._base import InvalidType, quote_names
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir.resolved import ResolvedGraph

@@ -8,10 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import atomic, trees
-from .._base.errors import Error, InvalidValue
-from ..backend_api.contract import Array
-from ..backend_api.dispatch import to_numpy
+from .._base import Error, InvalidValue, atomic, trees
+from ..backend_api import Array, to_numpy
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, native
 from ..integer.lowering import lower

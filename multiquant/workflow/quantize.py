@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base.errors import InvalidType, InvalidValue, quote_names
+from .._base import InvalidType, InvalidValue, quote_names
 from ..config.config import Config, as_data, check_matches, defaults_of, matches, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered

@@ -4,9 +4,7 @@ import dataclasses
 import os
 from typing import Any
 
-from .._base import rng
-from .._base.atomic import as_path
-from .._base.errors import Error, InvalidValue, quote_names
+from .._base import Error, InvalidValue, as_path, quote_names, rng
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model

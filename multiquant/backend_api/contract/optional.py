@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..._base.errors import InvalidType, InvalidValue
+from ..._base import InvalidType, InvalidValue
 from .required import Array, Flag, Function, RequiredOps, RequiredRuntime, Shape, Tensor, Variable
 
 

@@ -8,10 +8,8 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ..._base import checks
-from ..._base.errors import InvalidValue
-from ...backend_api.contract import Array, Function, Shape, Tensor
-from ...backend_api.dispatch import Traced, may_be_true, select, static, traced
+from ..._base import InvalidValue, checks
+from ...backend_api import Array, Function, Shape, Tensor, Traced, may_be_true, select, static, traced
 from ...nn.lazy import LazyModule
 from ...nn.module import RUNTIME, Buffer, Module, Parameter
 from ...ops import layers

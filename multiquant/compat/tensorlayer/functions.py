@@ -5,8 +5,7 @@ from typing import Any
 
 from ... import ops
 from ..._base import checks
-from ...backend_api.contract import Tensor
-from ...backend_api.dispatch import backend_of, static, traced
+from ...backend_api import Tensor, backend_of, static, traced
 from ...ops.arguments import as_float
 from ...ops.elementwise import clip_gradient
 from ...ops.operators import add, divide, multiply

@@ -4,11 +4,8 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ..._base import checks
-from ..._base.errors import InvalidValue
-from ...backend_api import selection
-from ...backend_api.contract import Variable
-from ...backend_api.dispatch import framework_of, to_numpy
+from ..._base import InvalidValue, checks
+from ...backend_api import Variable, framework_of, selection, to_numpy
 from ...ir.graph import unique
 from ...ir.names import join
 from ...nn import state

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._base import rng
-from ..._base.errors import InvalidType, InvalidValue
-from ...backend_api.contract import Array
-from ...backend_api.dispatch import numeric_array
+from ..._base import InvalidType, InvalidValue, rng
+from ...backend_api import Array, numeric_array
 
 Initializer = Callable[..., Any]
 

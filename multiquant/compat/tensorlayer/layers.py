@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import checks
-from ...backend_api.contract import Array, Tensor
+from ...backend_api import Array, Tensor
 from ...nn.module import Parameter
 from ...ops.operators import multiply
 from . import functions

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..._base.errors import InvalidValue
+from ..._base import InvalidValue
 from . import graph_rewriter, structured
 from .source import Source
 

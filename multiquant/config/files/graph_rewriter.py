@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from ..._base.errors import nearest
+from ..._base import nearest
 from . import text_proto
 from .source import Source
 from .text_proto import Field

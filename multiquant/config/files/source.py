@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NoReturn
 
-from ..._base.errors import FileError, InvalidValue, MissingFile
+from ..._base import FileError, InvalidValue, MissingFile
 
 MOST_BYTES, MOST_NESTING = 2**20, 32
 # Special spaces and invisible characters that editors and word processors insert.

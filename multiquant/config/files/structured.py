@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from ..._base.errors import Error, nearest
+from ..._base import Error, nearest
 from ..settings import KEYS, checked
 from .source import MOST_NESTING, Source
 

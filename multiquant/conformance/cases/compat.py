@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...compat import contrib_quantize as contrib
 from ...compat import tensorlayer as tl
 from ...nn.state import load_state_dict, parameters, state_dict

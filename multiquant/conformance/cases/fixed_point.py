@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import fixedpoint
-from ...backend_api.dispatch import tensor
+from ...backend_api import tensor
 from ..formulas import F
 from ..harness import Run, case, close, holds, random, same
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import quant
 from ..._base import rng
-from ...backend_api.dispatch import tensor, to_numpy
+from ...backend_api import tensor, to_numpy
 from .. import formulas
 from ..formulas import F
 from ..harness import Run, case, close, holds, random, same

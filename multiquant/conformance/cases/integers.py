@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import nn
 from ..._base import trees
-from ...backend_api.dispatch import tensor
+from ...backend_api import tensor
 from ...config.config import Config
 from ...inference.predict import predict
 from ...nn.state import load_state_dict

@@ -6,8 +6,7 @@ import numpy as np
 
 from ... import nn
 from ..._base import rng
-from ...backend_api.contract import Array, Function
-from ...backend_api.dispatch import tensor
+from ...backend_api import Array, Function, tensor
 from ...nn.state import load_state_dict, parameters, state_dict
 from .. import formulas
 from ..formulas import conv, padded, windows

@@ -8,8 +8,7 @@ import numpy as np
 
 from ... import nn, ops, optim
 from ..._base import rng
-from ...backend_api.contract import Array
-from ...backend_api.dispatch import tensor, to_numpy
+from ...backend_api import Array, tensor, to_numpy
 from ...config.config import Config
 from ...inference.predict import predict
 from ...nn.gradients import value_and_grad

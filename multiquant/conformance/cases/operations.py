@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Array, Function
+from ...backend_api import Array, Function
 from ...ops.operators import take_slice
 from .. import formulas
 from ..harness import Run, case, close, random, same

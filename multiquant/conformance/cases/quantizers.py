@@ -6,8 +6,7 @@ import numpy as np
 
 from ... import nn
 from ..._base import rng
-from ...backend_api.contract import Array
-from ...backend_api.dispatch import tensor
+from ...backend_api import Array, tensor
 from ...nn.state import state_dict
 from .. import formulas
 from ..formulas import F

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from ... import nn
-from ...backend_api.contract import Array
-from ...backend_api.dispatch import tensor
+from ...backend_api import Array, tensor
 from ...config.config import Config
 from ...nn.state import load_state_dict, state_dict
 from ...workflow.quantize import quantize

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._base import trees
-from ..._base.errors import InvalidValue, quote_names
-from ...backend_api.contract import Array
+from ..._base import InvalidValue, quote_names, trees
+from ...backend_api import Array
 from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.names import scopes_of
 from ..naming import NewNames

@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 
 from ... import nn
-from ..._base import rng, trees
-from ..._base.errors import Error, InvalidType, InvalidValue, quote_names
-from ...backend_api import selection
-from ...backend_api.contract import Array, Importer
-from ...backend_api.dispatch import backend_of, framework_of, to_numpy
+from ..._base import Error, InvalidType, InvalidValue, quote_names, rng, trees
+from ...backend_api import Array, Importer, backend_of, framework_of, selection, to_numpy
 from ...ir.graph import Graph
 from ...ir.model import Model
 from ...ir.names import join

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._base import trees
-from ..._base.errors import InvalidValue
-from ...backend_api.contract import Array
-from ...backend_api.dispatch import to_numpy
+from ..._base import InvalidValue, trees
+from ...backend_api import Array, to_numpy
 from ...ir.graph import Graph, numbered
 from ...nn import state
 from ...nn.module import RUNTIME

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from .recorder import Missing
 
 # Beyond this, the tanh form of GELU is x or 0 to within 5e-6. Clipping keeps the cubic term's range small.

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ... import nn
-from ..._base.errors import InvalidValue
-from ...backend_api.contract import Array, Variable
-from ...backend_api.dispatch import to_numpy
+from ..._base import InvalidValue
+from ...backend_api import Array, Variable, to_numpy
 from ...ir.graph import StateInfo
 from ...ir.names import join, scopes_of
 from ...nn import quantizer_factory, state

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Pairs, Tensor
-from ...backend_api.dispatch import record
+from ...backend_api import Function, Pairs, Tensor, record
 from ...ops import layers
 from ..symbol import Symbol
 from . import shapes

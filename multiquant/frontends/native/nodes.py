@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
-from ..._base.errors import InvalidValue
-from ...backend_api.contract import Array
+from ..._base import InvalidValue
+from ...backend_api import Array
 from ...ir.graph import Node
 from ...ir.operations import OPERATIONS
 from ...ir.shapes import placeholder, result_like

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Array, Shape
+from ...backend_api import Array, Shape
 from ..symbol import Symbol
 from ..tracer import plain
 from .nodes import ModuleCall as ModuleCall

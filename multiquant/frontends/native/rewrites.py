@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Shape
+from ...backend_api import Function, Shape
 from ...ir.operations import OPERATIONS
 from ...ops.operators import WHOLE_AXIS
 from ...ops.record import ELEMENTWISE, Scale

@@ -12,10 +12,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ... import nn
-from ..._base import trees
-from ..._base.errors import Error
-from ...backend_api.contract import Array, Function, Importer, Tensor
-from ...backend_api.dispatch import backend_of, framework_of, is_float, to_numpy
+from ..._base import Error, trees
+from ...backend_api import Array, Function, Importer, Tensor, backend_of, framework_of, is_float, to_numpy
 from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import ops
 from ..._base import trees
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from ..symbol import Symbol
 from .recorder import Missing
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops.layers import norm_factor
 from ..builder import Builder, Lowering, most_shift, scale_of

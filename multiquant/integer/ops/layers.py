@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
 from ...ops.recurrent import check_sequence, check_state

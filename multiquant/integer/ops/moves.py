@@ -6,8 +6,7 @@ import functools
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function
-from ...backend_api.dispatch import is_float
+from ...backend_api import Function, is_float
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, refuse
 from ..arithmetic import clipped

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ... import ops
-from ...backend_api.contract import Function, Tensor
+from ...backend_api import Function, Tensor
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
 from ..arithmetic import FLOAT32_WHOLE, Product, wide

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnxruntime
 
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
 from ...ir.resolved import Refusal, ResolvedGraph

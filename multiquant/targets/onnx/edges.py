@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ...backend_api.dispatch import is_float
+from ...backend_api import is_float
 from ...integer.builder import value_on
 from ...ir.resolved import ResolvedNode, refuse
 from ...quant.codes import Grid

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.contract import Shape
+from ...backend_api import Shape
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops.layers import explicit_padding
 from ...quant.codes import Weights

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.dispatch import is_float
+from ...backend_api import is_float
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, Unsupported
 from ...ops.layers import norm_factor

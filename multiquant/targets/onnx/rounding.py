@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...ir.resolved import refuse
 from ...quant import affine
 from ...quant.codes import Grid

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...quant.codes import Weights
 from .writer import Writer
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ...backend_api.contract import Shape
+from ...backend_api import Shape
 from ...integer.program import Step
 from ...ir.graph import numbered
 from ...quant.codes import Grid, packed_halves

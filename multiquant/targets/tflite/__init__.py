@@ -7,7 +7,7 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 from ..._base.silence import silenced
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
 from ...ir.resolved import Refusal, ResolvedGraph

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...backend_api.contract import Array, Shape
+from ...backend_api import Array, Shape
 from ...integer.program import Step
 from ...ir.resolved import refuse
 from ...ops.layers import explicit_padding

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...backend_api.contract import Pairs
+from ...backend_api import Pairs
 from ...integer.program import Step
 from ...ir.resolved import refuse
 from .writer import TensorRef, TensorType, Writer

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...backend_api.contract import Array
+from ...backend_api import Array
 from ...integer.arithmetic import host_device
 from ...integer.context import Context
 from ...integer.ops import KERNELS

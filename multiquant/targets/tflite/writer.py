@@ -8,7 +8,7 @@ import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...backend_api.contract import Shape
+from ...backend_api import Shape
 from ...integer.program import Value
 from ...ir.graph import unique
 from ...ir.resolved import ResolvedGraph

@@ -1,8 +1,8 @@
 """Write a quantized neural network once; train it on PyTorch, TensorFlow or MindSpore."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ._base.lazy import lazy_exports
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -66,46 +66,27 @@ __all__ = [
     "workers",
 ]
 
-# Names load at first use, because most of them settle the backend and import its framework.
 _HOMES = {
-    "Config": "config.config",
-    "Error": "_base.errors",
-    "Spec": "quant.spec",
-    "backend": "backend_api.selection",
-    "calibrate": "ptq.calibrate",
-    "compare": "reports.compare",
-    "convert": "workflow.convert",
-    "evaluate": "inference.predict",
-    "export": "workflow.export",
-    "fit": "train.fit",
-    "freeze": "train.freeze",
-    "load": "workflow.save_load",
-    "load_state_dict": "nn.state",
-    "parameters": "nn.state",
-    "predict": "inference.predict",
-    "profile": "reports.profile",
-    "quantize": "workflow.quantize",
-    "quantize_layers": "layerwise.quantize_layers",
-    "save": "workflow.save_load",
-    "seed": "_base.rng",
-    "state_dict": "nn.state",
-    "summary": "reports.summary",
-    "tensor": "backend_api.dispatch",
-    "to_numpy": "backend_api.dispatch",
-    "trace": "frontends.trace",
-    "unfreeze": "train.freeze",
-    "value_and_grad": "nn.gradients",
+    "._base.errors": "Error",
+    "._base.rng": "seed",
+    ".backend_api.dispatch": "tensor to_numpy",
+    ".backend_api.selection": "backend",
+    ".config.config": "Config",
+    ".frontends.trace": "trace",
+    ".inference.predict": "evaluate predict",
+    ".layerwise.quantize_layers": "quantize_layers",
+    ".nn.gradients": "value_and_grad",
+    ".nn.state": "load_state_dict parameters state_dict",
+    ".ptq.calibrate": "calibrate",
+    ".quant.spec": "Spec",
+    ".reports.compare": "compare",
+    ".reports.profile": "profile",
+    ".reports.summary": "summary",
+    ".train.fit": "fit",
+    ".train.freeze": "freeze unfreeze",
+    ".workflow.convert": "convert",
+    ".workflow.export": "export",
+    ".workflow.quantize": "quantize",
+    ".workflow.save_load": "load save",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-        return globals()[name]
-    if name in __all__:
-        return importlib.import_module(f".{name}", __name__)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+__getattr__, __dir__ = lazy_exports(globals(), _HOMES)

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from .._base import InvalidType, InvalidValue, as_path, nearest
-from ..quant.spec import Spec
-from .settings import KEYS, ROLES, checked
+from ..quant.spec import ROLES, Spec
+from .settings import KEYS, checked
 
 
 @dataclasses.dataclass(frozen=True)

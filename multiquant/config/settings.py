@@ -3,9 +3,8 @@
 from typing import Any
 
 from .._base import Error, checks
-from ..quant.spec import Spec, scheme_of
+from ..quant.spec import ROLES, Spec, scheme_of
 
-ROLES = ("weights", "activations")
 KEYS = (*ROLES, "delay")
 _LONGEST_DELAY = 2**62
 

@@ -1,7 +1,8 @@
 """Fixed-point tensors, the quantizers that make them, and recorders of the integers on the way."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from ..quant.recording import recording
@@ -29,30 +30,14 @@ __all__ = [
     "recording",
 ]
 
-# Names load at first use, because some of these modules select the backend and import its framework.
 _HOMES = {
-    "AlignedWeightQuantizer": ".weights",
-    "Dequantizer": ".outputs",
-    "FixedPoint": ".fixed_point",
-    "FixedPointRecorder": ".recorders",
-    "NonTrackFixedPointVariable": ".variables",
-    "NonTrackVariable": ".variables",
-    "OutputQuantizer": ".outputs",
-    "QFloat": ".qfloat",
-    "QFloatRecorder": ".recorders",
-    "TensorRecorder": ".recorders",
-    "WeightQuantizer": ".weights",
-    "record_quantization_variables": ".record_model",
-    "recording": "..quant.recording",
+    "..quant.recording": "recording",
+    ".fixed_point": "FixedPoint",
+    ".outputs": "Dequantizer OutputQuantizer",
+    ".qfloat": "QFloat",
+    ".record_model": "record_quantization_variables",
+    ".recorders": "FixedPointRecorder QFloatRecorder TensorRecorder",
+    ".variables": "NonTrackFixedPointVariable NonTrackVariable",
+    ".weights": "AlignedWeightQuantizer WeightQuantizer",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(_HOMES[name], __name__), name)
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = lazy_exports(globals(), _HOMES)

@@ -18,8 +18,9 @@ from ..passes.generalize import CannotTake, Mismatch, check_constants, merge, wi
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
+from .inventory import Inventory
 from .naming import portable
-from .tracer import Inventory, Tracer
+from .tracer import Tracer
 
 _NATIVE_BASES = ("Module", "Layer", "Cell")
 

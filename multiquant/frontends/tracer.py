@@ -10,44 +10,17 @@ import numpy as np
 
 from .. import nn
 from .._base import Error, InvalidValue, trees
-from ..backend_api import Array, framework_of, numeric_array, to_numpy
-from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, StateInfo
-from ..ir.names import join, scopes_of
+from ..backend_api import Array, framework_of, numeric_array
+from ..ir.graph import Graph, Node, Operand, QuantizerInfo, StateInfo
+from ..ir.names import join
 from ..ir.operations import OPERATIONS
 from ..ir.shapes import placeholder, result_like
-from ..nn import quantizer_factory, state
 from ..nn.module import RUNTIME
 from ..simulate.graph_model import GraphModel
 from .call_sites import CallSites
+from .inventory import Inventory
 from .naming import NewNames
 from .symbol import Symbol
-
-
-class Inventory:
-    """A model's modules, quantizers and variables, collected once for all its traces."""
-
-    def __init__(self, model: Any) -> None:
-        self.modules = state.modules(model)
-        self.paths = {id(module): path for path, module in self.modules.items()}
-        found = quantizer_factory.quantizers(model)
-        self.quantizers = {
-            path: module for path, module in found.items() if found.keys().isdisjoint(scopes_of(path)[:-1])
-        }
-        if "" in found:  # a lone quantizer needs a name in its graph
-            self.quantizers = {"quantizer": model}
-            self.paths[id(model)] = "quantizer"
-        excluded = quantizer_factory.quantizer_variables(model)
-        counters = {id(getattr(m, COUNTER, None)) for m in self.modules.values() if isinstance(m, GraphModel)}
-        self.state: dict[str, StateInfo] = {}
-        self.values: dict[str, Array] = {}
-        self.names: dict[int, str] = {}
-        for names, variable in state.named_variables(model):
-            if id(variable) not in excluded and id(variable) not in counters:
-                value = self.values[names[0]] = to_numpy(variable)
-                self.state[names[0]] = StateInfo(
-                    value.shape, value.dtype.name, RUNTIME.is_buffer(variable), tuple(names[1:])
-                )
-                self.names[id(variable)] = names[0]
 
 
 class Tracer:

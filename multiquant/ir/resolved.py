@@ -3,7 +3,9 @@
 The integer program and the exporters are all built from this graph, so they use the same scales.
 """
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -33,6 +35,15 @@ class Refusal(Exception):
 
 def refuse(problem: str, permanent: bool = True) -> NoReturn:
     raise Refusal(problem, permanent)
+
+
+@contextlib.contextmanager
+def collecting(problems: dict[str, str], name: str) -> Iterator[None]:
+    """Note a refusal under a node's name and go on, so that one error can list every such node."""
+    try:
+        yield
+    except Refusal as problem:
+        problems[name] = str(problem)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Layers that are native modules of the selected backend."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from .._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .containers import ModuleList, Sequential
@@ -36,15 +37,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # The classes derive from the backend's module class, so the first use of one fixes the choice of backend.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home in ("module", "containers", "layers", "normalization", "quantizer", "recurrent", "weighted"):
-        members = vars(importlib.import_module(f".{home}", __name__))
-        globals().update({key: members[key] for key in __all__ if key in members})
-    return globals()[name]
-
-
-def __dir__() -> list[str]:
-    return __all__
+_HOMES = {
+    ".containers": "ModuleList Sequential",
+    ".layers": "AvgPool2d Dropout Flatten GlobalAvgPool MaxPool2d ReLU ReLU6",
+    ".module": "Buffer Module Parameter",
+    ".normalization": "BatchNorm LayerNorm",
+    ".quantizer": "Quantizer",
+    ".recurrent": "LSTM",
+    ".weighted": "Conv1d Conv2d Embedding Linear",
+}
+__getattr__, __dir__ = lazy_exports(globals(), _HOMES)

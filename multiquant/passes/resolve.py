@@ -92,8 +92,7 @@ class _Resolver:
         self._check_finite(node, [*operands, *(x for member in fused for x in member.operands)])
         path = node.result_quantizer
         grid = self._grid(path) if path and (node.rounding != "kept" or self._grid(path).is_static_per_tensor) else None
-        weight_places = [weight.place for weight in op.weights]
-        inner = {place: self._grid(path) for place, path in node.inner_quant.items() if place not in weight_places}
+        inner = {key: self._grid(path) for key, path in node.inner_quant.items() if not self._schemes[path].for_weights}
         bias = operands[len(op.weights) + 1] if op.has_bias else None
         for index, path in node.weight_quantizers.items():
             if not isinstance(operands[index], str):

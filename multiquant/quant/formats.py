@@ -1,6 +1,7 @@
 """The table of number formats: for each, its codes, and how it measures and rounds a tensor."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 from ..backend_api import Tensor, backend_of
@@ -80,68 +81,42 @@ def _round_dorefa(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, 
     return low_bit.dorefa_weight(x, scheme.bits) * widening
 
 
+def _signed_codes(bits: int, full: bool, for_weights: bool) -> tuple[int, int]:
+    return 1 - 2 ** (bits - 1) - full, 2 ** (bits - 1) - 1
+
+
+def _unsigned_codes(bits: int, narrow: bool, for_weights: bool) -> tuple[int, int]:
+    return int(narrow), 2**bits - 1
+
+
+def _dorefa_codes(bits: int, switch: bool, for_weights: bool) -> tuple[int, int]:
+    return 1 - 2**bits if for_weights else 0, 2**bits - 1  # weights take the odd codes
+
+
 def _signs(bits: int, switch: bool, for_weights: bool) -> tuple[int, int]:
     return -1, 1
 
 
+_EVEN = functools.partial(Format, is_evenly_spaced=True)
+_AFFINE = functools.partial(_EVEN, (2, 16), measure=statistics.finite_range, round=_round_affine, is_affine=True)
+_UNIT, _SIGNED_UNIT = {"weights": (-1.0, 1.0), "activations": (0.0, 1.0)}, {"activations": (-1.0, 1.0)}
 _OWN_THRESHOLD = "ternary finds its own threshold. For a fixed one or random rounding, use int2/fixed(-1,1)."
-FORMATS = {
-    "int": Format(
-        (2, 16),
-        lambda bits, full, for_weights: (1 - 2 ** (bits - 1) - full, 2 ** (bits - 1) - 1),
-        statistics.finite_range,
-        _round_affine,
-        is_evenly_spaced=True,
-        is_affine=True,
-        switch="full",
-    ),
-    "uint": Format(
-        (2, 16),
-        lambda bits, narrow, for_weights: (int(narrow), 2**bits - 1),
-        statistics.finite_range,
-        _round_affine,
-        is_evenly_spaced=True,
-        is_affine=True,
-        has_zero_point=True,
-        switch="narrow",
-    ),
-    "dorefa": Format(
-        (1, 16),
-        lambda bits, _, for_weights: (1 - 2**bits if for_weights else 0, 2**bits - 1),  # weights take the odd codes
-        _mean_range,
-        _round_dorefa,
-        is_evenly_spaced=True,
-        default_range={"weights": (-1.0, 1.0), "activations": (0.0, 1.0)},
-        takes_options=False,
-    ),
-    "binary": Format(
-        (1, 1),
-        _signs,
-        _mean_range,
-        _round_binary,
-        is_evenly_spaced=True,
-        is_binary=True,
-        default_range={"activations": (-1.0, 1.0)},
-    ),
-    "ternary": Format(
-        (2, 2),
-        _signs,
-        _ternary_range,
-        _round_ternary,
-        is_evenly_spaced=True,
-        refuses={
-            "fixed": _OWN_THRESHOLD,
-            "stochastic": _OWN_THRESHOLD,
-            "activations": "its threshold is a statistic of a layer's weights. Use int2/fixed(-1,1).",
-        },
-    ),
+_WEIGHTS_ONLY = "its threshold is a statistic of a layer's weights. Use int2/fixed(-1,1)."
+_NOT_TERNARY = {"fixed": _OWN_THRESHOLD, "stochastic": _OWN_THRESHOLD, "activations": _WEIGHTS_ONLY}
+FORMATS: dict[str, Format] = {
+    "int": _AFFINE(_signed_codes, switch="full"),
+    "uint": _AFFINE(_unsigned_codes, switch="narrow", has_zero_point=True),
+    "dorefa": _EVEN((1, 16), _dorefa_codes, _mean_range, _round_dorefa, default_range=_UNIT, takes_options=False),
+    "binary": _EVEN((1, 1), _signs, _mean_range, _round_binary, default_range=_SIGNED_UNIT, is_binary=True),
+    "ternary": _EVEN((2, 2), _signs, _ternary_range, _round_ternary, refuses=_NOT_TERNARY),
+    # A float quantizer returns its input before it measures or rounds. The fixed range leaves it without state.
     "float": Format(
         (32, 32),
         _signs,
         _mean_range,
-        lambda scheme, x, *grid: x,
+        lambda _, x, *grid: x,
         is_evenly_spaced=False,
-        default_range={"weights": (-1.0, 1.0), "activations": (-1.0, 1.0)},
+        default_range=_UNIT,
         takes_options=False,
     ),
 }

@@ -9,7 +9,7 @@ from .formats import FORMATS, Format
 from .ranges import RULES
 from .scheme import Scheme
 
-ROLES = ("activations", "weights")
+ROLES = ("weights", "activations")
 _GRANULARITIES = ("tensor", "channel", "group", "token")
 _SWITCHES = ("full", "narrow", "stochastic", "pow2")
 _WIDEST_LEARNED = 4

@@ -20,11 +20,12 @@ from ..nn import state
 from ..ops.record import Scale
 from ..quant.codes import activation_grid
 from ..quant.grids import SCALE_FLOOR
+from ..quant.spec import ROLES
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from ..workflow.quantize import quantize
 from .comparison import Comparison
-from .isolation import ROLES, Isolation
+from .isolation import Isolation
 from .rows import Row, graph_rows
 from .statistics import ActivationHistogram, Noise
 

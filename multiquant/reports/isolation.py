@@ -11,19 +11,17 @@ import numpy as np
 
 from ..backend_api import Array, Tensor, to_numpy
 from ..ir.graph import Graph, Node
+from ..quant.spec import ROLES
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from ..simulate.plan import Plan, PlanStep, make_plan
-
-ROLES = ("weights", "activations")
 
 
 def _with_only(graph: Graph, roles: Sequence[str]) -> Plan:
     """The graph's plan with only the quantizers of `roles`. A shared quantizer runs at each node that it rounds."""
 
     def stripped(node: Node) -> Node:
-        of_weights = [weight.place for weight in node.operation.weights]
-        inner = {place: path for place, path in node.inner_quant.items() if ROLES[place not in of_weights] in roles}
+        inner = {place: path for place, path in node.inner_quant.items() if graph.quantizers[path].role in roles}
         node = dataclasses.replace(
             node, weight_quant=node.weight_quant if "weights" in roles else None, inner_quant=inner
         )

@@ -70,20 +70,13 @@ def _node_names(graph: Graph) -> dict[str, list[str]]:
     """For each variable and quantizer of a graph, the names of the nodes that use it."""
     nodes, names, activations = graph.by_name(), names_of(graph), graph.activations()
     found: dict[str, list[str]] = {}
-    for unit in graph.main_nodes:
-        pending = [unit, *(nodes[name] for name in unit.fused)]
-        unit_names = [name for member in pending for name in names[member.name]]
-        for node in pending:  # it grows by the nodes that compute the unit's weights
+    for main in graph.main_nodes:
+        pending = [main, *(nodes[name] for name in main.fused)]
+        main_names = [name for member in pending for name in names[member.name]]
+        for node in pending:  # it grows by the nodes that compute the main's weights
             pending += [nodes[x] for x in node.inputs if isinstance(x, str) and x in nodes and x not in activations]
             own_output = node.output_quant if node.rounding not in ("kept", "shared") else None
-            used = (
-                *node.inputs,
-                node.weight_quant,
-                own_output,
-                node.attrs.get("quantizer"),
-                *node.inner_quant.values(),
-            )
-            for path in used:
+            for path in (*node.inputs, node.weight_quant, own_output, node.quantizer, *node.inner_quant.values()):
                 if isinstance(path, str) and (path in graph.state or path in graph.quantizers):
-                    found.setdefault(path, []).extend(unit_names)
+                    found.setdefault(path, []).extend(main_names)
     return found

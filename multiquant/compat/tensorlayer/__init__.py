@@ -1,8 +1,8 @@
 """TensorLayer's quantization functions, helpers and layers, by its names and arguments."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..._base.lazy import lazy_exports
 from .functions import (
     bias_fold,
     cabs,
@@ -84,9 +84,4 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Importing the layers fixes the choice of backend, so it is put off. The functions work on any framework.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(".layers", __name__), name)
-    return globals()[name]
+__getattr__, __dir__ = lazy_exports(globals(), {".layers": " ".join(__all__)})

@@ -11,10 +11,10 @@ from ..._base import InvalidValue, quote_names, trees
 from ...backend_api import Array
 from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.names import scopes_of
+from ..inventory import Inventory
 from ..naming import NewNames
 from ..symbol import Symbol
 from ..tracer import packing_of
-from .inventory import Inventory
 from .nodes import ModuleCall
 from .recorder import MISSING, Recorder
 from .session import Session

@@ -18,9 +18,10 @@ from ...ir.names import join
 from ...nn import state
 from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ...simulate.graph_model import GraphModel
+from ..inventory import Inventory
 from .assemble import Trace, assemble, refuse_missing
 from .check import EXACT, ROUGH, check
-from .inventory import Inventory
 from .session import Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
@@ -34,6 +35,11 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
         raise InvalidType(
             f"Cannot trace the native {type(model).__name__}, because the {selection.backend()} backend has no "
             "importer. Write the model with mq.nn."
+        )
+    for path in (path for path, module in state.modules(model).items() if isinstance(module, GraphModel)):
+        raise InvalidValue(
+            f"Cannot trace the graph model at {path!r} as a part of a native model. Put the model that "
+            "it was traced from in its place."
         )
     inputs = [_two_samples(x) for x in examples]
     with _IMPORTING, _buffers_kept(model, importer):
@@ -194,8 +200,8 @@ def _without_dropout(graph: Graph) -> list[Any]:
     steps: list[Any] = []
     for node in graph.nodes:
         operands = [places.get(item, item) if isinstance(item, str) else repr(item) for item in node.inputs]
-        places[node.name] = operands[0] if node.op == "dropout" else len(steps)
-        steps += [] if node.op == "dropout" else [(node.op, operands, node.attrs)]
+        places[node.name] = operands[0] if node.operation.state == "counter" else len(steps)
+        steps += [] if node.operation.state == "counter" else [(node.op, operands, node.attrs)]
     return [*steps, [places.get(name, name) for name in graph.outputs]]
 
 

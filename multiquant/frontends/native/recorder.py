@@ -9,8 +9,7 @@ from ... import ops
 from ...backend_api import Array, Shape
 from ..symbol import Symbol
 from ..tracer import plain
-from .nodes import ModuleCall as ModuleCall
-from .nodes import NodeList
+from .nodes import ModuleCall, NodeList
 from .rewrites import rewritten
 
 # The op name of a node for an unsupported operation. It is an error only if an output depends on the node.

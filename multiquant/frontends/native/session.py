@@ -18,11 +18,12 @@ from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
+from ..inventory import Inventory
 from ..symbol import Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from . import elementwise
-from .inventory import Inventory
-from .recorder import MISSING, Missing, ModuleCall, Recorder
+from .nodes import ModuleCall
+from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
 
@@ -41,7 +42,6 @@ class Session:
         self.lowest_precision = "float32"
         self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
-        self._paths = {id(module): path for path, module in inventory.modules.items()}
         self._watcher = importer.WATCHER(self)
 
     def run(self, inputs: Sequence[Array]) -> Any:
@@ -246,7 +246,7 @@ class Session:
 
     def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Call a quantizer or an `mq.nn` layer inside a native model. These take symbols directly."""
-        path, own = self._paths[id(module)], RUNTIME.members(module)[0]
+        path, own = self._inventory.paths[id(module)], RUNTIME.members(module)[0]
         lifted = self.lift((tuple(args), kwargs))
         with self.recorder.inside(self._call_of(path, module)):
             if path in self._inventory.quantizers:

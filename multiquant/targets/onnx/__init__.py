@@ -10,7 +10,7 @@ import onnxruntime
 from ...backend_api import Array
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...ir.resolved import Refusal, ResolvedGraph
+from ...ir.resolved import ResolvedGraph, collecting
 from ...version import __version__
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
@@ -27,21 +27,17 @@ _GRIDS_KEY = "multiquant.grids"
 def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
     names = [numbered("output", index) for index in range(len(outputs))]
     steps = {step.name: step for step in lower_all(resolved)[0].steps}
-    writer, problems, ports = Writer(sizes, steps, {*sizes.inputs, *names}), {}, []
+    writer, problems, ports = Writer(sizes, steps, {*sizes.inputs, *names}), dict[str, str](), []
     for node in resolved.nodes:
-        try:
+        with collecting(problems, node.name):
             writer.scope = node.name
             if node.is_input:
                 ports.append(add_input(writer, node, io))
             elif all(name in writer.values for name in node.sources):
                 add_node(writer, node)
-        except Refusal as problem:
-            problems[node.name] = str(problem)
     for name, result in zip(names, outputs, strict=True):
-        try:
+        with collecting(problems, result):
             ports += [] if problems else [add_output(writer, name, result, io)]
-        except Refusal as problem:
-            problems[result] = str(problem)
     if problems:
         raise cannot_express("ONNX", problems)
 

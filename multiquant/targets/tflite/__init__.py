@@ -10,7 +10,7 @@ from ..._base.silence import silenced
 from ...backend_api import Array
 from ...integer.lowering import lower_all
 from ...ir.graph import numbered
-from ...ir.resolved import Refusal, ResolvedGraph
+from ...ir.resolved import ResolvedGraph, collecting
 from ..file_formats import Port, cannot_express
 from ..sizes import Sizes
 from .operations import add_input, add_output, add_step
@@ -26,15 +26,11 @@ def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]
     names = [numbered("output", index) for index in range(len(outputs))]
     writer, inputs = Writer(resolved, sizes, program.values, {*sizes.inputs, *names}), {}
     for name in sizes.inputs:
-        try:
+        with collecting(problems, name):
             inputs[name] = add_input(writer, name, io)
-        except Refusal as problem:
-            problems[name] = str(problem)
     for step in program.steps:
-        try:
+        with collecting(problems, step.node):
             add_step(writer, step)
-        except Refusal as problem:
-            problems[step.node] = str(problem)
     if problems:
         raise cannot_express("An int8 TFLite file", problems)
     results = {name: add_output(writer, name, result, io) for name, result in zip(names, outputs, strict=True)}

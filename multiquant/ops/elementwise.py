@@ -2,9 +2,11 @@
 
 import math
 
-from ..backend_api import Tensor, backend_of, record, traced
+from .._base import checks
+from ..backend_api import Tensor, backend_of, record, static, traced
+from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, check_same_shape
-from .record import ELEMENTWISE, Op, Scale
+from .record import ELEMENTWISE, Op, Pattern, Scale
 
 
 def _unary(name: str, x: Tensor) -> Tensor:
@@ -21,6 +23,20 @@ def relu(x: Tensor) -> Tensor:
 def relu6(x: Tensor) -> Tensor:
     """min(max(x, 0), 6)."""
     return _unary("relu6", x)
+
+
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    """x where x > 0, and slope * x elsewhere. The gradient at 0 is `slope`, as in torch."""
+    slope = _checked_slope(slope)
+    if traced(x):
+        return record("leaky_relu", x, slope=slope)
+    x = as_float(x)
+    return backend_of(x).where(x > 0.0, x, x * slope)
+
+
+@static
+def _checked_slope(slope: float) -> float:
+    return checks.real(slope, "The slope of ops.leaky_relu", -math.inf)
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -167,9 +183,15 @@ def clip_gradient(x: Tensor) -> Tensor:
     return backend_of(x).clip_gradient(as_float(x))
 
 
+_LEAKY_FORMS = (
+    Pattern(("maximum", "x", ("multiply", "x", "slope")), lambda slope: -math.inf < slope <= 1),
+    Pattern(("minimum", "x", ("multiply", "x", "slope")), lambda slope: 1 <= slope < math.inf),
+    Pattern(("add", ("relu", "x"), ("multiply", ("minimum", "x", 0), "slope")), lambda slope: math.isfinite(slope)),
+)
 RECORDS = (
     Op("relu", relu, Scale.KEEP, ELEMENTWISE, clamp=(0, math.inf), makes_zeros=True),
     Op("relu6", relu6, Scale.NEW, ELEMENTWISE, clamp=(0, 6)),
+    Op("leaky_relu", leaky_relu, Scale.NEW, ELEMENTWISE, {"slope": attributes.finite()}, patterns=_LEAKY_FORMS),
     Op("gelu", gelu, Scale.NEW, ELEMENTWISE),
     Op("silu", silu, Scale.NEW, ELEMENTWISE),
     Op("hardswish", hardswish, Scale.NEW, ELEMENTWISE),

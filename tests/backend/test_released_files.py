@@ -7,7 +7,7 @@ import freeze
 import frozen_runs
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_state, rows
+from helpers import ROOT, assert_same_state, refused, rows
 
 import multiquant as mq
 
@@ -47,6 +47,7 @@ def test_a_released_model_gives_its_recorded_outputs_and_program(name):
 
 @runs
 @pytest.mark.trains
+@pytest.mark.slow
 def test_a_released_run_loads_into_a_model_built_as_before(name):
     path, recorded = unpacked(f"{mq.backend()} {name}")
     q = frozen_runs.quantized(name)
@@ -57,10 +58,13 @@ def test_a_released_run_loads_into_a_model_built_as_before(name):
 
 @runs
 @pytest.mark.trains
+@pytest.mark.slow
 def test_a_released_run_resumes(name):
     path, recorded = unpacked(f"{mq.backend()} {name}")
     q = frozen_runs.quantized(name)
-    losses = frozen_runs.fit(q, shutil.copy(path, "run"))["loss"]
+    # The 4-bit run has learned steps that an optimizer made beforehand has not seen.
+    optimizer = mq.optim.Adam(q, 1e-2, relative_steps=True) if name == "sequence" else "adam"
+    losses = frozen_runs.fit(q, shutil.copy(path, "run"), optimizer=optimizer)["loss"]
     assert losses[0] == recorded["losses"][0]
     np.testing.assert_allclose(losses, recorded["losses"], rtol=1e-3)
     assert_same_state(mq.state_dict(mq.load("run")), mq.state_dict(q))
@@ -68,6 +72,7 @@ def test_a_released_run_resumes(name):
 
 @runs
 @pytest.mark.trains
+@pytest.mark.slow
 def test_released_node_names_work_in_overrides(name):
     x, spec = frozen_runs.data()[0], "int8/fixed(-3,3)"
     traced = mq.trace(frozen_runs.native(name), x)
@@ -77,3 +82,22 @@ def test_released_node_names_work_in_overrides(name):
         )
         reached = [key for key, row in found.items() if row["activations"] == spec]
         assert node in reached if node in found else reached, node
+
+
+@pytest.mark.trains
+@pytest.mark.slow
+def test_a_released_run_that_does_not_fit_is_refused_and_changes_nothing():
+    path, x = unpacked(f"{mq.backend()} leaky")[0], frozen_runs.data()[0]
+    steeper = frozen_runs.native("leaky")
+    original = type(steeper).leaky_relu
+    type(steeper).leaky_relu = lambda self, x, slope: original(self, x, slope * 2)
+    others = (
+        (mq.quantize(steeper, frozen_runs.CONFIGS["leaky"], example=x), lambda q: mq.load(path, into=q)),
+        (mq.quantize(frozen_runs.native("leaky"), example=x), lambda q: mq.load(path, into=q)),
+        (frozen_runs.quantized("leaky"), lambda q: frozen_runs.fit(q, path, optimizer="sgd")),
+    )
+    for q, attempt in others:
+        before = mq.state_dict(q)
+        with refused(ValueError, "leaky.safetensors"):
+            attempt(q)
+        assert_same_state(mq.state_dict(q), before)

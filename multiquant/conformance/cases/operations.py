@@ -30,6 +30,7 @@ def elementwise_ops(run: Run) -> None:
         return [
             ops.relu(x),
             ops.relu6(x),
+            ops.leaky_relu(x, 0.2),
             ops.gelu(x),
             ops.silu(x),
             ops.hardswish(x),
@@ -49,6 +50,7 @@ def elementwise_ops(run: Run) -> None:
         return [
             np.maximum(x, 0),
             np.clip(x, 0, 6),
+            np.maximum(x, 0.2 * x),
             x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
             x * sigmoid,
             x * np.clip(x + 3, 0, 6) / 6,

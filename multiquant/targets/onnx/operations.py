@@ -87,6 +87,11 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
     return writer.add("Min", x, high) if high else writer.add("Identity", x)
 
 
+def _leaky_relu(writer: Writer, node: ResolvedNode) -> TensorRef:
+    inputs, order = _operands(writer, node)
+    return TensorRef(writer.add("LeakyRelu", *inputs, alpha=float(node.attrs["slope"])), order, node.dtype)
+
+
 def _compare(writer: Writer, node: ResolvedNode) -> TensorRef:
     dtypes = [writer.values[x].dtype if isinstance(x, str) else np.asarray(x).dtype.name for x in node.operands]
     inputs, order = _operands(writer, node, ["float32" if any(map(is_float, dtypes)) else "int64"] * 2)
@@ -223,6 +228,7 @@ RULES: dict[str, Rule] = {
     "silu": _elementwise(lambda writer, x: writer.add("Mul", x, writer.add("Sigmoid", x))),
     "straight_through": _elementwise(lambda writer, value, surrogate: value),
     "clip": _elementwise(_clip),
+    "leaky_relu": _leaky_relu,
     "compare": _compare,
     "where": _where,
     "concat": _concat,

@@ -26,6 +26,7 @@ _STRUCTURE = (
     Op("quantize", _quantize, attrs={"quantizer": lambda x: isinstance(x, str)}, is_identity=True),
     Op("item", _item, Scale.KEEP, attrs={"index": attributes.whole(0)}),
 )
-_FAMILIES = (elementwise, layers, noise, operators, recurrent, reductions, shapes, affine, low_bit, min_max, stochastic)
+_FAMILIES = [elementwise, layers, noise, operators, recurrent, reductions, shapes]
+_FAMILIES += [affine, low_bit, min_max, stochastic]
 
 OPERATIONS: dict[str, Op] = {op.name: op for ops in (_STRUCTURE, *(file.RECORDS for file in _FAMILIES)) for op in ops}

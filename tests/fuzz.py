@@ -57,6 +57,7 @@ def checkpoints():
         "slice",
         "pad",
         "upsample",
+        "resize",
         "avg_pool2d",
         "concat",
         "embedding",

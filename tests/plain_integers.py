@@ -56,6 +56,17 @@ def convolved(x, weight, attrs):
     return total
 
 
+def interpolation_weights(n, m, coordinates):
+    """A matrix (m, n) of whole numbers, and what each of its rows adds up to."""
+    step, start, divisor = {
+        "half_pixel": (2 * n, n - m, 2 * m),
+        "align_corners": (n - 1, 0, max(m - 1, 1)),
+        "asymmetric": (n, 0, m),
+    }[coordinates]
+    positions = [min(max(step * i + start, 0), (n - 1) * divisor) for i in range(m)]
+    return whole([[max(divisor - abs(p - j * divisor), 0) for j in range(n)] for p in positions]), divisor
+
+
 def lstm(attrs, arrays, x, h=None, c=None):
     def narrow(place, total):
         return narrowed(total, arrays[f"{place}_shift"], *attrs[place]) - attrs[place][0]
@@ -137,6 +148,12 @@ def run_step(op, attrs, arrays, codes):
             total, divisor = sum(tap for _, tap in taps(x, attrs["size"], attrs, 0)), math.prod(attrs["size"])
             if attrs["padding"] == "same":
                 divisor = sum(tap for _, tap in taps(x * 0 + 1, attrs["size"], attrs, 0))
+        case "resize":
+            total = x
+            for axis in (1, 2):
+                m = attrs["size"][axis - 1] if attrs["size"] else attrs["factor"][axis - 1] * x.shape[axis]
+                weights, row_sum = interpolation_weights(x.shape[axis], m, attrs["coordinates"])
+                total, divisor = np.moveaxis(np.tensordot(weights, total, (1, axis)), 0, axis), divisor * row_sum
         case "softmax":
             total = arrays["table"][(x.max(attrs["axis"], keepdims=True) - x).astype(int)]
             divisor = total.sum(attrs["axis"], keepdims=True)

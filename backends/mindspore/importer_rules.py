@@ -138,6 +138,8 @@ _PLAIN: dict[str, Function] = {
     ),
     **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", lambda x, sizes, *options: layers.upsample(x, sizes, 1)),
     "UpsampleNearest2D": lambda x, sizes, factors: layers.upsample(x, sizes or np.multiply(x.shape[2:], factors), 1),
+    "ResizeBilinearV2": lambda x, sizes, corners, half_pixel: layers.resize(x, sizes, None, corners, half_pixel, 1),
+    "UpsampleBilinear2D": lambda x, sizes, factors, corners: layers.resize(x, sizes or None, factors, corners, True, 1),
     "Gather": lambda table, indices, axis, batch_dims=0: layers.gather(table, indices, axis),
     "Dropout": _dropout,
     "GeLU": lambda x: elementwise.gelu(x, approximate=True),

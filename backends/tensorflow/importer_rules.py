@@ -107,6 +107,9 @@ _WITH_ATTRS: dict[str, Function] = {
     "Max": functools.partial(_reduce, ops.max),
     "Min": functools.partial(_reduce, ops.min),
     "LeakyRelu": lambda attrs, x: elementwise.leaky_relu(x, 0.2 if attrs.get("alpha") is None else attrs["alpha"]),
+    "ResizeBilinear": lambda attrs, x, sizes: layers.resize(
+        x, sizes, None, attrs.get("align_corners"), attrs.get("half_pixel_centers"), -1
+    ),
     "Cast": _cast,
     "GatherV2": _gather,
     "ResourceGather": _gather,

@@ -55,6 +55,12 @@ def _upsample(x: Tensor, sizes: Any, *factors: Any) -> Tensor:
     return layers.upsample(x, sizes or np.multiply(x.shape[2:], factors[0]), 1)
 
 
+def _bilinear(x: Tensor, sizes: Any, align_corners: bool, *factors: Any) -> Tensor:
+    """One overload has a list of factors, and the other a factor for each axis. Factors win over sizes."""
+    factors = tuple(factors[0]) if factors and isinstance(factors[0], (list, tuple)) else factors
+    return layers.resize(x, None if any(factors) else sizes, factors, align_corners, True, 1)
+
+
 def _batch_norm(x: Tensor, *args: Any) -> Tensor:
     *state, live, momentum, eps, _ = args
     return layers.batch_norm(x, state, eps, momentum, 1, held=x.tracer.training and not live)
@@ -190,6 +196,7 @@ RULES: dict[str, Function] = {
     **_each("adaptive_avg_pool1d adaptive_avg_pool2d", functools.partial(layers.adaptive_pool, "avg")),
     **_each("adaptive_max_pool1d adaptive_max_pool2d", lambda x, size: (layers.adaptive_pool("max", x, size), None)),
     **_each("upsample_nearest1d upsample_nearest2d upsample_nearest_exact2d", _upsample),
+    **_each("upsample_bilinear2d", _bilinear),
     **_each("gelu", lambda x, approximate="none": elementwise.gelu(x, approximate == "tanh")),
     **_each("hardtanh", lambda x, low=-1.0, high=1.0: ops.clip(x, low, high)),
     **_each("clamp clip clamp_min", ops.clip),

@@ -64,6 +64,12 @@ def _pool(g: Generator, kind: Any) -> Recipe:
     return kind(_pair(g, 2, 3), stride=_pair(g, 1, 3), padding=_padding(g, 2, 1)), [_image(g)]
 
 
+def _resize(g: Generator) -> Recipe:
+    options: dict[str, Any] = {"size": _pair(g, 1, 20)} if g.random() < 0.5 else {"factor": _pair(g, 1, 4)}
+    options |= ({}, {"align_corners": True}, {"half_pixel": False})[_whole(g, 0, 2)]
+    return Lambda(functools.partial(ops.resize, **options)), [_image(g)]
+
+
 def _on_image(function: Function) -> Callable[[Generator], Recipe]:
     return lambda g: (Lambda(function), [_image(g)])
 
@@ -116,6 +122,7 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "pad": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (2, 0)])),
     "pad with a constant": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], constant_values=9)),
     "upsample": lambda g: (Lambda(lambda x: ops.upsample(x, 3)), [_image(g)[_whole(g, 0, 1) :]]),
+    "resize": _resize,
     "max_pool2d": lambda g: _pool(g, nn.MaxPool2d),
     "avg_pool2d": lambda g: _pool(g, nn.AvgPool2d),
     "mean": lambda g: (nn.GlobalAvgPool(), [_image(g)[_whole(g, 0, 1) :]]),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..backend_api import Tensor
-from ..ops import attributes, elementwise, layers, noise, operators, recurrent, reductions, shapes
+from ..ops import attributes, elementwise, layers, noise, operators, recurrent, reductions, resizing, shapes
 from ..ops.record import Op, Scale
 from ..quant import affine, low_bit, min_max, stochastic
 
@@ -26,7 +26,7 @@ _STRUCTURE = (
     Op("quantize", _quantize, attrs={"quantizer": lambda x: isinstance(x, str)}, is_identity=True),
     Op("item", _item, Scale.KEEP, attrs={"index": attributes.whole(0)}),
 )
-_FAMILIES = [elementwise, layers, noise, operators, recurrent, reductions, shapes]
+_FAMILIES = [elementwise, layers, noise, operators, recurrent, reductions, resizing, shapes]
 _FAMILIES += [affine, low_bit, min_max, stochastic]
 
 OPERATIONS: dict[str, Op] = {op.name: op for ops in (_STRUCTURE, *(file.RECORDS for file in _FAMILIES)) for op in ops}

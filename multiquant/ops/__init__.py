@@ -25,6 +25,7 @@ from .elementwise import (
 )
 from .losses import cross_entropy, mse
 from .reductions import log_softmax, matmul, max, mean, min, softmax, sum
+from .resizing import resize
 from .shapes import concat, flatten, pad, reshape, split, stack, transpose, upsample, zeros_like
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "relu",
     "relu6",
     "reshape",
+    "resize",
     "round",
     "sigmoid",
     "sign",

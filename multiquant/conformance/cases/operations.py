@@ -180,3 +180,24 @@ def shape_ops(run: Run) -> None:
         ]
 
     smooth(run, function, formula, [random(2, 3, 2, 4)])
+
+
+@case()
+def bilinear_resize(run: Run) -> None:
+    def function(x: Any) -> Any:
+        return [
+            ops.resize(x, factor=(2, 3)),
+            ops.resize(x, (7, 1), align_corners=True),
+            ops.resize(x, 2, half_pixel=False),
+        ]
+
+    def at(x: Array, rows: Array, columns: Array) -> Array:
+        for axis, positions in ((1, rows), (2, columns)):
+            x = np.apply_along_axis(lambda line, at=positions: np.interp(at, np.arange(len(line)), line), axis, x)
+        return x
+
+    def formula(x: Array) -> Any:
+        halves = at(x, (np.arange(6) + 0.5) / 2 - 0.5, (np.arange(15) + 0.5) / 3 - 0.5)
+        return [halves, at(x, np.linspace(0, 2, 7), np.zeros(1)), at(x, np.array([0, 1.5]), np.array([0, 2.5]))]
+
+    smooth(run, function, formula, [random(2, 3, 5, 2)])

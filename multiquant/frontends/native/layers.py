@@ -159,6 +159,18 @@ def upsample(x: Tensor, sizes: Any, channels: int) -> Tensor:
     return with_channels_last(repeated, x, channels)
 
 
+def resize(x: Tensor, sizes: Any, factors: Any, align_corners: bool, half_pixel: bool, channels: int) -> Tensor:
+    """Bilinear, to these sizes or, if they are None, by these factors."""
+
+    def resized(x: Tensor) -> Tensor:
+        wanted = np.multiply(x.shape[1:3], factors) if sizes is None else np.array(shapes.whole_numbers(sizes))
+        if (wanted % 1).any():  # the frameworks then place pixels by the factor, and not by the sizes
+            raise Missing(f"by the factors {list(factors)}, which give no whole size (pass size= instead)")
+        return ops.resize(x, wanted.astype(int).tolist(), align_corners=align_corners, half_pixel=half_pixel)
+
+    return with_channels_last(resized, x, channels)
+
+
 def _affine(size: int, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return np.ones(size, np.float32) if weight is None else weight, np.zeros(size, np.float32) if bias is None else bias
 

@@ -9,6 +9,7 @@ from ... import ops
 from ...backend_api import Function, Tensor
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
+from ...ops.resizing import interpolate
 from ..arithmetic import FLOAT32_WHOLE, Product, wide
 from ..builder import Builder, Lowering, scale_of
 from ..context import Context, Kernel, Record, span_of
@@ -62,6 +63,20 @@ def _avg_pool_kernel(context: Context) -> Function:
     return run
 
 
+def _resize_kernel(context: Context) -> Function:
+    size, factor, coordinates = (context.attrs[key] for key in ("size", "factor", "coordinates"))
+    requantize = context.requantizer([0], divides=True)
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        sums, divisor = interpolate(wide(x), size, factor, coordinates, False)
+        context.check_count(int(divisor), context.inputs[0]._max_offset)
+        if record is not None:
+            record["accumulator"] = sums.astype(np.int64)
+        return requantize(sums, divisor=divisor)
+
+    return run
+
+
 def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
     result = builder.result(node)
     if node.sources[0] not in builder.values:
@@ -89,12 +104,13 @@ def _softmax_kernel(context: Context) -> Function:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("avg_pool2d", "mean", "sum"), lower_average),
+    **dict.fromkeys(("avg_pool2d", "resize", "mean", "sum"), lower_average),
     "softmax": _lower_softmax,
 }
 KERNELS: dict[str, Kernel] = {
     "sum": functools.partial(_reduction_kernel, averages=False),
     "mean": functools.partial(_reduction_kernel, averages=True),
     "avg_pool2d": _avg_pool_kernel,
+    "resize": _resize_kernel,
     "softmax": _softmax_kernel,
 }

@@ -165,6 +165,17 @@ def _upsample(writer: Writer, node: ResolvedNode) -> TensorRef:
     return TensorRef(name if x.dtype == "float32" else writer.cast(name, x.dtype), x.order, x.dtype)
 
 
+def _resize(writer: Writer, node: ResolvedNode) -> TensorRef:
+    # All four axes are spelled out, since ONNX Runtime's layout optimizer breaks a Resize that has `axes`.
+    x, size = tensor(writer, node.operands[0], channels_first(4)), node.attrs["size"]
+    if size is None:
+        target = [writer.constant((1, 1, *node.attrs["factor"]))]
+    else:
+        target = ["", writer.add("Concat", writer.sizes_of(x, 0, 2), writer.integers(size), axis=0)]
+    name = writer.add("Resize", x, "", *target, mode="linear", coordinate_transformation_mode=node.attrs["coordinates"])
+    return TensorRef(name, channels_first(4), "float32")
+
+
 def _zeros_like(writer: Writer, node: ResolvedNode) -> TensorRef:
     x = _first(writer, node)
     return TensorRef(writer.add("Expand", writer.constant(0, x.dtype), writer.add("Shape", x.name)), x.order, x.dtype)
@@ -237,6 +248,7 @@ RULES: dict[str, Rule] = {
     "slice": _slice,
     "pad": _pad,
     "upsample": _upsample,
+    "resize": _resize,
     "zeros_like": _zeros_like,
     **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),

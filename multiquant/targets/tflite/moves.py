@@ -89,12 +89,28 @@ def upsample(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> Ten
         refuse("upsamples more than two axes. Reshape it to (batch, height, width, channels) first")
     x, factors = as_image(writer, x), (1, *step.attrs["factor"])[-2:]
     image = x.type.reshaped(lambda shape: (shape[0], shape[1] * factors[0], shape[2] * factors[1], shape[3]))
-    if None in image.shape[1:3]:
-        pair = TensorType(((2,),), "int32")
-        sizes = writer.add("GATHER", [_shape_of(writer, x), writer.constant([1, 2])], pair, "Gather", 1)
-        target = writer.add("MUL", [sizes, writer.constant(factors)], pair, "Mul", 1)
-    else:
-        target = writer.constant(image.shape[1:3])
+    target = _new_size(writer, x, image, factors)
     # With half-pixel centres, float32 rounding cannot move a position into the previous pixel.
     y = writer.add("RESIZE_NEAREST_NEIGHBOR", [x, target], image, "ResizeNearestNeighbor", halfPixelCenters=True)
     return from_image(writer, y, type_)
+
+
+def _new_size(writer: Writer, x: TensorRef, image: TensorType, factors: Sequence[int]) -> TensorRef:
+    if None not in image.shape[1:3]:
+        return writer.constant(image.shape[1:3])
+    pair = TensorType(((2,),), "int32")
+    sizes = writer.add("GATHER", [_shape_of(writer, x), writer.constant([1, 2])], pair, "Gather", 1)
+    return writer.add("MUL", [sizes, writer.constant(factors)], pair, "Mul", 1)
+
+
+def resize(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    factors, coordinates = step.attrs["factor"], step.attrs["coordinates"]
+    if (x.type.scale, x.type.zero_point) != (type_.scale, type_.zero_point):
+        refuse("is a resize whose scale is not its input's. Give its input a uintN spec, and the node no override")
+    # A computed size leaves the operator to LiteRT's own kernel, whose 10-bit ratio drifts unless it is exact.
+    if None in type_.shape[1:3] and (coordinates == "align_corners" or any(512 % factor for factor in factors)):
+        refuse("resizes at a free size by a ratio that is no power of two. Fix the size in shapes=")
+    options = {"alignCorners": coordinates == "align_corners", "halfPixelCenters": coordinates == "half_pixel"}
+    return writer.add(
+        "RESIZE_BILINEAR", [x, _new_size(writer, x, type_, factors)], type_, "ResizeBilinear", 3, **options
+    )

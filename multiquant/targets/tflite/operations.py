@@ -175,6 +175,7 @@ RULES: dict[str, Rule] = {
     "multiply": _requantizing(_multiply, fuses_relu=True),
     "avg_pool2d": _requantizing(layers.pool),
     **dict.fromkeys(("mean", "sum"), _requantizing(_reduce)),
+    "resize": _requantizing(moves.resize),
     "softmax": _requantizing(_softmax),
     "lstm": Unsupported(
         "is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)"

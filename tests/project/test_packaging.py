@@ -12,6 +12,16 @@ from helpers import ROOT, python, succeeded
 pytestmark = pytest.mark.slow
 
 
+def share_compiled_kernels(package):
+    """numba takes a cached kernel only if its source file has the same hash, and compiles it otherwise."""
+    for source, target in ((ROOT / "multiquant", package), (ROOT / "backends", package / "backends")):
+        for cached in source.rglob("*.nb[ic]"):
+            copy = target / cached.relative_to(source)
+            if copy.parent.parent.is_dir():  # else the wheel lacks that folder, and must go on lacking it
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copy(cached, copy)
+
+
 def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
     for name in ("multiquant", "backends"):
         shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
@@ -23,6 +33,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
         assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"multiquant"}
         assert {"multiquant/py.typed", "multiquant/backends/torch/ops.py"} <= set(archive.namelist())
         archive.extractall("site")
+    share_compiled_kernels(Path("site/multiquant"))
 
     # This environment's packages, less two frameworks and the editable install.
     installed = next(Path(entry) for entry in sys.path if entry.endswith("site-packages"))

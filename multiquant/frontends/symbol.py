@@ -1,23 +1,41 @@
 """What `forward` sees in place of tensors while it is traced."""
 
+import abc
+import dataclasses
 import operator
 from collections.abc import Iterator
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
-from .._base import InvalidAttribute
+from .._base import InvalidAttribute, InvalidValue
 from ..backend_api import Array, Function, Traced
+from .call_sites import CallSites
 
 
-class Owner(Protocol):
-    """The tracer that records the operations on a symbol."""
+@dataclasses.dataclass(eq=False)
+class ModuleCall:
+    """One call of a module."""
 
-    read_sizes: bool
+    path: str
+    label: str  # as in Net.forward
+    is_layer: bool  # whether one of the call's nodes is named after the module's path
 
+
+class Owner(abc.ABC):
+    """A tracer, which records the operations on its symbols. `stack` has the calls that are running."""
+
+    def __init__(self, root: ModuleCall) -> None:
+        self.read_sizes = False
+        self.stack, self.sites = [root], CallSites()
+
+    @abc.abstractmethod
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
 
-    def refuse(self, problem: str) -> NoReturn: ...
+    def place(self) -> str:
+        call = self.stack[-1]
+        return call.label + (f" (module {call.path!r})" if call.path else "")
 
-    def place(self) -> str: ...
+    def refuse(self, problem: str) -> NoReturn:
+        raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
 
 
 def _binary(op: str, swapped: bool = False, **attrs: Any) -> Function:

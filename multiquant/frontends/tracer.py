@@ -17,30 +17,26 @@ from ..ir.operations import OPERATIONS
 from ..ir.shapes import placeholder, result_like
 from ..nn.module import RUNTIME
 from ..simulate.graph_model import GraphModel
-from .call_sites import CallSites
 from .inventory import Inventory
 from .naming import NewNames
-from .symbol import Symbol
+from .symbol import ModuleCall, Owner, Symbol
 
 
-class Tracer:
+class Tracer(Owner):
     def __init__(self, inventory: Inventory) -> None:
-        self.read_sizes = False
+        super().__init__(_call_of("", inventory.modules[""]))
         self.constants: dict[str, Array] = {}
         self.quantizers_used: dict[str, Any] = {}
         self._inventory = inventory
         self._nodes: list[Node] = []
         self._quantizers: dict[str, QuantizerInfo] = {}
-        self._stack: list[tuple[str, Any]] = []
         self._names = NewNames(inventory.state, inventory.modules)
-        self._sites = CallSites()
         self._constant_names: dict[int, tuple[str, Any]] = {}
 
     def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
         symbols = [self._add(self._names.for_input(), "input", (), {}, x, True) for x in inputs]
         with self._installed(), np.errstate(all="ignore"):
             result = self.call(model, symbols, {})
-        self._stack.append(("", model))
         outputs = trees.leaves(result)
         if not outputs or not all(isinstance(output, Symbol) for output in outputs):
             self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
@@ -67,20 +63,13 @@ class Tracer:
                 vars(module).update({key: symbols[name] for key, name in names.items() if name is not None})
             yield
 
-    def place(self) -> str:
-        path, module = self._stack[-1]
-        return f"{type(module).__name__}.forward" + (f" (module {path!r})" if path else "")
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
-
     def call(self, module: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         path = self._inventory.paths[id(module)]
-        self._stack.append((path, module))
+        self.stack.append(_call_of(path, module))
         try:
             if path in self._inventory.quantizers:
                 return self._quantize(path, *args, *kwargs.values())
-            with self._sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
+            with self.sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
                 is_graph = isinstance(module, GraphModel)
                 result = self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs)
                 returned.update(symbol_names(result))
@@ -92,7 +81,7 @@ class Tracer:
             hint = "" if isinstance(error, Error) else " A traced forward can use mq.nn layers and mq.ops only."
             raise kind(f"Cannot trace {self.place()}: {str(error).strip().rstrip('.')}.{hint}") from error
         finally:
-            self._stack.pop()
+            self.stack.pop()
 
     def _quantize(self, path: str, x: Any) -> Any:
         module = self._inventory.quantizers[path]
@@ -143,17 +132,17 @@ class Tracer:
     def _add(
         self, name: str, op: str, inputs: tuple[Operand, ...], attrs: dict[str, Any], value: Array, from_input: bool
     ) -> Symbol:
-        module = self._stack[-1][0] if self._stack else ""
-        repeats = self._sites.repeats(name, op, inputs)
+        module = self.stack[-1].path
+        repeats = self.sites.repeats(name, op, inputs)
         self._nodes.append(Node(name, op, inputs, attrs, module, value.shape, value.dtype.name, repeats))
         return Symbol(self, name, placeholder(value.shape, value.dtype), from_input)
 
     def _name(self, op: str, name: str | None) -> str:
-        path, module = self._stack[-1]
         if name is not None:
             return self._names.for_layer(name)
-        is_whole = path and is_layer(module) and op != "slice"
-        return self._names.for_layer(path) if is_whole else self._names.for_op(path, op)
+        call = self.stack[-1]
+        is_whole = call.is_layer and op != "slice"
+        return self._names.for_layer(call.path) if is_whole else self._names.for_op(call.path, op)
 
     def _operand(self, value: Any) -> Any:
         """A symbol, a number or None. Arrays and tensors become constants of the graph."""
@@ -172,11 +161,15 @@ class Tracer:
         if framework_of(value) and RUNTIME.is_variable(value):
             self.refuse("it uses a variable that is not part of the model. Keep it in an attribute of a module")
         if id(value) not in self._constant_names:
-            name = self._names.for_op(self._stack[-1][0], "constant")
+            name = self._names.for_op(self.stack[-1].path, "constant")
             self.constants[name] = np.array(numeric_array(value, "An operand"))
             self._constant_names[id(value)] = name, value  # the reference keeps the id from being reused
         name = self._constant_names[id(value)][0]
         return Symbol(self, name, self.constants[name], False)
+
+
+def _call_of(path: str, module: Any) -> ModuleCall:
+    return ModuleCall(path, f"{type(module).__name__}.forward", path != "" and is_layer(module))
 
 
 def packing_of(result: Any, refuse: Callable[[str], NoReturn]) -> Any:

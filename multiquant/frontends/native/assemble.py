@@ -13,9 +13,8 @@ from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
 from ...ir.names import scopes_of
 from ..inventory import Inventory
 from ..naming import NewNames
-from ..symbol import Symbol
+from ..symbol import ModuleCall, Symbol
 from ..tracer import packing_of
-from .nodes import ModuleCall
 from .recorder import MISSING, Recorder
 from .session import Session
 

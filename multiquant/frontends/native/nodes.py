@@ -1,50 +1,26 @@
 """The nodes of one run of a native model, in the order in which they were made, and not yet named."""
 
-import abc
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from ..._base import InvalidValue
 from ...backend_api import Array
 from ...ir.graph import Node
 from ...ir.operations import OPERATIONS
 from ...ir.shapes import placeholder, result_like
-from ..call_sites import CallSites
-from ..symbol import Symbol
+from ..symbol import ModuleCall, Owner, Symbol
 
 
-@dataclasses.dataclass(eq=False)
-class ModuleCall:
-    """One call of a module."""
-
-    path: str
-    label: str  # as in Net.forward
-    is_layer: bool  # whether one of the call's nodes is named after the module's path
-
-
-class NodeList(abc.ABC):
+class NodeList(Owner):
     """Owns the nodes and their symbols. `Recorder` adds constants and rewrites."""
 
     def __init__(self, root: ModuleCall) -> None:
-        self.read_sizes = False
+        super().__init__(root)
         self.nodes: dict[str, Node] = {}
         self.calls: dict[str, ModuleCall] = {}  # the call in which each node and constant was made
         self.before_broadcast: dict[str, Symbol] = {}
-        self.stack, self.sites = [root], CallSites()
         self._symbols: dict[str, Symbol] = {}
         self._shared: dict[Any, Symbol] = {}
-
-    @abc.abstractmethod
-    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
-
-    def place(self) -> str:
-        call = self.stack[-1]
-        return call.label + (f" (module {call.path!r})" if call.path else "")
-
-    def refuse(self, problem: str) -> NoReturn:
-        raise InvalidValue(f"Cannot trace {self.place()}: {problem}.")
 
     @contextlib.contextmanager
     def inside(self, call: ModuleCall) -> Iterator[None]:

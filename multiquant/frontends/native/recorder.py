@@ -7,9 +7,9 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Array, Shape
-from ..symbol import Symbol
+from ..symbol import ModuleCall, Symbol
 from ..tracer import plain
-from .nodes import ModuleCall, NodeList
+from .nodes import NodeList
 from .rewrites import rewritten
 
 # The op name of a node for an unsupported operation. It is an error only if an output depends on the node.

@@ -19,10 +19,9 @@ from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
 from ..inventory import Inventory
-from ..symbol import Symbol
+from ..symbol import ModuleCall, Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from . import elementwise
-from .nodes import ModuleCall
 from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)

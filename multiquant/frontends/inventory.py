@@ -5,7 +5,8 @@ from typing import Any
 
 from .. import nn
 from ..backend_api import Array, Variable, to_numpy
-from ..ir.graph import COUNTER, StateInfo
+from ..ir.graph import COUNTER, Graph, StateInfo
+from ..ir.model import Model
 from ..ir.names import join, scopes_of
 from ..nn import quantizer_factory, state
 from ..nn.module import RUNTIME
@@ -49,3 +50,10 @@ class Inventory:
         self.frozen = tuple(
             name for name, item in self.variables.items() if not (self.state[name].buffer or RUNTIME.is_trainable(item))
         ) + tuple(join(path, name) for path, item in self.quantizers.items() for name in state.frozen(item))
+
+    def with_quantizers(self, graph: Graph, values: dict[str, Array]) -> Model:
+        """A traced graph and its values, with the state of the quantizers that it calls, and the custom ones."""
+        for path in graph.quantizers:
+            values = values | {join(path, name): x for name, x in state.state_dict(self.quantizers[path]).items()}
+        own = {path: self.quantizers[path] for path, info in graph.quantizers.items() if info.spec is None}
+        return Model(graph, values, own)

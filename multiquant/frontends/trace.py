@@ -11,16 +11,15 @@ from .._base import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import Array, Shape, numeric_array, selection
 from ..ir.graph import Graph
 from ..ir.model import Model
-from ..ir.names import join
 from ..nn import state
 from ..nn.module import RUNTIME
-from ..passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ..passes.generalize import CannotTake, Mismatch, with_free_sizes
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
 from .inventory import Inventory
 from .naming import portable
-from .tracer import Tracer
+from .tracer import Trace, Tracer, merged
 
 _NATIVE_BASES = ("Module", "Layer", "Cell")
 
@@ -95,26 +94,20 @@ def _capture_neutral(model: Any, example: Any) -> Model:
         model._check_inputs(inputs)
         return model._as_data()
 
-    first, graph = _trace_at(model, inventory, inputs, batch=2, training=False)
-    traces = [graph, _second_trace(model, inventory, inputs, graph, first)]
-    graph = merge(traces)
+    first = _trace_at(model, inventory, inputs, batch=2, training=False)
+    traces = [first, _second_trace(model, inventory, inputs, first)]
 
     def merge_in(shapes: list[Shape]) -> Graph:
         larger = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
         try:
-            tracer, other = _trace_at(model, inventory, larger, batch=2, training=False)
+            traces.append(_trace_at(model, inventory, larger, batch=2, training=False))
         except Error as error:
             raise CannotTake(error) from error
-        traces.append(other)
-        return _agree(first, tracer, traces)
+        return merged(traces)
 
-    if first.read_sizes:
-        graph = with_free_sizes(graph, merge_in)
-    values = inventory.values | first.constants
-    for path, quantizer in first.quantizers_used.items():
-        values |= {join(path, name): value for name, value in state.state_dict(quantizer).items()}
-    own = {path: module for path, module in first.quantizers_used.items() if graph.quantizers[path].spec is None}
-    return simplify(Model(graph, values, own)).with_graph(frozen=state.frozen(model), held=state.held(model))
+    graph = with_free_sizes(merged(traces), merge_in) if first.read_sizes else merged(traces)
+    data = simplify(inventory.with_quantizers(graph, first.values))
+    return data.with_graph(frozen=state.frozen(model), held=state.held(model))
 
 
 def _arrays(example: Any) -> list[Array]:
@@ -159,26 +152,17 @@ def _is_list_of_arrays(example: Any) -> bool:
     return isinstance(example, list) and all(hasattr(item, "shape") for item in example)
 
 
-def _trace_at(
-    model: Any, inventory: Inventory, inputs: Sequence[Array], batch: int, training: bool
-) -> tuple[Tracer, Graph]:
-    tracer = Tracer(inventory)
+def _trace_at(model: Any, inventory: Inventory, inputs: Sequence[Array], batch: int, training: bool) -> Trace:
     with state.mode(model, training):
-        return tracer, tracer.run(model, [np.zeros((batch, *x.shape[1:]), x.dtype) for x in inputs])
+        return Tracer(inventory).run(model, [np.zeros((batch, *x.shape[1:]), x.dtype) for x in inputs])
 
 
-def _agree(first: Tracer, second: Tracer, traces: list[Graph]) -> Graph:
-    graph = merge(traces)
-    check_constants(graph, first.constants, second.constants)
-    return graph
-
-
-def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], graph: Graph, first: Tracer) -> Graph:
+def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], first: Trace) -> Trace:
     """Trace again with another batch size and in training mode, and raise if the graph differs from the first."""
     try:
-        tracer, other = _trace_at(model, inventory, inputs, batch=5, training=True)
-        _agree(first, tracer, [graph, other])
-        return other
+        second = _trace_at(model, inventory, inputs, batch=5, training=True)
+        merged([first, second])
+        return second
     except Mismatch as mismatch:
         node = mismatch.node
     module = inventory.modules.get(node.module if node else "", model)
@@ -188,8 +172,7 @@ def _second_trace(model: Any, inventory: Inventory, inputs: Sequence[Array], gra
         (True, "one thing in training mode and another in eval mode. Leave that to layers such as nn.Dropout"),
     ):
         try:
-            tracer, other = _trace_at(model, inventory, inputs, batch=2, training=training)
-            _agree(first, tracer, [graph, other])
+            merged([first, _trace_at(model, inventory, inputs, batch=2, training=training)])
         except Mismatch:
             raise InvalidValue(f"Cannot trace {place}: it computes {problem}.") from None
     raise InvalidValue(

@@ -16,38 +16,58 @@ from ..ir.names import join
 from ..ir.operations import OPERATIONS
 from ..ir.shapes import placeholder, result_like
 from ..nn.module import RUNTIME
+from ..passes.generalize import check_constants, merge
 from ..simulate.graph_model import GraphModel
 from .inventory import Inventory
 from .naming import NewNames
 from .symbol import ModuleCall, Owner, Symbol
 
 
+@dataclasses.dataclass(frozen=True)
+class Trace:
+    """What one run of a model has recorded."""
+
+    graph: Graph
+    values: dict[str, Array]
+    constants: tuple[str, ...]
+    counters: tuple[str, ...] = ()  # the names of dropout's random counters, which are not yet seeded
+    read_sizes: bool = True  # whether the graph may depend on the input's sizes
+
+
+def merged(traces: Sequence[Trace]) -> Graph:
+    """One graph for all the traces. Raises `Mismatch` if there is none."""
+    graph, first = merge([trace.graph for trace in traces]), traces[0]
+    for trace in traces[1:]:
+        check_constants(graph, {name: first.values[name] for name in first.constants}, trace.values)
+    return graph
+
+
 class Tracer(Owner):
     def __init__(self, inventory: Inventory) -> None:
         super().__init__(_call_of("", inventory.modules[""]))
-        self.constants: dict[str, Array] = {}
-        self.quantizers_used: dict[str, Any] = {}
+        self._constants: dict[str, Array] = {}
         self._inventory = inventory
         self._nodes: list[Node] = []
         self._quantizers: dict[str, QuantizerInfo] = {}
         self._names = NewNames(inventory.state, inventory.modules)
         self._constant_names: dict[int, tuple[str, Any]] = {}
 
-    def run(self, model: Any, inputs: Sequence[Array]) -> Graph:
+    def run(self, model: Any, inputs: Sequence[Array]) -> Trace:
         symbols = [self._add(self._names.for_input(), "input", (), {}, x, True) for x in inputs]
         with self._installed(), np.errstate(all="ignore"):
             result = self.call(model, symbols, {})
         outputs = trees.leaves(result)
         if not outputs or not all(isinstance(output, Symbol) for output in outputs):
             self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
-        constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self.constants.items()}
-        return Graph(
+        constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self._constants.items()}
+        graph = Graph(
             nodes=tuple(self._nodes),
             outputs=tuple(self._operand(output).name for output in outputs),
             packing=packing_of(result, self.refuse),
             state=self._inventory.state | constants,
             quantizers=self._quantizers,
         )
+        return Trace(graph, self._inventory.values | self._constants, tuple(constants), read_sizes=self.read_sizes)
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
@@ -84,11 +104,10 @@ class Tracer(Owner):
             self.stack.pop()
 
     def _quantize(self, path: str, x: Any) -> Any:
-        module = self._inventory.quantizers[path]
-        info = quantizer_info(path, module)
+        info = quantizer_info(path, self._inventory.quantizers[path])
         if info.spec == "float":
             return x
-        self.quantizers_used[path], self._quantizers[path] = module, info
+        self._quantizers[path] = info
         return self.record("quantize", (x,), {"quantizer": path}, name=path)
 
     def _inline(self, path: str, model: GraphModel, args: Sequence[Any]) -> Any:
@@ -162,10 +181,10 @@ class Tracer(Owner):
             self.refuse("it uses a variable that is not part of the model. Keep it in an attribute of a module")
         if id(value) not in self._constant_names:
             name = self._names.for_op(self.stack[-1].path, "constant")
-            self.constants[name] = np.array(numeric_array(value, "An operand"))
+            self._constants[name] = np.array(numeric_array(value, "An operand"))
             self._constant_names[id(value)] = name, value  # the reference keeps the id from being reused
         name = self._constant_names[id(value)][0]
-        return Symbol(self, name, self.constants[name], False)
+        return Symbol(self, name, self._constants[name], False)
 
 
 def _call_of(path: str, module: Any) -> ModuleCall:

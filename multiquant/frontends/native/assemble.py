@@ -14,19 +14,11 @@ from ...ir.names import scopes_of
 from ..inventory import Inventory
 from ..naming import NewNames
 from ..symbol import ModuleCall, Symbol
-from ..tracer import packing_of
+from ..tracer import Trace, packing_of
 from .recorder import MISSING, Recorder
 from .session import Session
 
 _REARRANGING = ("transpose", "reshape")
-
-
-@dataclasses.dataclass(frozen=True)
-class Trace:
-    graph: Graph
-    values: dict[str, Array]
-    constants: tuple[str, ...]
-    counters: tuple[str, ...]  # the names of dropout's random counters, which are not yet seeded
 
 
 def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:

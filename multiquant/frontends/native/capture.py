@@ -14,13 +14,13 @@ from ..._base import Error, InvalidType, InvalidValue, quote_names, rng, trees
 from ...backend_api import Array, Importer, backend_of, framework_of, selection, to_numpy
 from ...ir.graph import Graph
 from ...ir.model import Model
-from ...ir.names import join
 from ...nn import state
 from ...nn.module import RUNTIME
-from ...passes.generalize import CannotTake, Mismatch, check_constants, merge, with_free_sizes
+from ...passes.generalize import CannotTake, Mismatch, with_free_sizes
 from ...simulate.graph_model import GraphModel
 from ..inventory import Inventory
-from .assemble import Trace, assemble, refuse_missing
+from ..tracer import Trace, merged
+from .assemble import assemble, refuse_missing
 from .check import EXACT, ROUGH, check
 from .session import Session, as_tree
 
@@ -54,10 +54,7 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     _warn_of_dropped(importer, inventory, list(probes.dropped))
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
-    for path in graph.quantizers:
-        values |= {join(path, key): item for key, item in state.state_dict(inventory.quantizers[path]).items()}
-    own = {path: inventory.quantizers[path] for path, info in graph.quantizers.items() if info.spec is None}
-    return Model(graph, values, own)
+    return inventory.with_quantizers(graph, values)
 
 
 def _two_samples(x: Array) -> Array:
@@ -150,7 +147,7 @@ class _Probes:
         if self._batch_axes:
             first, second = self._run(2, training), self._run(3, training)
         try:
-            graph = _merged([first, second])
+            graph = merged([first, second])
         except Mismatch as mismatch:
             where = f" (at {mismatch.node.name!r})" if mismatch.node else ""
             raise InvalidValue(
@@ -161,7 +158,7 @@ class _Probes:
 
         def merge_in(shapes: Sequence[Any]) -> Graph:
             traces.append(self._run(2, training, shapes))
-            return _merged(traces)
+            return merged(traces)
 
         return first, with_free_sizes(graph, merge_in)
 
@@ -185,13 +182,6 @@ class _Probes:
         self.lowest_precision = session.lowest_precision
         self.dropped |= session.dropped
         return assemble(session, self.inventory, result)
-
-
-def _merged(traces: Sequence[Trace]) -> Graph:
-    graph, first = merge([trace.graph for trace in traces]), traces[0]
-    for trace in traces[1:]:
-        check_constants(graph, {name: first.values[name] for name in first.constants}, trace.values)
-    return graph
 
 
 def _without_dropout(graph: Graph) -> list[Any]:

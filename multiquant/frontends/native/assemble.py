@@ -1,7 +1,7 @@
 """Building a graph from recorded nodes: drops unused nodes, names the rest, and converts the weights' layout."""
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._base import InvalidValue, quote_names, trees
 from ...backend_api import Array
-from ...ir.graph import Graph, Node, Operand, StateInfo, needed_nodes
+from ...ir.graph import Graph, Node, StateInfo, needed_nodes
 from ...ir.names import scopes_of
 from ..inventory import Inventory
 from ..naming import NewNames
@@ -34,7 +34,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
     if not any(item.from_input for item in leaves if isinstance(item, Symbol)):
         r.refuse("no output depends on the input. Compute with the framework's own operations, and not with NumPy's")
 
-    values = inventory.values | r.constants | dict.fromkeys(r.counters, np.zeros((), np.int64))
+    values = inventory.values | r.constants | r.counters
     nodes, renamed = _with_weights_rearranged(nodes, outputs, values), dict[Any, Any]()
     used = {*outputs, *(operand for node in nodes for operand in node.inputs)}
     state = {
@@ -80,9 +80,7 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
 
 def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict[str, Array]) -> list[Node]:
     """Fold transposes and reshapes of a variable into its stored value, unless the variable has other uses too."""
-    uses: dict[Operand, int] = defaultdict(int)
-    for operand in (*outputs, *(operand for node in nodes for operand in node.inputs)):
-        uses[operand] += 1
+    uses = Counter((*outputs, *(operand for node in nodes for operand in node.inputs)))
     kept, same_as = [], dict[Any, Any]()
     for node in nodes:
         source = same_as.get(node.inputs[0], node.inputs[0]) if node.op in _REARRANGING else None

@@ -21,7 +21,7 @@ from ...simulate.graph_model import GraphModel
 from ..inventory import Inventory
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
-from .check import EXACT, ROUGH, check
+from .check import EXACT, ROUGH, check, evaluate
 from .session import Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
@@ -50,7 +50,8 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     inventory = probes.inventory
     is_exact = probes.lowest_precision == "float32" and not graph.quantizers and "gpu" not in RUNTIME.devices()
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
-    check(graph, trace.values, inventory.quantizers, given, expected, EXACT if is_exact else ROUGH, probes.label)
+    found = evaluate(graph, trace.values, inventory.quantizers, given)
+    check(found, expected, EXACT if is_exact else ROUGH, probes.label)
     _warn_of_dropped(importer, inventory, list(probes.dropped))
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}

@@ -16,16 +16,7 @@ from ...nn.module import RUNTIME
 EXACT, ROUGH = 1e-3, 5e-2
 
 
-def check(
-    graph: Graph,
-    values: Mapping[str, Array],
-    quantizers: Mapping[str, Any],
-    inputs: Sequence[Array],
-    expected: Any,
-    tolerance: float,
-    label: str,
-) -> None:
-    found = _evaluate(graph, values, quantizers, inputs)
+def check(found: Sequence[Array], expected: Any, tolerance: float, label: str) -> None:
     for index, (ours, theirs) in enumerate(zip(found, trees.leaves(expected), strict=True)):
         if ours.shape != theirs.shape:
             problem = f"has shape {ours.shape}, and the model's {theirs.shape}"
@@ -43,7 +34,7 @@ def check(
         )
 
 
-def _evaluate(
+def evaluate(
     graph: Graph, values: Mapping[str, Array], quantizers: Mapping[str, Any], inputs: Sequence[Array]
 ) -> list[Array]:
     """The graph's outputs in eval mode, by NumPy."""

@@ -33,7 +33,7 @@ class Recorder(NodeList):
         self.training, self._batch_axes = training, batch_axes
         self.held: set[str] = set()  # the BatchNorms whose statistics are frozen
         self.constants: dict[str, Array] = {}
-        self.counters: dict[str, str] = {}  # the module path of each dropout counter
+        self.counters: dict[str, Array] = {}  # of dropout's random draws
         self.made_shapes: list[Shape] = []  # of constants and broadcasts
         self.inputs: list[Symbol] = []
 
@@ -45,8 +45,8 @@ class Recorder(NodeList):
     def counter(self) -> Symbol:
         """The random counter that the current module's dropouts share."""
         name = f"%draws of {self.stack[-1].path}"
-        self.counters[name] = self.stack[-1].path
-        return self.symbol(name, np.zeros((), np.int64))
+        self.counters[name] = np.zeros((), np.int64)
+        return self.symbol(name, self.counters[name])
 
     def operand(self, value: Any) -> Any:
         """A symbol, a number or None. An array becomes a constant of the graph."""

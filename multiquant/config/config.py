@@ -10,6 +10,8 @@ from .._base import InvalidType, InvalidValue, as_path, nearest
 from ..quant.spec import ROLES, Spec
 from .settings import KEYS, checked
 
+Rules = list[tuple[str, dict[str, Any]]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -34,8 +36,7 @@ class Config:
     overrides: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for key in KEYS:
-            checked(key, getattr(self, key), "Config")
+        defaults_of(self)
         if self.freeze_bn_delay is not None:
             checked("freeze_bn_delay", self.freeze_bn_delay, "Config")
         if self.overrides is not None:
@@ -59,7 +60,14 @@ class Config:
         return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))
 
 
-def rules_of(config: Config) -> list[tuple[str, dict[str, Any]]]:
+def given_to(call: str, config: Any) -> Config:
+    """The config that a user gave to `call`, or the default one for None."""
+    if config is not None and not isinstance(config, Config):
+        raise InvalidType(f"{call} takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load.")
+    return config or Config()
+
+
+def rules_of(config: Config) -> Rules:
     """The overrides as (pattern, settings), with specs parsed."""
     rules = []
     for pattern, settings in (config.overrides or {}).items():
@@ -90,6 +98,11 @@ def defaults_of(config: Config) -> dict[str, Any]:
 def matches(pattern: str, names: Iterable[str]) -> bool:
     dotted = pattern.replace("/", ".")
     return any(name == dotted or fnmatch.fnmatchcase(name, dotted) for name in names)
+
+
+def overrides_for(names: Sequence[str], rules: Rules) -> dict[str, Any]:
+    """The settings of all the rules that match one of the names. Later rules win, key by key."""
+    return {key: value for pattern, changes in rules if matches(pattern, names) for key, value in changes.items()}
 
 
 def check_matches(pattern: str, names: Sequence[str], what: str) -> None:

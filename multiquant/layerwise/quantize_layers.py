@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base import InvalidType, InvalidValue
 from ..backend_api import Description, Layout, QuantizerSite
-from ..config.config import Config, check_matches, defaults_of, matches, rules_of
+from ..config.config import Config, check_matches, defaults_of, given_to, overrides_for, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
 from ..nn import layer_adapters, quantizer_factory, state
@@ -33,7 +33,8 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     Args:
         config: Its `activations` are the layers' inputs, and its overrides match module names.
     """
-    config = Config() if config is None else config
+    state.check_model(model)
+    config = given_to("quantize_layers", config)
     _check(model, config)
     backend = layer_adapters.backend_layers()
     copy = backend.copy_model(model)
@@ -48,10 +49,7 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
             stacklevel=2,
         )
     for path, layer in layers.items():
-        settings = dict(defaults)
-        for pattern, changes in rules:
-            if matches(pattern, names[path]):
-                settings |= changes
+        settings = defaults | overrides_for(names[path], rules)
         _check_built(modules[path], path, layer, settings)
         if layer.sites:
             _insert_quantizers(modules[path], path, layer, settings, _mode_at(modules, path))
@@ -60,12 +58,7 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     return copy
 
 
-def _check(model: Any, config: Any) -> None:
-    state.check_model(model)
-    if not isinstance(config, Config):
-        raise InvalidType(
-            f"quantize_layers takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load."
-        )
+def _check(model: Any, config: Config) -> None:
     if isinstance(model, GraphModel):
         raise InvalidType(
             "quantize_layers got a traced model, which has a graph in place of layers. "
@@ -134,9 +127,7 @@ def _mark(module: Any, name: str, value: Any) -> None:
 
 def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], training: bool, like: Any) -> Any:
     role = "weights" if site.position is None else "activations"
-    source = settings[role]
-    if type(source) is Quantizer and not source.delay:  # the site knows the channels better
-        source = source.spec
+    source = quantizer_factory.spec_if_plain(settings[role])
     made = quantizer_factory.make_quantizer(source, role, site.shape, repr(join(path, site.slot)), settings["delay"])
     if made is not None:
         RUNTIME.move(made, like)

@@ -49,6 +49,11 @@ def make_quantizer(source: QuantizerSource, role: str, shape: tuple[int, ...], p
     return Delayed(made, delay) if delay else made
 
 
+def spec_if_plain(source: Any) -> Any:
+    """The spec of a `Quantizer` without a delay, so that each place can give it its own channels. Else `source`."""
+    return source.spec if type(source) is Quantizer and not source.delay else source
+
+
 def _from_module(source: Any, role: str, shape: tuple[int, ...], place: str) -> Any:
     if type(source) is Quantizer and source.role != role:  # the layer's attribute decides the role
         return Quantizer(source.spec, role=role, channels=shape, delay=source.delay)

@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._base import InvalidType, InvalidValue, quote_names
-from ..config.config import Config, as_data, check_matches, defaults_of, matches, rules_of
+from ..config.config import Config, as_data, check_matches, defaults_of, given_to, overrides_for, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
 from ..ir.names import names_of
-from ..nn.quantizer import Quantizer
-from ..nn.quantizer_factory import make_quantizer
+from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
 from ..simulate.graph_model import GraphModel
 
@@ -29,9 +28,7 @@ def quantize(
         state: For a model that is called once for each time step, maps each recurrent state input to the output
             that feeds it, as in {"input_1": "output_1"}. The two then share one quantizer.
     """
-    config = Config() if config is None else config
-    if not isinstance(config, Config):
-        raise InvalidType(f"quantize takes an mq.Config, but got {config!r:.80}. Use mq.Config or mq.Config.load.")
+    config = given_to("quantize", config)
     traced = placement.remove_quantizers(capture(model, example))
     defaults, rules = defaults_of(config), rules_of(config)
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
@@ -39,11 +36,8 @@ def quantize(
         check_matches(pattern, names, "The override")
 
     def choose(names: Sequence[str]) -> placement.Choice:
-        settings: dict[str, Any] = {}
-        for pattern, changes in rules:
-            if matches(pattern, names):
-                settings |= changes
-        chosen = {key: _spec_if_plain(value) for key, value in (defaults | settings).items()}
+        settings = overrides_for(names, rules)
+        chosen = {key: spec_if_plain(value) for key, value in (defaults | settings).items()}
         return placement.Choice(**chosen, overridden="activations" in settings)
 
     placed = placement.place_quantizers(
@@ -52,10 +46,6 @@ def quantize(
     settings = as_data(config)
     placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"])
     return build(dataclasses.replace(placed, config=settings), like=model)
-
-
-def _spec_if_plain(source: Any) -> Any:
-    return source.spec if type(source) is Quantizer and not source.delay else source
 
 
 def _carried(graph: Graph, state: Mapping[str, str]) -> dict[str, str]:

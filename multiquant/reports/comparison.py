@@ -9,7 +9,7 @@ from .._base import atomic
 from ..backend_api import selection
 from ..quant.spec import Spec
 from . import charts, tables
-from .rows import Row
+from .rows import Row, first_cells
 from .statistics import ActivationHistogram
 
 _HEADER = ("name", "op", "weights", "activations", "own dB", "accumulated dB", "clipped", "levels", "bytes")
@@ -105,10 +105,7 @@ def _decibels(value: float | None) -> str:
 
 def _cells(row: Row) -> list[str]:
     return [
-        row["name"],
-        " + ".join([row["op"], *row["fused"].values()]),
-        row["weights"] or "",
-        row["activations"] or "",
+        *first_cells(row),
         _decibels(row["own_sqnr_db"]),
         _decibels(row["sqnr_db"]),
         "" if row["clipped"] is None else f"{row['clipped']:.2%}",

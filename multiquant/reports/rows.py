@@ -21,6 +21,16 @@ def new_row(name: str, op: str) -> Row:
     return dict.fromkeys(COLUMNS) | {"name": name, "op": op, "bytes": 0, "note": "", "fused": {}}
 
 
+def first_cells(row: Row) -> list[str]:
+    """The text of the columns that every table starts with: name, op, weights and activations."""
+    return [
+        row["name"],
+        " + ".join([row["op"], *row["fused"].values()]),
+        row["weights"] or "",
+        row["activations"] or "",
+    ]
+
+
 def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
     if scheme is None:
         return 4 * math.prod(shape)

@@ -4,7 +4,7 @@ import html
 from typing import Any
 
 from . import tables
-from .rows import COLUMNS, Row, graph_rows
+from .rows import COLUMNS, Row, first_cells, graph_rows
 
 
 class Summary:
@@ -21,10 +21,7 @@ class Summary:
     def _cells(self) -> list[list[str]]:
         return [
             [
-                row["name"],
-                " + ".join([row["op"], *row["fused"].values()]),
-                row["weights"] or "",
-                row["activations"] or "",
+                *first_cells(row),
                 "" if row["range"] is None else "{:.4g} .. {:.4g}".format(*row["range"]),
                 f"{row['bytes']:,}" if row["bytes"] else "",
                 row["note"],

@@ -93,10 +93,9 @@ class Module(Host):
             raise
 
     def _native(self, value: Any) -> Any:
-        if isinstance(value, np.ndarray) and BACKEND != "numpy":
-            return RUNTIME.tensor(numeric_array(value, "A module's input"), first_variable(self))
         if isinstance(value, np.ndarray):
-            return numeric_array(value, "A module's input")
+            array = numeric_array(value, "A module's input")
+            return array if BACKEND == "numpy" else RUNTIME.tensor(array, first_variable(self))
         if isinstance(value, Traced):
             value.refuse(
                 f"it calls a {type(self).__name__} that is not part of the model. "

@@ -54,12 +54,11 @@ def _hold(model: Any, pattern: str, weights: bool, ranges: bool, held: bool) -> 
             owner = modules.get(names[0].rpartition(".")[0])
             if not RUNTIME.is_buffer(variable):
                 RUNTIME.set_trainable(variable, not held)
-            if isinstance(owner, Module) and (
-                RUNTIME.is_buffer(variable) and not names[0].endswith(("draws", "calls"))
-            ):
-                owner._held = held
-            elif RUNTIME.is_buffer(variable) and not isinstance(owner, Module):
-                layer_adapters.backend_layers().hold_statistics(owner, held)
+            if RUNTIME.is_buffer(variable):
+                if not isinstance(owner, Module):
+                    layer_adapters.backend_layers().hold_statistics(owner, held)
+                elif not names[0].endswith(("draws", "calls")):
+                    owner._held = held
 
 
 def _scopes(path: str) -> list[str]:

@@ -33,15 +33,13 @@ class Trainer:
 
     def check(self, batch: Batch, labels: Any) -> None:
         """Fail on data that does not fit the model, before any state has changed."""
+        self._layout = trees.map_leaves(lambda _: 0, batch)
         # A graph takes any number of samples, and MindSpore never gives back what a whole batch needs in eval mode.
-        few_fit = False
         if isinstance(self._model, GraphModel) and all([x.dtype.kind == "f" for x in batch[0]]):
             with contextlib.suppress(Exception):  # the loss may need all, and an error should name the real shapes
                 self._evaluate(select(batch, slice(_FEW_SAMPLES)), labels)
-                few_fit = True
-        if not few_fit:
-            self._evaluate(batch, labels)
-        self._layout = trees.map_leaves(lambda _: 0, batch)
+                return
+        self._evaluate(batch, labels)
 
     def _evaluate(self, batch: Batch, labels: Any) -> None:
         with evaluating(self._model):

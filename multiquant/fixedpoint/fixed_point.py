@@ -1,6 +1,7 @@
 """Integers with a binary point."""
 
 import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -210,32 +211,27 @@ class FixedPoint(QTensor):
         quotient = backend_of(a).divide(exact.narrow(a), exact.narrow(b))
         return self._with(wide(quotient), frac_bits, exact.truncate)
 
-    def _reals(self, other: Any) -> list[Tensor]:
+    def _compare(self, relation: Function, other: Any) -> Tensor:
         a, b, a_bits, b_bits = self._operands(other, "A comparison")
-        return [shifted(a, -a_bits), shifted(b, -b_bits)]
+        return relation(shifted(a, -a_bits), shifted(b, -b_bits))
 
     def __eq__(self, other: object) -> Tensor:
-        a, b = self._reals(other)
-        return a == b
+        return self._compare(operator.eq, other)
 
     def __ne__(self, other: object) -> Tensor:
         return ~(self == other)
 
     def __lt__(self, other: "FixedPoint") -> Tensor:
-        a, b = self._reals(other)
-        return a < b
+        return self._compare(operator.lt, other)
 
     def __le__(self, other: "FixedPoint") -> Tensor:
-        a, b = self._reals(other)
-        return a <= b
+        return self._compare(operator.le, other)
 
     def __gt__(self, other: "FixedPoint") -> Tensor:
-        a, b = self._reals(other)
-        return a > b
+        return self._compare(operator.gt, other)
 
     def __ge__(self, other: "FixedPoint") -> Tensor:
-        a, b = self._reals(other)
-        return a >= b
+        return self._compare(operator.ge, other)
 
     __hash__ = QTensor.__hash__
 
@@ -295,9 +291,9 @@ def _frac_bits(given: Any, values: Tensor) -> Tensor:
     return bits
 
 
-def _distance(s: Any, operator: str) -> Tensor:
+def _distance(s: Any, symbol: str) -> Tensor:
     bits = exact.whole_numbers(s, "A shift")
-    refuse_if(bits < 0.0, f"a {operator} s got s = {{}}, which is negative. a.shift(s) takes either sign.", bits)
+    refuse_if(bits < 0.0, f"a {symbol} s got s = {{}}, which is negative. a.shift(s) takes either sign.", bits)
     return bits
 
 

@@ -53,7 +53,8 @@ class Inventory:
 
     def with_quantizers(self, graph: Graph, values: dict[str, Array]) -> Model:
         """A traced graph and its values, with the state of the quantizers that it calls, and the custom ones."""
+        values = dict(values)
         for path in graph.quantizers:
-            values = values | {join(path, name): x for name, x in state.state_dict(self.quantizers[path]).items()}
+            values |= {join(path, name): x for name, x in state.state_dict(self.quantizers[path]).items()}
         own = {path: self.quantizers[path] for path, info in graph.quantizers.items() if info.spec is None}
         return Model(graph, values, own)

@@ -217,7 +217,7 @@ def finite_range(first: int, last: int, sizes: Any, bounds: Any, x: Any, out: An
 def moments(first: int, last: int, sizes: Any, origins: Any, x: Any, out: Any) -> None:
     """For each task, find the sums of x - origin and of its square, and the minimum and maximum of x."""
     inner, length = sizes[3], sizes[4]
-    origin, low, high = np.empty(length, np.float32), np.empty(length, np.float32), np.empty(length, np.float32)
+    origin, low, high = _three_rows(length)
     sums, squares = np.zeros(length), np.zeros(length)
     for task in range(first, last):
         block, first_row, last_row = _rows(sizes, task)

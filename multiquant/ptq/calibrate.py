@@ -10,7 +10,6 @@ from ..backend_api import Array
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, observed, run
 from ..nn import state
-from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver, observer_for
 from ..simulate.graph_model import GraphModel
@@ -77,5 +76,4 @@ def adopt(observers: dict[Any, Any]) -> None:
             quantizer._adopt(found)
             continue
         for name, value in found.items():
-            variable = getattr(quantizer, name)
-            RUNTIME.write(variable, RUNTIME.tensor(value, variable))
+            state.write(getattr(quantizer, name), value)

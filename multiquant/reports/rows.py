@@ -23,12 +23,8 @@ def new_row(name: str, op: str) -> Row:
 
 def first_cells(row: Row) -> list[str]:
     """The text of the columns that every table starts with: name, op, weights and activations."""
-    return [
-        row["name"],
-        " + ".join([row["op"], *row["fused"].values()]),
-        row["weights"] or "",
-        row["activations"] or "",
-    ]
+    ops = " + ".join([row["op"], *row["fused"].values()])
+    return [row["name"], ops, row["weights"] or "", row["activations"] or ""]
 
 
 def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:

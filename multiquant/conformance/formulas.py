@@ -90,8 +90,8 @@ def conv(
     return np.concatenate([np.einsum("nhwijc,ijco->nhwo", part, kernel) for part, kernel in pairs], -1)
 
 
-def normalised(x: Array, axis: Any, eps: float = 1e-5) -> Array:
-    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)
+def normalised(x: Array, axis: Any) -> Array:
+    return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + 1e-5)
 
 
 def log_softmax(x: Array, axis: int = -1) -> Array:

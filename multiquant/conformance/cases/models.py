@@ -97,11 +97,11 @@ def _block_formula(x: Array, state: dict[str, Array], live: bool, ranges: dict[s
     return [rounded("head", h.reshape(len(h), -1) @ w + bias)[0], h[..., :1]], h.reshape(len(h), -1), raw
 
 
-def _quantized_block(config: Config | None = None) -> Any:
+def _quantized_block() -> Any:
     model = _Block()
     state = {name: random(*value.shape, seed=len(name)) for name, value in state_dict(model).items()}
     load_state_dict(model, state | {"bn.weight": np.array([1.5, -0.7], F), "bn.running_var": np.ones(2, F)})
-    return quantize(model, config, example=random(1, 4, 4, 2))
+    return quantize(model, example=random(1, 4, 4, 2))
 
 
 @case()

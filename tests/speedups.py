@@ -18,26 +18,10 @@ with_a_roomy_stack.__code__ = with_a_roomy_stack.__code__.replace(co_stacksize=2
 
 @contextlib.contextmanager
 def inductor_without_repeats():
-    """Inductor writes the same C++ as without this, in up to a third of the time.
-
-    It traces a value once for each path that reaches it, so a quantizer's scale becomes thousands of nodes, and
-    merges the repeats only as it prints them. For each node it also builds its table of dtype rules again.
-    """
+    """Inductor builds its table of dtype rules, a singleton, again for each node: a fifth of its time in Python."""
     from torch._inductor.dtype_propagation import DtypePropagationOpsHandler as DtypeRules
-    from torch._inductor.loop_body import LightTracer
 
-    create_node = LightTracer.create_proxy
-
-    def create_node_once(tracer, kind, target, *args, **kwargs):
-        nodes, key = vars(tracer).setdefault("nodes_by_call", {}), repr((kind, target, args, kwargs))
-        if key not in nodes or str(target).startswith("store"):
-            nodes[key] = create_node(tracer, kind, target, *args, **kwargs)
-        return nodes[key]
-
-    with (
-        mock.patch.object(LightTracer, "create_proxy", create_node_once),
-        mock.patch.object(DtypeRules, "__init__", functools.cache(DtypeRules.__init__)),
-    ):
+    with mock.patch.object(DtypeRules, "__init__", functools.cache(DtypeRules.__init__)):
         yield
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def model(function, **members):
     for name, member in members.items():
         setattr(made, name, member)
     return made
+
+
+def native(function):
+    mq.tensor(0)
+    framework = importlib.import_module(mq.backend())
+    if mq.backend() == "tensorflow":
+        return type("Net", (framework.keras.Model,), {"call": lambda self, x: function(x)})()
+    base, method = (framework.nn.Module, "forward") if mq.backend() == "torch" else (framework.nn.Cell, "construct")
+    return type("Net", (base,), {method: lambda self, x: function(x)})()
 
 
 def with_state(module, values):

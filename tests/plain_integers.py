@@ -103,6 +103,8 @@ def moved(op, attrs, codes):
             return x[tuple(slice(*item) if isinstance(item, (tuple, list)) else item for item in attrs["index"])]
         case "pad":
             return padded(x, attrs["pad_width"], attrs["code"])
+        case "roll":
+            return np.roll(x, attrs["shift"], attrs["axis"])
         case "upsample":
             for axis, factor in enumerate(attrs["factor"], 1):
                 x = x.repeat(factor, axis)

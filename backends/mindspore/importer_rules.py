@@ -174,5 +174,6 @@ _PLAIN: dict[str, Function] = {
     "Concat": shapes.concat,
     "StackExt": shapes.stack,
     "ReverseV2": shapes.flip,
+    "Roll": shapes.roll,
     **_each("Clone Contiguous", elementwise.identity),
 }

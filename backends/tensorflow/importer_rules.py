@@ -137,6 +137,7 @@ _PLAIN: dict[str, Function] = {
     "SplitV": lambda x, sizes, axis: shapes.split(x, shapes.whole_numbers(sizes), axis),
     "ConcatV2": lambda *inputs: shapes.concat(inputs[:-1], inputs[-1]),
     "ReverseV2": shapes.flip,
+    "Roll": shapes.roll,
     "Pad": shapes.pad,
     "PadV2": shapes.pad,
     "ResizeNearestNeighbor": lambda x, sizes: layers.upsample(x, sizes, -1),

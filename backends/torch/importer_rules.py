@@ -248,6 +248,7 @@ RULES: dict[str, Function] = {
     **_each("stack", shapes.stack),
     **_each("pixel_shuffle", _pixel_shuffle),
     **_each("flip", shapes.flip),
+    **_each("roll", shapes.roll),
     **_each("pad", shapes.pad_last_first),
     **_each("constant_pad_nd", lambda x, widths, value=0: shapes.pad_last_first(x, widths, value=value)),
     **_each("clone contiguous alias", elementwise.identity),

@@ -121,6 +121,7 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "reshape": _on_image(lambda x: (ops.reshape(x, (x.shape[0], -1, x.shape[-1])), ops.flatten(x))),
     "pad": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (2, 0)])),
     "pad with a constant": _on_image(lambda x: ops.pad(x, [(0, 0), (1, 2), (0, 1), (0, 0)], constant_values=9)),
+    "roll": lambda g: _on_image(functools.partial(ops.roll, shift=_whole(g, -12, 12), axis=_whole(g, 1, 3)))(g),
     "upsample": lambda g: (Lambda(lambda x: ops.upsample(x, 3)), [_image(g)[_whole(g, 0, 1) :]]),
     "resize": _resize,
     "max_pool2d": lambda g: _pool(g, nn.MaxPool2d),

@@ -26,7 +26,7 @@ from .elementwise import (
 from .losses import cross_entropy, mse
 from .reductions import log_softmax, matmul, max, mean, min, softmax, sum
 from .resizing import resize
-from .shapes import concat, flatten, pad, reshape, split, stack, transpose, upsample, zeros_like
+from .shapes import concat, flatten, pad, reshape, roll, split, stack, transpose, upsample, zeros_like
 
 __all__ = [
     "abs",
@@ -53,6 +53,7 @@ __all__ = [
     "relu6",
     "reshape",
     "resize",
+    "roll",
     "round",
     "sigmoid",
     "sign",

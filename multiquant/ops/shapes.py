@@ -12,6 +12,8 @@ from . import attributes
 from .arguments import as_pair, differ, one_axis, show, some_axes
 from .record import ALONG_AXIS, ELEMENTWISE, OPAQUE, PER_SAMPLE, Attrs, Axes, Op, Scale
 
+_MOST_SHIFT = 2**30  # TensorFlow and TFLite compute with sizes in int32
+
 
 def count(sizes: Shape) -> Any:
     """The product of sizes, which in a graph may be tensors."""
@@ -193,6 +195,30 @@ def _factors(factor: int | Sequence[int], ndim: int) -> tuple[int, ...]:
     return checks.per_axis(factor, "The factor for ops.upsample", ndim - 2)
 
 
+def roll(x: Tensor, shift: int, axis: int = -1) -> Tensor:
+    """Shift values along an axis, by default the last. Those that leave at one end come back at the other."""
+    shift = _checked_shift(shift)
+    if traced(x):
+        return record("roll", x, shift=shift, axis=one_axis(axis, x.ndim, "ops.roll"))
+    b = backend_of(x)
+    x = b.asarray(x)
+    axis = one_axis(axis, x.ndim, "ops.roll")
+    start, stop = _window(b.shape(x)[axis], shift)
+    # One slice of two copies, since one of two slices may be empty, and MindSpore's gradient then fails.
+    return b.index(b.concat([x, x], axis), _index_on(axis, slice(start, stop)))
+
+
+@static
+def _checked_shift(shift: int) -> int:
+    return checks.whole(shift, "The shift for ops.roll", -_MOST_SHIFT, _MOST_SHIFT)
+
+
+@static
+def _window(size: Any, shift: int) -> tuple[Any, Any]:
+    start = -shift % (size if framework_of(size) else max(size, 1))
+    return start, start + size
+
+
 def zeros_like(x: Tensor) -> Tensor:
     """Zeros of the same shape and dtype."""
     if traced(x):
@@ -227,6 +253,7 @@ class _PadAxes(Axes):
 _SHAPE = {"shape": attributes.each(attributes.optional(attributes.whole(-1)))}
 _PAD = {"pad_width": attributes.pairs(), "constant_values": attributes.number}
 _FACTOR = {"factor": attributes.each(attributes.whole(1))}
+_ROLL = {"shift": attributes.whole(-_MOST_SHIFT, _MOST_SHIFT), "axis": attributes.whole(0, attributes.MOST_AXES - 1)}
 RECORDS = (
     Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape),
     Op("flatten", flatten, Scale.KEEP),
@@ -236,5 +263,6 @@ RECORDS = (
         "pad", pad, Scale.KEEP, _PadAxes(), _PAD, makes_zeros=True, least_sizes=lambda a, _: [*map(sum, a["pad_width"])]
     ),
     Op("upsample", upsample, Scale.KEEP, PER_SAMPLE, _FACTOR, least_sizes=lambda a, _: (0, *a["factor"], 0)),
+    Op("roll", roll, Scale.KEEP, ALONG_AXIS, _ROLL),
     Op("zeros_like", zeros_like, Scale.KEEP, ELEMENTWISE, makes_zeros=True),
 )

@@ -4,7 +4,7 @@ import importlib
 
 import numpy as np
 import pytest
-from helpers import FORMATS, array, calibrated, everywhere, from_file, random, refused, rows
+from helpers import FORMATS, array, calibrated, everywhere, from_file, native, random, refused, rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -23,15 +23,6 @@ def framework_resize(x, size, align_corners=False):
         return framework.compat.v1.image.resize_bilinear(x, size, align_corners, half_pixel_centers=not align_corners)
     functions = framework.nn.functional if mq.backend() == "torch" else framework.ops
     return functions.interpolate(x, size=tuple(size), mode="bilinear", align_corners=align_corners)
-
-
-def native(function):
-    mq.tensor(0)
-    framework = importlib.import_module(mq.backend())
-    if mq.backend() == "tensorflow":
-        return type("Net", (framework.keras.Model,), {"call": lambda self, x: function(x)})()
-    base, method = (framework.nn.Module, "forward") if mq.backend() == "torch" else (framework.nn.Cell, "construct")
-    return type("Net", (base,), {method: lambda self, x: function(x)})()
 
 
 def doubling_layer():

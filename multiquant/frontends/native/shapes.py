@@ -123,6 +123,15 @@ def flip(x: Tensor, axes: Any) -> Tensor:
     return x
 
 
+def roll(x: Tensor, shifts: Any, axes: Any = None) -> Tensor:
+    """Roll by a shift for each axis. Without axes, roll the flattened tensor."""
+    if axes is None or not whole_numbers(axes):
+        return ops.reshape(roll(ops.reshape(x, -1), shifts, 0), x.shape)
+    for shift, axis in np.broadcast(whole_numbers(shifts), whole_numbers(axes)):
+        x = ops.roll(x, shift, axis)
+    return x
+
+
 def broadcast(x: Tensor, shape: Any) -> Tensor:
     """Broadcast `x` to `shape`. A size of -1 keeps the size of that axis."""
     sizes = whole_numbers(shape)

@@ -84,7 +84,7 @@ def _clamp_kernel(context: Context) -> Function:
     return lambda record, x: ops.clip(x, low, high) if context.result.scale is None else clipped(x, low, high)
 
 
-_MOVES = ("reshape", "flatten", "transpose", "slice", "upsample", "max_pool2d", "min", "max")
+_MOVES = ("reshape", "flatten", "transpose", "slice", "roll", "upsample", "max_pool2d", "min", "max")
 LOWERINGS: dict[str, Lowering] = {
     "input": _lower_input,
     **{name: _lower_identity for name, op in OPERATIONS.items() if op.is_identity},

@@ -158,6 +158,15 @@ def _pad(writer: Writer, node: ResolvedNode) -> TensorRef:
     return TensorRef(name, x.order, x.dtype)
 
 
+def _roll(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x = _first(writer, node)
+    axis = x.order.index(node.attrs["axis"])
+    size = writer.add("Squeeze", writer.sizes_of(x.name, axis, axis + 1))
+    places = writer.add("Range", writer.integers(0), size, writer.integers(1))
+    places = writer.add("Mod", writer.add("Sub", places, writer.integers(node.attrs["shift"])), size)
+    return TensorRef(writer.add("Gather", x.name, places, axis=axis), x.order, x.dtype)
+
+
 def _upsample(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, factors = _first(writer, node), (1, *node.attrs["factor"], 1)
     scales = writer.constant([factors[axis] for axis in x.order])
@@ -247,6 +256,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("reshape", "flatten"), _reshape),
     "slice": _slice,
     "pad": _pad,
+    "roll": _roll,
     "upsample": _upsample,
     "resize": _resize,
     "zeros_like": _zeros_like,

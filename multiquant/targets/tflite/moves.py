@@ -84,6 +84,23 @@ def take_slice(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> T
     return x
 
 
+def roll(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> TensorRef:
+    shift, axis = step.attrs["shift"], step.attrs["axis"]
+    # A size that is equal in all trials, as after x[:, :4], may still change with a free size of the input.
+    is_free = axis == 0 or any(None in shape[1:] for shape in writer.sizes.inputs.values())
+    if (size := type_.shape[axis]) and not is_free:
+        places = writer.constant(np.roll(np.arange(size), shift))
+    else:
+        vector = TensorType(tuple((shape[axis],) for shape in type_.trials), "int32")
+        size = writer.add(
+            "GATHER", [_shape_of(writer, x), writer.constant(axis)], TensorType(((),), "int32"), "Gather", 1
+        )
+        places = writer.add("RANGE", [writer.constant(0), size, writer.constant(1)], vector)
+        places = writer.add("ADD", [places, writer.constant(-shift)], vector, "Add", 1)
+        places = writer.add("FLOOR_MOD", [places, size], vector)
+    return writer.add("GATHER", [x, places], type_, "Gather", axis=axis)
+
+
 def upsample(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> TensorRef:
     if len(type_.shape) > 4:
         refuse("upsamples more than two axes. Reshape it to (batch, height, width, channels) first")

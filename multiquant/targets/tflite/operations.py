@@ -190,6 +190,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("reshape", "flatten"), moves.reshape),
     "transpose": lambda writer, step, x, type_: moves.transposed(writer, x, step.attrs["axes"]),
     "slice": moves.take_slice,
+    "roll": moves.roll,
     "upsample": moves.upsample,
     "max_pool2d": lambda writer, step, x, type_: layers.pool(writer, step, x, type_, _NONE),
 }

@@ -25,22 +25,23 @@ class Optimizer:
             )
         self._weight_decay = checks.real(weight_decay, "weight_decay")
         self._state: dict[str, Variable] = {}
-        self._track(model)
+        self._follow(model)
         # A variable, so that a compiled step sees it change.
         self._rate = self._new_variable((), next(iter(self._parameters.values())))
         self.lr = lr
 
-    def _track(self, model: Any) -> None:
-        """Take the model's present parameters, and start each one's slots at zero."""
+    def _follow(self, model: Any) -> None:
+        """Take the model's present parameters, which a load may have changed. A new one's slots start at zero."""
         from .nn.quantizer_factory import quantizer_variables  # importing it selects the backend
 
         # Frozen parameters are included, since they may be unfrozen later.
         self._parameters = {name: item for name, item in variables(model).items() if not self._runtime.is_buffer(item)}
         exempt = quantizer_variables(model)
         self._decayed = {name for name, variable in self._parameters.items() if id(variable) not in exempt}
-        self._state = {key: scalar for key, scalar in self._state.items() if "." not in key}
+        old, self._state = self._state, {key: scalar for key, scalar in self._state.items() if "." not in key}
         for kind, (name, variable) in itertools.product(self._slots, self._parameters.items()):
-            self._state[f"{kind}.{name}"] = self._new_variable(tuple(variable.shape), variable)
+            key = f"{kind}.{name}"
+            self._state[key] = old[key] if key in old else self._new_variable(tuple(variable.shape), variable)
 
     @property
     def lr(self) -> float:
@@ -136,8 +137,8 @@ class Adam(Optimizer):
         super().__init__(model, lr, weight_decay, ("mean", "square"))
         self._state |= {key: self._new_variable((), self._rate) for key in ("mean_weight", "square_weight")}
 
-    def _track(self, model: Any) -> None:
-        super()._track(model)
+    def _follow(self, model: Any) -> None:
+        super()._follow(model)
         steps = {id(item.step) for item in modules(model).values() if _learns_a_step(item) and self._relative_steps}
         # Adam moves one of these from 0 in place of each learned step. It is then the step's relative change.
         self._shares = {

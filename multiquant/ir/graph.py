@@ -45,7 +45,7 @@ class Node:
     output_quant: str | None = None
     rounding: Rounding | None = None
     inner_quant: dict[str, str] = dataclasses.field(default_factory=dict)  # quantizers inside the op, such as "gates"
-    former_names: tuple[str, ...] = ()  # of the nodes that were merged into this one; overrides can still use them
+    former_names: tuple[str, ...] = ()  # of the nodes that were merged into this one, with the final one last
 
     @property
     def operation(self) -> Op:
@@ -141,6 +141,14 @@ class Graph:
     def counts_calls(self) -> bool:
         delayed = any(info.delay > 0 and not info.user_placed for info in self.quantizers.values())
         return delayed or self.freeze_bn_delay is not None
+
+    def moved_quantizers(self) -> dict[str, str | None]:
+        """For the output quantizer of each node from before a merge: its path now, or None if it is gone."""
+        moved: dict[str, str | None] = {}
+        for node in (node for node in self.nodes if node.former_names):
+            moved |= dict.fromkeys(f"{name}.output_quant" for name in node.former_names)
+            moved[f"{node.former_names[-1]}.output_quant"] = f"{node.name}.output_quant"
+        return moved
 
     def by_name(self) -> dict[str, Node]:
         return {node.name: node for node in self.nodes}

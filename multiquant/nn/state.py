@@ -2,9 +2,11 @@
 
 import contextlib
 import inspect
+import itertools
 import os
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import numpy as np
 from .._base import InvalidType, InvalidValue, quote_names, trees
 from ..backend_api import Array, Variable, backend_of, numeric_array, selection, to_numpy
 from ..integer.model import IntegerModel
-from ..ir.names import join
+from ..ir.names import join, scopes_of
 
 
 def check_model(model: Any) -> None:
@@ -130,12 +132,11 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     for path, module in modules(model).items():
         if _is_pending(module):
             module._build_like(state.get(join(path, module._sized_by[0])))
-    targets = variables(model)
+    targets, given, state = variables(model), state, under_merged_names(model, state)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
-        problems = [f"it lacks {quote_names(missing)}"] * bool(missing) + [
-            f"the model has no {quote_names(unknown)}"
-        ] * bool(unknown)
+        found = {"it lacks": missing, "the model has no": unknown}
+        problems = [f"{words} {quote_names(names)}" for words, names in found.items() if names]
         raise InvalidValue(
             f"The state does not fit this {type(model).__name__}: {', and '.join(problems)}. "
             "Build and quantize the model as the saved one was."
@@ -144,6 +145,28 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     runtime = selection.runtime()
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
+    if len(state) < len(given):
+        warnings.warn(
+            "This state has quantizers between nodes that are now one node, and they were left out. So the model "
+            "rounds less often than the saved one did. Evaluate it again.",
+            stacklevel=2,
+        )
+
+
+def under_merged_names(model: Any, entries: Mapping[str, Any], prefixes: Iterable[str] = ("",)) -> dict[str, Any]:
+    """Rename or drop the entries, by dotted name, of the quantizers that a graph had before its nodes were merged."""
+    moved = {
+        join(prefix, join(path, old)): new and join(prefix, join(path, new))
+        for path, module in modules(model).items()
+        if hasattr(module, "_switched_to")
+        for (old, new), prefix in itertools.product(module._graph.moved_quantizers().items(), prefixes)
+    }
+    renamed = {}
+    for name, entry in entries.items():
+        old = next((scope for scope in scopes_of(str(name)) if scope in moved), None)
+        if old is None or moved[old]:
+            renamed[name if old is None else f"{moved[old]}{name.removeprefix(old)}"] = entry
+    return renamed
 
 
 def write(variable: Variable, array: Array) -> None:

@@ -13,7 +13,6 @@ from ..ir.graph import Node, Operand, unique
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
 from ..ir.operations import OPERATIONS
-from .placement import remove_quantizers
 
 # The values bound to a pattern's variables, and the names of the matched nodes.
 Match = tuple[dict[str, Any], frozenset[str]]
@@ -34,10 +33,10 @@ def merge_patterns(model: Model) -> Model:
                 is_named_by_op = root.name.startswith(join(root.module, root.op))
                 name = unique(join(root.module, op), taken) if is_named_by_op else root.name
                 taken.add(name)
-                former = sorted({old for part in parts for old in (part, *nodes.pop(part).former_names)} - {name})
+                former = [old for part in sorted(parts - {root.name}) for old in (part, *nodes.pop(part).former_names)]
                 renamed |= dict.fromkeys(parts, name)
                 merged = dataclasses.replace(root, name=name, op=op, inputs=(x,), attrs=attrs)
-                nodes[root.name] = dataclasses.replace(merged, former_names=tuple(former))
+                nodes[root.name] = dataclasses.replace(merged, former_names=(*former, *root.former_names, root.name))
                 break
 
     def rewired(node: Node) -> Node:
@@ -74,15 +73,3 @@ def _matches(tree: Any, operand: Operand, nodes: Mapping[str, Node], so_far: Mat
             partial = [longer for match in partial for longer in _matches(branch, item, nodes, match)]
         found += partial
     return found
-
-
-def differ_only_in_merging(first: Model, second: Model) -> bool:
-    """Whether two models have the same graph and config, except that only one has had some patterns merged."""
-
-    def essence(model: Model) -> tuple[Any, ...]:
-        graph = merge_patterns(remove_quantizers(model)).graph
-        nodes = [dataclasses.replace(node, shape=(), former_names=()) for node in graph.nodes]
-        carried = [node.rounding == "stored" for node in model.graph.inputs]
-        return repr(nodes), graph.outputs, graph.state, graph.quantizers, carried, model.config
-
-    return len(first.graph.nodes) != len(second.graph.nodes) and essence(first) == essence(second)

@@ -1,8 +1,9 @@
 """The module that holds a graph's state and runs it."""
 
+import contextlib
 import copy
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ..backend_api import Tensor, backend_of, static
 from ..ir import signature
 from ..ir.graph import COUNTER, Graph, QuantizerInfo
 from ..ir.model import Model
-from ..ir.names import join, scopes_of
+from ..ir.names import join
 from ..nn import state
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
@@ -50,26 +51,36 @@ class GraphModel(Module):
         state.set_frozen(self, set(graph.frozen), set(graph.held))
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
 
-    def _switch_to(self, graph: Graph) -> None:
-        """Switch to another graph with the same variables. New or changed quantizers get their initial state."""
-        old, like, custom = self._graph.quantizers, state.first_variable(self), self._as_data().custom_quantizers
-        for node in self._graph.nodes:  # the parts of a merged node get copies of its custom quantizer
-            custom |= {join(name, "output_quant"): custom.get(node.output_quant or "") for name in node.former_names}
-        added = {
-            path: _quantizer(info, custom.get(path)) for path, info in graph.quantizers.items() if old.get(path) != info
-        }
-        for *scopes, leaf in (path.split(".") for path, info in old.items() if graph.quantizers.get(path) != info):
+    @contextlib.contextmanager
+    def _switched_to(self, graph: Graph) -> Iterator[None]:
+        """Take the form that this graph had before a merge, and go back if the block raises.
+
+        The quantizers of a merged node's parts start afresh, frozen or not as the node's own is.
+        """
+        before, custom, held, added = self._graph, self._as_data().custom_quantizers, state.held(self), {}
+        owners = {join(name, "output_quant"): node.output_quant for node in before.nodes for name in node.former_names}
+        for path in graph.quantizers.keys() - before.quantizers.keys():
+            added[path] = _quantizer(graph.quantizers[path], custom.get(owners[path] or "")).train(self.training)
+            RUNTIME.move(added[path], state.first_variable(self))
+            if owners[path] in held:
+                state.set_frozen(added[path], state.variables(added[path]), {""})
+        removed = self._replace_quantizers(graph, dict(sorted(added.items())))
+        try:
+            yield
+        except BaseException:
+            self._replace_quantizers(before, removed)
+            raise
+
+    def _replace_quantizers(self, graph: Graph, added: dict[str, Any]) -> dict[str, Any]:
+        removed = {}
+        for path in sorted(self._graph.quantizers.keys() - graph.quantizers.keys()):
+            *scopes, leaf = path.split(".")
+            removed[path] = self._member((*scopes, leaf))
             delattr(self._member(tuple(scopes)), leaf)
-        for path, quantizer in added.items():
-            RUNTIME.move(quantizer.train(self.training), like)
-            own = [
-                {name.removeprefix(path)[1:] for name in names if path in scopes_of(name)}
-                for names in (graph.frozen, graph.held)
-            ]
-            state.set_frozen(quantizer, *own)
         self._populate(added)
         self._graph, self._plan = graph, make_plan(graph)
         forget_program(self)
+        return removed
 
     def _populate(self, members: dict[str, Any]) -> None:
         tree: dict[str, Any] = {}

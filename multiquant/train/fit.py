@@ -167,6 +167,8 @@ def _optimizer(model: Any, optimizer: Any, lr: float) -> optim.Optimizer:
             "A framework's own optimizer goes in that framework's own loop."
         )
     own = state.variables(model)
-    if any(own.get(name) is not variable for name, variable in optimizer._parameters.items()):
+    stale = {name for name, variable in optimizer._parameters.items() if own.get(name) is not variable}
+    if stale & optimizer._decayed or stale == optimizer._parameters.keys():  # a load may replace only quantizers
         raise InvalidValue("This optimizer was made for another model. Make it from this one, after mq.quantize.")
+    optimizer._follow(model)
     return optimizer

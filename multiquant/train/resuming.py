@@ -11,13 +11,12 @@ from .._base import InvalidValue, MissingFile, quote_names
 from ..backend_api import selection, to_numpy
 from ..inference.scoring import Tally
 from ..ir import checkpoint, codec
-from ..ir.graph import Graph
 from ..nn import state
 from ..nn.module import RUNTIME
 from ..optim import Optimizer
 from ..quant import draws
 from ..simulate.graph_model import GraphModel
-from ..workflow.save_load import restore, snapshot
+from ..workflow.save_load import in_saved_form, restore, snapshot
 from . import collectives
 
 History = dict[str, list[float]]
@@ -50,14 +49,9 @@ def follow_first(model: Any, optimizer: Optimizer, position: Position) -> Positi
     if workers.count() == 1:
         return position
     run, graph = collectives.first(codec.encode([position, getattr(model, "_graph", None)]))
-    _use_graph(model, optimizer, graph and codec.decode(graph))
+    with in_saved_form(model, graph and codec.decode(graph)):
+        optimizer._follow(model)
     return codec.read(Position, run, "run")
-
-
-def _use_graph(model: Any, optimizer: Optimizer, graph: Graph | None) -> None:
-    if graph is not None and len(graph.nodes) != len(model._graph.nodes):
-        model._switch_to(graph)
-        optimizer._track(model)
 
 
 def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
@@ -105,21 +99,25 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
         )
     if {key.partition(".")[0] for key in saved.run_state} != {key.partition(".")[0] for key in run_state(optimizer)}:
         raise InvalidValue(f"{name} was made with another kind of optimizer. {advice}")
-    before, graph = state.state_dict(model), getattr(model, "_graph", None)
     try:
-        restore(model, saved, name)
-    except InvalidValue as error:
-        raise InvalidValue(f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}") from None
-    if graph is not getattr(model, "_graph", None):
-        optimizer._track(model)
-    variables = run_state(optimizer)
-    if {key: x.shape for key, x in saved.run_state.items()} != {key: tuple(x.shape) for key, x in variables.items()}:
-        _use_graph(model, optimizer, graph)
-        state.load_state_dict(model, before)
-        raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
+        with in_saved_form(model, saved.graph):
+            optimizer._follow(model)
+            variables, slots = run_state(optimizer), state.under_merged_names(model, saved.run_state, optimizer._slots)
+            before = state.state_dict(model)
+            try:
+                restore(model, saved, name)
+            except InvalidValue as error:
+                raise InvalidValue(
+                    f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}"
+                ) from None
+            if {key: x.shape for key, x in slots.items()} != {key: tuple(x.shape) for key, x in variables.items()}:
+                state.load_state_dict(model, before)
+                raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
+    finally:
+        optimizer._follow(model)
     for key, variable in variables.items():
-        RUNTIME.write(variable, RUNTIME.tensor(saved.run_state[key].astype(to_numpy(variable).dtype), variable))
+        RUNTIME.write(variable, RUNTIME.tensor(slots[key].astype(to_numpy(variable).dtype), variable))
     optimizer.lr *= position.lr_factor
-    if len(position.marks) == 2 and fresh.first_marks == position.first_marks:  # else the caller has chosen anew
+    if len(position.marks) == 2 and marks_of(model) == position.first_marks:  # else the caller has chosen anew
         state.set_frozen(model, *position.marks)
     return dataclasses.replace(position, steps_per_epoch=fresh.steps_per_epoch)

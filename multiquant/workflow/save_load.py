@@ -1,7 +1,10 @@
 """Saving and loading models."""
 
+import contextlib
 import dataclasses
 import os
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from .._base import Error, InvalidValue, as_path, quote_names, rng
@@ -13,7 +16,7 @@ from ..nn import state
 from ..nn.layer_adapters import backend_layers
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer
-from ..passes.merge_patterns import differ_only_in_merging
+from ..passes.older_form import older_form
 from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
 
@@ -43,7 +46,14 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
     """
     saved, name = checkpoint.read(as_path(path)), repr(str(path))
     if into is not None:
-        restore(into, saved, name)
+        with in_saved_form(into, saved.graph) as switched:
+            restore(into, saved, name)
+        if switched:
+            warnings.warn(
+                f"{name} has several nodes where this model had one. The model now has the file's nodes and "
+                "quantizers, and so its results. Make again any optimizer or compiled function that you made before.",
+                stacklevel=2,
+            )
         return into
     if saved.graph is None:
         raise InvalidValue(
@@ -62,14 +72,19 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         raise InvalidValue(f"{name} is damaged: {error}") from None
 
 
+@contextlib.contextmanager
+def in_saved_form(model: Any, saved: Graph | None) -> Iterator[bool]:
+    """Switch a graph model to the form that an earlier release saved, unless the block raises. Tells whether it did."""
+    older = older_form(model._graph, saved) if isinstance(model, GraphModel) and saved is not None else None
+    with contextlib.nullcontext() if older is None else model._switched_to(older):
+        yield older is not None
+
+
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
-    if isinstance(model, GraphModel) and saved.graph is not None:
-        current, older = Model(model._graph, {}, config=model._config), Model(saved.graph, {}, config=saved.config)
-        if differ_only_in_merging(current, older):  # the file's graph gives the results that were evaluated
-            model._switch_to(saved.graph)
     specs, saved = _specs(model), _with_model_names(model, saved)
-    for path in specs | saved.specs:
-        ours, theirs = specs.get(path, "float"), saved.specs.get(path, "float")
+    saved_specs = saved.specs if saved.graph is not None else state.under_merged_names(model, saved.specs)
+    for path in specs | saved_specs:
+        ours, theirs = specs.get(path, "float"), saved_specs.get(path, "float")
         if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
             raise InvalidValue(
                 f"{name} has '{theirs}' at {path!r}, but this model has '{ours}'. "

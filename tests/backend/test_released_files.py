@@ -1,13 +1,15 @@
 """Checkpoints that a release saved give the results that they gave then. tests/freeze.py wrote them."""
 
 import shutil
+import warnings
 import zipfile
 
 import freeze
 import frozen_runs
 import numpy as np
 import pytest
-from helpers import ROOT, assert_same_state, refused, rows
+import safetensors.numpy
+from helpers import ROOT, assert_same_state, model, refused, rows
 
 import multiquant as mq
 
@@ -51,7 +53,9 @@ def test_a_released_model_gives_its_recorded_outputs_and_program(name):
 def test_a_released_run_loads_into_a_model_built_as_before(name):
     path, recorded = unpacked(f"{mq.backend()} {name}")
     q = frozen_runs.quantized(name)
-    assert mq.load(path, into=q) is q
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert mq.load(path, into=q) is q
+    assert ["Make again any optimizer" in str(warning.message) for warning in caught] == [True]
     assert_same_results(q, recorded)
     assert_same_state(mq.state_dict(q), mq.state_dict(mq.load(path)))
 
@@ -101,3 +105,43 @@ def test_a_released_run_that_does_not_fit_is_refused_and_changes_nothing():
         with refused(ValueError, "leaky.safetensors"):
             attempt(q)
         assert_same_state(mq.state_dict(q), before)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore:.*several nodes")
+def test_a_switch_to_a_released_graph_keeps_what_the_model_was_given():
+    """Its example's sizes, its frozen ranges, an optimizer from before, and a config that is spelled in another way."""
+    x, config = np.zeros((1, 5, 3), np.float32), mq.Config(overrides={"ac[t]": {"activations": "int8"}})
+    q = mq.quantize(frozen_runs.native("leaky"), config, example=x)
+    optimizer = mq.optim.SGD(q, 0.1, momentum=0.5)
+    mq.freeze(q, weights=False)
+    before = mq.state_dict(mq.load(unpacked("torch leaky")[0], into=q))
+    assert mq.export(q, "net.onnx").inputs[0].shape == (None, 5, 3)
+    mq.fit(q, frozen_runs.data(), optimizer=optimizer)
+    moved = {name for name, value in mq.state_dict(q).items() if not np.array_equal(value, before[name])}
+    assert moved == {f"{layer}.{name}" for layer in ("first", "second", "head") for name in ("weight", "bias")}
+
+
+@pytest.mark.only("torch")
+def test_a_load_that_fails_after_the_switch_leaves_the_model_as_it_was():
+    q, path = frozen_runs.quantized("sequence"), unpacked("torch sequence")[0]
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = {key: text for key, text in file.metadata().items() if key != "multiquant.checksum"}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | {"stray": np.zeros(1)}, path, metadata)
+    before, optimizer = mq.parameters(q), mq.optim.Adam(q, 1e-2)
+    for attempt in (lambda: mq.load(path, into=q), lambda: frozen_runs.fit(q, path, optimizer=optimizer)):
+        with refused(ValueError, "'stray'"):
+            attempt()
+        assert {name: id(x) for name, x in mq.parameters(q).items()} == {name: id(x) for name, x in before.items()}
+    optimizer.step({name: mq.tensor(np.ones(x.shape)) for name, x in before.items()})
+
+
+@pytest.mark.trains
+def test_released_state_without_a_graph_loads_without_the_quantizers_between_merged_nodes():
+    old = mq.load(unpacked(f"{mq.backend()} leaky")[0])
+    mq.save(model(None, body=old), "outer")
+    outer, expected = model(None, body=frozen_runs.quantized("leaky")), mq.state_dict(old)
+    with pytest.warns(UserWarning, match="left out"):
+        found = mq.state_dict(mq.load("outer", into=outer).body)
+    assert found["leaky_relu.output_quant.max"] == expected["maximum.output_quant.max"]
+    assert all(np.array_equal(found[name], expected[name]) for name in found if not name.startswith("leaky_relu"))

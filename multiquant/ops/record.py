@@ -154,6 +154,8 @@ class Op:
             result. This stops a damaged file from allocating more memory than it declares.
         generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
             and returns attrs that are valid for all those sizes, or None.
+        follows_aspect: Whether models may compute its attrs from the input's aspect ratio. A graph with such an op
+            is traced at other ratios too before its sizes count as free.
     """
 
     name: str
@@ -180,6 +182,7 @@ class Op:
     infer: Callable[..., tuple[Shape, Any]] | None = None
     least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None
     generalize: Callable[[Sequence[Attrs], Sequence[Shape], Sequence[Shape]], Attrs | None] | None = None
+    follows_aspect: bool = False
 
     @property
     def is_layer(self) -> bool:

@@ -25,7 +25,6 @@ def resize(
 
     Formula: along an axis that goes from n to m values, output i is interpolated at the input position
         (i + 0.5) * n / m - 0.5, limited to 0..n - 1. That is the default of torch, Keras and MindSpore.
-        A NaN or an infinity makes the whole channel of its sample NaN.
 
     Args:
         size: The new height and width, or one number for both.
@@ -63,11 +62,8 @@ def interpolate(x: Tensor, size: Any, factor: Any, coordinates: str, normalize: 
     check_input(shape, 4, None, "ops.resize")
     _check_not_empty(shape)
     rows, columns = (shape[1] * factor[0], shape[2] * factor[1]) if size is None else size
-    across, first = _weights(x, shape[2], columns, coordinates, normalize)
-    down, second = _weights(x, shape[1], rows, coordinates, normalize)
-    # Two matrix products do more arithmetic than picking rows, but are several times faster, with their gradients.
-    y = b.matmul(across, b.reshape(x, (shape[0] * shape[1], shape[2], shape[3])))
-    y = b.matmul(down, b.reshape(y, (shape[0], shape[1], columns * shape[3])))
+    y, first = _along_rows(b.reshape(x, (shape[0] * shape[1], shape[2], shape[3])), columns, coordinates, normalize)
+    y, second = _along_rows(b.reshape(y, (shape[0], shape[1], columns * shape[3])), rows, coordinates, normalize)
     return b.reshape(y, (shape[0], rows, columns, shape[3])), first * second
 
 
@@ -77,19 +73,30 @@ def _check_not_empty(shape: Shape) -> None:
         raise InvalidValue(f"ops.resize got shape {show(shape)}, which has no pixels. Give it a height and a width.")
 
 
-def _weights(x: Tensor, old: Any, new: Any, coordinates: str, normalize: bool) -> tuple[Tensor, Tensor]:
-    """A matrix (1, new, old) for one axis, and the divisor of its positions. In a graph, sizes may be tensors."""
+def _along_rows(x: Tensor, length: Any, coordinates: str, normalize: bool) -> tuple[Tensor, Tensor]:
+    """Resize the middle of three axes. Positions are fractions of whole numbers, which float64 holds exactly."""
     b = backend_of(x)
-    i, j = b.cast(b.arange(new, x), "float64")[:, None], b.cast(b.arange(old, x), "float64")
-    n, m = b.cast(b.asarray(old, j), "float64"), b.cast(b.asarray(new, j), "float64")
+    outer, old, inner = b.shape(x)
+    i = b.cast(b.arange(length, x), "float64")
+    n, m = b.cast(b.asarray(old, i), "float64"), b.cast(b.asarray(length, i), "float64")  # sizes may be tensors
     if coordinates == "align_corners":
         position, divisor = i * (n - 1.0), b.where(m > 1.0, m - 1.0, m)
     elif coordinates == "half_pixel":
-        position, divisor = (i * 2.0 + 1.0) * n - m, m * 2.0
+        position, divisor = clip((i * 2.0 + 1.0) * n - m, 0.0), m * 2.0
     else:
         position, divisor = i * n, m
-    weights = clip(divisor - b.unary("abs", clip(position, 0.0, (n - 1.0) * divisor) - j * divisor), 0.0)
-    return b.cast(weights / divisor if normalize else weights, b.dtype(x))[None], divisor
+    low = b.unary("floor", (position + 0.5) / divisor)  # the half keeps a rounded quotient off whole numbers
+    share = (position - low * divisor)[:, None]
+    first, second = (1.0 - share / divisor, share / divisor) if normalize else (divisor - share, share)
+    table, starts = b.reshape(x, (outer * old, inner)), b.cast(b.arange(outer, x), "float64")[:, None] * n
+    below = b.take(table, b.cast(starts + low, "int64"))
+    above = b.take(table, b.cast(starts + clip(low + 1.0, None, n - 1.0), "int64"))
+    return below * b.cast(first, b.dtype(x)) + above * b.cast(second, b.dtype(x)), divisor
+
+
+def _result_like(x: Tensor, *, size: Any, factor: Any, mode: str, coordinates: str) -> tuple[Shape, Any]:
+    pixel = _resize(x[(slice(1),) * x.ndim], size=(1, 1), factor=None, mode=mode, coordinates=coordinates)
+    return (x.shape[0], *(size or (x.shape[1] * factor[0], x.shape[2] * factor[1])), x.shape[3]), pixel.dtype
 
 
 def _as_factor(attrs: Sequence[Attrs], inputs: Sequence[Shape], results: Sequence[Shape]) -> Attrs | None:
@@ -117,6 +124,8 @@ RECORDS = (
         PER_SAMPLE,
         _ATTRS,
         least_sizes=lambda attrs, shapes: (0, *(attrs["size"] or attrs["factor"] or ()), 0),
+        infer=_result_like,
         generalize=_as_factor,
+        follows_aspect=True,
     ),
 )

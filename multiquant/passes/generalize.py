@@ -48,8 +48,26 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
             except (Mismatch, Error):
                 return dataclasses.replace(graph, fixed_size=True)
         if free is not None:
-            return free
+            return _at_another_aspect(graph, free, resizes[0], merge_in)
     return dataclasses.replace(graph, fixed_size=True)
+
+
+def _at_another_aspect(graph: Graph, free: Graph, resize: Resize, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
+    """A square example has only been traced at square sizes, where its height and width cannot be told apart."""
+    if not any(node.operation.follows_aspect for node in graph.nodes):
+        return free
+    try:
+        for stretched in (-1, -2):
+            shapes = [list(shape) for shape in _resized(graph, resize)]
+            for shape, channels in zip(shapes, channel_axes(graph).values(), strict=True):
+                for axis in [axis for axis in range(len(shape)) if axis + 1 != channels][stretched:][:1]:
+                    shape[axis] = resize(shape[axis])
+            free = merge_in(list(map(tuple, shapes)))
+    except CannotTake:
+        pass  # the model takes only this aspect ratio, and its graph then fails just as clearly on others
+    except (Mismatch, Error):
+        return dataclasses.replace(graph, fixed_size=True)
+    return free
 
 
 def _power_above(size: int) -> int:

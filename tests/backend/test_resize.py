@@ -1,6 +1,7 @@
 """Bilinear `ops.resize`, from each framework's own models to the integer program and both files."""
 
 import importlib
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -144,3 +145,31 @@ def test_tflite_refuses_what_its_kernels_would_get_wrong():
 def test_bad_arguments_are_refused(shape, options, kind, phrase):
     with refused(kind, "ops.resize", phrase):
         ops.resize(mq.tensor(random(*shape)), **options)
+
+
+@natively
+@pytest.mark.parametrize(
+    "size_for", [lambda h, w: (h, 2 * h), lambda h, w: (w, h), lambda h, w: (4, 4 * w // max(h, w))]
+)
+def test_a_size_that_follows_the_aspect_ratio_is_not_taken_for_a_factor(size_for):
+    axes = slice(1, 3) if mq.backend() == "tensorflow" else slice(2, 4)
+    traced = mq.trace(native(lambda x: framework_resize(x, size_for(*x.shape[axes]))), in_layout(random(1, 8, 8, 2)))
+    with refused(ValueError, "this model takes"):
+        mq.predict(traced, in_layout(random(1, 10, 6, 2)))
+
+
+def test_an_infinity_reaches_only_its_neighbours():
+    x = random(1, 6, 6, 1)
+    x[0, 0, 0] = -np.inf
+    with np.errstate(invalid="ignore"):
+        finite = np.isfinite(mq.to_numpy(ops.resize(mq.tensor(x), factor=2)))
+    assert not finite[0, :3, :3].any() and finite.sum() == 12 * 12 - 9
+
+
+@host
+def test_memory_is_linear_in_the_length_of_an_axis():
+    tracemalloc.start()
+    ops.resize(np.zeros((1, 1, 4000, 1), np.float32), factor=(1, 2))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**21

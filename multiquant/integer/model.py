@@ -11,6 +11,7 @@ from .._base import InvalidType, InvalidValue
 from ..backend_api import Array, Function, numeric_array
 from ..ir import signature
 from ..ir.graph import Graph, numbered
+from ..ir.operations import OPERATIONS
 from ..quant.recording import is_recording
 from .arithmetic import host_device
 from .context import Record
@@ -111,14 +112,11 @@ def _centred(value: Value, codes: Array) -> Array:
 
 
 def _keeps_samples_apart(program: Program) -> bool:
+    def is_per_sample(step: Step) -> bool:
+        # Steps that are no graph op work value by value. For a change of layout, the shapes tell.
+        if step.op not in OPERATIONS or step.op in ("reshape", "flatten", "transpose"):
+            return True
+        return OPERATIONS[step.op].axes.keeps_samples_apart(step.attrs, len(program.values[step.inputs[0]].shape))
+
     shapes = [value.shape for value in program.values.values()]
-    return all(x[:1] == (None,) and None not in x[1:] for x in shapes) and not any(map(_crosses_samples, program.steps))
-
-
-def _crosses_samples(step: Step) -> bool:
-    attrs = step.attrs
-    return (
-        0 in np.ravel(attrs.get("axis", ()))
-        or any(attrs.get("pad_width", [()])[0])
-        or any(item not in ((None, None, None), (0, None, None)) for item in attrs.get("index", ())[:1])
-    )
+    return all(x[:1] == (None,) and None not in x[1:] for x in shapes) and all(map(is_per_sample, program.steps))

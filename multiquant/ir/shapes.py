@@ -27,7 +27,7 @@ def result_like(op: str, values: Sequence[Any], attrs: dict[str, Any]) -> Any:
             return placeholder(shape, operation.run(*map(_one_value, values), **attrs).dtype)
         batched = values if operation.scale is Scale.JOIN else values[:1]
         has_batch = np.ndim(values[0]) > 1 and len({np.shape(x)[:1] for x in batched}) == 1
-        if has_batch and operation.axes.keeps_samples_apart(attrs, np.ndim(values[0])):
+        if has_batch and not operation.results and operation.axes.keeps_samples_apart(attrs, np.ndim(values[0])):
             empty = operation.run(*(x[:0] for x in batched), *values[len(batched) :], **attrs)
             return placeholder((len(values[0]), *empty.shape[1:]), empty.dtype)
     except (Error, ValueError):

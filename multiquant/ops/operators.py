@@ -89,6 +89,9 @@ WHOLE_AXIS = (None, None, None)
 
 
 class _SliceAxes(Axes):
+    def keeps_samples_apart(self, attrs: Attrs, ndim: int) -> bool:
+        return all(item in (WHOLE_AXIS, (0, None, None)) for item in attrs["index"][:1])
+
     def before_transpose(self, attrs: Attrs, order: tuple[int, ...]) -> Attrs | None:
         index = attrs["index"] + (WHOLE_AXIS,) * len(order)
         return None if None in index else {"index": tuple(index[axis] for axis in np.argsort(order))}

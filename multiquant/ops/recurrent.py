@@ -7,7 +7,7 @@ from ..backend_api import Function, Shape, Tensor, backend_of, record, static, t
 from .arguments import as_float, differ, show
 from .elementwise import sigmoid, tanh
 from .layers import check_input, linear
-from .record import Inner, Op, Result, Scale, Weight
+from .record import PER_SAMPLE, Inner, Op, Result, Scale, Weight
 from .shapes import stack
 
 
@@ -67,6 +67,7 @@ RECORDS = (
     Op(
         "lstm",
         lstm,
+        axes=PER_SAMPLE,
         weights=(Weight(2), Weight(2, "recurrent")),
         has_bias=True,
         results=(Result("outputs", "output"), Result("cell", "cell")),

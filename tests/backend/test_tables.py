@@ -10,7 +10,7 @@ import freeze
 import numpy as np
 import pytest
 from float_recipes import RECIPES
-from helpers import ROOT, calibrated, from_file, python, random, refused, small_net, succeeded
+from helpers import ROOT, calibrated, from_file, model, python, random, refused, small_net, succeeded
 
 import multiquant as mq
 from multiquant import nn
@@ -21,6 +21,7 @@ from multiquant.ir.operations import OPERATIONS
 from multiquant.ir.resolved import Unsupported
 from multiquant.quant.formats import FORMATS
 from multiquant.quant.ranges import RULES
+from multiquant.simulate.cursor import Cursor
 from multiquant.targets.onnx.operations import RULES as ONNX_RULES
 from multiquant.targets.tflite.operations import RULES as TFLITE_RULES
 
@@ -41,20 +42,20 @@ def test_a_record_lists_its_functions_keywords_as_attrs(op):
 
 
 def test_every_op_has_an_entry_in_lowerings():
-    assert LOWERINGS.keys() == OPERATIONS.keys() - {"item"}, "see multiquant/integer/ops"
+    assert LOWERINGS.keys() == OPERATIONS.keys() - {"item"}, "see step 4 of Adding an op in docs/architecture.md"
 
 
 def test_every_op_has_an_onnx_rule():
-    assert ONNX_RULES.keys() == OPERATIONS.keys() - {"input", "item"}, "see multiquant/targets/onnx/operations.py"
+    assert ONNX_RULES.keys() == OPERATIONS.keys() - {"input", "item"}, "see step 5 of Adding an op"
 
 
 def test_every_kernel_has_a_tflite_rule():
-    assert TFLITE_RULES.keys() == KERNELS.keys(), "see multiquant/targets/tflite/operations.py"
+    assert TFLITE_RULES.keys() == KERNELS.keys(), "see step 5 of Adding an op"
 
 
 def test_every_op_is_in_a_recipe():
     found = {node.op for _, q, _ in freeze.models() for node in q._graph.nodes}
-    assert found == OPERATIONS.keys(), "see multiquant/conformance/graphs.py and tests/float_recipes.py"
+    assert found == OPERATIONS.keys(), "see step 6 of Adding an op"
 
 
 def test_the_conformance_recipes_reach_every_lowering_and_kernel():
@@ -75,6 +76,49 @@ def test_an_op_without_an_integer_step_is_right_in_onnx_or_refused_by_name(name)
         np.testing.assert_allclose(
             from_file(mq.export(q, "op.onnx").path, *inputs)[0], mq.predict(q, inputs), atol=1e-5
         )
+
+
+@pytest.mark.parametrize("name", graphs.OPERATIONS | RECIPES)
+def test_an_op_treats_axes_as_its_record_says(name):
+    """Along each axis that its attrs can name, the batch's too, since recipes keep to the others."""
+    q, inputs = graphs.quantized((graphs.OPERATIONS | RECIPES)[name], 1, mq.Config("float", "float"), samples=7)
+    cursor = Cursor.start(q, inputs)
+    for node in q._graph.main_nodes:
+        (x, *others), op, cursor = cursor.operands(), node.operation, cursor.step()
+        if (
+            node.is_input
+            or op.results
+            or not isinstance(x, np.ndarray)
+            or any(np.ndim(y) and len(y) == 7 for y in others)
+        ):
+            continue
+        kind = type(node.attrs.get("axis"))
+        axes = range(x.ndim) if kind in (int, tuple) else ()
+        for attrs in [node.attrs, *({**node.attrs, "axis": i if kind is int else (i,)} for i in axes)]:
+            y = op.run(x, *others, **attrs)
+            if len(x) == 7 and op.axes.keeps_samples_apart(attrs, x.ndim):
+                np.testing.assert_allclose(op.run(x[:3], *others, **attrs), y[:3], atol=1e-5, err_msg=node.op)
+            order = (0, *range(2, x.ndim), 1)
+            if not any(map(np.ndim, others)) and (moved := op.axes.before_transpose(attrs, order)) is not None:
+                before, gone = op.run(x.transpose(np.argsort(order)), *others, **moved), op.axes.dropped(moved)
+                left = np.argsort(np.argsort([axis for axis in order if axis not in gone]))
+                np.testing.assert_allclose(before.transpose(left), y, atol=1e-5, err_msg=node.op)
+
+
+@pytest.mark.parametrize("name", graphs.OPERATIONS)
+def test_an_onnx_rule_takes_a_tensor_whose_axes_are_in_another_order(name):
+    """After a convolution, the file's tensor has its channels first."""
+
+    def after_a_convolution(g):
+        net, shapes = graphs.OPERATIONS[name](g)
+        if len(shapes[0]) != 3:
+            return net, shapes
+        return model(
+            lambda self, x, *y: self.op(self.conv(x), *y), conv=nn.Conv2d(*shapes[0][2:] * 2, 1), op=net
+        ), shapes
+
+    q, inputs = graphs.quantized(after_a_convolution, 0)
+    assert mq.export(q, "op.onnx", check=inputs).mean_lsb < 0.2
 
 
 def test_the_passes_name_no_op():

@@ -96,8 +96,8 @@ def defaults_of(config: Config) -> dict[str, Any]:
 
 
 def matches(pattern: str, names: Iterable[str]) -> bool:
-    dotted = pattern.replace("/", ".")
-    return any(name == dotted or fnmatch.fnmatchcase(name, dotted) for name in names)
+    forms = {pattern, pattern.replace("/", ".")}  # a slash may stand for a dot, or be part of a name
+    return any(name == form or fnmatch.fnmatchcase(name, form) for name in names for form in forms)
 
 
 def overrides_for(names: Sequence[str], rules: Rules) -> dict[str, Any]:
@@ -123,6 +123,12 @@ def as_data(config: Config) -> dict[str, Any]:
     overrides = [{"pattern": pattern, **plain(settings)} for pattern, settings in rules_of(config)]
     freeze = None if config.freeze_bn_delay is None else int(config.freeze_bn_delay)
     return plain(defaults_of(config)) | {"freeze_bn_delay": freeze, "overrides": overrides}
+
+
+def from_data(data: Mapping[str, Any]) -> Config:
+    """The inverse of `as_data`. It raises for a config that had a custom quantizer."""
+    overrides = {item["pattern"]: {key: item[key] for key in KEYS if key in item} for item in data["overrides"]}
+    return Config(**{**data, "overrides": overrides})
 
 
 def _plain(value: Any) -> Any:

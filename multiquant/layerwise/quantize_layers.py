@@ -9,13 +9,14 @@ import numpy as np
 
 from .._base import InvalidType, InvalidValue
 from ..backend_api import Description, Layout, QuantizerSite
+from ..config.apply import warn_of_idle_overrides
 from ..config.config import Config, check_matches, defaults_of, given_to, overrides_for, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
 from ..nn import layer_adapters, quantizer_factory, state
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
-from ..ptq.calibrate import adopt
+from ..ptq.ranges import adopt
 from ..quant.observers import WeightObserver
 from ..simulate.graph_model import GraphModel
 from . import coverage
@@ -43,6 +44,7 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     defaults, rules = defaults_of(config), rules_of(config)
     for pattern, _ in rules:
         check_matches(pattern, sorted({name for path in modules for name in names[path]}), "The override")
+    warn_of_idle_overrides(rules, (name for path in layers for name in names[path]))
     if not layers:
         warnings.warn(
             f"{type(model).__name__} has no dense, convolution or embedding layer, so nothing is quantized.",

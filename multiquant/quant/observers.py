@@ -15,31 +15,80 @@ _DROPPED_BITS = 13
 _KEPT_BITS = 32 - _DROPPED_BITS
 
 
-class RunningObserver:
-    """Updates a running range (last, ema or minmax) with each batch, starting from an empty state."""
+class ActivationObserver:
+    """Finds a range that depends on the values alone, and not on their order or their batches.
 
-    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
-        self._scheme = scheme
-        start = state.initial_state(scheme, shape, delay=0)
-        self._state = start["min"], start["max"], start["seen"]
-
-    def add(self, x: Array) -> None:
-        self._state = ranges.advance(self._scheme, self._state, ranges.measure(self._scheme, x))
-
-    def result(self) -> dict[str, Array]:
-        low, high, seen = self._state
-        if not seen.any():
-            return {}
-        # The average counts as fully warmed up, so that training goes on from it without a jump.
-        return state.state_for_range(self._scheme, low, high, np.asarray(seen > 0))
-
-
-class HistogramObserver:
-    """Collects a histogram of all batches, and finds the range from it (percentile, mse or learned)."""
+    Attributes:
+        has_finite, has_other: Whether it has seen any finite value, and any NaN or infinity.
+    """
 
     def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
         self._scheme, self._shape = scheme, shape
         self._channels = shape[0] if shape else 1
+        self.has_finite = self.has_other = False
+
+    def add(self, x: Array) -> None:
+        raise NotImplementedError
+
+    def result(self) -> dict[str, Array]:
+        raise NotImplementedError
+
+    def _finite(self, rows: Array) -> Array:
+        finite = np.isfinite(rows)
+        self.has_finite, self.has_other = self.has_finite or bool(finite.any()), self.has_other or not finite.all()
+        return finite
+
+    def _running_state(self, low: Array, high: Array, seen: Array) -> dict[str, Array]:
+        """A moving average counts as fully warmed up, so that training goes on from the range without a jump."""
+        ends = (np.where(seen, x, start) for x, start in ((low, -ranges.START), (high, ranges.START)))
+        low, high = (x.astype(np.float32).reshape(self._shape) for x in ends)
+        return state.state_for_range(self._scheme, low, high, seen.reshape(self._shape)) if seen.any() else {}
+
+
+class ExtremesObserver(ActivationObserver):
+    """Finds the minimum and maximum (last, ema or minmax)."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
+        super().__init__(scheme, shape)
+        self._low: Array = np.full(self._channels, np.inf)
+        self._high: Array = -self._low
+
+    def add(self, x: Array) -> None:
+        axes = tuple(range(x.ndim - len(self._shape)))
+        low, high = x.min(axes, initial=np.inf), x.max(axes, initial=-np.inf)
+        if x.size and not self._finite(np.stack([low, high])).all():
+            finite = self._finite(x)
+            low, high = x.min(axes, initial=np.inf, where=finite), x.max(axes, initial=-np.inf, where=finite)
+        self._low, self._high = np.minimum(self._low, low), np.maximum(self._high, high)
+
+    def result(self) -> dict[str, Array]:
+        low, high = np.minimum(self._low, 0) + 0.0, np.maximum(self._high, 0) + 0.0  # adding 0 removes a zero's sign
+        return self._running_state(low, high, self._low <= self._high)
+
+
+class MagnitudeObserver(ActivationObserver):
+    """Finds the mean magnitude, which is the scale of binary activations."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
+        super().__init__(scheme, shape)
+        self._sums, self._counts = np.zeros(self._channels), np.zeros(self._channels)
+
+    def add(self, x: Array) -> None:
+        rows = x.reshape(-1, self._channels)
+        finite = self._finite(rows)
+        self._sums += np.abs(rows).sum(0, np.float64, where=finite)
+        self._counts += finite.sum(0)
+
+    def result(self) -> dict[str, Array]:
+        mean = self._sums / np.maximum(self._counts, 1)
+        return self._running_state(-mean, mean, self._counts > 0)
+
+
+class HistogramObserver(ActivationObserver):
+    """Collects a histogram of all batches, and finds the range from it (percentile, mse or learned)."""
+
+    def __init__(self, scheme: Scheme, shape: tuple[int, ...]) -> None:
+        super().__init__(scheme, shape)
         self._bins: Array = np.empty(0, np.int64)
         self._counts: Array = np.empty(0)
         self._sums: Array = np.empty(0)
@@ -47,7 +96,7 @@ class HistogramObserver:
     def add(self, x: Array) -> None:
         rows = np.ascontiguousarray(x, np.float32).reshape(-1, self._channels)
         bins = (rows.view(np.uint32) >> _DROPPED_BITS) + (np.arange(self._channels) << _KEPT_BITS)
-        finite = np.isfinite(rows)
+        finite = self._finite(rows)
         bins = bins[finite]
         values: Array = rows[finite]
         counts: Array = np.ones(values.size)
@@ -92,5 +141,7 @@ class WeightObserver:
         return self._result
 
 
-def observer_for(scheme: Scheme, shape: tuple[int, ...]) -> RunningObserver | HistogramObserver:
-    return (RunningObserver if scheme.range_update == "running" else HistogramObserver)(scheme, shape)
+def observer_for(scheme: Scheme, shape: tuple[int, ...]) -> ActivationObserver:
+    if scheme.range_update != "running":
+        return HistogramObserver(scheme, shape)
+    return (ExtremesObserver if scheme.is_affine else MagnitudeObserver)(scheme, shape)

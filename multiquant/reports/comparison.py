@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from .._base import atomic
+from ..accuracy.noise import OutputNoise
 from ..backend_api import selection
 from ..quant.spec import Spec
 from . import charts, tables
@@ -23,28 +24,44 @@ class Comparison:
         rows: A dict for each node, worst first, with the keys of `summary` and these: `own_sqnr_db` (the SQNR of the
             model's output with only this node's error), `sqnr_db` (the SQNR of this node's output against the
             reference), `clipped` (the fraction of values clipped), `levels` (the number of codes in use) and
-            `levels_available`. A figure that does not apply is None.
-        sqnr_db: The signal-to-quantization-noise ratio (SQNR) of the model's output against the reference, in dB.
+            `levels_available`. If `measured_among` is above 1, `own_sqnr_db` is an even share of the error of that
+            many neighbouring nodes. A figure that does not apply is None.
+        outputs: The signal-to-quantization-noise ratio (SQNR) against the reference, in dB, of each output, and of each
+            branch that is concatenated into one. The keys are such as "output" and "output[sigmoid]".
+        sqnr_db: The lowest of those.
+        notes: A sentence for each branch or output that has collapsed to a few codes.
         overrides: Suggested specs for the worst nodes, to add to the config's `overrides`.
     """
 
     def __init__(
         self,
         rows: list[Row],
-        sqnr_db: float | None,
+        noise: OutputNoise,
         overrides: dict[str, Any],
+        notes: list[str],
         samples: int,
         spreads: dict[str, ActivationHistogram],
     ) -> None:
         self.rows = sorted(rows, key=lambda row: (row["own_sqnr_db"] is None, row["own_sqnr_db"]))
-        self.sqnr_db, self.overrides = sqnr_db, overrides
+        self.outputs, self.sqnr_db, self.overrides, self.notes = noise.by_name, noise.decibels, overrides, notes
         self._by_depth, self._samples, self._spreads = rows, samples, spreads
 
     def __repr__(self) -> str:
         table = tables.as_text(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
         advice = f"Try overrides={self.overrides!r}" if self.overrides else "No override is suggested."
         overall = f"The output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples."
-        return f"{table}\n{overall} {advice}\n{self._caution()}"
+        lines = [table, *map(tables.printable, self._remarks()), f"{overall} {advice}", self._caution()]
+        return "\n".join(lines)
+
+    def _remarks(self) -> list[str]:
+        remarks = list(self.notes)
+        if len(self.outputs) > 1:
+            worst = sorted(self.outputs.items(), key=lambda item: item[1])[:_SHOWN_FIRST]
+            figures = ", ".join(f"{name} {_decibels(value)}" for name, value in worst)
+            remarks.append(f"Each output and branch has its own SQNR, and the lowest counts: {figures}.")
+        if any((row["measured_among"] or 1) > 1 for row in self.rows):
+            remarks.append("A figure after ~ is an even share of the error of several neighbouring nodes.")
+        return remarks
 
     def _caution(self) -> str:
         specs = [spec for specs in self.overrides.values() for spec in specs.values()]
@@ -95,6 +112,7 @@ class Comparison:
             size=f"{sum(row['bytes'] for row in self.rows):,}",
             overrides=self.overrides,
             caution=self._caution(),
+            remarks=list(map(tables.printable, self._remarks())),
             depth=charts.error_by_depth(self._by_depth),
         )
 
@@ -106,7 +124,7 @@ def _decibels(value: float | None) -> str:
 def _cells(row: Row) -> list[str]:
     return [
         *first_cells(row),
-        _decibels(row["own_sqnr_db"]),
+        "~" * ((row["measured_among"] or 1) > 1) + _decibels(row["own_sqnr_db"]),
         _decibels(row["sqnr_db"]),
         "" if row["clipped"] is None else f"{row['clipped']:.2%}",
         "" if row["levels"] is None else f"{row['levels']:,} / {row['levels_available']:,}",

@@ -1,34 +1,11 @@
 """Statistics that are accumulated batch by batch, in constant memory."""
 
-import math
-
 import numpy as np
 
 from ..backend_api import Array
 from ..quant.codes import Grid
 
 _BINS = 96
-
-
-class Noise:
-    def __init__(self) -> None:
-        self._signal = self._error = 0.0
-        self._seen = False
-
-    def add(self, expected: Array, actual: Array) -> None:
-        finite = np.isfinite(expected)
-        expected, actual = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
-        self._signal += float(expected @ expected)
-        self._error += float(np.nan_to_num((actual - expected) @ (actual - expected), nan=math.inf, posinf=math.inf))
-        self._seen = True
-
-    @property
-    def decibels(self) -> float | None:
-        """The signal-to-quantization-noise ratio (SQNR) in dB. It is infinite without error, and None without data."""
-        if not self._seen or self._error == 0:
-            return math.inf if self._seen else None
-        ratio = self._signal / self._error
-        return 10 * math.log10(ratio) if ratio else -math.inf
 
 
 class ActivationHistogram:

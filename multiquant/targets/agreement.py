@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ..backend_api import Array, Shape
+from ..ir.graph import Graph
 from ..ir.resolved import ResolvedGraph, ResolvedNode
+from ..ops.record import Scale
 from ..quant.codes import Grid
 from .file_formats import Port, Session
 from .sizes import Sizes
@@ -26,10 +28,14 @@ class Export:
         samples: The number of samples that were compared.
         max_lsb, mean_lsb: The largest and the mean difference of an output, in quantization steps.
         identical: The fraction of output values that are equal.
-        changed: The number of predictions (the argmax over the first output's last axis) that differ.
+        changed: How often the argmax over the first output's last axis differs. For class scores, those are the
+            changed predictions.
         agrees: Whether the differences are within the bounds that docs/export.md states.
         first_difference: If `agrees` is false, the first node whose output differs.
         inputs, outputs: The file's inputs and outputs, each with `name`, `shape`, `dtype`, `scale` and `zero_point`.
+        float_sqnr_db: The SQNR of the file against the model without its quantizers, in dB. It is the lowest of any
+            output, or of any branch that is concatenated into one. None if no output is a float.
+        has_class_scores: Whether the first output holds class scores, or None if the graph does not tell.
     """
 
     path: str
@@ -44,14 +50,36 @@ class Export:
     first_difference: str | None
     inputs: list[Port]
     outputs: list[Port]
+    float_sqnr_db: float | None = None
+    has_class_scores: bool | None = None
 
     def __str__(self) -> str:
         share = np.floor(self.identical * 1e4) / 100  # round down, so that 100% means all
+        changed = f"{self.changed} prediction(s) changed"
+        ending = {True: f", and {changed}.", None: f". If they are class scores, {changed}.", False: "."}
+        distance = f" Against the float model, its SQNR is {self.float_sqnr_db or 0:.1f} dB."
         return (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
-            f"outputs are identical, none is over {self.max_lsb} step(s) away, "
-            f"and {self.changed} prediction(s) changed."
+            f"outputs are identical to the quantized model's, none is over {self.max_lsb} step(s) away"
+            f"{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}"
         )
+
+
+def has_class_scores(graph: Graph) -> bool | None:
+    """Whether the first output holds class scores. A last layer's bare results may be logits, or anything else."""
+    nodes, packing = graph.by_name(), graph.packing
+    output = node = nodes[graph.outputs[0]]
+    if len(output.shape) < 2 or output.shape[-1] == 1:
+        return False
+    while node.passes_on or node.quantizer or node.operation.scale is Scale.REROUND or node.operation.folds:
+        if node.operation.clamp or node.inputs[0] not in nodes:
+            return False
+        node = nodes[str(node.inputs[0])]
+    is_named_so = isinstance(packing, tuple) and packing[0] == "dict" and packing[2][0] == "logits"
+    if is_named_so or node.operation.scale is Scale.PROBABILITY:
+        return True
+    is_reconstruction = output.shape == graph.inputs[0].shape
+    return None if node.operation.is_layer and len(output.shape) == 2 and not is_reconstruction else False
 
 
 def grids_of(resolved: ResolvedGraph) -> dict[str, Grid | None]:

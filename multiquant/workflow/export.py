@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .._base import Error, InvalidValue, atomic, trees
+from .._base import AccuracyWarning, Error, InvalidValue, atomic, trees
+from ..accuracy.distance import FloatDistance
 from ..backend_api import Array, to_numpy
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, native
@@ -23,7 +24,7 @@ from ..targets.file_formats import Format, format_for
 from ..targets.sizes import Sizes
 from .convert import resolved_graph
 
-_BATCH_SIZE, _VALUES_AT_ONCE = 128, 2**21
+_BATCH_SIZE, _VALUES_AT_ONCE, _FLOAT_SAMPLES = 128, 2**21, 128
 
 
 def export(
@@ -36,6 +37,7 @@ def export(
 ) -> Export:
     """Write an .onnx or .tflite file, run it on ONNX Runtime or LiteRT, and report how well it matches the model.
 
+    The report also gives the file's distance from the float model.
     A poor match gives a warning. If the export fails, nothing is written, and an existing file is left unchanged.
 
     Args:
@@ -51,8 +53,12 @@ def export(
     sizes = Sizes(resolved, shapes)
     batches = agreement.random_batches(resolved, sizes) if check is None else _fitting(model, check, sizes)
     content = format.write(resolved, sizes, io, resolved.graph.outputs)
-    report = _ExportCheck(model, resolved, sizes, format).run(content, batches, str(path))
+    distance = FloatDistance(model, finds_collapses=check is not None)  # random inputs may miss a branch's large values
+    report = _ExportCheck(model, resolved, sizes, format).run(content, batches, str(path), distance)
     atomic.write(target, content)
+    if collapses := distance.collapses.found():
+        fix = "Call mq.compare for overrides that keep it."
+        warnings.warn(f"The file has lost accuracy. {collapses[0].cause} {fix}", AccuracyWarning, stacklevel=2)
     if not report.agrees:
         node = report.first_difference
         where = "No single node differs" if node is None else f"The first node that differs is {node!r}"
@@ -92,14 +98,18 @@ class _ExportCheck:
         except NotDeployable:
             self._program = None
 
-    def run(self, content: bytes, batches: Iterable[tuple[Batch, int]], path: str) -> Export:
+    def run(self, content: bytes, batches: Iterable[tuple[Batch, int]], path: str, distance: FloatDistance) -> Export:
         with self._on_runtime():
             session = self._format.open_session(content)
         tally, worst = Tally([self._grids[name] for name in self._resolved.graph.outputs]), None
         for batch, samples in batches:
             expected, before = self._expected(batch), tally.most
             with self._on_runtime():
-                tally.add(samples, agreement.run_file(session, batch, self._input_grids), expected)
+                actual = agreement.run_file(session, batch, self._input_grids)
+            if tally.samples < _FLOAT_SAMPLES:
+                with evaluating(self._model), np.errstate(all="ignore"):
+                    distance.add(native(self._model, tuple(batch)), actual)
+            tally.add(samples, actual, expected)
             worst = batch if tally.most > before else worst
         return Export(
             path=path,
@@ -114,6 +124,8 @@ class _ExportCheck:
             first_difference=None if tally.agrees or worst is None else self._first_difference(worst),
             inputs=session.inputs,
             outputs=session.outputs,
+            float_sqnr_db=distance.decibels,
+            has_class_scores=agreement.has_class_scores(self._resolved.graph),
         )
 
     @contextlib.contextmanager

@@ -1,16 +1,15 @@
 """`mq.quantize`: preparing a float model for QAT or PTQ."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from .._base import InvalidType, InvalidValue, quote_names
-from ..config.config import Config, as_data, check_matches, defaults_of, given_to, overrides_for, rules_of
+from ..config.apply import warn_of_idle_overrides, with_config
+from ..config.config import Config, given_to, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
 from ..ir.names import names_of
-from ..nn.quantizer_factory import make_quantizer, spec_if_plain
-from ..passes import placement
+from ..passes.placement import remove_quantizers
 from ..simulate.graph_model import GraphModel
 
 
@@ -29,23 +28,11 @@ def quantize(
             that feeds it, as in {"input_1": "output_1"}. The two then share one quantizer.
     """
     config = given_to("quantize", config)
-    traced = placement.remove_quantizers(capture(model, example))
-    defaults, rules = defaults_of(config), rules_of(config)
-    names = sorted({name for group in names_of(traced.graph).values() for name in group})
-    for pattern, _ in rules:
-        check_matches(pattern, names, "The override")
-
-    def choose(names: Sequence[str]) -> placement.Choice:
-        settings = overrides_for(names, rules)
-        chosen = {key: spec_if_plain(value) for key, value in (defaults | settings).items()}
-        return placement.Choice(**chosen, overridden="activations" in settings)
-
-    placed = placement.place_quantizers(
-        traced, choose, _carried(traced.graph, {} if state is None else state), make_quantizer
-    )
-    settings = as_data(config)
-    placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"])
-    return build(dataclasses.replace(placed, config=settings), like=model)
+    traced = remove_quantizers(capture(model, example))
+    placed = with_config(traced, config, _carried(traced.graph, {} if state is None else state))
+    names, layers = names_of(placed.graph), [node for node in placed.graph.nodes if node.operation.weights]
+    warn_of_idle_overrides(rules_of(config), (x for node in layers for y in (node.name, *node.fused) for x in names[y]))
+    return build(placed, like=model)
 
 
 def _carried(graph: Graph, state: Mapping[str, str]) -> dict[str, str]:

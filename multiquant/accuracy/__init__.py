@@ -1,0 +1,1 @@
+"""Measuring how far a quantized model is from its float self, and finding the cause."""

@@ -1,0 +1,114 @@
+"""Finding the parts of a tensor that are too small for the range that they share with the rest."""
+
+import dataclasses
+from collections import defaultdict
+
+import numpy as np
+
+from ..backend_api import Array, to_numpy
+from ..ir.graph import Node
+from ..ops.record import Scale
+from ..simulate.cursor import Cursor
+from .branches import Branches
+from .noise import Noise
+
+# A branch has collapsed if rounding alone leaves it this SQNR, and the rest is this much larger. 20 dB is about five
+# codes. A branch that the model goes on to compute with may matter little, so it has to be worse.
+_FINAL_DB, _INNER_DB, _LARGER = 20.0, 10.0, 16
+# Some of an output's channels are small by chance, so a share of them has to be lost, on enough values.
+_CHANNEL_DB, _SHARE_OF_CHANNELS, _FEWEST_VALUES = 6.0, 1 / 8, 8
+# Beyond this ratio, 16 bits do not help.
+_TOO_FAR_APART = 2**12
+
+
+@dataclasses.dataclass(frozen=True)
+class Collapse:
+    """What a node's output quantizer does to a part of its tensor.
+
+    Attributes:
+        cause: A sentence for messages.
+        spec: A spec for the activations that would keep the part.
+    """
+
+    node: str
+    decibels: float
+    cause: str
+    spec: str
+
+
+class Collapses:
+    """Watches the rounding of concatenations and of outputs. It needs no float model, so it holds after QAT too."""
+
+    def __init__(self, branches: Branches) -> None:
+        self._branches = branches
+        self._whole = defaultdict[str, Noise](Noise)
+        self._parts = defaultdict[tuple[str, str], Noise](Noise)
+        self._channels: dict[str, Array] = {}  # by node, for each channel: the count, signal and error
+        self._flat: set[str] = set()
+
+    def add(self, node: Node, cursor: Cursor) -> None:
+        """Take what `Branches.walk` yields."""
+        if node.rounding not in ("own", "eval"):
+            return
+        masks, is_final = self._branches.masks(node.result), node.name in self._branches.final
+        is_softmax = node.operation.scale is Scale.PROBABILITY
+        if not (masks or (is_final and (is_softmax or _sets_sizes(node)))):
+            return
+        x, y = to_numpy(cursor.unrounded), to_numpy(cursor.result)
+        self._whole[node.name].add(x, y)
+        for branch, mask in masks.items():
+            self._parts[node.name, branch].add(x[mask], y[mask])
+        if is_softmax:
+            self._flat.add(node.name)
+        elif not masks and x.ndim > 1 and x.size:
+            x, y = (np.where(np.isfinite(x), item, 0).reshape(-1, x.shape[-1]).astype(np.float64) for item in (x, y))
+            sums = np.stack([np.full(x.shape[1], len(x)), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+            earlier = self._channels.get(node.name, sums * 0)
+            self._channels[node.name] = sums + earlier if earlier.shape == sums.shape else earlier
+
+    def found(self) -> list[Collapse]:
+        """The collapses, worst first."""
+        found = [self._of_branch(*key) for key in self._parts]
+        found += [*map(self._of_channels, self._channels), *map(self._of_softmax, sorted(self._flat))]
+        return sorted(filter(None, found), key=lambda collapse: collapse.decibels)
+
+    def _of_branch(self, node: str, branch: str) -> Collapse | None:
+        noise, peak = self._parts[node, branch], self._whole[node].peak
+        decibels, limit = noise.decibels, _FINAL_DB if node in self._branches.final else _INNER_DB
+        if decibels is None or decibels >= limit or not 0 < noise.peak * _LARGER < peak:
+            return None
+        cause = (
+            f"At {node!r}, the branch {branch!r} collapses to a few codes: its values reach {noise.peak:.3g}, "
+            f"but it is concatenated with values up to {peak:.3g}, and all share one range."
+        )
+        return Collapse(node, decibels, cause, _spec_for(peak / noise.peak))
+
+    def _of_channels(self, node: str) -> Collapse | None:
+        count, signal, error = self._channels[node]
+        sizes, limit = np.sqrt(signal / count), 10 ** (-_CHANNEL_DB / 10)
+        lost = np.flatnonzero((error > limit * signal) & (signal > 0) & (sizes * 4 * _LARGER < sizes.max()))
+        if count[0] < _FEWEST_VALUES or len(lost) < _SHARE_OF_CHANNELS * len(sizes):
+            return None
+        size, peak = float(np.median(sizes[lost])), self._whole[node].peak
+        cause = (
+            f"At {node!r}, {len(lost)} of the {len(sizes)} channels of an output collapse to a few codes: their values "
+            f"are near {size:.3g}, but other channels reach {peak:.3g}, and all share one range."
+        )
+        decibels = float(10 * np.log10(signal[lost].sum() / error[lost].sum()))
+        return Collapse(node, decibels, cause, _spec_for(peak / size))
+
+    def _of_softmax(self, node: str) -> Collapse | None:
+        noise = self._whole[node]
+        if noise.decibels is None or noise.decibels >= _INNER_DB:
+            return None
+        cause = f"The probabilities of {node!r} collapse to a few codes, because none is above {noise.peak:.3g}."
+        return Collapse(node, noise.decibels, cause, "uint16/minmax")
+
+
+def _sets_sizes(node: Node) -> bool:
+    """Whether a node gives each channel a size of its own. After a ReLU or a sigmoid, values near 0 mean "no"."""
+    return (node.operation.has_parameters or len(node.inputs) > 1) and not node.fused
+
+
+def _spec_for(ratio: float) -> str:
+    return "float" if ratio > _TOO_FAR_APART else "uint16/minmax"

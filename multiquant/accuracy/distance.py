@@ -1,0 +1,37 @@
+"""The distance of any outputs, such as an exported file's, from those of a graph model's float self."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..backend_api import Array, Tensor
+from ..simulate.cursor import Cursor
+from ..simulate.graph_model import GraphModel
+from .branches import Branches
+from .collapse import Collapses
+from .isolation import float_plan, outputs_from, start
+from .noise import OutputNoise
+
+_MOST_DB = 200.0  # JSON has no infinity
+
+
+class FloatDistance:
+    """Adds up over batches. The model has to be in eval mode."""
+
+    def __init__(self, model: GraphModel, finds_collapses: bool) -> None:
+        self._model, self._plan, self._finds_collapses = model, float_plan(model._graph), finds_collapses
+        self._branches, self._noise = Branches(model._graph), OutputNoise()
+        self.collapses = Collapses(self._branches)
+
+    def add(self, inputs: Sequence[Tensor], outputs: Sequence[Array]) -> None:
+        for _, cursor in self._branches.walk(start(self._model, self._plan, inputs)):
+            last = cursor
+        self._noise.add(outputs_from(last), outputs, self._branches.output_masks())
+        if self._finds_collapses:
+            for node, cursor in self._branches.walk(Cursor.start(self._model, inputs)):
+                self.collapses.add(node, cursor)
+
+    @property
+    def decibels(self) -> float | None:
+        lowest = self._noise.decibels
+        return None if lowest is None else float(np.clip(lowest, -_MOST_DB, _MOST_DB))

@@ -1,0 +1,40 @@
+"""Applying a `Config` to a graph."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Sequence
+
+from ..ir.model import Model
+from ..ir.names import names_of
+from ..nn.quantizer_factory import make_quantizer, spec_if_plain
+from ..passes import placement
+from .config import Config, Rules, as_data, check_matches, defaults_of, matches, overrides_for, rules_of
+
+
+def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model:
+    """Place the config's quantizers in a float graph. `carried` is as for `place_quantizers`."""
+    defaults, rules = defaults_of(config), rules_of(config)
+    names = sorted({name for group in names_of(traced.graph).values() for name in group})
+    for pattern, _ in rules:
+        check_matches(pattern, names, "The override")
+
+    def choose(names: Sequence[str]) -> placement.Choice:
+        settings = overrides_for(names, rules)
+        chosen = {key: spec_if_plain(value) for key, value in (defaults | settings).items()}
+        return placement.Choice(**chosen, overridden="activations" in settings)
+
+    placed, settings = placement.place_quantizers(traced, choose, carried, make_quantizer), as_data(config)
+    return dataclasses.replace(placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"]), config=settings)
+
+
+def warn_of_idle_overrides(rules: Rules, with_weights: Iterable[str]) -> None:
+    """Warn of overrides that set `weights`, but match none of the names of what has weights."""
+    names = list(with_weights)
+    for pattern, settings in rules:
+        is_all_float = str(settings.get("weights")) == str(settings.get("activations")) == "float"
+        if "weights" in settings and not is_all_float and not matches(pattern, names):
+            warnings.warn(
+                f"The override {pattern!r} sets 'weights', but nothing that it matches has weights to quantize, so "
+                "that has no effect. Name a layer that mq.summary shows with weights, or set 'activations'.",
+                stacklevel=3,
+            )

@@ -1,0 +1,109 @@
+"""The check that ends the calibration of a model without a graph, such as one from `quantize_layers`."""
+
+import functools
+import glob
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from .._base import trees
+from ..accuracy.bisection import bisect
+from ..accuracy.noise import OutputNoise, noise_of, percent
+from ..backend_api import Array, to_numpy
+from ..inference.batches import Batch, is_array, select, size_of
+from ..inference.predict import observed, run
+from ..nn import layer_adapters, state
+from ..nn.quantizer import Quantizer
+from .ranges import Unobserved, place_of
+from .samples import evenly, sample_count
+from .verdict import FAR_OFF
+
+
+def check_layers(model: Any, batch: Batch, total: int) -> str | None:
+    """The text of a warning, or None if the model is close to its float self. `total` counts all the samples."""
+    modules = state.modules(model)
+    placed = {
+        id(getattr(layer, site.slot)) for layer in modules.values() for site in layer_adapters.sites_in_use(layer) or ()
+    }
+    # An author's sign function, say, belongs to the float model too.
+    paths = {q: path for path, q in modules.items() if isinstance(q, Quantizer) and (id(q) in placed or q._scheme.is_affine)}
+    if not paths or isinstance(model, Quantizer):
+        return None
+    few = select(batch, evenly(size_of(batch), min(size_of(batch), sample_count(total, batch))))
+    try:
+        runs = _Runs(model, few, paths)
+    except Exception:  # any model can be here, also one that takes a fixed batch size
+        runs = _Runs(model, batch, paths)
+    if not all(np.isfinite(y).all() or not np.isnan(y).any() for y in runs.expected):
+        return "The model's outputs hold NaN even in float. Check the inputs and the weights."
+    noise = runs.noise(runs.order)
+    # Without a graph, only a second run shows that a model draws random numbers in eval mode.
+    if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
+        return None
+    worst = runs.worst()
+    return (
+        f"The quantized model is far from the float model: {noise.describe()}. Much of it comes from the "
+        f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {_fix(runs, worst, paths[worst], id(worst) in placed)}"
+    )
+
+
+class _Runs:
+    """Runs a model on one batch with some of its quantizers. `order` lists them as they are first called."""
+
+    def __init__(self, model: Any, batch: Batch, quantizers: Collection[Quantizer]) -> None:
+        self._model, self._inputs, self._quantizers = model, batch[0], quantizers
+        called: dict[Quantizer, None] = {}
+        with observed({q: _Caller(called, q) for q in quantizers}):
+            self.expected = self._outputs()
+        self.order = list(called)
+
+    def _outputs(self) -> list[Array]:
+        return [to_numpy(y) for y in trees.leaves(run(self._model, self._inputs)) if is_array(y)]
+
+    def outputs(self, active: Collection[Quantizer]) -> list[Array]:
+        with observed(dict.fromkeys(set(self._quantizers).difference(active), Unobserved())):
+            found = self._outputs()
+        # Outputs whose shapes depend on the values, such as detections, cannot be compared.
+        is_alike = [y.shape for y in found] == [y.shape for y in self.expected]
+        return found if is_alike else self.expected
+
+    def noise(self, active: Collection[Quantizer]) -> OutputNoise:
+        return noise_of(self.expected, self.outputs(active))
+
+    def worst(self) -> Quantizer:
+        prefix = functools.cache(lambda count: self.outputs(self.order[:count]))
+
+        def error(first: int, stop: int) -> float:
+            triples = zip(self.expected, prefix(first), prefix(stop), strict=True)
+            return noise_of(self.expected, [y + (new.astype(np.float64) - old) for y, old, new in triples]).relative_error
+
+        spans = bisect(len(self.order), max(4, math.ceil(math.log2(len(self.order))) + 2), error)
+        return self.order[max((span for span in spans if span[1] == span[0] + 1), key=lambda span: error(*span))[0]]
+
+
+class _Caller:
+    def __init__(self, called: dict[Quantizer, None], quantizer: Quantizer) -> None:
+        self._called, self._quantizer = called, quantizer
+
+    def add(self, x: Array) -> None:
+        self._called[self._quantizer] = None
+
+
+def _fix(runs: _Runs, worst: Quantizer, path: str, is_from_config: bool) -> str:
+    if not is_from_config:
+        return "Give that quantizer more bits, or fine-tune with mq.fit."
+    layer, role = glob.escape(path.rpartition(".")[0]) or "*", worst.role
+    other = "activations" if role == "weights" else "weights"
+    for advice, active in (
+        (f"overrides={ ({layer: {role: 'float'}})!r} added to", [q for q in runs.order if q is not worst]),
+        (f"{role}='float' in", [q for q in runs.order if q.role != role]),
+        (f"{other}='float' in", [q for q in runs.order if q.role == role]),
+    ):
+        if (error := runs.noise(active).relative_error) < FAR_OFF:
+            return (
+                f"Quantize again with {advice} the config, which leaves an error of {percent(error)}. "
+                "More bits or smaller groups in place of 'float' may do too, and so may fine-tuning."
+            )
+    return "Use more bits for both weights and activations, or fine-tune the model."

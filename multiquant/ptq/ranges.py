@@ -1,0 +1,96 @@
+"""Setting quantizer ranges from sample data."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .._base import InvalidValue
+from ..backend_api import Array, Function
+from ..inference.batches import Batch, select
+from ..inference.predict import evaluating, observed, run
+from ..nn import state
+from ..quant.observers import ActivationObserver, WeightObserver, observer_for
+from ..simulate.graph_model import GraphModel
+
+
+def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | None = None) -> str | None:
+    """Replace all ranges, or none if this raises. Returns the path of the first quantizer to get NaN or infinity.
+
+    Args:
+        on_batch: Is called with each batch and the model's outputs for it.
+    """
+    batches = iter(batches)
+    first = next(batches)
+    state.build_pending(model, lambda: run(model, first[0]))
+    paths = {module: path for path, module in state.modules(model).items() if hasattr(module, "_observer")}
+    stateful = [q for q in paths if q._scheme.range_update != "fixed" and q._scale_shape is not None]
+    before = [(q, state.state_dict(q)) for q in stateful]
+    try:
+        with evaluating(model), np.errstate(all="ignore"):
+            # Weights first, because the activation ranges must be measured with quantized weights.
+            weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
+            observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
+            if weights:
+                with observed({**weights, **dict.fromkeys(observers, Unobserved())}):
+                    run(model, (select(first, slice(1)) if isinstance(model, GraphModel) else first)[0])
+                adopt(weights)
+            in_order: dict[str, ActivationObserver] = {}
+            with observed({q: _Listed(paths[q], observer, in_order) for q, observer in observers.items()}):
+                for batch in itertools.chain([first], batches):
+                    outputs = run(model, batch[0])
+                    if on_batch is not None:
+                        on_batch(batch, outputs)
+            _check_some_finite(in_order)
+            adopt(observers)
+    except BaseException:
+        for quantizer, values in before:
+            state.load_state_dict(quantizer, values)
+        raise
+    return next((path for path, observer in in_order.items() if observer.has_other), None)
+
+
+class Unobserved:
+    """An observer that only makes its quantizer pass values on unchanged."""
+
+    def add(self, x: Array) -> None:
+        pass
+
+
+class _Listed:
+    """Lists an observer when it is first called, so that a fault can be reported where it starts."""
+
+    def __init__(self, path: str, observer: ActivationObserver, in_order: dict[str, ActivationObserver]) -> None:
+        self._path, self._observer, self._in_order = path, observer, in_order
+
+    def add(self, x: Array) -> None:
+        self._in_order.setdefault(self._path, self._observer).add(x)
+
+
+def _check_some_finite(observers: dict[str, ActivationObserver]) -> None:
+    for path, observer in observers.items():
+        if observer.has_other and not observer.has_finite:
+            raise InvalidValue(
+                f"Every value at {place_of(path)} is NaN or infinite, so it has no range. No range was changed. "
+                "Check the inputs, and that the float model gives finite results on them."
+            )
+
+
+def place_of(path: str) -> str:
+    """The name of the node or layer that has the quantizer at `path`, for messages."""
+    owner, _, slot = path.rpartition(".")
+    if slot == "input_quant":
+        return f"the input of {owner!r}" if owner else "the input"
+    return repr(owner if slot.endswith("_quant") and owner else path) if path else "the input"
+
+
+def adopt(observers: dict[Any, Any]) -> None:
+    """Give each quantizer the state that its observer has found."""
+    for quantizer, observer in observers.items():
+        found: dict[str, Array] = observer.result()
+        if hasattr(quantizer, "_adopt"):  # such a quantizer stores its state under other names
+            quantizer._adopt(found)
+            continue
+        for name, value in found.items():
+            state.write(getattr(quantizer, name), value)

@@ -1,0 +1,58 @@
+"""Choosing the few calibration samples on which a model is compared with its float self."""
+
+from typing import Any
+
+import numpy as np
+
+from .._base import trees
+from ..backend_api import Array, to_numpy
+from ..inference.batches import Batch, select, size_of
+
+# One sample in 16 is taken, but more where they are small, up to this many input values.
+_ONE_IN, _FEWEST, _MOST, _CHEAP_VALUES = 16, 4, 32, 2**13
+_WATCHED_OUTPUTS = 2
+
+
+def sample_count(total: int, batch: Batch) -> int:
+    values = sum(x[0].size for x in trees.leaves(batch[0]) if isinstance(x, np.ndarray))
+    return min(total, _MOST, max(_FEWEST, total // _ONE_IN, _CHEAP_VALUES // max(values, 1)))
+
+
+def evenly(total: int, count: int) -> Array:
+    return np.arange(count) * total // count
+
+
+class Samples:
+    """Keeps some of a graph model's samples, spread over all batches, and those with the most extreme outputs.
+
+    Without the latter, a detector of rare events might be judged on background alone.
+    """
+
+    def __init__(self) -> None:
+        self._spread: list[Batch] = []
+        self._extremes: dict[tuple[int, int], tuple[float, Batch]] = {}
+        self._total, self._stride = 0, 1
+
+    def add(self, batch: Batch, outputs: Any) -> None:
+        size = size_of(batch)
+        for row in range(size):
+            if (self._total + row) % self._stride == 0:
+                self._spread.append(select(batch, [row]))
+                if len(self._spread) > 2 * _MOST:
+                    self._spread, self._stride = self._spread[::2], 2 * self._stride
+        self._total += size
+        for index, y in enumerate(map(to_numpy, trees.leaves(outputs)[:_WATCHED_OUTPUTS])):
+            if y.dtype.kind == "f" and y.size and y.shape[:1] == (size,):
+                rows = y.reshape(size, -1)
+                for sign, ends in ((1, rows.max(1)), (-1, -rows.min(1))):
+                    ends = np.nan_to_num(ends, nan=np.inf)
+                    if (index, sign) not in self._extremes or ends.max() > self._extremes[index, sign][0]:
+                        self._extremes[index, sign] = ends.max(), select(batch, [ends.argmax()])
+
+    def inputs(self) -> tuple[Array, ...]:
+        """One batch. Samples of other sizes than the first are left out."""
+        rows = [batch[0] for _, batch in self._extremes.values()]
+        count = min(len(self._spread), max(sample_count(self._total, self._spread[0]) - len(rows), 1))
+        rows += [self._spread[index][0] for index in evenly(len(self._spread), count)]
+        alike = [row for row in rows if [x.shape for x in row] == [x.shape for x in rows[0]]]
+        return tuple(map(np.concatenate, zip(*alike, strict=True)))

@@ -1,0 +1,294 @@
+"""The library notices by itself when accuracy is lost, and what it suggests works."""
+
+import ast
+import re
+import warnings
+
+import numpy as np
+import pytest
+from helpers import FORMATS, array, assert_same_state, few_digits, model, random, refused, small_net, span, with_state
+
+import multiquant as mq
+from multiquant import nn, ops
+
+host = pytest.mark.only("numpy")
+pytestmark = pytest.mark.filterwarnings("error::multiquant.AccuracyWarning")
+
+
+def calibrated(net, x, config=None):
+    return mq.calibrate(mq.quantize(net, config, example=x), x)
+
+
+def warning_of(call, *arguments, **keywords):
+    with pytest.warns(mq.AccuracyWarning) as caught:
+        call(*arguments, **keywords)
+    (warning,) = [item for item in caught if item.category is mq.AccuracyWarning]
+    assert warning.filename == __file__
+    return str(warning.message)
+
+
+def advised(message, **settings):
+    """The config that a reader of the message would write."""
+    keywords = re.search(r"Quantize again with (.*?) (?:added to|in) the config", message)[1]
+    changes = {item.arg: ast.literal_eval(item.value) for item in ast.parse(f"f({keywords})").body[0].value.keywords}
+    overrides = settings.get("overrides", {}) | changes.get("overrides", {})
+    return mq.Config(**settings | changes | {"overrides": overrides})
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def detector(size=640):
+    return model(lambda self, x: ops.concat([x[:, :1] * size, ops.sigmoid(x[:, 1:])]))
+
+
+def unequal_channels(size=1000):
+    net = nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 1))
+    return with_state(net, {"0.weight": [[size, 1]], "0.bias": 0, "1.weight": [[0], [1]], "1.bias": 0})
+
+
+def quietly(call, *arguments):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", mq.AccuracyWarning)
+        return call(*arguments)
+
+
+def test_a_collapsed_branch_is_named_and_the_advice_keeps_it():
+    x = span(-3, 3, 3)
+    message = warning_of(calibrated, detector(), x)
+    assert "'concat'" in message and "'sigmoid'" in message
+    scores = mq.predict(calibrated(detector(), x, advised(message)), x)[:, 1:]
+    np.testing.assert_allclose(scores, sigmoid(x[:, 1:]), atol=0.04)  # half a step of 3840 / 65535, and the input's
+
+
+@host
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: ops.concat([ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]), x * 320]),
+        lambda x: ops.reshape(ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]), (-1, 3, 1)),
+        lambda x: ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]) * 2,
+        lambda x: ops.concat([x[:, :1] * 1e7, ops.sigmoid(x[:, 1:])]),
+        lambda x: ops.sigmoid(x) * array([640, 1, 1]),
+    ],
+    ids=["nested", "reshaped", "scaled later", "beyond 16 bits", "no concat"],
+)
+def test_other_ways_to_join_unequal_values_are_noticed_and_mended(forward):
+    net, x = model(lambda self, x: forward(x)), span(0, 3, 3)
+    expected = mq.predict(net, x)[:, 1:3]
+    for config in (advised(warning_of(calibrated, net, x)), suggested(net, x)):
+        np.testing.assert_allclose(mq.predict(calibrated(net, x, config), x)[:, 1:3], expected, rtol=0.05)
+
+
+def suggested(net, x):
+    return mq.Config(overrides=mq.compare(net, quietly(calibrated, net, x), x).overrides)
+
+
+@host
+def test_a_branch_that_collapses_inside_the_model_is_noticed():
+    def forward(self, x):
+        return self.head(ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]))
+
+    net = model(forward, head=with_state(nn.Linear(3, 2), {"weight": [[1, 1], [1, 0], [0, 1]]}))
+    assert "'sigmoid'" in warning_of(calibrated, net, span(0, 3, 3))
+
+
+@pytest.mark.parametrize("size", [1000, pytest.param(1e7, marks=host)])
+def test_the_layer_whose_channels_differ_in_size_is_named_and_the_advice_works(size):
+    net, x = unequal_channels(size), span(0, 1, 1)
+    message = warning_of(calibrated, net, x)
+    assert "'0' adds much of it" in message and f"{size:.3g}" in message
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x), x, atol=0.02)
+
+
+@host
+def test_a_large_offset_does_not_hide_a_collapsed_output():
+    net, x = with_state(nn.Linear(1, 1), {"weight": 1, "bias": 1000}), span(0, 1, 1)
+    config = advised(warning_of(calibrated, net, x))
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, config), x), x + 1000, atol=0.02)
+
+
+@host
+def test_a_flat_softmax_is_noticed():
+    net, x = model(lambda self, x: ops.softmax(x)), random(8, 2000) / 3
+    message = warning_of(calibrated, net, x)
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x).sum(1), 1, atol=0.01)
+
+
+def deep(depth=24):
+    net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth)))
+    return with_state(net, {f"{i}.weight": np.linalg.qr(random(16, 16, seed=i))[0] for i in range(depth)})
+
+
+@host
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"weights": "int3/channel/last"}, "Many nodes"),
+        ({"activations": "uint3/minmax"}, "Many nodes"),
+        ({"overrides": {"17": {"weights": "int2/last"}}}, "'17' adds much of it: 'int2/last' is too coarse for its w"),
+        ({"overrides": {"5": {"activations": "uint8/fixed(-0.5,0.5)"}}}, "clips its output"),
+    ],
+)
+def test_the_cause_is_found_in_a_deep_net_and_the_advice_works(settings, phrase):
+    net, x = deep(), random(64, 16, seed=99)
+    message = warning_of(calibrated, net, x, mq.Config(**settings))
+    assert phrase in message
+    expected = mq.predict(net, x)
+    assert (mq.predict(calibrated(net, x, advised(message, **settings)), x) - expected).std() < 0.25 * expected.std()
+
+
+def test_a_model_from_quantize_layers_is_checked_too():
+    net, x = unequal_channels(), span(0, 1, 1)
+    message = warning_of(mq.calibrate, mq.quantize_layers(net), x)
+    assert "the input of '1'" in message
+    mended = mq.calibrate(mq.quantize_layers(net, advised(message)), x)
+    np.testing.assert_allclose(mq.predict(mended, x), x, atol=0.01)
+
+
+@host
+def test_the_check_changes_nothing():
+    config, x = mq.Config("int2/channel/last/stochastic"), random(64, 16, seed=99)
+    states = []
+    for check in (True, False):
+        mq.seed(0)
+        q = mq.quantize(deep(4), config, example=x)
+        warning_of(mq.calibrate, q, x) if check else mq.ptq.ranges.measure_ranges(q, [((x,), None)])
+        states.append(mq.state_dict(q) | {"next": mq.state_dict(nn.Linear(2, 2))["weight"]})
+        assert q.training
+    assert_same_state(*states)
+
+
+@host
+def test_sound_models_stay_quiet():
+    x, _ = few_digits()
+    q = calibrated(small_net(), x)
+    mq.predict(q, x), mq.predict(q, x[:1]), mq.predict(q, x * 0), mq.predict(q, x * 1.04)
+    mq.export(q, "net.onnx", check=x)
+    calibrated(detector(size=1), span(-3, 3, 3))
+    calibrated(model(lambda self, x: ops.concat([x, ops.zeros_like(x), ops.relu(-x)])), span(1, 2, 3))
+    rare = np.where(np.arange(1000) == 617, 9, random(1000) / 2 - 8).reshape(-1, 1).astype(np.float32)
+    calibrated(model(lambda self, x: ops.sigmoid(x)), rare)
+    signs = nn.Sequential(nn.Linear(8, 8), nn.Quantizer("binary"), nn.Linear(8, 4, weight_quant="binary"))
+    calibrated(signs, np.sign(random(64, 8)), mq.Config("int16/channel", "uint16"))
+
+
+def test_values_that_are_not_finite_are_reported_where_they_start():
+    net, x = model(lambda self, x: ops.log(x - 0.5) * 2), span(0, 1, 2)
+    assert "'log'" in warning_of(calibrated, net, x)
+    assert "'log'" in warning_of(calibrated, net, x, mq.Config(activations="float", overrides={"input": {"activations": "uint8"}}))
+    x[40, 1] = np.inf
+    assert "'input'" in warning_of(calibrated, nn.Linear(2, 2), x)
+
+
+@pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda net: mq.quantize(net, example=span(0, 1, 2))])
+def test_calibrating_on_nothing_but_nan_is_refused_and_changes_nothing(prepare):
+    q = mq.calibrate(prepare(nn.Sequential(nn.Linear(2, 2))), span(0, 1, 2))
+    before = mq.state_dict(q)
+    with refused(ValueError, "input", "NaN"):
+        mq.calibrate(q, span(0, 1, 2) * np.nan)
+    assert_same_state(mq.state_dict(q), before)
+
+
+@pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda net: mq.quantize(net, example=few_digits()[0])])
+def test_inputs_on_another_scale_than_the_calibration_s_are_noticed(prepare):
+    x, y = few_digits(64)
+    x = np.where(x > 0.6, x, 0).astype(np.float32)  # most pixels are 0, which is never clipped
+    q, pixels = mq.calibrate(prepare(small_net()), x), (255 * x).astype(np.uint8)
+    assert "100% of the nonzero values" in warning_of(mq.predict, q, pixels)
+    assert "0..255" in warning_of(mq.evaluate, q, [(pixels, y)])
+    mq.predict(q, x)
+    assert "less than 1%" in warning_of(mq.predict, mq.calibrate(q, pixels), np.tile(x, (2, 1, 1, 1)))
+
+
+@host
+def test_compare_judges_each_output_and_branch_on_its_own_scale():
+    def sqnr(expected, actual):
+        return 10 * np.log10(np.sum(expected**2.0) / np.sum((actual - expected) ** 2.0))
+
+    net, x = model(lambda self, x: (self.joined(x), x * 1e6), joined=detector()), span(-3, 3, 3)
+    q = quietly(calibrated, net, x)
+    report, (joined, large) = mq.compare(net, q, x), mq.predict(q, x)
+    scores = next(name for name in report.outputs if "sigmoid" in name)
+    assert report.outputs[scores] == report.sqnr_db == pytest.approx(sqnr(sigmoid(x[:, 1:]), joined[:, 1:]), abs=0.01)
+    assert report.outputs["output_1"] == pytest.approx(sqnr(x * 1e6, large), abs=0.01)
+    assert "collapses" in str(report) and scores in str(report)
+
+
+@host
+def test_compare_finds_the_worst_of_many_nodes_in_a_bounded_number_of_runs(monkeypatch):
+    from multiquant.simulate import runner
+
+    steps, start, x = [], runner.start, random(16, 16, seed=99)
+    monkeypatch.setattr(runner, "start", lambda *arguments: steps.append(1) or start(*arguments))
+    counts = {}
+    for depth in (40, 160):
+        config = mq.Config("int16/channel", "uint16", overrides={"23": {"weights": "int5/channel"}})
+        net = deep(depth)
+        q = calibrated(net, x, config)
+        steps.clear()
+        report = mq.compare(net, q, x)
+        counts[depth] = len(steps)
+        assert (report.rows[0]["name"], report.rows[0]["measured_among"]) == ("23", 1)
+        assert report.rows[0]["own_sqnr_db"] == pytest.approx(report.sqnr_db, abs=0.1)
+    assert counts[160] < 6 * counts[40]  # it would be 16 times if each node had a run of its own
+
+
+@host
+def test_compare_warns_of_an_unrelated_reference():
+    x = random(64, 8)
+    assert "reference is not" in warning_of(mq.compare, nn.Linear(8, 4), calibrated(nn.Linear(8, 4), x), x)
+
+
+@host
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_export_tells_the_distance_from_the_float_model(suffix):
+    x = span(-3, 3, 3)
+    q = quietly(calibrated, detector(), x)
+    assert "'sigmoid'" in warning_of(mq.export, q, f"net.{suffix}", check=x)
+    report = mq.export(q, f"net.{suffix}")
+    assert report.agrees and report.float_sqnr_db == 0  # every score is 0, so the error is the signal
+    assert "0.0 dB" in str(report) and "prediction" not in str(report)
+
+    net = nn.Linear(3, 4)
+    q, expected = calibrated(net, x), mq.predict(net, x)
+    sqnr = 10 * np.log10(np.sum(expected**2.0) / np.sum((mq.predict(q, x) - expected) ** 2.0))
+    assert mq.export(q, f"net.{suffix}", check=x).float_sqnr_db == pytest.approx(sqnr, abs=0.3)
+
+
+@host
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda self, x: ops.softmax(self.head(x)), ", and 0 prediction(s) changed"),
+        (lambda self, x: {"logits": self.head(x)}, ", and 0 prediction(s) changed"),
+        (lambda self, x: self.head(x), "If they are class scores"),
+        (lambda self, x: self.back(self.head(x)), None),
+        (lambda self, x: ops.sigmoid(self.head(x)), None),
+        (lambda self, x: ops.relu(self.head(x)), None),
+    ],
+)
+def test_export_speaks_of_predictions_only_for_class_scores(forward, words):
+    x = random(8, 3)
+    text = str(mq.export(calibrated(model(forward, head=nn.Linear(3, 4), back=nn.Linear(4, 3)), x), "a.onnx", check=x))
+    assert words in text if words else "prediction" not in text
+
+
+@host
+@pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda *given: mq.quantize(*given, example=random(1, 2))])
+def test_a_weights_override_that_cannot_take_effect_is_reported(prepare):
+    net = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+    with pytest.warns(UserWarning, match="'1' sets 'weights'"):
+        prepare(net, mq.Config(overrides={"1": {"weights": "int4"}}))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        prepare(net, mq.Config(overrides={"*": {"weights": "int4"}, "1": "float"}))
+
+
+@host
+def test_suggested_overrides_work_for_a_name_with_a_slash():
+    net, x = model(lambda self, x: getattr(self, "a/b")(x), **{"a/b": nn.Linear(8, 8)}), random(64, 8)
+    overrides = mq.compare(net, quietly(calibrated, net, x, mq.Config("int2/channel")), x).overrides
+    mended = mq.quantize(net, mq.Config("int2/channel", overrides=overrides), example=x)
+    assert mq.summary(mended).rows[1]["weights"] == "int8/channel"

@@ -99,5 +99,7 @@ def _cause(model: GraphModel, inputs: Sequence[Tensor], node: Node, role: str) -
     peak = np.abs(x).max()
     typical = np.abs(x).reshape(-1, x.shape[-1]).max(0).min() if x.ndim > 1 else peak
     if 0 < 16 * typical < peak:
-        return f"one channel of its output reaches {peak:.3g} and another {typical:.3g}, and {spec} has one range for all"
+        return (
+            f"one channel of its output reaches {peak:.3g} and another {typical:.3g}, and {spec} has one range for all"
+        )
     return f"{spec} is too coarse for its output, which spans {x.min():.3g}..{x.max():.3g}"

@@ -28,7 +28,9 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
         id(getattr(layer, site.slot)) for layer in modules.values() for site in layer_adapters.sites_in_use(layer) or ()
     }
     # An author's sign function, say, belongs to the float model too.
-    paths = {q: path for path, q in modules.items() if isinstance(q, Quantizer) and (id(q) in placed or q._scheme.is_affine)}
+    paths = {
+        q: path for path, q in modules.items() if isinstance(q, Quantizer) and (id(q) in placed or q._scheme.is_affine)
+    }
     if not paths or isinstance(model, Quantizer):
         return None
     few = select(batch, evenly(size_of(batch), min(size_of(batch), sample_count(total, batch))))
@@ -77,7 +79,9 @@ class _Runs:
 
         def error(first: int, stop: int) -> float:
             triples = zip(self.expected, prefix(first), prefix(stop), strict=True)
-            return noise_of(self.expected, [y + (new.astype(np.float64) - old) for y, old, new in triples]).relative_error
+            return noise_of(
+                self.expected, [y + (new.astype(np.float64) - old) for y, old, new in triples]
+            ).relative_error
 
         spans = bisect(len(self.order), max(4, math.ceil(math.log2(len(self.order))) + 2), error)
         return self.order[max((span for span in spans if span[1] == span[0] + 1), key=lambda span: error(*span))[0]]

@@ -177,7 +177,9 @@ def test_sound_models_stay_quiet():
 def test_values_that_are_not_finite_are_reported_where_they_start():
     net, x = model(lambda self, x: ops.log(x - 0.5) * 2), span(0, 1, 2)
     assert "'log'" in warning_of(calibrated, net, x)
-    assert "'log'" in warning_of(calibrated, net, x, mq.Config(activations="float", overrides={"input": {"activations": "uint8"}}))
+    assert "'log'" in warning_of(
+        calibrated, net, x, mq.Config(activations="float", overrides={"input": {"activations": "uint8"}})
+    )
     x[40, 1] = np.inf
     assert "'input'" in warning_of(calibrated, nn.Linear(2, 2), x)
 

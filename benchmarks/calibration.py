@@ -142,7 +142,7 @@ def warned(name, data, most):
         with evaluating(q):
             error = judge(q, native(q, (x[:BATCH],))).noise.relative_error
         messages = [str(item.message) for item in caught if item.category is mq.AccuracyWarning]
-        text = f"{name:10}{weights:20}error {error:4.0%}, {quality(name, found, expected, y)}, {cost:.2f}x the ranges' time"
+        text = f"{name:10}{weights:20}error {error:4.0%}, {quality(name, found, expected, y)}, time {cost:.2f}x"
         is_sound = weights == "int8/channel" and name != "vit"
         lines.append(("\n    ".join([text, *messages]), not (is_sound and messages)))
     return lines

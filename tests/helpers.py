@@ -11,6 +11,7 @@ import pytest
 import multiquant as mq
 from multiquant import nn
 from multiquant._base import trees
+from multiquant.ptq.calibrate import calibrate_unchecked
 
 ROOT = Path(__file__).parent.parent
 STARTUP = ROOT / "tests/startup"
@@ -83,7 +84,7 @@ def with_state(module, values):
 
 
 def calibrated(module, inputs, config=None):
-    return mq.calibrate(mq.quantize(module, config, example=inputs), inputs)
+    return calibrate_unchecked(mq.quantize(module, config, example=inputs), inputs)
 
 
 def rows(module):

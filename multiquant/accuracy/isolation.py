@@ -28,7 +28,7 @@ def float_plan(graph: Graph) -> Plan:
 
 
 def plan_with(graph: Graph, roles: Sequence[str], kept: set[str]) -> Plan:
-    """The plan with only the quantizers of `roles` and those in `kept`. A shared one runs at each node that it rounds."""
+    """The plan with only the quantizers of `roles` and those in `kept`. A shared one runs wherever it rounds."""
 
     def stays(path: str | None) -> bool:
         return path is not None and (path in kept or graph.quantizers[path].role in roles)

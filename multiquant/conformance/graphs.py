@@ -10,7 +10,7 @@ from .. import nn, ops
 from ..backend_api import Array, Function
 from ..config.config import Config
 from ..nn.state import load_state_dict, state_dict
-from ..ptq.calibrate import calibrate
+from ..ptq.calibrate import calibrate_unchecked
 from ..workflow.quantize import quantize
 
 Generator = np.random.Generator
@@ -185,7 +185,7 @@ def quantized(
     load_state_dict(model, {name: _state(g, name, x.shape) for name, x in state_dict(model).items()})
     inputs = _inputs(g, model, shapes, samples)
     narrower = tuple(x * np.float32(0.9) if x.dtype.kind == "f" else x for x in inputs)
-    return calibrate(quantize(model, config or Config(), example=inputs), narrower).eval(), inputs
+    return calibrate_unchecked(quantize(model, config or Config(), example=inputs), narrower).eval(), inputs
 
 
 def _state(g: Generator, name: str, shape: Sequence[int]) -> Array:

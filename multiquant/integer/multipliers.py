@@ -13,17 +13,27 @@ _PRODUCT_BITS = 61
 
 
 def fixed_point(
-    factors: Sequence[Any], bounds: Sequence[Any], offset: Any = 0.0, *, most_shift: int, bits: int = 31
+    factors: Sequence[Any],
+    bounds: Sequence[Any],
+    offset: Any = 0.0,
+    *,
+    most_shift: int,
+    bits: int = 31,
+    divides: bool = False,
 ) -> tuple[Array, Array, Array]:
     """Integers m[i], b and n, so that (sum(x[i] * m[i]) + b) / 2^n is sum(x[i] * factors[i]) + offset.
 
     The arguments broadcast, and each element has a shift of its own. No multiplier has more than `bits`
     bits, the sum fits int64 while |x[i]| <= bounds[i], and a power of two gives the smallest multipliers.
+
+    Args:
+        divides: Whether the sum is also divided by a number, so that a large factor need not saturate the output.
     """
     *parts, offset = (x.astype(np.float64) for x in np.broadcast_arrays(*factors, offset, *bounds)[: len(factors) + 1])
     real, limits = np.stack(parts), np.stack([np.broadcast_to(x, offset.shape) for x in bounds]).astype(np.float64)
     largest, total = np.abs(real).max(0), (np.abs(real) * limits).sum(0)
-    excess = np.maximum(1.0, np.maximum(largest / _SATURATING, total / 2.0 ** (_PRODUCT_BITS - 2)))
+    most = 2.0 ** (bits - 1) if divides else _SATURATING
+    excess = np.maximum(1.0, np.maximum(largest / most, total / 2.0 ** (_PRODUCT_BITS - 2)))
     excess = 2.0 ** np.ceil(np.log2(excess))
     real, largest, total = real / excess, largest / excess, total / excess
     offset = np.clip(offset / excess, -total - _SATURATING, total + _SATURATING)

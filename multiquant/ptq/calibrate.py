@@ -16,7 +16,7 @@ from .layers_check import check_layers
 from .ranges import measure_ranges, place_of
 from .samples import Samples
 
-_NEGLIGIBLE = 1e-12
+_BATCH_SIZE, _NEGLIGIBLE = 128, 1e-12
 
 
 def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
@@ -38,6 +38,12 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
         problem = (_calibrate_graph if isinstance(model, GraphModel) else _calibrate_layers)(model, batches)
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
+    return model
+
+
+def calibrate_unchecked(model: Any, inputs: Any) -> Any:
+    """`calibrate` without the check, for models whose random weights have no accuracy to lose."""
+    measure_ranges(model, Batches(model, inputs, _BATCH_SIZE, labelled=False, what="inputs", keywords=True))
     return model
 
 

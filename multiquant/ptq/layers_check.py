@@ -45,9 +45,10 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
     if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
         return None
     worst = runs.worst()
+    fix = _fix(runs, worst, paths[worst], id(worst) in placed)
     return (
         f"The quantized model is far from the float model: {noise.describe()}. Much of it comes from the "
-        f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {_fix(runs, worst, paths[worst], id(worst) in placed)}"
+        f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {fix}"
     )
 
 

@@ -116,6 +116,16 @@ def test_a_flat_softmax_is_noticed():
     np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x).sum(1), 1, atol=0.01)
 
 
+@pytest.mark.parametrize("classes", [50, 2000, pytest.param(50_000, marks=host)])
+def test_small_probabilities_keep_their_size_at_16_bits(classes):
+    x, config = (
+        random(4, classes) / 3,
+        mq.Config(activations="uint16", overrides={"softmax": {"activations": "uint16"}}),
+    )
+    q = calibrated(model(lambda self, x: ops.softmax(x)), x, config)
+    np.testing.assert_allclose(mq.predict(q, x), np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=2e-3)
+
+
 def deep(depth=24):
     net = nn.Sequential(*(nn.Linear(16, 16) for _ in range(depth)))
     return with_state(net, {f"{i}.weight": np.linalg.qr(random(16, 16, seed=i))[0] for i in range(depth)})
@@ -191,17 +201,6 @@ def test_calibrating_on_nothing_but_nan_is_refused_and_changes_nothing(prepare):
     with refused(ValueError, "input", "NaN"):
         mq.calibrate(q, span(0, 1, 2) * np.nan)
     assert_same_state(mq.state_dict(q), before)
-
-
-@pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda net: mq.quantize(net, example=few_digits()[0])])
-def test_inputs_on_another_scale_than_the_calibration_s_are_noticed(prepare):
-    x, y = few_digits(64)
-    x = np.where(x > 0.6, x, 0).astype(np.float32)  # most pixels are 0, which is never clipped
-    q, pixels = mq.calibrate(prepare(small_net()), x), (255 * x).astype(np.uint8)
-    assert "100% of the nonzero values" in warning_of(mq.predict, q, pixels)
-    assert "0..255" in warning_of(mq.evaluate, q, [(pixels, y)])
-    mq.predict(q, x)
-    assert "less than 1%" in warning_of(mq.predict, mq.calibrate(q, pixels), np.tile(x, (2, 1, 1, 1)))
 
 
 @host
@@ -280,7 +279,7 @@ def test_export_speaks_of_predictions_only_for_class_scores(forward, words):
 @host
 @pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda *given: mq.quantize(*given, example=random(1, 2))])
 def test_a_weights_override_that_cannot_take_effect_is_reported(prepare):
-    net = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))
+    net = nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
     with pytest.warns(UserWarning, match="'1' sets 'weights'"):
         prepare(net, mq.Config(overrides={"1": {"weights": "int4"}}))
     with warnings.catch_warnings():

@@ -10,7 +10,7 @@ from ...backend_api import tensor
 from ...config.config import Config
 from ...inference.predict import predict
 from ...nn.state import load_state_dict
-from ...ptq.calibrate import calibrate
+from ...ptq.calibrate import calibrate_unchecked
 from ...workflow.convert import convert
 from ...workflow.quantize import quantize
 from .. import graphs
@@ -65,7 +65,7 @@ def large_accumulators(run: Run) -> None:
     ):
         load_state_dict(layer, {"weight": weight.reshape(*shape, 1).astype(F), "bias": np.array([bias])})
         inputs = x.reshape(-1, *shape).astype(F)
-        model = calibrate(quantize(layer, config, example=inputs), inputs)
+        model = calibrate_unchecked(quantize(layer, config, example=inputs), inputs)
         expected = np.array([total + int(bias) for total in sums], F)
         same(f"{type(layer).__name__} in eval mode", predict(model, inputs).ravel(), expected)
         same(f"{type(layer).__name__} as integers", convert(model)(inputs).ravel(), expected)

@@ -16,11 +16,15 @@ from ..context import Context, Kernel, Record, span_of
 from ..multipliers import fixed_point
 from ..tables import SOFTMAX_ONE
 
+# The multiplier is the inverse of this step, and has to fit int32.
+_FINEST_PROBABILITY = 2.0**-30
+
 
 def lower_average(builder: Builder, node: ResolvedNode) -> None:
     result, x = builder.result(node), builder.source(node.operands[0])
     # The number of values is known only at run time, so the multiplier leaves room for millions.
-    (multiplier,), _, shift = fixed_point([scale_of(x) / scale_of(result)], [x._max_offset], most_shift=36, bits=23)
+    ratio = scale_of(x) / scale_of(result)
+    (multiplier,), _, shift = fixed_point([ratio], [x._max_offset], most_shift=36, bits=23, divides=True)
     builder.add(node.name, node.op, [x], result, node.attrs, {"multiplier": multiplier, "shift": shift})
 
 
@@ -81,9 +85,11 @@ def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
     result = builder.result(node)
     if node.sources[0] not in builder.values:
         refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
+    if scale_of(result) < _FINEST_PROBABILITY:
+        refuse(f"has probabilities in steps of {scale_of(result):.2g}, below 2^-30. Give them fewer bits")
     x = builder.source(node.operands[0])
     table = np.rint(np.exp(-np.arange(x.qmax - x.qmin + 1) * scale_of(x)) * SOFTMAX_ONE).astype(np.int32)
-    (multiplier,), _, shift = fixed_point([1 / scale_of(result)], [SOFTMAX_ONE], most_shift=16)
+    (multiplier,), _, shift = fixed_point([1 / scale_of(result)], [SOFTMAX_ONE], most_shift=16, divides=True)
     arrays = {"table": table, "multiplier": multiplier, "shift": shift}
     builder.add(node.name, "softmax", [x], result, node.attrs, arrays)
 

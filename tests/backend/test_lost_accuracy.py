@@ -279,7 +279,7 @@ def test_export_speaks_of_predictions_only_for_class_scores(forward, words):
 @host
 @pytest.mark.parametrize("prepare", [mq.quantize_layers, lambda *given: mq.quantize(*given, example=random(1, 2))])
 def test_a_weights_override_that_cannot_take_effect_is_reported(prepare):
-    net = nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
+    net = nn.Sequential(nn.Linear(2, 2), nn.Flatten(), nn.Linear(2, 2))
     with pytest.warns(UserWarning, match="'1' sets 'weights'"):
         prepare(net, mq.Config(overrides={"1": {"weights": "int4"}}))
     with warnings.catch_warnings():

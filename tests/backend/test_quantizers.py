@@ -232,7 +232,8 @@ def test_all_zero_calibration_does_not_collapse_a_range(rule):
 
 @pytest.mark.parametrize("rule", ["minmax", "ema", "percentile", "mse", "learned"])
 def test_calibration_ignores_what_is_not_finite(rule):
-    dirty = mq.calibrate(nn.Quantizer(f"uint8/{rule}"), array([-np.inf, -1, 2, np.inf, np.nan]))
+    with pytest.warns(mq.AccuracyWarning, match="NaN or infinite"):
+        dirty = mq.calibrate(nn.Quantizer(f"uint8/{rule}"), array([-np.inf, -1, 2, np.inf, np.nan]))
     assert dirty.range == mq.calibrate(nn.Quantizer(f"uint8/{rule}"), array([-1, 2])).range
     np.testing.assert_allclose(dirty.range, (-1, 2), atol=0 if rule in ("minmax", "ema") else 1e-3)
 

@@ -139,7 +139,7 @@ def test_an_lstm_continues_a_sequence_from_a_state_that_is_an_input():
     q = mq.calibrate(mq.quantize(net, example=inputs, state={"input_1": "output_1", "input_2": "output_2"}), inputs)
     _, h, c = mq.predict(q, (x[:, :3], zeros, zeros))
     np.testing.assert_array_equal(mq.predict(q, (x[:, 3:], h, c))[0], mq.predict(q, inputs)[0][:, 3:])
-    with pytest.warns(UserWarning, match="'input_[12]' was all zeros"):
-        calibrated(net, inputs)
+    with pytest.warns(mq.AccuracyWarning, match="'input_[12]' was all zeros"):
+        mq.calibrate(mq.quantize(net, example=inputs), inputs)
     with refused(TypeError, "forward(x, h, c)"):
         mq.quantize(net, example=(x, (zeros, zeros)))

@@ -35,6 +35,9 @@ def encode(value: Any) -> Any:
 def decode(data: Any) -> Graph:
     graph: Graph = read(Graph, data, "graph")
     validation.check(graph)
+    for name, info in graph.state.items():
+        if info.native is not None and not info.native.can_give(info.shape):
+            raise InvalidValue(f"the native layout of {name!r} does not fit its shape")
     return graph
 
 

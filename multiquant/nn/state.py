@@ -29,7 +29,7 @@ def check_model(model: Any) -> None:
         raise InvalidType(f"Expected a model on the {selection.backend()} backend, but got {model!r:.80}. {hint}")
 
 
-def _walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variable]]]:
+def walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variable]]]:
     """Yield (path, module, variables), parents first. With `repeat`, a shared module is yielded at each path."""
     check_model(model)
     runtime = selection.runtime()
@@ -48,13 +48,13 @@ def _walk(model: Any, repeat: bool) -> Iterator[tuple[str, Any, dict[str, Variab
 
 def modules(model: Any) -> dict[str, Any]:
     """Every module once, by its first path. The model's own path is ""."""
-    return {path: module for path, module, _ in _walk(model, repeat=False)}
+    return {path: module for path, module, _ in walk(model, repeat=False)}
 
 
 def module_paths(model: Any) -> list[list[str]]:
     """For each module, all its paths. The first is the one that `modules` gives."""
     found: dict[int, list[str]] = {}
-    for path, module, _ in _walk(model, repeat=True):
+    for path, module, _ in walk(model, repeat=True):
         found.setdefault(id(module), []).append(path)
     return list(found.values())
 
@@ -68,7 +68,7 @@ def named_variables(model: Any) -> list[tuple[list[str], Variable]]:
     """Every variable once, with all its names. The first is the one that it is saved under."""
     is_buffer = selection.runtime().is_buffer
     found: dict[int, tuple[list[str], Variable]] = {}
-    for path, module, own in _walk(model, repeat=True):
+    for path, module, own in walk(model, repeat=True):
         if _is_pending(module):
             raise InvalidValue(
                 f"{type(module).__name__}{f' at {path!r}' if path else ''} has no variables yet, since it takes its "
@@ -111,7 +111,7 @@ def variables(model: Any) -> dict[str, Variable]:
 
 def first_variable(model: Any) -> Variable:
     """A variable that shows which device the model is on, or None."""
-    return next((variable for _, _, own in _walk(model, repeat=False) for variable in own.values()), None)
+    return next((variable for _, _, own in walk(model, repeat=False) for variable in own.values()), None)
 
 
 def parameters(model: Any) -> dict[str, Variable]:
@@ -126,7 +126,7 @@ def state_dict(model: Any) -> dict[str, Array]:
 
 
 def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
-    """Set all parameters and buffers. If any name or shape differs from the model's, raise and change nothing."""
+    """`mq.load_state_dict` without its check of layouts, for state that is known to be this kind of model's."""
     if not isinstance(state, Mapping):
         raise InvalidType(f"load_state_dict takes a dict from mq.state_dict, but got {state!r:.80}.")
     for path, module in modules(model).items():
@@ -178,9 +178,12 @@ def write(variable: Variable, array: Array) -> None:
 def _fitted(name: str, value: Any, current: Array) -> Array:
     array = numeric_array(value, f"The state's {name!r}")
     if array.shape != current.shape or not np.can_cast(array.dtype, current.dtype, "same_kind"):
+        is_rearranged = array.shape != current.shape and array.size == current.size and array.ndim > 1
         raise InvalidValue(
             f"The state's {name!r} is {array.dtype} of shape {array.shape}, but the model's is "
             f"{current.dtype} of shape {current.shape}. Build the model as the saved one was."
+            + " Between a native model and its graph model, use mq.copy_weights."
+            * is_rearranged
         )
     return array.astype(current.dtype)
 

@@ -12,8 +12,9 @@ from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join
-from ..nn import state
+from ..nn import layout_guard, layout_marks, state, weight_layouts
 from ..nn.layer_adapters import backend_layers
+from ..nn.layout_marks import Mark
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer
 from ..passes.older_form import older_form
@@ -81,7 +82,9 @@ def in_saved_form(model: Any, saved: Graph | None) -> Iterator[bool]:
 
 
 def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
+    _mark_weights(saved)  # while they have the graph's names
     specs, saved = _specs(model), _with_model_names(model, saved)
+    _check_layout(model, saved, name)
     saved_specs = saved.specs if saved.graph is not None else state.under_merged_names(model, saved.specs)
     for path in specs | saved_specs:
         ours, theirs = specs.get(path, "float"), saved_specs.get(path, "float")
@@ -89,6 +92,8 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
             raise InvalidValue(
                 f"{name} has '{theirs}' at {path!r}, but this model has '{ours}'. "
                 "Build and quantize it as the saved one was, or load the file first and quantize afterwards."
+                + f" {layout_guard.THE_WAY}"
+                * (isinstance(model, GraphModel) != (saved.graph is not None))
             )
     try:
         if isinstance(model, GraphModel) and saved.graph is not None:
@@ -96,6 +101,22 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
         state.load_state_dict(model, saved.state)
     except Error as error:
         raise type(error)(f"Cannot load {name}: {error}") from None
+
+
+def _check_layout(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
+    if saved.graph is not None and isinstance(model, GraphModel):
+        return  # the two graphs are compared
+    try:
+        layout_guard.check(model, saved.state, may_assume=not isinstance(model, GraphModel))
+    except Error as error:
+        raise type(error)(f"Cannot load {name}: {error}") from None
+
+
+def _mark_weights(saved: checkpoint.Checkpoint) -> None:
+    if saved.graph is not None:
+        is_recorded = weight_layouts.has_record(saved.graph)
+        for key in weight_layouts.weights_of(saved.graph).keys() & saved.state.keys():
+            layout_marks.put(saved.state[key], Mark.REARRANGED if is_recorded else Mark.OUTPUTS_LAST)
 
 
 def _with_model_names(model: Any, saved: checkpoint.Checkpoint) -> checkpoint.Checkpoint:

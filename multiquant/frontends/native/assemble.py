@@ -10,6 +10,7 @@ import numpy as np
 from ..._base import InvalidValue, quote_names, trees
 from ...backend_api import Array
 from ...ir.graph import Graph, Node, StateInfo, needed_nodes
+from ...ir.layout import NativeLayout
 from ...ir.names import scopes_of
 from ..inventory import Inventory
 from ..naming import NewNames
@@ -35,10 +36,11 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
         r.refuse("no output depends on the input. Compute with the framework's own operations, and not with NumPy's")
 
     values = inventory.values | r.constants | r.counters
-    nodes, renamed = _with_weights_rearranged(nodes, outputs, values), dict[Any, Any]()
+    layouts = {name: NativeLayout(value.shape) for name, value in values.items()}
+    nodes, renamed = _with_weights_rearranged(nodes, outputs, values, layouts), dict[Any, Any]()
     used = {*outputs, *(operand for node in nodes for operand in node.inputs)}
     state = {
-        name: dataclasses.replace(info, shape=values[name].shape)
+        name: dataclasses.replace(info, shape=values[name].shape, native=layouts[name])
         for name, info in inventory.state.items()
         if name in used or not info.buffer
     }
@@ -78,13 +80,17 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
         )
 
 
-def _with_weights_rearranged(nodes: list[Node], outputs: list[str], values: dict[str, Array]) -> list[Node]:
-    """Fold transposes and reshapes of a variable into its stored value, unless the variable has other uses too."""
+def _with_weights_rearranged(
+    nodes: list[Node], outputs: list[str], values: dict[str, Array], layouts: dict[str, NativeLayout]
+) -> list[Node]:
+    """Fold transposes and reshapes of a variable into its value and layout, unless the variable has other uses too."""
     uses = Counter((*outputs, *(operand for node in nodes for operand in node.inputs)))
     kept, same_as = [], dict[Any, Any]()
     for node in nodes:
         source = same_as.get(node.inputs[0], node.inputs[0]) if node.op in _REARRANGING else None
         if source in values and uses[node.inputs[0]] == 1 and node.name not in outputs:
+            if node.op == "transpose":
+                layouts[source] = layouts[source].transposed(values[source].shape, node.attrs["axes"])
             values[source] = node.operation.run(values[source], **node.attrs)
             same_as[node.name] = source
         else:

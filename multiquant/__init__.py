@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from .inference.predict import evaluate, predict
     from .layerwise.quantize_layers import quantize_layers
     from .nn.gradients import value_and_grad
-    from .nn.state import load_state_dict, parameters, state_dict
+    from .nn.state import parameters
+    from .nn.state_dicts import load_state_dict, state_dict
     from .ptq.calibrate import calibrate
     from .quant.spec import Spec
     from .reports.compare import compare
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from .train.fit import fit
     from .train.freeze import freeze, unfreeze
     from .workflow.convert import convert
+    from .workflow.copy_weights import copy_weights
     from .workflow.export import export
     from .workflow.quantize import quantize
     from .workflow.save_load import load, save
@@ -37,6 +39,7 @@ __all__ = [
     "calibrate",
     "compare",
     "convert",
+    "copy_weights",
     "datasets",
     "evaluate",
     "export",
@@ -76,7 +79,8 @@ _HOMES = {
     ".inference.predict": "evaluate predict",
     ".layerwise.quantize_layers": "quantize_layers",
     ".nn.gradients": "value_and_grad",
-    ".nn.state": "load_state_dict parameters state_dict",
+    ".nn.state": "parameters",
+    ".nn.state_dicts": "load_state_dict state_dict",
     ".ptq.calibrate": "calibrate",
     ".quant.spec": "Spec",
     ".reports.compare": "compare",
@@ -85,6 +89,7 @@ _HOMES = {
     ".train.fit": "fit",
     ".train.freeze": "freeze unfreeze",
     ".workflow.convert": "convert",
+    ".workflow.copy_weights": "copy_weights",
     ".workflow.export": "export",
     ".workflow.quantize": "quantize",
     ".workflow.save_load": "load save",

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 from ..ops.record import Op, Scale
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
+from .layout import NativeLayout
 from .operations import OPERATIONS
 
 # The name of a node or of a variable; a number; or None for an operand that is left out.
@@ -98,6 +99,7 @@ class StateInfo:
     dtype: str
     buffer: bool
     aliases: tuple[str, ...] = ()  # the other names of a tied variable
+    native: NativeLayout | None = None  # in the native model that the graph was traced from
 
 
 @dataclasses.dataclass(frozen=True)

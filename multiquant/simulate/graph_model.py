@@ -14,7 +14,7 @@ from ..ir import signature
 from ..ir.graph import COUNTER, Graph, QuantizerInfo
 from ..ir.model import Model
 from ..ir.names import join
-from ..nn import state
+from ..nn import state, weight_layouts
 from ..nn.layers import next_count
 from ..nn.module import RUNTIME, Buffer, Module
 from ..nn.quantizer import Quantizer
@@ -49,6 +49,7 @@ class GraphModel(Module):
             if name in data.values and name not in graph.state:
                 state.write(variable, data.values[name])
         state.set_frozen(self, set(graph.frozen), set(graph.held))
+        weight_layouts.attach(self, graph)
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
 
     @contextlib.contextmanager

@@ -355,6 +355,21 @@ class Importer(Part):
         return []
 
 
+class StateGuard(Part):
+    """Makes the framework's own loaders refuse state that is in the other layout, by `nn.layout_guard`."""
+
+    _is_installed = False
+
+    def install(self) -> None:
+        """Called for each graph model that comes from a native model. Until then the framework is left alone."""
+        if not self._is_installed:
+            self._is_installed = True
+            self.wrap_calls()
+
+    def wrap_calls(self) -> None:
+        """Put the checks in place. State that has nothing to do with a graph model must load as before."""
+
+
 class NumpyInterop(Protocol):
     """What `kernels.fused.NumbaKernels`, a ready-made `Kernels`, needs from a framework with zero-copy NumPy views."""
 
@@ -398,4 +413,5 @@ PARTS: Mapping[str, type[Part]] = {
     "storage": Storage,
     "layers": LayerAdapters,
     "importer": Importer,
+    "state_guard": StateGuard,
 }

@@ -33,6 +33,8 @@ nav:
       - Quantizers: quantizers.md
       - Quantizing a model: quantizing.md
       - PyTorch, Keras and MindSpore models: native.md
+      - Moving weights: weights.md
+      - The frameworks' own tools: framework-tools.md
       - Quantizing layer by layer: layers.md
       - Training and calibration: training.md
       - Recurrent models: recurrent.md

@@ -1,19 +1,37 @@
 """Optimizers, written once so that they take the same steps on every backend."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ._base import InvalidType, InvalidValue, checks, quote_names
-from .backend_api import Tensor, Variable, backend_of, selection
+from .backend_api import Tensor, Variable, backend_of, selection, to_numpy
 from .nn.state import modules, parameters, variables
 from .ops.arguments import check_same_shape
 
 __all__ = ["SGD", "Adam"]
 
 _STEP_RATE, _MOST_SHARE = 8.0, 0.05
+
+
+class CheckedGradients(dict[str, Tensor]):
+    """Gradients that are known to be finite, so that `step` need not read them again."""
+
+
+def gradient_problem(names: Iterable[str], sums_of_squares: Tensor) -> str:
+    """The end of a message about the gradients that no step should use, or "" if there are none.
+
+    A gradient whose square overflows counts too, because it would make Adam's state infinite.
+    """
+    spoilt = [name for name, total in zip(names, to_numpy(sums_of_squares), strict=True) if not np.isfinite(total)]
+    if not spoilt:
+        return ""
+    return (
+        f"the gradient of {quote_names(spoilt)} is NaN, infinite or too large to square. Look for an operation whose "
+        "slope is infinite, such as a square root or a norm at 0, and add a small number to its input. Or lower lr."
+    )
 
 
 class Optimizer:
@@ -56,7 +74,8 @@ class Optimizer:
     def step(self, grads: Mapping[str, Tensor]) -> None:
         """Update the parameters from gradients by name, as `mq.value_and_grad(fn, model)` gives them.
 
-        A parameter that is frozen or has no gradient stays as it is.
+        A parameter that is frozen or has no gradient stays as it is. If a gradient is not finite, this raises and
+        changes nothing. That check is made only in eager mode on a CPU, where it need not wait for the values.
         """
         if not isinstance(grads, Mapping):
             raise InvalidType(
@@ -77,7 +96,15 @@ class Optimizer:
             checked[name] = b.asarray(grad, variable)
             check_same_shape(b.shape(checked[name]), tuple(variable.shape), f"The gradient of {name!r}")
         with self._runtime.no_gradients():
+            if not isinstance(grads, CheckedGradients):
+                self._check_finite(checked)
             self._apply(checked, self._runtime.read(self._rate))
+
+    def _check_finite(self, grads: Mapping[str, Tensor]) -> None:
+        tensors = list(grads.values())
+        is_readable = bool(tensors) and all([backend_of(grad).is_concrete(grad) for grad in tensors])
+        if is_readable and (problem := gradient_problem(grads, self._runtime.sums_of_squares(tensors))):
+            raise InvalidValue(f"The optimizer has taken no step, because {problem}")
 
     def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:
         raise NotImplementedError

@@ -3,12 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from .framework import ms, ops
 from .runtime import devices
 
 _ADAM = ops.Adam()
+_LARGEST_STATISTIC = 2**16
 
 
 class Training(contract.Training):
@@ -51,6 +54,19 @@ class Training(contract.Training):
         for parameter, grad, mean, square in items:
             _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
         return True
+
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not all([x.device == "CPU" and x.dtype == ms.float32 for x in tensors]):
+            return super().sums_of_squares(tensors)
+        # On views, since each of MindSpore's own operations takes longer to start than a small sum takes.
+        views = [x.asnumpy().reshape(-1) for x in tensors]
+        return np.array([np.einsum("i,i", view, view) for view in views], np.float32)
+
+    def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
+        def is_frozen_weight(item: Variable) -> bool:  # a native cell does not tell those from its statistics
+            return not hasattr(item, "_is_buffer") and item.size > _LARGEST_STATISTIC
+
+        return super().copies([None if item is None or is_frozen_weight(item) else item for item in variables])
 
     def wait(self) -> None:
         if "gpu" in devices():  # on a CPU it is not supported

@@ -8,7 +8,7 @@ from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from . import host
 from .framework import tf
-from .ops import cond
+from .ops import cast, cond
 from .runtime import devices
 
 # With more batch shapes than this, tracing would cost more time than it saves.
@@ -73,6 +73,13 @@ class Training(contract.Training):
             tf.raw_ops.ResourceApplyAdam(grad=tf.cast(grad, tf.float32), **handles, **options)
         return True
 
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        return 2 * tf.stack([tf.nn.l2_loss(cast(x, "float32")) for x in tensors])
+
+    def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
+        # TensorFlow copies on write, so reading is enough.
+        return [None if item is None else tf.convert_to_tensor(item) for item in variables]
+
     def accelerate(self, step: Function) -> Function:
         graphs: dict[Any, Function] = {}
 
@@ -89,7 +96,10 @@ class Training(contract.Training):
             action()
             return (condition,)
 
-        cond(condition, act, lambda: (condition,))
+        if isinstance(condition, bool):
+            super().when(condition, action)
+        else:
+            cond(condition, act, lambda: (condition,))
 
     def wait(self) -> None:
         if "gpu" in devices():

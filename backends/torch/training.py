@@ -56,6 +56,16 @@ class Training(contract.Training):
         torch.autograd.graph.increment_version(parameters)
         return True
 
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not all([x.dtype is torch.float32 and not x.is_sparse for x in tensors]):
+            tensors = [(x.coalesce().values() if x.is_sparse else x).float() for x in tensors]
+        norms = torch._foreach_norm(list(tensors))
+        return torch.stack([norm.to(norms[0].device) for norm in norms]).square()
+
+    def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
+        with torch.no_grad():
+            return [None if item is None else item.clone() for item in variables]
+
     def move(self, module: Any, like: Variable) -> None:
         module.to(like.device)
 

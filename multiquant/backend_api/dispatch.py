@@ -132,14 +132,19 @@ def to_numpy(t: Any) -> Array:
 
 
 def numeric_array(value: Any, what: str) -> Array:
-    """`value` as an array of numbers, with float64 cast to float32. An array is copied only for that cast."""
+    """`value` as an array of numbers in this machine's byte order, with float64 cast to float32.
+
+    An array is copied only for those two changes.
+    """
     try:
         array = np.asarray(value) if isinstance(value, np.ndarray) else to_numpy(value)
     except ValueError as error:
         raise InvalidType(f"{what} must be an array of numbers, but got {value!r:.80}.") from error
     if array.dtype.kind not in "biuf":
         raise InvalidType(f"{what} must be an array of numbers, but got {value!r:.80}.")
-    return array.astype(np.float32) if array.dtype.kind == "f" and array.itemsize > 4 else array
+    if array.dtype.kind == "f" and array.itemsize > 4:
+        return array.astype(np.float32)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def tensor(array: Any, dtype: Any = None) -> Tensor:
@@ -154,7 +159,7 @@ def tensor(array: Any, dtype: Any = None) -> Tensor:
         made = selection.runtime().tensor(values.astype(np.float32))
         return backend_of(made).cast(made, dtype)
     try:
-        wanted = np.dtype(dtype)
+        wanted = np.dtype(dtype).newbyteorder("=")
     except TypeError as error:
         raise InvalidType(f"mq.tensor got dtype={dtype!r}. Give a name such as 'float32'.") from error
     return selection.runtime().tensor(to_numpy(array).astype(wanted))

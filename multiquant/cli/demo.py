@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base import FileError, InvalidValue, MissingPackage, checks
+from .._base import FileError, InvalidValue, MissingPackage, atomic, checks, paths
 from ..backend_api import Array, selection
 from ..reports import tables
+from ..targets.file_formats import FORMATS
 from .demo_data import load_data
 from .processes import JobFailed, run_job, status_line
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     (x, _), (_, y_test) = load_data(args.data)
     default = min(_MOST_EPOCHS, -(-_SAMPLES // len(x)))
     epochs = default if args.epochs is None else checks.whole(args.epochs, "--epochs")
-    data = None if args.data is None else str(Path(args.data).resolve())
+    data = None if args.data is None else str(paths.as_folder(args.data).resolve())
     out = _made_folder(args.out)
     absent = [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
     absent += [name for name in selection.EXTRAS if not selection.has_extra(name)]
@@ -65,11 +66,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _made_folder(path: str) -> Path:
+    folder = paths.as_folder(path)
     try:
-        Path(path).mkdir(exist_ok=True)
+        folder.mkdir(exist_ok=True)
     except OSError as error:
         raise FileError(f"Cannot make the folder {path!r}: {error.strerror}. Give another with --out.") from None
-    return Path(path).resolve()
+    for suffix in ("safetensors", "html", *FORMATS):
+        atomic.check_writable(folder / f"demo.{suffix}")
+    return folder.resolve()
 
 
 def _trainers() -> list[str]:

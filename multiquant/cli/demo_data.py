@@ -1,14 +1,13 @@
 """The demo's data: the digits, a folder of IDX files, or a user's .npz."""
 
-import zipfile
-import zlib
-from pathlib import Path
+import stat
 
 import numpy as np
 
-from .._base import InvalidValue, MissingFile, quote_names
+from .._base import InvalidValue, MissingFile, as_path, paths, quote_names
 from ..backend_api import Array
-from ..datasets.images import Split, digits, fashion_mnist, hold_out
+from ..datasets.images import MOST_BYTES, Split, digits, fashion_mnist, hold_out
+from .files import NOT_ARRAYS
 
 _LAYOUT = "Save it as np.savez(path, x=inputs, y=labels), with x_test and y_test too if you have them."
 _FEWEST_SAMPLES = 5
@@ -17,10 +16,11 @@ _FEWEST_SAMPLES = 5
 def load_data(path: str | None) -> Split:
     if path is None:
         return digits()
-    if Path(path).is_dir():
-        return fashion_mnist(path)
-    if not Path(path).exists():
+    mode = paths.mode_of(paths.as_folder(path))
+    if mode is None:
         raise MissingFile(f"--data is {path!r}, which does not exist. Give an .npz file, or Fashion-MNIST's folder.")
+    if stat.S_ISDIR(mode):
+        return fashion_mnist(path)
     arrays = _read(path)
     train = _pair(path, arrays, *(("x_train", "y_train") if "x_train" in arrays else ("x", "y")))
     if "x_test" in arrays or "y_test" in arrays:
@@ -40,11 +40,15 @@ def load_data(path: str | None) -> Split:
 
 
 def _read(path: str) -> dict[str, Array]:
-    try:
-        with Path(path).open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name.lower(): np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidValue(f"{path!r} is not an .npz file of plain arrays ({error}). {_LAYOUT}") from None
+    with paths.reading(as_path(path)) as file:
+        try:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                size = sum(entry.file_size for entry in archive.zip.infolist())
+                if size <= MOST_BYTES:
+                    return {name.lower(): np.asarray(archive[name]) for name in archive.files}
+        except (OSError, *NOT_ARRAYS) as error:  # a damaged index makes zipfile seek outside the file
+            raise InvalidValue(f"{path!r} is not an .npz file of plain arrays ({error}). {_LAYOUT}") from None
+    raise InvalidValue(f"{path!r} unpacks to {size:,} bytes, and the limit is {MOST_BYTES:,}. Give fewer samples.")
 
 
 def _pair(path: str, arrays: dict[str, Array], x_name: str, y_name: str) -> tuple[Array, Array]:

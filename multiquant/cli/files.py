@@ -1,18 +1,33 @@
 """The files that commands read."""
 
 import contextlib
+import os
 import sys
+import tokenize
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._base import InvalidValue, MissingFile, as_path
+from .._base import InvalidValue, as_path, atomic, paths
 from ..backend_api import Array, selection
 from ..ir import checkpoint
+
+# What NumPy and zipfile raise for a file that is damaged, encrypted or of another kind.
+NOT_ARRAYS = (
+    ValueError,
+    TypeError,
+    EOFError,
+    OverflowError,
+    RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def open_model(path: str) -> Any:
@@ -31,26 +46,23 @@ def read_arrays(paths: Sequence[str]) -> tuple[Array, ...]:
 
 
 def _read_array(path: str) -> Array:
-    if not as_path(path).is_file():
-        raise MissingFile(f"There is no file {path!r}. Check the path.")
-    try:
-        array = np.load(as_path(path), mmap_mode="r")
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
-        array = None
-    if not isinstance(array, np.ndarray):
-        raise InvalidValue(f"{path!r} is not a whole .npy file of numbers. Write it with np.save(path, x).")
-    return array
+    with paths.reading(source := as_path(path)):
+        try:
+            return np.lib.format.open_memmap(source, "r")
+        except NOT_ARRAYS:
+            raise InvalidValue(
+                f"{path!r} is not a whole .npy file of numbers. Write it with np.save(path, x)."
+            ) from None
 
 
 def check_targets(targets: Sequence[str | None], sources: Sequence[str]) -> None:
     """Before any work, so that a run ends with all of its files or none."""
-    taken = {as_path(path).resolve() for path in sources}
-    for path in filter(None, targets):
-        target: Path = as_path(path).resolve()
+    taken = {os.path.realpath(as_path(path)) for path in sources}
+    for path in [path for path in targets if path is not None]:
+        target = os.path.realpath(as_path(path))
         if target in taken:
             raise InvalidValue(f"Writing {path!r} would replace another file of this command. Give it another name.")
-        if not target.parent.is_dir() or target.is_dir():
-            raise MissingFile(f"Cannot write {path!r}. Give a file's name, in a folder that exists.")
+        atomic.check_writable(path)
         taken.add(target)
 
 

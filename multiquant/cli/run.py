@@ -44,9 +44,8 @@ def run(args: argparse.Namespace) -> int:
         np.savez(buffer, **outputs)
     else:
         np.save(buffer, results[0])
-    if args.record is not None:
-        atomic.write(atomic.as_path(args.record), vectors.as_npz(model))
-    atomic.write(atomic.as_path(args.output), buffer.getvalue())
+    record = {} if args.record is None else {atomic.as_path(args.record): vectors.as_npz(model)}
+    atomic.write_all(record | {atomic.as_path(args.output): buffer.getvalue()})
     if args.json:
         print(json.dumps([{"name": name, "shape": y.shape, "dtype": y.dtype.name} for name, y in outputs.items()]))
     else:

@@ -4,16 +4,19 @@ import gzip
 import importlib.resources
 import math
 import os
+import stat
 import zlib
 from pathlib import Path
 
 import numpy as np
 
-from .._base import FileError, InvalidValue, MissingFile, as_path
+from .._base import InvalidValue, MissingFile, paths
 from ..backend_api import Array
 
 Split = tuple[tuple[Array, Array], tuple[Array, Array]]
 
+# The limit for a file of samples once it is unpacked. They are held in memory, and again as float32.
+MOST_BYTES = 2**31
 _TEST_SHARE = 5
 _FASHION_FOLDER = "/usr/share/datasets/fashion-mnist"
 
@@ -38,7 +41,7 @@ def fashion_mnist(root: str | os.PathLike[str] | None = None) -> Split:
         root: The folder with its four IDX files, gzipped or not. The default is where Debian's
             and Ubuntu's package dataset-fashion-mnist puts them. Nothing is downloaded.
     """
-    folder = as_path(_FASHION_FOLDER if root is None else root)
+    folder = paths.as_folder(_FASHION_FOLDER if root is None else root)
     return _read_part(folder, "train"), _read_part(folder, "t10k")
 
 
@@ -53,22 +56,29 @@ def _read_part(folder: Path, part: str) -> tuple[Array, Array]:
 
 def _read_idx(folder: Path, stem: str, ndim: int) -> Array:
     names = [f"{stem}{joint}idx{ndim}-ubyte{suffix}" for joint in "-." for suffix in (".gz", "")]
-    path = next((folder / name for name in names if (folder / name).is_file()), None)
+    path = next((folder / name for name in names if stat.S_ISREG(paths.mode_of(folder / name) or 0)), None)
     if path is None:
         raise MissingFile(
             f"There is no {names[0]} in {str(folder)!r}. Give the folder with Fashion-MNIST's four IDX files, "
             "from https://github.com/zalandoresearch/fashion-mnist or `apt install dataset-fashion-mnist`."
         )
     problem = InvalidValue(f"{str(path)!r} is cut off, or is not an IDX file of bytes. Fetch it again.")
-    try:
-        content = path.read_bytes()
-        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise problem from None
-    except OSError as error:
-        raise FileError(f"Cannot read {str(path)!r}: {error.strerror}.") from error
-    start = 4 + 4 * ndim
-    shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
-    if content[:4] != bytes([0, 0, 8, ndim]) or len(content) != start + math.prod(shape):
+    with paths.reading(path) as file:
+        is_gzipped = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
+        try:
+            header = stream.read(4 + 4 * ndim)
+            if header[:4] != bytes([0, 0, 8, ndim]) or len(header) != 4 + 4 * ndim:
+                raise problem
+            shape = np.frombuffer(header[4:], ">u4").tolist()
+            if (size := math.prod(shape)) > MOST_BYTES:
+                raise InvalidValue(
+                    f"{str(path)!r} declares {size:,} bytes, and the limit is {MOST_BYTES:,}. Is it the right file?"
+                )
+            content = stream.read(size + 1)
+        except (gzip.BadGzipFile, EOFError, zlib.error):
+            raise problem from None
+    if len(content) != size:
         raise problem
-    return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
+    return np.frombuffer(content, np.uint8).reshape(shape)

@@ -76,7 +76,15 @@ class Batches:
             *parts, given = parts
             labels = self._arrays(given, "labels") if _is_group(given) else self._arrays([given], "labels")[0]
         if self._is_keywords(parts[0]):
-            return self._named(parts[0]), labels
+            if self._labelled and len(parts) > 1:
+                raise InvalidType(
+                    f"A batch in {self._what} has {len(parts) - 1} more item(s) between its dict of inputs and its "
+                    "labels. Put every input in the dict."
+                )
+            named = self._named(parts[0]), labels
+            if self._labelled:
+                self._check_lengths(named)
+            return named
         if _is_group(parts[0]):
             parts = parts[0]
         inputs = self._arrays(parts if self._labelled else parts[: self._most_inputs], "inputs")
@@ -97,7 +105,7 @@ class Batches:
         return {**given, **dict(zip(names, map(_widened, arrays), strict=True))}
 
     def _check_lengths(self, batch: Batch) -> None:
-        lengths = [len(x) for x in (*_input_arrays(batch[0]), *label_arrays(batch[1]))]
+        lengths = [len(x) for x in (*input_arrays(batch[0]), *label_arrays(batch[1]))]
         if len(set(lengths)) > 1:
             raise InvalidValue(
                 f"The arrays in {self._what} have unequal lengths: {lengths}. Each needs one row for each sample."
@@ -162,10 +170,10 @@ def select(batch: Batch, rows: Any) -> Batch:
 
 
 def size_of(batch: Batch) -> int:
-    return len(_input_arrays(batch[0])[0])
+    return len(input_arrays(batch[0])[0])
 
 
-def _input_arrays(inputs: Inputs) -> Sequence[Array]:
+def input_arrays(inputs: Inputs) -> Sequence[Array]:
     return [x for x in inputs.values() if isinstance(x, np.ndarray)] if isinstance(inputs, dict) else inputs
 
 

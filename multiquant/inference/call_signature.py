@@ -26,9 +26,9 @@ def input_count(model: Any) -> tuple[int, int | None]:
 
 def call(model: Any, inputs: Any, training: bool = False) -> Any:
     """Call a model on a tuple of tensors, or on a dict of keywords."""
+    # Keras layers store no mode, and take `training` at each call.
+    mode = {"training": True} if training and _method_name(model) == "call" else {}
     if not isinstance(inputs, dict):
-        # Keras layers store no mode, and take `training` at each call.
-        mode = {"training": True} if training and _method_name(model) == "call" else {}
         return model(list(inputs), **mode) if _declared_inputs(model) > 1 else model(*inputs, **mode)
     signature = _signature(model)
     try:
@@ -38,12 +38,12 @@ def call(model: Any, inputs: Any, training: bool = False) -> Any:
         is_bundle = len(inputs) > 1 or _method_name(model) == "call"
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
         if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:
-            return model(inputs)
+            return model(inputs, **mode)
         raise InvalidType(
             f"A batch has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
             f"takes {quote_names(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
         ) from None
-    return model(**inputs)
+    return model(**inputs | mode)
 
 
 def _method_name(model: Any) -> str:

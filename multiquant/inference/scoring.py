@@ -10,7 +10,7 @@ import numpy as np
 from .. import ops
 from .._base import InvalidType, InvalidValue, trees
 from ..backend_api import Array, Function, Tensor, to_numpy
-from ..ops.losses import are_soft_labels, check_classes
+from ..ops.losses import are_soft_labels, check_classes, check_probabilities
 from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel
 
@@ -56,7 +56,9 @@ class Objective:
         scores = (len(labels), *self._scores_shape)
         if labels.ndim >= len(scores) - 1 > 1:  # a sequence's length may differ from batch to batch
             scores = (*labels.shape[: len(scores) - 1], scores[-1])
-        if not are_soft_labels(scores, labels.shape):
+        if are_soft_labels(scores, labels.shape):
+            check_probabilities(labels)
+        else:
             check_classes(labels, scores[-1])
 
     def __call__(self, outputs: Any, labels: Any) -> Tensor:

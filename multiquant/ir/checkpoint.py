@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._base import Error, FileError, InvalidValue, MissingFile, atomic, quote_names
+from .._base import Error, InvalidValue, atomic, paths, quote_names
 from ..backend_api import Array
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
@@ -18,6 +18,9 @@ from . import codec, validation
 from .graph import COUNTER, Graph
 
 FORMAT_VERSION = 1
+# Parsed JSON can take 30 times the memory of its text.
+MOST_HEADER_BYTES = 32 * 2**20
+_LENGTH_BYTES = 8  # a safetensors file starts with its header's length
 _PREFIX = "multiquant."
 _RUN_PREFIX = ".run."  # no variable's name starts with a dot
 _VERSION_KEY = _PREFIX + "format_version"
@@ -37,6 +40,11 @@ class Checkpoint:
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
+    atomic.write(path, as_bytes(checkpoint))
+
+
+def as_bytes(checkpoint: Checkpoint) -> bytes:
+    """The file's content, which depends on nothing but the checkpoint."""
     parts = {key: getattr(checkpoint, key) for key in _PARTS}
     if checkpoint.graph is not None:
         _check_readable(checkpoint.graph)
@@ -48,7 +56,27 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     state = checkpoint.state | {_RUN_PREFIX + name: value for name, value in checkpoint.run_state.items()}
     arrays = {name: np.array(value, order="C", copy=None) for name, value in state.items()}
     metadata |= {_VERSION_KEY: str(FORMAT_VERSION), _CHECKSUM_KEY: _checksum(arrays, metadata)}
-    atomic.write(path, safetensors.numpy.save(arrays, metadata))
+    _check_header_fits(sum(map(len, metadata.values())))  # safetensors has a raw error for a far larger one
+    return _with_sorted_metadata(safetensors.numpy.save(arrays, metadata))
+
+
+def _with_sorted_metadata(content: bytes) -> bytes:
+    """safetensors writes the metadata in the order of a hash table, which differs from call to call."""
+    end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+    header = json.loads(content[_LENGTH_BYTES:end])
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)  # which keeps the arrays aligned
+    _check_header_fits(len(text))
+    return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, memoryview(content)[end:]])
+
+
+def _check_header_fits(size: int) -> None:
+    if size > MOST_HEADER_BYTES:
+        raise InvalidValue(
+            f"This model could not be loaded again, so it is not saved: its graph and names take {size:,} bytes, and "
+            f"the limit is {MOST_HEADER_BYTES:,}. Save it in parts, or unroll fewer time steps."
+        )
 
 
 def _check_readable(graph: Graph) -> None:
@@ -70,25 +98,30 @@ def _checksum(arrays: dict[str, Array], metadata: dict[str, str]) -> str:
 
 def read(path: Path) -> Checkpoint:
     name = repr(str(path))
-    if not path.exists():
-        raise MissingFile(f"There is no file {name}. Check the path.")
-    if not path.is_file():
-        raise FileError(f"{name} is not a plain file. Give the file that mq.save wrote.")
+    with paths.reading(path) as file:  # safetensors reports any file that it cannot open as missing
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if MOST_HEADER_BYTES < header_size <= path.stat().st_size:  # past the file's end, it is no header at all
+            raise InvalidValue(
+                f"{name} has a header of {header_size:,} bytes, and the limit is {MOST_HEADER_BYTES:,}. "
+                "Use a file that mq.save wrote."
+            )
+        state, metadata = _contents(path, name)
+        try:
+            return _parse(state, metadata)
+        except (Error, ValueError, RecursionError) as error:
+            raise InvalidValue(f"{name} is damaged: {str(error).rstrip('.')}. Save the model again.") from None
+
+
+def _contents(path: Path, name: str) -> tuple[dict[str, Array], dict[str, str]]:
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _check_version(metadata.get(_VERSION_KEY), name)
-            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (it is no dict)
-    except OSError as error:
-        raise FileError(f"Cannot read {name}: {error}.") from error
+            return {key: file.get_tensor(key) for key in file.keys()}, metadata  # noqa: SIM118 (it is no dict)
     except (safetensors.SafetensorError, TypeError) as error:
         raise InvalidValue(
             f"{name} is cut off, or is not a safetensors file ({error}). Use a whole file that mq.save wrote."
         ) from None
-    try:
-        return _parse(state, metadata)
-    except (Error, ValueError, RecursionError) as error:
-        raise InvalidValue(f"{name} is damaged: {str(error).rstrip('.')}. Save the model again.") from None
 
 
 def _check_version(version: str | None, name: str) -> None:

@@ -11,6 +11,8 @@ from .arguments import check_same_shape, differ, show
 from .elementwise import clip
 
 _LEAST_PROBABILITY = 1e-7
+# What rounding may do to probabilities, as when they are stored in float16 or written with two decimals.
+_SUM_TOLERANCE, _BELOW_ZERO = 0.05, -1e-6
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from_logits: bool = True) -> Tensor:
@@ -18,7 +20,8 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
 
     Args:
         logits: Scores, or probabilities if `from_logits` is False.
-        labels: Class indices (a last axis of size 1 is allowed), or probabilities in the shape of `logits`.
+        labels: Class indices (a last axis of size 1 is allowed), or probabilities in the shape of `logits`, which
+            sum to 1 along the last axis. Other labels are an error, or in a compiled graph or on a GPU give NaN.
         weight: One weight for each class. As in torch, class indices then give a weighted mean.
     """
     b = backend_of(logits, labels, weight)
@@ -28,7 +31,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, *, weight: Tensor = None, from
     log_p = reductions.log_softmax(logits) if from_logits else b.unary("log", clip(logits, _LEAST_PROBABILITY))
     if weight is None and not soft and b.is_concrete(labels) and b.is_concrete(logits) and min(b.shape(logits)) > 0:
         return _mean_at_labels(log_p, labels)
-    targets = b.cast(labels, "float32") if soft else _one_hot(labels, logits)
+    targets = _probabilities(labels) if soft else _one_hot(labels, logits)
     if weight is not None:
         weight = b.cast(b.asarray(weight, logits), "float32")
         check_same_shape(b.shape(weight), b.shape(logits)[-1:], "ops.cross_entropy, for weight and classes,")
@@ -65,6 +68,16 @@ def _one_hot(labels: Tensor, logits: Tensor) -> Tensor:
     return b.where(reductions.sum(one_hot, -1, keepdims=True) == 1.0, one_hot, b.asarray(math.nan, logits))
 
 
+def _probabilities(labels: Tensor) -> Tensor:
+    b = backend_of(labels)
+    targets = b.cast(labels, "float32")
+    if b.is_concrete(labels):
+        check_probabilities(b.to_numpy(labels))
+        return targets
+    sums_to_one = b.unary("abs", reductions.sum(targets, -1, keepdims=True) - 1.0) <= _SUM_TOLERANCE
+    return b.where(sums_to_one & (targets >= _BELOW_ZERO), targets, b.asarray(math.nan, targets))
+
+
 @static
 def are_soft_labels(scores: Shape, labels: Shape) -> bool:
     def matches(shape: Shape) -> bool:
@@ -95,6 +108,23 @@ def check_classes(labels: Array, classes: int) -> None:
             f"Label {labels.flat[index]} (at index {index}) is not one of the model's {classes} classes. "
             f"Number the classes from 0 to {classes - 1}, or give the model more outputs."
         )
+
+
+@np.errstate(all="ignore")
+def check_probabilities(labels: Array) -> None:
+    sums = labels.sum(-1, dtype=np.float64)
+    sums_to_one = np.abs(sums - 1) <= _SUM_TOLERANCE
+    if sums_to_one.all() and float(labels.min(initial=0)) >= _BELOW_ZERO:
+        return
+    least = labels.min(-1).astype(np.float64)
+    row = np.unravel_index(np.argmin(sums_to_one & (least >= _BELOW_ZERO)), sums.shape)
+    place = f" at index {', '.join(map(str, row))}" if row else ""
+    problem = f"include {least[row]:g}" if least[row] < _BELOW_ZERO else f"sum to {sums[row]:g}"
+    raise InvalidValue(
+        f"Labels in the shape of the scores must be probabilities, from 0 to 1 and with a sum of 1, but those{place} "
+        f"{problem}. Give class numbers (labels.argmax(-1)), or divide each row by its sum. If a sample can have "
+        "several classes or none, use another loss, such as ops.mse."
+    )
 
 
 def mse(outputs: Tensor, targets: Tensor) -> Tensor:

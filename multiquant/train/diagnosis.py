@@ -1,12 +1,12 @@
 """Finding where values that are not finite first appear."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._base import trees
 from ..backend_api import Function, framework_of, to_numpy
+from ..inference.batches import Inputs
 from ..inference.call_signature import call
 from ..ir.graph import numbered
 from ..ir.names import join
@@ -39,11 +39,12 @@ def _is_finite(tree: Any) -> bool:
     return all(np.isfinite(to_numpy(leaf)).all() for leaf in trees.leaves(tree) if framework_of(leaf))
 
 
-def first_not_finite(model: Any, inputs: Sequence[Any]) -> str:
+def first_not_finite(model: Any, inputs: Inputs) -> str:
     """A sentence on where a batch first gives NaN or infinity. The model's state stays as it is."""
-    for index, x in enumerate(inputs):
+    named = inputs if isinstance(inputs, dict) else {numbered("input", index): x for index, x in enumerate(inputs)}
+    for name, x in named.items():
         if not _is_finite(x):
-            return f"The batch's {numbered('input', index)!r} is not finite to begin with. Clean the data."
+            return f"The batch's {name!r} is not finite to begin with. Clean the data."
     watcher = _FirstNotFinite()
     with state_restored(model), RUNTIME.no_gradients(), watching(model, watcher):
         call(model, inputs, training=True)

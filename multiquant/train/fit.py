@@ -1,5 +1,6 @@
 """The training loop."""
 
+import functools
 import itertools
 import math
 import os
@@ -7,19 +8,21 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import optim, workers
-from .._base import InvalidType, InvalidValue, as_path, checks, rng
+from .._base import InvalidType, InvalidValue, as_path, checks, paths, rng
 from ..backend_api import Function
 from ..inference.batches import Batches
+from ..inference.call_signature import call
 from ..inference.predict import native
 from ..inference.scoring import Objective
 from ..nn import state
 from . import collectives, replicas, resuming
+from .interrupts import Interrupts
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
 from .progress import progress_bar
 from .resuming import History, Position
 from .sharding import Shard
-from .trainer import Trainer, interrupts_deferred
+from .trainer import Trainer
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
@@ -53,7 +56,8 @@ def fit(
     `batch_size` samples a step. They end with the same state and history: see docs/workers.md.
 
     Args:
-        data: `(inputs, labels)`, which is shuffled for each epoch, or a re-iterable of such batches.
+        data: `(inputs, labels)`, which is shuffled for each epoch, or a re-iterable of such batches. The inputs
+            are an array, a tuple of arrays, or a dict of them (which is passed as keywords).
         lr: The rate for an optimizer given by name. An instance has its own.
         optimizer: "adam", "sgd", or an instance from `mq.optim` for this model.
         schedule: "cosine", "constant", or a function from progress in 0..1 to a factor for the rate.
@@ -74,28 +78,29 @@ def fit(
         factor = _schedule(schedule)
         if callback is not None and not callable(callback):
             raise InvalidType(f"callback must be a function of the history, but got {callback!r:.80}.")
-        batches = Batches(model, data, batch_size, labelled=True, what="data", passes=epochs)
-        held_out = None
-        if validation is not None:
-            held_out = Batches(model, validation, batch_size, labelled=True, what="validation", passes=epochs)
+        path = None if checkpoint is None or workers.index() > 0 else as_path(checkpoint)
+        folder = None if log_dir is None or workers.index() > 0 else paths.as_folder(log_dir)
+        batched = functools.partial(Batches, model, batch_size=batch_size, labelled=True, passes=epochs, keywords=True)
+        batches = batched(data, what="data")
+        held_out = None if validation is None else batched(validation, what="validation")
         seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
         len(batches)  # counting makes a one-shot iterator safe to peek at
-        state.build_pending(model, lambda: model(*native(model, next(iter(batches))[0])))
-        optimizer = _optimizer(model, optimizer, lr)
-        trainer = (Trainer if workers.count() == 1 else ParallelTrainer)(model, optimizer, Objective(model, loss))
+        state.build_pending(model, lambda: call(model, native(model, next(iter(batches))[0])))
+        optimizer, interrupts = _optimizer(model, optimizer, lr), Interrupts()
+        kind = Trainer if workers.count() == 1 else ParallelTrainer
+        trainer = kind(model, optimizer, Objective(model, loss), interrupts)
         if held_out is not None and len(held_out):
             trainer.check(first := next(iter(held_out)), (held_out.arrays or first)[1])
         trainer.check(first := next(iter(batches)), (batches.arrays or first)[1])
-        path = None if checkpoint is None or workers.index() > 0 else as_path(checkpoint)
-        log = Logbook(None if log_dir is None or workers.index() > 0 else as_path(log_dir), model, first[0])
+        log = Logbook(folder, model, first[0])
     replicas.check_alike(model, optimizer, epochs)
     training, checking = Shard(batches, data), Shard(held_out, validation)
     steps = training.steps
     at = Position(seed, steps, first_marks=resuming.marks_of(model))
-    first_rate, mid_step = optimizer.lr, False
+    first_rate = optimizer.lr
     with collectives.together():
         if path is not None:
-            at = resuming.resume(path, model, optimizer, at)
+            at = resuming.resume(path, model, optimizer, at, epochs)
     at = resuming.follow_first(model, optimizer, at)
     replicas.follow_first(model, optimizer)
 
@@ -105,14 +110,12 @@ def fit(
             resuming.save(path, model, optimizer, at)
 
     def train_epoch(advance: Callable[[str, dict[str, float]], None]) -> None:
-        nonlocal mid_step
         for batch in itertools.islice(training.epoch(at.seed, at.epoch), at.step, None):
             done = (at.epoch + min(at.step / max(steps, 1), 1.0)) / epochs
             rate = checks.real(factor(done), f"The schedule's factor at {done:g}")
-            with interrupts_deferred():
-                mid_step = True
+            with interrupts.deferred():
                 trainer.step(batch, rate, f"step {at.step + 1} of epoch {at.epoch + 1}", at.tally)
-                at.step, mid_step = at.step + 1, False
+                at.step, trainer.is_midway = at.step + 1, False
             advance(f"epoch {at.epoch + 1}/{epochs}", at.tally.means())
             log.within_epoch(at.epoch * steps + at.step, at.tally.means())
 
@@ -133,17 +136,18 @@ def fit(
                 save()
         return any(collectives.everyones(stop))
 
-    shown = progress and workers.index() == 0
+    bar = progress_bar(epochs * steps, at.epoch * steps + at.step, progress and workers.index() == 0)
     try:
-        with log, training.interruptible(), progress_bar(epochs * steps, at.epoch * steps + at.step, shown) as advance:
+        with log, training.interruptible(interrupts), bar as advance:
             while at.epoch < epochs:
                 with trainer.epoch():
                     train_epoch(advance)
                 if end_epoch():
                     break
     except KeyboardInterrupt:
-        if not (mid_step and path is not None and path.exists()):  # half a step is worth less than an older file
-            save()
+        with interrupts.deferred():
+            if not trainer.is_midway:  # as it can be if a signal handler of the user's has raised
+                save()
         raise
     return at.lists()
 

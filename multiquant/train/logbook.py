@@ -1,7 +1,5 @@
 """TensorBoard events from `fit`."""
 
-import secrets
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._base import FileError
 from ..backend_api import Array, Function, selection, to_numpy
 from ..inference.predict import evaluating, run
 from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..simulate.watching import Watcher, watching
+from .event_file import EventFile
 
 _STEPS_BETWEEN = 50
 _BINS = 64
@@ -39,48 +37,44 @@ class Logbook:
     """
 
     def __init__(self, folder: Path | None, model: Any, inputs: Any) -> None:
-        self._folder, self._model, self._inputs = folder, model, inputs
-        self._writer: Any = None
+        self._model, self._inputs = model, inputs
+        self._file: EventFile | None = None
         if folder is not None:
             selection.require_extra("report", "log_dir")
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-            except OSError as error:
-                raise FileError(f"Cannot write to log_dir {str(folder)!r}: {error.strerror}. Give a folder.") from error
+            self._file = EventFile(folder)
 
     def __enter__(self) -> None:
-        if self._folder is not None:
-            from tensorboardX import SummaryWriter
-
-            # An absolute path, which it cannot take for a bucket's address. The suffix keeps apart runs of one second.
-            self._writer = SummaryWriter(str(self._folder.resolve()), filename_suffix=f".{secrets.token_hex(4)}")
+        if self._file is not None:
+            self._file.open()
 
     def __exit__(self, *exception: object) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        if self._file is not None:
+            self._file.close()
 
     def within_epoch(self, step: int, figures: Mapping[str, float]) -> None:
-        if self._writer is not None and step % _STEPS_BETWEEN == 0:
-            self._scalars(step, {f"running/{name}": figure for name, figure in figures.items()})
+        if self._file is not None and self._file.is_open and step % _STEPS_BETWEEN == 0:
+            self._file.add(step, self._scalars({f"running/{name}": figure for name, figure in figures.items()}))
 
     def end_epoch(self, step: int, figures: Mapping[str, float]) -> None:
-        if self._writer is None:
-            return
-        self._scalars(step, figures)
+        if self._file is not None and self._file.is_open:
+            self._file.add(step, [*self._scalars(figures), *self._histograms()])
+            self._file.flush()
+
+    def _histograms(self) -> list[Any]:
+        from tensorboardX.summary import histogram
+
         seen = _Quantized()
         with evaluating(self._model), watching(self._model, seen):
             run(self._model, self._inputs)
-        for path, parts in seen.values.items():
-            if (values := np.concatenate(parts).astype(np.float64)).size:
-                self._writer.add_histogram(f"values/{path}", values, step, bins=_BINS)
-        self._writer.flush()
+        joined = ((path, np.concatenate(parts).astype(np.float64)) for path, parts in seen.values.items())
+        return [histogram(f"values/{path}", values, _BINS) for path, values in joined if values.size]
 
-    def _scalars(self, step: int, figures: Mapping[str, float]) -> None:
+    def _scalars(self, figures: Mapping[str, float]) -> list[Any]:
+        from tensorboardX.summary import scalar
+
         figures = dict(figures)
         for path, module in state.modules(self._model).items():
             if isinstance(module, Quantizer) and hasattr(module, "range"):
                 low, high = module.range
                 figures |= {f"min/{path}": low.min(), f"max/{path}": high.max(), f"scale/{path}": module.scale.max()}
-        for tag, figure in figures.items():
-            self._writer.add_scalar(tag, float(figure), step)
+        return [scalar(tag, float(figure)) for tag, figure in figures.items()]

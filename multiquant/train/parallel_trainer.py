@@ -8,40 +8,42 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._base import InvalidValue, trees
 from ..backend_api import Tensor, backend_of
-from ..inference.batches import Batch, size_of
+from ..inference.batches import Batch, input_arrays, size_of
 from ..inference.scoring import Tally
 from ..nn import range_sync
 from ..nn.module import RUNTIME
 from . import collectives, replicas
-from .resuming import run_state
-from .trainer import Trainer
+from .resuming import draws_counter
+from .trainer import Trainer, are_finite
 
 
 class ParallelTrainer(Trainer):
-    def _compile(self) -> None:
-        self._gradients, self._update = RUNTIME.accelerate(self._differentiate), RUNTIME.accelerate(self._descend)
-        self._pooled_gradients = RUNTIME.accelerate(self._differentiate)
+    def _reset(self) -> None:
+        super()._reset()
+        self._update = RUNTIME.accelerate(self._descend)
         self._modes = zlib.crc32(repr(self._marks).encode())
 
     def step(self, batch: Batch | None, factor: float, place: str, tally: Tally) -> None:
         """`batch` is None on a worker whose data has run out."""
-        samples, pooled = self._line_up(batch)
         own, grads = Tally(), None
-        if batch is not None:
-            with range_sync.synced_among(len(samples) if pooled else 1):
-                value, outputs, grads = (self._pooled_gradients if pooled else self._gradients)(*self._tensors(batch))
-            loss, hits = self._figures(batch, value, outputs)
-            own.add(loss, size_of(batch), hits)
-        with collectives.together() as parts:
-            if batch is not None and not math.isfinite(loss):
-                with range_sync.synced_among(1):
-                    raise InvalidValue(self._diagnosis(loss, batch, place))
-            parts.append(dataclasses.astuple(own))
-        replicas.merge(self._model, run_state(self._optimizer)["draws"], samples, pooled)
+        with self._abandonable() as before:
+            samples, pooled = self._line_up(batch)
+            if batch is not None:
+                with range_sync.synced_among(len(samples) if pooled else 1):
+                    value, outputs, grads, squares = self._call(self._differentiate, batch, pooled)
+                loss, hits = self._figures(batch, value, outputs)
+                own.add(loss, size_of(batch), hits)
+            with collectives.together() as parts:
+                if batch is not None and not are_finite(loss, squares):
+                    self._rollback.restore(before)
+                    with range_sync.synced_among(1):
+                        self._refuse(loss, squares, batch, place)
+                parts.append(dataclasses.astuple(own))
+            replicas.merge(self._model, draws_counter(), samples, pooled)
+            mean = self._mean(grads, own.samples / sum(samples))
         self._optimizer.lr = self._rate * factor
-        self._update(*self._mean(grads, own.samples / sum(samples)))
+        self._update(*mean)
         for part in itertools.starmap(Tally, parts):
             tally.loss, tally.samples = tally.loss + part.loss, tally.samples + part.samples
             tally.hits, tally.predictions = tally.hits + part.hits, tally.predictions + part.predictions
@@ -58,7 +60,8 @@ class ParallelTrainer(Trainer):
                 found.append([0, None])
             else:
                 self.objective.check_labels(batch[1])
-                found.append([size_of(batch), [self._modes, [x.shape[1:] for x in trees.leaves(batch[0])]]])
+                names = list(batch[0]) if isinstance(batch[0], dict) else None
+                found.append([size_of(batch), [self._modes, names, [x.shape[1:] for x in input_arrays(batch[0])]]])
         return [size for size, _ in found], range_sync.ENABLED and all(form == found[0][1] for _, form in found)
 
     def _mean(self, grads: Sequence[Tensor] | None, share: float) -> list[Tensor]:

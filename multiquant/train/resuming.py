@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from .._base import InvalidValue, MissingFile, quote_names
-from ..backend_api import selection, to_numpy
+from .._base import InvalidValue, atomic, paths, quote_names
+from ..backend_api import Variable, selection, to_numpy
 from ..inference.scoring import Tally
 from ..ir import checkpoint, codec
 from ..nn import state
@@ -58,27 +58,36 @@ def marks_of(model: Any) -> tuple[tuple[str, ...], ...]:
     return tuple(sorted(state.frozen(model))), tuple(sorted(state.held(model)))
 
 
+def draws_counter() -> Variable:
+    return getattr(draws, f"{selection.backend()}_counter")
+
+
 def run_state(optimizer: Optimizer) -> dict[str, Any]:
-    return optimizer._state | {"draws": getattr(draws, f"{selection.backend()}_counter")}
+    return optimizer._state | {"draws": draws_counter()}
+
+
+def _as_checkpoint(model: Any, optimizer: Optimizer, position: Position) -> checkpoint.Checkpoint:
+    arrays = {name: to_numpy(variable) for name, variable in run_state(optimizer).items()}
+    return dataclasses.replace(snapshot(model), run=codec.encode(position), run_state=arrays)
 
 
 def save(path: Path, model: Any, optimizer: Optimizer, position: Position) -> None:
-    saved = snapshot(model)
-    arrays = {name: to_numpy(variable) for name, variable in run_state(optimizer).items()}
+    saved = _as_checkpoint(model, optimizer, position)
     if spoilt := [name for name in state.parameters(model) if not np.isfinite(saved.state[name]).all()]:
         raise InvalidValue(
-            f"Training has made {quote_names(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. "
-            "Lower lr, or look for a gradient that is not finite, as of ops.sqrt at 0."
+            f"Training has made {quote_names(spoilt)} NaN or infinite, so {str(path)!r} was left as it was. Lower lr."
         )
-    checkpoint.write(dataclasses.replace(saved, run=codec.encode(position), run_state=arrays), path)
+    checkpoint.write(saved, path)
 
 
-def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Position:
-    """Load what an earlier run left at `path`, if anything. A file that does not fit changes nothing."""
+def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position, epochs: int) -> Position:
+    """Load what an earlier run left at `path`, if anything.
+
+    If the file does not fit, or the rest of the run could not be saved there, this raises and changes nothing.
+    """
     name, advice = repr(str(path)), "Give another path, or delete the file to start again."
-    if not path.parent.is_dir():
-        raise MissingFile(f"The folder of the checkpoint {name} does not exist. Create it.")
-    if not path.exists():
+    if paths.mode_of(path) is None:
+        atomic.check_writable(path, len(checkpoint.as_bytes(_as_checkpoint(model, optimizer, fresh))))
         return fresh
     saved = checkpoint.read(path)
     if saved.run is None:
@@ -99,6 +108,8 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position) -> Pos
         )
     if {key.partition(".")[0] for key in saved.run_state} != {key.partition(".")[0] for key in run_state(optimizer)}:
         raise InvalidValue(f"{name} was made with another kind of optimizer. {advice}")
+    if position.epoch < epochs:
+        atomic.check_writable(path, path.stat().st_size)
     try:
         with in_saved_form(model, saved.graph):
             optimizer._follow(model)

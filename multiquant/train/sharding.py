@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from .._base import trees
-from ..inference.batches import Batch, Batches, label_arrays, size_of
+from ..inference.batches import Batch, Batches, input_arrays, label_arrays, size_of
 from ..inference.predict import score
 from ..inference.scoring import Objective
 from . import collectives
-from .trainer import interrupts_deferred
+from .interrupts import Interrupts
 
 
 class Shard:
@@ -22,12 +21,13 @@ class Shard:
     def __init__(self, batches: Batches | None, source: Any) -> None:
         self._batches, self._source = batches, source
         self._index, self._count = workers.index(), workers.count()
-        self._interrupts: list[int] = []
+        self._interrupts = Interrupts()
         self._in_turns = False
         self.steps = 0 if batches is None else len(batches)
         if self._count > 1:
             with collectives.together() as found:
-                found.append([self.steps, collectives.checksum(*trees.leaves(next(self._all(0, 0), None)))])
+                inputs, labels = next(self._all(0, 0), ((), None))
+                found.append([self.steps, collectives.checksum(*input_arrays(inputs), *label_arrays(labels))])
             self._in_turns = all(item == found[0] for item in found)
             self.steps = -(-self.steps // self._count) if self._in_turns else max(steps for steps, _ in found)
 
@@ -56,20 +56,17 @@ class Shard:
         while True:
             with collectives.together() as found:
                 batch = next(own, None)
-                found.append([batch is not None, bool(self._interrupts)])
+                found.append([batch is not None, self._interrupts.presses > 0])
             if not any(has_batch for has_batch, _ in found):
                 return
             if any(interrupted for _, interrupted in found):
                 raise KeyboardInterrupt
             yield batch
 
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self, interrupts: Interrupts) -> contextlib.AbstractContextManager[None]:
         """In this block, a Ctrl-C at any worker stops all of them before the same step."""
-        with contextlib.ExitStack() as stack:
-            if self._count > 1:
-                self._interrupts = stack.enter_context(interrupts_deferred())
-            yield
+        self._interrupts = interrupts
+        return interrupts.deferred(patience=1) if self._count > 1 else contextlib.nullcontext()
 
     def figures(self, model: Any, objective: Objective) -> dict[str, float]:
         """`score` over the batches of all workers."""
@@ -88,7 +85,8 @@ class Shard:
         with collectives.together() as parts:
             own = self._own(self._all(0, 0))
             if (head := next(own, None)) is not None:
-                rest = Batches(model, counted(itertools.chain([head], own)), 1, labelled=True, what="validation")
+                counting = counted(itertools.chain([head], own))
+                rest = Batches(model, counting, 1, labelled=True, what="validation", keywords=True)
                 parts.append({name: (mean, weights[name]) for name, mean in score(model, rest, objective).items()})
         columns = {name: np.array([part[name] for part in parts]) for name in weights if all(name in p for p in parts)}
         return {name: float(np.average(pairs[:, 0], weights=pairs[:, 1])) for name, pairs in columns.items()}

@@ -198,6 +198,18 @@ def test_a_fault_on_one_worker_is_raised_on_both(job):
     assert second["raises"] == "WorkerFailed: Worker 0 failed with ZeroDivisionError: division by zero"
 
 
+def test_workers_take_inputs_by_name(job):
+    for (history, state), _ in job.inputs_by_name:
+        assert (state["w"], state["total"]) == (pytest.approx(1 - 0.25 * 1.5), 11)
+        assert history == {"loss": [pytest.approx(3)], "val_loss": [pytest.approx(3 * 0.625**0.5)]}
+
+
+def test_a_gradient_that_is_not_finite_on_one_worker_leaves_both_with_their_last_good_state(job):
+    for (_, good), (message, state) in job.inputs_by_name:
+        assert "The loss is 0 at step 1 of epoch 1, but the gradient of 'w' is NaN" in message
+        assert_same_state(state, good)
+
+
 def test_ctrl_c_at_one_worker_stops_both_after_the_same_step(job):
     for found in job.one_worker_acts:
         assert found["interrupt"] == "KeyboardInterrupt: "

@@ -113,6 +113,19 @@ class Training(Part):
         """
         return False
 
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A float32 vector, or an array, with the sum of each tensor's squares. `fit` calls this at every step."""
+        b = self._ops
+        flat = [b.reshape(b.cast(x, "float32"), (-1,)) for x in tensors]
+        return b.concat([b.reduce("sum", x * x, (0,), True) for x in flat], 0)
+
+    def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
+        """The variables' present values, as tensors or arrays that no write changes. `fit` calls this at every step.
+
+        The result has None for None, and may have it for a variable that is known to be constant.
+        """
+        return [None if item is None else self._ops.to_numpy(item) for item in variables]
+
     def accelerate(self, step: Function) -> Function:
         """The fastest safe form of `step`, a function of tensors that is called often while no module changes mode."""
         return step

@@ -158,6 +158,28 @@ def one_worker_acts():
     return found
 
 
+def inputs_by_name():
+    """The gradient is the mean of sqrt(|a - b|) / 2, or NaN if that is 0 for some sample."""
+
+    class Roots(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.total = nn.Parameter(1.0), nn.Buffer(np.float32(0))
+
+        def forward(self, a, b, note):
+            if self.training:
+                self.assign("total", self.total + ops.mean(a))
+            return ops.sqrt(ops.abs(self.w * (a - b)))
+
+    def fit(*values):
+        batches = [({"b": np.ones((1, 1)), "a": np.full((1, 1), a), "note": "text"}, np.zeros(1)) for a in values]
+        options = {"optimizer": "sgd", "lr": 0.25, "loss": lambda y, _: ops.mean(y), "validation": batches}
+        return outcome(lambda: mq.fit(model, batches, **options)), mq.state_dict(model)
+
+    model = Roots()
+    return fit(5.0, 17.0), fit(5.0, 1.0)
+
+
 def own_loops():
     def build():
         mq.seed(0)
@@ -212,7 +234,7 @@ def die(progress):
 if STAGE == "first":
     for scenario in (doubled_batch, sharding, batch_norm, sequences_of_two_lengths, one_worker_acts):
         record(scenario)
-    for scenario in (own_loops, unbroken, resumed):
+    for scenario in (inputs_by_name, own_loops, unbroken, resumed):
         record(scenario)
     long_run("killed", die)
 else:

@@ -3,7 +3,9 @@
 import contextlib
 import gzip
 import os
+import runpy
 import struct
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
@@ -46,12 +48,14 @@ def folder():
 @contextlib.contextmanager
 def room_for(size):
     """To a writer, a limit on the size of files is like a full disk."""
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    limits, setting = resource.getrlimit(resource.RLIMIT_FSIZE), sys.dont_write_bytecode
+    sys.dont_write_bytecode = True  # an import in the block would leave a cut-off .pyc, which breaks later imports
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        sys.dont_write_bytecode = setting
 
 
 def eager_loss(outputs, labels):
@@ -95,10 +99,20 @@ def test_a_read_only_checkpoint_is_refused_only_if_there_is_more_to_train():
 
 @pytest.mark.trains
 def test_training_outlasts_a_full_disk_under_log_dir():
-    net = nn.Linear(3, 2, weight_quant="int8")
+    net = nn.Linear(3, 2)
     with room_for(300), pytest.warns(UserWarning, match="without its log.*'logs'") as caught:
         history = mq.fit(net, (X, Y), epochs=4, loss=eager_loss, log_dir="logs/")
     assert (len(history["loss"]), len(caught)) == (4, 1)
+
+
+@pytest.mark.only("torch")
+def test_a_kernel_runs_though_the_disk_has_no_room_for_its_cache():
+    from multiquant.kernels.compiling import kernel
+
+    Path("double.py").write_text("def double(x): return 2 * x")
+    double = kernel(runpy.run_path(str(Path("double.py").resolve()))["double"])
+    with room_for(0):
+        assert double(21) == 42
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_a_keras_model_with_inputs_by_name_is_fitted_in_training_mode(as_one_arg
 
     norm = keras.layers.BatchNormalization(momentum=0.5)
     if as_one_argument:
-        inputs = {"a": keras.Input((3,)), "b": keras.Input((3,))}
+        inputs = {name: keras.Input((3,), name=name) for name in "ab"}
         net = keras.Model(inputs, norm(inputs["a"] + inputs["b"]))
     else:
         net = type("Net", (keras.Model,), {"call": lambda self, a, b: self.norm(a + b)})()

@@ -7,10 +7,12 @@ import numpy as np
 from .._base import InvalidValue, MissingFile, as_path, paths, quote_names
 from ..backend_api import Array
 from ..datasets.images import MOST_BYTES, Split, digits, fashion_mnist, hold_out
+from ..ops.losses import check_probabilities
 from .files import NOT_ARRAYS
 
 _LAYOUT = "Save it as np.savez(path, x=inputs, y=labels), with x_test and y_test too if you have them."
 _FEWEST_SAMPLES = 5
+_LARGEST = np.finfo(np.float32).max
 
 
 def load_data(path: str | None) -> Split:
@@ -57,16 +59,30 @@ def _pair(path: str, arrays: dict[str, Array], x_name: str, y_name: str) -> tupl
             f"{path!r} has {quote_names(arrays) or 'no arrays'}, but not {quote_names(missing)}. {_LAYOUT}"
         )
     x, y = arrays[x_name], arrays[y_name]
-    if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size or not np.isfinite(x).all():
+    if x.dtype.kind not in "biuf" or x.ndim not in (2, 3, 4) or not x.size or not (np.abs(x) <= _LARGEST).all():
         raise InvalidValue(
             f"{x_name} in {path!r} is {x.dtype} of shape {x.shape}. It must hold finite numbers, "
             "as (samples, features), (samples, height, width) or (samples, height, width, channels)."
         )
     if y.ndim == 2 and y.size:
-        y = y[:, 0] if y.shape[1] == 1 else y.argmax(1)
+        y = y[:, 0] if y.shape[1] == 1 else _classes(y, f"{y_name} in {path!r}")
     if y.shape != x.shape[:1]:
         raise InvalidValue(
             f"{y_name} in {path!r} has shape {y.shape}, but needs one label for each of {len(x)} samples."
         )
     x = x.astype(np.float32) / (255 if x.dtype == np.uint8 else 1)
     return x[..., None] if x.ndim == 3 else x, y
+
+
+def _classes(rows: Array, what: str) -> Array:
+    """From probabilities, or from rows that mark one class with the higher of two values."""
+    if rows.dtype.kind not in "biuf":
+        raise InvalidValue(f"{what} is {rows.dtype} of shape {rows.shape}. Give one label for each sample.")
+    if len(np.unique(rows)) != 2 or ((rows == rows.max()).sum(1) != 1).any():
+        try:
+            check_probabilities(rows)
+        except InvalidValue as error:
+            raise InvalidValue(
+                f"{what} does not give each sample one class. {str(error).partition('. Give')[0]}. Give class numbers."
+            ) from None
+    return rows.argmax(1)

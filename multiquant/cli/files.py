@@ -48,11 +48,18 @@ def read_arrays(paths: Sequence[str]) -> tuple[Array, ...]:
 def _read_array(path: str) -> Array:
     with paths.reading(source := as_path(path)):
         try:
-            return np.lib.format.open_memmap(source, "r")
+            array = np.lib.format.open_memmap(source, "r")
         except NOT_ARRAYS:
-            raise InvalidValue(
-                f"{path!r} is not a whole .npy file of numbers. Write it with np.save(path, x)."
-            ) from None
+            array = None
+    if array is None or array.dtype.kind not in "biuf":
+        raise InvalidValue(f"{path!r} is not a whole .npy file of numbers. Write it with np.save(path, x).")
+    # NumPy ignores the rest, which may be further batches, or the sign of a copy that changed line endings.
+    if extra := source.stat().st_size - array.offset - array.nbytes:
+        raise InvalidValue(
+            f"{path!r} has {extra:,} more byte(s) after its array. Write all samples with one np.save(path, x), "
+            "and copy the file as binary."
+        )
+    return array
 
 
 def check_targets(targets: Sequence[str | None], sources: Sequence[str]) -> None:

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from helpers import assert_same_state, calibrated, python, random, refused, succeeded
+from hypothesis import given
+from hypothesis import strategies as st
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -100,7 +102,7 @@ def test_a_read_only_checkpoint_is_refused_only_if_there_is_more_to_train():
 @pytest.mark.trains
 def test_training_outlasts_a_full_disk_under_log_dir():
     net = nn.Linear(3, 2)
-    with room_for(300), pytest.warns(UserWarning, match="without its log.*'logs'") as caught:
+    with room_for(100), pytest.warns(UserWarning, match="without its log.*'logs'") as caught:
         history = mq.fit(net, (X, Y), epochs=4, loss=eager_loss, log_dir="logs/")
     assert (len(history["loss"]), len(caught)) == (4, 1)
 
@@ -238,6 +240,50 @@ def test_arrays_that_claim_to_be_huge_are_refused(q, capsys):
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(struct.pack(">4I", 0x803, 10**6, 100, 100)))
     with refused(ValueError, "10,000,000,000 bytes", "2,147,483,648"):
         mq.datasets.fashion_mnist(".")
+
+
+@pytest.mark.only("numpy")
+def test_an_array_file_is_read_whole_or_refused():
+    for x in (np.asfortranarray(X), X.astype(">f8"), X[:0]):
+        np.save("x.npy", x)
+        np.testing.assert_array_equal(files.read_arrays(["x.npy"])[0], x)
+    with Path("batches.npy").open("wb") as file:
+        for batch in (X[:4], X[4:]):
+            np.save(file, batch)
+    np.save("x.npy", X)
+    Path("crlf.npy").write_bytes(Path("x.npy").read_bytes().replace(b"\n", b"\r\n"))
+    np.save("text.npy", X.astype(str))
+    for name, phrase in (("batches.npy", "176 more byte"), ("crlf.npy", "as binary"), ("text.npy", "of numbers")):
+        with refused(ValueError, repr(name), phrase):
+            files.read_arrays([name])
+
+
+@pytest.mark.only("numpy")
+def test_the_demo_takes_rows_of_labels_only_if_each_names_one_class():
+    one_hot = np.eye(2)[Y]
+    for y in (one_hot, 2 * one_hot - 1, 0.8 * one_hot + 0.1, one_hot.astype(">i4")):
+        np.savez("data.npz", x=X, y=y, x_test=X, y_test=Y)
+        np.testing.assert_array_equal(load_data("data.npz")[0][1], Y)
+    for y in (X, X > 0, one_hot.astype(str)):
+        np.savez("data.npz", x=X, y=y)
+        with refused(ValueError, "y in 'data.npz'", "each sample"):
+            load_data("data.npz")
+    np.savez("data.npz", x=np.full((8, 3), 1e300), y=Y)
+    with refused(ValueError, "x in 'data.npz'", "finite"):
+        load_data("data.npz")
+
+
+@pytest.mark.only("numpy")
+@given(st.data())
+def test_a_damaged_file_is_refused_or_gives_what_it_held(q, data):
+    np.savez_compressed("data.npz", x=X, y=Y)
+    for name, read in (("q", lambda path: mq.state_dict(mq.load(path))), ("data.npz", load_data)):
+        content = bytearray(Path(name).read_bytes())
+        content[data.draw(st.integers(0, len(content) - 1))] ^= data.draw(st.integers(1, 255))
+        Path("damaged").write_bytes(content)
+        expected = read(name)
+        with contextlib.suppress(mq.Error):
+            np.testing.assert_equal(read("damaged"), expected)
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i2"])

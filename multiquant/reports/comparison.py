@@ -65,7 +65,7 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as a self-contained HTML file, which needs no scripts and no network."""
-        atomic.write(atomic.as_path(path), self._page().encode(errors="backslashreplace"))
+        atomic.write(atomic.check_writable(path), self._page().encode(errors="backslashreplace"))
 
     def _page(self) -> str:
         selection.require_extra("report", "A report's page")

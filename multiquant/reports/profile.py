@@ -29,7 +29,7 @@ def profile(model: Any, inputs: Any, path: str | os.PathLike[str]) -> None:
         path: A .json file, which Perfetto and chrome://tracing open.
     """
     state.check_model(model)
-    target, clock = atomic.as_path(path), _Clock(model)
+    target, clock = atomic.check_writable(path), _Clock(model)
     with state_restored(model), RUNTIME.no_gradients(), watching(model, clock):
         for index, (batch, _) in enumerate(Batches(model, inputs, 128, labelled=False, what="inputs", keywords=True)):
             forward = functools.partial(run, model, batch)

@@ -43,7 +43,7 @@ def export(
         io: "float", or "int8" for a file whose inputs and outputs are integer codes.
         shapes: Shapes by input name, with None for a dynamic size. By default the example's, with a dynamic batch.
     """
-    target = atomic.as_path(path)
+    target = atomic.check_writable(path)
     format = format_for(target)
     if io not in ("float", "int8"):
         raise InvalidValue(f'io must be "float" or "int8", but got {io!r:.80}.')

@@ -67,7 +67,7 @@ def eager_loss(outputs, labels):
 
 
 def never(progress):
-    raise AssertionError("a step has begun")
+    raise AssertionError("the work has begun")
 
 
 @pytest.mark.trains
@@ -143,6 +143,24 @@ def test_a_read_only_file_is_not_replaced(q, capsys):
         assert main(command.split()) == 2
         assert "read-only" in capsys.readouterr().err
     assert {path.read_text() for path in Path().glob("kept*")} == {"precious"}
+
+
+def test_export_and_the_reports_refuse_a_place_before_they_read_any_data(folder):
+    q = calibrated(net := nn.Linear(3, 2), X)
+    report, unread = mq.compare(net, q, X), map(never, [0] * 99)
+    Path("kept.onnx").write_text("precious")
+    Path("kept.onnx").chmod(0o444)
+    folder.chmod(0o555)
+    for write in (lambda to: mq.export(q, to, check=unread), lambda to: mq.profile(q, unread, to), report.save):
+        for path, phrase in (("kept.onnx", "read-only"), ("absent/q.onnx", "Create it"), ("q.onnx/", "folder")):
+            with refused(OSError, repr(path), phrase):
+                write(path)
+        with without_privileges(), refused(OSError, "Permission denied"):
+            write(folder / "q.onnx")
+        with room_for(0), refused(OSError, "'q.onnx'", "too large"):
+            write("q.onnx")
+    assert sorted(path.name for path in Path().iterdir()) == ["kept.onnx"]
+    assert Path("kept.onnx").read_text() == "precious"
 
 
 @pytest.mark.only("numpy")

@@ -64,7 +64,7 @@ class Training(contract.Training):
 
     def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
         with torch.no_grad():
-            return [None if item is None else item.clone() for item in variables]
+            return [None if item is None or item.layout is not torch.strided else item.clone() for item in variables]
 
     def move(self, module: Any, like: Variable) -> None:
         module.to(like.device)

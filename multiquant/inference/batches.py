@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import InvalidType, InvalidValue, checks
+from .._base import InvalidType, InvalidValue, checks, quote_names
 from ..backend_api import Array, framework_of, numeric_array
 from ..frontends.trace import check_flat
 from .call_signature import input_count
@@ -67,6 +67,11 @@ class Batches:
 
     def _parse(self, item: Any) -> Batch:
         parts = [item] if is_array(item) or _is_numbers(item) or self._is_keywords(item) else item
+        if self._labelled and isinstance(item, Mapping):
+            raise InvalidType(
+                f"{self._what} must be (inputs, labels), alone or in batches, but got a dict of {quote_names(item)}. "
+                "Take the labels out of it, and pass (dict, labels)."
+            )
         if not isinstance(parts, (tuple, list)) or len(parts) < 1 + self._labelled:
             form = "(inputs, labels)" if self._labelled else "an array or a tuple of arrays"
             shown = f"one array of shape {tuple(item.shape)}" if is_array(item) else f"{item!r:.80}"

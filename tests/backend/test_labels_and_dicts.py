@@ -96,6 +96,8 @@ def test_fit_takes_inputs_by_name_in_any_order_and_with_values_that_are_no_array
         mq.fit(net, ({"c": ones, "b": ones}, labels), **options)
     with refused(TypeError, "Put every input in the dict"):
         mq.fit(net, ({"a": ones, "b": ones}, ones, labels), **options)
+    with refused(TypeError, "'labels'", "pass (dict, labels)"):
+        mq.fit(net, [{"a": ones, "b": ones, "labels": labels}], **options)
     with refused(ValueError, "unequal lengths"):
         mq.fit(net, [({"a": ones, "b": ones}, labels[:1])], **options)
 

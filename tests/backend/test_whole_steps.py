@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import assert_same_state, model, random, refused, with_state
+from helpers import assert_same_state, calibrated, model, random, refused, with_state
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -49,6 +49,14 @@ def test_a_gradient_that_is_not_finite_leaves_the_last_good_state():
         mq.fit(net, batches, epochs=2, optimizer=optimizer, loss=ops.mse, callback=spoil_the_data)
     assert good["round.calls"] == 1
     assert_same_state(all_state(net, optimizer), good)
+
+
+def test_a_gradient_that_is_not_finite_leaves_a_graph_models_ranges():
+    q = calibrated(model(lambda self, x: ops.sqrt(ops.abs(self.fc(x))), fc=nn.Linear(3, 2, bias=False)), X)
+    before = mq.state_dict(q)
+    with refused(ValueError, "gradient of 'fc.weight' is NaN"):
+        mq.fit(q, (WITH_A_ROW_OF_ZEROS, Y), loss=eager_mse)
+    assert_same_state(mq.state_dict(q), before)
 
 
 def test_a_loss_that_is_not_finite_leaves_a_learned_step_unmeasured():
@@ -143,3 +151,14 @@ def test_a_native_models_statistics_are_taken_back_too():
     with refused(ValueError, "'0.weight'"):
         mq.fit(net, (X, Y), loss=lambda outputs, labels: (0 * outputs).sqrt().mean())
     assert_same_state(mq.state_dict(net), before)
+
+
+@pytest.mark.only("torch")
+def test_buffers_that_numpy_cannot_hold_do_not_hide_why_a_step_failed():
+    import torch
+
+    net = torch.nn.Linear(3, 2)
+    net.register_buffer("neighbours", torch.eye(2).to_sparse())
+    net.register_buffer("phases", torch.ones(2, dtype=torch.complex64))
+    with refused(ValueError, "gradient of 'weight'"):
+        mq.fit(net, (X, Y), loss=lambda outputs, labels: (0 * outputs).sqrt().mean())

@@ -122,7 +122,7 @@ class Training(Part):
     def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
         """The variables' present values, as tensors or arrays that no write changes. `fit` calls this at every step.
 
-        The result has None for None, and may have it for a variable that is known to be constant.
+        The result has None for None, and may have it for a variable that is taken to be constant.
         """
         return [None if item is None else self._ops.to_numpy(item) for item in variables]
 

@@ -1,6 +1,7 @@
 """The demo's data: the digits, a folder of IDX files, or a user's .npz."""
 
 import stat
+import zipfile
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def _read(path: str) -> dict[str, Array]:
     with paths.reading(as_path(path)) as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                size = sum(entry.file_size for entry in archive.zip.infolist())
+                size = sum(entry.file_size for entry in zipfile.ZipFile(file).infolist())
                 if size <= MOST_BYTES:
                     return {name.lower(): np.asarray(archive[name]) for name in archive.files}
         except (OSError, *NOT_ARRAYS) as error:  # a damaged index makes zipfile seek outside the file

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import InvalidType, InvalidValue, checks
+from .._base import InvalidType, InvalidValue, checks, quote_names
 from ..backend_api import Array, framework_of, numeric_array
 from ..frontends.trace import check_flat
 from .call_signature import input_count
@@ -67,6 +67,11 @@ class Batches:
 
     def _parse(self, item: Any) -> Batch:
         parts = [item] if is_array(item) or _is_numbers(item) or self._is_keywords(item) else item
+        if self._labelled and isinstance(item, Mapping):
+            raise InvalidType(
+                f"{self._what} must be (inputs, labels), alone or in batches, but got a dict of {quote_names(item)}. "
+                "Take the labels out of it, and pass (dict, labels)."
+            )
         if not isinstance(parts, (tuple, list)) or len(parts) < 1 + self._labelled:
             form = "(inputs, labels)" if self._labelled else "an array or a tuple of arrays"
             shown = f"one array of shape {tuple(item.shape)}" if is_array(item) else f"{item!r:.80}"
@@ -76,7 +81,15 @@ class Batches:
             *parts, given = parts
             labels = self._arrays(given, "labels") if _is_group(given) else self._arrays([given], "labels")[0]
         if self._is_keywords(parts[0]):
-            return self._named(parts[0]), labels
+            if self._labelled and len(parts) > 1:
+                raise InvalidType(
+                    f"A batch in {self._what} has {len(parts) - 1} more item(s) between its dict of inputs and its "
+                    "labels. Put every input in the dict."
+                )
+            named = self._named(parts[0]), labels
+            if self._labelled:
+                self._check_lengths(named)
+            return named
         if _is_group(parts[0]):
             parts = parts[0]
         inputs = self._arrays(parts if self._labelled else parts[: self._most_inputs], "inputs")
@@ -97,7 +110,7 @@ class Batches:
         return {**given, **dict(zip(names, map(_widened, arrays), strict=True))}
 
     def _check_lengths(self, batch: Batch) -> None:
-        lengths = [len(x) for x in (*_input_arrays(batch[0]), *label_arrays(batch[1]))]
+        lengths = [len(x) for x in (*input_arrays(batch[0]), *label_arrays(batch[1]))]
         if len(set(lengths)) > 1:
             raise InvalidValue(
                 f"The arrays in {self._what} have unequal lengths: {lengths}. Each needs one row for each sample."
@@ -162,10 +175,10 @@ def select(batch: Batch, rows: Any) -> Batch:
 
 
 def size_of(batch: Batch) -> int:
-    return len(_input_arrays(batch[0])[0])
+    return len(input_arrays(batch[0])[0])
 
 
-def _input_arrays(inputs: Inputs) -> Sequence[Array]:
+def input_arrays(inputs: Inputs) -> Sequence[Array]:
     return [x for x in inputs.values() if isinstance(x, np.ndarray)] if isinstance(inputs, dict) else inputs
 
 

@@ -7,7 +7,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import datasets, fixedpoint, nn, ops, optim, quant, workers
-    from ._base.errors import Error
+    from ._base.errors import AccuracyWarning, Error
     from ._base.rng import seed
     from .backend_api.dispatch import tensor, to_numpy
     from .backend_api.selection import backend
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .workflow.save_load import load, save
 
 __all__ = [
+    "AccuracyWarning",
     "Config",
     "Error",
     "Spec",
@@ -67,7 +68,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "._base.errors": "Error",
+    "._base.errors": "AccuracyWarning Error",
     "._base.rng": "seed",
     ".backend_api.dispatch": "tensor to_numpy",
     ".backend_api.selection": "backend",

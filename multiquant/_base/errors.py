@@ -32,6 +32,10 @@ class MissingFile(FileError, FileNotFoundError):
     pass
 
 
+class AccuracyWarning(UserWarning):
+    """The category of every warning that a quantized model's results are far from the float model's."""
+
+
 def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
     """The choices most like a misspelt word, quoted for a message."""
     return ", ".join(map(repr, difflib.get_close_matches(word, list(choices), n=count, cutoff=0)))

@@ -1,17 +1,57 @@
 """Exact integer arithmetic on TensorFlow tensors."""
 
+import traceback
+from typing import Any
+
+import numpy as np
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from tensorflow.python.eager import record
 
-from multiquant.backend_api import Array, Function, Tensor, backend_of, contract
+from multiquant.backend_api import Array, Flag, Function, Tensor, Variable, backend_of, contract
 from multiquant.integer.arithmetic import composed_scale_and_round
 
-from .framework import tf
+from .framework import keras, tf
 from .xla_function import XlaFunction
 
 _scale_and_round = XlaFunction(composed_scale_and_round)
 
 
+def _evaluating_model() -> Any:
+    """The Keras model whose predict or evaluate is tracing, and so will run the graph before anything can train."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in ("predict_step", "test_step"))
+    return next((model for frame in frames if isinstance(model := frame.f_locals.get("self"), keras.Model)), None)
+
+
 class Exact(contract.Exact):
+    TRAINING_HINT = (
+        "In a training loop of your own, call the model with training=True. "
+        "Keras's fit does that only if the model's call method has a training argument."
+    )
+
+    def view(self, x: Tensor) -> Array:
+        x = tf.convert_to_tensor(x)
+        return np.asarray(x) if "CPU" in x.device and x.dtype != tf.bfloat16 else self._ops.to_numpy(x)
+
+    @tf.autograph.experimental.do_not_convert
+    def is_zero(self, variable: Variable, in_eval: bool) -> Flag:
+        if not tf.executing_eagerly():
+            if in_symbolic_scope():  # Keras is only finding shapes
+                return False
+            with tf.init_scope():
+                now = super().is_zero(variable, in_eval) if tf.executing_eagerly() else None
+            if now is False:
+                return False
+            if now and in_eval and (model := _evaluating_model()) is not None:
+                # The caller raises. A tf.function whose first trace made variables and raised returns None ever after.
+                model.predict_function = model.test_function = None
+                return True
+        return super().is_zero(variable, in_eval)
+
+    def asserted(self, x: Tensor, wrong: Tensor, message: str) -> Tensor:
+        # Without the dependency, a training step could update the weights before it fails.
+        with tf.control_dependencies([tf.raw_ops.Assert(condition=~wrong, data=[tf.constant(message)])]):
+            return tf.identity(x)
+
     def place(self, x: Tensor) -> str | None:
         return x.device if tf.executing_eagerly() else None
 

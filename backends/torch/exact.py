@@ -2,13 +2,30 @@
 
 import torch
 
-from multiquant.backend_api import Function, Tensor, contract
+from multiquant.backend_api import Array, Flag, Function, Tensor, Variable, contract
 from multiquant.kernels import fused
 
 from . import numpy_interop, ops
 
+_ABOVE_ZERO = torch.finfo(torch.float32).tiny
+
 
 class Exact(contract.Exact):
+    def view(self, x: Tensor) -> Array:
+        return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+
+    def is_zero(self, variable: Variable, in_eval: bool) -> Flag:
+        if self.place(variable) is None:
+            return ~variable.any()
+        if not variable.is_cpu and variable.ndim == 0:  # has_reached spares a GPU further reads
+            return not self._runtime.has_reached(variable, _ABOVE_ZERO)
+        return not variable.any()
+
+    def asserted(self, x: Tensor, wrong: Tensor, message: str) -> Tensor:
+        if torch.compiler.is_compiling():
+            torch._assert_async(~wrong, message)
+        return x
+
     def place(self, x: Tensor) -> str | None:
         if not ops.is_eager():
             return None

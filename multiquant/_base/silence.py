@@ -4,12 +4,22 @@ import contextlib
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
+
+# Two threads at once would restore each other's temporary file as standard error.
+_REDIRECTING = threading.RLock()
 
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
     """Capture standard error, including output from C++, and print it only if the block raises."""
+    with _REDIRECTING, _redirected():
+        yield
+
+
+@contextlib.contextmanager
+def _redirected() -> Iterator[None]:
     try:
         saved = os.dup(2)
     except OSError:

@@ -1,17 +1,19 @@
 """Running a model in eval mode."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._base import InvalidValue, trees
 from ..backend_api import Array, Function, backend_of, is_float, to_numpy
-from ..nn import state
+from ..nn import placeholders, state, turns
+from ..nn.input_watch import InputWatch
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
-from .batches import Batches, Inputs, is_array, size_of
+from ..quant.clipping import warn_of_misfit
+from .batches import Batch, Batches, Inputs, is_array, size_of
 from .call_signature import call
 from .scoring import Objective, Tally
 
@@ -19,17 +21,21 @@ from .scoring import Objective, Tally
 def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """Run the model in eval mode, and return its outputs as NumPy arrays, in the structure that `forward` returns.
 
-    An output that is not a tensor, such as a language model's cache, becomes None.
+    An output that is not a tensor, such as a language model's cache, becomes None. Several threads may predict at once.
+    If most of an input is clipped, it gives an `mq.AccuracyWarning`.
 
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
             passed as keywords), or an iterable of such batches.
     """
-    state.check_model(model)
-    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
-    with evaluating(model), refusing_unseen_ranges(model):
-        runs = [(size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))) for batch in batches]
-    sizes, results = zip(*runs, strict=True)
+    with turns.shared(model):  # reading a tensor uses the framework
+        batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+
+    def outputs_of(batch: Batch) -> tuple[int, Any]:
+        return size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))
+
+    sizes, results = zip(*_for_each(model, batches, outputs_of, watch := InputWatch()), strict=True)
+    warn_of_misfit(watch.fits.values())
     columns = zip(*map(trees.leaves, results), strict=True)
     return trees.with_leaves(results[0], [_joined(column, sizes) for column in columns])
 
@@ -54,26 +60,63 @@ def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
 def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size: int = 128) -> dict[str, float]:
     """Score the model in eval mode. Returns a dict of the mean "loss" and, for class labels, the "accuracy" (0 to 1).
 
+    As with `predict`, several threads may call it at once, and it warns if most of an input is clipped.
+
     Args:
         data: `(inputs, labels)`, or an iterable of such batches.
         loss: A function of `(outputs, labels)`. The default is cross-entropy.
     """
-    state.check_model(model)
-    batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
-    return score(model, batches, Objective(model, loss))
+    with turns.shared(model):
+        batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
+    scores = score(model, batches, Objective(model, loss), watch := InputWatch())
+    warn_of_misfit(watch.fits.values())
+    return scores
 
 
-def score(model: Any, batches: Batches, objective: Objective) -> dict[str, float]:
+def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch | None = None) -> dict[str, float]:
     tally = Tally()
-    with evaluating(model), refusing_unseen_ranges(model):
-        for batch in batches:
-            outputs, labels = run(model, batch[0]), native(model, batch[1])
-            objective.prepare(outputs)
-            value = to_numpy(objective(outputs, labels))
-            if value.size != 1:
-                raise InvalidValue(f"The loss must return one number, but returned shape {value.shape}. Use ops.mean.")
-            tally.add(value.item(), size_of(batch), objective.hits(outputs, batch[1]))
+
+    def add(batch: Batch) -> None:
+        outputs, labels = run(model, batch[0]), native(model, batch[1])
+        objective.prepare(outputs)
+        value = to_numpy(objective(outputs, labels))
+        if value.size != 1:
+            raise InvalidValue(f"The loss must return one number, but returned shape {value.shape}. Use ops.mean.")
+        tally.add(value.item(), size_of(batch), objective.hits(outputs, batch[1]))
+
+    _for_each(model, batches, add, watch)
     return tally.means()
+
+
+def _for_each(model: Any, batches: Batches, work: Callable[[Batch], Any], watch: InputWatch | None) -> list[Any]:
+    """The results of `work` on each batch, in eval mode."""
+    modules = state.modules(model)
+
+    def watched(batch: Batch) -> Any:
+        floats = sum(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in trees.leaves(batch[0]))
+        with watch.of_batch(modules, floats) if watch else contextlib.nullcontext():
+            return work(batch)
+
+    if getattr(batches, "arrays", None) is not None:
+        with _predicting(model):
+            return list(map(watched, batches))
+    results = []
+    for batch in batches:  # between turns, because a loader may wait for another thread that needs one
+        with _predicting(model):
+            results.append(watched(batch))
+    return results
+
+
+@contextlib.contextmanager
+def _predicting(model: Any) -> Iterator[None]:
+    """Like `evaluating`, but a model that is in eval mode already needs no change, so threads can share it."""
+    with turns.shared(model):
+        if not any(getattr(module, "training", False) for module in state.modules(model).values()):
+            with RUNTIME.no_gradients(), refusing_unseen_ranges(model):
+                yield
+            return
+    with evaluating(model), refusing_unseen_ranges(model):
+        yield
 
 
 def native(model: Any, arrays: Any) -> Any:
@@ -93,39 +136,32 @@ def run(model: Any, inputs: Inputs) -> Any:
 
 @contextlib.contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    with state.mode(model, False), RUNTIME.no_gradients():
+    """A block in eval mode and without gradients, in which this thread has the model to itself. Blocks can be nested.
+
+    Quantizers that have seen no data use their placeholder ranges, unless `refusing_unseen_ranges` follows.
+    """
+    with turns.exclusive(model), state.mode(model, False), RUNTIME.no_gradients():
         yield
 
 
 @contextlib.contextmanager
 def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
-    """In this block, each quantizer passes its inputs to its observer, and returns them unquantized."""
+    """In this block, each quantizer passes its inputs to its observer, and returns them unquantized.
+
+    Use it inside `evaluating`, which keeps other threads' calls away from the observers.
+    """
+    before = {quantizer: quantizer._observer for quantizer in observers}
     try:
         for quantizer, observer in observers.items():
             vars(quantizer)["_observer"] = observer
         yield
     finally:
-        for quantizer in observers:
+        for quantizer, observer in before.items():
             vars(quantizer).pop("_observer", None)
-
-
-class _Refusal:
-    def __init__(self, path: str) -> None:
-        self._place = f"The quantizer {path!r}" if path else "This quantizer"
-
-    def add(self, x: Array) -> None:
-        raise InvalidValue(
-            f"{self._place} has seen no data, so its range is only a placeholder. "
-            "Call mq.calibrate(model, inputs) on finite data first, or mq.fit(model, data) with its range not frozen."
-        )
+            if observer is not None:
+                vars(quantizer)["_observer"] = observer
 
 
 def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which calling an uncalibrated quantizer raises. Uncalibrated ones that are never called are fine."""
-    return observed(
-        {
-            module: _Refusal(path)
-            for path, module in state.modules(model).items()
-            if isinstance(module, Quantizer) and module._scheme.needs_data and not module._snapshot()["seen"].any()
-        }
-    )
+    return placeholders.allowed(False, lambda: state.modules(model))

@@ -12,6 +12,7 @@ from ..backend_api import Array, Function, numeric_array
 from ..ir import signature
 from ..ir.graph import Graph, numbered
 from ..ir.operations import OPERATIONS
+from ..quant.clipping import InputFit, warn_of_misfit
 from ..quant.recording import is_recording
 from .arithmetic import host_device
 from .context import Record
@@ -33,7 +34,7 @@ class IntegerModel:
         records: By step name, the codes and accumulators of the last call made under `recording(True)`.
     """
 
-    def __init__(self, graph: Graph, program: Program) -> None:
+    def __init__(self, graph: Graph, program: Program, *, checks_inputs: bool = True) -> None:
         self.steps, self.values = list(program.steps), dict(program.values)
         self.inputs = [program.values[name] for name in program.inputs]
         self.outputs = [
@@ -42,6 +43,7 @@ class IntegerModel:
         ]
         self.records: dict[str, Record] = {}
         self._graph, self._program = graph, program
+        self._checked = [x for x in self.inputs if checks_inputs and not x.binary]
         self._interpreter = Interpreter(program, host_device())
         sizes = [math.prod(size or 1 for size in value.shape) for value in program.values.values()]
         self._batch_size = max(1, _VALUES_AT_ONCE // max(1, *sizes)) if _keeps_samples_apart(program) else None
@@ -54,15 +56,23 @@ class IntegerModel:
         return IntegerModel, (self._graph, self._program)
 
     def __call__(self, *inputs: Any) -> Any:
-        """Quantize float inputs, run the program, and return dequantized outputs in the structure of `forward`."""
+        """Quantize float inputs, run the program, and return dequantized outputs in the structure of `forward`.
+
+        If most of an input is clipped, it gives an `mq.AccuracyWarning`.
+        """
+        fits = {x.name: InputFit(repr(x.name), x.scale, x.zero_point, x.qmin, x.qmax) for x in self._checked if x.scale}
 
         def quantize(arrays: Sequence[Array]) -> list[Array]:
             for value, x in zip(self.inputs, arrays, strict=True):
+                if value.name in fits:
+                    fits[value.name].add(x)
                 if x.dtype.kind == "f" and np.isnan(x).any():
                     raise InvalidValue(f"{value.name!r} holds NaN, which no integer stands for. Clean the data.")
             return self._interpreter.quantize(arrays)
 
-        return self._in_batches(inputs, quantize, self._interpreter.dequantize)
+        outputs = self._in_batches(inputs, quantize, self._interpreter.dequantize)
+        warn_of_misfit(fits.values())
+        return outputs
 
     def run(self, *codes: Any) -> Any:
         """Run on integer codes and return integer codes. `inputs` and `outputs` give their scales and zero points."""

@@ -5,6 +5,7 @@ The integer program and the exporters are all built from this graph, so they use
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -110,9 +111,13 @@ class ResolvedGraph:
     graph: Graph
     nodes: tuple[ResolvedNode, ...]
 
+    @functools.cached_property
+    def _by_name(self) -> dict[str, ResolvedNode]:
+        return {node.name: node for node in self.nodes}
+
     def override_hint(self, name: str, role: str, spec: str) -> str:
         """Advice for an error message on how to give a node `spec`: an override, or editing a user-placed quantizer."""
-        node = next(node for node in self.nodes if node.name == name)
+        node = self._by_name[name]
         holders = node.grids if role == "activations" else node.operands
         for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
             if self.graph.quantizers[path].user_placed:

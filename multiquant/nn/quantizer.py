@@ -7,6 +7,7 @@ import numpy as np
 from .._base import InvalidAttribute, InvalidValue, checks, rng
 from ..backend_api import (
     Array,
+    Exact,
     Flag,
     Shape,
     Tensor,
@@ -15,18 +16,24 @@ from ..backend_api import (
     may_be_true,
     negate,
     select,
+    selection,
     settled,
     static,
     to_numpy,
 )
 from ..ops.arguments import as_float, differ, show
-from ..quant import grids, ranges, state
+from ..quant import grids, ranges, state, weight_ranges
 from ..quant.formats import round_values
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec, scheme_of
-from . import range_sync
+from . import input_watch, placeholders, range_sync
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter
+
+# Compilers never call these, but must not parse them either.
+_remembered_range, _remembered_step = static(weight_ranges.measure), static(weight_ranges.settled)
+_report_input = static(input_watch.see_quantizer)
+_EXACT: Exact = selection.part("exact")
 
 
 class Quantizer(Module):
@@ -160,6 +167,11 @@ class Quantizer(Module):
             seen = self._read(("seen",))[0]
             self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
         scale, zero_point = self._grid(values, moving)
+        # Under a tracer, the call is only being timed or searched for a fault.
+        if scheme.needs_data and may_be_true(negate(training)) and self._tracer is None:
+            scale = placeholders.checked(self, scale, negate(training))
+        if not scheme.for_weights and not may_be_true(training) and _EXACT.place(values) is not None:
+            _report_input(self, values)
         if least_scale is not None:
             least_scale = grids.usable_scale(scheme, least_scale)
             scale = b.where(scale < least_scale, least_scale, scale)
@@ -179,6 +191,8 @@ class Quantizer(Module):
             return self._learned_grid(x, training)
         if scheme.range_update == "fixed":
             low, high = state.fixed_range(scheme, x)
+        elif scheme.range_update == "per_call" and self._can_remember(x):
+            low, high = _remembered_range(scheme, x)[:2]
         elif scheme.range_update == "per_call":
             # The range is stored only so that the `range` property can report it.
             stores = False if self._scale_shape is None else training
@@ -203,13 +217,20 @@ class Quantizer(Module):
         # Weights need no data, so their step size can be initialized in eval mode too.
         may_start = True if scheme.for_weights else training
         if may_be_true(may_start) and not self._has_settled():
-            started = range_sync.settled_range(scheme, x, (value, zero_point, seen), may_start)
+            if self._can_remember(x):
+                started = _remembered_step(scheme, x, (value, zero_point, seen))
+            else:
+                started = range_sync.settled_range(scheme, x, (value, zero_point, seen), may_start)
             if may_be_true(training):
                 self._update(names, started, training)
             value, zero_point = started[:2]
         return b.straight_through(
             state.learned_scale(scheme, value), step * state.step_factor(scheme, x, value)
         ), zero_point
+
+    def _can_remember(self, x: Tensor) -> bool:
+        """Whether these are weights in eval mode, which are likely to come again, and can be read now."""
+        return self._scheme.for_weights and backend_of(x).is_concrete(x) and not may_be_true(self._mode())
 
     def _has_settled(self) -> bool:
         return RUNTIME.has_reached(self.seen, state.SETTLED)

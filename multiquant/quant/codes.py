@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backend_api import Array
-from . import affine, folding, grids, ranges, state
+from . import affine, folding, grids, state, weight_ranges
 from .formats import round_values
 from .scheme import Scheme
 
@@ -65,9 +65,9 @@ def activation_grid(path: str, scheme: Scheme, stored: Mapping[str, Array]) -> G
 
 def _grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Array, Array]:
     if scheme.range_update == "per_call":
-        return grids.grid_of(scheme, *ranges.measure(scheme, x)[:2])
+        return grids.grid_of(scheme, *weight_ranges.measure(scheme, x)[:2])
     if scheme.range_update == "learned" and scheme.for_weights:
-        step, zero_point, _ = state.settle(scheme, x, (stored["step"], stored["zero"], stored["seen"]), True)
+        step, zero_point, _ = weight_ranges.settled(scheme, x, (stored["step"], stored["zero"], stored["seen"]))
         return state.learned_scale(scheme, step), zero_point
     return state.stored_grid(scheme, stored)
 

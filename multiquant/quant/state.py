@@ -91,11 +91,16 @@ def settle(
 
 
 def measured(scheme: Scheme, x: Tensor, stored: tuple[Tensor, Tensor, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    b = backend_of(x)
-    low, high, found = ranges.measure(scheme, x)
+    return from_range(scheme, ranges.measure(scheme, x), stored)
+
+
+def from_range(scheme: Scheme, measurement: ranges.Triple, stored: ranges.Triple) -> ranges.Triple:
+    """The state that follows from a result of `ranges.measure`, or `stored` if no value was finite."""
+    low, high, found = measurement
+    b = backend_of(low)
     low, high = ranges.fill_dead(low, high)
     found = _anywhere(found)
-    seen = b.where(_anywhere(high > low), b.asarray(SETTLED, x), b.asarray(ONLY_ZEROS, x))
+    seen = b.where(_anywhere(high > low), b.asarray(SETTLED, low), b.asarray(ONLY_ZEROS, low))
     if scheme.range_update == "learned":
         low, high = grids.grid_of(scheme, low, high)
     return b.where(found, low, stored[0]), b.where(found, high, stored[1]), b.where(found, seen, stored[2])

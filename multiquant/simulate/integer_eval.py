@@ -1,48 +1,66 @@
 """Running eval mode as the integer program, on the backend's kernels."""
 
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from .. import ops
 from .._base import InvalidValue
-from ..backend_api import Array, Function, Tensor, backend_of, is_float, selection, to_numpy
+from .._base.fingerprints import fingerprint
+from ..backend_api import Function, Tensor, backend_of, is_float, selection, to_numpy
 from ..integer.arithmetic import Device, Exact
 from ..integer.interpreter import Interpreter
 from ..integer.lowering import lower
+from ..ir.graph import Graph, Node
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable
-from ..nn import state
+from ..nn import input_watch, state
 from ..passes.resolve import resolve
 
 EXACT: Exact = selection.part("exact")
 
 
 class _Cache:
-    """Caches a model's integer program. Optimizers write variables unnoticed, so each call checks for changes."""
+    """Caches a model's integer program.
+
+    Each call takes a fingerprint of the variables. Version counters would miss writes through `.data` or a NumPy view.
+    """
 
     def __init__(self, model: Any) -> None:
         self.has_no_program = False
         self.module_paths = [tuple(path.split(".")) for path in state.modules(model) if path]
         names = [name for aliases, _ in state.named_variables(model) for name in aliases]
         self._paths = {name: tuple(name.split(".")) for name in names}
-        self._values: dict[str, Array] = {}
-        self._place: str | None = None
+        self.input_paths = [_quantizer_of(model._graph, node) for node in model._graph.inputs]
+        self._key: tuple[bytes, str | None] | None = None
         self._interpreter: Interpreter | None = None
+        self._lock = threading.Lock()
 
     def interpreter(self, model: Any, like: Tensor) -> Interpreter | None:
-        values, place = {name: to_numpy(model._member(path)) for name, path in self._paths.items()}, EXACT.place(like)
-        if place == self._place and all(np.array_equal(x, self._values[name]) for name, x in values.items()):
+        variables = {name: model._member(path) for name, path in self._paths.items()}
+        key = fingerprint(map(EXACT.view, variables.values())), EXACT.place(like)
+        with self._lock:
+            if key != self._key:
+                self._build(model, variables, like)
             return self._interpreter
-        self._interpreter, self._place = None, None
+
+    def _build(self, model: Any, variables: dict[str, Any], like: Tensor) -> None:
+        self._interpreter, self._key = None, None
+        values = {name: to_numpy(variable) for name, variable in variables.items()}
         try:
             self._interpreter = Interpreter(lower(resolve(Model(model._graph, values))), Device(EXACT, like))
         except InvalidValue as error:
             self.has_no_program = isinstance(error, NotDeployable) and error.permanent
-        self._values, self._place = ({}, None) if self.has_no_program else (values, place)
-        return self._interpreter
+        # Of the copies, because another thread may have written a variable meanwhile.
+        self._key = fingerprint(values.values()), EXACT.place(like)
+
+
+def _quantizer_of(graph: Graph, node: Node) -> tuple[str, ...] | None:
+    """The path of an input's quantizer, which may be one that the user placed."""
+    placed = (x.quantizer for x in graph.nodes if x.quantizer and x.inputs[:1] == (node.name,))
+    path = node.output_quant or next(placed, None)
+    return tuple(path.split(".")) if path else None
 
 
 # Kept outside the models, so that copying or pickling a model does not include its cache.
@@ -56,6 +74,8 @@ def forget_program(model: Any) -> None:
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
     """Return the integer program's outputs with the float simulation's gradients; without a program, just simulate."""
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
+    ports = zip(model._graph.inputs, cache.input_paths, inputs, strict=True)
+    input_watch.see_graph((node.name, model._member(path), x) for node, path, x in ports if path)
     if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
     b = backend_of(*inputs)

@@ -7,7 +7,7 @@ from .._base import InvalidType, quote_names
 from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir.resolved import ResolvedGraph
-from ..nn import state
+from ..nn import state, turns
 from ..passes.resolve import resolve, waiting_quantizers
 from ..simulate.graph_model import GraphModel
 
@@ -28,7 +28,8 @@ def resolved_graph(model: Any, call: str) -> ResolvedGraph:
             f"{call} takes a model with a graph, and this {type(model).__name__} has none. "
             "Pass what mq.quantize(model, example=...) returns, after training or calibrating it."
         )
-    data = model._as_data()
+    with turns.shared(model):
+        data = model._as_data()
     resolved = resolve(data)
     if waiting := waiting_quantizers(data):
         warnings.warn(

@@ -130,7 +130,31 @@ class Training(Part):
 
 
 class Exact(Part):
-    """What eval mode needs to run the integer program on the framework's float kernels."""
+    """What eval mode needs to check a model's state, and to run the integer program on the framework's kernels."""
+
+    # Whether several threads may be inside the framework at once.
+    ALLOWS_THREADS = True
+    # For error messages: how a call of a model comes to update its ranges.
+    TRAINING_HINT = "A call updates ranges only in training mode."
+
+    def view(self, x: Tensor) -> Array:
+        """The values of a tensor or variable, without a copy if possible. The caller neither writes nor keeps them."""
+        return np.asarray(x) if isinstance(x, np.ndarray) else self._ops.to_numpy(x)
+
+    def is_zero(self, variable: Variable, in_eval: bool) -> Flag:
+        """Whether a variable without negative values is all zeros: a bool, or a tensor if only a later run can tell.
+
+        Args:
+            in_eval: Whether the variable's module is in eval mode now, so that running it leaves the variable as it is.
+        """
+        x = self._runtime.read(variable)
+        if self.place(x) is None:
+            return self._ops.reduce("sum", self._ops.reshape(x, (-1,)), (0,), False) == 0.0
+        return not self.view(x).any()
+
+    def asserted(self, x: Tensor, wrong: Tensor, message: str) -> Tensor:
+        """`x`, but if the compiler has assertions, the graph raises before it uses `x` when `wrong` is true."""
+        return x
 
     def place(self, x: Tensor) -> str | None:
         """The name of a tensor's device, or None if it has no values now, as inside a compiler."""

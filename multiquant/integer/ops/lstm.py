@@ -95,11 +95,11 @@ def _lstm_kernel(context: Context) -> Function:
     sigmoid = context.lookup("sigmoid_table", spans["gates"][0], attrs["sigmoid"][0])
     tanh = context.lookup("tanh_table", spans["gates"][0], attrs["tanh"][0])
     cell_tanh = context.lookup("cell_table", spans["cell"][0], attrs["tanh"][0])
-    size, times = len(recurrent_weights), functools.partial(exact_product, bound=reach**2)
+    features, size, times = len(weights), len(recurrent_weights), functools.partial(exact_product, bound=reach**2)
 
     def run(record: Record | None, x: Tensor, h: Tensor = None, c: Tensor = None) -> tuple[Tensor, Tensor]:
         check_sequence(tuple(x.shape), context.layer)
-        layers.check_input(tuple(x.shape), None, len(weights), context.layer)
+        layers.check_input(tuple(x.shape), None, features, context.layer)
         if h is None:
             h = c = device.constant(np.zeros((x.shape[0], size)))
         check_state(tuple(h.shape), tuple(c.shape), (x.shape[0], size), context.layer)

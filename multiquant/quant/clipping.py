@@ -1,0 +1,69 @@
+"""Counting how an input's values lie on its quantizer's grid, to notice inputs that are on another scale."""
+
+import math
+import warnings
+from collections.abc import Iterable
+
+import numpy as np
+
+from .._base import AccuracyWarning
+from ..backend_api import Array
+
+# A value counts as clipped if it is beyond an end by this share of the range's width, and by a step.
+_MARGIN = 0.05
+# Fewer clipped values may be one unusual sample, unless they are beyond an end by the whole width.
+_FEWEST_CLIPPED = 32
+# An input is too small if it has this many nonzero values, all within this share of the range and this many steps of 0.
+_FEWEST_SMALL, _SMALL_SHARE, _SMALL_STEPS = 1024, 0.01, 3
+_COUNTED_AT_ONCE = 2**13
+
+
+class InputFit:
+    """The counts for one input, over all its batches. Zeros are left out: they fit any grid, and fill many images.
+
+    Args:
+        scale, zero_point: Scalars, or one for each channel on the last axis.
+    """
+
+    def __init__(self, name: str, scale: Array | float, zero_point: Array | int, qmin: int, qmax: int) -> None:
+        self._name, self._step = name, np.asarray(scale, np.float64)
+        self._low, self._high = (qmin - zero_point) * self._step, (qmax - zero_point) * self._step
+        self._margin = self._step * max(1, _MARGIN * (qmax - qmin))
+        self._nonzero = self._clipped = 0
+        self._least, self._most = math.inf, -math.inf
+
+    def add(self, x: Array) -> None:
+        if not x.size or x.shape[x.ndim - self._step.ndim :] != self._step.shape:
+            return
+        self._least = min(self._least, float(np.fmin.reduce(x, None)))
+        self._most = max(self._most, float(np.fmax.reduce(x, None)))
+        rows, stride = x.reshape(-1, *self._step.shape), max(1, x.size // _COUNTED_AT_ONCE)
+        while math.gcd(stride, len(rows)) > 1:  # or it would always land on the same few features
+            stride += 1
+        rows, weight = rows[::stride], min(stride, len(rows))
+        is_clipped = (rows < self._low - self._margin) | (rows > self._high + self._margin)
+        self._nonzero += weight * int(np.count_nonzero(rows))
+        self._clipped += weight * int(np.count_nonzero(is_clipped))
+
+    def problem(self) -> str | None:
+        if not self._nonzero:
+            return None
+        low, high = float(self._low.min()), float(self._high.max())
+        is_far = max(low - self._least, self._most - high) > high - low
+        small = min(_SMALL_SHARE * max(-low, high), _SMALL_STEPS * float(self._step.min()))
+        if 2 * self._clipped > self._nonzero and (is_far or self._clipped >= _FEWEST_CLIPPED):
+            what = f"{self._clipped / self._nonzero:.0%} of the nonzero values of {self._name} are clipped"
+        elif self._nonzero >= _FEWEST_SMALL and 0 <= max(-self._least, self._most) < small:
+            what = f"The values of {self._name} use less than {_SMALL_SHARE:.0%} of its range"
+        else:
+            return None
+        return (
+            f"{what}: they span {self._least:.3g}..{self._most:.3g}, and its quantizer covers {low:.3g}..{high:.3g}. "
+            "Scale the inputs as they were scaled in calibration or training, or calibrate on inputs like these."
+        )
+
+
+def warn_of_misfit(fits: Iterable[InputFit]) -> None:
+    """Give at most one warning. Call this directly from the function that the user called."""
+    if problem := next(filter(None, (fit.problem() for fit in fits)), None):
+        warnings.warn(problem, AccuracyWarning, stacklevel=3)

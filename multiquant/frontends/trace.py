@@ -11,7 +11,7 @@ from .._base import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import Array, Shape, numeric_array, selection
 from ..ir.graph import Graph
 from ..ir.model import Model
-from ..nn import state
+from ..nn import state, turns
 from ..nn.module import RUNTIME
 from ..passes.generalize import CannotTake, Mismatch, with_free_sizes
 from ..passes.merge_patterns import merge_patterns
@@ -80,12 +80,14 @@ def _check_framework(model: Any) -> None:
         )
 
 
+@turns.alone
 def _capture_native(model: Any, example: Any) -> Model:
     from .native.capture import capture_native  # few programs need it
 
     return merge_patterns(simplify(capture_native(model, _arrays(example))))
 
 
+@turns.alone
 def _capture_neutral(model: Any, example: Any) -> Model:
     inputs = _examples(model, example)
     state.build_pending(model, lambda: model(*inputs))

@@ -15,6 +15,7 @@ from .._base import InvalidType, InvalidValue, quote_names, trees
 from ..backend_api import Array, Variable, backend_of, numeric_array, selection, to_numpy
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
+from . import placeholders
 
 
 def check_model(model: Any) -> None:
@@ -193,7 +194,8 @@ def mode(model: Any, training: bool) -> Iterator[None]:
     try:
         for module, _ in before:
             runtime.set_training(module, training)
-        yield
+        with placeholders.allowed(not training):  # tracing, building and calibration run uncalibrated models
+            yield
     finally:
         for module, was_training in before:
             runtime.set_training(module, was_training)

@@ -6,7 +6,7 @@ An observer's `result` is the quantizer's new state, which is empty if the data 
 import numpy as np
 
 from ..backend_api import Array
-from . import ranges, state
+from . import ranges, state, weight_ranges
 from .scheme import Scheme
 
 # A histogram bin holds the floats with the same sign, exponent and top 10 mantissa bits. A bin is therefore at most
@@ -82,7 +82,7 @@ class WeightObserver:
         self._result: dict[str, Array] = {}
 
     def add(self, x: Array) -> None:
-        low, high, _ = ranges.measure(self._scheme, x)
+        low, high, _ = weight_ranges.measure(self._scheme, x)
         if self._scheme.range_update == "learned":
             low, high = ranges.fill_dead(low, high)
         seen = state.SETTLED if (high > low).any() else state.ONLY_ZEROS

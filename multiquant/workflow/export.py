@@ -88,7 +88,7 @@ class _ExportCheck:
         self._grids = agreement.grids_of(resolved)
         self._input_grids = [self._grids[name] for name in sizes.inputs]
         try:
-            self._program: IntegerModel | None = IntegerModel(resolved.graph, lower(resolved))
+            self._program: IntegerModel | None = IntegerModel(resolved.graph, lower(resolved), checks_inputs=False)
         except NotDeployable:
             self._program = None
 

@@ -1,9 +1,10 @@
 """How a model takes its inputs."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
-from .._base import InvalidType, quote_names
+from .._base import InvalidType, quote_names, trees
 from ..simulate.graph_model import GraphModel
 
 # Arguments of `call` that Keras fills in itself.
@@ -21,15 +22,16 @@ def input_count(model: Any) -> tuple[int, int | None]:
     if _method_name(model) == "call":
         positional = [item for item in positional if item.name not in _CONTEXT or item.default is item.empty]
     is_open = any(item.kind is item.VAR_POSITIONAL for item in parameters)
-    return sum(item.default is item.empty for item in positional), None if is_open else len(positional)
+    more = len(trees.leaves(bundle)) - 1 if isinstance(bundle := _first_argument(model), (list, tuple)) else 0
+    return sum(item.default is item.empty for item in positional) + more, None if is_open else len(positional) + more
 
 
 def call(model: Any, inputs: Any, training: bool = False) -> Any:
     """Call a model on a tuple of tensors, or on a dict of keywords."""
+    # Keras layers store no mode, and take `training` at each call.
+    mode = {"training": True} if training and _method_name(model) == "call" else {}
     if not isinstance(inputs, dict):
-        # Keras layers store no mode, and take `training` at each call.
-        mode = {"training": True} if training and _method_name(model) == "call" else {}
-        return model(list(inputs), **mode) if _declared_inputs(model) > 1 else model(*inputs, **mode)
+        return model(*_arguments(model, inputs), **mode)
     signature = _signature(model)
     try:
         signature.bind(**inputs)
@@ -38,12 +40,42 @@ def call(model: Any, inputs: Any, training: bool = False) -> Any:
         is_bundle = len(inputs) > 1 or _method_name(model) == "call"
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
         if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:
-            return model(inputs)
+            return model(inputs, **mode)
         raise InvalidType(
             f"A batch has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
             f"takes {quote_names(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
         ) from None
-    return model(**inputs)
+    return model(**inputs | mode)
+
+
+def _arguments(model: Any, inputs: Any) -> Any:
+    """The positional arguments for a tuple of inputs. A Keras model may want several of them in one list."""
+    if declared := _declared_inputs(model):
+        return [list(inputs)] if declared > 1 else inputs
+    bundle = _first_argument(model)
+    if isinstance(bundle, dict):
+        raise InvalidType(
+            f"{type(model).__name__} takes a dict with the keys {quote_names(map(str, bundle), 10)}, but got "
+            f"{len(inputs)} array(s) without names. Pass the inputs as such a dict."
+        )
+    count = len(trees.leaves(bundle))
+    return [trees.with_leaves(bundle, list(inputs[:count])), *inputs[count:]] if len(inputs) >= count else inputs
+
+
+def _first_argument(model: Any) -> Any:
+    """The structure of the first argument that a Keras layer was built on, with 0 for each tensor. Else just 0."""
+    is_keras = _method_name(model) == "call" and hasattr(model, "get_build_config")
+    config = (model.get_build_config() if is_keras else None) or {}
+    return _structure(config.get("input_shape") or next(iter(config.get("shapes_dict", {}).values()), ()))
+
+
+def _structure(shapes: Any) -> Any:
+    if isinstance(shapes, dict):
+        return dict.fromkeys(shapes, 0)
+    if not isinstance(shapes, (list, tuple)) or not any(isinstance(item, Iterable) for item in shapes):
+        return 0
+    items = [None if item is None else _structure(item) for item in shapes]
+    return items if isinstance(shapes, list) else tuple(items)
 
 
 def _method_name(model: Any) -> str:

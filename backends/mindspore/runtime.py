@@ -1,5 +1,6 @@
 """Modules and variables on MindSpore."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -8,19 +9,33 @@ import numpy as np
 from multiquant.backend_api import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
-from ..module_copy import copy_module
+from ..module_copy import blank, copy_module
 from ..scoped import temporarily
-from . import nchw_views, precision
+from . import checkpointing, nchw_views, precision
 from .framework import is_compiling, ms, nn, ops
 
 _serial_numbers = itertools.count()
 _BASE = nn.Cell()
 
 
+def _announced(register: Function) -> Any:
+    @functools.wraps(register)
+    def announced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_hooking()
+        return register(self, *args, **kwargs)
+
+    return announced
+
+
 class Host(nn.Cell):
     forward: Function
     training: bool
     _product_dtype: Any = None
+
+    register_forward_hook = _announced(nn.Cell.register_forward_hook)
+    register_forward_pre_hook = _announced(nn.Cell.register_forward_pre_hook)
+    register_backward_hook = _announced(nn.Cell.register_backward_hook)
+    register_backward_pre_hook = _announced(nn.Cell.register_backward_pre_hook)
 
     def __init__(self) -> None:
         self._reset()
@@ -36,7 +51,48 @@ class Host(nn.Cell):
         return {name: getattr(self, name) for name in self._names if hasattr(self, name)}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy_module(self, memo, _copy_variable)
+        twin = copy_module(self, memo, _copy_variable)
+        twin._add_hooks(self._hooks())
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        buffers = {name: is_buffer(variable) for name, variable in members(self)[0].items()}  # pickling loses these
+        return blank, (type(self),), (self._user_attributes(), buffers, self.training, self._hooks())
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, buffers, training, hooks = state
+        for name, value in attributes.items():
+            if name in buffers:
+                value._is_buffer, value.name = buffers[name], name
+            self._attach(name, value)
+        self._set_training(training)
+        self._add_hooks(hooks)
+        self._restored()
+
+    def _hooks(self) -> list[tuple[str, Function, dict[str, bool]]]:
+        """The kind, the function and the options of each of this cell's hooks."""
+        options = {"with_kwargs": "with_kwargs", "always_call": "always_called"}
+        return [
+            (
+                kind,
+                hook,
+                {name: True for name, table in options.items() if key in vars(self).get(f"_{kind}_{table}", ())},
+            )
+            for kind in ("forward_pre_hook", "forward_hook", "backward_pre_hook", "backward_hook")
+            for key, hook in getattr(self, f"_{kind}").items()
+        ]
+
+    def _add_hooks(self, hooks: list[tuple[str, Function, dict[str, bool]]]) -> None:
+        for kind, hook, options in hooks:
+            getattr(nn.Cell, f"register_{kind}")(self, hook, **options)
+
+    def insert_child_to_cell(self, child_name: str, child_cell: Any) -> None:
+        self._check_change(child_name, child_cell)
+        super().insert_child_to_cell(child_name, child_cell)
+
+    def recompute(self, **options: Any) -> None:
+        self._check_alone("recompute only")
+        super().recompute(**options)
 
     def _attach(self, name: str, value: Any) -> None:
         names = self.__dict__.get("_names")
@@ -46,9 +102,9 @@ class Host(nn.Cell):
         if names is not None and not hasattr(_BASE, name) and not name.startswith(("__", "_func_graph")):
             same_kind = name in self._cells and isinstance(value, nn.Cell)
             if name in names and hasattr(self, name) and not same_kind:
-                delattr(self, name)
+                nn.Cell.__delattr__(self, name)
             names[name] = None
-        if isinstance(value, (list, tuple)):
+        if isinstance(value, (list, tuple)) or name == "_recompute_cell":  # which is no part of the model
             object.__setattr__(self, name, value)
         elif isinstance(value, nn.Cell):  # as Cell does it, but for any name, not only ASCII words
             for path, parameter in value.parameters_and_names():
@@ -109,7 +165,9 @@ class Host(nn.Cell):
             return super().__call__(*args, **kwargs)
 
     def construct(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if is_compiling():
+            return self.forward(*args, **kwargs)
+        return checkpointing.run(self, self.forward, args, kwargs)
 
 
 HOST: type = Host

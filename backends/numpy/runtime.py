@@ -22,9 +22,13 @@ class _Variable(np.ndarray[Any, Any]):
     def __deepcopy__(self, memo: Any) -> Any:
         return variable(self, self.trainable, self.buffer)
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return variable, (np.asarray(self), self.trainable, self.buffer)
+
 
 class Host:
     forward: Function
+    _restored: Function
 
     def __init__(self) -> None:
         self.training = True
@@ -32,6 +36,10 @@ class Host:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with np.errstate(all="ignore"):
             return self.forward(*args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._restored()
 
     def _attach(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)

@@ -4,10 +4,11 @@ import contextlib
 import threading
 from typing import Any
 
-from multiquant._base import Error
+from multiquant._base import Error, InvalidType
 from multiquant.backend_api import Flag, Function, Tensor
 
-from ..module_copy import copy_module
+from ..module_copy import blank, copy_module
+from ..recomputation import Recomputation, kept_on, load_buffers, save_buffers
 from ..scoped import temporarily
 from .framework import check_keras, keras, tf
 
@@ -23,20 +24,47 @@ class _Call(threading.local):
 
 
 _call = _Call()
+_SETTINGS = "multiquant"  # the key in a config that is not made of the constructor's arguments
 
 
 def call_state(**changes: Any) -> contextlib.AbstractContextManager[None]:
     return temporarily(vars(_call), **changes)
 
 
+def _log_of_checkpoint(own: Any) -> Any:
+    """A call of `tf.recompute_grad` is known by its dict of keywords, and lasts no longer than its tensors."""
+    tensors = (x for x in tf.nest.flatten((own["args"], own["kwargs"])) if isinstance(x, tf.Tensor))
+    return kept_on(next(tensors, own["current_var_scope"]), id(own["kwargs"]))
+
+
+def _load(saved: Any) -> None:
+    _call.training = saved[0]  # the backward pass is outside the Keras call that gave the mode
+    load_buffers(saved[1])
+
+
+_RECOMPUTATION = Recomputation(
+    "tensorflow.python.ops.custom_gradient",
+    first_runs={"recompute_grad.<locals>.inner": _log_of_checkpoint},
+    reruns={"recompute_grad.<locals>.inner.<locals>.grad_wrapper.<locals>.inner_recompute_grad": _log_of_checkpoint},
+    save=lambda module: (_call.training, save_buffers(module, tf.convert_to_tensor)),
+    load=_load,
+)
+
+
+@tf.autograph.experimental.do_not_convert
+def _forward(module: Any, args: Any, kwargs: Any) -> Any:
+    return _RECOMPUTATION.run(module, module.forward, args, kwargs)
+
+
 def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:
     # Every replica computes its own ranges and statistics; the first one's are kept.
     aggregation = "only_first_replica" if buffer else "none"
     with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():  # which is slow to enter
+        # A tape never watches a variable that was made frozen, so a parameter is frozen only afterwards.
         made = keras.Variable(
-            value, dtype=value.dtype.name, trainable=trainable, autocast=False, aggregation=aggregation
+            value, dtype=value.dtype.name, trainable=not buffer, autocast=False, aggregation=aggregation
         )
-    made._is_buffer = buffer
+    made.trainable, made._is_buffer = trainable, buffer
     return made
 
 
@@ -64,6 +92,11 @@ class Host(keras.layers.Layer):
     input = _renamed("input")
     output = _renamed("output")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith(("multiquant.nn.", "multiquant.simulate.")):
+            keras.saving.register_keras_serializable("multiquant")(cls)
+
     def __init__(self) -> None:
         self._reset()
 
@@ -80,8 +113,58 @@ class Host(keras.layers.Layer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = copy_module(self, memo, _copy_variable)
-        vars(twin)["_trainable"] = self.trainable
+        vars(twin).update(self._keras_attributes())
         return twin
+
+    def _keras_attributes(self) -> dict[str, Any]:
+        return {name: vars(self).get(name) for name in ("_trainable", "_auto_config")}
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return blank, (type(self),), (self._user_attributes(), self._keras_attributes(), self._training)
+
+    def __setstate__(self, state: Any) -> None:
+        for name, value in state[0].items():
+            if isinstance(value, keras.Variable):  # TensorFlow unpickles a variable without its settings
+                value = vars(value).setdefault("_remade", _copy_variable(value))
+            self._attach(name, value)
+        self.__dict__.update(state[1], _training=state[2])
+        self._restored()
+
+    def get_config(self) -> dict[str, Any]:
+        config = {"name": self.name, "trainable": self.trainable, "training": self._training}
+        if (settings := self._settings()) is not None:
+            return config | {_SETTINGS: settings}
+        if type(self).get_config is not Host.get_config:  # the subclass adds its arguments
+            return config
+        if self._auto_config is not None:
+            return self._auto_config.config | config
+        raise InvalidType(
+            f"Keras cannot store the arguments of this {type(self).__name__}. Save the model that mq.quantize or "
+            'mq.trace makes of it, or save only the weights, as in ModelCheckpoint("best.weights.h5", '
+            "save_weights_only=True)."
+        )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        arguments = dict(config)
+        name, trainable, training = (arguments.pop(key, None) for key in ("name", "trainable", "training"))
+        if _SETTINGS in arguments:
+            made = cls._from_settings(keras.saving.deserialize_keras_object(arguments[_SETTINGS]))
+        else:
+            made = cls(**arguments)
+        vars(made)["name"] = name or made.name
+        if trainable is False:
+            made.trainable = False
+        return made.train(training is not False)
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        keras.layers.Layer.trainable.fset(self, trainable)
+        self._hold(not trainable)  # as Keras's own BatchNorm does
 
     def _attach(self, name: str, value: Any) -> None:
         own = self.__dict__
@@ -96,7 +179,12 @@ class Host(keras.layers.Layer):
         if not _is_member(value):
             object.__setattr__(self, name, value)  # Keras would wrap lists and dicts
             return
+        is_frozen = isinstance(value, keras.Variable) and not value.trainable and not is_buffer(value)
+        if is_frozen:  # or Keras would file it with the buffers, where `trainable = True` does not reach it
+            value.trainable = True
         keras.layers.Layer.__setattr__(self, name, value)
+        if is_frozen:
+            value.trainable = False
         if name in ("input", "output"):  # weight files skip attributes of these names
             own[f"_{name}_child"] = value
 
@@ -139,7 +227,7 @@ class Host(keras.layers.Layer):
     @tf.autograph.experimental.do_not_convert
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _call.inside and "training" not in kwargs:
-            return self.forward(*args, **kwargs)
+            return _forward(self, args, kwargs)
         try:
             return self._call_through_keras(args, kwargs)
         except Exception as wrapped:
@@ -167,7 +255,7 @@ class Host(keras.layers.Layer):
             self._get_call_context().set_value("training", self._training)
         try:
             with call_state(inside=True, training=given, arguments=None):
-                return self.forward(*args, **kwargs)
+                return _forward(self, args, kwargs)
         except Error as error:
             _call.error = error
             raise

@@ -1,6 +1,7 @@
 """Modules and variables on torch."""
 
 import contextlib
+import functools
 import weakref
 from typing import Any
 
@@ -8,23 +9,56 @@ import numpy as np
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from multiquant.backend_api import Array, Flag, Tensor, Variable
+from multiquant.backend_api import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
-from . import ops
+from . import checkpointing, ops
 
 # The module and name under which each buffer was first attached, to find buffers that modules share.
 _owners = WeakTensorKeyDictionary()
 
 
+def _announced(register: Function) -> Any:
+    @functools.wraps(register)
+    def announced(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self._before_hooking()
+        return register(self, *args, **kwargs)
+
+    return announced
+
+
 class Host(torch.nn.Module):
     _tied: tuple[str, ...] = ()
+
+    register_forward_hook = _announced(torch.nn.Module.register_forward_hook)
+    register_forward_pre_hook = _announced(torch.nn.Module.register_forward_pre_hook)
+    register_backward_hook = _announced(torch.nn.Module.register_backward_hook)
+    register_full_backward_hook = _announced(torch.nn.Module.register_full_backward_hook)
+    register_full_backward_pre_hook = _announced(torch.nn.Module.register_full_backward_pre_hook)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if checkpointing.may_be_active():
+            return checkpointing.run(self, super().__call__, args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state)
+        self._restored()
+
+    def add_module(self, name: str, module: Any) -> None:
+        self._check_change(name, module)
+        super().add_module(name, module)
+
+    def register_parameter(self, name: str, param: Any) -> None:
+        if name.endswith("_orig") and name.removesuffix("_orig") in self._parameters:  # the first step of pruning
+            self._check_alone("prune")
+        super().register_parameter(name, param)
 
     def _attach(self, name: str, value: Any) -> None:
         if name in self._parameters or name in self._buffers or name in self._modules:
             same_kind = name in self._modules and isinstance(value, torch.nn.Module)
             if not same_kind:
-                delattr(self, name)
+                torch.nn.Module.__delattr__(self, name)
         torch.nn.Module.__setattr__(self, name, value)
         if name in self._buffers:
             owner, other = _owners.setdefault(value, (weakref.ref(self), name))

@@ -60,3 +60,10 @@ class Sequential(_Numbered):
         for key in self._keys:
             x = getattr(self, key)(x)
         return x
+
+    def _settings(self) -> dict[str, Any] | None:
+        return {"layers": list(self)} if type(self) is Sequential else None
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        return cls(*settings["layers"])

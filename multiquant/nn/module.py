@@ -6,13 +6,25 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from .._base import Error, InvalidAttribute, InvalidType, InvalidValue, trees
-from ..backend_api import Flag, Tensor, Traced, Variable, backend_of, framework_of, numeric_array, selection, static
+from ..backend_api import (
+    Flag,
+    Tensor,
+    Tools,
+    Traced,
+    Variable,
+    backend_of,
+    framework_of,
+    numeric_array,
+    selection,
+    static,
+)
 from ..ops.arguments import differ, show
 from .reserved import RESERVED, SETTINGS
 from .state import first_variable, modules
 
 BACKEND = selection.backend()
 RUNTIME = selection.runtime()
+TOOLS: Tools = selection.part("tools")
 
 if TYPE_CHECKING:
     from ..backend_api import Host
@@ -42,6 +54,8 @@ class Module(Host):
     _tracer: Any = None
     # Whether `freeze` has frozen this module's own ranges or statistics.
     _held = False
+    # Set on the parts of a graph model: the `simulate.scopes.Link` to that model.
+    _link: Any = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -80,6 +94,33 @@ class Module(Host):
     def _live(self) -> Flag:
         """Whether this call updates the module's ranges or statistics."""
         return False if self._held else self._mode()
+
+    def _hold(self, held: bool) -> None:
+        """Freeze or release this module's own ranges or statistics, if it has any."""
+        own = RUNTIME.members(self)[0]
+        if any(RUNTIME.is_buffer(own[name]) and not name.endswith(("draws", "calls")) for name in own):
+            self._held = held
+
+    def _before_hooking(self) -> None:
+        if self._link is not None:
+            self._link.add_hook()
+
+    def _check_change(self, name: str, value: Any) -> None:
+        """Raise if a framework's tool must not put this child in place of an attribute."""
+
+    def _check_alone(self, action: str) -> None:
+        """Raise if a framework's tool must not treat this module as one that computes by itself."""
+
+    def _restored(self) -> None:
+        """Called on a copy or an unpickled module, once it has all its attributes."""
+
+    def _settings(self) -> dict[str, Any] | None:
+        """Modules and JSON data from which `_from_settings` makes a like module, or None for the constructor's."""
+        return None
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        return cls(**settings)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._tracer is not None:

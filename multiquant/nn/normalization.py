@@ -1,11 +1,15 @@
 """Layers that normalise along the last axis."""
 
+import warnings
+from typing import Any
+
 import numpy as np
 
 from .._base import checks
-from ..backend_api import Array, Tensor, may_be_true, record, traced
+from ..backend_api import Array, Flag, Tensor, may_be_true, record, static, traced
 from ..ops import layers
-from .module import RUNTIME, Buffer, Module, Parameter
+from .module import RUNTIME, TOOLS, Buffer, Module, Parameter
+from .state import write
 
 
 class _Norm(Module):
@@ -31,7 +35,40 @@ class LayerNorm(_Norm):
         return layers.layer_norm(x, self.weight, self.bias, eps=self.eps)
 
 
-class BatchNorm(_Norm):
+class RunningStatistics(Module):
+    """What a framework's BatchNorm tools use. As in torch, a `momentum` of None averages all batches since a reset."""
+
+    momentum: float | None
+    _statistics = ("running_mean", "running_var")
+    _batches = 0
+
+    def _is_frozen(self) -> bool:
+        return self._held
+
+    def _reset_statistics(self) -> None:
+        if self._is_frozen():  # nothing would measure them again
+            warnings.warn(
+                "A BatchNorm that mq.freeze or freeze_bn_delay has frozen keeps its statistics. To measure them "
+                "again, call mq.unfreeze, or quantize without freeze_bn_delay.",
+                stacklevel=3,
+            )
+            return
+        self._batches = 0
+        for value, name in enumerate(self._statistics):
+            write(getattr(self, name), np.full(getattr(self, name).shape, value))
+
+    def _next_momentum(self, live: Flag) -> float:
+        if self.momentum is not None:
+            return self.momentum
+        self._batches += may_be_true(live)
+        return 1 / max(self._batches, 1)
+
+
+def native_base(rank: int | None) -> Any:
+    return TOOLS.BATCH_NORMS.get(rank, object)
+
+
+class BatchNorm(_Norm, RunningStatistics, native_base(None)):  # type: ignore[misc]
     """Batch normalization of the last axis: with batch statistics in training, and running statistics in eval mode.
 
     As in torch, `momentum` is the weight of the new batch, and the running variance is unbiased.
@@ -45,13 +82,19 @@ class BatchNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         if traced(x):
+            _check_momentum(self.momentum)
             operands = (self.weight, self.bias, self.running_mean, self.running_var)
             return record("batch_norm", x, *operands, eps=self.eps, momentum=self.momentum)
         live = self._live()
         weight, bias = RUNTIME.read(self.weight), RUNTIME.read(self.bias)
         state = (weight, bias, RUNTIME.read(self.running_mean), RUNTIME.read(self.running_var))
-        y, mean, variance = layers.batch_norm(x, state, live, self.eps, self.momentum, "BatchNorm")
+        y, mean, variance = layers.batch_norm(x, state, live, self.eps, self._next_momentum(live), "BatchNorm")
         if may_be_true(live):
             self._store("running_mean", mean)
             self._store("running_var", variance)
         return y
+
+
+@static
+def _check_momentum(momentum: Any) -> None:
+    checks.real(momentum, "momentum", 0, 1)

@@ -37,9 +37,10 @@ def _live_norm(model: Any, call: Call, norms_update: Flag) -> Norm | None:
         kind != "state" for kind, _ in call.operands[1:]
     ):
         return None
-    return Norm(
-        tuple([model._member(path) for _, path in call.operands[1:]]), call.attrs["eps"], call.attrs["momentum"]
-    )
+    momentum = runner.norm_owner(model, call).momentum if call.asks_momentum else call.attrs["momentum"]
+    if momentum is None:  # the runner counts the batches
+        return None
+    return Norm(tuple([model._member(path) for _, path in call.operands[1:]]), call.attrs["eps"], momentum)
 
 
 def _weights(

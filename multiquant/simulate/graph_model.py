@@ -4,31 +4,30 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from .._base import InvalidValue
-from ..backend_api import Tensor, backend_of, static
+from ..backend_api import Tensor, backend_of, static, to_numpy
 from ..ir import signature
-from ..ir.graph import COUNTER, Graph, QuantizerInfo
+from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo
 from ..ir.model import Model
 from ..ir.names import join
 from ..nn import state
 from ..nn.layers import next_count
-from ..nn.module import RUNTIME, Buffer, Module
+from ..nn.module import RUNTIME, TOOLS, Buffer, Module
 from ..nn.quantizer import Quantizer
-from . import fusion
+from ..nn.reserved import RESERVED
+from . import fusion, stored
+from .hooks import has_hooks, run_with_hooks, spans_of
 from .integer_eval import EXACT, forget_program, run_exactly
 from .plan import make_plan
 from .runner import run
+from .scopes import Holder, Link, Scope, batch_norms, new_scope
 
 
-class Scope(Module):
-    """A container that stands in for a submodule of the traced model, so that variables keep their dotted names."""
-
-
-class GraphModel(Module):
+class GraphModel(Holder):
     """The model that `trace` and `quantize` return. Variables and quantizers keep their original attribute paths."""
 
     # Set only by `watching`: the `Watcher` that receives each node's result.
@@ -36,6 +35,8 @@ class GraphModel(Module):
 
     def __init__(self, data: Model) -> None:
         super().__init__()
+        # The paths of the scopes that have been given a hook, which may have been removed since.
+        self._hooked: tuple[str, ...] = ()
         graph = data.graph
         members: dict[str, Any] = {}
         for name, info in graph.state.items():
@@ -44,12 +45,13 @@ class GraphModel(Module):
         members |= {path: _quantizer(q, data.custom_quantizers.get(path)) for path, q in graph.quantizers.items()}
         if graph.counts_calls:
             members[COUNTER] = Buffer(np.int64(0))
-        self._populate(members)
+        self._populate(members, graph)
         for name, variable in state.variables(self).items():
             if name in data.values and name not in graph.state:
                 state.write(variable, data.values[name])
         state.set_frozen(self, set(graph.frozen), set(graph.held))
         self._graph, self._config, self._plan = graph, data.config, make_plan(graph)
+        self._link_parts()
 
     @contextlib.contextmanager
     def _switched_to(self, graph: Graph) -> Iterator[None]:
@@ -77,12 +79,13 @@ class GraphModel(Module):
             *scopes, leaf = path.split(".")
             removed[path] = self._member((*scopes, leaf))
             delattr(self._member(tuple(scopes)), leaf)
-        self._populate(added)
+        self._populate(added, graph)
         self._graph, self._plan = graph, make_plan(graph)
+        self._link_parts()
         forget_program(self)
         return removed
 
-    def _populate(self, members: dict[str, Any]) -> None:
+    def _populate(self, members: dict[str, Any], graph: Graph) -> None:
         tree: dict[str, Any] = {}
         for name, member in members.items():
             *scopes, leaf = name.split(".")
@@ -92,7 +95,39 @@ class GraphModel(Module):
             if not isinstance(branch, dict) or leaf in branch or not all((*scopes, leaf)):
                 raise InvalidValue(f"The name {name!r} is empty in part, or clashes with another in the model.")
             branch[leaf] = member
-        _fill(self, tree)
+        if TOOLS.HAS_HOOKS:
+            _add_called_modules(tree, graph)
+        _fill(self, "", tree, batch_norms(graph))
+
+    def _link_parts(self) -> None:
+        for path, module in state.modules(self).items():
+            info = self._graph.quantizers.get(path)
+            if module is not self and (isinstance(module, Scope) or (info and info.spec)) and module._link is None:
+                vars(module)["_link"] = Link(self, path)
+
+    def _restored(self) -> None:
+        self._plan = make_plan(self._graph)
+        self._link_parts()
+
+    def _settings(self) -> dict[str, Any]:
+        custom = {
+            path: self._member(tuple(path.split("."))) for path, q in self._graph.quantizers.items() if not q.spec
+        }
+        return {"model": stored.describe(self), "constants": stored.constants_of(self), "custom": custom}
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        data = stored.described(settings["model"], settings["custom"])
+        return cls(stored.with_fresh_values(data, settings["constants"]))
+
+    def _add_hook(self, path: str) -> None:
+        spans_of(self).check_hook(path)
+        if path not in self._hooked:
+            self._hooked += (path,)
+
+    def _has_frozen_norms(self) -> bool:
+        delay = self._graph.freeze_bn_delay
+        return delay is not None and bool(to_numpy(self._member((COUNTER,))) + 1 >= delay)
 
     def _as_data(self) -> Model:
         graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
@@ -118,6 +153,8 @@ class GraphModel(Module):
     def forward(self, *inputs: Tensor) -> Any:
         self._check_inputs(inputs)
         training = self._mode()
+        if len(self._hooked) > 0 and self._watcher is None and has_hooks(self, isinstance(training, bool)):
+            return self._pack(run_with_hooks(self, inputs))
         if isinstance(training, bool) and not training and self._watcher is None and _is_eager(inputs[0]):
             return self._pack(_run_exactly(self, inputs, simulate))
         return self._pack(simulate(self, inputs))
@@ -145,14 +182,27 @@ _run_exactly = static(run_exactly)  # compilers never call it, but must not pars
 _fused_step = static(fusion.run_step)
 
 
-def _fill(module: Module, tree: dict[str, Any]) -> None:
+def _add_called_modules(tree: dict[str, Any], graph: Graph) -> None:
+    """Give modules without variables a scope too, so that they can be hooked."""
+    for path in dict.fromkeys(call.module for call in graph.boundaries):
+        branch = tree
+        for name in path.split("."):
+            is_free = name and name not in RESERVED and not (name.startswith("_") and name not in branch)
+            if not is_free or not isinstance(branch := branch.setdefault(name, {}), dict):
+                break
+
+
+def _fill(module: Module, path: str, tree: dict[str, Any], norms: dict[str, Node]) -> None:
     # Children are complete before they are attached, since MindSpore names parameters at that moment.
     children = RUNTIME.members(module)[1]
     for name, member in tree.items():
         existing = children.get(name)
         if isinstance(member, dict):
-            scope = Scope().train(module.training) if existing is None else existing
-            _fill(scope, member)
+            inner = join(path, name)
+            scope: Any = new_scope(norms.get(inner)).train(module.training) if existing is None else existing
+            _fill(scope, inner, member, norms)
+            if existing is None and inner in norms:
+                scope._describe(norms[inner])
             member = scope
         if existing is None and hasattr(module, name) and name not in ("input", "output"):
             raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")

@@ -8,6 +8,7 @@ from ..ir import signature
 from ..ir.graph import Graph, Node, Operand
 from ..quant import folding
 from ..quant.grids import bias_code_limit
+from .scopes import batch_norms
 
 Path = tuple[str, ...]
 
@@ -23,6 +24,7 @@ class Call:
     weight_places: tuple[str | None, ...]
     state: str | None
     clamp: tuple[float, float] | None
+    asks_momentum: bool  # whether the scope of a BatchNorm has its momentum, in place of `attrs`
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -66,6 +68,9 @@ class Plan:
     counts_calls: bool
     freeze_bn_delay: int | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copied or unpickled model makes its plan again
+
 
 def make_plan(graph: Graph) -> Plan:
     nodes, main, inputs, users = graph.by_name(), graph.main_nodes, graph.inputs, graph.users()
@@ -73,6 +78,7 @@ def make_plan(graph: Graph) -> Plan:
     slots = {node.name: index for index, node in enumerate(inputs)}
     count, vacant, steps = len(slots), list[int](), []
     grid_bits: dict[Operand, int] = {}  # the bit width of each value with a static per-tensor scale
+    norms = batch_norms(graph)
     lent = {node.output_quant for node in main if node.rounding == "shared"}
     for node in main:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
@@ -87,11 +93,11 @@ def make_plan(graph: Graph) -> Plan:
         elif node.rounding != "deferred" and output_scheme and output_scheme.is_static_per_tensor:
             grid_bits[node.result] = output_scheme.bits
         has_accumulator = bool(weight_scheme and weight_scheme.granularity != "group" and input_bits)
-        rest = [_call(graph, nodes[name], slots) for name in node.fused]
+        rest = [_call(graph, nodes[name], slots, norms) for name in node.fused]
         step = PlanStep(
             name=node.name,
             slot=slots[node.result],
-            call=_call(graph, node, slots),
+            call=_call(graph, node, slots, norms),
             norm=rest.pop(0) if weight_scheme and rest and rest[0].state == "statistics" else None,
             rest=tuple(rest),
             weights=_use(graph, node.weight_quant) if node.weight_quant else None,
@@ -140,10 +146,12 @@ def _operand(graph: Graph, operand: Operand, slots: dict[str, int]) -> tuple[str
     return ("state", tuple(operand.split("."))) if operand in graph.state else ("value", slots.get(operand))
 
 
-def _call(graph: Graph, node: Node, slots: dict[str, int]) -> Call:
+def _call(graph: Graph, node: Node, slots: dict[str, int], norms: dict[str, Node]) -> Call:
     op, operands = node.operation, tuple(_operand(graph, x, slots) for x in node.inputs)
     attrs = node.attrs | {"layer": f"Layer {node.name!r}"} if op.has_parameters else node.attrs
-    return Call(operands, attrs, op.run, op.run_rounded, tuple(x.place for x in op.weights), op.state, op.clamp)
+    asks_momentum = op.state == "statistics" and str(node.inputs[3]).rpartition(".")[0] in norms
+    places = tuple(x.place for x in op.weights)
+    return Call(operands, attrs, op.run, op.run_rounded, places, op.state, op.clamp, asks_momentum)
 
 
 def _use(graph: Graph, path: str) -> QuantizerUse:

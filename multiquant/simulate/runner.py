@@ -25,7 +25,7 @@ Operands = tuple[Any, ...]
 def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls: Tensor, fused: Any) -> Operands:
     """Run every step, and return the graph's outputs. `fused` is None, or a function that replaces `run_step`."""
     clock = (training, calls)
-    norms_update = True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
+    norms_update = norms_update_at(plan, calls)
     values = tuple(inputs) + (None,) * (plan.slots - len(inputs))
     # For each value with a known scale: (scale, zero point, whether the quantizer's delay has passed).
     grids: tuple[Any, ...] = (None,) * plan.slots
@@ -34,6 +34,10 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
         y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_update)
         values, grids = with_result(step, values, grids, y, grid)
     return fetch(model, values, plan.outputs)
+
+
+def norms_update_at(plan: Plan, calls: Tensor) -> Flag:
+    return True if plan.freeze_bn_delay is None else settled(calls < plan.freeze_bn_delay)
 
 
 def operands_of(model: Any, plan: Plan, step: PlanStep, values: Operands, grids: Operands) -> tuple[Operands, Any]:
@@ -99,8 +103,12 @@ def finish(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clock, norms
 
 def run_rest(model: Any, step: PlanStep, y: Tensor, norms_update: Flag) -> Tensor:
     for call in step.rest:
-        y = _apply(model, call, (y,) + fetch(model, (), call.operands[1:]), norms_update)
+        y = run_fused_node(model, call, y, norms_update)
     return y
+
+
+def run_fused_node(model: Any, call: Call, x: Tensor, norms_update: Flag) -> Tensor:
+    return _apply(model, call, (x,) + fetch(model, (), call.operands[1:]), norms_update)
 
 
 def delay_at(use: QuantizerUse, clock: Clock) -> tuple[Tensor, int] | None:
@@ -121,12 +129,16 @@ def compute(call: Call, operands: Operands) -> Tensor:
 
 
 def norm_updates(model: Any, call: Call, norms_update: Flag) -> Flag:
-    mean_path = call.operands[3][1]
-    return both(model._member(mean_path[:-1])._live(), norms_update)
+    return both(norm_owner(model, call)._live(), norms_update)
+
+
+def norm_owner(model: Any, call: Call) -> Any:
+    return model._member(call.operands[3][1][:-1])
 
 
 def run_norm(model: Any, call: Call, x: Tensor, state: Any, live: Flag) -> Tensor:
-    y, mean, variance = layers.batch_norm(x, state, live, call.attrs["eps"], call.attrs["momentum"], "BatchNorm")
+    momentum = norm_owner(model, call)._next_momentum(live) if call.asks_momentum else call.attrs["momentum"]
+    y, mean, variance = layers.batch_norm(x, state, live, call.attrs["eps"], momentum, "BatchNorm")
     if may_be_true(live):
         for path, value in ((call.operands[3][1], mean), (call.operands[4][1], variance)):
             model._member(path[:-1])._store(path[-1], value)
@@ -206,18 +218,39 @@ def _quantized_weights(
 def _folded_layer(
     model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> Tensor:
-    x, weight, bias = operands
-    state = fetch(model, (), norm.operands[1:])
-    factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
-    folded = folding.folded_bias(bias, factor, state[1], state[2])
-    weight, rounded = weights_and_bias(
-        step, model._member(use.path), weight, folded, factor, grid, delay_at(use, clock)
-    )
+    x, bias, state = operands[0], operands[2], fetch(model, (), norm.operands[1:])
+    weight, factor, folded, rounded = _folded_weights(model, step, use, norm, operands, state, grid, clock)
     if not may_be_true(live):
         return compute(step.call, (x, weight * factor, rounded))
     # With batch statistics there is no fixed bias to quantize, so a single convolution is enough.
     y = run_norm(model, norm, compute(step.call, (x, weight, bias)), state, live)
     return y if isinstance(live, bool) else layers.add_bias(y, _rounding_error(live, rounded, folded))
+
+
+def _folded_weights(
+    model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, state: Any, grid: Any, clock: Clock
+) -> Operands:
+    """The quantized weight without BatchNorm's factor, that factor, and the folded bias before and after rounding."""
+    factor = layers.norm_factor(state[0], state[3], norm.attrs["eps"])
+    folded = folding.folded_bias(operands[2], factor, state[1], state[2])
+    weight, rounded = weights_and_bias(
+        step, model._member(use.path), operands[1], folded, factor, grid, delay_at(use, clock)
+    )
+    return weight, factor, folded, rounded
+
+
+def unfolded(
+    model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
+) -> tuple[Tensor, Function]:
+    """A folded layer in two parts, for a hook between them: the layer's own result, and its BatchNorm."""
+    state = fetch(model, (), norm.operands[1:])
+    weight, _, folded, rounded = _folded_weights(model, step, use, norm, operands, state, grid, clock)
+
+    def normalize(x: Tensor) -> Tensor:
+        y = run_norm(model, norm, x, state, live)
+        return y if live is True else layers.add_bias(y, _rounding_error(live, rounded, folded))
+
+    return compute(step.call, (operands[0], weight, operands[2])), normalize
 
 
 def _rounding_error(live: Flag, rounded: Tensor, exact: Tensor) -> Tensor:

@@ -1,0 +1,77 @@
+"""What torch's hooks and BatchNorm tools need."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from multiquant._base import InvalidType
+from multiquant.backend_api import Function, contract
+
+
+class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
+    """Lets tools such as `update_bn` find one of our BatchNorms, which keeps its own state and computation."""
+
+    _version = 1
+    _load_from_state_dict = torch.nn.Module._load_from_state_dict
+    extra_repr = torch.nn.Module.extra_repr
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+
+    def reset_running_stats(self) -> None:
+        self._reset_statistics()
+
+    @property
+    def num_features(self) -> int:
+        return len(getattr(self, self._statistics[0]))
+
+    @property
+    def affine(self) -> bool:
+        return self.weight is not None
+
+    @property
+    def num_batches_tracked(self) -> Any:
+        # SyncBatchNorm's conversion reads this, and would put in a layer that takes another axis for the channels.
+        raise InvalidType(
+            "multiquant's BatchNorm has no num_batches_tracked, and cannot become a SyncBatchNorm. To share "
+            "statistics between workers, convert the float model, and use mq.quantize_layers."
+        )
+
+    @property
+    def track_running_stats(self) -> bool:
+        return True
+
+    @track_running_stats.setter
+    def track_running_stats(self, tracks: bool) -> None:
+        if not tracks:
+            raise InvalidType(
+                "multiquant's BatchNorm needs its running statistics, so track_running_stats cannot be False. "
+                "To hold them, call eval() on it, or use mq.freeze."
+            )
+
+
+class _BatchNorm1d(_BatchNorm, torch.nn.BatchNorm1d):
+    pass
+
+
+class _BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
+    pass
+
+
+class Tools(contract.Tools):
+    HAS_HOOKS = True
+    BATCH_NORMS: Mapping[int | None, type] = {None: _BatchNorm, 2: _BatchNorm1d, 4: _BatchNorm2d}
+
+    def has_hooks(self, module: Any) -> bool:
+        tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+        return any([len(table) > 0 for table in tables])
+
+    def uncompiled(self, function: Function) -> Function:
+        disabled = torch._disable_dynamo(function)
+
+        def call(*args: Any) -> Any:
+            # The first call of `disabled` imports the compiler, which takes seconds.
+            return (disabled if torch.compiler.is_compiling() else function)(*args)
+
+        return call

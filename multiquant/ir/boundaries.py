@@ -1,0 +1,40 @@
+"""Where the calls of a traced model's modules begin and end in its graph. Only hooks need to know."""
+
+import dataclasses
+from typing import Any
+
+# A module's arguments or its result, as one of:
+#   ("tuple" or "list", items) and ("dict", items, keys)
+#   ("value", node, axes)  The node's result, transposed by `axes` unless they are empty.
+#   ("literal", x)         None, a bool or a string.
+#   ("unknown",)           Anything else, such as a constant tensor or a number that may follow the input's size.
+Layout = Any
+UNKNOWN = ("unknown",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """One call of a module. A graph lists them in the order in which they began.
+
+    Nodes have the names that they were traced under, which a merged node keeps in its `former_names`.
+    """
+
+    module: str
+    depth: int  # how many listed calls were running when this one began
+    after: str  # the last node before the call
+    last: str  # the call's last node, or `after` if it made none
+    arguments: Layout  # of (args, kwargs)
+    result: Layout
+
+
+def leaves_of(layout: Layout) -> list[Layout]:
+    if layout[0] in ("tuple", "list", "dict"):
+        return [leaf for item in layout[1] for leaf in leaves_of(item)]
+    return [layout]
+
+
+def with_leaves(layout: Layout, change: Any) -> Layout:
+    """The same structure, with `change(leaf)` in place of each leaf."""
+    if layout[0] in ("tuple", "list", "dict"):
+        return layout[0], tuple(with_leaves(item, change) for item in layout[1]), *layout[2:]
+    return change(layout)

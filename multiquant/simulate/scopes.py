@@ -1,0 +1,144 @@
+"""The submodules of a graph model. They hold its variables and quantizers, while the graph does the computing."""
+
+import threading
+import weakref
+from collections import defaultdict
+from typing import Any
+
+from .._base import InvalidType
+from ..backend_api import Function
+from ..ir.graph import Graph, Node
+from ..ir.names import join
+from ..nn.module import RUNTIME, TOOLS, Module
+from ..nn.normalization import RunningStatistics, native_base
+
+# The attributes of the frameworks' layers that people change while fine-tuning. A graph has them built in.
+_BUILT_IN = ("p", "rate", "keep_prob", "momentum", "eps", "epsilon", "stride", "strides", "padding", "dilation")
+_INSTEAD = "Do that to the float model before mq.quantize, or use mq.quantize_layers, which keeps the model's modules."
+
+
+class Link:
+    """Where a module is in its graph model. The reference is weak, so that a model's memory is freed at once."""
+
+    def __init__(self, model: Any, path: str) -> None:
+        self.model, self.path = weakref.ref(model), path
+
+    def add_hook(self) -> None:
+        if (model := self.model()) is not None:
+            model._add_hook(self.path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a copied or unpickled model links its parts again
+
+
+class Holder(Module):
+    """The base of a graph model and its scopes. It refuses the changes that the graph would not follow."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and "_ready" in vars(self):
+            self._check_change(name, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._check_change(name, None)
+        if name in RUNTIME.members(self)[0]:
+            self._refuse(f"prune, parametrize or remove {self._place(name)}")
+        super().__delattr__(name)
+
+    def _check_change(self, name: str, value: Any) -> None:
+        child = getattr(self, name, None)
+        if isinstance(child, Scope) and child is not value:
+            self._refuse(f"replace or remove {self._place(name)}")
+
+    def _place(self, name: str = "") -> str:
+        return repr(join("" if self._link is None else self._link.path, name))
+
+    def _refuse(self, action: str, way: str = _INSTEAD) -> None:
+        raise InvalidType(f"Cannot {action}: a graph model runs its graph, and not its modules. {way}")
+
+
+class _Calling(threading.local):
+    scope: Any = None
+    body: Any = None
+
+
+_calling = _Calling()
+
+
+def call_with_body(scope: Module, body: Function, args: Any, kwargs: Any) -> Any:
+    """Call a scope with its hooks, and with `body` as its `forward`."""
+    before = _calling.scope, _calling.body
+    _calling.scope, _calling.body = scope, body
+    try:
+        return scope(*args, **kwargs)
+    finally:
+        _calling.scope, _calling.body = before
+
+
+class Scope(Holder):
+    """A container that stands in for a submodule of the traced model, so that variables keep their dotted names."""
+
+    _SETTABLE: tuple[str, ...] = ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if _calling.scope is not self:
+            way = "Register a forward hook on it" if TOOLS.HAS_HOOKS else "Make it an output of the float model"
+            self._refuse(f"call {self._place()} by itself", f"{way} to get its result, or use mq.quantize_layers.")
+        body, _calling.scope = _calling.body, None
+        return body(*args, **kwargs)
+
+    def _check_alone(self, action: str) -> None:
+        self._refuse(f"{action} {self._place()}")
+
+    def _check_change(self, name: str, value: Any) -> None:
+        super()._check_change(name, value)
+        if self._link is None or isinstance(value, RUNTIME.MODULE_TYPE) or hasattr(value, "shape"):
+            return
+        if name == "use_batch_statistics":
+            self._refuse(f"set {self._place(name)}", "To hold a BatchNorm's statistics, use mq.freeze.")
+        if name in _BUILT_IN and name not in self._SETTABLE:
+            self._refuse(f"set {self._place(name)}")
+
+
+class _NormScope(Scope, RunningStatistics):
+    """Stands in for a BatchNorm, in a framework whose tools find BatchNorms by their class."""
+
+    _SETTABLE = ("momentum",)
+
+    def _describe(self, node: Node) -> None:
+        mean, variance = (str(name).rpartition(".")[2] for name in node.inputs[3:5])
+        self._statistics = mean, variance
+        settings = {"momentum": node.attrs["momentum"], "eps": node.attrs["eps"], "weight": None, "bias": None}
+        for name, value in settings.items():
+            if not hasattr(self, name):
+                self._attach(name, value)
+
+    def _is_frozen(self) -> bool:
+        model = self._link and self._link.model()
+        return self._held or (model is not None and model._has_frozen_norms())
+
+
+class BatchNorm1dScope(_NormScope, native_base(2)):  # type: ignore[misc]
+    pass
+
+
+class BatchNorm2dScope(_NormScope, native_base(4)):  # type: ignore[misc]
+    pass
+
+
+def new_scope(norm: Node | None) -> Scope:
+    return Scope() if norm is None else BatchNorm2dScope() if len(norm.shape) == 4 else BatchNorm1dScope()
+
+
+def batch_norms(graph: Graph) -> dict[str, Node]:
+    """A BatchNorm node for each scope that is to pass for the framework's BatchNorm: one with one set of statistics."""
+    found = defaultdict(list)
+    for node in graph.nodes if TOOLS.BATCH_NORMS else ():
+        if node.operation.state == "statistics":
+            found[str(node.inputs[3]).rpartition(".")[0]].append(node)
+    return {
+        path: first
+        for path, (first, *others) in found.items()
+        if path and str(first.inputs[4]).rpartition(".")[0] == path and join(path, "momentum") not in graph.state
+        if all(node.inputs[3:5] == first.inputs[3:5] and node.attrs == first.attrs for node in others)
+    }

@@ -1,0 +1,198 @@
+"""Copies and pickles on every backend, and what torch's and MindSpore's guides to fine-tuning use."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+from helpers import assert_same_state, few_digits, model, random, refused, small_net
+from native_twins import FINE, X, dense, framework, module, part, residual_net, set_mode
+
+import multiquant as mq
+from multiquant import nn
+from multiquant.nn import state
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q))], ids=["copy", "pickle"])
+def test_a_duplicate_goes_on_as_the_original_and_apart_from_it(duplicate):
+    layers = {"a": nn.Linear(4, 4), "norm": nn.BatchNorm(4), "drop": nn.Dropout(), "b": nn.Linear(4, 4)}
+    net, x = model(lambda self, x: self.b(self.drop(self.norm(self.a(x)))), **layers), random(8, 4)
+    net.b.weight = net.a.weight
+    q = mq.calibrate(mq.quantize(net, mq.Config(weights="int4/channel/learned", delay=1), example=x), x)
+    mq.freeze(q, "norm")
+    twin = duplicate(q)
+    assert twin.a.weight is twin.b.weight is not q.a.weight
+    assert (state.frozen(twin), state.held(twin)) == (state.frozen(q), state.held(q))
+    before, y = mq.state_dict(q), mq.to_numpy(twin(3 * x))
+    assert_same_state(mq.state_dict(q), before)
+    np.testing.assert_array_equal(mq.to_numpy(q(3 * x)), y)
+    assert_same_state(mq.state_dict(twin), mq.state_dict(q))
+    np.testing.assert_array_equal(mq.predict(twin, x), mq.predict(q, x))
+    mq.unfreeze(twin)
+    assert (state.frozen(twin), state.held(twin)) == ((), ())
+
+
+def test_changes_that_the_graph_would_not_follow_are_refused():
+    x, net = random(8, 4), nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
+    q = mq.quantize(model(lambda self, x: self.fc(self.body(x)), body=net, fc=nn.Linear(4, 2)), example=x)
+    with refused(TypeError, "replace or remove 'fc'", "before mq.quantize"):
+        q.fc = nn.Linear(4, 10)
+    with refused(TypeError, "replace or remove 'fc'"):
+        del q.fc
+    with refused(TypeError, "set 'body.1.p'", "mq.quantize_layers"):
+        getattr(q.body, "1").p = 0.1
+    with refused(TypeError, "call 'body' by itself"):
+        q.body(x)
+    q.fc.bias = nn.Parameter([1, 2])
+    assert mq.state_dict(q)["fc.bias"].tolist() == [1, 2]
+
+
+def norm_net(torch):
+    return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.ReLU())
+
+
+def statistics(norm):
+    return np.stack([mq.to_numpy(norm.running_mean), mq.to_numpy(norm.running_var)])
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "how", [lambda net: mq.quantize(net, FINE, example=X), lambda net: mq.quantize_layers(net, FINE)]
+)
+def test_update_bn_averages_all_batches(how):
+    torch = framework()
+    net, batches = norm_net(torch).eval(), [mq.tensor(5 + (1 + i) * random(6, 3, 8, 8, seed=i)) for i in (2, 1, 0)]
+    q = mq.calibrate(how(net), np.concatenate([mq.to_numpy(x) * 2 for x in batches]))
+    for item in (q, net):
+        torch.optim.swa_utils.update_bn(batches, item)
+    np.testing.assert_allclose(statistics(part(q, "1")), statistics(net[1]), rtol=2e-3, atol=1e-3)
+    assert (part(q, "1").momentum, q.training) == (0.1, False)
+
+
+@pytest.mark.only("torch")
+def test_update_bn_finds_our_own_batch_norm():
+    batches = [5 + random(8, 3, seed=seed) for seed in range(3)]
+    expected = np.mean([[x.mean(0), x.var(0, ddof=1)] for x in batches], 0)
+    net = nn.Sequential(nn.BatchNorm(3))
+    for item in (mq.trace(net, batches[0]), net):
+        item(batches[0] * 100)
+        framework().optim.swa_utils.update_bn(map(mq.tensor, batches), item)
+        np.testing.assert_allclose(statistics(part(item, "0")), expected, rtol=1e-5)
+
+
+@pytest.mark.only("torch")
+def test_batch_norms_are_found_by_class_and_follow_momentum_resets_and_eval():
+    torch = framework()
+    net = norm_net(torch)
+    q = mq.quantize(net, FINE, example=X)
+    for item in (q, net):
+        (norm,) = (found for found in item.modules() if isinstance(found, torch.nn.BatchNorm2d))
+        norm.momentum = 0.5
+        item(mq.tensor(X))
+        norm.eval()
+        item(mq.tensor(X / 2))
+    np.testing.assert_allclose(statistics(part(q, "1")), statistics(net[1]), atol=1e-4)
+    part(q, "1").reset_running_stats()
+    assert statistics(part(q, "1")).tolist() == [[0] * 4, [1] * 4]
+    assert "BatchNorm2d" in repr(q)
+    with refused(TypeError, "SyncBatchNorm", "mq.quantize_layers"):
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(q)
+    with refused(TypeError, "mq.freeze"):
+        part(q, "1").track_running_stats = False
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("delay", [None, 2])
+def test_update_bn_does_not_wipe_frozen_statistics(delay):
+    q = mq.quantize(norm_net(framework()), mq.Config(freeze_bn_delay=delay), example=X)
+    q(mq.tensor(X + 5))
+    if delay is None:
+        mq.freeze(q, "1", ranges=False)
+    before = statistics(part(q, "1"))
+    with pytest.warns(UserWarning, match="keeps its statistics"):
+        framework().optim.swa_utils.update_bn([mq.tensor(X)], q)
+    np.testing.assert_array_equal(statistics(part(q, "1")), before)
+    assert before[0].all()
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_averaged_model_is_a_quantized_model(use_buffers):
+    torch = framework()
+    q = mq.quantize(norm_net(torch), example=X)
+    averaged, states = torch.optim.swa_utils.AveragedModel(q, use_buffers=use_buffers), []
+    for scale in (1, 2):
+        part(q, "0").weight.data *= scale
+        q(mq.tensor(scale * X))
+        averaged.update_parameters(q)
+        states.append(mq.state_dict(q))
+    for name, value in mq.state_dict(averaged.module).items():
+        is_averaged = use_buffers or name in mq.parameters(q)
+        np.testing.assert_allclose(
+            value, (states[0][name] + states[1][name]) / 2 if is_averaged else states[1][name], 1e-6
+        )
+    torch.save(averaged, file := io.BytesIO())
+    file.seek(0)
+    y = torch.load(file, weights_only=False).eval()(mq.tensor(X))
+    np.testing.assert_array_equal(mq.to_numpy(y), mq.convert(averaged.module)(X))
+
+
+@pytest.mark.only("torch")
+def test_pruning_and_parametrizing_are_refused_and_leave_the_model_whole():
+    from torch.nn.utils import parametrizations, prune
+
+    q = mq.quantize(residual_net(), example=X)
+    before = mq.state_dict(q)
+    with refused(TypeError, "prune 'fc'", "mq.quantize_layers"):
+        prune.l1_unstructured(q.fc, "weight", 0.5)
+    with refused(TypeError, "parametrize", "'fc.weight'"):
+        parametrizations.weight_norm(q.fc)
+    with refused(TypeError, "replace or remove 'fc'"):
+        q.add_module("fc", dense(4, 2))
+    assert_same_state(mq.state_dict(q), before)
+
+
+@pytest.mark.only("torch", "mindspore")
+@pytest.mark.parametrize("how", [lambda net: mq.quantize(net, example=X), mq.quantize_layers])
+def test_a_part_without_gradients_and_in_eval_mode_stays_as_it_is(how):
+    q = set_mode(mq.calibrate(how(residual_net()), X), True)
+    for variable in mq.parameters(q.stem).values():
+        variable.requires_grad = False
+    set_mode(q.stem, False)
+    before, optimizer = mq.state_dict(q), mq.optim.SGD(q, 0.1)
+    optimizer.step(mq.value_and_grad(lambda x: (q(x) ** 2).sum(), q)(mq.tensor(2 * X))[1])
+    moved = {name for name, value in mq.state_dict(q).items() if not np.array_equal(value, before[name])}
+    assert {name.partition(".")[0] for name in moved} - {"input", "pool"} == {"block", "fc"}
+
+
+@pytest.mark.only("mindspore")
+@pytest.mark.parametrize("by_layers", [False, True])
+def test_mindspores_model_trains_evaluates_and_saves_with_callbacks(by_layers):
+    ms, (x, y) = framework(), few_digits(64)
+
+    def build():
+        if not by_layers:
+            return mq.quantize(small_net(), example=x)
+        return mq.quantize_layers(module(lambda self, x: self.fc(x.reshape(-1, 64)), fc=dense(64, 10)))
+
+    q, history = build(), ms.train.History()
+    batches = list(zip(np.split(x, 2), np.split(y.astype(np.int32), 2), strict=True))
+    data = ms.dataset.GeneratorDataset(batches, ["x", "y"], shuffle=False)
+    trainer = ms.train.Model(q, ms.nn.CrossEntropyLoss(), ms.nn.Adam(q.trainable_params(), 0.03), {"accuracy"})
+    saving = ms.train.ModelCheckpoint("q", "saved", ms.train.CheckpointConfig(save_checkpoint_steps=2))
+    trainer.fit(4, data, data, callbacks=[saving, history], dataset_sink_mode=False)
+    assert history.history["net_output"][-1] < history.history["net_output"][0]
+    trained = mq.state_dict(q)
+    assert trainer.eval(data)["accuracy"] == mq.evaluate(q, (x, y))["accuracy"]
+    assert_same_state(mq.state_dict(q), trained)
+    fresh = build()
+    assert ms.load_param_into_net(fresh, ms.load_checkpoint(saving.latest_ckpt_file_name))[0] == []
+    assert_same_state(mq.state_dict(fresh), trained)
+
+
+@pytest.mark.only("mindspore")
+def test_use_batch_statistics_names_the_way():
+    q = mq.quantize(residual_net(), example=X)
+    with refused(TypeError, "'block.bn1.use_batch_statistics'", "mq.freeze"):
+        q.block.bn1.use_batch_statistics = False

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +11,7 @@ from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, c
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
-from . import layer_names
+from . import layer_names, tools
 from .framework import keras, tf
 from .host import Host, is_buffer
 from .layers_copy import copy_model
@@ -62,21 +61,11 @@ class LayerAdapters(contract.LayerAdapters):
         for module in modules.values():
             if not isinstance(module, Host):
                 vars(module)["__deepcopy__"] = functools.partial(copy_model, module)
-        if isinstance(model, keras.Model):
-            layer_adapters.reroute(model, "save", _save)
+        tools.wrap_configs()
 
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):
             layer._trainable = not held
-
-
-def _save(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    warnings.warn(
-        "Keras's load_model will rebuild this model without its quantizers. Read the file with load_weights, "
-        "into a model that mq.quantize_layers has quantized the same way.",
-        stacklevel=2,
-    )
-    return type(model).save(model, *args, **kwargs)
 
 
 def _weight(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:

@@ -137,7 +137,7 @@ def _copy_variable(variable: Any) -> Any:
         twin = keras.Variable(
             variable._value.read_value(),
             dtype=variable.dtype,
-            trainable=variable.trainable,
+            trainable=variable._value.trainable,  # true for a frozen weight, or no tape would see it once it thaws
             aggregation=variable.aggregation,
             synchronization=variable.synchronization,
             name=variable.name,

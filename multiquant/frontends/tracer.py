@@ -18,6 +18,7 @@ from ..ir.shapes import placeholder, result_like
 from ..nn.module import RUNTIME
 from ..passes.generalize import check_constants, merge
 from ..simulate.graph_model import GraphModel
+from .call_log import CallLog, locate_symbol
 from .inventory import Inventory
 from .naming import NewNames
 from .symbol import ModuleCall, Owner, Symbol
@@ -48,6 +49,7 @@ class Tracer(Owner):
         self._constants: dict[str, Array] = {}
         self._inventory = inventory
         self._nodes: list[Node] = []
+        self._log = CallLog(self._nodes, locate_symbol)
         self._quantizers: dict[str, QuantizerInfo] = {}
         self._names = NewNames(inventory.state, inventory.modules)
         self._constant_names: dict[int, tuple[str, Any]] = {}
@@ -61,6 +63,7 @@ class Tracer(Owner):
             self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
         constants = {name: StateInfo(x.shape, x.dtype.name, True) for name, x in self._constants.items()}
         graph = Graph(
+            boundaries=self._log.boundaries(self._nodes, [self._operand(x).name for x in outputs], {}),
             nodes=tuple(self._nodes),
             outputs=tuple(self._operand(output).name for output in outputs),
             packing=packing_of(result, self.refuse),
@@ -91,7 +94,8 @@ class Tracer(Owner):
                 return self._quantize(path, *args, *kwargs.values())
             with self.sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
                 is_graph = isinstance(module, GraphModel)
-                result = self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs)
+                with self._log.call(path, args, kwargs) as logged:
+                    result = logged(self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs))
                 returned.update(symbol_names(result))
             return result
         except Exception as error:

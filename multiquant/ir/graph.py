@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 from ..ops.record import Op, Scale
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
+from .boundaries import Boundary
 from .operations import OPERATIONS
 
 # The name of a node or of a variable; a number; or None for an operand that is left out.
@@ -122,6 +123,8 @@ class Graph:
     packing: Any
     state: dict[str, StateInfo]  # excludes the quantizers' variables, which follow from their specs
     quantizers: dict[str, QuantizerInfo]
+    # Not compared, since it has no effect on what the graph computes.
+    boundaries: tuple[Boundary, ...] = dataclasses.field(default=(), compare=False, kw_only=True)
     fixed_size: bool = False  # whether `forward` hard-codes the input sizes
     frozen: tuple[str, ...] = ()  # parameters that do not train
     held: tuple[str, ...] = ()  # modules whose ranges or BatchNorm statistics are frozen

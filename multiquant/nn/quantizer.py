@@ -73,6 +73,10 @@ class Quantizer(Module):
         stream = rng.new_stream() if self.spec.stochastic else 0
         return state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
 
+    def _settings(self) -> dict[str, Any] | None:
+        settings = {"spec": str(self.spec), "role": self.role, "channels": self._sizes, "delay": self.delay}
+        return settings if type(self) is Quantizer else None
+
     def __repr__(self) -> str:
         return f"Quantizer('{self.spec}', role={self.role!r})"
 

@@ -30,6 +30,9 @@ class Delayed(Module):
         super().__init__()
         self.inner, self.delay, self.calls = inner, delay, Buffer(np.int64(0))
 
+    def _settings(self) -> dict[str, Any]:
+        return {"inner": self.inner, "delay": self.delay}
+
     def forward(self, x: Tensor) -> Tensor:
         training = self._mode()
         return select(has_started((next_count(self, "calls", training), self.delay), training), self.inner(x), x)

@@ -69,7 +69,8 @@ def test_a_functional_model_trains_and_saves_by_keras_s_own_methods(keras):
     original.compile("sgd", "mse")
     before, q = mq.state_dict(original), mq.quantize_layers(original)
     assert not q.compiled and original.compiled
-    assert q.get_config() == original.get_config()
+    assert [(type(item), item.name) for item in q.layers] == [(type(item), item.name) for item in original.layers]
+    assert q.layers[-1].get_config() == original.layers[-1].get_config()
     assert float(q.losses[0]) == float(original.losses[0])
     q.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=False)
     losses = q.fit(x, x[0][:, 0], epochs=5, batch_size=64, verbose=0).history["loss"]
@@ -96,8 +97,7 @@ def test_tensorflow_checkpoints_and_keras_archives_restore_the_ranges(keras):
     x, fresh = random(8, 4), [build(), build()]
     q = mq.calibrate(build(), x)
     tf.train.Checkpoint(model=fresh[0]).read(tf.train.Checkpoint(model=q).write("checkpoint"))
-    with pytest.warns(UserWarning, match="without its quantizers"):
-        q.save("net.keras")
+    q.save("net.keras")
     fresh[1].load_weights("net.keras")
     for twin in fresh:
         np.testing.assert_array_equal(mq.predict(twin, x), mq.predict(q, x))

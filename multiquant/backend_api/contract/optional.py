@@ -309,6 +309,23 @@ class LayerAdapters(Part):
         return {}
 
 
+class Tools(Part):
+    """What the framework's own fine-tuning tools need from a model."""
+
+    # Whether modules take hooks. Their `Host` then calls `_before_hooking` when one is registered.
+    HAS_HOOKS = False
+    # If the framework's tools find BatchNorms by class: base classes by the input's rank, with None for any rank.
+    BATCH_NORMS: Mapping[int | None, type] = {}
+
+    def has_hooks(self, module: Any) -> bool:
+        """Whether any forward or backward hook is registered on the module itself."""
+        return False
+
+    def uncompiled(self, function: Function) -> Function:
+        """The function in a form that runs as plain Python, also when a compiler meets the call."""
+        return function
+
+
 class Watcher(Protocol):
     """Intercepts the framework's operations during one run of a native model, for an `Importer`."""
 
@@ -396,6 +413,7 @@ PARTS: Mapping[str, type[Part]] = {
     "exact": Exact,
     "workers": Workers,
     "storage": Storage,
+    "tools": Tools,
     "layers": LayerAdapters,
     "importer": Importer,
 }

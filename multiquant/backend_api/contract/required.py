@@ -121,6 +121,7 @@ class Host:
     """The base class of `nn.Module`: a native module whose calls end in `forward`.
 
     Each backend has its own, derived from its framework's. Type checkers see this one in their place.
+    Copying or unpickling a module has to end with a call of its `_restored`.
     """
 
     training: bool

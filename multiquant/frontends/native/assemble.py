@@ -53,6 +53,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
     scopes = {scope for name in (*state, *quantizers) for scope in scopes_of(name)}
     held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
     graph = Graph(
+        boundaries=session.log.boundaries(r.nodes.values(), outputs, renamed),
         nodes=named,
         outputs=tuple(renamed.get(name, name) for name in outputs),
         packing=packing_of(result, r.refuse),

@@ -18,6 +18,7 @@ from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
+from ..call_log import CallLog, locate_native
 from ..inventory import Inventory
 from ..symbol import ModuleCall, Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
@@ -42,6 +43,7 @@ class Session:
         self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._watcher = importer.WATCHER(self)
+        self.log = CallLog(self.recorder.nodes, lambda x: locate_native(self.recorder, x, self._symbol(x)))
 
     def run(self, inputs: Sequence[Array]) -> Any:
         """Run the model, and return its outputs as symbols and arrays."""
@@ -221,8 +223,9 @@ class Session:
                 return self.call(module, args, kwargs)
             call, given = self._call_of(path, module), self._names((args, kwargs))
             with self.recorder.inside(call), self.recorder.sites.call(path, not call.is_layer, given) as returned:
-                result = None if rule is None else self._translate_layer(rule, module, args, kwargs)
-                result = original(*args, **kwargs) if result is None else result
+                with self.log.call(path, args, kwargs) as logged:
+                    result = None if rule is None else self._translate_layer(rule, module, args, kwargs)
+                    result = logged(original(*args, **kwargs) if result is None else result)
                 returned.update(self._names(result))
             return result
 
@@ -252,7 +255,8 @@ class Session:
                 result = self._quantized(path, module, *lifted[0], *lifted[1].values())
             else:
                 vars(module).update(self.lift(own))
-                result = module.forward(*lifted[0], **lifted[1])
+                with self.log.call(path, args, kwargs) as logged:
+                    result = logged(module.forward(*lifted[0], **lifted[1]))
         if symbol_names((args, kwargs)):
             return result
         return self.lower(result, _first_float((args, kwargs, own)))

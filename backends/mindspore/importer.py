@@ -12,13 +12,14 @@ import numpy as np
 
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session, patched
 
 from ..scoped import temporarily
 from . import runtime
 from .framework import ms, nn
-from .importer_rules import rule_for
+from .importer_rules import changed_attrs, rule_for
 
 _SMALL = 2**14
 _READS = ("asnumpy", "numpy", "item", "tolist", "__bool__", "__float__", "__int__")
@@ -45,6 +46,8 @@ class _Watcher(ms.MsDispatchMode):
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
             stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
+            if (watch := self._session.recorder.watch) is not None:
+                stack.enter_context(watch.reading(ms.Tensor, "shape", self.mark_of))
             yield stack.enter_context(self)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
@@ -89,9 +92,9 @@ class _Watcher(ms.MsDispatchMode):
             return run()
         if func.name == "Cast":
             return session.cast("Cast", operands[0], run())
-        known = rule_for(func.name.removeprefix("Inplace"), attrs)
+        known = rule_for(func.name.removeprefix("Inplace"), attrs, changed_attrs(args[0]) if is_primitive else ())
         return session.operation(
-            func.name, known, operands, {}, (lambda: operands[0]) if in_place else run, not in_place
+            func.name, known, operands, kwargs or {}, (lambda: operands[0]) if in_place else run, not in_place
         )
 
 
@@ -121,6 +124,7 @@ def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
+    no_effect(session)
     return elementwise.dropout(x, 1 - layer.keep_prob if layer.p is None else layer.p)
 
 
@@ -137,17 +141,32 @@ def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: A
     return outputs, (h, c)
 
 
+_OF_WEIGHTS = "in_channels out_channels has_bias weight_init bias_init"
+_OF_STATE = "gamma_init beta_init moving_mean_init moving_var_init"
+
+
 class Importer(contract.Importer):
     WATCHER = _Watcher
     METHOD = "construct"
     PACKAGE = "mindspore."
     LAYERS: Mapping[Function, Function] = {
-        nn.Dense.construct: _dense,
-        nn.Conv1d.construct: _conv1d,
-        nn.BatchNorm2d.construct: _batch_norm,
-        nn.Dropout.construct: _dropout,
-        nn.Embedding.construct: _embedding,
-        nn.LSTM.construct: _lstm,
+        kind.construct: knowing(f"{options} dtype", kind, rule)
+        for kind, rule, options in (
+            (nn.Dense, _dense, f"{_OF_WEIGHTS} activation"),
+            (nn.Conv1d, _conv1d, f"{_OF_WEIGHTS} kernel_size stride pad_mode padding dilation group"),
+            (
+                nn.BatchNorm2d,
+                _batch_norm,
+                f"{_OF_STATE} num_features eps momentum affine use_batch_statistics data_format",
+            ),
+            (nn.Dropout, _dropout, "keep_prob p"),
+            (nn.Embedding, _embedding, "vocab_size embedding_size use_one_hot embedding_table padding_idx"),
+            (
+                nn.LSTM.__base__,
+                _lstm,
+                "mode input_size hidden_size num_layers has_bias batch_first dropout bidirectional",
+            ),
+        )
     }
 
     def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:

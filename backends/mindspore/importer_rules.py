@@ -1,7 +1,9 @@
 """Translates MindSpore operations to graph operations."""
 
 import functools
-import re
+import inspect
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,20 +11,44 @@ import numpy as np
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.arguments import Attrs, no_effect, require, with_attrs, without_attrs
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
 
-Attrs = dict[str, Any]
+from .framework import ms
+
 # The dispatcher passes these choices as numbers.
 _PAD_MODES, _NHWC = ("pad", "same", "valid"), 1
+# Attrs that the operands' shapes already tell, or that concern a result which the rules do not give.
+_NO_EFFECT = ("out_channel", "num", "argmax_type")
 
 
-def rule_for(name: str, attrs: Attrs) -> Function | None:
-    """The rule for an operation, or None. Many operations come in variants that differ only by a suffix."""
-    if name in _WITH_ATTRS:
-        return functools.partial(_WITH_ATTRS[name], attrs)
-    plain = re.sub("(Ext|Scalar|Tensor|View)+$", "", name)
-    return _PLAIN.get(name) or _PLAIN.get(plain) or COMMON.get(elementwise.key(plain))
+def rule_for(name: str, attrs: dict[str, Any], changed: Collection[str] = ()) -> Function | None:
+    """The rule for an operation, or None. It has to read the attrs that were `changed` from their defaults."""
+    base = _VARIANTS.get(name, name)
+    plain = _PLAIN.get(base) or COMMON.get(elementwise.key(base))
+    rule = _WITH_ATTRS.get(name) or (plain and without_attrs(plain))
+    return rule and with_attrs(rule, attrs, changed)
+
+
+def changed_attrs(primitive: Any) -> list[str]:
+    """The constructor arguments that are not at their defaults. Newer primitives pass theirs as operands instead."""
+    defaults, given = _defaults(type(primitive)), primitive.init_attrs
+    return [name for name, default in defaults.items() if name in primitive.attrs and given.get(name) != default]
+
+
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    parameters = inspect.signature(kind.__init__).parameters
+    return {name: item.default for name, item in parameters.items() if name not in (*_NO_EFFECT, "self", "name")}
+
+
+def _kind(dtype: Any) -> str | None:
+    """The NumPy kind of a `dtype` argument, which the dispatcher may pass as a number."""
+    if dtype is None:
+        return None
+    name = str(ms._c_expression.typing.type_id_to_type(dtype) if isinstance(dtype, int) else dtype).lower()
+    return "f" if "float" in name else "b" if "bool" in name else "i"
 
 
 def _channels(data_format: Any) -> int:
@@ -30,8 +56,8 @@ def _channels(data_format: Any) -> int:
 
 
 def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
-    if attrs["data_format"] != "NCHW":
-        raise Missing("in NHWC")
+    require("data_format", attrs["data_format"], "NCHW")
+    no_effect(attrs["kernel_size"])  # the weight's
     padding = np.reshape(attrs["pad"], (2, 2)) if attrs["pad_mode"] == "pad" else attrs["pad_mode"]
     return layers.conv(
         x, layers.outputs_last(weight), None, attrs["stride"], padding, attrs["dilation"], attrs["group"], 1
@@ -41,6 +67,7 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
 def _conv_transpose(attrs: Attrs, x: Tensor, weight: Tensor, sizes: Any) -> Tensor:
     if attrs["group"] != 1 or max(attrs["dilation"]) > 1:
         raise Missing("with groups or dilation")
+    no_effect(attrs["kernel_size"])  # the weight's
     stride, mode = layers.per_axis(attrs["stride"], 2), str(attrs["pad_mode"]).lower()
     excess = np.multiply(np.subtract(x.shape[2:], 1), stride) + weight.shape[2:] - shapes.whole_numbers(sizes)[2:]
     before = np.maximum(excess, 0) // 2 if mode == "same" else np.array(attrs["pad"][::2])
@@ -64,8 +91,9 @@ def _padded_max_pool(attrs: Attrs, x: Tensor) -> Any:
 
 
 def _padded_avg_pool(attrs: Attrs, x: Tensor) -> Tensor:
-    if attrs["divisor_override"] or attrs["pad_mode"] == "SAME":
-        raise Missing("with these options")
+    require("divisor_override", attrs["divisor_override"], 0, None)
+    if attrs["pad_mode"] == "SAME" or attrs["pad"][::2] != attrs["pad"][1::2]:
+        raise Missing("with uneven padding")
     options = (attrs["strides"], attrs["pad"][::2], attrs["ceil_mode"], attrs["count_include_pad"])
     return _as_2d(x, attrs["kernel_size"], lambda x: layers.torch_pool("avg", x, attrs["kernel_size"], *options))
 
@@ -79,9 +107,11 @@ def _as_2d(x: Tensor, size: Any, pool: Function) -> Tensor:
     return shapes.expand_dims(pool(shapes.squeeze(x, 2)), 2)
 
 
-def _batch_norm(x: Tensor, *args: Any) -> Any:
-    *state, live, eps, momentum, data_format = args
-    return layers.batch_norm(x, state, eps, momentum, _channels(data_format), x.tracer.training and not live), None
+def _batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Any, var: Any, live: bool, eps: float, momentum: float, form: Any
+) -> Any:
+    held = x.tracer.training and not live
+    return layers.batch_norm(x, (weight, bias, mean, var), eps, momentum, _channels(form), held), None
 
 
 def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, first: int, first_of_weight: int, eps: float) -> Any:
@@ -96,12 +126,57 @@ def _strided_slice(x: Tensor, starts: Any, stops: Any, steps: Any, *masks: int) 
     return shapes.index(x, tuple(map(slice, starts, stops, steps)))
 
 
-def _softmax(x: Tensor, axes: Any = -1, *rest: Any) -> Tensor:
+def _softmax(x: Tensor, axes: Any = -1) -> Tensor:
+    if len(shapes.whole_numbers(axes)) > 1:
+        raise Missing("along several axes")
     return ops.softmax(x, shapes.whole_numbers(axes)[0])
 
 
-def _dropout(x: Tensor, keep: float, *seeds: Any) -> Any:
-    return elementwise.dropout(x, 1 - keep), None
+def _log_softmax(x: Tensor, axis: int | None = -1, dtype: Any = None) -> Tensor:
+    require("a dtype of the kind", _kind(dtype), None, "f")
+    return ops.log_softmax(x, int(x.ndim not in (0, 1, 3)) if axis is None else axis)
+
+
+def _dropout(x: Tensor, p: float, seed: Any, offset: Any) -> Any:
+    no_effect(seed, offset)
+    return elementwise.dropout(x, p), None
+
+
+def _reduce_sum(x: Tensor, axes: Any, keepdims: bool, skips_none: bool = False) -> Tensor:
+    return x if skips_none and not np.size(axes) else shapes.reduction(ops.sum)(x, axes, keepdims)
+
+
+def _reduction(function: Function) -> Function:
+    reduce = shapes.reduction(function)
+    return lambda x, axes=None, keepdims=False, dtype=None: reduce(x, axes, keepdims, _kind(dtype))
+
+
+def _reduce_mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
+    if elementwise.kind_of(x) != "f":  # MindSpore truncates that mean
+        raise Missing("of integers")
+    return shapes.reduction(ops.mean)(x, axes, keepdims)
+
+
+def _upsample(x: Tensor, sizes: Any, align_corners: bool = False, half_pixel: bool = False) -> Tensor:
+    no_effect(half_pixel)  # at a whole factor
+    return layers.upsample(x, sizes, 1, align_corners)
+
+
+def _upsample_by(x: Tensor, sizes: Any, factors: Any) -> Tensor:
+    if not sizes and np.mod(factors, 1).any():
+        raise Missing("by a factor that is no whole number")
+    return layers.upsample(x, sizes or layers.scaled_sizes(x, factors), 1)
+
+
+def _gather(table: Tensor, indices: Tensor, axis: Any, batch_dims: int = 0) -> Tensor:
+    require("batch_dims", batch_dims, 0)
+    return layers.gather(table, indices, axis)
+
+
+def _pad(attrs: Attrs, x: Tensor, widths: Any, value: Any = 0) -> Tensor:
+    widths = shapes.whole_numbers(widths)
+    pairs = widths if attrs["paddings_contiguous"] else np.reshape(widths, (2, -1)).T
+    return shapes.pad_last_first(x, pairs, attrs["mode"], value)
 
 
 def _each(names: str, rule: Function) -> dict[str, Function]:
@@ -122,7 +197,7 @@ _WITH_ATTRS: dict[str, Function] = {
     "Stack": lambda attrs, parts: shapes.stack(parts, attrs["axis"]),
     "Unstack": lambda attrs, x: shapes.unstack(x, attrs["axis"]),
     "Pad": lambda attrs, x: shapes.pad(x, attrs["paddings"]),
-    "PadV3": lambda attrs, x, widths, value=0: shapes.pad_last_first(x, widths, attrs["mode"], value),
+    "PadV3": _pad,
     "MirrorPad": lambda attrs, x, pairs: shapes.pad_with_copies(x, pairs, attrs["mode"].lower()),
 }
 _PLAIN: dict[str, Function] = {
@@ -131,29 +206,37 @@ _PLAIN: dict[str, Function] = {
     **_each("MatMul BatchMatMul", shapes.matmul),
     "BatchNorm": _batch_norm,
     "LayerNorm": _layer_norm,
-    "LayerNormExt": lambda x, sizes, *rest: (layers.layer_norm(x, range(-len(sizes), 0), *rest), None),
+    "LayerNormExt": lambda x, sizes, weight, bias, eps: (
+        layers.layer_norm(x, range(-len(sizes), 0), weight, bias, eps),
+        None,
+    ),
     "GroupNorm": lambda x, groups, weight, bias, eps: (layers.group_norm(x, groups, weight, bias, eps, 1), None),
     "AvgPool": lambda x, size, stride, mode, form: layers.pool(
         "avg", x, size, stride, _PAD_MODES[mode], _channels(form)
     ),
-    **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", lambda x, sizes, *options: layers.upsample(x, sizes, 1)),
-    "UpsampleNearest2D": lambda x, sizes, factors: layers.upsample(x, sizes or np.multiply(x.shape[2:], factors), 1),
+    **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", _upsample),
+    "UpsampleNearest2D": _upsample_by,
     "ResizeBilinearV2": lambda x, sizes, corners, half_pixel: layers.resize(x, sizes, None, corners, half_pixel, 1),
     "UpsampleBilinear2D": lambda x, sizes, factors, corners: layers.resize(x, sizes or None, factors, corners, True, 1),
-    "Gather": lambda table, indices, axis, batch_dims=0: layers.gather(table, indices, axis),
-    "Dropout": _dropout,
+    "Gather": _gather,
+    "Dropout": lambda x, keep, seed, offset: _dropout(x, 1 - keep, seed, offset),
+    "DropoutExt": _dropout,
     "GeLU": lambda x: elementwise.gelu(x, approximate=True),
     "HSwish": ops.hardswish,
     "HSigmoid": elementwise.hardsigmoid,
     "Softmax": _softmax,
-    "LogSoftmax": lambda x, axis=-1, dtype=None: ops.log_softmax(x, -1 if axis is None else axis),
+    "LogSoftmax": _log_softmax,
     "Adds": COMMON["add"],
     "Muls": COMMON["mul"],
-    "Divs": COMMON["div"],
+    **_each("Div Divs", operator.truediv),
+    "ZerosLike": lambda x, dtype=None: elementwise.filled_like(x, 0, _kind(dtype)),
+    "OnesLike": lambda x, dtype=None: elementwise.filled_like(x, 1, _kind(dtype)),
     "Clamp": ops.clip,
     "Select": ops.where,
-    **_each("Mean ReduceMean", shapes.reduction(ops.mean)),
-    **_each("Sum ReduceSum", shapes.reduction(ops.sum)),
+    "MeanExt": _reduction(ops.mean),
+    "SumExt": _reduction(ops.sum),
+    "ReduceMean": _reduce_mean,
+    "ReduceSum": _reduce_sum,
     **_each("Max ReduceMax", shapes.reduction(ops.max)),
     **_each("Min ReduceMin", shapes.reduction(ops.min)),
     "MaxDim": lambda x, axis, keepdims: (ops.max(x, axis, keepdims=keepdims), None),
@@ -176,4 +259,17 @@ _PLAIN: dict[str, Function] = {
     "ReverseV2": shapes.flip,
     "Roll": shapes.roll,
     **_each("Clone Contiguous", elementwise.identity),
+}
+# Operations that take the same arguments as the one without the suffix. Others, such as SelectExtView, do not.
+_VARIANTS = {
+    name + suffix: name
+    for suffix, names in {
+        "Ext": "Add Adds Sub Elu SeLU Mish LeakyReLU Softplus LogSoftmax MatMul BatchMatMul ZerosLike OnesLike",
+        "Scalar": "Add Sub Clamp MaskedFill GreaterEqual Less",
+        "Tensor": "Clamp MaskedFill",
+        "ScalarTensor": "Pow",
+        "TensorScalar": "Pow",
+        "View": "BroadcastTo Chunk ExpandDims SplitWithSize Transpose",
+    }.items()
+    for name in names.split()
 }

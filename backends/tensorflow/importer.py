@@ -11,16 +11,23 @@ from tensorflow.python.framework import op_callbacks
 from multiquant import ops
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise
+from multiquant.frontends.native.arguments import no_effect
 from multiquant.frontends.native.session import Session, patched
 
 from . import host, importer_layers, runtime
 from .framework import keras, tf
 from .importer_rules import rule_for
+from .importer_sizes import SIZE_OPS, SizeTensors
 
-_SIZES = ("Shape", "ShapeN", "Size", "Rank")
+
+def _gelu(features: Tensor, approximate: bool = False, name: str | None = None) -> Tensor:
+    no_effect(name)
+    return elementwise.gelu(features, approximate)
+
+
 # TensorFlow makes these of several operations, which would each be quantized.
 _WHOLE: Mapping[str, Function] = {
-    "gelu": lambda features, approximate=False, name=None: elementwise.gelu(features, approximate),
+    "gelu": _gelu,
     "silu": lambda features, beta=1.0: ops.silu(features * beta) / beta,
 }
 
@@ -30,6 +37,7 @@ class _Watcher:
         self._session = session
         self._variables: dict[int, Any] = {}
         self._zeros: dict[Any, Tensor] = {}
+        self._sizes: SizeTensors | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -41,6 +49,9 @@ class _Watcher:
             op_callbacks.add_op_callback(self._see)
             stack.callback(op_callbacks.remove_op_callback, self._see)
             stack.callback(self._zeros.clear)
+            if self._session.recorder.watch is not None:
+                self._sizes = SizeTensors(self._session.recorder.watch, self.mark_of)
+                stack.enter_context(self._sizes.watching())
             yield
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
@@ -68,14 +79,16 @@ class _Watcher:
 
     def _see(self, name: Any, inputs: Any, attrs: Any, outputs: Any, op_name: Any = None, graph: Any = None) -> None:
         name = tf.compat.as_str(name)
-        if graph is not None or name in _SIZES:
+        if graph is None and self._sizes is not None:
+            self._sizes.see(name, inputs, outputs)
+        if graph is not None or name in SIZE_OPS:
             return
         if name.startswith("Assign"):
             self._session.check_write(inputs[0])
         elif name in ("ReadVariableOp", "Identity"):
             if (mark := self.mark_of(inputs[0])) is not None:
                 self.mark(outputs[0], mark)
-        else:
+        elif self._session.is_live(list(inputs)):
             rule = rule_for(name, dict(zip(attrs[::2], attrs[1::2], strict=True)) if attrs else {})
             self._session.operation(name, rule, inputs, {}, lambda: list(outputs), may_skip=False)
 
@@ -109,6 +122,7 @@ class Importer(contract.Importer):
             "a constraint": any(item.constraint for item in variables),
             "a loss from add_loss": module._losses and not module.activity_regularizer,
             "dropout's noise_shape": getattr(module, "noise_shape", None),
+            "dropout by whole channels": type(module).call is keras.layers.SpatialDropout2D.call,
             "an LSTM's dropout": isinstance(module, keras.layers.LSTM) and (module.dropout or module.recurrent_dropout),
             "batch renormalization": getattr(module, "renorm", False),
         }

@@ -6,6 +6,7 @@ from typing import Any
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers
+from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session
 
@@ -30,6 +31,7 @@ def _channels(layer: Any) -> int:
 
 
 def _dense(session: Session, layer: Any, x: Tensor, training: Any = None) -> Tensor:
+    no_effect(training)
     return _activation(session, layer, layers.linear(x, *session.lift((layer.kernel, layer.bias))))
 
 
@@ -40,6 +42,8 @@ def _convolved(layer: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int)
 
 
 def _conv(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if type(layer).convolution_op is not keras.layers.Conv2D.convolution_op:  # a subclass may replace it
+        raise Missing
     weight, bias = session.lift((layer.kernel, layer.bias))
     return _activation(session, layer, _convolved(layer, x, weight, bias, layer.groups))
 
@@ -84,6 +88,7 @@ def _dropout(session: Session, layer: Any, x: Tensor, training: Any = None) -> T
 
 
 def _upsample(session: Session, layer: Any, x: Tensor) -> Tensor:
+    no_effect(session)
     if getattr(layer, "interpolation", "nearest") != "nearest":
         raise Missing
     channels = _channels(layer) if x.ndim > 3 else -1
@@ -93,6 +98,7 @@ def _upsample(session: Session, layer: Any, x: Tensor) -> Tensor:
 def _lstm(
     session: Session, layer: Any, x: Tensor, initial_state: Any = None, mask: Tensor = None, training: Any = None
 ) -> Any:
+    no_effect(training)  # but on its dropout, of whose loss the importer warns
     cell, activations = layer.cell, (keras.activations.tanh, keras.activations.sigmoid)
     if mask is not None or layer.stateful or (cell.activation, cell.recurrent_activation) != activations:
         raise Missing
@@ -104,20 +110,28 @@ def _lstm(
     return (result, h, c) if layer.return_state else result
 
 
+# A layer's variables follow from these options, or else the importer warns that a graph does not keep them.
+_VARIABLES = "kernel bias depthwise pointwise recurrent embeddings beta gamma moving_mean moving_variance activity"
+_OF_VARIABLES = " ".join(f"{x}_initializer {x}_regularizer {x}_constraint" for x in _VARIABLES.split())
+_OF_ALL = f"{_OF_VARIABLES} use_bias lora_rank lora_alpha quantization_config seed name dtype"
+_OF_CONVS = "filters kernel_size strides padding data_format dilation_rate activation"
+_OF_LSTM = "units activation recurrent_activation unit_forget_bias dropout recurrent_dropout unroll use_cudnn"
+_OF_RENORM = "renorm renorm_clipping renorm_momentum"
+
 LAYERS: Mapping[Function, Function] = {
-    getattr(keras.layers, name).call: rule
-    for names, rule in (
-        ("Dense", _dense),
-        ("Conv1D Conv2D", _conv),
-        ("DepthwiseConv2D", _depthwise),
-        ("SeparableConv2D", _separable),
-        ("BatchNormalization", _batch_norm),
-        ("LayerNormalization", _layer_norm),
-        ("Embedding", _embedding),
-        ("Dropout SpatialDropout2D", _dropout),
-        ("Activation", _activation),
-        ("UpSampling1D UpSampling2D", _upsample),
-        ("LSTM", _lstm),
+    getattr(keras.layers, name).call: knowing(f"{_OF_ALL} {options}", getattr(keras.layers, name), rule)
+    for names, rule, options in (
+        ("Dense", _dense, "units activation"),
+        ("Conv1D Conv2D", _conv, f"{_OF_CONVS} groups"),
+        ("DepthwiseConv2D", _depthwise, f"{_OF_CONVS} depth_multiplier"),
+        ("SeparableConv2D", _separable, f"{_OF_CONVS} depth_multiplier"),
+        ("BatchNormalization", _batch_norm, f"axis momentum epsilon center scale synchronized {_OF_RENORM}"),
+        ("LayerNormalization", _layer_norm, "axis epsilon center scale rms_scaling"),
+        ("Embedding", _embedding, "input_dim output_dim mask_zero weights"),
+        ("Dropout SpatialDropout2D", _dropout, "rate noise_shape data_format"),
+        ("Activation", _activation, "activation"),
+        ("UpSampling1D UpSampling2D", _upsample, "size data_format interpolation"),
+        ("LSTM", _lstm, f"{_OF_LSTM} return_sequences return_state go_backwards stateful"),
     )
     for name in names.split()
 }

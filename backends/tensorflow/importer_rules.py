@@ -4,24 +4,48 @@ import functools
 from typing import Any
 
 import numpy as np
+from tensorflow.python.framework import op_def_registry
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.arguments import Attrs, no_effect, with_attrs, without_attrs
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
 
 from .framework import tf
 
-Attrs = dict[str, Any]
+# Attrs that choose a kernel or a check, or that the inputs' shapes already tell.
+NO_EFFECT = frozenset(
+    ("use_cudnn_on_gpu", "validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "message", "num", "shape")
+)
 
 
-def rule_for(name: str, attrs: Attrs) -> Function | None:
+def rule_for(name: str, attrs: dict[str, Any]) -> Function | None:
     """The rule for an operation, which takes the operation's inputs, or None."""
-    if name in _WITH_ATTRS:
-        texts = {key: value.decode() for key, value in attrs.items() if isinstance(value, bytes)}
-        return functools.partial(_WITH_ATTRS[name], attrs | texts)
-    return _PLAIN.get(name) or COMMON.get(elementwise.key(name))
+    plain = _PLAIN.get(name) or COMMON.get(elementwise.key(name))
+    rule = _WITH_ATTRS.get(name) or (plain and without_attrs(plain))
+    values = {key: value.decode() if isinstance(value, bytes) else value for key, value in attrs.items()}
+    changed = [key for key, default in _defaults(name).items() if not _is_default(values.get(key), default)]
+    return rule and with_attrs(rule, values, changed)
+
+
+@functools.cache
+def _defaults(name: str) -> dict[str, Any]:
+    """The attrs that a rule has to read, with their defaults. Those that follow from the inputs are left out."""
+    definition, defaults = op_def_registry.get(name), {}
+    inputs = getattr(definition, "input_arg", ())
+    implied = {x for arg in inputs for x in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
+    for attr in getattr(definition, "attr", ()):
+        if attr.name not in implied | NO_EFFECT:
+            field = attr.default_value.WhichOneof("value")
+            value = field and getattr(attr.default_value, field)
+            defaults[attr.name] = list(value.i) if field == "list" else value.decode() if field == "s" else value
+    return defaults
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is None or (list(value) if isinstance(value, (list, tuple)) else value) == default
 
 
 def _channels(attrs: Attrs) -> int:
@@ -29,14 +53,21 @@ def _channels(attrs: Attrs) -> int:
 
 
 def _spatial(attrs: Attrs, name: str) -> Any:
-    values = attrs.get(name) or (1, 1, 1, 1)
+    """The values for the height and the width. A window, stride or dilation over other axes is refused."""
+    values = list(attrs.get(name) or (1, 1, 1, 1))
+    if (values[0], values[_channels(attrs)]) != (1, 1):
+        raise Missing(f"with {name}={values}")
+    return _of_image(attrs, values)
+
+
+def _of_image(attrs: Attrs, values: Any) -> Any:
     return values[2:] if _channels(attrs) == 1 else values[1:3]
 
 
 def _padding(attrs: Attrs) -> Any:
     if attrs["padding"] != "EXPLICIT":
         return attrs["padding"]
-    return _spatial(attrs | {"pairs": np.reshape(attrs["explicit_paddings"], (4, 2)).tolist()}, "pairs")
+    return _of_image(attrs, np.reshape(attrs["explicit_paddings"], (4, 2)).tolist())
 
 
 def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
@@ -49,10 +80,9 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
 def _conv_transpose(attrs: Attrs, sizes: Any, weight: Tensor, x: Tensor) -> Tensor:
     if max(_spatial(attrs, "dilations")) > 1 or attrs["padding"] == "EXPLICIT":
         raise Missing("with dilation or explicit padding")
-    shown = attrs | {"input": x.shape, "output": shapes.whole_numbers(sizes)}
     stride = _spatial(attrs, "strides")
-    full = np.multiply(np.subtract(_spatial(shown, "input"), 1), stride) + weight.shape[:2]
-    excess = full - _spatial(shown, "output")
+    full = np.multiply(np.subtract(_of_image(attrs, x.shape), 1), stride) + weight.shape[:2]
+    excess = full - _of_image(attrs, shapes.whole_numbers(sizes))
     before = np.maximum(excess, 0) // 2 * (attrs["padding"] == "SAME")
     crops = tuple(zip(before.tolist(), (excess - before).tolist(), strict=True))
     return layers.conv_transpose(x, shapes.swap_axes(weight), None, stride, crops, _channels(attrs))
@@ -67,15 +97,17 @@ def _bias_add(attrs: Attrs, x: Tensor, bias: Tensor) -> Tensor:
 
 
 def _reduce(function: Function, attrs: Attrs, x: Tensor, axes: Any) -> Tensor:
-    chosen = shapes.whole_numbers(axes)
-    return function(x, chosen, keepdims=bool(attrs.get("keep_dims"))) if chosen else x
+    chosen, keepdims = shapes.whole_numbers(axes), bool(attrs.get("keep_dims"))
+    if function is ops.mean and elementwise.kind_of(x) != "f":  # TensorFlow truncates that mean
+        raise Missing("of integers")
+    return function(x, chosen, keepdims=keepdims) if chosen else x
 
 
-def _strided_slice(attrs: Attrs, x: Tensor, *bounds: Any) -> Tensor:
+def _strided_slice(attrs: Attrs, x: Tensor, starts: Any, stops: Any, steps: Any) -> Tensor:
     items: list[Any] = []
-    for place, (start, stop, step) in enumerate(zip(*map(shapes.whole_numbers, bounds), strict=True)):
-        masks = ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
-        dots, new, shrinks, no_start, no_stop = ((attrs.get(f"{name}_mask") or 0) >> place & 1 for name in masks)
+    masks = [attrs.get(f"{name}_mask") or 0 for name in ("ellipsis", "new_axis", "shrink_axis", "begin", "end")]
+    for place, (start, stop, step) in enumerate(zip(*map(shapes.whole_numbers, (starts, stops, steps)), strict=True)):
+        dots, new, shrinks, no_start, no_stop = (mask >> place & 1 for mask in masks)
         part = slice(None if no_start else start, None if no_stop else stop, step)
         items.append(... if dots else None if new else start if shrinks else part)
     return shapes.index(x, tuple(items))
@@ -86,10 +118,19 @@ def _cast(attrs: Attrs, x: Tensor) -> Tensor:
     return elementwise.cast(x, "f" if dtype.is_floating else "b" if dtype.is_bool else "i")
 
 
-def _gather(attrs: Attrs, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
-    if attrs.get("batch_dims"):
-        raise Missing("with batch_dims")
-    return layers.gather(table, indices, axis)
+def _gather_of_variable(attrs: Attrs, table: Tensor, indices: Tensor) -> Tensor:
+    no_effect(attrs["dtype"])  # the variable's
+    return layers.gather(table, indices)
+
+
+def _upsample(attrs: Attrs, x: Tensor, sizes: Any) -> Tensor:
+    no_effect(attrs.get("half_pixel_centers"))  # at a whole factor
+    return layers.upsample(x, sizes, -1, attrs.get("align_corners"))
+
+
+def _equality(compare: Function, attrs: Attrs, a: Tensor, b: Tensor) -> Tensor:
+    no_effect(attrs.get("incompatible_shape_error"))  # shapes that do not broadcast are refused either way
+    return compare(a, b)
 
 
 _WITH_ATTRS: dict[str, Function] = {
@@ -111,8 +152,10 @@ _WITH_ATTRS: dict[str, Function] = {
         x, sizes, None, attrs.get("align_corners"), attrs.get("half_pixel_centers"), -1
     ),
     "Cast": _cast,
-    "GatherV2": _gather,
-    "ResourceGather": _gather,
+    "ResourceGather": _gather_of_variable,
+    "ResizeNearestNeighbor": _upsample,
+    "Equal": functools.partial(_equality, COMMON["equal"]),
+    "NotEqual": functools.partial(_equality, COMMON["notequal"]),
     "StridedSlice": _strided_slice,
     "Squeeze": lambda attrs, x: shapes.squeeze(x, attrs.get("squeeze_dims") or ()),
     "Pack": lambda attrs, *parts: shapes.stack(parts, attrs.get("axis") or 0),
@@ -140,7 +183,8 @@ _PLAIN: dict[str, Function] = {
     "Roll": shapes.roll,
     "Pad": shapes.pad,
     "PadV2": shapes.pad,
-    "ResizeNearestNeighbor": lambda x, sizes: layers.upsample(x, sizes, -1),
+    "GatherV2": layers.gather,
+    "Reciprocal": functools.partial(elementwise.truncating_divide, 1),
     "EnsureShape": elementwise.identity,
     "CheckNumerics": elementwise.identity,
 }

@@ -12,9 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from multiquant._base import trees
 from multiquant.backend_api import Array, Function, Shape, Tensor, contract
 from multiquant.frontends.native import elementwise, layers
+from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.session import Session, patched
 
-from .importer_rules import RULES
+from .importer_rules import rule_for
+from .importer_sizes import watching_sizes
 
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _CASTS = ("to", "_to_copy", "type_as")
@@ -55,6 +57,8 @@ class _Watcher(TorchDispatchMode):
                 stack.enter_context(patched(torch.no_grad, name, functools.partial(self._counting, change)))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if self._session.recorder.watch is not None:
+                stack.enter_context(watching_sizes(self._session.recorder.watch, self.mark_of))
             yield stack.enter_context(self)
 
     def _counting(self, change: int, original: Function) -> Function:
@@ -98,11 +102,15 @@ class _Watcher(TorchDispatchMode):
             session.dropped["torch.no_grad() inside forward, for which there is mq.freeze"] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None
+        if name == "embedding" and not session.recorder.stack[-1].is_layer and (args[2:3] or (-1,))[0] != -1:
+            session.dropped["the zero gradient at padding_idx"] = None
+        if name == "embedding" and any(args[3:4]):
+            session.dropped["scale_grad_by_freq"] = None
         if name in _READS:
             session.refuse_reading()
         if name in _CASTS:
             return session.cast(f"aten.{name}", args[0], run())
-        known = RULES.get(elementwise.key(name))
+        known = rule_for(name, args)
         if known is None:
             with self._inside(name):
                 if (parts := func.decompose(*args, **kwargs)) is not NotImplemented:
@@ -127,10 +135,12 @@ def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
+    no_effect(session)
     return elementwise.dropout(x, layer.p)
 
 
 _CHANNEL_DROPOUTS = (torch.nn.Dropout1d, torch.nn.Dropout2d, torch.nn.Dropout3d)
+_NORM_OPTIONS = "num_features eps momentum affine bias track_running_stats process_group device dtype"
 
 
 class Importer(contract.Importer):
@@ -138,9 +148,9 @@ class Importer(contract.Importer):
     METHOD = "forward"
     PACKAGE = "torch."
     LAYERS: Mapping[Function, Function] = {
-        torch.nn.BatchNorm2d.forward: _batch_norm,
-        torch.nn.SyncBatchNorm.forward: _batch_norm,
-        **{kind.forward: _dropout for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
+        torch.nn.BatchNorm2d.forward: knowing(_NORM_OPTIONS, torch.nn.BatchNorm2d, _batch_norm),
+        torch.nn.SyncBatchNorm.forward: knowing(_NORM_OPTIONS, torch.nn.SyncBatchNorm, _batch_norm),
+        **{kind.forward: knowing("p inplace", kind, _dropout) for kind in (torch.nn.Dropout, *_CHANNEL_DROPOUTS)},
     }
 
     def tensor(self, model: Any, array: Array) -> Tensor:

@@ -1,15 +1,34 @@
 """Translates ATen operations to graph operations. One that has no rule here is decomposed, if torch can do that."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native.arguments import no_effect, require
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
+
+
+def rule_for(name: str, args: Sequence[Any]) -> Function | None:
+    """The rule for an operation on these tensors and numbers, or None."""
+    key = elementwise.key(name)
+    if key in _ON_INTEGERS and any(getattr(x, "dtype", type(x)) not in (torch.bool, bool) for x in args):
+        return _ON_INTEGERS["bitwiseand" if getattr(args[0], "dtype", None) == torch.uint8 else key]
+    return RULES.get(key)
+
+
+def _kind(dtype: Any) -> str | None:
+    """The NumPy kind of a `dtype` argument. In its place, some operations have a flag to compute in float32."""
+    if not isinstance(dtype, torch.dtype):
+        return None
+    require("dtype", dtype, *([] if dtype.is_complex else [dtype]))
+    return "f" if dtype.is_floating_point else "b" if dtype == torch.bool else "i"
 
 
 def _conv(
@@ -25,9 +44,21 @@ def _conv(
 
 
 def _convolution(
-    x: Tensor, weight: Tensor, bias: Tensor, stride: Any, padding: Any, dilation: Any, transposed: bool, *rest: Any
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: int,
+    benchmark: bool = False,
+    deterministic: bool = False,
+    cudnn: bool = True,
+    tf32: bool = True,
 ) -> Tensor:
-    output_padding, groups = rest[:2]
+    no_effect(benchmark, deterministic, cudnn, tf32)
     if not transposed:
         return _conv(x, weight, bias, stride, padding, dilation, groups)
     if groups != 1 or max(dilation) > 1:
@@ -46,41 +77,68 @@ def _max_pool(
 
 
 def _avg_pool(
-    x: Tensor, size: Any, stride: Any = (), padding: Any = 0, ceil: bool = False, counts: bool = True
+    x: Tensor,
+    size: Any,
+    stride: Any = (),
+    padding: Any = 0,
+    ceil: bool = False,
+    counts: bool = True,
+    divisor: Any = None,
 ) -> Tensor:
+    require("divisor_override", divisor, None)
     return layers.torch_pool("avg", x, size, stride, padding, ceil, counts)
 
 
-def _upsample(x: Tensor, sizes: Any, *factors: Any) -> Tensor:
-    return layers.upsample(x, sizes or np.multiply(x.shape[2:], factors[0]), 1)
+def _factors(first: Any, second: float | None) -> list[float]:
+    """One overload has a list of factors, and the other a factor for each axis."""
+    return list(first) if isinstance(first, (list, tuple)) else [x for x in (first, second) if x is not None]
 
 
-def _bilinear(x: Tensor, sizes: Any, align_corners: bool, *factors: Any) -> Tensor:
-    """One overload has a list of factors, and the other a factor for each axis. Factors win over sizes."""
-    factors = tuple(factors[0]) if factors and isinstance(factors[0], (list, tuple)) else factors
-    return layers.resize(x, None if any(factors) else sizes, factors, align_corners, True, 1)
+def _upsample(mode: str, x: Tensor, sizes: Any, first: Any = None, second: float | None = None) -> Tensor:
+    factors = _factors(first, second)
+    sizes = sizes or layers.scaled_sizes(x, factors)
+    y = layers.upsample(x, sizes, 1)
+    if factors and not np.array_equal(np.multiply(x.shape[2:], factors), sizes):
+        # The pixels that torch then picks depend on the kernel that it chooses, so let it show them.
+        places = torch.arange(np.prod(x.shape[2:]), dtype=torch.float32).reshape(1, 1, *x.shape[2:])
+        picked = torch.nn.functional.interpolate(places, scale_factor=factors, mode=mode)
+        if not torch.equal(picked, torch.nn.functional.interpolate(places, list(sizes), mode=mode)):
+            raise Missing(f"by the factors {factors}, which give no whole size (pass size= instead)")
+    return y
 
 
-def _batch_norm(x: Tensor, *args: Any) -> Tensor:
-    *state, live, momentum, eps, _ = args
-    return layers.batch_norm(x, state, eps, momentum, 1, held=x.tracer.training and not live)
+def _bilinear(x: Tensor, sizes: Any, align_corners: bool, first: Any = None, second: float | None = None) -> Tensor:
+    factors = _factors(first, second)
+    return layers.resize(x, None if factors else sizes, factors, align_corners, True, 1)
 
 
-def _instance_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, *rest: Any) -> Tensor:
-    if mean is not None:
+def _batch_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Any, var: Any, live: bool, momentum: float, eps: float, cudnn: bool
+) -> Tensor:
+    no_effect(cudnn)
+    return layers.batch_norm(x, (weight, bias, mean, var), eps, momentum, 1, held=x.tracer.training and not live)
+
+
+def _instance_norm(
+    x: Tensor, weight: Tensor, bias: Tensor, mean: Any, var: Any, live: bool, momentum: float, eps: float, cudnn: bool
+) -> Tensor:
+    if mean is not None or var is not None or not live:
         raise Missing("with running statistics")
-    return layers.group_norm(x, x.shape[1], weight, bias, rest[-2], 1)
+    no_effect(momentum, cudnn)
+    return layers.group_norm(x, x.shape[1], weight, bias, eps, 1)
 
 
 def _layer_norm(
-    x: Tensor, sizes: Any, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any
+    x: Tensor, sizes: Any, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Tensor:
+    no_effect(cudnn)
     return layers.layer_norm(x, range(-len(sizes), 0), weight, bias, eps)
 
 
 def _group_norm(
-    x: Tensor, groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, *_: Any
+    x: Tensor, groups: int, weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Tensor:
+    no_effect(cudnn)
     return layers.group_norm(x, groups, weight, bias, eps, 1)
 
 
@@ -92,8 +150,62 @@ def _rms_norm(x: Tensor, sizes: Any, weight: Tensor = None, eps: float | None = 
 def _norm(x: Tensor, order: float | None = 2, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if order not in (None, 1, 2):
         raise Missing(f"of order {order}")
-    total = shapes.reduction(ops.sum)(ops.abs(x) if order == 1 else x * x, axes, keepdim)
+    total = shapes.reduction(ops.sum)(ops.abs(x) if order == 1 else x * x, axes, keepdim, _kind(dtype))
     return total if order == 1 else ops.sqrt(total)
+
+
+def _weight_norm(v: Tensor, g: Tensor, axis: int = 0) -> Tensor:
+    """An axis of -1 stands for the norm of the whole tensor."""
+    return v * (g / _norm(v, 2, None if axis == -1 else np.delete(range(v.ndim), axis), True))
+
+
+def _reduction(function: Function) -> Function:
+    reduce = shapes.reduction(function)
+    return lambda x, axes=None, keepdim=False, *, dtype=None: reduce(x, axes, keepdim, _kind(dtype))
+
+
+def _softmax(function: Function, x: Tensor, axis: int, dtype: Any = None) -> Tensor:
+    require("a dtype of the kind", _kind(dtype), None, "f")
+    return function(x, axis)
+
+
+def _filled_like(
+    x: Tensor,
+    value: Any,
+    *,
+    dtype: Any = None,
+    layout: Any = None,
+    device: Any = None,
+    pin_memory: Any = None,
+    memory_format: Any = None,
+) -> Tensor:
+    no_effect(layout, device, pin_memory, memory_format)
+    return elementwise.filled_like(x, value, _kind(dtype))
+
+
+def _embedding(table: Tensor, indices: Tensor, padding: int = -1, by_count: bool = False, sparse: bool = False) -> Any:
+    no_effect(padding, by_count, sparse)  # on the result; the importer warns that the gradient changes
+    return layers.gather(table, indices)
+
+
+def _einsum(equation: str, operands: Sequence[Tensor], *, path: Any = None) -> Tensor:
+    no_effect(path)
+    return shapes.einsum(equation, operands)
+
+
+def _expand(x: Tensor, shape: Any, *, implicit: bool = False) -> Tensor:
+    no_effect(implicit)
+    return shapes.broadcast(x, shape)
+
+
+def _copy(x: Tensor, *, memory_format: Any = None) -> Tensor:
+    no_effect(memory_format)
+    return x
+
+
+def _bitwise(*operands: Any) -> Tensor:
+    no_effect(operands)
+    raise Missing("of integers (for masks, call .bool() first)")
 
 
 def _variance(
@@ -111,25 +223,42 @@ def _extreme(reduce: Function, pairwise: Function, x: Tensor, other: Any = None,
 
 
 def _attention(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor = None, p: float = 0, causal: bool = False, **options: Any
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor = None,
+    p: float = 0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
-    if keys.shape[:-2] != query.shape[:-2] and options.get("enable_gqa"):
+    if keys.shape[:-2] != query.shape[:-2] and enable_gqa:
         raise Missing("with grouped queries")
-    y = layers.attention(query, keys, values, mask, p, causal, options.get("scale"))
-    is_known = isinstance(mask, np.ndarray)
-    if mask is None or (mask if is_known else mask.value).dtype != np.bool_ or mask.ndim < 2 or mask.shape[-2] == 1:
-        return y
-    # torch gives zeros for a query whose keys are all masked, which can happen for padding.
-    sees = ops.max(mask, -1, keepdims=True) > 0
-    return y if is_known and sees.all() else ops.where(sees, y, 0.0)
+    if causal and mask is not None:
+        raise Missing("with both is_causal and attn_mask")
+    y = layers.attention(query, keys, values, mask, p, causal, scale)
+    return y if mask is None or elementwise.kind_of(mask) == "f" else layers.zeros_where_unseen(y, mask)
 
 
-def _lstm(x: Tensor, state: Any, flat: Any, has_biases: bool, count: int, p: float, training: bool, *rest: Any) -> Any:
-    directions, each = 1 + rest[0], 4 if has_biases else 2
+def _lstm(
+    x: Tensor,
+    state: Any,
+    flat: Any,
+    has_biases: bool,
+    count: int,
+    p: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Any:
+    if not isinstance(state, (list, tuple)):
+        raise Missing("on a packed sequence")
+    directions, each = 1 + bidirectional, 4 if has_biases else 2
     if len(flat) != count * directions * each:
         raise Missing("with projections")
     weights = [flat[start : start + each] for start in range(0, len(flat), each)]
-    return layers.stacked_lstm(x, state, weights, directions, p if training else 0, batch_first=rest[1])
+    return layers.stacked_lstm(x, state, weights, directions, p if training else 0, batch_first)
 
 
 def _index(x: Tensor, indices: Any) -> Tensor:
@@ -151,8 +280,7 @@ def _whole_grid(x: Tensor, indices: Any) -> Tensor:
 
 
 def _divide(a: Tensor, b: Tensor, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode is not None:
-        raise Missing("with rounding")
+    require("rounding_mode", rounding_mode, None)
     return a / b
 
 
@@ -173,6 +301,7 @@ def _each(names: str, rule: Function) -> dict[str, Function]:
     return dict.fromkeys(map(elementwise.key, names.split()), rule)
 
 
+_ON_INTEGERS = {**_each("bitwise_and bitwise_or", _bitwise), **_each("bitwise_not", lambda x: -x - 1)}
 RULES: dict[str, Function] = {
     **{name: rule for name, rule in COMMON.items() if name != "equal"},
     **_each("conv1d conv2d", _conv),
@@ -181,8 +310,8 @@ RULES: dict[str, Function] = {
     **_each("addmm", lambda bias, x, weight: layers.linear(x, weight, bias)),
     **_each("baddbmm", lambda bias, a, b, beta=1, alpha=1: bias * beta + ops.matmul(a, b) * alpha),
     **_each("matmul mm bmm", ops.matmul),
-    **_each("einsum", lambda equation, operands, path=None: shapes.einsum(equation, operands)),
-    **_each("embedding", lambda table, indices, *options: layers.gather(table, indices)),
+    **_each("einsum", _einsum),
+    **_each("embedding", _embedding),
     **_each("scaled_dot_product_attention", _attention),
     **_each("lstm", _lstm),
     **_each("batch_norm", _batch_norm),
@@ -195,16 +324,16 @@ RULES: dict[str, Function] = {
     **_each("avg_pool1d avg_pool2d", _avg_pool),
     **_each("adaptive_avg_pool1d adaptive_avg_pool2d", functools.partial(layers.adaptive_pool, "avg")),
     **_each("adaptive_max_pool1d adaptive_max_pool2d", lambda x, size: (layers.adaptive_pool("max", x, size), None)),
-    **_each("upsample_nearest1d upsample_nearest2d upsample_nearest_exact2d", _upsample),
+    **_each("upsample_nearest1d upsample_nearest2d", functools.partial(_upsample, "nearest")),
+    **_each("upsample_nearest_exact2d", functools.partial(_upsample, "nearest-exact")),
     **_each("upsample_bilinear2d", _bilinear),
     **_each("gelu", lambda x, approximate="none": elementwise.gelu(x, approximate == "tanh")),
     **_each("hardtanh", lambda x, low=-1.0, high=1.0: ops.clip(x, low, high)),
     **_each("clamp clip clamp_min", ops.clip),
     **_each("clamp_max", lambda x, high: ops.clip(x, None, high)),
-    **_each("softplus", lambda x, beta=1, threshold=20: elementwise.softplus(x * beta) / beta),
     **_each("glu", lambda x, axis=-1: (halves := shapes.chunk(x, 2, axis))[0] * ops.sigmoid(halves[1])),
-    **_each("softmax", lambda x, axis, dtype=None: ops.softmax(x, axis)),
-    **_each("log_softmax", lambda x, axis, dtype=None: ops.log_softmax(x, axis)),
+    **_each("softmax", functools.partial(_softmax, ops.softmax)),
+    **_each("log_softmax", functools.partial(_softmax, ops.log_softmax)),
     **_each("div true_divide", _divide),
     **_each("rsub", lambda a, b, alpha=1: b - a * alpha),
     **_each("where", ops.where),
@@ -217,9 +346,11 @@ RULES: dict[str, Function] = {
     **_each("bitwise_and", COMMON["logicaland"]),
     **_each("bitwise_or", COMMON["logicalor"]),
     **_each("bitwise_not", COMMON["logicalnot"]),
-    **_each("full_like", lambda x, value, **options: ops.zeros_like(x) + value),
-    **_each("sum", shapes.reduction(ops.sum)),
-    **_each("mean", shapes.reduction(ops.mean)),
+    **_each("full_like", _filled_like),
+    **_each("zeros_like", functools.partial(_filled_like, value=0)),
+    **_each("ones_like", functools.partial(_filled_like, value=1)),
+    **_each("sum", _reduction(ops.sum)),
+    **_each("mean", _reduction(ops.mean)),
     **_each("amax", shapes.reduction(ops.max)),
     **_each("amin", shapes.reduction(ops.min)),
     **_each("max", functools.partial(_extreme, ops.max, ops.maximum)),
@@ -227,7 +358,7 @@ RULES: dict[str, Function] = {
     **_each("var", _variance),
     **_each("std", lambda *args, **options: ops.sqrt(_variance(*args, **options))),
     **_each("linalg_vector_norm norm", _norm),
-    **_each("weight_norm", lambda v, g, axis=0: v * (g / _norm(v, 2, np.delete(range(v.ndim), axis), True))),
+    **_each("weight_norm", _weight_norm),
     **_each("view reshape unsafe_view", shapes.reshape),
     **_each("flatten", _flatten),
     **_each("permute", shapes.transpose),
@@ -235,7 +366,7 @@ RULES: dict[str, Function] = {
     **_each("t", ops.transpose),
     **_each("unsqueeze", shapes.expand_dims),
     **_each("squeeze", shapes.squeeze),
-    **_each("expand", lambda x, shape, implicit=False: shapes.broadcast(x, shape)),
+    **_each("expand", _expand),
     **_each("repeat", shapes.tile),
     **_each("select", shapes.along),
     **_each("slice", lambda x, axis=0, start=None, stop=None, step=1: shapes.along(x, axis, slice(start, stop, step))),
@@ -251,6 +382,6 @@ RULES: dict[str, Function] = {
     **_each("roll", shapes.roll),
     **_each("pad", shapes.pad_last_first),
     **_each("constant_pad_nd", lambda x, widths, value=0: shapes.pad_last_first(x, widths, value=value)),
-    **_each("clone contiguous alias", elementwise.identity),
+    **_each("clone contiguous alias", _copy),
     **_each("detach", ops.stop_gradient),
 }

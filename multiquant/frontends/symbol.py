@@ -3,12 +3,14 @@
 import abc
 import dataclasses
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from .._base import InvalidAttribute, InvalidValue
 from ..backend_api import Array, Function, Traced
 from .call_sites import CallSites
+from .sizes.watch import SizeWatch
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,10 +27,20 @@ class Owner(abc.ABC):
 
     def __init__(self, root: ModuleCall) -> None:
         self.read_sizes = False
+        self.watch: SizeWatch | None = None
         self.stack, self.sites = [root], CallSites()
 
     @abc.abstractmethod
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Any: ...
+
+    def shape_of(self, symbol: "Symbol") -> tuple[int, ...]:
+        """What `symbol.shape` gives."""
+        return symbol.value.shape
+
+    def watched_shape(self, symbol: "Symbol", depth: int = 1) -> tuple[int, ...]:
+        """A shape for deciding something by its sizes. The code that decides is `depth` calls up."""
+        shape = symbol.value.shape
+        return shape if self.watch is None else self.watch.sizes_of(symbol, shape, sys._getframe(depth))
 
     def place(self) -> str:
         call = self.stack[-1]
@@ -78,7 +90,7 @@ class Symbol(Traced):
     @property
     def shape(self) -> tuple[int, ...]:
         self.tracer.read_sizes |= self.from_input
-        return self.value.shape
+        return self.tracer.shape_of(self)
 
     @property
     def ndim(self) -> int:

@@ -8,17 +8,17 @@ import numpy as np
 
 from .. import nn
 from .._base import Error, InvalidType, InvalidValue, quote_names
-from ..backend_api import Array, Shape, numeric_array, selection
-from ..ir.graph import Graph
+from ..backend_api import Array, numeric_array, selection
 from ..ir.model import Model
 from ..nn import state
 from ..nn.module import RUNTIME
-from ..passes.generalize import CannotTake, Mismatch, with_free_sizes
+from ..passes.generalize import Mismatch
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
 from .inventory import Inventory
 from .naming import portable
+from .sizes.neutral import neutral_graph
 from .tracer import Trace, Tracer, merged
 
 _NATIVE_BASES = ("Module", "Layer", "Cell")
@@ -95,17 +95,7 @@ def _capture_neutral(model: Any, example: Any) -> Model:
         return model._as_data()
 
     first = _trace_at(model, inventory, inputs, batch=2, training=False)
-    traces = [first, _second_trace(model, inventory, inputs, first)]
-
-    def merge_in(shapes: list[Shape]) -> Graph:
-        larger = [np.zeros((1, *shape), x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
-        try:
-            traces.append(_trace_at(model, inventory, larger, batch=2, training=False))
-        except Error as error:
-            raise CannotTake(error) from error
-        return merged(traces)
-
-    graph = with_free_sizes(merged(traces), merge_in) if first.read_sizes else merged(traces)
+    graph = neutral_graph(inventory, [first, _second_trace(model, inventory, inputs, first)])
     data = simplify(inventory.with_quantizers(graph, first.values))
     return data.with_graph(frozen=state.frozen(model), held=state.held(model))
 

@@ -10,16 +10,19 @@ import numpy as np
 
 from .. import nn
 from .._base import Error, InvalidValue, trees
-from ..backend_api import Array, framework_of, numeric_array
+from ..backend_api import Array, Shape, framework_of, numeric_array
+from ..ir import signature
 from ..ir.graph import Graph, Node, Operand, QuantizerInfo, StateInfo
 from ..ir.names import join
 from ..ir.operations import OPERATIONS
 from ..ir.shapes import placeholder, result_like
 from ..nn.module import RUNTIME
+from ..nn.quantizer_factory import WEIGHT_SLOTS
 from ..passes.generalize import check_constants, merge
 from ..simulate.graph_model import GraphModel
 from .inventory import Inventory
 from .naming import NewNames
+from .sizes.watch import SizeWatch, unwatched
 from .symbol import ModuleCall, Owner, Symbol
 
 
@@ -32,6 +35,7 @@ class Trace:
     constants: tuple[str, ...]
     counters: tuple[str, ...] = ()  # the names of dropout's random counters, which are not yet seeded
     read_sizes: bool = True  # whether the graph may depend on the input's sizes
+    shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)  # of the symbols, by their names in the run
 
 
 def merged(traces: Sequence[Trace]) -> Graph:
@@ -43,8 +47,9 @@ def merged(traces: Sequence[Trace]) -> Graph:
 
 
 class Tracer(Owner):
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, watch: SizeWatch | None = None) -> None:
         super().__init__(_call_of("", inventory.modules[""]))
+        self.watch = watch
         self._constants: dict[str, Array] = {}
         self._inventory = inventory
         self._nodes: list[Node] = []
@@ -67,7 +72,11 @@ class Tracer(Owner):
             state=self._inventory.state | constants,
             quantizers=self._quantizers,
         )
-        return Trace(graph, self._inventory.values | self._constants, tuple(constants), read_sizes=self.read_sizes)
+        values, shapes = self._inventory.values | self._constants, {node.name: node.shape for node in self._nodes}
+        return Trace(graph, values, tuple(constants), read_sizes=self.read_sizes, shapes=shapes)
+
+    def shape_of(self, symbol: Symbol) -> tuple[int, ...]:
+        return self.watched_shape(symbol, depth=3)
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
@@ -115,7 +124,8 @@ class Tracer(Owner):
         graph = model._graph
         values: dict[Any, Any] = {node.name: x for node, x in zip(graph.inputs, args, strict=True)}
         values |= {name: model._member(tuple(name.split("."))) for name in graph.state}
-        self.read_sizes |= graph.fixed_size
+        if graph.fixed_size or graph.size_limits:
+            signature.check_shapes([x.shape for x in args], *signature.accepted(graph))
         for node in graph.nodes[len(args) :]:
             operands: list[Any] = [values[name] if isinstance(name, str) else name for name in node.inputs]
             if node.weight_quant is not None and graph.quantizers[node.weight_quant].user_placed:
@@ -173,7 +183,7 @@ class Tracer(Owner):
                 "torch but not on the other backends. Write a = a + b"
             )
         if value is None or isinstance(value, (Symbol, int, float)):
-            return value
+            return unwatched(value)
         if id(value) in self._inventory.names:
             name = self._inventory.names[id(value)]
             return Symbol(self, name, self._inventory.values[name], False)
@@ -211,7 +221,7 @@ def quantizer_info(path: str, module: Any) -> QuantizerInfo:
     """Describe a quantizer module that the model's author placed."""
     if type(module) is nn.Quantizer:  # a subclass may override forward, so it counts as custom
         return QuantizerInfo(str(module.spec), module.role, module._sizes, module.delay, user_placed=True)
-    role = "weights" if path.endswith(("weight_quant", "recurrent_quant")) else "activations"
+    role = "weights" if path.endswith(WEIGHT_SLOTS) else "activations"
     return QuantizerInfo(None, role, None, 0, user_placed=True)
 
 
@@ -232,4 +242,4 @@ def restore(module: Any, attributes: dict[str, Any]) -> None:
 def plain(value: Any) -> Any:
     if isinstance(value, (tuple, list)):
         return tuple(map(plain, value))
-    return value.item() if isinstance(value, np.generic) else value
+    return value.item() if isinstance(value, np.generic) else unwatched(value)

@@ -12,6 +12,7 @@ from ..ops.record import Op, Scale
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
 from .operations import OPERATIONS
+from .size_limits import Limits
 
 # The name of a node or of a variable; a number; or None for an operand that is left out.
 Operand: TypeAlias = str | float | int | bool | None
@@ -126,6 +127,7 @@ class Graph:
     frozen: tuple[str, ...] = ()  # parameters that do not train
     held: tuple[str, ...] = ()  # modules whose ranges or BatchNorm statistics are frozen
     freeze_bn_delay: int | None = None
+    size_limits: Limits = ()  # the sizes at which the graph is right, unless those are all or only the example's
 
     @property
     def inputs(self) -> list[Node]:

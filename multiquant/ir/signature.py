@@ -3,18 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .._base import InvalidType, InvalidValue
+from .._base import InvalidType
 from ..backend_api import Shape, Tensor, is_float, static
 from ..ops.arguments import differ, show
+from . import size_limits
 from .channels import channel_axes
 from .graph import Graph, Node
 
 
-def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...]]:
-    """Returns the inputs' names, their allowed shapes (with None for any size), and the example's shapes."""
+def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...], tuple[Any, ...]]:
+    """Returns the inputs' names, their allowed shapes (None for a free size), the example's shapes, and the limits."""
     inputs, channels = graph.inputs, channel_axes(graph)
     shapes = tuple(node.shape if graph.fixed_size else _free_shape(node, channels[node.name]) for node in inputs)
-    return tuple(node.name for node in inputs), shapes, tuple(node.shape for node in inputs)
+    names, examples = tuple(node.name for node in inputs), tuple(node.shape for node in inputs)
+    return names, shapes, examples, size_limits.as_tuples(graph.size_limits)
 
 
 def _free_shape(node: Node, channels: int) -> tuple[int | None, ...]:
@@ -35,14 +37,19 @@ def packed(packing: Any, outputs: Sequence[Tensor]) -> Any:
 
 @static
 def check_shapes(
-    shapes: Sequence[Shape], names: Sequence[str], wanted: Sequence[Shape], examples: Sequence[Shape]
+    shapes: Sequence[Shape],
+    names: Sequence[str],
+    wanted: Sequence[Shape],
+    examples: Sequence[Shape],
+    limits: Sequence[Any] = (),
 ) -> None:
     if len(shapes) != len(names):
         raise InvalidType(f"This model takes {len(names)} input(s), but got {len(shapes)}. Pass each as an argument.")
     for name, shape, expected, example in zip(names, shapes, wanted, examples, strict=True):
         if len(shape) != len(expected) or any([differ(a, b) for a, b in zip(shape, expected, strict=True)]):
-            raise InvalidValue(
+            raise size_limits.WrongSize(
                 f"{name!r} has shape {show(shape)}, but this model takes {show(expected)}, where None is any size "
                 f"(it was traced on {show(example)}). Reshape it, with the batch first and the channels last, "
                 "or where the example had them."
             )
+    size_limits.check(limits, shapes, examples)

@@ -10,6 +10,7 @@ from .._base import InvalidValue
 from ..ops.arguments import differ
 from ..ops.attributes import MOST_AXES, MOST_VALUES, number, optional, whole
 from ..ops.record import Scale
+from . import size_limits
 from .graph import Graph, Node
 from .operations import OPERATIONS
 from .shapes import placeholder, result_like
@@ -39,6 +40,7 @@ def check(graph: Graph) -> None:
         raise InvalidValue("its inputs do not come first, or lack a batch axis")
     if not inputs or not graph.outputs or not shapes.keys() >= set(graph.outputs):
         raise InvalidValue("it lacks an input or an output")
+    size_limits.validate(graph.size_limits, [node.shape for node in inputs])
     _check_links(graph)
     if _packed(graph.packing) != list(range(len(graph.outputs))):
         raise InvalidValue("its packing does not list each output once")

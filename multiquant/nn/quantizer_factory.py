@@ -14,10 +14,8 @@ from .module import RUNTIME, Buffer, Module
 from .quantizer import Quantizer, has_started
 from .state import modules, variables
 
-SLOTS = (
-    *("weight_quant", "recurrent_quant", "input_quant", "output_quant", "depthwise_quant"),
-    *("key_weight_quant", "value_weight_quant", "key_quant", "value_quant"),  # of attention layers
-)
+WEIGHT_SLOTS = ("weight_quant", "recurrent_quant", "depthwise_quant", "key_weight_quant", "value_weight_quant")
+SLOTS = (*WEIGHT_SLOTS, "input_quant", "output_quant", "key_quant", "value_quant")
 
 # A spec, a module to copy, or a function from the number of channels to a module.
 QuantizerSource: TypeAlias = str | Spec | Module | Callable[[int], Module] | None

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._base import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import Shape
-from ..ir import signature
+from ..ir import signature, size_limits
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
 from ..quant.codes import Weights
@@ -39,10 +40,21 @@ class Sizes:
         self.trials = [trial(1, 1, 0)]
         if any(shape[0] is None for shape in self.inputs.values()):
             self.trials.append(trial(2, 1, 0))
+        self._check_limits(resolved)
         if any(None in shape[1:] for shape in self.inputs.values()):
             self.trials.append(trial(1, 2, 0))
             with contextlib.suppress(Error):  # a model may well need even sizes
                 self.trials.append(trial(1, 2, 1))
+
+    def _check_limits(self, resolved: ResolvedGraph) -> None:
+        _, _, examples, limits = signature.accepted(resolved.graph)
+        size_limits.check(limits, list(self.inputs.values()), examples)
+        if not size_limits.allows_all(limits, list(self.inputs.values())):
+            warnings.warn(
+                "The model is right only at some sizes of its inputs, and a file with dynamic sizes cannot refuse the "
+                "others. Give the file only sizes that mq.predict takes, or export one file for each size.",
+                stacklevel=4,
+            )
 
     def __getitem__(self, name: str) -> Shape:
         """The value's shape, with None for each size that depends on a dynamic input size."""
@@ -80,7 +92,8 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
         return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
 
     try:
-        signature.check_shapes(list(inputs.values()), *signature.accepted(resolved.graph))
+        names, wanted, examples, _ = signature.accepted(resolved.graph)  # trials may lie outside the size limits
+        signature.check_shapes(list(inputs.values()), names, wanted, examples)
         for node in resolved.nodes:
             place = f" at {node.name!r}"
             dtypes |= dict.fromkeys(node.results, node.dtype)

@@ -1,6 +1,8 @@
 """Imports a native model as a graph and its state."""
 
 import contextlib
+import dataclasses
+import functools
 import threading
 import warnings
 from collections import defaultdict
@@ -16,9 +18,11 @@ from ...ir.graph import Graph
 from ...ir.model import Model
 from ...nn import state
 from ...nn.module import RUNTIME
-from ...passes.generalize import CannotTake, Mismatch, with_free_sizes
+from ...passes.generalize import CannotTake, Mismatch
 from ...simulate.graph_model import GraphModel
 from ..inventory import Inventory
+from ..sizes.search import general_graph
+from ..sizes.watch import SizeWatch
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
 from .check import EXACT, ROUGH, check, evaluate
@@ -148,26 +152,23 @@ class _Probes:
         if self._batch_axes:
             first, second = self._run(2, training), self._run(3, training)
         try:
-            graph = merged([first, second])
+            merged([first, second])
         except Mismatch as mismatch:
             where = f" (at {mismatch.node.name!r})" if mismatch.node else ""
             raise InvalidValue(
                 f"Cannot trace {self.label}{where}: it computes differently at each call, or builds the batch size "
                 f"in, which has to stay free. {_INSTEAD}"
             ) from None
-        traces = [first, second]
+        return first, general_graph([first, second], functools.partial(self._run, 2, training))
 
-        def merge_in(shapes: Sequence[Any]) -> Graph:
-            traces.append(self._run(2, training, shapes))
-            return merged(traces)
-
-        return first, with_free_sizes(graph, merge_in)
-
-    def _run(self, batch: int, training: bool, shapes: Sequence[Any] | None = None) -> Trace:
+    def _run(
+        self, batch: int, training: bool, shapes: Sequence[Any] | None = None, watch: SizeWatch | None = None
+    ) -> Trace:
         shapes = shapes or [x.shape[1:] for x in self._inputs]
         zeros = [np.zeros((batch, *shape), x.dtype) for shape, x in zip(shapes, self._inputs, strict=True)]
         session, model = Session(self._importer, self.inventory, self._batch_axes, training), self.inventory.modules[""]
         self.label, self._made_shapes = session.recorder.place(), session.recorder.made_shapes
+        session.recorder.watch = watch
         try:
             with state.mode(model, training), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the run on the example has shown them
@@ -182,7 +183,8 @@ class _Probes:
             ) from error
         self.lowest_precision = session.lowest_precision
         self.dropped |= session.dropped
-        return assemble(session, self.inventory, result)
+        made = {name: node.shape for name, node in session.recorder.nodes.items()}
+        return dataclasses.replace(assemble(session, self.inventory, result), shapes=made)
 
 
 def _without_dropout(graph: Graph) -> list[Any]:

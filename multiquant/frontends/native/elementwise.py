@@ -8,10 +8,18 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Function, Tensor
+from .arguments import require
 from .recorder import Missing
 
 # Beyond this, the tanh form of GELU is x or 0 to within 5e-6. Clipping keeps the cubic term's range small.
 _GELU_LIMIT = 4.5
+# From here on, softplus(x) rounds to x in float32.
+_SOFTPLUS_LIMIT = 15
+
+
+def kind_of(x: Any) -> str:
+    """The NumPy dtype kind of a symbol, an array or a number."""
+    return np.asarray(getattr(x, "value", x)).dtype.kind.replace("u", "i")
 
 
 def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:
@@ -33,8 +41,10 @@ def selu(x: Tensor) -> Tensor:
     return elu(x, 1.6732632423543772, 1.0507009873554805)
 
 
-def softplus(x: Tensor) -> Tensor:
-    return ops.relu(x) + ops.log(ops.exp(-ops.abs(x)) + 1.0)
+def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    scaled = x * beta
+    y = (ops.relu(scaled) + ops.log(ops.exp(-ops.abs(scaled)) + 1.0)) / beta
+    return y if threshold >= _SOFTPLUS_LIMIT else ops.where(scaled > threshold, x, y)
 
 
 def hardsigmoid(x: Tensor) -> Tensor:
@@ -62,7 +72,33 @@ def cast(x: Tensor, kind: str) -> Tensor:
     return x * 1.0
 
 
-def identity(x: Tensor, *ignored: Any, **also_ignored: Any) -> Tensor:
+def filled_like(x: Tensor, value: Any, kind: str | None = None) -> Tensor:
+    """The shape of `x`, filled with a value that is converted to `kind`, or else to the kind of `x`."""
+    zeros, kind = ops.zeros_like(x), kind or kind_of(x)
+    value = value if kind == "f" else int(bool(value) if kind == "b" else value)
+    y = zeros + value if value else zeros
+    if kind != "f" and kind_of(y) == "f":  # as a float, it would be quantized
+        return y != 0 if kind == "b" else ops.where(zeros == 0, value, 0)
+    return y
+
+
+def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    return ops.where(mask, int(value) if kind_of(x) == "i" and isinstance(value, float) else value, x)
+
+
+def rounded(x: Tensor, decimals: int = 0) -> Tensor:
+    require("decimals", decimals, 0)
+    return ops.round(x)
+
+
+def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
+    """A division that, in its framework, gives integers for integers."""
+    if "f" not in (kind_of(a), kind_of(b)):
+        raise Missing("of integers")
+    return a / b
+
+
+def identity(x: Tensor) -> Tensor:
     return x
 
 
@@ -74,12 +110,13 @@ _SAME_NAME = (ops.relu, ops.relu6, ops.silu, ops.sigmoid, ops.tanh, ops.exp, ops
 
 # Functions that have the same name in all three frameworks, ignoring case and underscores (see `key`).
 COMMON: dict[str, Function] = {
-    **{function.__name__: function for function in (*_SAME_NAME, ops.floor, ops.round, ops.maximum, ops.minimum)},
+    **{function.__name__: function for function in (*_SAME_NAME, ops.floor, ops.maximum, ops.minimum)},
+    "round": rounded,
     "add": lambda a, b, alpha=1: a + b * alpha if alpha != 1 else a + b,
     "sub": lambda a, b, alpha=1: a - b * alpha if alpha != 1 else a - b,
     "mul": operator.mul,
-    "div": operator.truediv,
-    "realdiv": operator.truediv,
+    "div": truncating_divide,
+    "realdiv": truncating_divide,
     "pow": operator.pow,
     "neg": operator.neg,
     "square": lambda x: x * x,
@@ -97,9 +134,9 @@ COMMON: dict[str, Function] = {
     "logicaland": lambda a, b: (a != 0) & (b != 0) if _is_not_mask(a, b) else a & b,
     "logicalor": lambda a, b: (a != 0) | (b != 0) if _is_not_mask(a, b) else a | b,
     "logicalnot": lambda x: x == 0 if _is_not_mask(x) else ~x,
-    "maskedfill": lambda x, mask, value: ops.where(mask, value, x),
-    "zeroslike": lambda x, *rest, **options: ops.zeros_like(x),
-    "oneslike": lambda x, *rest, **options: ops.zeros_like(x) + 1,
+    "maskedfill": masked_fill,
+    "zeroslike": lambda x, kind=None: filled_like(x, 0, kind),
+    "oneslike": lambda x, kind=None: filled_like(x, 1, kind),
     "stopgradient": ops.stop_gradient,
     "identity": identity,
     "hardswish": ops.hardswish,
@@ -115,7 +152,7 @@ COMMON: dict[str, Function] = {
 
 
 def _is_not_mask(*operands: Any) -> bool:
-    return any(np.asarray(getattr(x, "value", x)).dtype != bool for x in operands)
+    return any(kind_of(x) != "b" for x in operands)
 
 
 def key(name: str) -> str:

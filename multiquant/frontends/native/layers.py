@@ -11,10 +11,12 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Function, Pairs, Tensor, record
+from ...ir.names import join
 from ...ops import layers
-from ..symbol import Symbol
+from ...passes.older_form import UNSEEN
+from ..symbol import ModuleCall, Symbol
 from . import shapes
-from .elementwise import dropout
+from .elementwise import dropout, kind_of
 from .recorder import Missing
 
 
@@ -113,12 +115,12 @@ def torch_pool(
     count = _spatial_axes(x)
     size, stride, padding = per_axis(size, count), per_axis(stride or size, count), per_axis(padding, count)
     pairs = []
-    for length, window, step, before in zip(x.shape[2:], size, stride, padding, strict=True):
-        extra = -(length + 2 * before - window) % step if ceil_mode else 0
+    for length, window, step, before in zip(shapes.lengths(x)[2:], size, stride, padding, strict=True):
         if ceil_mode and kind == "max" and before + step <= window:
             extra = step - 1  # the same windows, at any length
-        elif before + extra >= window:
-            extra = 0
+        else:
+            extra = int(-(length + 2 * before - window) % step) if ceil_mode and step > 1 else 0
+            extra = extra if before + extra < window else 0
         pairs.append((before, before + extra))
     y = pool(kind, x, size, stride, pairs, 1)
     if kind == "max" or not np.any(pairs) or (counts_padding and all(a == b for a, b in pairs)):
@@ -147,16 +149,24 @@ def adaptive_pool(kind: str, x: Tensor, target: Any) -> Tensor:
     return x
 
 
-def upsample(x: Tensor, sizes: Any, channels: int) -> Tensor:
+def upsample(x: Tensor, sizes: Any, channels: int, align_corners: bool = False) -> Tensor:
     """Nearest-neighbour upsampling to the spatial `sizes`."""
 
     def repeated(x: Tensor) -> Tensor:
         factors, rest = np.divmod(shapes.whole_numbers(sizes), x.shape[1:-1])
         if rest.any():
             raise Missing("by a factor that is no whole number")
+        if align_corners and factors.max() > 2:  # up to a factor of 2, it picks the same pixels
+            raise Missing("with align_corners=True")
         return ops.upsample(x, factors.tolist())
 
     return with_channels_last(repeated, x, channels)
+
+
+def scaled_sizes(x: Tensor, factors: Sequence[float]) -> list[int]:
+    """The spatial sizes of a channels-first tensor, times the factors and rounded down."""
+    pairs = zip(shapes.lengths(x)[2:], x.shape[2:], factors, strict=True)
+    return [int((watched if factor % 1 else size) * factor) for watched, size, factor in pairs]
 
 
 def resize(x: Tensor, sizes: Any, factors: Any, align_corners: bool, half_pixel: bool, channels: int) -> Tensor:
@@ -239,14 +249,26 @@ def gather(table: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
 def attention(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, p: float, causal: bool, scale: float | None
 ) -> Tensor:
-    """Scaled dot-product attention on (..., time, features). A boolean mask is true to attend; any other is added."""
+    """Scaled dot-product attention on (..., time, features). A float mask is added; any other is true to attend."""
     scores = ops.matmul(query, shapes.swap_axes(keys)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    if causal:
-        mask = np.tri(*scores.shape[-2:], dtype=bool)
-    if mask is not None:
-        is_switch = (mask.value if isinstance(mask, Symbol) else mask).dtype == np.bool_
-        scores = ops.where(mask, scores, -1e30) if is_switch else scores + mask
+    for each in (np.tri(*scores.shape[-2:], dtype=bool) if causal else None, mask):
+        if each is not None:
+            scores = scores + each if kind_of(each) == "f" else ops.where(each, scores, -1e30)
     return ops.matmul(dropout(ops.softmax(scores), p), values)
+
+
+def zeros_where_unseen(y: Tensor, mask: Tensor) -> Tensor:
+    """Zero the result of attention for each query whose keys are all false in `mask`, as torch does."""
+    if not isinstance(mask, Symbol):
+        sees = np.atleast_1d(mask).any(-1, keepdims=True)
+        return y if sees.all() else ops.where(sees, y, 0.0)
+    if mask.ndim > 1 and mask.shape[-2] > 1:
+        return ops.where(ops.max(mask, -1, keepdims=True) > 0, y, 0.0)
+    # In a scope of their own, these nodes leave the others the names that released checkpoints have.
+    r, call = mask.tracer, mask.tracer.stack[-1]
+    with r.inside(ModuleCall(join(call.path, UNSEEN), call.label, False)):
+        most = r.emit("max", (mask,), {"axis": (mask.ndim - 1,), "keepdims": True})
+        return r.emit("where", (r.emit("compare", (0, most), {"relation": "<"}), y, 0.0), {})
 
 
 def lstm(x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, backwards: bool) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Array, Shape
+from ..sizes.watch import unwatched
 from ..symbol import ModuleCall, Symbol
 from ..tracer import plain
 from .nodes import NodeList
@@ -51,7 +52,7 @@ class Recorder(NodeList):
     def operand(self, value: Any) -> Any:
         """A symbol, a number or None. An array becomes a constant of the graph."""
         if not isinstance(value, (np.ndarray, np.generic)):
-            return value
+            return unwatched(value)
         if value.ndim == 0:
             return value.item()
         axis = self._note(value.shape)

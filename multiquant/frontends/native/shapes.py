@@ -10,6 +10,7 @@ from ... import ops
 from ..._base import trees
 from ...backend_api import Function, Tensor
 from ..symbol import Symbol
+from .elementwise import kind_of
 from .recorder import Missing
 
 # torch writes "to the end" as the largest integer.
@@ -21,6 +22,11 @@ def whole_numbers(values: Any) -> tuple[int, ...]:
     if any(isinstance(item, Symbol) for item in trees.leaves(values)):
         raise Missing("with sizes or indices that are computed from tensors")
     return tuple(int(item) for item in np.ravel(values))
+
+
+def lengths(x: Tensor) -> tuple[int, ...]:
+    """The shape, for a rule that records different nodes at different sizes. Its decisions limit the graph's sizes."""
+    return x.tracer.watched_shape(x) if isinstance(x, Symbol) else x.shape
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
@@ -50,7 +56,7 @@ def expand_dims(x: Tensor, axis: Any) -> Tensor:
 
 def squeeze(x: Tensor, axes: Any = ()) -> Tensor:
     chosen = {axis % x.ndim for axis in whole_numbers(axes)} or range(x.ndim)
-    return ops.reshape(x, [size for axis, size in enumerate(x.shape) if size != 1 or axis not in chosen])
+    return ops.reshape(x, [size for axis, size in enumerate(lengths(x)) if axis not in chosen or size != 1])
 
 
 def index(x: Tensor, items: Any) -> Tensor:
@@ -62,7 +68,12 @@ def index(x: Tensor, items: Any) -> Tensor:
         dots, named = items.index(...), sum(item is not None for item in items) - 1
         items[dots : dots + 1] = [slice(None)] * (x.ndim - named)
     taken = [item for item in items if item is not None]
-    y = x[tuple(_open_ended(item, size) for item, size in zip(taken, x.shape, strict=False))]
+    taken = [_open_ended(item, size) for item, size in zip(taken, x.shape, strict=False)]
+    y = x[tuple(taken)]
+    if 0 in y.shape and isinstance(x, Symbol) and x.tracer.watch is not None:  # `concat` leaves an empty part out
+        for item, size in zip(taken, lengths(x), strict=False):
+            if isinstance(item, slice):
+                x.tracer.watch.note_bound(size, max(item.start or 0, 0) - min(item.stop or 0, 0))
     for axis, item in enumerate(item for item in items if item is None or isinstance(item, slice)):
         y = expand_dims(y, axis) if item is None else y
     return y
@@ -95,13 +106,13 @@ def split(x: Tensor, sizes: Any, axis: Any = 0) -> list[Tensor]:
     """Split by a list of sizes, one of which may be -1, or by a single size, where the last part may be shorter."""
     total = x.shape[int(axis)]
     if np.ndim(sizes) == 0:
-        sizes = [min(sizes, total - start) for start in range(0, total, sizes)]
+        sizes = [min(sizes, lengths(x)[int(axis)] - start) for start in range(0, total, sizes)]
     edges = itertools.accumulate((total - sum(sizes) - 1 if size < 0 else size for size in sizes), initial=0)
     return [along(x, axis, slice(start, stop)) for start, stop in itertools.pairwise(edges)]
 
 
 def chunk(x: Tensor, parts: int, axis: Any = 0) -> list[Tensor]:
-    return split(x, -(-x.shape[int(axis)] // parts), axis)
+    return split(x, -(-lengths(x)[int(axis)] // parts), axis)
 
 
 def unstack(x: Tensor, axis: int = 0) -> list[Tensor]:
@@ -179,7 +190,10 @@ def pad_with_copies(x: Tensor, pairs: Any, mode: str) -> Tensor:
 def reduction(function: Function) -> Function:
     """Wrap a reduction for frameworks in which an empty list of axes means all axes."""
 
-    def reduce(x: Tensor, axes: Any = None, keepdim: bool = False, *rest: Any, dtype: Any = None) -> Tensor:
+    def reduce(x: Tensor, axes: Any = None, keepdim: bool = False, kind: str | None = None) -> Tensor:
+        """`kind` is the NumPy kind of the dtype that the operand is first converted to."""
+        if kind == "b" or (kind == "i" and kind_of(x) == "f"):
+            raise Missing("with a dtype that rounds its operand")
         return function(x, None if axes is None else whole_numbers(axes) or None, keepdims=bool(keepdim))
 
     return reduce

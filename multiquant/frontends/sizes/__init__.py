@@ -1,0 +1,1 @@
+"""Finding the input sizes at which a traced graph is right."""

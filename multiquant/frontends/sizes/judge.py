@@ -1,0 +1,156 @@
+"""Whether a graph is right at one size of its inputs."""
+
+import functools
+import math
+import traceback
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..._base import Error
+from ...backend_api import Array, Shape
+from ...ir.graph import Graph
+from ...ir.shapes import placeholder, result_like
+from ...ops.record import Scale
+from ...passes.generalize import CannotTake, Mismatch
+from ..tracer import Trace, merged
+from .watch import SizeWatch, is_users
+
+# Traces the model on a batch of two, with these per-sample shapes. It raises CannotTake if the model fails.
+TraceAt: TypeAlias = Callable[[Sequence[Shape], SizeWatch | None], Trace]
+Shapes: TypeAlias = tuple[Shape, ...]
+
+# The values in the largest tensor, up to which a size is traced, and up to which two graphs are run.
+_MOST_TRACED, _MOST_COMPUTED = 2**24, 2**21
+
+
+class Judge:
+    """`graph` was merged from `traces`, of which the first is the example's.
+
+    Attributes:
+        verdicts: By per-sample shapes: True if the graph is right, False if it is wrong, and None if the graph or a
+            framework's operation refuses those sizes anyway.
+    """
+
+    def __init__(self, graph: Graph, traces: Sequence[Trace], trace_at: TraceAt) -> None:
+        self.graph, self._traces, self._trace_at = graph, traces, trace_at
+        self.verdicts: dict[Shapes, bool | None] = {_shapes_of(trace.graph): True for trace in traces}
+        self.example = _shapes_of(graph)
+
+    def verdict(self, shapes: Shapes) -> bool | None:
+        if shapes not in self.verdicts:
+            self.verdicts[shapes] = self._judged(shapes, None) if self.runs(shapes) else None
+        return self.verdicts[shapes]
+
+    def watched(self, shapes: Shapes) -> SizeWatch:
+        """Trace with watched sizes. The verdict is kept only if it is True, since watching may disturb a model."""
+        watch = SizeWatch(self._traces[0].shapes)
+        if self._judged(shapes, watch):
+            self.verdicts[shapes] = True
+        return watch
+
+    def can_afford(self, shapes: Shapes, most: int = _MOST_TRACED) -> bool:
+        growth = max(math.prod(new) / max(math.prod(old), 1) for new, old in zip(shapes, self.example, strict=True))
+        return growth <= 5 or growth * max(map(math.prod, self._traces[0].shapes.values())) <= most
+
+    def runs(self, shapes: Shapes) -> bool:
+        """Whether the graph gets through its own checks of shapes."""
+        values = {name: placeholder(info.shape, info.dtype) for name, info in self.graph.state.items()}
+        for node, shape in zip(self.graph.inputs, shapes, strict=True):
+            values[node.name] = placeholder((2, *shape), node.dtype)
+        try:
+            with np.errstate(all="ignore"):
+                for node in self.graph.nodes[len(shapes) :]:
+                    operands = [values[x] if isinstance(x, str) else x for x in node.inputs]
+                    values[node.name] = result_like(node.op, operands, node.attrs)
+        except (Error, IndexError, ValueError):
+            return False
+        return True
+
+    def _judged(self, shapes: Shapes, watch: SizeWatch | None) -> bool | None:
+        try:
+            trace = self._trace_at(shapes, watch)
+        except CannotTake as error:
+            return False if _is_raised_by_user(error) else None
+        except Error:
+            return False
+        try:
+            general = merged([*self._traces, trace])
+            if all(repr(a.attrs) == repr(b.attrs) for a, b in zip(general.nodes, self.graph.nodes, strict=True)):
+                return True
+        except Mismatch:
+            pass
+        # A trace may differ and still compute the same, as when it leaves out a transpose of an axis of size 1.
+        is_alike = _computations(trace) == _computations(self._traces[0])
+        return is_alike and self.can_afford(shapes, _MOST_COMPUTED) and self._agrees(trace, shapes)
+
+    @functools.cached_property
+    def _values(self) -> dict[str, Array]:
+        """The variables, with random numbers for each parameter that starts as zeros and would hide a difference."""
+        values, random = dict(self._traces[0].values), np.random.default_rng(0)
+        for name, info in self.graph.state.items():
+            if not info.buffer and not values[name].any():
+                values[name] = random.uniform(0.1, 0.5, info.shape).astype(info.dtype)
+        return values
+
+    def _agrees(self, trace: Trace, shapes: Shapes) -> bool:
+        random, inputs = np.random.default_rng(0), []
+        for node, shape in zip(self.graph.inputs, shapes, strict=True):
+            x = random.normal(size=(2, *shape))
+            inputs.append((x if np.dtype(node.dtype).kind == "f" else x > 0).astype(node.dtype))
+        values = trace.values | {name: x for name, x in self._values.items() if name not in trace.constants}
+        results = zip(_results(self.graph, self._values, inputs), _results(trace.graph, values, inputs), strict=True)
+        try:
+            with np.errstate(all="ignore"):
+                # A layer may compute extra values that are cropped later.
+                return all(
+                    _is_close(a, b) if a.shape == b.shape else not is_output for (a, is_output), (b, _) in results
+                )
+        except (Error, IndexError, ValueError):
+            return False
+
+
+def _shapes_of(graph: Graph) -> Shapes:
+    return tuple(node.shape[1:] for node in graph.inputs)
+
+
+def _is_raised_by_user(error: BaseException) -> bool:
+    """Whether the model's own code refused a size, as an `assert` does. The graph has no such check."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(frames) and is_users(frames[-1])
+
+
+def _computations(trace: Trace) -> list[Any]:
+    """What a trace does besides moving, picking and averaging values, with its numbers and variables."""
+    found: list[Any] = [trace.graph.packing]
+    for node in trace.graph.nodes:
+        op = node.operation
+        if op.scale not in (Scale.KEEP, Scale.JOIN, Scale.REROUND) or op.clamp or op.is_identity or node.quantizer:
+            given = [x for x in node.inputs if not isinstance(x, str) or x in trace.graph.state]
+            found.append((node.op, given, [x for x in node.attrs.values() if isinstance(x, float)], node.quantizer))
+    return found
+
+
+def _results(graph: Graph, values: Mapping[str, Array], inputs: Sequence[Array]) -> Iterator[tuple[Array, bool]]:
+    """Run a graph without its quantizers. Yields each layer's result with False, and then each output with True."""
+    known: dict[Any, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
+    reads = Counter((*graph.outputs, *(x for node in graph.nodes for x in node.inputs)))
+    for node in graph.nodes[len(inputs) :]:
+        operands = [known[x] if isinstance(x, str) else x for x in node.inputs]
+        known[node.name] = operands[0] if node.quantizer else node.operation.run(*operands, **node.attrs)
+        if node.operation.is_layer:
+            yield known[node.name], False
+        reads.subtract(node.inputs)
+        for name in {x for x in node.inputs if isinstance(x, str) and not reads[x]}:
+            del known[name]
+    yield from ((np.asarray(known[name]), True) for name in graph.outputs)
+
+
+def _is_close(a: Array, b: Array) -> bool:
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    largest = np.abs(a[np.isfinite(a)]).max(initial=0)
+    return np.allclose(a, b, rtol=0, atol=1e-5 * largest, equal_nan=True) and not (a.size and np.isnan(a).all())

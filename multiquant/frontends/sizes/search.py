@@ -1,0 +1,176 @@
+"""Finding the input sizes at which a graph is right.
+
+First, a few traces at larger sizes tell whether one graph can serve them. Then a watched trace tells whether the model
+decides anything by its sizes. Most models do not, and their graphs are free. For the others, each axis is searched.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...backend_api import Shape, is_float
+from ...ir import signature, size_limits
+from ...ir.graph import Graph
+from ...ir.size_limits import Limits, SizeRule, in_ranges
+from ...passes.generalize import with_free_sizes
+from ..tracer import Trace, merged
+from .judge import Judge, Shapes, TraceAt
+from .lines import Axes, Line, resized
+
+_MIXED_TRIALS = 16
+
+
+def general_graph(traces: Sequence[Trace], trace_at: TraceAt) -> Graph:
+    """The graph of the example's traces, for as many sizes as it is right at."""
+    traces = list(traces)
+
+    def merge_in(shapes: Sequence[Shape]) -> Graph:
+        traces.append(trace_at(shapes, None))
+        return merged(traces)
+
+    graph = with_free_sizes(merged(traces), merge_in)
+    if graph.fixed_size:
+        return graph
+    search = _Search(Judge(graph, traces, trace_at))
+    return search.limited_graph() if search.axes and search.is_needed() else graph
+
+
+class _Search:
+    def __init__(self, judge: Judge) -> None:
+        self._judge, self._stride = judge, _total_stride(judge.graph)
+        inputs, accepted = judge.graph.inputs, signature.accepted(judge.graph)[1]
+        free = [
+            (index, axis) for index, shape in enumerate(accepted) for axis in range(1, len(shape)) if not shape[axis]
+        ]
+        # The last axis of a (batch, n) input holds either a signal of any length, or features that a layer fixes.
+        flat = [
+            (index, axis) for index, axis in free if len(inputs[index].shape) == 2 and is_float(inputs[index].dtype)
+        ]
+        for axes in _grouped(flat, self._size):
+            if not judge.runs(resized(judge.example, axes, 2 * self._size(axes[0]))):
+                free = [axis for axis in free if axis not in axes]
+        self.axes: Axes = tuple(free)
+
+    def _size(self, axis: tuple[int, int]) -> int:
+        return self._judge.example[axis[0]][axis[1] - 1] or 0
+
+    def _rank(self, axis: tuple[int, int]) -> int:
+        """The axis's place among the free axes of its input."""
+        return sum(other[0] == axis[0] and other < axis for other in self.axes)
+
+    def _each(self, size_for: Callable[[int, int], int]) -> Shapes:
+        """The shapes with `size_for(the example's size, the axis's rank)` on each free axis."""
+        shapes = self._judge.example
+        for axis in self.axes:
+            shapes = resized(shapes, (axis,), size_for(self._size(axis), self._rank(axis)))
+        return shapes
+
+    def is_needed(self) -> bool:
+        judge, unit = self._judge, math.lcm(self._stride, 2)
+        even_and_oblong = self._each(lambda size, rank: (-(-size // unit) + 1 + rank) * unit)
+        for shapes in (even_and_oblong, self._each(lambda size, rank: 2 * size)):
+            watch = judge.watched(shapes)
+            if watch.decisions or (shapes not in judge.verdicts and judge.verdict(shapes) is not None):
+                return True
+            if judge.verdicts[shapes]:
+                break
+        else:
+            return True
+        if not watch.was_read:
+            return False
+        # A size that went into NumPy or `math` was not followed, so try both ends.
+        ends = (self._each(lambda size, rank: self._stride * (1 + rank)), self._each(_much_larger))
+        return any(judge.verdict(shapes) is False for shapes in ends if judge.can_afford(shapes))
+
+    def limited_graph(self) -> Graph:
+        """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none."""
+        judge, is_surprising = self._judge, False in self._judge.verdicts.values()
+        keys = (self._size, lambda axis: (self._size(axis), self._rank(axis)), lambda axis: axis)
+        partitions = list(dict.fromkeys(_grouped(self.axes, key) for key in keys))
+        lines = {axes: Line(judge, axes, self._stride) for axes in dict.fromkeys(itertools.chain(*partitions))}
+        for line in lines.values():
+            line.period = math.lcm(*(other.period for other in lines.values() if set(other.axes) <= set(line.axes)))
+            line.is_known &= not is_surprising or line.period > 1 or bool(line.thresholds)
+        ranges = {axes: line.ranges() for axes, line in lines.items()}
+        limits: list[tuple[SizeRule, ...]] = []
+        for groups in partitions:
+            limits += self._alternatives([lines[axes] for axes in groups], ranges)
+        if False not in judge.verdicts.values() and not any(line.end for line in lines.values()):
+            return judge.graph
+        if all(first == last for found in ranges.values() for first, last, _ in found) and _is_one_size(limits):
+            return dataclasses.replace(judge.graph, fixed_size=True)
+        return dataclasses.replace(judge.graph, size_limits=tuple(limits))
+
+    def _alternatives(self, lines: Sequence[Line], ranges: dict[Axes, Any]) -> Limits:
+        """Any mixture of the lines' sizes, if that holds. Otherwise each line alone."""
+        own = tuple(SizeRule(line.axes, ranges[line.axes]) for line in lines)
+        if len(own) == 1:
+            return (own,)
+        at_example = [SizeRule(line.axes, ((line.example, line.example, 1),)) for line in lines]
+        alone = tuple((*at_example[:index], rule, *at_example[index + 1 :]) for index, rule in enumerate(own))
+        # An equality of two lines' sizes turns at single points all over the plane, which trials would miss.
+        if any(a.equalities & b.equalities for a, b in itertools.combinations(lines, 2)):
+            return alone
+        if self._holds(own):
+            return (own,)
+        # A limit on the area still leaves a box, whose corner is the largest square.
+        tied = [next(found for axes, found in ranges.items() if set(line.axes) <= set(axes)) for line in lines]
+        box = tuple(SizeRule(line.axes, found) for line, found in zip(lines, tied, strict=True))
+        return (box, *alone) if box != own and self._holds(box) else alone
+
+    def _holds(self, rules: Sequence[SizeRule]) -> bool:
+        """Try the corners and some mixtures of the rules' sizes."""
+        judge, random = self._judge, np.random.default_rng(0)
+        choices = [self._tried_sizes(rule) for rule in rules]
+        corners = itertools.islice(itertools.product(*((sizes[0], sizes[-1]) for sizes in choices)), _MIXED_TRIALS)
+        mixtures = ([sizes[random.integers(len(sizes))] for sizes in choices] for _ in range(_MIXED_TRIALS))
+        for sizes in itertools.chain(corners, mixtures):
+            shapes = judge.example
+            for rule, size in zip(rules, sizes, strict=True):
+                shapes = resized(shapes, rule.axes, size)  # type: ignore[arg-type]
+            if judge.can_afford(shapes) and judge.verdict(shapes) is False:
+                return False
+        limits = size_limits.as_tuples((tuple(rules),))
+        wrong = (shapes for shapes, verdict in judge.verdicts.items() if verdict is False)
+        return not any(size_limits.allows(limits, [(2, *shape) for shape in shapes]) for shapes in wrong)
+
+    def _tried_sizes(self, rule: SizeRule) -> list[int]:
+        index, axis = rule.axes[0]
+        tried = {shapes[index][axis - 1] or 0 for shapes in self._judge.verdicts}
+        return sorted(size for size in tried if in_ranges(size, rule.ranges))
+
+
+def _much_larger(size: int, rank: int) -> int:
+    """A multiple of at least 256 for an input's first free axis, and a small multiple for the others."""
+    return 2 * size if rank else size * max(4, 256 // max(size, 1) + 1)
+
+
+def _is_one_size(limits: Sequence[Sequence[SizeRule]]) -> bool:
+    return all(len(rule.ranges) == 1 for rules in limits for rule in rules)
+
+
+def _grouped(axes: Iterable[tuple[int, int]], key: Callable[[tuple[int, int]], Any]) -> tuple[Axes, ...]:
+    groups = defaultdict(list)
+    for axis in axes:
+        groups[key(axis)].append(axis)
+    return tuple(map(tuple, groups.values()))
+
+
+def _total_stride(graph: Graph) -> int:
+    """The distance between two input sizes at which all strides round alike."""
+    strides: dict[Any, int] = defaultdict(lambda: 1)
+    for node in graph.nodes:
+        before = math.lcm(*(strides[x] for x in node.inputs if isinstance(x, str)))
+        factor = math.gcd(before, *(node.attrs.get("factor") or (1,)))
+        slices = node.attrs.get("index") if isinstance(node.attrs.get("index"), tuple) else ()
+        steps = [item[2] or 1 for item in slices or () if isinstance(item, tuple)]
+        strides[node.name] = before // factor * math.lcm(*node.attrs.get("stride", ()), *steps)
+    total = math.lcm(*strides.values())
+    # Strides that reshapes undo would add up, so no stride counts beyond the example's size.
+    largest = max(size or 1 for node in graph.inputs for size in node.shape)
+    return total if total <= max(largest, 64) else math.gcd(total, 64)

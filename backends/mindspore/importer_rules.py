@@ -57,7 +57,7 @@ def _channels(data_format: Any) -> int:
 
 def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
     require("data_format", attrs["data_format"], "NCHW")
-    no_effect(attrs["kernel_size"])  # the weight's
+    no_effect(attrs["kernel_size"], attrs["pad"])  # the weight's; zeros in other modes than "pad"
     padding = np.reshape(attrs["pad"], (2, 2)) if attrs["pad_mode"] == "pad" else attrs["pad_mode"]
     return layers.conv(
         x, layers.outputs_last(weight), None, attrs["stride"], padding, attrs["dilation"], attrs["group"], 1
@@ -67,7 +67,7 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
 def _conv_transpose(attrs: Attrs, x: Tensor, weight: Tensor, sizes: Any) -> Tensor:
     if attrs["group"] != 1 or max(attrs["dilation"]) > 1:
         raise Missing("with groups or dilation")
-    no_effect(attrs["kernel_size"])  # the weight's
+    no_effect(attrs["kernel_size"], attrs["pad"])  # the weight's; zeros in other modes than "pad"
     stride, mode = layers.per_axis(attrs["stride"], 2), str(attrs["pad_mode"]).lower()
     excess = np.multiply(np.subtract(x.shape[2:], 1), stride) + weight.shape[2:] - shapes.whole_numbers(sizes)[2:]
     before = np.maximum(excess, 0) // 2 if mode == "same" else np.array(attrs["pad"][::2])

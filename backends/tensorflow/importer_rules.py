@@ -16,9 +16,7 @@ from multiquant.frontends.native.recorder import Missing
 from .framework import tf
 
 # Attrs that choose a kernel or a check, or that the inputs' shapes already tell.
-NO_EFFECT = frozenset(
-    ("use_cudnn_on_gpu", "validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "message", "num", "shape")
-)
+_NO_EFFECT = {"use_cudnn_on_gpu", "validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "message", "shape"}
 
 
 def rule_for(name: str, attrs: dict[str, Any]) -> Function | None:
@@ -36,8 +34,9 @@ def _defaults(name: str) -> dict[str, Any]:
     definition, defaults = op_def_registry.get(name), {}
     inputs = getattr(definition, "input_arg", ())
     implied = {x for arg in inputs for x in (arg.type_attr, arg.number_attr, arg.type_list_attr)}
+    implied |= {arg.number_attr for arg in getattr(definition, "output_arg", ())}
     for attr in getattr(definition, "attr", ()):
-        if attr.name not in implied | NO_EFFECT:
+        if attr.name not in implied | _NO_EFFECT:
             field = attr.default_value.WhichOneof("value")
             value = field and getattr(attr.default_value, field)
             defaults[attr.name] = list(value.i) if field == "list" else value.decode() if field == "s" else value

@@ -55,7 +55,7 @@ class SizeTensors:
             return
         values = first if kind == "rounding" else first / last if kind == "division" else first - last
         for value in np.ravel(values)[:8].tolist():
-            self._watch.note(name, "division" if kind == "rounding" else kind, value)
+            self._watch.note(name, "division" if kind == "rounding" else kind, value, is_own=True)
 
 
 def _tensor_shape(sizes: tuple[int, ...]) -> Any:

@@ -18,16 +18,15 @@ from multiquant.frontends.native.recorder import Missing
 def rule_for(name: str, args: Sequence[Any]) -> Function | None:
     """The rule for an operation on these tensors and numbers, or None."""
     key = elementwise.key(name)
-    if key in _ON_INTEGERS and any(getattr(x, "dtype", type(x)) not in (torch.bool, bool) for x in args):
-        return _ON_INTEGERS["bitwiseand" if getattr(args[0], "dtype", None) == torch.uint8 else key]
-    return RULES.get(key)
+    return None if key == "bitwisenot" and args[0].dtype == torch.uint8 else RULES.get(key)  # graphs have no uint8
 
 
 def _kind(dtype: Any) -> str | None:
     """The NumPy kind of a `dtype` argument. In its place, some operations have a flag to compute in float32."""
     if not isinstance(dtype, torch.dtype):
         return None
-    require("dtype", dtype, *([] if dtype.is_complex else [dtype]))
+    if dtype.is_complex:
+        raise Missing(f"with dtype={dtype}")
     return "f" if dtype.is_floating_point else "b" if dtype == torch.bool else "i"
 
 
@@ -203,9 +202,10 @@ def _copy(x: Tensor, *, memory_format: Any = None) -> Tensor:
     return x
 
 
-def _bitwise(*operands: Any) -> Tensor:
-    no_effect(operands)
-    raise Missing("of integers (for masks, call .bool() first)")
+def _bitwise(logical: Function, a: Tensor, b: Tensor) -> Tensor:
+    if not (elementwise.is_flags(a) and elementwise.is_flags(b)):
+        raise Missing("of integers (for masks, call .bool() first)")
+    return logical(a, b)
 
 
 def _variance(
@@ -301,7 +301,6 @@ def _each(names: str, rule: Function) -> dict[str, Function]:
     return dict.fromkeys(map(elementwise.key, names.split()), rule)
 
 
-_ON_INTEGERS = {**_each("bitwise_and bitwise_or", _bitwise), **_each("bitwise_not", lambda x: -x - 1)}
 RULES: dict[str, Function] = {
     **{name: rule for name, rule in COMMON.items() if name != "equal"},
     **_each("conv1d conv2d", _conv),
@@ -343,9 +342,9 @@ RULES: dict[str, Function] = {
     **_each("le", COMMON["lessequal"]),
     **_each("eq", COMMON["equal"]),
     **_each("ne", COMMON["notequal"]),
-    **_each("bitwise_and", COMMON["logicaland"]),
-    **_each("bitwise_or", COMMON["logicalor"]),
-    **_each("bitwise_not", COMMON["logicalnot"]),
+    **_each("bitwise_and", functools.partial(_bitwise, COMMON["logicaland"])),
+    **_each("bitwise_or", functools.partial(_bitwise, COMMON["logicalor"])),
+    **_each("bitwise_not", lambda x: ~x if elementwise.kind_of(x) == "b" else -x - 1),
     **_each("full_like", _filled_like),
     **_each("zeros_like", functools.partial(_filled_like, value=0)),
     **_each("ones_like", functools.partial(_filled_like, value=1)),

@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Function, Tensor
+from ..symbol import Symbol
 from .arguments import require
 from .recorder import Missing
 
@@ -20,6 +21,17 @@ _SOFTPLUS_LIMIT = 15
 def kind_of(x: Any) -> str:
     """The NumPy dtype kind of a symbol, an array or a number."""
     return np.asarray(getattr(x, "value", x)).dtype.kind.replace("u", "i")
+
+
+def is_flags(x: Any) -> bool:
+    """Whether `x` holds only zeros and ones, whatever the input is."""
+    if not isinstance(x, Symbol):
+        return bool(np.isin(x, (0, 1)).all())
+    r: Any = x.tracer
+    if (moved := r.maker(x, "reshape", "flatten", "transpose", "slice")) is not None:
+        return is_flags(r.operands(moved)[0])
+    picked = r.maker(x, "where")
+    return kind_of(x) == "b" or (picked is not None and all(map(is_flags, r.operands(picked)[1:])))
 
 
 def leaky_relu(x: Tensor, slope: Any = 0.01) -> Tensor:

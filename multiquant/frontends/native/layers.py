@@ -251,9 +251,10 @@ def attention(
 ) -> Tensor:
     """Scaled dot-product attention on (..., time, features). A float mask is added; any other is true to attend."""
     scores = ops.matmul(query, shapes.swap_axes(keys)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
-    for each in (np.tri(*scores.shape[-2:], dtype=bool) if causal else None, mask):
-        if each is not None:
-            scores = scores + each if kind_of(each) == "f" else ops.where(each, scores, -1e30)
+    if causal:
+        mask = np.tri(*scores.shape[-2:], dtype=bool)
+    if mask is not None:
+        scores = scores + mask if kind_of(mask) == "f" else ops.where(mask, scores, -1e30)
     return ops.matmul(dropout(ops.softmax(scores), p), values)
 
 

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -14,11 +13,11 @@ from ...backend_api import Array, Shape
 from ...ir.graph import Graph
 from ...ir.shapes import placeholder, result_like
 from ...ops.record import Scale
-from ...passes.generalize import CannotTake, Mismatch
+from ...passes.generalize import Mismatch
 from ..tracer import Trace, merged
-from .watch import SizeWatch, is_users
+from .watch import SizeWatch
 
-# Traces the model on a batch of two, with these per-sample shapes. It raises CannotTake if the model fails.
+# Traces the model on a batch of two, with these per-sample shapes. It raises an Error if the model fails.
 TraceAt: TypeAlias = Callable[[Sequence[Shape], SizeWatch | None], Trace]
 Shapes: TypeAlias = tuple[Shape, ...]
 
@@ -30,26 +29,54 @@ class Judge:
     """`graph` was merged from `traces`, of which the first is the example's.
 
     Attributes:
-        verdicts: By per-sample shapes: True if the graph is right, False if it is wrong, and None if the graph or a
-            framework's operation refuses those sizes anyway.
+        verdicts: By per-sample shapes: True if the graph is right, False if it is wrong or the model fails, and None
+            if the graph refuses those sizes anyway.
     """
 
     def __init__(self, graph: Graph, traces: Sequence[Trace], trace_at: TraceAt) -> None:
         self.graph, self._traces, self._trace_at = graph, traces, trace_at
         self.verdicts: dict[Shapes, bool | None] = {_shapes_of(trace.graph): True for trace in traces}
         self.example = _shapes_of(graph)
+        self._watches: dict[Shapes, tuple[SizeWatch, bool]] = {}
+        self._branches: set[Any] | None = None
 
     def verdict(self, shapes: Shapes) -> bool | None:
         if shapes not in self.verdicts:
-            self.verdicts[shapes] = self._judged(shapes, None) if self.runs(shapes) else None
+            self.verdicts[shapes] = self._keeps_to_the_example(shapes) if self.runs(shapes) else None
         return self.verdicts[shapes]
 
-    def watched(self, shapes: Shapes) -> SizeWatch:
-        """Trace with watched sizes. The verdict is kept only if it is True, since watching may disturb a model."""
-        watch = SizeWatch(self._traces[0].shapes)
-        if self._judged(shapes, watch):
-            self.verdicts[shapes] = True
-        return watch
+    def watched(self, shapes: Shapes) -> tuple[SizeWatch, bool]:
+        """A watch of the sizes that are not the example's, and whether the graph was right in that trace."""
+        if shapes not in self._watches:
+            watch = SizeWatch(self._traces[0].shapes)
+            self._watches[shapes] = watch, self._is_right(shapes, watch)
+        return self._watches[shapes]
+
+    def refuse_new_branches(self) -> None:
+        """From now on, a size is wrong if the model makes a comparison there that it does not make on the example.
+
+        The search cannot know where such a comparison turns, as for the second one in `h == 20 and w == 28`.
+        """
+        watch = SizeWatch(self._free_shapes)
+        self._branches = watch.branches if self._is_right(self.example, watch) else None
+
+    @functools.cached_property
+    def _free_shapes(self) -> dict[str, Shape]:
+        """The example's shapes, with None for each size that followed the input's."""
+        first, _, *larger = (trace.shapes for trace in self._traces)  # the second differs only in its batch
+        return {
+            name: tuple(
+                size if all(other.get(name, ())[axis : axis + 1] == (size,) for other in larger) else None
+                for axis, size in enumerate(shape)
+            )
+            for name, shape in first.items()
+        }
+
+    def _keeps_to_the_example(self, shapes: Shapes) -> bool:
+        if self._branches is None:
+            return self._is_right(shapes, None)
+        watch = SizeWatch(self._free_shapes)
+        return self._is_right(shapes, watch) and watch.branches <= self._branches
 
     def can_afford(self, shapes: Shapes, most: int = _MOST_TRACED) -> bool:
         growth = max(math.prod(new) / max(math.prod(old), 1) for new, old in zip(shapes, self.example, strict=True))
@@ -69,11 +96,9 @@ class Judge:
             return False
         return True
 
-    def _judged(self, shapes: Shapes, watch: SizeWatch | None) -> bool | None:
+    def _is_right(self, shapes: Shapes, watch: SizeWatch | None) -> bool:
         try:
             trace = self._trace_at(shapes, watch)
-        except CannotTake as error:
-            return False if _is_raised_by_user(error) else None
         except Error:
             return False
         try:
@@ -114,14 +139,6 @@ class Judge:
 
 def _shapes_of(graph: Graph) -> Shapes:
     return tuple(node.shape[1:] for node in graph.inputs)
-
-
-def _is_raised_by_user(error: BaseException) -> bool:
-    """Whether the model's own code refused a size, as an `assert` does. The graph has no such check."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return bool(frames) and is_users(frames[-1])
 
 
 def _computations(trace: Trace) -> list[Any]:

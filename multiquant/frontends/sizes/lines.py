@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
@@ -13,8 +13,10 @@ from .watch import Decision
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # each is (the input's position, the axis)
 Range: TypeAlias = tuple[int, int | None, int]
 
-# Every size up to the first is traced, and up to the second if the model's decisions are not all known.
-_DENSE, _DENSE_IF_UNKNOWN = 12, 64
+# If some decisions could not be followed, this many consecutive sizes have to show a period.
+_WINDOW = 32
+# Each residue is also traced at a size of at least this, to find a threshold that was not followed.
+_FAR = 256
 _LONGEST_PERIOD, _LARGEST_SIZE = 256, 2**20
 
 
@@ -34,6 +36,7 @@ class Line:
         thresholds: The sizes at which a comparison turns.
         equalities: The places of the tests for equality that depend on this line's size.
         is_known: Whether all decisions could be followed.
+        has_pattern: Whether a period is known. Without one, only the sizes that were traced are accepted.
         end: The first threshold that is too large to trace. No size from there on is accepted.
     """
 
@@ -44,6 +47,7 @@ class Line:
     thresholds: set[int] = dataclasses.field(default_factory=set)
     equalities: set[Any] = dataclasses.field(default_factory=set)
     is_known: bool = True
+    has_pattern: bool = True
     end: int | None = None
 
     def __post_init__(self) -> None:
@@ -56,8 +60,7 @@ class Line:
             elif slope == 0:  # two sizes that grow together may still differ by their rounding
                 self.period = math.lcm(self.period, self.stride)
         if self.period > _LONGEST_PERIOD:
-            self.thresholds.add(self.period)
-            self.period, self.is_known = 1, False
+            self.period, self.has_pattern = 1, False
         step = math.lcm(self.stride, self.period)
         for place, decision, slope in self._slopes(step):
             if decision.kind in ("order", "equality") and slope:
@@ -71,55 +74,66 @@ class Line:
 
     def _slopes(self, step: int) -> Iterator[tuple[Any, Decision, float]]:
         """Each decision at one step above the example, and by how much its value grows with the size."""
-        near, far = (self.judge.watched(self.at(self.example + steps * step)).decisions for steps in (1, 2))
+        near, far = (self.judge.watched(self.at(self.example + steps * step))[0].decisions for steps in (1, 2))
         for place, decision in near.items():
             if place in far and math.isfinite(decision.value):
                 yield place, decision, (far[place].value - decision.value) / step
 
+    def is_right(self, size: int) -> bool:
+        return bool(self.judge.verdict(self.at(size)))
+
     def ranges(self) -> tuple[Range, ...]:
         """The sizes at which the graph is right. Between two right sizes of one residue, the others count as right."""
-
-        def is_right(size: int) -> bool:
-            return bool(self.judge.verdict(self.at(size)))
-
-        dense = _DENSE if self.is_known else _DENSE_IF_UNKNOWN
-        period = self.period if self.is_known else self._period_of(list(map(is_right, range(dense // 2, dense))))
-        near = [size for size in self.thresholds if size < (self.end or _LARGEST_SIZE)]
-        far = 2 * max(dense, period, *near)
-        far = far if self.judge.can_afford(self.at(far)) else max(dense, *near, 0) + 2 * period
-        windows = [range(1, dense + period), range(far, far + period)]
-        windows += [range(max(size - period, 1), size + period + 1) for size in near]
-        index, axis = self.axes[0]
+        if not (self.is_known and self.has_pattern):
+            self._look_for_period()
+        period, (index, axis) = self.period, self.axes[0]
         known = [size for shapes in self.judge.verdicts if shapes == self.at(size := shapes[index][axis - 1] or 0)]
+        if not self.has_pattern:
+            return _runs(filter(self.is_right, known))
+        near = [size for size in self.thresholds if size < (self.end or _LARGEST_SIZE)]
+        windows = [range(max(size - period, 1), size + period + 1) for size in (1, *near)]
         sizes = sorted({*known, *itertools.chain(*windows)})
+        far = max(2 * max(period, *near, 0), _FAR)
+        far = far if self.judge.can_afford(self.at(far)) else max(*near, self.example, 0) + 2 * period
         found: list[Range] = []
         for residue in range(period):
-            column = _with_turns([size for size in sizes if size % period == residue], period, is_right)
-            for is_run, group in itertools.groupby(column, is_right):
+            column = [size for size in sizes if size % period == residue]
+            if far > column[-1] and self.is_right(column[-1]):
+                column.append(far + (residue - far) % period)
+            column = _with_turns(column, period, self.is_right)
+            for is_run, group in itertools.groupby(column, self.is_right):
                 first, last = (run := list(group))[0], run[-1]
                 beyond = self.end and max(last, self.end - 1 - (self.end - 1 - last) % period)
                 found += [(first, beyond if last == column[-1] else last, period)] * is_run
         return _joined(found, period)
 
-    def _period_of(self, verdicts: list[bool]) -> int:
-        """The period, given the verdicts at consecutive sizes. Without a sign of one, the line ends there."""
-        for period in range(1, len(verdicts) // 2 + 1):
-            if verdicts[period:] == verdicts[:-period]:
-                return math.lcm(self.period, period)
-        self.period = math.lcm(self.period, self.stride)
-        if self.period < len(verdicts):
-            self.end = min(self.end or _DENSE_IF_UNKNOWN, _DENSE_IF_UNKNOWN)
-        return self.period
+    def _look_for_period(self) -> None:
+        start = max(self.example, _WINDOW)
+        verdicts = [self.is_right(size) for size in (*range(1, _WINDOW), *range(start, start + _WINDOW))][-_WINDOW:]
+        periods = [n for n in range(1, _WINDOW // 2 + 1) if verdicts[n:] == verdicts[:-n]]
+        if periods:
+            self.period = math.lcm(self.period, periods[0])
+        elif math.lcm(self.period, self.stride) > _WINDOW // 2:
+            self.period = math.lcm(self.period, self.stride)
+        else:
+            self.has_pattern = False
+
+
+def _runs(sizes: Iterable[int]) -> tuple[Range, ...]:
+    groups = itertools.groupby(enumerate(sorted(set(sizes))), lambda pair: pair[1] - pair[0])
+    return tuple((run[0][1], run[-1][1], 1) for run in (list(group) for _, group in groups))
 
 
 def _joined(ranges: Sequence[Range], period: int) -> tuple[Range, ...]:
-    """Join ranges that together have a shorter step."""
+    """The same sizes in fewer ranges, where that is easy."""
     ranges = sorted(ranges, key=lambda item: item[0])
-    if 1 < len(ranges) <= period and period % len(ranges) == 0:
-        step, first, lasts = period // len(ranges), ranges[0][0], sorted(item[1] or 0 for item in ranges)
-        ends_evenly = not any(lasts) or (lasts[0] and lasts == list(range(lasts[0], lasts[0] + period, step)))
-        if ends_evenly and [item[0] for item in ranges] == list(range(first, first + period, step)):
-            return ((first, lasts[-1] or None, step),)
+    if all(last for _, last, _ in ranges):
+        runs = _runs(size for first, last, step in ranges for size in range(first, (last or 0) + 1, step))
+        return min(runs, tuple(ranges), key=len)
+    if len(ranges) <= period and period % len(ranges) == 0 and not any(last for _, last, _ in ranges):
+        step, first = period // len(ranges), ranges[0][0]
+        if [item[0] for item in ranges] == list(range(first, first + period, step)):
+            return ((first, None, step),)
     return tuple(ranges)
 
 

@@ -74,10 +74,10 @@ class _Search:
         judge, unit = self._judge, math.lcm(self._stride, 2)
         even_and_oblong = self._each(lambda size, rank: (-(-size // unit) + 1 + rank) * unit)
         for shapes in (even_and_oblong, self._each(lambda size, rank: 2 * size)):
-            watch = judge.watched(shapes)
-            if watch.decisions or (shapes not in judge.verdicts and judge.verdict(shapes) is not None):
+            watch, is_right = judge.watched(shapes)
+            if watch.decisions or (not is_right and judge.verdict(shapes) is not None):
                 return True
-            if judge.verdicts[shapes]:
+            if is_right:
                 break
         else:
             return True
@@ -90,17 +90,22 @@ class _Search:
     def limited_graph(self) -> Graph:
         """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none."""
         judge, is_surprising = self._judge, False in self._judge.verdicts.values()
+        judge.refuse_new_branches()
         keys = (self._size, lambda axis: (self._size(axis), self._rank(axis)), lambda axis: axis)
         partitions = list(dict.fromkeys(_grouped(self.axes, key) for key in keys))
         lines = {axes: Line(judge, axes, self._stride) for axes in dict.fromkeys(itertools.chain(*partitions))}
         for line in lines.values():
             line.period = math.lcm(*(other.period for other in lines.values() if set(other.axes) <= set(line.axes)))
             line.is_known &= not is_surprising or line.period > 1 or bool(line.thresholds)
-        ranges = {axes: line.ranges() for axes, line in lines.items()}
+        ranges: dict[Axes, Any] = {}
+        for axes, line in lines.items():
+            # What was not followed has shown no effect while these axes grew together with others.
+            line.is_known |= False not in judge.verdicts.values() and any(set(axes) < set(tied) for tied in ranges)
+            ranges[axes] = line.ranges()
         limits: list[tuple[SizeRule, ...]] = []
         for groups in partitions:
             limits += self._alternatives([lines[axes] for axes in groups], ranges)
-        if False not in judge.verdicts.values() and not any(line.end for line in lines.values()):
+        if False not in judge.verdicts.values() and not any(line.end or not line.has_pattern for line in lines.values()):
             return judge.graph
         if all(first == last for found in ranges.values() for first, last, _ in found) and _is_one_size(limits):
             return dataclasses.replace(judge.graph, fixed_size=True)
@@ -128,7 +133,8 @@ class _Search:
         judge, random = self._judge, np.random.default_rng(0)
         choices = [self._tried_sizes(rule) for rule in rules]
         corners = itertools.islice(itertools.product(*((sizes[0], sizes[-1]) for sizes in choices)), _MIXED_TRIALS)
-        mixtures = ([sizes[random.integers(len(sizes))] for sizes in choices] for _ in range(_MIXED_TRIALS))
+        count = _MIXED_TRIALS if False in judge.verdicts.values() else 2
+        mixtures = ([sizes[random.integers(len(sizes))] for sizes in choices] for _ in range(count))
         for sizes in itertools.chain(corners, mixtures):
             shapes = judge.example
             for rule, size in zip(rules, sizes, strict=True):

@@ -37,15 +37,17 @@ def is_users(frame: FrameType) -> bool:
 
 
 class SizeWatch:
-    """Watches one trace. `example` has each value's shape in the trace of the example.
+    """Watches one trace. `example` has each value's shape on the example, and any other size is watched.
 
     Attributes:
         decisions: By the place in the code and the number of the visit, so that two traces can be compared.
+        branches: The keys of those decisions that are comparisons in the model's own code.
         was_read: Whether the model's own code got a size that follows the input's.
     """
 
     def __init__(self, example: Mapping[str, Shape]) -> None:
         self.decisions: dict[Any, Decision] = {}
+        self.branches: set[Any] = set()
         self.was_read = False
         self._example, self._visits = example, Counter[Any]()
 
@@ -56,6 +58,8 @@ class SizeWatch:
         before = self._example.get(symbol.name, ())
         sizes: list[Any] = [size if before[i : i + 1] == (size,) else self.number(size) for i, size in enumerate(shape)]
         self.was_read |= is_users(reader) and any(isinstance(size, _Watched) for size in sizes)
+        if reader.f_code.co_name == "__len__" and any(isinstance(size, _Watched) for size in sizes[:1]):
+            self.note("len", "unknown", 0)  # `len` turns its result into a plain int
         return tuple(sizes)
 
     def number(self, value: Any, is_positive: bool = True) -> Any:
@@ -65,9 +69,11 @@ class SizeWatch:
         made.watch, made.is_positive = self, is_positive
         return made
 
-    def note(self, place: Any, kind: Any, value: float) -> None:
+    def note(self, place: Any, kind: Any, value: float, is_own: bool = False) -> None:
         self._visits[place] += 1
         self.decisions[place, self._visits[place]] = Decision(kind, value)
+        if is_own and kind in ("order", "equality"):
+            self.branches.add((place, self._visits[place]))
 
     def note_bound(self, size: int, bound: int) -> None:
         """Note that a trace holds only while `size` stays within `bound`, if it is within that now."""
@@ -101,7 +107,7 @@ def _note(size: Any, decision: Decision) -> None:
     frame = sys._getframe(2)
     # Frameworks convert and hash sizes all the time, without acting on them.
     if decision.kind != "unknown" or is_users(frame):
-        size.watch.note((frame.f_code, frame.f_lasti), *decision)
+        size.watch.note((frame.f_code, frame.f_lasti), *decision, is_users(frame))
 
 
 def _comparison(compare: Function, kind: Any) -> Function:

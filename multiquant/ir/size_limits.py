@@ -89,5 +89,5 @@ def validate(limits: Limits, examples: Sequence[Shape]) -> None:
     axes = {(index, axis) for index, shape in enumerate(examples) for axis in range(1, len(shape))}
     for rule in (rule for rules in limits for rule in rules):
         are_ranges = all(len(x) == 3 and None not in x[::2] and all(n is None or n > 0 for n in x) for x in rule.ranges)
-        if not (are_ranges and rule.ranges and axes.issuperset(rule.axes)):
+        if not (are_ranges and rule.ranges and rule.axes and axes.issuperset(rule.axes)):
             raise InvalidValue("its size_limits have an impossible range, or an axis that no input has")

@@ -21,6 +21,7 @@ class Sizes:
 
     Attributes:
         trials: The shapes at each size that was tried. The first has a batch of 1, unless that is fixed.
+        accepted_trials: Those that lie within the graph's size limits.
     """
 
     def __init__(self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
@@ -40,20 +41,18 @@ class Sizes:
         self.trials = [trial(1, 1, 0)]
         if any(shape[0] is None for shape in self.inputs.values()):
             self.trials.append(trial(2, 1, 0))
-        self._check_limits(resolved)
         if any(None in shape[1:] for shape in self.inputs.values()):
             self.trials.append(trial(1, 2, 0))
             with contextlib.suppress(Error):  # a model may well need even sizes
                 self.trials.append(trial(1, 2, 1))
-
-    def _check_limits(self, resolved: ResolvedGraph) -> None:
-        _, _, examples, limits = signature.accepted(resolved.graph)
-        size_limits.check(limits, list(self.inputs.values()), examples)
+        *_, traced_on, limits = signature.accepted(resolved.graph)
+        size_limits.check(limits, [self.trials[0][name] for name in self.inputs], traced_on)
+        self.accepted_trials = [x for x in self.trials if size_limits.allows(limits, [x[name] for name in self.inputs])]
         if not size_limits.allows_all(limits, list(self.inputs.values())):
             warnings.warn(
                 "The model is right only at some sizes of its inputs, and a file with dynamic sizes cannot refuse the "
                 "others. Give the file only sizes that mq.predict takes, or export one file for each size.",
-                stacklevel=4,
+                stacklevel=3,
             )
 
     def __getitem__(self, name: str) -> Shape:

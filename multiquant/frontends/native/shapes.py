@@ -173,15 +173,14 @@ def pad_last_first(x: Tensor, widths: Any, mode: str = "constant", value: Any = 
 
 
 def pad_with_copies(x: Tensor, pairs: Any, mode: str) -> Tensor:
-    sources = {
-        "reflect": (lambda n: n + 1, lambda n: -n - 2),
-        "symmetric": (lambda n: n, lambda n: -n - 1),
-        "replicate": (lambda n: 0, lambda n: -1),
-        "circular": (lambda n: -n - 1, lambda n: n),
-    }
-    first, last = sources["replicate" if mode == "edge" else mode]
+    # The position of the nearest copy before the start, and the step to the next. The end mirrors that.
+    nearest, step = {"reflect": (1, 1), "symmetric": (0, 1), "replicate": (0, 0), "edge": (0, 0), "circular": (-1, -1)}[
+        mode
+    ]
     for axis, (before, after) in enumerate(np.reshape(whole_numbers(pairs), (-1, 2)).tolist()):
-        positions = [*map(first, reversed(range(before))), *map(last, range(after))]
+        positions = [nearest + step * n for n in reversed(range(before))] + [
+            ~(nearest + step * n) for n in range(after)
+        ]
         rows = [along(x, axis, slice(position, position + 1 or None)) for position in positions]
         x = concat([*rows[:before], x, *rows[before:]], axis)
     return x

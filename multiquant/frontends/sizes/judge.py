@@ -15,7 +15,7 @@ from ...ir.shapes import placeholder, result_like
 from ...ops.record import Scale
 from ...passes.generalize import Mismatch
 from ..tracer import Trace, merged
-from .watch import SizeWatch
+from .watch import Decision, SizeWatch
 
 # Traces the model on a batch of two, with these per-sample shapes. It raises an Error if the model fails.
 TraceAt: TypeAlias = Callable[[Sequence[Shape], SizeWatch | None], Trace]
@@ -38,7 +38,7 @@ class Judge:
         self.verdicts: dict[Shapes, bool | None] = {_shapes_of(trace.graph): True for trace in traces}
         self.example = _shapes_of(graph)
         self._watches: dict[Shapes, tuple[SizeWatch, bool]] = {}
-        self._branches: set[Any] | None = None
+        self._own: dict[Any, Decision] | None = None
 
     def verdict(self, shapes: Shapes) -> bool | None:
         if shapes not in self.verdicts:
@@ -52,13 +52,19 @@ class Judge:
             self._watches[shapes] = watch, self._is_right(shapes, watch)
         return self._watches[shapes]
 
-    def refuse_new_branches(self) -> None:
-        """From now on, a size is wrong if the model makes a comparison there that it does not make on the example.
+    def refuse_new_decisions(self) -> dict[Any, Decision]:
+        """Returns the model's own decisions on the example. From now on, a size at which it makes others is wrong.
 
-        The search cannot know where such a comparison turns, as for the second one in `h == 20 and w == 28`.
+        The search cannot know where those turn, as for the second comparison in `h == 20 and w == 28`.
         """
+        made, is_right = self.own_decisions(self.example)
+        self._own = made if is_right else None  # watching may disturb a model
+        return made
+
+    def own_decisions(self, shapes: Shapes) -> tuple[dict[Any, Decision], bool]:
+        """The model's own decisions with all free sizes watched, and whether the graph is right there."""
         watch = SizeWatch(self._free_shapes)
-        self._branches = watch.branches if self._is_right(self.example, watch) else None
+        return watch.own, self._is_right(shapes, watch)
 
     @functools.cached_property
     def _free_shapes(self) -> dict[str, Shape]:
@@ -73,10 +79,10 @@ class Judge:
         }
 
     def _keeps_to_the_example(self, shapes: Shapes) -> bool:
-        if self._branches is None:
+        if self._own is None:
             return self._is_right(shapes, None)
-        watch = SizeWatch(self._free_shapes)
-        return self._is_right(shapes, watch) and watch.branches <= self._branches
+        made, is_right = self.own_decisions(shapes)
+        return is_right and made.keys() <= self._own.keys()
 
     def can_afford(self, shapes: Shapes, most: int = _MOST_TRACED) -> bool:
         growth = max(math.prod(new) / max(math.prod(old), 1) for new, old in zip(shapes, self.example, strict=True))

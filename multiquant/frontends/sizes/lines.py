@@ -34,7 +34,7 @@ class Line:
     Attributes:
         period: The model acts alike at sizes that are this far apart, unless a threshold lies between them.
         thresholds: The sizes at which a comparison turns.
-        equalities: The places of the tests for equality that depend on this line's size.
+        places: The places of the decisions that were followed.
         is_known: Whether all decisions could be followed.
         has_pattern: Whether a period is known. Without one, only the sizes that were traced are accepted.
         end: The first threshold that is too large to trace. No size from there on is accepted.
@@ -45,7 +45,7 @@ class Line:
     stride: int
     period: int = 1
     thresholds: set[int] = dataclasses.field(default_factory=set)
-    equalities: set[Any] = dataclasses.field(default_factory=set)
+    places: set[Any] = dataclasses.field(default_factory=set)
     is_known: bool = True
     has_pattern: bool = True
     end: int | None = None
@@ -53,31 +53,44 @@ class Line:
     def __post_init__(self) -> None:
         index, axis = self.axes[0]
         self.example: int = self.judge.example[index][axis - 1] or 0
-        for _, decision, slope in self._slopes(self.stride):
-            self.is_known &= decision.kind != "unknown"
-            if decision.kind == "division":
-                self.period = math.lcm(self.period, Fraction(slope).limit_denominator(_LARGEST_SIZE).denominator)
-            elif slope == 0:  # two sizes that grow together may still differ by their rounding
-                self.period = math.lcm(self.period, self.stride)
-        if self.period > _LONGEST_PERIOD:
-            self.period, self.has_pattern = 1, False
-        step = math.lcm(self.stride, self.period)
-        for place, decision, slope in self._slopes(step):
-            if decision.kind in ("order", "equality") and slope:
-                turn = self.example + step - decision.value / slope
-                self.thresholds |= {round(turn)} if 1 <= turn < _LARGEST_SIZE else set()
-                self.equalities |= {place} if decision.kind == "equality" else set()
+        self._follow(self.example)
+        beyond = max(self.thresholds, default=0)
+        if beyond > self.example and self.judge.can_afford(self.at(beyond)):
+            self._follow(beyond)  # there, a `max` or `min` may pass on another size
         self.end = min((size for size in self.thresholds if not self.judge.can_afford(self.at(size))), default=None)
+
+    @property
+    def step(self) -> int:
+        return math.lcm(self.stride, self.period)
 
     def at(self, size: int) -> Shapes:
         return resized(self.judge.example, self.axes, size)
 
-    def _slopes(self, step: int) -> Iterator[tuple[Any, Decision, float]]:
-        """Each decision at one step above the example, and by how much its value grows with the size."""
-        near, far = (self.judge.watched(self.at(self.example + steps * step))[0].decisions for steps in (1, 2))
-        for place, decision in near.items():
-            if place in far and math.isfinite(decision.value):
-                yield place, decision, (far[place].value - decision.value) / step
+    def _follow(self, start: int) -> None:
+        step = 0
+        # A quotient that is divided again has an even slope only in steps of the first division's period.
+        while step != (step := self.step):
+            for _, decision, slope in self._slopes(start, step):
+                self.is_known &= decision.kind != "unknown"
+                if decision.kind == "division":
+                    self.period = math.lcm(self.period, Fraction(slope).limit_denominator(_LARGEST_SIZE).denominator)
+                elif slope == 0:  # two sizes that grow together may still differ by their rounding
+                    self.period = self.step
+            if self.period > _LONGEST_PERIOD:
+                self.period, self.has_pattern = 1, False
+                return
+        for (place, _), decision, slope in self._slopes(start, step):
+            self.places.add(place)
+            if decision.kind in ("order", "equality") and slope:
+                turn = start + step - decision.value / slope
+                self.thresholds |= {round(turn)} if 1 <= turn < _LARGEST_SIZE else set()
+
+    def _slopes(self, start: int, step: int) -> Iterator[tuple[Any, Decision, float]]:
+        """Each decision at one step above `start`, and by how much its value grows with the size."""
+        near, far = (self.judge.watched(self.at(start + steps * step))[0].decisions for steps in (1, 2))
+        for key, decision in near.items():
+            if key in far and math.isfinite(decision.value):
+                yield key, decision, (far[key].value - decision.value) / step
 
     def is_right(self, size: int) -> bool:
         return bool(self.judge.verdict(self.at(size)))
@@ -92,13 +105,14 @@ class Line:
             return _runs(filter(self.is_right, known))
         near = [size for size in self.thresholds if size < (self.end or _LARGEST_SIZE)]
         windows = [range(max(size - period, 1), size + period + 1) for size in (1, *near)]
+        windows.append(range(self.example, self.example + period))
         sizes = sorted({*known, *itertools.chain(*windows)})
         far = max(2 * max(period, *near, 0), _FAR)
         far = far if self.judge.can_afford(self.at(far)) else max(*near, self.example, 0) + 2 * period
         found: list[Range] = []
         for residue in range(period):
             column = [size for size in sizes if size % period == residue]
-            if far > column[-1] and self.is_right(column[-1]):
+            if far > column[-1] and self.judge.verdict(self.at(column[-1])) is not False:
                 column.append(far + (residue - far) % period)
             column = _with_turns(column, period, self.is_right)
             for is_run, group in itertools.groupby(column, self.is_right):

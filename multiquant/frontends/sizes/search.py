@@ -21,6 +21,7 @@ from ...passes.generalize import with_free_sizes
 from ..tracer import Trace, merged
 from .judge import Judge, Shapes, TraceAt
 from .lines import Axes, Line, resized
+from .watch import Decision
 
 _MIXED_TRIALS = 16
 
@@ -90,11 +91,13 @@ class _Search:
     def limited_graph(self) -> Graph:
         """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none."""
         judge, is_surprising = self._judge, False in self._judge.verdicts.values()
-        judge.refuse_new_branches()
+        own = judge.refuse_new_decisions()
         keys = (self._size, lambda axis: (self._size(axis), self._rank(axis)), lambda axis: axis)
         partitions = list(dict.fromkeys(_grouped(self.axes, key) for key in keys))
         lines = {axes: Line(judge, axes, self._stride) for axes in dict.fromkeys(itertools.chain(*partitions))}
+        are_followed = {place for place, _ in own} <= {place for line in lines.values() for place in line.places}
         for line in lines.values():
+            line.is_known &= are_followed
             line.period = math.lcm(*(other.period for other in lines.values() if set(other.axes) <= set(line.axes)))
             line.is_known &= not is_surprising or line.period > 1 or bool(line.thresholds)
         ranges: dict[Axes, Any] = {}
@@ -103,23 +106,38 @@ class _Search:
             line.is_known |= False not in judge.verdicts.values() and any(set(axes) < set(tied) for tied in ranges)
             ranges[axes] = line.ranges()
         limits: list[tuple[SizeRule, ...]] = []
+        is_free = not any(line.end or not line.has_pattern for line in lines.values())
         for groups in partitions:
-            limits += self._alternatives([lines[axes] for axes in groups], ranges)
-        if False not in judge.verdicts.values() and not any(line.end or not line.has_pattern for line in lines.values()):
+            chosen = [lines[axes] for axes in groups]
+            can_mix = self._can_mix(chosen, own)
+            limits += self._alternatives(chosen, ranges, can_mix)
+            is_free &= can_mix
+        if is_free and False not in judge.verdicts.values():
             return judge.graph
         if all(first == last for found in ranges.values() for first, last, _ in found) and _is_one_size(limits):
             return dataclasses.replace(judge.graph, fixed_size=True)
         return dataclasses.replace(judge.graph, size_limits=tuple(limits))
 
-    def _alternatives(self, lines: Sequence[Line], ranges: dict[Axes, Any]) -> Limits:
+    def _can_mix(self, lines: Sequence[Line], own: dict[Any, Decision]) -> bool:
+        """Whether a few trials can tell if the graph is right at all mixtures of the lines' sizes.
+
+        They can if each decision depends on one line, or if there is only a threshold, such as one on the area.
+        """
+        if len(lines) == 1 or not own:
+            return True
+        moved = [self._judge.own_decisions(line.at(line.example + line.step))[0] for line in lines]
+        counts = {key: sum(made.get(key, old) != old for made in moved) for key, old in own.items()}
+        varying = {(key[0], own[key].kind) for key, count in counts.items() if count}
+        return max(counts.values()) < 2 or [kind for _, kind in varying] == ["order"]
+
+    def _alternatives(self, lines: Sequence[Line], ranges: dict[Axes, Any], can_mix: bool) -> Limits:
         """Any mixture of the lines' sizes, if that holds. Otherwise each line alone."""
         own = tuple(SizeRule(line.axes, ranges[line.axes]) for line in lines)
         if len(own) == 1:
             return (own,)
         at_example = [SizeRule(line.axes, ((line.example, line.example, 1),)) for line in lines]
         alone = tuple((*at_example[:index], rule, *at_example[index + 1 :]) for index, rule in enumerate(own))
-        # An equality of two lines' sizes turns at single points all over the plane, which trials would miss.
-        if any(a.equalities & b.equalities for a, b in itertools.combinations(lines, 2)):
+        if not can_mix:
             return alone
         if self._holds(own):
             return (own,)

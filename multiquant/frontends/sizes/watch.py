@@ -41,13 +41,13 @@ class SizeWatch:
 
     Attributes:
         decisions: By the place in the code and the number of the visit, so that two traces can be compared.
-        branches: The keys of those decisions that are comparisons in the model's own code.
+        own: Those that the model's own code made.
         was_read: Whether the model's own code got a size that follows the input's.
     """
 
     def __init__(self, example: Mapping[str, Shape]) -> None:
         self.decisions: dict[Any, Decision] = {}
-        self.branches: set[Any] = set()
+        self.own: dict[Any, Decision] = {}
         self.was_read = False
         self._example, self._visits = example, Counter[Any]()
 
@@ -72,8 +72,8 @@ class SizeWatch:
     def note(self, place: Any, kind: Any, value: float, is_own: bool = False) -> None:
         self._visits[place] += 1
         self.decisions[place, self._visits[place]] = Decision(kind, value)
-        if is_own and kind in ("order", "equality"):
-            self.branches.add((place, self._visits[place]))
+        if is_own:
+            self.own[place, self._visits[place]] = Decision(kind, value)
 
     def note_bound(self, size: int, bound: int) -> None:
         """Note that a trace holds only while `size` stays within `bound`, if it is within that now."""
@@ -133,13 +133,13 @@ def _arithmetic(function: Function, swapped: bool) -> Function:
         result = function(a, b)
         if function in _DIVISIONS and isinstance(right, _Watched):
             _note(self, Decision("order", a - b))
-            _note(self, Decision("unknown"))
+            _note(self, Decision("unknown", a / b))
         elif function in _DIVISIONS:
             _note(self, Decision("division", a / b))
         elif function is operator.mul and isinstance(result, float):
             _note(self, Decision("division", result))
         elif function not in (operator.add, operator.sub, operator.mul):
-            _note(self, Decision("unknown"))
+            _note(self, Decision("unknown", a - b))
         if function is divmod:
             return tuple(self.watch.number(part, False) for part in result)
         grows = function in (operator.add, operator.mul) and getattr(other, "is_positive", other.real > 0)
@@ -154,7 +154,7 @@ def _unary(function: Function) -> Function:
 
 def _conversion(function: Function) -> Function:
     def method(self: Any) -> Any:
-        _note(self, Decision("unknown"))
+        _note(self, Decision("unknown", self.real))
         return function(self.real)
 
     return method

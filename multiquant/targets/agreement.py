@@ -123,7 +123,7 @@ class Tally:
 
 
 def random_batches(resolved: ResolvedGraph, sizes: Sizes) -> Iterator[tuple[Batch, int]]:
-    """Yield (random in-range inputs, sample count) at each size in `sizes.trials`, and then more samples."""
+    """Yield (random in-range inputs, sample count) at each size in `sizes.accepted_trials`, and then more."""
     generator, nodes = np.random.default_rng(0), [node for node in resolved.nodes if node.is_input]
     highest = resolved.highest_indices()
 
@@ -139,7 +139,7 @@ def random_batches(resolved: ResolvedGraph, sizes: Sizes) -> Iterator[tuple[Batc
     first = sizes.trials[0]
     count = min(_RANDOM_SAMPLES, _RANDOM_VALUES // sum(int(np.prod(first[node.name])) for node in nodes))
     done = 0
-    for trial in sizes.trials:
+    for trial in sizes.accepted_trials:
         yield [draw(node, trial[node.name]) for node in nodes], trial[nodes[0].name][0]
         done += trial[nodes[0].name][0]
     while done < count:

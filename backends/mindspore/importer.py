@@ -47,7 +47,7 @@ class _Watcher(ms.MsDispatchMode):
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
             stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
             if (watch := self._session.recorder.watch) is not None:
-                stack.enter_context(watch.reading(ms.Tensor, "shape", self.mark_of))
+                stack.enter_context(watch.reading(ms.Tensor, self.mark_of))
             yield stack.enter_context(self)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:

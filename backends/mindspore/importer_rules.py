@@ -32,7 +32,7 @@ def rule_for(name: str, attrs: dict[str, Any], changed: Collection[str] = ()) ->
 
 
 def changed_attrs(primitive: Any) -> list[str]:
-    """The constructor arguments that are not at their defaults. Newer primitives pass theirs as operands instead."""
+    """The constructor arguments that are not at their defaults. Those passed as operands are left out."""
     defaults, given = _defaults(type(primitive)), primitive.init_attrs
     return [name for name, default in defaults.items() if name in primitive.attrs and given.get(name) != default]
 
@@ -40,7 +40,8 @@ def changed_attrs(primitive: Any) -> list[str]:
 @functools.cache
 def _defaults(kind: Any) -> dict[str, Any]:
     parameters = inspect.signature(kind.__init__).parameters
-    return {name: item.default for name, item in parameters.items() if name not in (*_NO_EFFECT, "self", "name")}
+    passed = () if kind.__call__ is ms.ops.Primitive.__call__ else kind.__call__.__code__.co_names
+    return {name: x.default for name, x in parameters.items() if name not in (*_NO_EFFECT, *passed, "self", "name")}
 
 
 def _kind(dtype: Any) -> str | None:

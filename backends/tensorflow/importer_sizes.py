@@ -30,7 +30,7 @@ class SizeTensors:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self._watch.reading(_EagerTensorBase, "shape", self._symbol_of, _tensor_shape):
+        with self._watch.reading(_EagerTensorBase, self._symbol_of, _tensor_shape):
             yield
 
     def see(self, name: str, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:

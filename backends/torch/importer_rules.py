@@ -18,7 +18,10 @@ from multiquant.frontends.native.recorder import Missing
 def rule_for(name: str, args: Sequence[Any]) -> Function | None:
     """The rule for an operation on these tensors and numbers, or None."""
     key = elementwise.key(name)
-    return None if key == "bitwisenot" and args[0].dtype == torch.uint8 else RULES.get(key)  # graphs have no uint8
+    dtypes = {getattr(x, "dtype", type(x)) for x in args} if key in _ON_INTEGERS else set()
+    if dtypes <= {torch.bool, bool}:
+        return RULES.get(key)
+    return None if key == "bitwisenot" and torch.uint8 in dtypes else _ON_INTEGERS[key]  # graphs have no uint8
 
 
 def _kind(dtype: Any) -> str | None:
@@ -236,7 +239,10 @@ def _attention(
     if keys.shape[:-2] != query.shape[:-2] and enable_gqa:
         raise Missing("with grouped queries")
     if causal and mask is not None:
-        raise Missing("with both is_causal and attn_mask")
+        is_open = isinstance(mask, np.ndarray) and (mask if mask.dtype == bool else mask == 0)
+        if not np.all(is_open | ~np.tri(query.shape[-2], keys.shape[-2], dtype=bool)):
+            raise Missing("with is_causal and an attn_mask that hides more")
+        mask = None
     y = layers.attention(query, keys, values, mask, p, causal, scale)
     return y if mask is None or elementwise.kind_of(mask) == "f" else layers.zeros_where_unseen(y, mask)
 
@@ -301,6 +307,11 @@ def _each(names: str, rule: Function) -> dict[str, Function]:
     return dict.fromkeys(map(elementwise.key, names.split()), rule)
 
 
+_ON_INTEGERS: dict[str, Function] = {
+    **_each("bitwise_and", functools.partial(_bitwise, COMMON["logicaland"])),
+    **_each("bitwise_or", functools.partial(_bitwise, COMMON["logicalor"])),
+    **_each("bitwise_not", lambda x: -elementwise.cast(x, "i") - 1),
+}
 RULES: dict[str, Function] = {
     **{name: rule for name, rule in COMMON.items() if name != "equal"},
     **_each("conv1d conv2d", _conv),
@@ -342,9 +353,9 @@ RULES: dict[str, Function] = {
     **_each("le", COMMON["lessequal"]),
     **_each("eq", COMMON["equal"]),
     **_each("ne", COMMON["notequal"]),
-    **_each("bitwise_and", functools.partial(_bitwise, COMMON["logicaland"])),
-    **_each("bitwise_or", functools.partial(_bitwise, COMMON["logicalor"])),
-    **_each("bitwise_not", lambda x: ~x if elementwise.kind_of(x) == "b" else -x - 1),
+    **_each("bitwise_and", COMMON["logicaland"]),
+    **_each("bitwise_or", COMMON["logicalor"]),
+    **_each("bitwise_not", COMMON["logicalnot"]),
     **_each("full_like", _filled_like),
     **_each("zeros_like", functools.partial(_filled_like, value=0)),
     **_each("ones_like", functools.partial(_filled_like, value=1)),

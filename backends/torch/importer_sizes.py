@@ -23,7 +23,7 @@ def watching_sizes(watch: Any, symbol_of: Function) -> Iterator[None]:
         return sizes(tensor) if dim is None else sizes(tensor)[dim]
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(watch.reading(torch.Tensor, "shape", symbol_of, torch.Size))
+        stack.enter_context(watch.reading(torch.Tensor, symbol_of, torch.Size))
         stack.enter_context(patched(torch.Tensor, "size", lambda _: size))
         stack.enter_context(patched(torch.Tensor, "numel", lambda _: lambda tensor: math.prod(sizes(tensor))))
         yield stack.enter_context(_Indexing(watch, symbol_of))

@@ -105,6 +105,8 @@ def test_bit_operations_on_integers_are_not_taken_for_logic(function):
         lambda x: ~x,
         lambda x: (x > 2) & (x < 4) | ~(x > 0),
         lambda x: (x > 2).long()[:, None] & (x < 4).long(),
+        lambda x: ~((x > 2).long() | (x < 0).long()),
+        lambda x: ~framework().zeros_like(x, dtype=bool) & (x > 2),
         lambda x: x.logical_and(x - 2),
         lambda x: x.masked_fill(x > 2, 2.7),
         lambda x: framework().full_like(x, 2.7) + x,
@@ -134,11 +136,13 @@ def refusals():
     """Arguments that change nothing on an example of whole numbers, or on one of zeros and ones."""
     f = framework()
     if mq.backend() == "torch":
+        attend = f.nn.functional.scaled_dot_product_attention
         return [
             ("aten.round", lambda x: x.round(decimals=1)),
             ("rounding_mode=floor", lambda x: x.div(1, rounding_mode="floor")),
             ("aten.sum", lambda x: x.sum(1, dtype=f.int64).float()),
             ("aten.addmm", lambda x: f.addmm(f.zeros(4), x, f.eye(4), beta=2)),
+            ("hides more", lambda x: attend(*[x[:, None, :, None]] * 3, x[:, None, None] > -1, is_causal=True)),
             ("aten.add", lambda x: f.add(x, x, out=f.empty(x.shape))),
         ]
     if mq.backend() == "tensorflow":

@@ -223,7 +223,11 @@ def test_a_compiled_model_keeps_the_limits():
 
         compiled = tf.function(traced)
     else:
-        compiled = f.jit(lambda x: traced(x))
+
+        @f.jit
+        def compiled(x):
+            return traced(x)
+
     x = image(9, 15, first)
     np.testing.assert_allclose(mq.to_numpy(compiled(mq.tensor(x))), mq.predict(traced, x), atol=1e-6)
     with pytest.raises(Exception, match="cannot take"):

@@ -86,12 +86,9 @@ def cast(x: Tensor, kind: str) -> Tensor:
 
 def filled_like(x: Tensor, value: Any, kind: str | None = None) -> Tensor:
     """The shape of `x`, filled with a value that is converted to `kind`, or else to the kind of `x`."""
-    zeros, kind = ops.zeros_like(x), kind or kind_of(x)
+    kind = kind or kind_of(x)
     value = value if kind == "f" else int(bool(value) if kind == "b" else value)
-    y = zeros + value if value else zeros
-    if kind != "f" and kind_of(y) == "f":  # as a float, it would be quantized
-        return y != 0 if kind == "b" else ops.where(zeros == 0, value, 0)
-    return y
+    return ops.zeros_like(x) + value if value else ops.zeros_like(x)
 
 
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:

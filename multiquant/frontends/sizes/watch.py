@@ -81,22 +81,30 @@ class SizeWatch:
             self.note(("bound", bound), "order", size.real - bound)
 
     @contextlib.contextmanager
-    def reading(self, owner: type, name: str, symbol_of: Function, wrap: Function = tuple) -> Iterator[None]:
-        """Make the shape property `name` of a framework's tensors give watched sizes. `wrap` makes its result."""
-        original, was_own = getattr(owner, name), name in vars(owner)
+    def reading(self, owner: Any, symbol_of: Function, wrap: Function = tuple) -> Iterator[None]:
+        """Make the `shape` of a framework's tensors give watched sizes, and note `len`. `wrap` makes a shape."""
+        shape_property, length = owner.shape, owner.__len__
 
         def read(tensor: Any) -> Any:
-            shape, reader = original.__get__(tensor), sys._getframe(1)
+            shape, reader = shape_property.__get__(tensor), sys._getframe(1)
             module = str(reader.f_globals.get("__name__"))
             is_importer = module.startswith("multiquant.frontends") or ".importer" in module
             symbol = None if is_importer else symbol_of(tensor)
             return shape if symbol is None else wrap(self.sizes_of(symbol, tuple(shape), reader))
 
-        setattr(owner, name, property(read, getattr(original, "fset", None)))
+        def __len__(tensor: Any) -> Any:
+            self.sizes_of(symbol_of(tensor), tuple(shape_property.__get__(tensor)), sys._getframe())
+            return length(tensor)
+
+        patches = {"shape": property(read, getattr(shape_property, "fset", None)), "__len__": __len__}
+        before = dict(vars(owner))
         try:
+            for name, patch in patches.items():
+                setattr(owner, name, patch)
             yield
         finally:
-            setattr(owner, name, original) if was_own else delattr(owner, name)
+            for name in patches:
+                setattr(owner, name, before[name]) if name in before else delattr(owner, name)
 
 
 def unwatched(value: Any) -> Any:

@@ -183,7 +183,6 @@ _PLAIN: dict[str, Function] = {
     "Pad": shapes.pad,
     "PadV2": shapes.pad,
     "GatherV2": layers.gather,
-    "Reciprocal": functools.partial(elementwise.truncating_divide, 1),
     "EnsureShape": elementwise.identity,
     "CheckNumerics": elementwise.identity,
 }

@@ -156,7 +156,6 @@ def refusals():
         ]
     return [
         ("batch_dims=1", lambda x: f.ops.gather(x, f.Tensor([0] * len(x)), 1, 1)),
-        ("decimals=1", lambda x: f.ops.round(x, decimals=1)),
         ("of integers", lambda x: f.ops.ReduceMean()((x > 0).astype(f.int32), 1)),
     ]
 

@@ -14,6 +14,7 @@ from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
+from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
 
 _FLOAT = Spec.parse("float")
@@ -267,6 +268,10 @@ class _Placer:
         source = self._spec_for(node, choice)
         if not choice.overridden and node.result in self.uses.masked:
             return node
+        if zeroes_unseen(node) and not node.fused and node.result not in self.uses.edges:
+            # It only puts zeros among rounded values, so it needs no range of its own, and released state lacks none.
+            path = self._grid_of(node.inputs[1])
+            return dataclasses.replace(node, output_quant=path, rounding="stored" if path else None)
         incoming = self._grid_of(node.inputs[0]) if node.inputs else None
         info = self.quantizers.get(incoming or "")
         scheme = info.scheme if info else None

@@ -4,7 +4,7 @@ import ast
 
 import numpy as np
 import pytest
-from helpers import ROOT, calibrated, native, random, refused
+from helpers import ROOT, assert_same_state, calibrated, from_file, native, random, refused
 from native_layers import framework, subclassed
 
 import multiquant as mq
@@ -188,7 +188,9 @@ def test_attention_gives_zeros_under_a_key_mask_that_is_all_false():
     assert not expected[1].any()
     np.testing.assert_allclose(mq.predict(mq.trace(net, (x, np.ones_like(KEYS))), (x, KEYS)), expected, atol=1e-6)
     q = calibrated(net, (x, np.ones_like(KEYS)))
-    assert not mq.predict(q, (x, KEYS))[1].any()
+    mq.save(q, "net.safetensors")
+    assert not mq.predict(mq.load("net.safetensors"), (x, KEYS))[1].any()
+    assert not from_file(mq.export(q, "net.onnx").path, x, KEYS)[0][1].any()
 
 
 @on_torch
@@ -201,6 +203,14 @@ def test_a_checkpoint_from_before_that_zeroing_still_loads_into_the_model(monkey
     with pytest.warns(UserWarning, match="now has the file's nodes"):
         q = mq.load("older.safetensors", into=mq.quantize(attending(), example=inputs))
     np.testing.assert_array_equal(mq.predict(q, inputs), mq.predict(older, inputs))
+    q = mq.quantize(attending(), example=inputs)
+    mq.load_state_dict(q, mq.state_dict(older))
+    np.testing.assert_array_equal(mq.predict(q, inputs), mq.predict(older, inputs))
+    # The zeroing changes nothing in training either.
+    for model in (q, older):
+        mq.seed(0)
+        mq.fit(model, (inputs, random(3, 1, 3, 2)), loss="mse", epochs=2)
+    assert_same_state(mq.state_dict(q), mq.state_dict(older))
 
 
 @host

@@ -13,7 +13,7 @@ from ... import ops
 from ...backend_api import Function, Pairs, Tensor, record
 from ...ir.names import join
 from ...ops import layers
-from ...passes.older_form import UNSEEN
+from ...passes import unseen_keys
 from ..symbol import ModuleCall, Symbol
 from . import shapes
 from .elementwise import dropout, kind_of
@@ -265,9 +265,8 @@ def zeros_where_unseen(y: Tensor, mask: Tensor) -> Tensor:
         return y if sees.all() else ops.where(sees, y, 0.0)
     if mask.ndim > 1 and mask.shape[-2] > 1:
         return ops.where(ops.max(mask, -1, keepdims=True) > 0, y, 0.0)
-    # In a scope of their own, these nodes leave the others the names that released checkpoints have.
     r, call = mask.tracer, mask.tracer.stack[-1]
-    with r.inside(ModuleCall(join(call.path, UNSEEN), call.label, False)):
+    with r.inside(ModuleCall(join(call.path, unseen_keys.SCOPE), call.label, False)):
         most = r.emit("max", (mask,), {"axis": (mask.ndim - 1,), "keepdims": True})
         return r.emit("where", (r.emit("compare", (0, most), {"relation": "<"}), y, 0.0), {})
 

@@ -33,7 +33,8 @@ def rule_for(name: str, attrs: dict[str, Any], changed: Collection[str] = ()) ->
 
 def changed_attrs(primitive: Any) -> list[str]:
     """The constructor arguments that are not at their defaults. Those passed as operands are left out."""
-    defaults, given = _defaults(type(primitive)), primitive.init_attrs
+    kind: Any = type(primitive)
+    defaults, given = _defaults(kind), primitive.init_attrs
     return [name for name, default in defaults.items() if name in primitive.attrs and given.get(name) != default]
 
 

@@ -124,7 +124,7 @@ def _gather_of_variable(attrs: Attrs, table: Tensor, indices: Tensor) -> Tensor:
 
 def _upsample(attrs: Attrs, x: Tensor, sizes: Any) -> Tensor:
     no_effect(attrs.get("half_pixel_centers"))  # at a whole factor
-    return layers.upsample(x, sizes, -1, attrs.get("align_corners"))
+    return layers.upsample(x, sizes, -1, bool(attrs.get("align_corners")))
 
 
 def _equality(compare: Function, attrs: Attrs, a: Tensor, b: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from .._base import InvalidAttribute, InvalidValue
 from ..backend_api import Array, Function, Traced
 from .call_sites import CallSites
-from .sizes.watch import SizeWatch
+from .size_watch import SizeWatch
 
 
 @dataclasses.dataclass(eq=False)

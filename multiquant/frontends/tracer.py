@@ -22,7 +22,7 @@ from ..passes.generalize import check_constants, merge
 from ..simulate.graph_model import GraphModel
 from .inventory import Inventory
 from .naming import NewNames
-from .sizes.watch import SizeWatch, unwatched
+from .size_watch import SizeWatch, unwatched
 from .symbol import ModuleCall, Owner, Symbol
 
 

@@ -209,7 +209,7 @@ def test_a_checkpoint_from_before_that_zeroing_still_loads_into_the_model(monkey
     # The zeroing changes nothing in training either.
     for model in (q, older):
         mq.seed(0)
-        mq.fit(model, (inputs, random(3, 1, 3, 2)), loss="mse", epochs=2)
+        mq.fit(model, (inputs, random(3, 1, 3, 2)), loss=mq.ops.mse, epochs=2)
     assert_same_state(mq.state_dict(q), mq.state_dict(older))
 
 

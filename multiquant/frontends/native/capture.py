@@ -21,8 +21,8 @@ from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch
 from ...simulate.graph_model import GraphModel
 from ..inventory import Inventory
+from ..size_watch import SizeWatch
 from ..sizes.search import general_graph
-from ..sizes.watch import SizeWatch
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
 from .check import EXACT, ROUGH, check, evaluate

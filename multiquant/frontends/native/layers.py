@@ -265,7 +265,8 @@ def zeros_where_unseen(y: Tensor, mask: Tensor) -> Tensor:
         return y if sees.all() else ops.where(sees, y, 0.0)
     if mask.ndim > 1 and mask.shape[-2] > 1:
         return ops.where(ops.max(mask, -1, keepdims=True) > 0, y, 0.0)
-    r, call = mask.tracer, mask.tracer.stack[-1]
+    r: Any = mask.tracer
+    call = r.stack[-1]
     with r.inside(ModuleCall(join(call.path, unseen_keys.SCOPE), call.label, False)):
         most = r.emit("max", (mask,), {"axis": (mask.ndim - 1,), "keepdims": True})
         return r.emit("where", (r.emit("compare", (0, most), {"relation": "<"}), y, 0.0), {})

@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Array, Shape
-from ..sizes.watch import unwatched
+from ..size_watch import unwatched
 from ..symbol import ModuleCall, Symbol
 from ..tracer import plain
 from .nodes import NodeList

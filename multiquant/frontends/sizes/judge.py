@@ -14,8 +14,8 @@ from ...ir.graph import Graph
 from ...ir.shapes import placeholder, result_like
 from ...ops.record import Scale
 from ...passes.generalize import Mismatch
+from ..size_watch import Decision, SizeWatch
 from ..tracer import Trace, merged
-from .watch import Decision, SizeWatch
 
 # Traces the model on a batch of two, with these per-sample shapes. It raises an Error if the model fails.
 TraceAt: TypeAlias = Callable[[Sequence[Shape], SizeWatch | None], Trace]

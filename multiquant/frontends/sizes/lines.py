@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any, TypeAlias
 
+from ..size_watch import Decision
 from .judge import Judge, Shapes
-from .watch import Decision
 
 Axes: TypeAlias = tuple[tuple[int, int], ...]  # each is (the input's position, the axis)
 Range: TypeAlias = tuple[int, int | None, int]

@@ -11,9 +11,9 @@ from ...ir.size_limits import WrongSize
 from ...nn import state
 from ...passes.generalize import CannotTake
 from ..inventory import Inventory
+from ..size_watch import SizeWatch
 from ..tracer import Trace, Tracer, merged
 from .search import general_graph
-from .watch import SizeWatch
 
 
 def neutral_graph(inventory: Inventory, traces: Sequence[Trace]) -> Graph:

@@ -18,10 +18,10 @@ from ...ir import signature, size_limits
 from ...ir.graph import Graph
 from ...ir.size_limits import Limits, SizeRule, in_ranges
 from ...passes.generalize import with_free_sizes
+from ..size_watch import Decision
 from ..tracer import Trace, merged
 from .judge import Judge, Shapes, TraceAt
 from .lines import Axes, Line, resized
-from .watch import Decision
 
 _MIXED_TRIALS = 16
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
-from ...backend_api import Function, Shape
+from ..backend_api import Function, Shape
 
 _FRAMEWORKS = ("torch", "keras", "tensorflow", "mindspore", "numpy")
 
@@ -186,6 +186,7 @@ class _Watched:
         return self.watch.number(abs(self.real), False)
 
 
+_function: Any
 _DIVISIONS = (operator.floordiv, operator.truediv, operator.mod, divmod)
 _OTHERS = (operator.add, operator.sub, operator.mul, operator.pow)
 _BITWISE = (operator.and_, operator.or_, operator.xor, operator.rshift, operator.lshift)

@@ -14,6 +14,7 @@ from ..quant.spec import Spec, scheme_of
 from .boundaries import Boundary
 from .layout import NativeLayout
 from .operations import OPERATIONS
+from .size_limits import Limits
 
 # The name of a node or of a variable; a number; or None for an operand that is left out.
 Operand: TypeAlias = str | float | int | bool | None
@@ -21,7 +22,7 @@ Operand: TypeAlias = str | float | int | bool | None
 # How a node's output is quantized by its `output_quant`.
 #   own       The quantizer runs at this node.
 #   eval      Like "own", but only in eval mode, as for a final softmax.
-#   stored    A recurrent state input. It is rounded with the stored range, and does not update that range.
+#   stored    The output is rounded with the stored range, and does not update it, as for a recurrent state input.
 #   shared    The output is rounded with the scale and zero point of the node's input.
 #   kept      The output already has the input's scale and zero point, so no rounding is needed.
 #   deferred  The quantizer runs later, at the concatenation that is this value's only user.
@@ -131,6 +132,7 @@ class Graph:
     frozen: tuple[str, ...] = ()  # parameters that do not train
     held: tuple[str, ...] = ()  # modules whose ranges or BatchNorm statistics are frozen
     freeze_bn_delay: int | None = None
+    size_limits: Limits = ()  # the sizes at which the graph is right, unless those are all or only the example's
 
     @property
     def inputs(self) -> list[Node]:

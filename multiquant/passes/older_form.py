@@ -1,4 +1,4 @@
-"""Recognising a checkpoint's graph as the form that a model had before some of its nodes were merged."""
+"""Recognising a checkpoint's graph as the form that a model had before some of its nodes were merged or added."""
 
 import dataclasses
 from typing import Any
@@ -7,13 +7,16 @@ from ..ir.graph import Graph
 from ..ir.model import Model
 from .merge_patterns import merge_patterns
 from .placement import remove_quantizers
+from .unseen_keys import without_zeroing
 
 
 def older_form(current: Graph, saved: Graph) -> Graph | None:
-    """`current` with the nodes and quantizers of `saved`, or None unless merging is all that tells them apart."""
-    moved = current.moved_quantizers()
+    """`current` with the nodes and quantizers of `saved`, or None unless only such changes tell them apart."""
+    moved, count = current.moved_quantizers(), len(current.nodes)
+    current = current if without_zeroing(saved) is not saved else without_zeroing(current)
+    is_older = len(saved.nodes) > len(current.nodes) or len(current.nodes) < count
     kept = {moved.get(path, path): info for path, info in saved.quantizers.items() if moved.get(path, path)}
-    if len(saved.nodes) <= len(current.nodes) or kept != current.quantizers or _essence(saved) != _essence(current):
+    if not is_older or kept != current.quantizers or _essence(saved) != _essence(current):
         return None
     # The example's sizes may have changed since the file was saved.
     shapes = {name: node.shape for node in current.nodes for name in (node.name, *node.former_names)}

@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from .._base import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import Shape
-from ..ir import signature
+from ..ir import signature, size_limits
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
 from ..quant.codes import Weights
@@ -20,6 +21,7 @@ class Sizes:
 
     Attributes:
         trials: The shapes at each size that was tried. The first has a batch of 1, unless that is fixed.
+        accepted_trials: Those that lie within the graph's size limits.
     """
 
     def __init__(self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
@@ -43,6 +45,15 @@ class Sizes:
             self.trials.append(trial(1, 2, 0))
             with contextlib.suppress(Error):  # a model may well need even sizes
                 self.trials.append(trial(1, 2, 1))
+        *_, traced_on, limits = signature.accepted(resolved.graph)
+        size_limits.check(limits, [self.trials[0][name] for name in self.inputs], traced_on)
+        self.accepted_trials = [x for x in self.trials if size_limits.allows(limits, [x[name] for name in self.inputs])]
+        if not size_limits.allows_all(limits, list(self.inputs.values())):
+            warnings.warn(
+                "The model is right only at some sizes of its inputs, and a file with dynamic sizes cannot refuse the "
+                "others. Give the file only sizes that mq.predict takes, or export one file for each size.",
+                stacklevel=3,
+            )
 
     def __getitem__(self, name: str) -> Shape:
         """The value's shape, with None for each size that depends on a dynamic input size."""
@@ -80,7 +91,8 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
         return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
 
     try:
-        signature.check_shapes(list(inputs.values()), *signature.accepted(resolved.graph))
+        names, wanted, examples, _ = signature.accepted(resolved.graph)  # trials may lie outside the size limits
+        signature.check_shapes(list(inputs.values()), names, wanted, examples)
         for node in resolved.nodes:
             place = f" at {node.name!r}"
             dtypes |= dict.fromkeys(node.results, node.dtype)

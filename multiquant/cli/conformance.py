@@ -7,10 +7,16 @@ from typing import Any
 from .._base import InvalidValue
 from ..backend_api import selection
 from ..reports import tables
+from . import model_check
 from .processes import JobFailed, run_job, side_by_side, status_line
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="FILE",
+        help="check your own model: a checkpoint, or script.py:function for a function that returns (model, example)",
+    )
     parser.add_argument("--backend", action="append", metavar="NAME", help="only this backend; may be repeated")
     parser.add_argument("--case", default="", metavar="TEXT", help="only the cases with this in their name")
     parser.add_argument("--eager", action="store_true", help="leave out the compilers, which take minutes")
@@ -22,6 +28,11 @@ def run(args: argparse.Namespace) -> int:
     for name in backends:
         selection.require(name)
     installed = list(filter(selection.is_installed, selection.BACKENDS))
+    absent = [] if backends else [name for name in selection.BACKENDS if name not in installed]
+    if args.model is not None:
+        if args.case:
+            raise InvalidValue("--case picks built-in cases, and --model runs none of them. Leave one of the two out.")
+        return model_check.run(args.model, list(dict.fromkeys(backends or installed)), absent, args.eager, args.json)
 
     with status_line() as show:
 
@@ -49,7 +60,6 @@ def run(args: argparse.Namespace) -> int:
         print(_table(results))
         for failure in failures:
             print("\n{case} on {backend}, {mode}: {error}".format(**failure))
-        absent = [] if backends else [name for name in selection.BACKENDS if name not in installed]
         print(
             f"\n{len(results) - len(failures)} passed, {len(failures)} failed"
             + f"; not installed: {', '.join(absent)}" * bool(absent)

@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from .. import nn
 from .._base import Error, rng
 from ..backend_api import selection
+from ..conformance.model_check.source import Source
 from ..targets.file_formats import FORMATS
 from .demo_data import load_data
 from .processes import MARK
@@ -26,6 +28,18 @@ def conformance(pattern: str, eager_only: bool) -> Iterator[Any]:
     from ..conformance.worker import results
 
     return results(pattern, eager_only)
+
+
+def record_model(source: dict[str, Any], folder: str) -> Iterator[Any]:
+    from ..conformance.model_check import worker
+
+    return worker.record(Source(**source), Path(folder))
+
+
+def replay_model(source: dict[str, Any], folder: str, **options: bool) -> Iterator[Any]:
+    from ..conformance.model_check import worker
+
+    return worker.replay(Source(**source), Path(folder), **options)
 
 
 def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
@@ -95,9 +109,10 @@ def ship(data: str | None, path: str, out: str) -> Iterator[Any]:
 
 
 if __name__ == "__main__":
-    job = {job.__name__: job for job in (describe, conformance, train, classify, ship)}[sys.argv[1]]
+    jobs = (describe, conformance, record_model, replay_model, train, classify, ship)
+    job = {job.__name__: job for job in jobs}[sys.argv[1]]
     try:
         for result in job(**json.loads(sys.argv[2])):
-            print(MARK + json.dumps(result), flush=True)
+            print(MARK + json.dumps(result), file=sys.__stdout__, flush=True)  # a script may replace sys.stdout
     except Error as error:
         sys.exit(str(error))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +36,8 @@ def run_job(backend: str, job: str, **arguments: Any) -> Iterator[Any]:
             command, stdout=subprocess.PIPE, stderr=log, text=True, errors="replace", cwd=folder, env=environment
         ) as process:
             yield from (json.loads(line.partition(MARK)[2]) for line in process.stdout or () if MARK in line)
+        if process.returncode < 0:  # what it printed last has nothing to do with that
+            raise JobFailed(f"its process crashed ({signal.strsignal(-process.returncode)})")
         if process.returncode:
             log.seek(0)
             last = log.read().strip().splitlines()[-1:] or [f"its process ended with status {process.returncode}"]

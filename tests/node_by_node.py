@@ -1,0 +1,51 @@
+"""Holding another implementation to the integer program one node at a time, each on that implementation's own inputs.
+
+A graph with odd scales can blow one flipped code up to any size, so its outputs alone cannot be held to a tight bound.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from multiquant._base import trees
+from multiquant.integer.arithmetic import host_device
+from multiquant.integer.interpreter import Interpreter
+from multiquant.integer.program import Program
+from multiquant.simulate.cursor import Cursor
+from multiquant.targets.file_formats import format_for
+from multiquant.targets.sizes import Sizes
+from multiquant.workflow.convert import resolved_graph
+
+
+def in_simulation(q, inputs):
+    """Each value of the float simulation, by name."""
+    nodes = q._graph.by_name()
+    with np.errstate(all="ignore"):
+        return {nodes[at.node].result: trees.leaves(at.result)[0] for at in Cursor.start(q, inputs).steps()}
+
+
+def in_file(q, suffix, inputs):
+    """Each value by name, from a file that has them all as outputs."""
+    resolved, format = resolved_graph(q, "mq.export"), format_for(Path(f"all.{suffix}"))
+    names = [node.results[0] for node in resolved.nodes]
+    session = format.open_session(format.write(resolved, Sizes(resolved, None), "float", names))
+    return dict(zip(names, session.run(inputs), strict=True))
+
+
+def steps_off(program, values):
+    """For each node, how many quantization steps its result in `values` is from what the program makes of its inputs."""
+
+    def centred(name):
+        value = program.values[name]
+        codes = np.rint(np.float64(values[name]) / value.scale)
+        return np.float32(codes.clip(value.qmin - value.zero_point, value.qmax - value.zero_point))
+
+    found = {}
+    for node in dict.fromkeys(step.node for step in program.steps):
+        steps = tuple(step for step in program.steps if step.node == node)
+        made, result = {name for step in steps for name in step.outputs}, steps[-1].outputs[0]
+        sources = tuple({name: None for step in steps for name in step.inputs if name not in made})
+        part = Interpreter(Program(steps, program.values, sources, (result,)), host_device())
+        (expected,) = part.run([centred(name) for name in sources])
+        found[node] = float(np.abs(centred(result) - expected).max())
+    return found

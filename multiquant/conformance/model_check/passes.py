@@ -21,9 +21,17 @@ State = Mapping[str, Array]
 class Passes:
     """Each pass starts from the state that it is given."""
 
-    def __init__(self, model: Any, run: Run) -> None:
-        self.model, self.probe, self._run = model, probe_for(model), run
-        self._compiled: dict[str, Function] = {}
+    def __init__(self, model: Any, inputs: int, run: Run) -> None:
+        self.model, self.probe, self._has_gradients = model, probe_for(model), run.has_gradients
+        probed = self.probe.function(inputs, True)
+
+        def results(*tensors: Tensor) -> Any:
+            return probed(*tensors)[0]
+
+        def called(*tensors: Tensor) -> Any:
+            return model(*tensors)
+
+        self._results, self._called = run.compile(results), run.compile(called)
 
     def at_pins(self, start: State, training: bool, inputs: Sequence[Array]) -> list[Array]:
         """The tensors that the nodes read in an ordinary call."""
@@ -32,27 +40,18 @@ class Passes:
             return list(map(to_numpy, self.probe.function(len(inputs), False)(*map(tensor, inputs))[1]))
 
     def by_node(self, start: State, training: bool, inputs: Sequence[Array], pins: Sequence[Array]) -> Arrays:
-        probed = self.probe.function(len(inputs), True)
-
-        def results(*tensors: Tensor) -> Any:
-            return probed(*tensors)[0]
-
-        found, slopes, grads = self._pass(self._compile("by node", results), start, training, [*inputs, *pins])
+        found, slopes, grads = self._pass(self._results, start, training, [*inputs, *pins])
         arrays = {Key("outputs", *place, i): y for i, (place, y) in enumerate(zip(self.probe.results, found, strict=True))}
         arrays |= _gradients(self.probe.pins, slopes[len(inputs) :])
         return arrays | self.by_variable("gradients", grads) | self.by_variable("state", self._state(start))
 
     def whole(self, start: State, training: bool, inputs: Sequence[Array], factors: Sequence[Array] = ()) -> Arrays:
         """The model as its user calls it. `factors` multiply the tensors at the pins."""
-        model = self.model
-
-        def called(*tensors: Tensor) -> Any:
-            return model(*tensors)
 
         def with_factors(*tensors: Tensor) -> Any:
             return self.probe.function(len(inputs), False)(*tensors, *map(tensor, factors))[2]
 
-        function = with_factors if factors else self._compile("whole", called)
+        function = with_factors if factors else self._called
         outputs, slopes, grads = self._pass(function, start, training, inputs)
         arrays = {Key("outputs", None, repr(numbered("output", i)), i): y for i, y in enumerate(outputs)}
         arrays |= _gradients([(None, repr(numbered("input", i))) for i in range(len(inputs))], slopes)
@@ -62,11 +61,6 @@ class Passes:
 
     def by_variable(self, kind: str, values: State) -> Arrays:
         return {variable_key(kind, self.probe.node_of(name) or None, name): x for name, x in values.items()}
-
-    def _compile(self, name: str, function: Function) -> Function:
-        if name not in self._compiled:
-            self._compiled[name] = self._run.compile(function)
-        return self._compiled[name]
 
     def _reset(self, start: State, training: bool) -> None:
         rng.seed(0)  # for the random functions that keep no state in the model
@@ -82,7 +76,7 @@ class Passes:
     ) -> tuple[list[Array], list[Array | None], State]:
         """Returns the results, and the gradients of a fixed random weighting of them by array and by parameter."""
         self._reset(start, training)
-        if not (training and self._run.has_gradients):
+        if not (training and self._has_gradients):
             with RUNTIME.no_gradients():
                 return list(map(to_numpy, trees.leaves(function(*map(tensor, arrays))))), [], {}
         # As variables, the arrays get their gradients in the same backward pass as the parameters.

@@ -55,8 +55,9 @@ class Finding:
 
 def record(model: Any, example: Sequence[Array] | None, folder: Path) -> None:
     """Write a file for each round: eval mode if the model is calibrated, some training steps, and eval mode again."""
-    passes, source = Passes(model, Run(EAGER)), batches(model, example)
-    rounds = [("in eval mode", False)] * _succeeds(predict, model, next(source))
+    source = batches(model, example)
+    passes = Passes(model, len(first := next(source)), Run(EAGER))
+    rounds = [("in eval mode", False)] * _succeeds(predict, model, first)
     rounds += [(f"in training step {step + 1}", True) for step in range(TRAINING_STEPS)]
     optimizer = _Optimizer(passes)
     for index, (when, training) in enumerate([*rounds, ("in eval mode after training", False)]):
@@ -137,7 +138,7 @@ class _Optimizer:
 
 def replay(model: Any, mode: str, folder: Path) -> Iterator[Finding]:
     """Repeat each round, and yield how far each array is from the reference's."""
-    passes = Passes(model, Run(mode))
+    passes = Passes(model, len(next(read_rounds(folder)).inputs), Run(mode))
     optimizer, constants = _Optimizer(passes), _constants(model)
     order = {node: index for index, node in enumerate(passes.probe.order)}
     for recorded in read_rounds(folder):

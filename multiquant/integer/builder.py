@@ -9,7 +9,7 @@ import numpy as np
 from ..backend_api import Array
 from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
 from ..quant.codes import Grid, Weights, code_dtype
-from .multipliers import fixed_point, sum_bound
+from .multipliers import capped, fixed_point, sum_bound
 from .program import Step, Value
 
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
@@ -88,7 +88,8 @@ class Builder:
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
         bounds = [x._max_offset for x in inputs]
-        multiplier, addend, shift = fixed_point(ratios, bounds, np.float64(offset) / unit, most_shift=_LINEAR_SHIFT)
+        ratios, offset = capped(ratios, bounds, np.float64(offset) / unit, result.qmax - result.qmin)
+        multiplier, addend, shift = fixed_point(ratios, bounds, offset, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)
 

@@ -35,6 +35,22 @@ def fixed_point(
     return (multipliers >> zeros).astype(np.int32), np.asarray(addend >> zeros), np.asarray(shift - zeros, np.int32)
 
 
+def capped(factors: Sequence[Any], bounds: Sequence[int], offset: Any, codes: int) -> tuple[list[Array], Array]:
+    """Smaller factors and an offset that give the same sum, wherever it is within `codes` of 0, and its sign elsewhere.
+
+    A huge factor saturates the output for all inputs but one. Scaling the whole sum down would lose that one's result.
+    """
+    factors = list(factors)
+    for index, (factor, bound) in enumerate(zip(factors, bounds, strict=True)):
+        reach = codes + sum(np.abs(factors[i]) * bounds[i] for i in range(len(bounds)) if i != index)
+        is_huge = np.abs(factor) > 2 * reach
+        if np.any(is_huge):
+            root = np.clip(np.rint(-offset / np.where(is_huge, factor, 1)), -bound - 1, bound + 1)
+            factors[index] = np.where(is_huge, np.sign(factor) * 2 * reach, factor)
+            offset = np.where(is_huge, np.clip(offset + root * factor, -reach, reach) - root * factors[index], offset)
+    return factors, offset
+
+
 def sum_bound(weights: Array, low: int, high: int) -> Array:
     """For each output channel, the largest magnitude of any partial sum of x * weights, with low <= x <= high."""
     rows = weights.reshape(-1, weights.shape[-1])

@@ -18,6 +18,8 @@ _TOP, _BIAS_TOP = 127, 2**30
 # XNNPACK takes multipliers from 2^-32 to below 256, and a dead layer's lie outside. Clamping them changes no result:
 # every sum still rounds to 0 at the lower end, and every sum but 0 still saturates at the upper end.
 _MULTIPLIERS = np.array([2.0**-32 * (1 + 2.0**-20), 255.5])
+# It also rounds accumulator * multiplier to int32 before it clips, and a negative product beyond that wraps around.
+_MOST_STEPS = 2**31 - 2**16
 # XNNPACK's VNNI kernels hold 16 times the accumulator of a layer with 4-bit weights, in int32.
 _MOST_INT4_SUM = 2**27
 
@@ -37,8 +39,14 @@ def _parameters(
     dtype: str = "int8",
 ) -> list[TensorRef]:
     """Add a layer's weight and bias constants. TFLite requires bias scale = input scale * weight scale."""
-    scale = np.clip(scale[:1] if (scale == scale[0]).all() else scale, *(_MULTIPLIERS * type_.scale / x.type.scale))
-    scale = scale.astype(np.float32)
+    unit = type_.scale / x.type.scale
+    multiplier = np.clip((scale[:1] if (scale == scale[0]).all() else scale) / unit, *_MULTIPLIERS)
+    # A bias that saturates the output for any input can be smaller. If that is not enough, the layer is a dead one.
+    sums = 255.0 * np.abs(np.moveaxis(codes, axis, 0).reshape(len(bias), -1)).sum(1, np.float64)
+    bias = np.clip(bias, -(reach := sums + np.ceil(256 / multiplier)), reach)
+    most = _MOST_STEPS / np.maximum(sums + np.abs(bias), 1)
+    multiplier = np.minimum(multiplier, most if multiplier.size > 1 else most.min())
+    scale = (multiplier * unit).astype(np.float32)
     weights = writer.constant(codes, dtype, scale, axis=axis if scale.size > 1 else 0)
     return [weights, writer.constant(bias, "int32", scale * np.float32(x.type.scale))]
 

@@ -3,6 +3,9 @@
 A graph with odd scales can blow one flipped code up to any size, so its outputs alone cannot be held to a tight bound.
 """
 
+import dataclasses
+import functools
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +33,27 @@ def in_file(q, suffix, inputs):
     names = [node.results[0] for node in resolved.nodes]
     session = format.open_session(format.write(resolved, Sizes(resolved, None), "float", names))
     return dict(zip(names, session.run(inputs), strict=True))
+
+
+def float_slack(q, program, inputs):
+    """For each node, how many steps its result moves when its inputs move by a few of float32's rounding errors.
+
+    It is 0 unless large terms cancel, in which case no float32 implementation can be closer.
+    """
+    g, nodes, found = np.random.default_rng(0), q._graph.by_name(), {}
+    start = Cursor.start(q, inputs)
+    with np.errstate(all="ignore"):
+        for before, after in itertools.pairwise([start, *start.steps()]):
+            if value := program.values.get(nodes[after.node].result):
+                nudged = [trees.map_leaves(functools.partial(_nudged, g), before.values) for _ in range(4)]
+                cursors = [after, *(dataclasses.replace(before, values=values).step() for values in nudged)]
+                codes = np.float64([trees.leaves(at.unrounded)[0] for at in cursors]) / value.scale + value.zero_point
+                found[after.node] = int(np.ptp(codes.clip(value.qmin, value.qmax), axis=0).max())
+    return found
+
+
+def _nudged(g, x):
+    return x if x is None else np.float32(x * (1 + 2.0**-22 * g.choice([-1, 1], x.shape)))
 
 
 def steps_off(program, values):

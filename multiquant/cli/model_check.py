@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._base import InvalidValue
+from .._base import Error, InvalidValue, MissingFile
 from ..conformance.model_check.differences import BOUNDS
 from ..conformance.model_check.source import Source, parse
 from ..reports import tables
@@ -19,7 +19,7 @@ Row = dict[str, Any]
 def run(text: str, backends: Sequence[str], absent: Sequence[str], eager_only: bool, as_json: bool) -> int:
     source = parse(text)
     if source.function is None:
-        files.open_model(source.path)
+        _check_checkpoint(source.path)
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
         check = _Check(source, folder, show)
         rows = check.run(backends, eager_only)
@@ -32,6 +32,16 @@ def run(text: str, backends: Sequence[str], absent: Sequence[str], eager_only: b
         total = f"{len(rows) - failed} passed, {failed} failed" + f"; not installed: {', '.join(absent)}" * bool(absent)
         print("\n\n".join([_table(rows, check.reference), *map(tables.printable, paragraphs), total]))
     return 1 if failed else 0
+
+
+def _check_checkpoint(path: str) -> None:
+    try:
+        files.open_model(path)
+    except MissingFile:
+        raise
+    except Error as error:
+        other = "--model also takes script.py:function, for a function that returns (model, example)."
+        raise InvalidValue(f"{error} {other}") from None
 
 
 class _Check:
@@ -48,7 +58,9 @@ class _Check:
             return [_failed(name, "eager", attempt["error"]) for name, attempt in attempts.items()]
         recorded = attempts[self.reference]
         if recorded["is_native"]:
-            self.notes.append(f"The model is a native one. It was traced on {self.reference}, and its graph was checked.")
+            self.notes.append(
+                f"The model is a native one. It was traced on {self.reference}, and its graph was checked."
+            )
         if not recorded["is_finite"]:
             self.notes.append("Some outputs are NaN, so less was checked. Use a function that returns real samples.")
 
@@ -56,7 +68,9 @@ class _Check:
             is_reference = backend == self.reference
             if is_reference and (eager_only or backend == "numpy"):
                 return []
-            return self._replay(backend, is_native=recorded["is_native"], eager=not is_reference, compiled=not eager_only)
+            return self._replay(
+                backend, is_native=recorded["is_native"], eager=not is_reference, compiled=not eager_only
+            )
 
         backends = sorted(backends, key=lambda name: name != self.reference)
         rows = [{"backend": self.reference, **recorded["row"]}]
@@ -66,7 +80,7 @@ class _Check:
         return rows
 
     def _record(self, backends: Sequence[str]) -> dict[str, Row]:
-        """Try the backends until one has recorded the model. If none can even build it, the file is at fault."""
+        """Try the backends until one has recorded the model. If none can build it or give it its example, the file is at fault."""
         attempts: dict[str, Row] = {}
         for backend in backends:
             attempts[backend] = attempt = self._attempt(backend)
@@ -74,10 +88,10 @@ class _Check:
                 self.reference = backend
                 return attempts
             # NumPy starts at once. If it fails in the same way, the other frameworks are not worth waiting for.
-            is_first_failure = len(attempts) == 1 and len(backends) > 2 and not attempt["is_built"]
+            is_first_failure = len(attempts) == 1 and len(backends) > 2 and attempt["is_bad_input"]
             if attempt["is_final"] or (is_first_failure and self._attempt("numpy")["error"] == attempt["error"]):
                 break
-        if not any(attempt["is_built"] for attempt in attempts.values()):
+        if all(attempt["is_bad_input"] for attempt in attempts.values()):
             backend = next((name for name in attempts if attempts[name]["is_final"]), backends[0])
             start = "" if attempts[backend]["is_final"] else f"{self._source} fails on {backend}: "
             raise InvalidValue(tables.printable(start + attempts[backend]["error"]))
@@ -85,7 +99,7 @@ class _Check:
 
     def _attempt(self, backend: str) -> Row:
         self._show(f"{backend}: recording the reference")
-        crash = {"error": "its process ended early", "is_built": True, "is_final": False}
+        crash = {"error": "its process ended early", "is_bad_input": False, "is_final": False}
         try:
             source = dataclasses.asdict(self._source)
             messages = list(run_job(backend, "record_model", source=source, folder=self._folder))

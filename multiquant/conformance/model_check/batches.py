@@ -23,7 +23,9 @@ def batches(model: Any, example: Sequence[Array] | None) -> Iterator[tuple[Array
         example = [np.zeros((1, *node.shape[1:]), node.dtype) for node in nodes]
     if isinstance(model, GraphModel):
         model._check_inputs(example)
-    inputs = [(x.astype(node.dtype if node else _dtype(model, x)), node) for x, node in zip(example, nodes, strict=True)]
+    inputs = [
+        (x.astype(node.dtype if node else _dtype(model, x)), node) for x, node in zip(example, nodes, strict=True)
+    ]
     size = np.clip(_VALUES_IN_A_BATCH // sum(math.prod(x.shape[1:]) for x in example), _FEWEST_SAMPLES, _MOST_SAMPLES)
     while True:
         rows = generator.integers(len(example[0]), size=size)

@@ -41,7 +41,9 @@ class Passes:
 
     def by_node(self, start: State, training: bool, inputs: Sequence[Array], pins: Sequence[Array]) -> Arrays:
         found, slopes, grads = self._pass(self._results, start, training, [*inputs, *pins])
-        arrays = {Key("outputs", *place, i): y for i, (place, y) in enumerate(zip(self.probe.results, found, strict=True))}
+        arrays = {
+            Key("outputs", *place, i): y for i, (place, y) in enumerate(zip(self.probe.results, found, strict=True))
+        }
         arrays |= _gradients(self.probe.pins, slopes[len(inputs) :])
         return arrays | self.by_variable("gradients", grads) | self.by_variable("state", self._state(start))
 
@@ -69,7 +71,10 @@ class Passes:
 
     def _state(self, start: State) -> State:
         """What has not changed is not stored again."""
-        return {name: start[name] if np.array_equal(x, start[name]) else x for name, x in state.state_dict(self.model).items()}
+        return {
+            name: start[name] if np.array_equal(x, start[name]) else x
+            for name, x in state.state_dict(self.model).items()
+        }
 
     def _pass(
         self, function: Function, start: State, training: bool, arrays: Sequence[Array]

@@ -148,7 +148,9 @@ def replay(model: Any, mode: str, folder: Path) -> Iterator[Finding]:
             return
         start, found = {**recorded.start, **constants}, list[Difference]()
         if mode == EAGER or passes.probe.compiles:
-            found += differences(passes.by_node(start, recorded.training, recorded.inputs, recorded.pins), recorded.by_node)
+            found += differences(
+                passes.by_node(start, recorded.training, recorded.inputs, recorded.pins), recorded.by_node
+            )
         for difference in differences(passes.whole(start, recorded.training, recorded.inputs), recorded.whole):
             is_exact = recorded.is_integer and mode == EAGER
             found.append(dataclasses.replace(difference, allowed=0.0) if is_exact else difference)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._base import Error
+from ..._base import Error, InvalidValue
 from ...backend_api import selection
 from ...nn import state
 from ...workflow.save_load import load, save
@@ -32,7 +32,7 @@ def record(source: Source, folder: Path) -> Iterator[Message]:
     try:
         built = build(source)
     except (Exception, SystemExit) as error:
-        yield {"error": _described(error, source), "is_built": False, "is_final": isinstance(error, BadResult)}
+        yield {"error": _described(error, source), "is_bad_input": True, "is_final": isinstance(error, BadResult)}
         return
     try:
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
@@ -40,7 +40,7 @@ def record(source: Source, folder: Path) -> Iterator[Message]:
                 save(built.model, folder / _CHECKPOINT)
             recording.record(built.model, built.example, folder)
     except Exception as error:
-        yield {"error": _described(error, source), "is_built": True, "is_final": False}
+        yield {"error": _described(error, source), "is_bad_input": isinstance(error, InvalidValue), "is_final": False}
         return
     row = _row(built.model, EAGER, folder, source)
     yield {"error": None, "is_native": built.is_native, "row": row, "is_finite": _is_finite(folder)}

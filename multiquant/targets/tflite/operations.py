@@ -20,6 +20,8 @@ _NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType
 _MOST_AXES = 5
 # The largest allowed ratio of an ADD's input scale to its output scale. Beyond 2^19, LiteRT aborts the process.
 _MOST_ADD_RATIO = 2**18
+# From about this ratio, XNNPACK leaves an ADD to LiteRT's own kernel, whose result wraps around. Its SUB saturates.
+_MOST_XNNPACK_RATIO = 255
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
 # Takes (writer, step, *inputs, type_=the result's type), and gives the result.
 Rule = Callable[..., TensorRef]
@@ -97,11 +99,19 @@ def _requantizing(write: Rule, fuses_relu: bool = False) -> Rule:
 def _affine(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     if len(inputs) == 1:
         return layers.scaled(writer, step, inputs[0], type_, activation)
-    if max(x.type.scale for x in inputs) >= _MOST_ADD_RATIO * type_.scale:
+    ratio = max(x.type.scale for x in inputs) / type_.scale
+    if ratio >= _MOST_ADD_RATIO:
         fix = writer.override_hint(step.name, "activations", "uint8/fixed(0,1)")
         refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}")
     op = "Sub" if step.arrays["multiplier"][1] < 0 else "Add"
+    if op == "Add" and ratio >= _MOST_XNNPACK_RATIO:
+        op, inputs = "Sub", (inputs[0], _negated(writer, inputs[1]))
     return writer.add(op.upper(), inputs, type_, op, fusedActivationFunction=activation)
+
+
+def _negated(writer: Writer, x: TensorRef) -> TensorRef:
+    zero = writer.constant(x.type.zero_point, "int8", x.type.scale, x.type.zero_point)
+    return writer.add("SUB", [zero, x], dataclasses.replace(x.type, zero_point=-1 - x.type.zero_point), "Sub")
 
 
 def _multiply(

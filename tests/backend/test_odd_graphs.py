@@ -17,6 +17,7 @@ from helpers import (
     from_file,
     model,
     python,
+    random,
     span,
     succeeded,
     with_state,
@@ -39,12 +40,17 @@ def seeds(count):
 
 
 def nodes_apart(program, values, slack):
-    return {node: steps for node, steps in steps_off(program, values).items() if not steps <= 1 + slack[node]}
+    return {node: steps for node, steps in steps_off(program, values).items() if not steps <= 1 + slack.get(node, 0)}
 
 
 def is_steep(step):
-    """Whether an input's step spans the output's range. TFLite's 8-bit weights then resolve only every 2nd to 4th code."""
+    """Whether one step of an input spans the output's range, so that TFLite's 8-bit weights are too coarse."""
     return step.op == "affine" and np.abs(step.arrays["multiplier"] / 2.0 ** step.arrays["shift"]).max() > 254
+
+
+def is_tiny(value):
+    """ONNX Runtime drops a ReLU or a clip that cuts off less than float32's epsilon, whatever the scale."""
+    return value.scale * value._max_offset < np.finfo(np.float32).eps
 
 
 @host
@@ -60,8 +66,12 @@ def test_eval_mode_the_simulation_and_both_files_follow_the_integer_program(seed
     assert [y.tolist() for y in program.run(*codes)] == [expected[name].tolist() for name in program._program.outputs]
 
     slack = float_slack(q, program, inputs)
+    for step in program.steps:
+        if step.op == "lstm":  # it feeds back each tie that float32 has tipped
+            slack[step.node] = program.values[step.outputs[0]]._max_offset // 64 + 1
     assert nodes_apart(program, in_simulation(q, inputs), slack) == {}
-    assert nodes_apart(program, in_file(q, "onnx", inputs), slack) == {}
+    tiny = {step.node for step in program.steps for name in step.inputs + step.outputs if is_tiny(program.values[name])}
+    assert nodes_apart(program, in_file(q, "onnx", inputs), slack).keys() <= tiny
     if not graph.is_wide:
         slack |= {step.node: max(slack[step.node], 1) for step in program.steps if is_steep(step)}
         try:
@@ -108,3 +118,14 @@ def test_a_dead_layer_gives_zeros_in_tflite(features, weight, bias):
     for layer, shape in ((nn.Linear(features, 2), (features,)), (nn.Conv2d(features, 2, 1), (2, 2, features))):
         net, x = with_state(nn.Sequential(layer, nn.ReLU()), {"0.weight": weight, "0.bias": bias}), span(0, 1, *shape)
         assert not from_file(mq.export(calibrated(net, x), "dead.tflite").path, x)[0].any()
+
+
+@host
+@pytest.mark.parametrize("ratio", [250, 260, 3000])
+@pytest.mark.parametrize("width", [4, 1])
+def test_a_sum_far_beyond_its_range_saturates_in_tflite(ratio, width):
+    small, large = np.abs(random(500, 4)).clip(0, 2), np.round(random(500, width, seed=1)).clip(-1, 1) * 3 * ratio
+    for function in (lambda self, a, b: ops.relu6(a + b), lambda self, a, b: ops.relu6(b + a)):
+        q = calibrated(model(function), (small, large))
+        (y,) = from_file(mq.export(q, "sum.tflite").path, small, large)
+        np.testing.assert_allclose(y, np.clip(small + large, 0, 6), atol=0.05)

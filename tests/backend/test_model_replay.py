@@ -66,8 +66,8 @@ def test_a_value_that_rounding_tips_to_the_next_code_is_no_difference():
 @pytest.mark.compiles
 @pytest.mark.trains
 def test_a_compiled_graph_is_compared_node_by_node():
-    recording.record(mq.trace(nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU(0.1)), X), (X,), Path())
-    other = mq.trace(nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU(0.2)), X)
-    found = places(wrong(other, modes()[-1]))
-    assert {kind for kind, _ in found} == {"outputs", "gradients"} and len({node for _, node in found}) == 1
-    assert all(node.startswith("1") for _, node in found)
+    def traced(slope):
+        return mq.trace(model(lambda self, x: ops.tanh(ops.leaky_relu(x, slope))), X)
+
+    recording.record(traced(0.1), (X,), Path())
+    assert places(wrong(traced(0.2), modes()[1])) == {("outputs", "leaky_relu"), ("gradients", "leaky_relu")}

@@ -57,7 +57,7 @@ def _nudged(g, x):
 
 
 def steps_off(program, values):
-    """For each node, how many quantization steps its result in `values` is from what the program makes of its inputs."""
+    """For each node, how many steps its result in `values` is from what the program makes of its inputs."""
 
     def centred(name):
         value = program.values[name]

@@ -80,7 +80,7 @@ class _Check:
         return rows
 
     def _record(self, backends: Sequence[str]) -> dict[str, Row]:
-        """Try the backends until one has recorded the model. If none can build it or give it its example, the file is at fault."""
+        """Try the backends until one has recorded the model. If all refuse it, the file is at fault."""
         attempts: dict[str, Row] = {}
         for backend in backends:
             attempts[backend] = attempt = self._attempt(backend)

@@ -13,6 +13,8 @@ from multiquant.conformance.model_check import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = random(8, 4)
+# The other two compilers need most of a minute, so they are left to --thorough.
+WHERE_COMPILING_IS_QUICK = pytest.mark.slow if mq.backend() == "tensorflow" else pytest.mark.thorough
 
 
 def net(middle=ops.tanh, momentum=0.1):
@@ -65,6 +67,7 @@ def test_a_value_that_rounding_tips_to_the_next_code_is_no_difference():
 
 @pytest.mark.compiles
 @pytest.mark.trains
+@WHERE_COMPILING_IS_QUICK
 def test_a_compiled_graph_is_compared_node_by_node():
     def traced(slope):
         return mq.trace(model(lambda self, x: ops.tanh(ops.leaky_relu(x, slope))), X)

@@ -88,8 +88,8 @@ class Builder:
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
         bounds = [x._max_offset for x in inputs]
-        ratios, offset = capped(ratios, bounds, np.float64(offset) / unit, result.qmax - result.qmin)
-        multiplier, addend, shift = fixed_point(ratios, bounds, offset, most_shift=_LINEAR_SHIFT)
+        usable, offset = capped(ratios, bounds, np.float64(offset) / unit, result.qmax - result.qmin)
+        multiplier, addend, shift = fixed_point(usable, bounds, offset, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)
 

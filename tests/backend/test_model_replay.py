@@ -13,8 +13,8 @@ from multiquant.conformance.model_check import recording
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 X = random(8, 4)
-# The other two compilers need most of a minute, so they are left to --thorough.
-WHERE_COMPILING_IS_QUICK = pytest.mark.slow if mq.backend() == "tensorflow" else pytest.mark.thorough
+# torch.compile needs a minute, so it is left to --thorough.
+WHERE_COMPILING_IS_QUICK = pytest.mark.thorough if mq.backend() == "torch" else pytest.mark.slow
 
 
 def net(middle=ops.tanh, momentum=0.1):

@@ -20,7 +20,7 @@ def batches(model: Any, example: Sequence[Array] | None) -> Iterator[tuple[Array
     generator = np.random.default_rng(0)
     nodes = model._graph.inputs if isinstance(model, GraphModel) else [None] * len(example or ())
     if example is None:
-        example = [np.zeros((1, *node.shape[1:]), node.dtype) for node in nodes]
+        example = [np.zeros((1, *node.shape[1:]), node.dtype) for node in model._graph.inputs]
     if isinstance(model, GraphModel):
         model._check_inputs(example)
     inputs = [

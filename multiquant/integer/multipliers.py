@@ -23,7 +23,8 @@ def fixed_point(
     *parts, offset = (x.astype(np.float64) for x in np.broadcast_arrays(*factors, offset, *bounds)[: len(factors) + 1])
     real, limits = np.stack(parts), np.stack([np.broadcast_to(x, offset.shape) for x in bounds]).astype(np.float64)
     largest, total = np.abs(real).max(0), (np.abs(real) * limits).sum(0)
-    excess = np.maximum(1.0, np.maximum(largest / _SATURATING, total / 2.0 ** (_PRODUCT_BITS - 2)))
+    most = _SATURATING if len(factors) == 1 else 2.0 ** (bits - 1)  # several terms can cancel
+    excess = np.maximum(1.0, np.maximum(largest / most, total / 2.0 ** (_PRODUCT_BITS - 2)))
     excess = 2.0 ** np.ceil(np.log2(excess))
     real, largest, total = real / excess, largest / excess, total / excess
     offset = np.clip(offset / excess, -total - _SATURATING, total + _SATURATING)

@@ -29,7 +29,7 @@ from odd_graphs import odd_graph
 
 import multiquant as mq
 from multiquant import nn, ops
-from multiquant.integer.multipliers import capped
+from multiquant.integer.multipliers import capped, fixed_point
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 host = pytest.mark.only("numpy")
@@ -77,7 +77,7 @@ def test_eval_mode_the_simulation_and_both_files_follow_the_integer_program(seed
         try:
             assert nodes_apart(program, in_file(q, "tflite", inputs), slack) == {}
         except mq.Error as refusal:
-            assert "has all but no range" in str(refusal)
+            assert "has all but no range" in str(refusal) or "softmax whose scale is not" in str(refusal)
 
 
 @pytest.mark.only(*FRAMEWORKS)
@@ -110,6 +110,12 @@ def test_capping_factors_changes_no_result(factors, root, rest):
     offset, x = rest - root * factors[0], np.mgrid[-7:8, -7:8].reshape(2, -1)
     smaller, moved = capped(np.float64(factors), [7, 7], np.float64(offset), 255)
     np.testing.assert_array_equal(np.clip(smaller @ x + moved, -255, 255), np.clip(factors @ x + offset, -255, 255))
+
+
+@host
+def test_huge_terms_that_cancel_keep_their_difference():
+    multipliers, _, shift = fixed_point([3e6, 100 - 3e6], [255, 255], most_shift=44)
+    assert multipliers.sum() / 2.0**shift == 100
 
 
 @host

@@ -43,11 +43,18 @@ def _lower_lstm(builder: Builder, node: ResolvedNode) -> None:
         "recurrent": recurrent.codes,
         "recurrent_zero_point": recurrent.zero_point,
     }
-    steps = [
+    steps: list[Any] = [
         np.float64(weights.accumulator_scale),
         *(np.float64(recurrent.scale) * scale_of(state) for state in (h, first_h)),
     ]
     bounds = [builder.accumulator(weights, x), *(builder.accumulator(recurrent, state) for state in (h, first_h))]
+    # A dead channel has huge bias codes on a tiny scale, whose multiplier would round to 0 beside the recurrent one.
+    size = np.abs(np.float64(weights.bias_codes))
+    is_dead = (size > 2**24) & ((bounds[0] - size) * steps[0] < scale_of(gates) / 1024)
+    coarser = np.where(is_dead, size / 2**16, 1.0)
+    arrays["weight"] = np.where(is_dead, weights.zero_point, weights.codes).astype(weights.codes.dtype)
+    arrays["bias"] = np.rint(weights.bias_codes / coarser).astype(weights.bias_codes.dtype)
+    steps[0], bounds[0] = steps[0] * coarser, np.where(is_dead, 2**16, bounds[0])
     arrays["gates_multiplier"], _, arrays["gates_shift"] = fixed_point(
         [step / scale_of(gates) for step in steps], bounds, most_shift=_MOST_SHIFT
     )

@@ -89,9 +89,9 @@ def _in_integers(writer: Writer, node: ResolvedNode, step: Step) -> tuple[str, s
             add("Round", add("Div", tensor(writer, name), writer.constant(grid and grid.scale))), "int64"
         )
 
-    def product_with(matrix: Weights) -> Callable[[str], str]:
+    def product_with(matrix: Weights, name: str) -> Callable[[str], str]:
         dtype = "float32" if reach * np.abs(matrix.centred).sum(0).max() <= FLOAT32_WHOLE else "float64"
-        codes, _, offset = stored_codes(writer, matrix, matrix.codes)
+        codes, _, offset = stored_codes(writer, matrix, arrays[name])
         values = add("Sub", writer.cast(codes, dtype), writer.constant(matrix.zero_point + offset, dtype))
         return lambda x: writer.cast(add("MatMul", writer.cast(x, dtype), values), "int64")
 
@@ -110,8 +110,8 @@ def _in_integers(writer: Writer, node: ResolvedNode, step: Step) -> tuple[str, s
         return add("Sub", writer.cast(entries, "int64"), whole(attrs[result][0]))
 
     to_gates, to_cell, x = arrays["gates_multiplier"], arrays["cell_multiplier"], centred(source)
-    from_h = product_with(recurrent)
-    sequence = add("Mul", add("Add", product_with(weights)(x), whole(arrays["bias"])), whole(to_gates[0]))
+    from_h = product_with(recurrent, "recurrent")
+    sequence = add("Mul", add("Add", product_with(weights, "weight")(x), whole(arrays["bias"])), whole(to_gates[0]))
     start = _zero_state(writer, node, x, "int64") if state[0] is None else list(map(centred, state))
 
     def advance(now: str, h: str, c: str, h_multiplier: str, c_multiplier: str) -> tuple[str, ...]:

@@ -112,6 +112,12 @@ def test_capping_factors_changes_no_result(factors, root, rest):
     np.testing.assert_array_equal(np.clip(smaller @ x + moved, -255, 255), np.clip(factors @ x + offset, -255, 255))
 
 
+def test_an_lstm_keeps_the_bias_of_gates_that_ignore_the_input():
+    net = model(lambda self, x: self.lstm(x)[0], lstm=with_state(nn.LSTM(3, 2), {"weight_ih": 0.0, "bias": 0.7}))
+    q = calibrated(net, x := random(4, 3, 3), mq.Config(activations="uint12"))
+    np.testing.assert_allclose(mq.predict(q, x), mq.predict(net, x), atol=0.005)
+
+
 @host
 def test_huge_terms_that_cancel_keep_their_difference():
     multipliers, _, shift = fixed_point([3e6, 100 - 3e6], [255, 255], most_shift=44)

@@ -32,7 +32,7 @@ def fixed_point(
     *parts, offset = (x.astype(np.float64) for x in np.broadcast_arrays(*factors, offset, *bounds)[: len(factors) + 1])
     real, limits = np.stack(parts), np.stack([np.broadcast_to(x, offset.shape) for x in bounds]).astype(np.float64)
     largest, total = np.abs(real).max(0), (np.abs(real) * limits).sum(0)
-    most = 2.0 ** (bits - 1) if divides else _SATURATING
+    most = 2.0 ** (bits - 1) if divides or len(factors) > 1 else _SATURATING  # several terms can cancel
     excess = np.maximum(1.0, np.maximum(largest / most, total / 2.0 ** (_PRODUCT_BITS - 2)))
     excess = 2.0 ** np.ceil(np.log2(excess))
     real, largest, total = real / excess, largest / excess, total / excess
@@ -43,6 +43,22 @@ def fixed_point(
     ones = np.bitwise_or.reduce(multipliers, 0) | addend | (1 << shift)
     zeros = np.frexp(ones & -ones)[1] - 1
     return (multipliers >> zeros).astype(np.int32), np.asarray(addend >> zeros), np.asarray(shift - zeros, np.int32)
+
+
+def capped(factors: Sequence[Any], bounds: Sequence[int], offset: Any, codes: int) -> tuple[list[Array], Array]:
+    """Smaller factors and an offset that give the same sum, wherever it is within `codes` of 0, and its sign elsewhere.
+
+    A huge factor saturates the output for all inputs but one. Scaling the whole sum down would lose that one's result.
+    """
+    factors = list(factors)
+    for index, (factor, bound) in enumerate(zip(factors, bounds, strict=True)):
+        reach = codes + sum(np.abs(factors[i]) * bounds[i] for i in range(len(bounds)) if i != index)
+        is_huge = np.abs(factor) > 2 * reach
+        if np.any(is_huge):
+            root = np.clip(np.rint(-offset / np.where(is_huge, factor, 1)), -bound - 1, bound + 1)
+            factors[index] = np.where(is_huge, np.sign(factor) * 2 * reach, factor)
+            offset = np.where(is_huge, np.clip(offset + root * factor, -reach, reach) - root * factors[index], offset)
+    return factors, offset
 
 
 def sum_bound(weights: Array, low: int, high: int) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from .._base import AccuracyWarning
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
-from ..nn import state
+from ..nn import state, turns
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
 from .graph_check import check_graph
@@ -33,8 +33,9 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
             passed as keywords), or an iterable of such batches.
     """
     state.check_model(model)
-    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
-    with evaluating(model), np.errstate(all="ignore"):
+    with turns.shared(model):
+        batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+    with np.errstate(all="ignore"):
         problem = (_calibrate_graph if isinstance(model, GraphModel) else _calibrate_layers)(model, batches)
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
@@ -50,7 +51,8 @@ def calibrate_unchecked(model: Any, inputs: Any) -> Any:
 def _calibrate_graph(model: GraphModel, batches: Batches) -> str | None:
     samples = Samples()
     not_finite = measure_ranges(model, batches, samples.add)
-    return _of_not_finite(not_finite) or _of_zero_inputs(model) or check_graph(model, samples.inputs())
+    with evaluating(model):
+        return _of_not_finite(not_finite) or _of_zero_inputs(model) or check_graph(model, samples.inputs())
 
 
 def _calibrate_layers(model: Any, batches: Batches) -> str | None:
@@ -61,7 +63,8 @@ def _calibrate_layers(model: Any, batches: Batches) -> str | None:
         sizes.append(size_of(batch))
 
     not_finite = measure_ranges(model, batches, keep)
-    return _of_not_finite(not_finite) or check_layers(model, first[0], sum(sizes))
+    with evaluating(model):
+        return _of_not_finite(not_finite) or check_layers(model, first[0], sum(sizes))
 
 
 def _of_not_finite(path: str | None) -> str | None:

@@ -1,7 +1,8 @@
 """Setting quantizer ranges from sample data."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,32 +24,40 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
     """
     batches = iter(batches)
     first = next(batches)
-    state.build_pending(model, lambda: run(model, first[0]))
-    paths = {module: path for path, module in state.modules(model).items() if hasattr(module, "_observer")}
-    stateful = [q for q in paths if q._scheme.range_update != "fixed" and q._scale_shape is not None]
-    before = [(q, state.state_dict(q)) for q in stateful]
+    with _measuring(model, {}):
+        state.build_pending(model, lambda: run(model, first[0]))
+        paths = {module: path for path, module in state.modules(model).items() if hasattr(module, "_observer")}
+        stateful = [q for q in paths if q._scheme.range_update != "fixed" and q._scale_shape is not None]
+        before = [(q, state.state_dict(q)) for q in stateful]
+    weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
+    observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
+    in_order: dict[str, ActivationObserver] = {}
+    listed = {q: _Listed(paths[q], observer, in_order) for q, observer in observers.items()}
     try:
-        with evaluating(model), np.errstate(all="ignore"):
-            # Weights first, because the activation ranges must be measured with quantized weights.
-            weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
-            observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
-            if weights:
-                with observed({**weights, **dict.fromkeys(observers, Unobserved())}):
-                    run(model, (select(first, slice(1)) if isinstance(model, GraphModel) else first)[0])
+        if weights:  # first, because the activation ranges must be measured with quantized weights
+            with _measuring(model, {**weights, **dict.fromkeys(observers, Unobserved())}):
+                run(model, (select(first, slice(1)) if isinstance(model, GraphModel) else first)[0])
                 adopt(weights)
-            in_order: dict[str, ActivationObserver] = {}
-            with observed({q: _Listed(paths[q], observer, in_order) for q, observer in observers.items()}):
-                for batch in itertools.chain([first], batches):
-                    outputs = run(model, batch[0])
-                    if on_batch is not None:
-                        on_batch(batch, outputs)
-            _check_some_finite(in_order)
+        for batch in itertools.chain([first], batches):  # between turns, as a loader may wait for another thread
+            with _measuring(model, listed):
+                outputs = run(model, batch[0])
+                if on_batch is not None:
+                    on_batch(batch, outputs)
+        _check_some_finite(in_order)
+        with _measuring(model, {}):
             adopt(observers)
     except BaseException:
-        for quantizer, values in before:
-            state.load_state_dict(quantizer, values)
+        with _measuring(model, {}):
+            for quantizer, values in before:
+                state.load_state_dict(quantizer, values)
         raise
     return next((path for path, observer in in_order.items() if observer.has_other), None)
+
+
+@contextlib.contextmanager
+def _measuring(model: Any, observers: dict[Any, Any]) -> Iterator[None]:
+    with evaluating(model), observed(observers), np.errstate(all="ignore"):
+        yield
 
 
 class Unobserved:

@@ -108,7 +108,7 @@ def test_a_released_run_that_does_not_fit_is_refused_and_changes_nothing():
 
 
 @pytest.mark.only("torch")
-@pytest.mark.filterwarnings("ignore:.*several nodes")
+@pytest.mark.filterwarnings("ignore:.*other nodes")
 def test_a_switch_to_a_released_graph_keeps_what_the_model_was_given():
     """Its example's sizes, its frozen ranges, an optimizer from before, and a config that is spelled in another way."""
     x, config = np.zeros((1, 5, 3), np.float32), mq.Config(overrides={"ac[t]": {"activations": "int8"}})

@@ -43,7 +43,7 @@ class Collapses:
         self._branches = branches
         self._whole = defaultdict[str, Noise](Noise)
         self._parts = defaultdict[tuple[str, str], Noise](Noise)
-        self._channels: dict[str, Array] = {}  # by node, for each channel: the count, signal and error
+        self._channels: dict[str, Array] = {}  # by node, for each channel: the count, sum, signal and error
         self._flat: set[str] = set()
 
     def add(self, node: Node, cursor: Cursor) -> None:
@@ -62,14 +62,15 @@ class Collapses:
             self._flat.add(node.name)
         elif not masks and x.ndim > 1 and x.size:
             x, y = (np.where(np.isfinite(x), item, 0).reshape(-1, x.shape[-1]).astype(np.float64) for item in (x, y))
-            sums = np.stack([np.full(x.shape[1], len(x)), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+            sums = np.stack([np.full(x.shape[1], len(x)), x.sum(0), (x**2).sum(0), ((y - x) ** 2).sum(0)])
             earlier = self._channels.get(node.name, sums * 0)
             self._channels[node.name] = sums + earlier if earlier.shape == sums.shape else earlier
 
     def found(self) -> list[Collapse]:
         """The collapses, worst first."""
         found = [self._of_branch(*key) for key in self._parts]
-        found += [*map(self._of_channels, self._channels), *map(self._of_softmax, sorted(self._flat))]
+        found += [*(self._of_channels(node) or self._of_offsets(node) for node in self._channels)]
+        found += [*map(self._of_softmax, sorted(self._flat))]
         return sorted(filter(None, found), key=lambda collapse: collapse.decibels)
 
     def _of_branch(self, node: str, branch: str) -> Collapse | None:
@@ -84,7 +85,7 @@ class Collapses:
         return Collapse(node, decibels, cause, _spec_for(peak / noise.peak))
 
     def _of_channels(self, node: str) -> Collapse | None:
-        count, signal, error = self._channels[node]
+        count, _, signal, error = self._channels[node]
         sizes, limit = np.sqrt(signal / count), 10 ** (-_CHANNEL_DB / 10)
         lost = np.flatnonzero((error > limit * signal) & (signal > 0) & (sizes * 4 * _LARGER < sizes.max()))
         if count[0] < _FEWEST_VALUES or len(lost) < _SHARE_OF_CHANNELS * len(sizes):
@@ -96,6 +97,22 @@ class Collapses:
         )
         decibels = float(10 * np.log10(signal[lost].sum() / error[lost].sum()))
         return Collapse(node, decibels, cause, _spec_for(peak / size))
+
+    def _of_offsets(self, node: str) -> Collapse | None:
+        count, total, signal, error = self._channels[node]
+        means, variation = total / count, signal - total**2 / count
+        lost = (error > 10 ** (-_INNER_DB / 10) * variation) & (variation > 1e-10 * signal)
+        if count[0] < 2 * _FEWEST_VALUES or 2 * lost.sum() < len(lost):
+            return None
+        spread, apart = float(np.median(np.sqrt(variation[lost] / count[0]))), float(np.ptp(means))
+        if apart < 4 * _LARGER * spread:
+            return None
+        cause = (
+            f"At {node!r}, {lost.sum()} of the {len(lost)} channels of an output collapse to a few codes: each varies "
+            f"by about {spread:.3g}, but they lie up to {apart:.3g} apart, and all share one range."
+        )
+        decibels = float(10 * np.log10(variation[lost].sum() / error[lost].sum()))
+        return Collapse(node, decibels, cause, _spec_for(apart / spread))
 
     def _of_softmax(self, node: str) -> Collapse | None:
         noise = self._whole[node]

@@ -12,6 +12,8 @@ from ..ir.graph import numbered
 # For one output: a mask of the values that came from each branch of a concatenation, by the branch's name.
 Masks = Mapping[str, Array]
 _FEWEST_FOR_SPREAD = 16
+# Values count as masked if they are at least this negative, and this many times as large as all the others.
+_MASKING, _MASK_GAP = 1000.0, 32
 
 
 class Noise:
@@ -65,7 +67,7 @@ class OutputNoise:
         for index, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
             if is_float(wanted.dtype.name):
                 name = numbered("output", index)
-                self._parts[name, ""].add(wanted, found)
+                self._parts[name, ""].add(_without_masked(wanted), found)
                 for branch, mask in masks[index].items() if masks else ():
                     self._parts[name, branch].add(wanted[mask], found[mask])
 
@@ -96,6 +98,15 @@ class OutputNoise:
 
     def _shares(self) -> dict[tuple[str, str], float]:
         return {key: noise.of_size if key[1] else noise.of_spread for key, noise in self._parts.items()}
+
+
+def _without_masked(values: Array) -> Array:
+    """Set masked scores, such as -1e9, to -inf. They would count as a signal that hides every error."""
+    is_masked = values <= -_MASKING
+    if not is_masked.any() or is_masked.all():
+        return values
+    rest = np.abs(values[~is_masked & np.isfinite(values)]).max(initial=0)
+    return np.where(is_masked, -np.inf, values) if 0 < _MASK_GAP * rest < -values[is_masked].max() else values
 
 
 def noise_of(expected: Sequence[Array], actual: Sequence[Array], masks: Sequence[Masks] | None = None) -> OutputNoise:

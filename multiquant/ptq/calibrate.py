@@ -1,5 +1,6 @@
 """Calibration: setting quantizer ranges from sample data without training, and checking the result."""
 
+import contextlib
 import warnings
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..inference.predict import evaluating
 from ..nn import state, turns
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
+from ..simulate.hooks import has_hooks
 from .graph_check import check_graph
 from .layers_check import check_layers
 from .ranges import measure_ranges, place_of
@@ -35,7 +37,9 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     state.check_model(model)
     with turns.shared(model):
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
-    with np.errstate(all="ignore"):
+    # A loader may wait for another thread that needs a turn, so with one the turns are taken batch by batch.
+    turn = turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
+    with turn, np.errstate(all="ignore"):
         problem = (_calibrate_graph if isinstance(model, GraphModel) else _calibrate_layers)(model, batches)
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
@@ -52,7 +56,12 @@ def _calibrate_graph(model: GraphModel, batches: Batches) -> str | None:
     samples = Samples()
     not_finite = measure_ranges(model, batches, samples.add)
     with evaluating(model):
-        return _of_not_finite(not_finite) or _of_zero_inputs(model) or check_graph(model, samples.inputs())
+        if problem := _of_not_finite(not_finite) or _of_zero_inputs(model):
+            return problem
+        problem = check_graph(model, samples.inputs(), samples.outliers())
+    if problem and has_hooks(model, True):
+        return f"{problem} The model was judged without its hooks, so this may not hold if they change values."
+    return problem
 
 
 def _calibrate_layers(model: Any, batches: Batches) -> str | None:

@@ -1,6 +1,7 @@
 """Finding a change of the config that mends a lost accuracy. Each change is tried before it is suggested."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -54,6 +55,18 @@ class Fixes:
         fix = self._first_to_work(changes, _MARGIN * FAR_OFF) or _UNTRIED
         return fix + " To keep the low bit widths, fine-tune with mq.fit instead." * self._is_low_bit
 
+    def for_outliers(self) -> str | None:
+        """A sentence with a fix, if the outliers alone are to blame. The batch has none of them."""
+        with rng.unchanged():
+            trial = build(self._model._as_data(), like=self._model).eval()
+        error = self._error_left(trial)
+        return f"Calibrate without them, which leaves an error of {percent(error)}." if error < FAR_OFF else None
+
+    def _error_left(self, trial: GraphModel) -> float:
+        measure_ranges(trial, [(self._batch, None)])
+        verdict = judge(trial, native(trial, self._batch), self._verdict.expected)
+        return math.inf if verdict.collapses else verdict.noise.relative_error
+
     def _spec(self, role: str, bits: int, rule: str = "") -> str:
         pow2 = "/pow2" * any(scheme.pow2 for scheme in self._schemes)
         return "float" if bits > 16 else (f"int{bits}/channel" if role == "weights" else f"uint{bits}{rule}") + pow2
@@ -81,10 +94,8 @@ class Fixes:
                     continue
                 tried.append(_roundings(placed.graph.quantizers))
                 trial = build(placed, like=self._model).eval()
-            measure_ranges(trial, [(self._batch, None)])
-            verdict = judge(trial, native(trial, self._batch), self._verdict.expected)
-            if not verdict.collapses and verdict.noise.relative_error < most:
-                return f"{_advice(change)}, which leaves an error of {percent(verdict.noise.relative_error)}."
+            if (error := self._error_left(trial)) < most:
+                return f"{_advice(change)}, which leaves an error of {percent(error)}."
         return None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base import quote_names
 from ..accuracy.bisection import bisect
-from ..accuracy.isolation import Isolation, Prefixes, is_part_of_design, outputs_from, start
+from ..accuracy.isolation import Isolation, Prefixes, float_plan, is_part_of_design, outputs_from, start
 from ..accuracy.noise import noise_of
 from ..backend_api import Array, Tensor, to_numpy
 from ..inference.predict import native
@@ -17,18 +17,21 @@ from ..quant.spec import ROLES
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from .fixes import Fixes
+from .samples import Outliers
 from .verdict import FAR_OFF, Verdict, first_not_finite, judge
 
 _MOST_BLAMED, _NOTABLE_SHARE = 3, 0.25
 
 
-def check_graph(model: GraphModel, batch: tuple[Array, ...]) -> str | None:
+def check_graph(model: GraphModel, batch: tuple[Array, ...], outliers: Outliers | None) -> str | None:
     """The text of a warning, or None if the model is close to its float self on `batch`."""
     graph, inputs = model._graph, native(model, batch)
     if not graph.quantizers or any(node.operation.is_random for node in graph.nodes):
         return None
     verdict = judge(model, inputs)
-    if not all(np.isfinite(y).all() for y in verdict.expected) and (node := first_not_finite(model, inputs)):
+    # The judged values may be a softmax's masked scores, so the outputs themselves have the last word.
+    is_finite = _are_finite(verdict.expected) or _are_finite(outputs_from(start(model, float_plan(graph), inputs)))
+    if not is_finite and (node := first_not_finite(model, inputs)):
         return (
             f"The model's outputs are NaN or infinite even in float, starting at {node!r}. Check the inputs and the "
             "weights, or keep that node from making such values, as by clipping before a logarithm."
@@ -36,11 +39,27 @@ def check_graph(model: GraphModel, batch: tuple[Array, ...]) -> str | None:
     if verdict.is_sound:
         return None
     fixes = Fixes(model, batch, verdict)
+    if outliers is None:
+        return _explanation(model, inputs, verdict, fixes)
+    cause = (
+        f"{outliers.number} of the samples stretch the ranges: in sample {outliers.worst}, "
+        f"{graph.inputs[outliers.input].name!r} reaches {outliers.peak:.3g}, and most stay within {outliers.usual:.3g}."
+    )
+    if fix := fixes.for_outliers():
+        return f"The quantized model is far from the float model: {verdict.noise.describe()}. {cause} {fix}"
+    return f"{_explanation(model, inputs, verdict, fixes)} Leave out the outliers too. {cause}"
+
+
+def _are_finite(outputs: Sequence[Array]) -> bool:
+    return all(np.isfinite(y).all() for y in outputs)
+
+
+def _explanation(model: GraphModel, inputs: Sequence[Tensor], verdict: Verdict, fixes: Fixes) -> str:
     if verdict.collapses:
         return f"{verdict.collapses[0].cause} {fixes.for_collapses()}"
     blame = _Blame(model, inputs, verdict)
     name, roles = next(iter(blame.worst.items()))
-    cause = _cause(model, inputs, graph.by_name()[name], roles[0])
+    cause = _cause(model, inputs, model._graph.by_name()[name], roles[0])
     others = f" So does {quote_names(list(blame.worst)[1:])}." if len(blame.worst) > 1 else ""
     place = f"{name!r} adds much of it" if blame.is_local else f"Many nodes add to it, among them {name!r}"
     return (

@@ -33,7 +33,9 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
     }
     if not paths or isinstance(model, Quantizer):
         return None
-    few = select(batch, evenly(size_of(batch), min(size_of(batch), sample_count(total, batch))))
+    count = min(size_of(batch), sample_count(total, batch))
+    is_by_sample = all(x.shape[:1] == (size_of(batch),) for x in trees.leaves(batch[0]) if is_array(x))
+    few = select(batch, evenly(size_of(batch), count)) if is_by_sample else batch
     try:
         runs = _Runs(model, few, paths)
     except Exception:  # any model can be here, also one that takes a fixed batch size

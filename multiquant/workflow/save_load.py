@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
             restore(into, saved, name)
         if switched:
             warnings.warn(
-                f"{name} has other nodes for some operation than this model had. The model now has the file's nodes "
+                f"{name} has other nodes for an operation than this model had. The model now has the file's nodes "
                 "and quantizers, and so its results. Make again any optimizer or compiled function that you made before.",
                 stacklevel=2,
             )

@@ -110,6 +110,48 @@ def test_a_large_offset_does_not_hide_a_collapsed_output():
 
 
 @host
+def test_channels_that_lie_far_apart_are_noticed():
+    net, x = with_state(nn.Linear(3, 3), {"weight": np.eye(3), "bias": [0, 100, 300]}), random(256, 3) / 2
+    config = advised(warning_of(calibrated, net, x))
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, config), x), x + array([0, 100, 300]), atol=0.02)
+
+
+@pytest.mark.parametrize(("samples", "row"), [(64, 37), pytest.param(600, 0, marks=host)])
+def test_a_sample_that_stretches_the_ranges_is_named(samples, row):
+    net, x = deep(2), random(samples, 16, seed=99)
+    x[row] *= 1000
+    message = warning_of(calibrated, net, x)
+    assert f"in sample {row}, 'input' reaches {np.abs(x[row]).max():.3g}" in message and "without them" in message
+    calibrated(net, np.delete(x, row, 0))
+
+
+def masked(fill, last):
+    hidden = np.arange(16) % 5 == 0
+    return model(lambda self, x: last(ops.where(hidden, fill, self.scores(x))), scores=deep(1))
+
+
+@host
+def test_masked_scores_do_not_hide_the_error_of_the_others():
+    net, x = masked(-1e9, lambda y: y), random(64, 16, seed=99)
+    config = advised(warning_of(calibrated, net, x))
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, config), x), mq.predict(net, x), atol=0.1)
+    assert mq.export(quietly(calibrated, net, x), "net.onnx", check=x).float_sqnr_db == 0  # the others are all 0
+
+
+@host
+@pytest.mark.parametrize("fill", [-1e4, -1e9, -np.inf])
+def test_a_masked_softmax_is_judged_by_the_scores_that_count(fill):
+    net, x = masked(fill, ops.softmax), random(64, 16, seed=99)
+    calibrated(net, x)
+    assert "far from" in warning_of(calibrated, net, x, mq.Config("int2/last"))
+
+
+def test_batches_with_inputs_that_are_not_by_sample_can_be_checked():
+    net = model(lambda self, x, positions: self.head(x + positions), head=deep(1))
+    mq.calibrate(mq.quantize_layers(net), [{"x": random(700, 16), "positions": random(1, 16)}])
+
+
+@host
 def test_a_flat_softmax_is_noticed():
     net, x = model(lambda self, x: ops.softmax(x)), random(8, 2000) / 3
     message = warning_of(calibrated, net, x)

@@ -126,13 +126,13 @@ def test_a_sample_that_stretches_the_ranges_is_named(samples, row):
 
 
 def masked(fill, last):
-    hidden = np.arange(16) % 5 == 0
-    return model(lambda self, x: last(ops.where(hidden, fill, self.scores(x))), scores=deep(1))
+    net = model(lambda self, x, hidden: last(ops.where(hidden > 0.5, fill, self.scores(x))), scores=deep(1))
+    return net, (random(64, 16, seed=99), np.float32(random(64, 16) > 1))
 
 
 @host
 def test_masked_scores_do_not_hide_the_error_of_the_others():
-    net, x = masked(-1e9, lambda y: y), random(64, 16, seed=99)
+    net, x = masked(-1e9, lambda y: y)
     config = advised(warning_of(calibrated, net, x))
     np.testing.assert_allclose(mq.predict(calibrated(net, x, config), x), mq.predict(net, x), atol=0.1)
     assert mq.export(quietly(calibrated, net, x), "net.onnx", check=x).float_sqnr_db == 0  # the others are all 0
@@ -141,7 +141,7 @@ def test_masked_scores_do_not_hide_the_error_of_the_others():
 @host
 @pytest.mark.parametrize("fill", [-1e4, -1e9, -np.inf])
 def test_a_masked_softmax_is_judged_by_the_scores_that_count(fill):
-    net, x = masked(fill, ops.softmax), random(64, 16, seed=99)
+    net, x = masked(fill, ops.softmax)
     calibrated(net, x)
     assert "far from" in warning_of(calibrated, net, x, mq.Config("int2/last"))
 

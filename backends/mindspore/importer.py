@@ -180,4 +180,5 @@ class Importer(contract.Importer):
         return runtime.is_buffer(variable)
 
     def dropped(self, module: Any) -> list[str]:
-        return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
+        found = [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
+        return found + ["a gradient hook"] * any(item.hooks() for item in module.get_parameters(expand=False))

@@ -358,6 +358,10 @@ class Tools(Part):
         """Whether any forward or backward hook is registered on the module itself."""
         return False
 
+    def forward_hooks(self, module: Any) -> list[Any]:
+        """A key for each forward hook and pre-hook of the module itself. A later hook never gets the same key."""
+        return []
+
     def uncompiled(self, function: Function) -> Function:
         """The function in a form that runs as plain Python, also when a compiler meets the call."""
         return function

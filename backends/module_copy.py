@@ -1,6 +1,7 @@
 """Copying and pickling an `nn.Module`, for the frameworks whose own ways lose state or fail."""
 
 import copy
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -21,3 +22,9 @@ def blank(kind: Any) -> Any:
     made = kind.__new__(kind)
     made._reset()
     return made
+
+
+def rebound(hook: Any, memo: dict[int, Any]) -> Any:
+    """The hook for a copied model. A method of one of the model's parts becomes that of the part's copy."""
+    is_own = isinstance(hook, types.MethodType) and id(hook.__self__) in memo
+    return types.MethodType(hook.__func__, memo[id(hook.__self__)]) if is_own else hook

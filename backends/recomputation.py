@@ -17,6 +17,7 @@ from multiquant.backend_api import selection
 # From a frame's local variables: a dict that lasts until the backward pass, and a key for the log in it. Or None.
 Locate = Callable[[Any], tuple[dict[Any, Any], Any] | None]
 _LOG = "_multiquant_log"
+_COUNT = "_batches"  # what a BatchNorm without a momentum has averaged, which is a plain number
 
 
 def kept_on(owner: Any, key: Any = None) -> tuple[dict[Any, Any], Any]:
@@ -91,9 +92,11 @@ def save_buffers(module: Any, copy: Callable[[Any], Any]) -> list[tuple[Any, str
     variables, children = runtime.members(module)
     own = variables.items() if isinstance(module, runtime.HOST) else ()
     saved = [(module, name, copy(variable)) for name, variable in own if runtime.is_buffer(variable)]
+    if hasattr(type(module), "_next_momentum"):
+        saved.append((module, _COUNT, getattr(module, _COUNT)))
     return saved + [item for child in children.values() for item in save_buffers(child, copy)]
 
 
 def load_buffers(saved: list[tuple[Any, str, Any]]) -> None:
     for owner, name, value in saved:
-        owner._store(name, value)
+        (owner._attach if name == _COUNT else owner._store)(name, value)

@@ -13,6 +13,7 @@ from multiquant.backend_api import Description, Function, Layout, QuantizerSite,
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import quantized, weight_site
 
+from ..module_copy import rebound
 from .framework import mint, nn, ops
 from .runtime import Host, is_buffer
 
@@ -42,7 +43,14 @@ class LayerAdapters(contract.LayerAdapters):
         for parameter in model.get_parameters():
             if parameter.has_init:  # or the two would draw their values separately
                 parameter.init_data()
-        return _copy(model, {})
+        memo: dict[int, Any] = {}
+        twin = _copy(model, memo)
+        for old, new in zip(model.get_parameters(), twin.get_parameters(), strict=True):
+            for hook in old.hooks():
+                new.requires_grad = True  # a frozen parameter keeps hooks, but takes none
+                new.register_hook(rebound(hook, memo))
+                new.requires_grad = old.requires_grad
+        return twin
 
     def describe(self, layer: Any) -> Description | None:
         if isinstance(layer, _UNREACHED):

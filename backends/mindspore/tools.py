@@ -10,3 +10,6 @@ class Tools(contract.Tools):
 
     def has_hooks(self, module: Any) -> bool:
         return any((module._forward_hook, module._forward_pre_hook, module._backward_hook, module._backward_pre_hook))
+
+    def forward_hooks(self, module: Any) -> list[Any]:
+        return [*module._forward_pre_hook, *module._forward_hook]

@@ -25,6 +25,7 @@ class _Call(threading.local):
 
 _call = _Call()
 _SETTINGS = "multiquant"  # the key in a config that is not made of the constructor's arguments
+_FROZEN = "multiquant_frozen"  # the key for what `mq.freeze` holds, which `trainable` does not tell
 
 
 def call_state(**changes: Any) -> contextlib.AbstractContextManager[None]:
@@ -132,6 +133,8 @@ class Host(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         config = {"name": self.name, "trainable": self.trainable, "training": self._training}
+        if any(frozen := self._frozen_parts()):
+            config[_FROZEN] = frozen
         if (settings := self._settings()) is not None:
             return config | {_SETTINGS: settings}
         if type(self).get_config is not Host.get_config:  # the subclass adds its arguments
@@ -147,7 +150,8 @@ class Host(keras.layers.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
         arguments = dict(config)
-        name, trainable, training = (arguments.pop(key, None) for key in ("name", "trainable", "training"))
+        keys = "name", "trainable", "training", _FROZEN
+        name, trainable, training, frozen = (arguments.pop(key, None) for key in keys)
         if _SETTINGS in arguments:
             made = cls._from_settings(keras.saving.deserialize_keras_object(arguments[_SETTINGS]))
         else:
@@ -155,6 +159,8 @@ class Host(keras.layers.Layer):
         vars(made)["name"] = name or made.name
         if trainable is False:
             made.trainable = False
+        if frozen:
+            made._freeze_parts(frozen)
         return made.train(training is not False)
 
     @property

@@ -5,15 +5,18 @@ Such a layer keeps its class, whose config has no place for quantizers. So its c
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
+from keras.src.legacy.saving import legacy_h5_format
+from keras.src.models import cloning
 from keras.src.saving import serialization_lib
 
 from multiquant._base import InvalidValue
-from multiquant.backend_api import Layout, QuantizerSite, contract, selection
+from multiquant.backend_api import Function, Layout, QuantizerSite, contract, selection
 
 from .framework import keras
-from .host import Host
+from .host import Host, is_buffer
 
 
 class Tools(contract.Tools):
@@ -43,6 +46,9 @@ class QuantizedLayer:
             elif sites:
                 adapters.attach(part, saved["quantizers"])
                 vars(part)["_sites"] = sites
+            for index in saved.get("frozen", ()):
+                variable = _own_variables(part)[index]
+                variable.trainable = variable._is_buffer = False
         adapters.finish(layer, dict(enumerate(parts)))
         return layer
 
@@ -64,12 +70,27 @@ def _is_quantizer(layer: Any, inner: Any) -> bool:
     return any(getattr(layer, site.slot) is inner for site in vars(layer).get("_sites", ()))
 
 
+def _has_quantizers(layer: Any) -> bool:
+    return isinstance(layer, keras.layers.Layer) and any(vars(part).get("_sites") for part in _parts(layer))
+
+
+def _own_variables(part: Any) -> list[Any]:
+    return [*part._trainable_variables, *part._non_trainable_variables]
+
+
+def _frozen(part: Any) -> list[int]:
+    """Which parameters do not train, in a Keras layer of a model from `quantize_layers`."""
+    variables = _own_variables(part) if "__deepcopy__" in vars(part) else []
+    return [index for index, variable in enumerate(variables) if not variable.trainable and not is_buffer(variable)]
+
+
 def _described(part: Any) -> dict[str, Any]:
     sites = vars(part).get("_sites", ())
     return {
         "kind": type(part).__name__,
         "sites": [dataclasses.asdict(site) for site in sites],
         "quantizers": {site.slot: getattr(part, site.slot) for site in sites},
+        "frozen": _frozen(part),
     }
 
 
@@ -79,15 +100,39 @@ def _wrap(layer: Any, config: dict[str, Any]) -> None:
     if not isinstance(layer, keras.layers.Layer) or lists_layers:
         return
     parts = [_described(part) for part in _parts(layer)]
-    if any(part["sites"] for part in parts):
+    if any(part["sites"] or part["frozen"] for part in parts):
         inner = {key: config.pop(key) for key in list(config) if key != "compile_config"}
         config["config"] = {"layer": inner, "parts": keras.saving.serialize_keras_object(parts)}
         config.update(module=__name__, class_name="QuantizedLayer", registered_name=_NAME)
 
 
+def _save_h5(save: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+    if _has_quantizers(model):
+        raise InvalidValue(
+            f"Cannot save {model.name!r} in Keras's legacy .h5 format, which has no place for the quantizers that "
+            "quantize_layers added. Use a .keras file, save_weights, or mq.save."
+        )
+    return save(model, *args, **kwargs)
+
+
+def _clone(given: Function | None, layer: Any) -> Any:
+    """A layer's clone for `clone_model`, which was given that `clone_function`."""
+    if given is None and _has_quantizers(layer):
+        classes = {type(inner).__name__: type(inner) for inner in layer._flatten_layers()}
+        return keras.saving.deserialize_keras_object(keras.saving.serialize_keras_object(layer), classes)
+    clone = type(layer).from_config(layer.get_config()) if given is None else given(layer)
+    if _has_quantizers(layer) and not _has_quantizers(clone):
+        warnings.warn(
+            "The clone_function gave a layer without the quantizers that quantize_layers had added. "
+            "Call mq.quantize_layers on the clone.",
+            stacklevel=2,
+        )
+    return clone
+
+
 @functools.cache
 def wrap_configs() -> None:
-    """From now on, Keras serializes quantizers with their layers. Other layers' configs stay as they are."""
+    """From now on, Keras serializes and clones quantizers with their layers. Other layers stay as they are."""
     complete = serialization_lib.get_build_and_compile_config  # the one step that sees an object and its whole config
 
     def completed(obj: Any, config: dict[str, Any]) -> None:
@@ -95,3 +140,8 @@ def wrap_configs() -> None:
         _wrap(obj, config)
 
     serialization_lib.get_build_and_compile_config = completed
+    legacy_h5_format.save_model_to_hdf5 = functools.partial(_save_h5, legacy_h5_format.save_model_to_hdf5)
+    wrap = cloning._wrap_clone_function
+    cloning._wrap_clone_function = lambda given, *args, **kwargs: wrap(
+        functools.partial(_clone, given), *args, **kwargs
+    )

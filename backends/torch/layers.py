@@ -14,6 +14,8 @@ from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, c
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
+from ..module_copy import rebound
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
@@ -22,13 +24,18 @@ class LayerAdapters(contract.LayerAdapters):
     def copy_model(self, model: Any) -> Any:
         # deepcopy refuses a tensor that is part of a graph, as pruning leaves one in each layer.
         results = [item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item)]
+        memo = {id(item): item.detach().clone() for item in results if not item.is_leaf}
         try:
-            return copy.deepcopy(model, {id(item): item.detach().clone() for item in results if not item.is_leaf})
+            twin = copy.deepcopy(model, memo)
         except (TypeError, RuntimeError) as error:
             raise InvalidValue(
                 f"quantize_layers works on a copy, but copy.deepcopy fails on this {type(model).__name__} "
                 f"({error!s:.200}). Take that attribute off the model, and put it back afterwards."
             ) from error
+        for parameter in model.parameters():
+            if id(parameter) in memo:
+                _copy_gradient_hooks(parameter, memo)
+        return twin
 
     def describe(self, layer: Any) -> Description | None:
         if isinstance(layer, nn.MultiheadAttention):
@@ -61,6 +68,17 @@ class LayerAdapters(contract.LayerAdapters):
                 layer_adapters.reroute(layer, "forward", _forward_in_eval)
             elif getattr(vars(layer).get("forward"), "func", None) is _forward_in_eval:
                 del layer.forward
+
+
+def _copy_gradient_hooks(parameter: Any, memo: dict[int, Any]) -> None:
+    twin = memo[id(parameter)]
+    for register, hooks in (
+        (torch.Tensor.register_hook, parameter._backward_hooks),
+        (torch.Tensor.register_post_accumulate_grad_hook, parameter._post_accumulate_grad_hooks),
+    ):
+        for hook in (hooks or {}).values():
+            register(twin.requires_grad_(), rebound(hook, memo))  # a frozen parameter keeps hooks, but takes none
+            twin.requires_grad_(parameter.requires_grad)
 
 
 def _is_hugging_face_conv(layer: Any) -> bool:

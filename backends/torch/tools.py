@@ -1,5 +1,6 @@
 """What torch's hooks and BatchNorm tools need."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -33,6 +34,9 @@ class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
     @property
     def num_batches_tracked(self) -> Any:
         # SyncBatchNorm's conversion reads this, and would put in a layer that takes another axis for the channels.
+        # Any other reader, such as `hasattr`, has to find the attribute missing.
+        if sys._getframe(1).f_code.co_name != "convert_sync_batchnorm":
+            raise AttributeError("num_batches_tracked")
         raise InvalidType(
             "multiquant's BatchNorm has no num_batches_tracked, and cannot become a SyncBatchNorm. To share "
             "statistics between workers, convert the float model, and use mq.quantize_layers."
@@ -66,6 +70,9 @@ class Tools(contract.Tools):
     def has_hooks(self, module: Any) -> bool:
         tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
         return any([len(table) > 0 for table in tables])
+
+    def forward_hooks(self, module: Any) -> list[Any]:
+        return [*module._forward_pre_hooks, *module._forward_hooks]
 
     def uncompiled(self, function: Function) -> Function:
         disabled = torch._disable_dynamo(function)

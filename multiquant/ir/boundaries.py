@@ -27,6 +27,19 @@ class Boundary:
     result: Layout
 
 
+def is_layout(data: Any) -> bool:
+    match data:
+        case ("tuple" | "list", tuple(items)):
+            return all(map(is_layout, items))
+        case ("dict", tuple(items), tuple(keys)):
+            return len(items) == len(set(keys)) == len(keys) and all(map(is_layout, items))
+        case ("value", str(), tuple(axes)):
+            return all(type(axis) is int for axis in axes) and sorted(axes) == list(range(len(axes)))
+        case ("literal", None | bool() | str()) | ("unknown",):
+            return True
+    return False
+
+
 def leaves_of(layout: Layout) -> list[Layout]:
     if layout[0] in ("tuple", "list", "dict"):
         return [leaf for item in layout[1] for leaf in leaves_of(item)]

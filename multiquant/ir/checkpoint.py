@@ -47,7 +47,7 @@ def as_bytes(checkpoint: Checkpoint) -> bytes:
     """The file's content, which depends on nothing but the checkpoint."""
     parts = {key: getattr(checkpoint, key) for key in _PARTS}
     if checkpoint.graph is not None:
-        _check_readable(checkpoint.graph)
+        _check_readable(checkpoint.graph, checkpoint.state)
     metadata = {
         _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)
         for key, part in parts.items()
@@ -79,11 +79,18 @@ def _check_header_fits(size: int) -> None:
         )
 
 
-def _check_readable(graph: Graph) -> None:
+def _check_readable(graph: Graph, state: dict[str, Array]) -> None:
     try:
         validation.check(graph)
     except InvalidValue as error:
         raise InvalidValue(f"This model could not be loaded again, so it is not saved: {error}.") from None
+    try:
+        _check_state(graph, state)
+    except InvalidValue as error:
+        raise InvalidValue(
+            f"This model could not be loaded again, so it is not saved: {error}. A graph model cannot follow a change "
+            "to which variables it has, or to their shapes. Make that change to the float model before mq.quantize."
+        ) from None
 
 
 def _checksum(arrays: dict[str, Array], metadata: dict[str, str]) -> str:

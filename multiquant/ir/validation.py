@@ -11,15 +11,18 @@ from ..ops.arguments import differ
 from ..ops.attributes import MOST_AXES, MOST_VALUES, number, optional, whole
 from ..ops.record import Scale
 from . import size_limits
+from .boundaries import is_layout
 from .graph import Graph, Node
 from .operations import OPERATIONS
 from .shapes import placeholder, result_like
 
 _TRACED_BATCH = 2
+_MOST_LEVELS = 200  # of modules inside one another, which the frameworks walk by recursion
 _DTYPES = ("float32", "float16", "bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)))
 
 
 def check(graph: Graph) -> None:
+    _check_modules(graph)
     for name, variable in graph.state.items():
         if variable.dtype not in _DTYPES or not (variable.buffer or variable.dtype.startswith("float")):
             raise InvalidValue(f"{name!r} has the unknown dtype {variable.dtype!r}")
@@ -63,6 +66,16 @@ def check_shapes(graph: Graph) -> None:
         fits = first.ndim == len(node.shape) and not any(map(differ, first.shape, node.shape))
         if not fits or first.dtype != node.dtype:
             raise InvalidValue(f"node {node.name!r} gives {first.dtype} {first.shape}, which is not what it declares")
+
+
+def _check_modules(graph: Graph) -> None:
+    aliases = [alias for info in graph.state.values() for alias in info.aliases]
+    for name in (*graph.state, *aliases, *graph.quantizers, *(call.module for call in graph.boundaries)):
+        if name.count(".") >= _MOST_LEVELS:
+            raise InvalidValue(f"the name {name[:40]!r}... has more than {_MOST_LEVELS} levels")
+    for call in graph.boundaries:
+        if call.depth < 0 or not is_layout(call.arguments) or not is_layout(call.result):
+            raise InvalidValue(f"its record of the module {call.module!r:.60} is malformed")
 
 
 def _check_node(node: Node, shapes: dict[Any, Any]) -> None:

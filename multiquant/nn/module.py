@@ -20,7 +20,7 @@ from ..backend_api import (
 )
 from ..ops.arguments import differ, show
 from .reserved import RESERVED, SETTINGS
-from .state import first_variable, modules
+from .state import first_variable, frozen, has_pending, held, modules, set_frozen
 
 BACKEND = selection.backend()
 RUNTIME = selection.runtime()
@@ -100,6 +100,14 @@ class Module(Host):
         own = RUNTIME.members(self)[0]
         if any(RUNTIME.is_buffer(own[name]) and not name.endswith(("draws", "calls")) for name in own):
             self._held = held
+
+    def _frozen_parts(self) -> list[list[str]]:
+        """The frozen parameters and the held modules inside this one, as JSON data for `_freeze_parts`."""
+        return [[], []] if has_pending(self) else [list(frozen(self)), list(held(self))]
+
+    def _freeze_parts(self, parts: list[list[str]]) -> None:
+        if not has_pending(self):
+            set_frozen(self, set(parts[0]), set(parts[1]))
 
     def _before_hooking(self) -> None:
         if self._link is not None:

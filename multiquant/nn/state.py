@@ -99,9 +99,13 @@ def _is_pending(module: Any) -> bool:
     return getattr(module, "_pending", False) is True
 
 
+def has_pending(model: Any) -> bool:
+    return any(map(_is_pending, modules(model).values()))
+
+
 def build_pending(model: Any, run: Callable[[], Any]) -> None:
     """If some `LazyModule` is still waiting for an input, call `run` in eval mode."""
-    if any(map(_is_pending, modules(model).values())):
+    if has_pending(model):
         with mode(model, False):
             run()
 

@@ -58,10 +58,17 @@ def attach(model: Any, graph: Graph) -> None:
     """Give a new graph model and its modules their `WeightLayouts`."""
     by_owner, is_recorded = states_by_owner(weights_of(graph)), has_record(graph)
     placed = {path for path, info in graph.quantizers.items() if not info.user_placed and info.role != "weights"}
-    for path, module, variables in state.walk(model, repeat=False):
+    for path, module, _ in state.walk(model, repeat=False):
         if is_recorded or by_owner[path]:
             setattr(module, _ATTRIBUTE, WeightLayouts(by_owner[path], is_recorded, path in placed))
-        for name in rearranged(module):  # for dicts that hold the variables themselves
+        mark_variables(module)
+
+
+def mark_variables(module: Any) -> None:
+    """Mark the module's own rearranged variables, for dicts that hold the variables themselves. A copy has no marks."""
+    if names := rearranged(module):
+        variables = selection.runtime().members(module)[0]
+        for name in names.keys() & variables.keys():
             layout_marks.put(variables[name], Mark.REARRANGED)
 
 

@@ -24,7 +24,7 @@ from .hooks import has_hooks, run_with_hooks, spans_of
 from .integer_eval import EXACT, forget_program, run_exactly
 from .plan import make_plan
 from .runner import run
-from .scopes import Holder, Link, Scope, batch_norms, new_scope
+from .scopes import Holder, Link, Scope, batch_norms, is_norm_attribute, new_scope, with_momentum
 
 
 class GraphModel(Holder):
@@ -96,9 +96,10 @@ class GraphModel(Holder):
             if not isinstance(branch, dict) or leaf in branch or not all((*scopes, leaf)):
                 raise InvalidValue(f"The name {name!r} is empty in part, or clashes with another in the model.")
             branch[leaf] = member
+        norms = batch_norms(graph)
         if TOOLS.HAS_HOOKS:
-            _add_called_modules(tree, graph)
-        _fill(self, "", tree, batch_norms(graph))
+            _add_called_modules(tree, graph, norms)
+        _fill(self, "", tree, norms)
 
     def _link_parts(self) -> None:
         for path, module in state.modules(self).items():
@@ -107,6 +108,7 @@ class GraphModel(Holder):
                 vars(module)["_link"] = Link(self, path)
 
     def _restored(self) -> None:
+        super()._restored()
         self._plan = make_plan(self._graph)
         self._link_parts()
 
@@ -130,8 +132,14 @@ class GraphModel(Holder):
         delay = self._graph.freeze_bn_delay
         return delay is not None and bool(to_numpy(self._member((COUNTER,))) + 1 >= delay)
 
+    def _momenta(self) -> dict[str, float | None]:
+        """By path, the momentum of each BatchNorm on which it can be set."""
+        return {path: self._member(tuple(path.split("."))).momentum for path in batch_norms(self._graph)}
+
     def _as_data(self) -> Model:
-        graph = dataclasses.replace(self._graph, frozen=state.frozen(self), held=state.held(self))
+        momenta = self._momenta()
+        nodes = tuple(with_momentum(node, momenta) for node in self._graph.nodes)
+        graph = dataclasses.replace(self._graph, nodes=nodes, frozen=state.frozen(self), held=state.held(self))
         own = {path: self._member(tuple(path.split("."))) for path, q in graph.quantizers.items() if q.spec is None}
         values = state.state_dict(self)
         for names, _ in state.named_variables(self):  # the graph may use another name for a tied variable
@@ -183,11 +191,14 @@ _run_exactly = static(run_exactly)  # compilers never call it, but must not pars
 _fused_step = static(fusion.run_step)
 
 
-def _add_called_modules(tree: dict[str, Any], graph: Graph) -> None:
+def _add_called_modules(tree: dict[str, Any], graph: Graph, norms: dict[str, Node]) -> None:
     """Give modules without variables a scope too, so that they can be hooked."""
     for path in dict.fromkeys(call.module for call in graph.boundaries):
-        branch = tree
+        branch, parent = tree, ""
         for name in path.split("."):
+            if parent in norms and is_norm_attribute(name):
+                break
+            parent = join(parent, name)
             is_free = name and name not in RESERVED and not (name.startswith("_") and name not in branch)
             if not is_free or not isinstance(branch := branch.setdefault(name, {}), dict):
                 break

@@ -1,5 +1,6 @@
 """The submodules of a graph model. They hold its variables and quantizers, while the graph does the computing."""
 
+import dataclasses
 import threading
 import weakref
 from collections import defaultdict
@@ -9,6 +10,7 @@ from .._base import InvalidType
 from ..backend_api import Function
 from ..ir.graph import Graph, Node
 from ..ir.names import join
+from ..nn import weight_layouts
 from ..nn.module import RUNTIME, TOOLS, Module
 from ..nn.normalization import RunningStatistics, native_base
 
@@ -50,6 +52,12 @@ class Holder(Module):
         if isinstance(child, Scope) and child is not value:
             self._refuse(f"replace or remove {self._place(name)}")
 
+    def _check_alone(self, action: str) -> None:
+        self._refuse(f"{action} {'the model' if self._link is None else self._place()}")
+
+    def _restored(self) -> None:
+        weight_layouts.mark_variables(self)
+
     def _place(self, name: str = "") -> str:
         return repr(join("" if self._link is None else self._link.path, name))
 
@@ -86,9 +94,6 @@ class Scope(Holder):
             self._refuse(f"call {self._place()} by itself", f"{way} to get its result, or use mq.quantize_layers.")
         body, _calling.scope = _calling.body, None
         return body(*args, **kwargs)
-
-    def _check_alone(self, action: str) -> None:
-        self._refuse(f"{action} {self._place()}")
 
     def _check_change(self, name: str, value: Any) -> None:
         super()._check_change(name, value)
@@ -128,6 +133,17 @@ class BatchNorm2dScope(_NormScope, native_base(4)):  # type: ignore[misc]
 
 def new_scope(norm: Node | None) -> Scope:
     return Scope() if norm is None else BatchNorm2dScope() if len(norm.shape) == 4 else BatchNorm1dScope()
+
+
+def is_norm_attribute(name: str) -> bool:
+    """Whether the scope of a BatchNorm needs this name for itself."""
+    return name in ("momentum", "eps", "weight", "bias") or hasattr(BatchNorm2dScope, name)
+
+
+def with_momentum(node: Node, momenta: dict[str, float | None]) -> Node:
+    """The node with its scope's momentum, if it is a BatchNorm and that is a number."""
+    momentum = momenta.get(str(node.inputs[3]).rpartition(".")[0]) if node.operation.state == "statistics" else None
+    return node if momentum is None else dataclasses.replace(node, attrs=node.attrs | {"momentum": float(momentum)})
 
 
 def batch_norms(graph: Graph) -> dict[str, Node]:

@@ -39,7 +39,7 @@ class Spans:
         try:
             for order, boundary in enumerate(graph.boundaries):
                 self.by_module.setdefault(boundary.module, []).append(self._span(order, boundary))
-        except (LookupError, TypeError, ValueError):  # loading does not check what only hooks read
+        except (LookupError, TypeError, ValueError):  # loading does not look up the nodes that a call names
             raise InvalidValue(
                 "This model's record of its modules is damaged, so they cannot be hooked. Quantize the float model "
                 "again, and call mq.load(path, into=model)."

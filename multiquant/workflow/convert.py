@@ -10,6 +10,7 @@ from ..ir.resolved import ResolvedGraph
 from ..nn import state, turns
 from ..passes.resolve import resolve, waiting_quantizers
 from ..simulate.graph_model import GraphModel
+from ..simulate.hooks import warn_of_lost_hooks
 
 
 def convert(model: Any) -> IntegerModel:
@@ -31,6 +32,7 @@ def resolved_graph(model: Any, call: str) -> ResolvedGraph:
     with turns.shared(model):
         data = model._as_data()
     resolved = resolve(data)
+    warn_of_lost_hooks(model, call, stacklevel=3)
     if waiting := waiting_quantizers(data):
         warnings.warn(
             f"The delay of {quote_names(waiting, 3)} has not passed, so the model has not been trained with that "

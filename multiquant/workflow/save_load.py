@@ -20,12 +20,21 @@ from ..nn.quantizer import Quantizer
 from ..passes.older_form import older_form
 from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
+from ..simulate.hooks import warn_of_lost_hooks
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write one safetensors file that any backend can load. It replaces an older file in one step."""
     state.check_model(model)
     checkpoint.write(snapshot(model), as_path(path))
+    if isinstance(model, GraphModel):
+        warn_of_lost_hooks(model, "mq.save", stacklevel=2)
+        if averaging := [place for place, momentum in model._momenta().items() if momentum is None]:
+            warnings.warn(
+                f"A file cannot hold momentum=None, so it has the traced momentum for {quote_names(averaging, 3)}. "
+                "Set it again after loading.",
+                stacklevel=2,
+            )
 
 
 def snapshot(model: Any) -> checkpoint.Checkpoint:
@@ -52,7 +61,8 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
         if switched:
             warnings.warn(
                 f"{name} has other nodes for some operation than this model had. The model now has the file's nodes "
-                "and quantizers, and so its results. Make again any optimizer or compiled function that you made before.",
+                "and quantizers, and so its results. Make again any optimizer or compiled function that you made "
+                "before.",
                 stacklevel=2,
             )
         return into
@@ -141,9 +151,16 @@ def _same_scheme(quantizer: Quantizer, other: str) -> bool:
     return quantizer._scheme == scheme_of(Spec.parse(other), quantizer.role)
 
 
+def _program(graph: Graph) -> dict[str, Any]:
+    """The nodes without the example's shapes, and without the momenta, which may be changed during training."""
+    return {
+        node.name: codec.encode(dataclasses.replace(node, shape=(), attrs=node.attrs | {"momentum": None}))
+        for node in graph.nodes
+    }
+
+
 def _check_same_program(graph: Graph, saved: Graph) -> None:
-    nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in graph.nodes}
-    saved_nodes = {node.name: codec.encode(dataclasses.replace(node, shape=())) for node in saved.nodes}
+    nodes, saved_nodes = _program(graph), _program(saved)
     if differing := [name for name in nodes | saved_nodes if nodes.get(name) != saved_nodes.get(name)]:
         raise InvalidValue(
             f"its graph differs from this model's at {quote_names(differing)}. "

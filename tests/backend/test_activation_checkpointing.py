@@ -154,3 +154,14 @@ def test_a_rerun_that_calls_another_module_is_refused():
     y = checkpointed(lambda x: modules.pop()(x), "reentrant")(mq.tensor(X).requires_grad_())
     with refused(ValueError, "gradients would be wrong"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_batch_norm_without_momentum_counts_each_batch_once(way):
+    net = nn.Sequential(nn.BatchNorm(4))
+    net[0].momentum = None
+    for _ in range(2):
+        step(net, checkpointed(net, way), way)
+    net(X + 7)
+    expected = np.mean([3 * X, X + 1, 3 * X, X + 1, X + 7], (0, 1))
+    np.testing.assert_allclose(mq.to_numpy(net[0].running_mean), expected, rtol=1e-5)

@@ -196,3 +196,65 @@ def test_use_batch_statistics_names_the_way():
     q = mq.quantize(residual_net(), example=X)
     with refused(TypeError, "'block.bn1.use_batch_statistics'", "mq.freeze"):
         q.block.bn1.use_batch_statistics = False
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore")  # the tracer's, about Python numbers
+def test_batch_norms_bear_hasattr_and_torchs_tracer():
+    torch = framework()
+    q = mq.calibrate(mq.quantize(norm_net(torch).eval(), example=X), X)
+    for item in (q, nn.BatchNorm(8).eval()):
+        assert not any(hasattr(inner, "num_batches_tracked") for inner in item.modules())
+        traced = torch.jit.trace(item, mq.tensor(X), check_trace=False)
+        np.testing.assert_allclose(mq.to_numpy(traced(mq.tensor(X))), mq.predict(item, X), atol=1e-6)
+        with refused(TypeError, "SyncBatchNorm"):
+            torch.nn.SyncBatchNorm.convert_sync_batchnorm(item)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("tool", ["weight_norm", "spectral_norm"])
+def test_the_older_reparametrizations_are_refused_and_leave_the_model_whole(tool):
+    x = random(4, 4)
+    nested, bare = mq.trace(framework().nn.Sequential(dense(4, 2)), x), mq.trace(dense(4, 2), x)
+    for q, layer in ((nested, part(nested, "0")), (bare, bare)):
+        before, y = list(map(id, q.parameters())), mq.predict(q, x)
+        with refused(TypeError, "before mq.quantize"):
+            getattr(framework().nn.utils, tool)(layer)
+        assert list(map(id, q.parameters())) == before
+        mq.save(q, "q.safetensors")
+        np.testing.assert_array_equal(mq.predict(mq.load("q.safetensors"), x), y)
+
+
+def test_variables_that_no_longer_fit_the_graph_are_not_saved():
+    q = mq.quantize(model(lambda self, x: self.fc(x), fc=nn.Linear(4, 2)), example=random(4, 4))
+    mq.save(q, "q.safetensors")
+    q.fc.bias = nn.Parameter([1, 2, 3])
+    with refused(ValueError, "not saved", "'fc.bias'", "before mq.quantize"):
+        mq.save(q, "q.safetensors")
+    assert mq.state_dict(mq.load("q.safetensors"))["fc.bias"].shape == (2,)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda q: pickle.loads(pickle.dumps(q))], ids=["copy", "pickle"])
+def test_a_duplicates_own_parameters_do_not_load_transposed(duplicate):
+    net = framework().nn.Sequential(dense(4, 4))
+    q = mq.trace(net, random(2, 4))
+    for source, target in ((q, net), (part(q, "0"), net[0])):
+        with pytest.raises(mq.Error, match="copy_weights"):
+            target.load_state_dict(dict(duplicate(source).named_parameters()))
+
+
+@pytest.mark.only("torch")
+def test_a_changed_momentum_is_saved():
+    q = mq.quantize(norm_net(framework()), example=X)
+    fresh = copy.deepcopy(q)
+    part(q, "1").momentum = 0
+    mq.save(q, "q.safetensors")
+    loaded = mq.load("q.safetensors").train()
+    loaded(mq.tensor(X + 5))
+    assert statistics(part(loaded, "1")).tolist() == [[0] * 4, [1] * 4]
+    assert part(mq.load("q.safetensors", into=fresh), "1").momentum == 0.1
+    part(q, "1").momentum = None
+    with pytest.warns(UserWarning, match="momentum=None"):
+        mq.save(q, "q.safetensors")

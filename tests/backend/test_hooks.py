@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import numpy as np
@@ -281,3 +282,57 @@ def test_mindspore_jit_refuses_hooks_until_they_are_removed():
         framework().jit(run)(x)
     handle.remove()
     assert_close(mq.to_numpy(framework().jit(run)(x)), mq.to_numpy(q(x)))
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_quantize_layers_keeps_gradient_hooks(is_frozen):
+    net, x = module(lambda self, x: self.fc(x), fc=dense(4, 2)), mq.tensor(random(3, 4))
+    type(net).scaled = lambda self, gradient: gradient * self.factor
+    net.factor = 2.0
+    net.fc.bias.register_hook(net.scaled)
+    net.fc.bias.register_hook(lambda gradient: gradient + 1)
+    net.fc.bias.requires_grad = not is_frozen
+    q = mq.quantize_layers(net, mq.Config(activations="float"))
+    assert q.fc.bias.requires_grad != is_frozen
+    q.fc.bias.requires_grad, q.factor = True, 5.0
+    gradients = mq.value_and_grad(lambda x: q(x).sum(), q)(x)[1]
+    assert mq.to_numpy(gradients["fc.bias"]).tolist() == [3 * 5 + 1] * 2
+    with pytest.warns(UserWarning, match="a gradient hook"):
+        mq.trace(net, x)
+
+
+@pytest.mark.only("torch")
+def test_quantize_layers_keeps_hooks_that_follow_accumulation():
+    net, seen = dense(4, 2), []
+    net.bias.register_post_accumulate_grad_hook(lambda bias: seen.append(bias.grad.tolist()))
+    mq.quantize_layers(net)(mq.tensor(random(3, 4))).sum().backward()
+    assert seen == [[3, 3]]
+
+
+@pytest.mark.parametrize("call", ["save", "convert", "export", "quantize"])
+def test_leaving_out_a_hook_warns_unless_it_has_only_looked(call):
+    x = random(16, 4)
+    q = mq.calibrate(mq.quantize(model(lambda self, x: self.fc(x), fc=nn.Linear(4, 2)), example=x), x)
+    arguments = {"save": ["q.safetensors"], "export": ["q.onnx"]}.get(call, [])
+
+    def warns(of):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            getattr(mq, call)(q, *arguments, **({"example": x} if call == "quantize" else {}))
+        found = [item for item in caught if f"mq.{call} leaves out" in str(item.message)]
+        assert all(of in str(item.message) and item.filename == __file__ for item in found)
+        return bool(found)
+
+    q.fc.register_forward_hook(lambda *_: None)
+    assert warns("'fc'")
+    mq.predict(q, x)
+    assert not warns("")
+    handle = q.fc.register_forward_hook(lambda _, args, y: y * (-1 if len(y) > 1 else 1))
+    assert warns("'fc'")
+    mq.predict(q, x), mq.predict(q, x[:1])
+    assert warns("'fc'")
+    handle.remove()
+    mq.predict(q, x)
+    assert not warns("")
+    q.register_forward_pre_hook(lambda _, args: (-args[0],))
+    assert warns("the model itself")

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -140,3 +141,41 @@ def test_a_new_process_loads_a_file_after_one_import(keras):
     program += "numpy.save('y', keras.saving.load_model('net.keras')(numpy.load('x.npy')))"
     succeeded(python("-c", program, MULTIQUANT_BACKEND="tensorflow"))
     np.testing.assert_array_equal(np.load("y.npy"), outer(X))
+
+
+@pytest.mark.parametrize("what", [{"weights": False}, {"ranges": False}, {}])
+def test_files_and_pickles_keep_what_freeze_holds_in_a_layerwise_model(keras, what):
+    ours = mq.quantize_layers(nn.Sequential(nn.Linear(4, 4, weight_quant="int4/learned"), nn.BatchNorm(4)))
+    q = keras.Sequential([keras.Input((4,)), backbone(keras, "layers", LEARNED), mq.calibrate(ours, X)])
+    count = len(q.trainable_weights)
+    mq.freeze(q, **what)
+    q.save("q.keras")
+    twins = [keras.saving.load_model("q.keras"), pickle.loads(pickle.dumps(q))]
+    q(5 * X, training=True)
+    for twin in twins:
+        assert [item.trainable for item in twin.weights] == [item.trainable for item in q.weights]
+        twin(5 * X, training=True)
+        assert_same_weights(twin, q)
+        mq.unfreeze(twin)
+        assert len(twin.trainable_weights) == count
+
+
+def test_a_legacy_file_of_a_layerwise_model_is_refused_before_it_is_written(keras):
+    with refused(ValueError, ".h5", ".keras"):
+        with_head(keras, backbone(keras, "layers")).save("q.h5")
+    assert not Path("q.h5").exists()
+    plain = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2)])
+    plain.save("plain.h5")
+    assert_same_weights(keras.saving.load_model("plain.h5"), plain)
+
+
+@pytest.mark.parametrize("recursive", [False, True])
+def test_a_clone_of_a_layerwise_model_has_its_quantizers(keras, recursive):
+    q = backbone(keras, "layers", mq.Config(weights="int2"))
+    for item in (q, with_head(keras, q)):
+        clone = keras.models.clone_model(item, recursive=recursive)
+        assert not np.array_equal(clone.get_weights()[0], item.get_weights()[0])
+        clone.set_weights(item.get_weights())
+        np.testing.assert_array_equal(clone(X), item(X))
+    with pytest.warns(UserWarning, match="without the quantizers"):
+        keras.models.clone_model(q, clone_function=lambda layer: type(layer).from_config(layer.get_config()))

@@ -171,7 +171,7 @@ def test_a_legacy_file_of_a_layerwise_model_is_refused_before_it_is_written(kera
 
 @pytest.mark.parametrize("recursive", [False, True])
 def test_a_clone_of_a_layerwise_model_has_its_quantizers(keras, recursive):
-    q = backbone(keras, "layers", mq.Config(weights="int2"))
+    q = backbone(keras, "layers")
     for item in (q, with_head(keras, q)):
         clone = keras.models.clone_model(item, recursive=recursive)
         assert not np.array_equal(clone.get_weights()[0], item.get_weights()[0])

@@ -53,16 +53,16 @@ class Host(torch.nn.Module):
 
     def register_parameter(self, name: str, param: Any) -> None:
         if name.endswith("_orig") and name.removesuffix("_orig") in self._parameters:  # the first step of pruning
-            self._check_alone("prune")
+            self._check_reparametrizing("prune")
         if name.endswith("_g") and (caller := sys._getframe(1)).f_globals["__name__"] == "torch.nn.utils.weight_norm":
             self._check_weight_norm(name.removesuffix("_g"), caller.f_locals["weight"])
         super().register_parameter(name, param)
 
     def _check_weight_norm(self, name: str, weight: Variable) -> None:
         try:
-            self._check_alone("apply weight_norm to")
+            self._check_reparametrizing("apply weight_norm to")
         except Error:  # torch has already taken the weight out, and only its own frame still has it
-            vars(self)["_parameters"] = {name: weight, **self._parameters}
+            object.__setattr__(self, "_parameters", {name: weight, **self._parameters})
             raise
 
     def _attach(self, name: str, value: Any) -> None:

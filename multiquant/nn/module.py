@@ -119,6 +119,9 @@ class Module(Host):
     def _check_alone(self, action: str) -> None:
         """Raise if a framework's tool must not treat this module as one that computes by itself."""
 
+    def _check_reparametrizing(self, action: str) -> None:
+        """Raise if a framework's tool must not compute one of this module's parameters from others."""
+
     def _restored(self) -> None:
         """Called on a copy or an unpickled module, once it has all its attributes."""
 

@@ -52,7 +52,7 @@ class Holder(Module):
         if isinstance(child, Scope) and child is not value:
             self._refuse(f"replace or remove {self._place(name)}")
 
-    def _check_alone(self, action: str) -> None:
+    def _check_reparametrizing(self, action: str) -> None:
         self._refuse(f"{action} {'the model' if self._link is None else self._place()}")
 
     def _restored(self) -> None:
@@ -94,6 +94,9 @@ class Scope(Holder):
             self._refuse(f"call {self._place()} by itself", f"{way} to get its result, or use mq.quantize_layers.")
         body, _calling.scope = _calling.body, None
         return body(*args, **kwargs)
+
+    def _check_alone(self, action: str) -> None:
+        self._refuse(f"{action} {self._place()}")
 
     def _check_change(self, name: str, value: Any) -> None:
         super()._check_change(name, value)

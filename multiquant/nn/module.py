@@ -20,7 +20,7 @@ from ..backend_api import (
 )
 from ..ops.arguments import differ, show
 from .reserved import RESERVED, SETTINGS
-from .state import first_variable, modules
+from .state import first_variable, frozen, has_pending, held, modules, set_frozen
 
 BACKEND = selection.backend()
 RUNTIME = selection.runtime()
@@ -101,6 +101,14 @@ class Module(Host):
         if any(RUNTIME.is_buffer(own[name]) and not name.endswith(("draws", "calls")) for name in own):
             self._held = held
 
+    def _frozen_parts(self) -> list[list[str]]:
+        """The frozen parameters and the held modules inside this one, as JSON data for `_freeze_parts`."""
+        return [[], []] if has_pending(self) else [list(frozen(self)), list(held(self))]
+
+    def _freeze_parts(self, parts: list[list[str]]) -> None:
+        if not has_pending(self):
+            set_frozen(self, set(parts[0]), set(parts[1]))
+
     def _before_hooking(self) -> None:
         if self._link is not None:
             self._link.add_hook()
@@ -110,6 +118,9 @@ class Module(Host):
 
     def _check_alone(self, action: str) -> None:
         """Raise if a framework's tool must not treat this module as one that computes by itself."""
+
+    def _check_reparametrizing(self, action: str) -> None:
+        """Raise if a framework's tool must not compute one of this module's parameters from others."""
 
     def _restored(self) -> None:
         """Called on a copy or an unpickled module, once it has all its attributes."""

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from multiquant.backend_api import Function, Shape, Tensor, contract
+from multiquant.backend_api import Flag, Function, Shape, Tensor, contract
 from multiquant.quant import affine, statistics
 
 from . import fused_layers
-from .framework import tf
+from .framework import keras, tf
 from .xla_function import XlaFunction, shaped
 
 # Below this many values, entering XLA costs more than fusing saves.
@@ -41,6 +41,18 @@ class Kernels(contract.Kernels):
     def fuses(self, x: Tensor) -> bool:
         size = x.shape.num_elements()
         return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
+
+    def with_logits(self, y: Tensor, logits: Tensor, op: str, training: Flag) -> Tensor:
+        """Without the logits, Keras's cross-entropy clips `y`, and a confident mistake gets no gradient."""
+        if training is False:  # eval mode is scored on the rounded probabilities that ship
+            return y
+        if training is not True:
+            p = tf.clip_by_value(tf.cast(y, tf.float32), keras.config.epsilon(), 1 - keras.config.epsilon())
+            logits = tf.where(
+                training, logits, tf.cast(tf.math.log(p if op == "softmax" else p / (1 - p)), logits.dtype)
+            )
+        y._keras_logits = logits
+        return y
 
     def fused_fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool

@@ -54,6 +54,7 @@ class PlanStep:
     rounding: str  # as `Node.rounding`, or "inner" for a result that was already rounded inside the op
     gives_grid: bool  # whether the result has one scale, known in advance
     lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
+    squashing: str  # "softmax" or "sigmoid" if that op makes an output of the graph, and otherwise ""
     frees: tuple[int, ...]  # the slots of values that no later step reads
 
 
@@ -113,6 +114,7 @@ def make_plan(graph: Graph) -> Plan:
             lends_scale=bool(
                 node.result_quantizer in lent and output_scheme and output_scheme.range_update == "learned"
             ),
+            squashing=node.op if node.op in ("softmax", "sigmoid") and node.name in graph.outputs and not rest else "",
             frees=frees,
         )
         steps.append(step)

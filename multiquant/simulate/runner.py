@@ -32,6 +32,8 @@ def run(model: Any, plan: Plan, inputs: Sequence[Tensor], training: Flag, calls:
     for step in plan.steps:
         operands, grid = operands_of(model, plan, step, values, grids)
         y, grid = (run_step if fused is None else fused)(model, step, operands, grid, clock, norms_update)
+        if step.squashing != "":
+            y = backend_of(y).with_logits(y, operands[0], step.squashing, training)
         values, grids = with_result(step, values, grids, y, grid)
     return fetch(model, values, plan.outputs)
 

@@ -82,6 +82,10 @@ class Kernels(Part):
     def class_loss(self, log_p: Tensor, labels: Tensor) -> Tensor | None:
         """The mean negative log-likelihood, for `log_p` of shape (rows, classes) and an int64 label for each row."""
 
+    def with_logits(self, y: Tensor, logits: Tensor, op: str, training: Flag) -> Tensor:
+        """`y`, a model's output from the op "softmax" or "sigmoid", marked for losses that train on that op's input."""
+        return y
+
 
 class Training(Part):
     """Gradients, compilers and devices. The core calls these as methods of `selection.runtime()`."""
@@ -112,6 +116,17 @@ class Training(Part):
         The kernel updates both moments, and subtracts rate * first / (sqrt(second) + eps) with no bias correction.
         """
         return False
+
+    def constrain(self, variables: Iterable[Variable]) -> None:
+        """After an update, apply the constraints that the framework keeps with these variables."""
+
+    def penalties(self, model: Any) -> list[Tensor]:
+        """After a forward pass, the float32 scalars that the framework's own training would add to the loss."""
+        return []
+
+    def adapted_loss(self, loss: Function) -> Function:
+        """A user's function of `(outputs, labels)`, in a form that takes integer labels as int64."""
+        return loss
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         """A float32 vector, or an array, with the sum of each tensor's squares. `fit` calls this at every step."""

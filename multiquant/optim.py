@@ -76,6 +76,7 @@ class Optimizer:
 
         A parameter that is frozen or has no gradient stays as it is. If a gradient is not finite, this raises and
         changes nothing. That check is made only in eager mode on a CPU, where it need not wait for the values.
+        A Keras variable's constraint is applied after its update.
         """
         if not isinstance(grads, Mapping):
             raise InvalidType(
@@ -99,6 +100,7 @@ class Optimizer:
             if not isinstance(grads, CheckedGradients):
                 self._check_finite(checked)
             self._apply(checked, self._runtime.read(self._rate))
+            self._runtime.constrain(map(self._parameters.__getitem__, checked))
 
     def _check_finite(self, grads: Mapping[str, Tensor]) -> None:
         tensors = list(grads.values())

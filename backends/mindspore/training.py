@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from multiquant._base import trees
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 
 from .framework import ms, ops
@@ -12,6 +13,10 @@ from .runtime import devices
 
 _ADAM = ops.Adam()
 _LARGEST_STATISTIC = 2**16
+
+
+def _narrowed(labels: Tensor) -> Tensor:
+    return labels.astype(ms.int32) if labels.dtype == ms.int64 else labels
 
 
 class Training(contract.Training):
@@ -54,6 +59,23 @@ class Training(contract.Training):
         for parameter, grad, mean, square in items:
             _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
         return True
+
+    def adapted_loss(self, loss: Function) -> Function:
+        """Some of MindSpore's losses take only int32 labels and others only int64, which only a call can tell."""
+        wants_int32 = False
+
+        def adapted(outputs: Any, labels: Any) -> Tensor:
+            nonlocal wants_int32
+            if not wants_int32:
+                try:
+                    return loss(outputs, labels)
+                except (TypeError, RuntimeError) as error:
+                    wants_int32 = "int32" in str(error).lower()
+                    if not wants_int32:
+                        raise
+            return loss(outputs, trees.map_leaves(_narrowed, labels))
+
+        return adapted
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if not all([x.device == "CPU" and x.dtype == ms.float32 for x in tensors]):

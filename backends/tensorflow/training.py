@@ -1,7 +1,7 @@
 """Gradients, Adam and training steps as graphs, on TensorFlow."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
@@ -72,6 +72,14 @@ class Training(contract.Training):
             handles = {"var": parameter.value.handle, "m": mean.value.handle, "v": square.value.handle}
             tf.raw_ops.ResourceApplyAdam(grad=tf.cast(grad, tf.float32), **handles, **options)
         return True
+
+    def constrain(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
+            if variable.constraint is not None:
+                variable.assign(variable.constraint(variable))
+
+    def penalties(self, model: Any) -> list[Tensor]:
+        return [tf.reduce_sum(tf.cast(loss, tf.float32)) for loss in model.losses]
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         return 2 * tf.stack([tf.nn.l2_loss(cast(x, "float32")) for x in tensors])

@@ -3,16 +3,19 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from typing import Any
 
 import numpy as np
 
 from .. import ops
 from .._base import InvalidType, InvalidValue, trees
-from ..backend_api import Array, Function, Tensor, to_numpy
+from ..backend_api import Array, Function, Tensor, backend_of, to_numpy
+from ..nn.module import RUNTIME
 from ..ops.losses import are_soft_labels, check_classes, check_probabilities
 from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel
+from . import class_axis
 
 
 class Objective:
@@ -21,8 +24,9 @@ class Objective:
     def __init__(self, model: Any, loss: Function | None) -> None:
         if loss is not None and not callable(loss):
             raise InvalidType(f"loss must be a function of (outputs, labels), such as ops.mse, but got {loss!r:.80}.")
-        self._model, self._loss = model, None if loss is None else _outputs_first(loss)
-        self._classifies = loss is None or loss is ops.cross_entropy
+        self._model, self._classifies = model, loss is None or loss is ops.cross_entropy
+        self._loss = loss if loss is None or self._classifies else RUNTIME.adapted_loss(_outputs_first(loss))
+        self._class_axis: int | None = None  # as the latest batch showed it
         self._scores_shape: tuple[int, ...] | None = None
 
     def prepare(self, outputs: Any) -> None:
@@ -66,19 +70,55 @@ class Objective:
         return self._loss(_scores(outputs) if self._classifies else outputs, labels)
 
     def hits(self, outputs: Any, labels: Any) -> Array | None:
-        """Whether each prediction is right, or None if the labels are not classes."""
-        outputs = _scores(outputs)
-        if isinstance(labels, tuple) or isinstance(outputs, (tuple, list, dict)):
+        """Whether each prediction that has a class for its label is right, or None if the labels are not classes."""
+        scores = _scores(outputs)
+        if isinstance(labels, tuple) or isinstance(scores, (tuple, list, dict)):
             return None
-        scores = to_numpy(outputs)
-        if scores.ndim < 2 or scores.shape[-1] < 2:
+        scores = to_numpy(scores)
+        if scores.ndim < 2:
             return None
         if labels.shape == scores.shape:
             is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
-            return scores.argmax(-1) == labels.argmax(-1) if self._classifies or is_one_hot else None
-        if labels.size * scores.shape[-1] == scores.size and (self._classifies or labels.dtype.kind == "i"):
-            return scores.argmax(-1) == labels.reshape(scores.shape[:-1])
-        return None
+            has_classes = scores.shape[-1] > 1 and (self._classifies or is_one_hot)
+            return scores.argmax(-1) == labels.argmax(-1) if has_classes else None
+        if not self._classifies and labels.dtype.kind != "i":
+            return None
+        axes = class_axis.fitting(scores.shape, labels.shape)
+        axis = self._choose_axis(outputs, labels) if len(axes) > 1 else axes[0] if axes else None
+        if axis is None:
+            return None
+        self._class_axis, guesses = axis, scores.argmax(axis)
+        labels = labels.reshape(guesses.shape)
+        return (guesses == labels)[(labels >= 0) & (labels < scores.shape[axis])]  # the loss has ignored the others
+
+    def _choose_axis(self, outputs: Any, labels: Array) -> int | None:
+        """The axis of the classes, for labels that fit both axis 1 and the last. None if it cannot be told."""
+        if self._class_axis is not None or self._loss is ops.cross_entropy:
+            return self._class_axis or -1
+        shape = tuple(_scores(outputs).shape)
+        if self._classifies:
+            warnings.warn(
+                f"The scores have shape {shape}, so the classes could be along axis 1 or the last axis. The default "
+                "loss takes the last. If that is right and the scores are logits, pass loss=ops.cross_entropy. If the "
+                "channels come first, pass your framework's loss, as in loss=torch.nn.CrossEntropyLoss().",
+                stacklevel=2,
+            )
+            return -1
+
+        def loss_of(scores: Array) -> float:
+            like = _scores(outputs)
+            given = backend_of(like).cast(RUNTIME.tensor(scores, like), backend_of(like).dtype(like))
+            if like is not outputs:
+                given = trees.map_leaves(lambda leaf: given if leaf is like else leaf, outputs)
+            return to_numpy(self(given, RUNTIME.tensor(labels, like))).item()
+
+        if (axis := class_axis.favoured_by(loss_of, shape, labels)) is None:
+            warnings.warn(
+                f"The accuracy is left out, because the scores have shape {shape}, and the loss does not show whether "
+                "the classes are along axis 1 or the last axis. Compute it from mq.predict.",
+                stacklevel=2,
+            )
+        return axis
 
 
 def _outputs_first(loss: Function) -> Function:

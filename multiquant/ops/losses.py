@@ -92,6 +92,12 @@ def are_soft_labels(scores: Shape, labels: Shape) -> bool:
         return False
     if matches(scores):
         return True
+    if len(scores) > 2 and matches((scores[0], *scores[2:])):
+        raise InvalidValue(
+            f"Labels of shape {show(labels)} do not fit scores of shape {show(scores)}, since this cross-entropy takes "
+            "the classes along the last axis. If they are along axis 1, move that axis to the end, or use your "
+            "framework's loss, as in loss=torch.nn.CrossEntropyLoss()."
+        )
     raise InvalidValue(
         f"Labels of shape {show(labels)} do not fit scores of shape {show(scores)}. "
         f"Give class numbers of shape {show(scores[:-1])}, or probabilities in the scores' shape."

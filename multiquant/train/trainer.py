@@ -142,7 +142,11 @@ class Trainer:
             outputs = call(self._model, inputs, training=True)
             kept = trees.map_leaves(lambda leaf: leaf if framework_of(leaf) else None, outputs)
             self._output_layouts[self._layout_key] = trees.map_leaves(lambda _: 0, kept)
-            return as_scalar(self.objective(outputs, labels), "The loss"), tuple(trees.leaves(kept))
+            penalties = RUNTIME.penalties(self._model)  # first, since a loss may call the model again
+            value = as_scalar(self.objective(outputs, labels), "The loss")
+            for penalty in penalties:
+                value = backend_of(value).cast(value, "float32") + penalty
+            return value, tuple(trees.leaves(kept))
 
         value, outputs, grads = RUNTIME.gradients(loss, (), list(self._parameters.values()))
         return value, outputs, grads, RUNTIME.sums_of_squares(grads or [backend_of(value).zeros_like(value)])

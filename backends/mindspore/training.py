@@ -6,13 +6,22 @@ from typing import Any
 import numpy as np
 
 from multiquant._base import trees
-from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
+from multiquant.backend_api import Array, Function, Shape, Tensor, Variable, contract
 
 from .framework import ms, ops
+from .ops import to_numpy
 from .runtime import devices
 
 _ADAM = ops.Adam()
 _LARGEST_STATISTIC = 2**16
+
+
+def _copy(variable: Variable) -> Array | None:
+    if not hasattr(variable, "_is_buffer") and variable.size > _LARGEST_STATISTIC:
+        return None  # taken to be a frozen weight, which a native cell does not tell from its statistics
+    if variable.dtype == ms.float32 and variable.is_contiguous():  # `asnumpy` has NumPy parse a format in Python
+        return np.ndarray(variable.shape, np.float32, variable.get_bytes())
+    return to_numpy(variable)
 
 
 def _narrowed(labels: Tensor) -> Tensor:
@@ -85,10 +94,7 @@ class Training(contract.Training):
         return np.array([np.einsum("i,i", view, view) for view in views], np.float32)
 
     def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
-        def is_frozen_weight(item: Variable) -> bool:  # a native cell does not tell those from its statistics
-            return not hasattr(item, "_is_buffer") and item.size > _LARGEST_STATISTIC
-
-        return super().copies([None if item is None or is_frozen_weight(item) else item for item in variables])
+        return [None if item is None else _copy(item) for item in variables]
 
     def wait(self) -> None:
         if "gpu" in devices():  # on a CPU it is not supported

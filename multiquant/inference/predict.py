@@ -70,10 +70,10 @@ def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size:
         batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
     scores = score(model, batches, Objective(model, loss), watch := InputWatch())
     warn_of_misfit(watch.fits.values())
-    return scores
+    return scores.means()
 
 
-def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch | None = None) -> dict[str, float]:
+def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch | None = None) -> Tally:
     tally = Tally()
 
     def add(batch: Batch) -> None:
@@ -85,7 +85,7 @@ def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch 
         tally.add(value.item(), size_of(batch), objective.hits(outputs, batch[1]))
 
     _for_each(model, batches, add, watch)
-    return tally.means()
+    return tally
 
 
 def _for_each(model: Any, batches: Batches, work: Callable[[Batch], Any], watch: InputWatch | None) -> list[Any]:

@@ -154,6 +154,11 @@ class Tally:
             self.hits += int(hits.sum())
             self.predictions += hits.size
 
+    def merge(self, other: "Tally") -> None:
+        self.loss, self.samples = self.loss + other.loss, self.samples + other.samples
+        self.hits, self.predictions = self.hits + other.hits, self.predictions + other.predictions
+        self.has_classes &= other.has_classes
+
     def means(self) -> dict[str, float]:
         accuracy = {"accuracy": self.hits / self.predictions} if self.has_classes and self.predictions else {}
         return {"loss": self.loss / self.samples, **accuracy}

@@ -45,9 +45,7 @@ class ParallelTrainer(Trainer):
         self._optimizer.lr = self._rate * factor
         self._update(*mean)
         for part in itertools.starmap(Tally, parts):
-            tally.loss, tally.samples = tally.loss + part.loss, tally.samples + part.samples
-            tally.hits, tally.predictions = tally.hits + part.hits, tally.predictions + part.predictions
-            tally.has_classes &= part.has_classes
+            tally.merge(part)
 
     def _line_up(self, batch: Batch | None) -> tuple[list[int], bool]:
         """How many samples each worker has, and whether ranges can be pooled inside `forward`.

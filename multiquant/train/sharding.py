@@ -1,6 +1,7 @@
 """Which batches are this worker's."""
 
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from .. import workers
-from ..inference.batches import Batch, Batches, input_arrays, label_arrays, size_of
+from ..inference.batches import Batch, Batches, input_arrays, label_arrays
 from ..inference.predict import score
-from ..inference.scoring import Objective
+from ..inference.scoring import Objective, Tally
 from . import collectives
 from .interrupts import Interrupts
 
@@ -71,22 +72,15 @@ class Shard:
     def figures(self, model: Any, objective: Objective) -> dict[str, float]:
         """`score` over the batches of all workers."""
         if self._count == 1:
-            return {} if self._batches is None else score(model, self._batches, objective)
+            return {} if self._batches is None else score(model, self._batches, objective).means()
         if not self.steps:
             return {}
-        weights = {"loss": 0, "accuracy": 0}
-
-        def counted(batches: Iterator[Batch]) -> Iterator[Batch]:
-            for batch in batches:
-                weights["loss"] += size_of(batch)
-                weights["accuracy"] += label_arrays(batch[1])[0].size
-                yield batch
-
         with collectives.together() as parts:
             own = self._own(self._all(0, 0))
             if (head := next(own, None)) is not None:
-                counting = counted(itertools.chain([head], own))
-                rest = Batches(model, counting, 1, labelled=True, what="validation", keywords=True)
-                parts.append({name: (mean, weights[name]) for name, mean in score(model, rest, objective).items()})
-        columns = {name: np.array([part[name] for part in parts]) for name in weights if all(name in p for p in parts)}
-        return {name: float(np.average(pairs[:, 0], weights=pairs[:, 1])) for name, pairs in columns.items()}
+                rest = Batches(model, itertools.chain([head], own), 1, labelled=True, what="validation", keywords=True)
+                parts.append(dataclasses.astuple(score(model, rest, objective)))
+        total = Tally()
+        for part in parts:
+            total.merge(Tally(*part))
+        return total.means()

@@ -5,13 +5,27 @@ from typing import Any
 
 import numpy as np
 
-from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
+from multiquant._base import trees
+from multiquant.backend_api import Array, Function, Shape, Tensor, Variable, contract
 
 from .framework import ms, ops
+from .ops import to_numpy
 from .runtime import devices
 
 _ADAM = ops.Adam()
 _LARGEST_STATISTIC = 2**16
+
+
+def _copy(variable: Variable) -> Array | None:
+    if not hasattr(variable, "_is_buffer") and variable.size > _LARGEST_STATISTIC:
+        return None  # taken to be a frozen weight, which a native cell does not tell from its statistics
+    if variable.dtype == ms.float32 and variable.is_contiguous():  # `asnumpy` has NumPy parse a format in Python
+        return np.ndarray(variable.shape, np.float32, variable.get_bytes())
+    return to_numpy(variable)
+
+
+def _narrowed(labels: Tensor) -> Tensor:
+    return labels.astype(ms.int32) if labels.dtype == ms.int64 else labels
 
 
 class Training(contract.Training):
@@ -55,6 +69,23 @@ class Training(contract.Training):
             _ADAM(parameter, mean, square, zero, zero, rate, first, second, eps, grad)
         return True
 
+    def adapted_loss(self, loss: Function) -> Function:
+        """Some of MindSpore's losses take only int32 labels and others only int64, which only a call can tell."""
+        wants_int32 = False
+
+        def adapted(outputs: Any, labels: Any) -> Tensor:
+            nonlocal wants_int32
+            if not wants_int32:
+                try:
+                    return loss(outputs, labels)
+                except (TypeError, RuntimeError) as error:
+                    wants_int32 = "int32" in str(error).lower()
+                    if not wants_int32:
+                        raise
+            return loss(outputs, trees.map_leaves(_narrowed, labels))
+
+        return adapted
+
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if not all([x.device == "CPU" and x.dtype == ms.float32 for x in tensors]):
             return super().sums_of_squares(tensors)
@@ -63,10 +94,7 @@ class Training(contract.Training):
         return np.array([np.einsum("i,i", view, view) for view in views], np.float32)
 
     def copies(self, variables: Sequence[Variable | None]) -> list[Any]:
-        def is_frozen_weight(item: Variable) -> bool:  # a native cell does not tell those from its statistics
-            return not hasattr(item, "_is_buffer") and item.size > _LARGEST_STATISTIC
-
-        return super().copies([None if item is None or is_frozen_weight(item) else item for item in variables])
+        return [None if item is None else _copy(item) for item in variables]
 
     def wait(self) -> None:
         if "gpu" in devices():  # on a CPU it is not supported

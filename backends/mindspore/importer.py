@@ -133,8 +133,13 @@ def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: Any = None) -> Any:
-    if not isinstance(layer, nn.LSTM) or seq_length is not None:
+    if not isinstance(layer, nn.LSTM):
         raise Missing
+    if seq_length is not None:
+        session.refuse(
+            "it is given seq_length, but a graph's LSTM runs all steps of every sample. Leave seq_length out and mask "
+            "the outputs, or use mq.quantize_layers, which needs no graph"
+        )
     lists = (layer.w_ih_list, layer.w_hh_list, *((layer.b_ih_list, layer.b_hh_list) if layer.has_bias else ()))
     weights, directions = session.lift(list(zip(*lists, strict=True))), 1 + layer.bidirectional
     outputs, h, c = layers.stacked_lstm(x, hx or (None, None), weights, directions, layer.dropout, layer.batch_first)
@@ -180,4 +185,6 @@ class Importer(contract.Importer):
         return runtime.is_buffer(variable)
 
     def dropped(self, module: Any) -> list[str]:
-        return [what for what, names in _HOOKS.items() if any(getattr(module, name, None) for name in names)]
+        found = {what: any(getattr(module, name, None) for name in names) for what, names in _HOOKS.items()}
+        found["a gradient hook"] = any(item.hooks() for item in module.get_parameters(expand=False))
+        return [what for what, holds in found.items() if holds]

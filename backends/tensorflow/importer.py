@@ -9,6 +9,7 @@ from typing import Any
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
+from multiquant._base import quote_names, trees
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise
 from multiquant.frontends.native.arguments import no_effect
@@ -114,6 +115,20 @@ class Importer(contract.Importer):
     def is_buffer(self, module: Any, variable: Variable) -> bool:
         # A frozen layer still lists its parameters in `_trainable_variables`.
         return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
+
+    def dropped_at_ends(self, model: Any, outputs: Sequence[Any]) -> list[str]:
+        found = []
+        if any(getattr(output, "_keras_mask", None) is not None for output in outputs):
+            found.append(
+                "the Keras mask of its output, so a loss, a metric or a later layer would count the padding (give "
+                "them the mask as sample_weight or as mask)"
+            )
+        structure = getattr(model, "_inputs_struct", None)
+        declared, taken = trees.leaves(structure), keras.tree.flatten(structure)
+        if structure is not None and list(map(id, declared)) != list(map(id, taken)):
+            keys = [".".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
+            found.append(f"the order of its dict of inputs (pass them sorted by key: {quote_names(keys, len(keys))})")
+        return found
 
     def dropped(self, module: Any) -> list[str]:
         variables = runtime.members(module)[0].values()

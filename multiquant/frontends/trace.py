@@ -16,9 +16,10 @@ from ..passes.generalize import Mismatch
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
+from .dropped import warn_of_dropped
 from .inventory import Inventory
 from .naming import portable
-from .sizes.neutral import neutral_graph
+from .sizes.neutral import neutral_batch_dependence, neutral_graph
 from .tracer import Trace, Tracer, merged
 
 _NATIVE_BASES = ("Module", "Layer", "Cell")
@@ -94,10 +95,13 @@ def _capture_neutral(model: Any, example: Any) -> Model:
     inventory = Inventory(model)
     if isinstance(model, GraphModel):
         model._check_inputs(inputs)
+        warn_of_dropped(state.modules(model), [], stacklevel=5)
         return model._as_data()
 
     first = _trace_at(model, inventory, inputs, batch=2, training=False)
-    graph = neutral_graph(inventory, [first, _second_trace(model, inventory, inputs, first)])
+    traces = [first, _second_trace(model, inventory, inputs, first)]
+    graph = neutral_graph(inventory, traces)
+    warn_of_dropped(inventory.modules, neutral_batch_dependence(inventory, traces), stacklevel=5)
     data = simplify(inventory.with_quantizers(graph, first.values))
     return data.with_graph(frozen=state.frozen(model), held=state.held(model))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..ir.graph import Graph
 from ..ir.model import Model
+from .mask_factors import former_quantizers
 from .merge_patterns import merge_patterns
 from .placement import remove_quantizers
 from .unseen_keys import without_zeroing
@@ -12,9 +13,10 @@ from .unseen_keys import without_zeroing
 
 def older_form(current: Graph, saved: Graph) -> Graph | None:
     """`current` with the nodes and quantizers of `saved`, or None unless only such changes tell them apart."""
-    moved, count = current.moved_quantizers(), len(current.nodes)
+    moved, count = former_quantizers(current), len(current.nodes)
     current = current if without_zeroing(saved) is not saved else without_zeroing(current)
     is_older = len(saved.nodes) > len(current.nodes) or len(current.nodes) < count
+    is_older |= not moved.keys().isdisjoint(saved.quantizers.keys() - current.quantizers.keys())
     kept = {moved.get(path, path): info for path, info in saved.quantizers.items() if moved.get(path, path)}
     if not is_older or kept != current.quantizers or _essence(saved) != _essence(current):
         return None

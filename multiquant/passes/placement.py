@@ -14,6 +14,7 @@ from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
+from .mask_factors import mask_factors
 from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
 
@@ -115,6 +116,8 @@ class _Placer:
         self.placed: dict[str, Node] = {}  # by the name of their result
         self.choices: dict[str, Choice] = {}
         self.uses = ValueUses(model)
+        products = {name for name in self.uses.mask_products if not choose(self.names[name]).overridden}
+        self.mask_factors = mask_factors(self.graph, products)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
         for name, fed_back in carried.items():  # an override on a state's input or output applies to both
@@ -267,6 +270,13 @@ class _Placer:
             return dataclasses.replace(node, output_quant=inner, rounding="kept" if inner else None)
         source = self._spec_for(node, choice)
         if not choice.overridden and node.result in self.uses.masked:
+            return node
+        if (
+            not choice.overridden
+            and node.result in self.mask_factors
+            and not node.keeps_grid
+            and isinstance(source, Spec)
+        ):
             return node
         if zeroes_unseen(node) and not node.fused and node.result not in self.uses.edges:
             # It only puts zeros among rounded values, so it needs no range of its own, and released state lacks none.

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ..ir.boundaries import UNKNOWN, Boundary, Layout, with_leaves
 from ..ir.graph import Graph, Node, needed_nodes
 
 # In a scope of their own, they leave the other nodes the names that released checkpoints have.
@@ -21,4 +22,32 @@ def without_zeroing(graph: Graph) -> Graph:
     nodes = [dataclasses.replace(node, inputs=tuple(source.get(x, x) for x in node.inputs)) for node in graph.nodes]
     outputs, own = tuple(source.get(x, x) for x in graph.outputs), {f"{name}.output_quant" for name in source}
     quantizers = {path: info for path, info in graph.quantizers.items() if path not in own}
-    return dataclasses.replace(graph, nodes=tuple(needed_nodes(nodes, outputs)), outputs=outputs, quantizers=quantizers)
+    kept = tuple(needed_nodes(nodes, outputs))
+    boundaries = _boundaries_among(graph, {node.name for node in kept}, source)
+    return dataclasses.replace(graph, nodes=kept, outputs=outputs, quantizers=quantizers, boundaries=boundaries)
+
+
+def _boundaries_among(graph: Graph, kept: set[str], source: dict[str, str]) -> tuple[Boundary, ...]:
+    """The graph's boundaries in terms of the `kept` nodes. `source` has the values that replace removed ones."""
+    before, last, activations = {}, "", graph.activations()
+    for node in graph.nodes:
+        if node.name not in kept:
+            before[node.name] = last
+        elif node.name in activations:
+            last = node.name
+
+    def moved(leaf: Layout) -> Layout:
+        if leaf[0] != "value" or leaf[1] not in before:
+            return leaf
+        return ("value", source[leaf[1]], leaf[2]) if leaf[1] in source else UNKNOWN
+
+    return tuple(
+        dataclasses.replace(
+            call,
+            after=before.get(call.after, call.after),
+            last=before.get(call.last, call.last),
+            arguments=with_leaves(call.arguments, moved),
+            result=with_leaves(call.result, moved),
+        )
+        for call in graph.boundaries
+    )

@@ -20,6 +20,7 @@ class ValueUses:
         indices: Values that are used only as embedding indices. They must not be quantized, whatever their dtype.
         requantized: Values that go only to quantizers which the model's author placed.
         masked: Masked attention scores before a softmax, whose huge negative values no range could cover.
+        mask_products: Those of the masked values that are a product with a huge constant.
     """
 
     def __init__(self, model: Model) -> None:
@@ -32,6 +33,11 @@ class ValueUses:
         self.requantized = self._only_for(lambda user, name: user and user.quantizer)
         self.requantized -= self._inputs_of_several_quantizers()
         self.masked = self._masked()
+        self.mask_products = {
+            node.name
+            for node in self._graph.nodes
+            if node.name in self.masked and node.operation.mask == "makes" and any(map(self._is_huge, node.inputs))
+        }
 
     def _only_for(
         self, is_goal: Callable[[Node | None, str], object], passes: Callable[[Node], bool] = lambda x: x.keeps_grid

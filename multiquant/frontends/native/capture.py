@@ -5,13 +5,11 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ... import nn
 from ..._base import Error, InvalidType, InvalidValue, quote_names, rng, trees
 from ...backend_api import Array, Importer, backend_of, framework_of, selection, to_numpy
 from ...ir.graph import Graph
@@ -20,8 +18,10 @@ from ...nn import state
 from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch
 from ...simulate.graph_model import GraphModel
+from ..dropped import warn_of_dropped
 from ..inventory import Inventory
 from ..size_watch import SizeWatch
+from ..sizes.batch import batch_dependence
 from ..sizes.search import general_graph
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
@@ -47,7 +47,7 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
         )
     inputs = [_two_samples(x) for x in examples]
     with _IMPORTING, _buffers_kept(model, importer):
-        expected = _reference(model, importer, inputs)  # first, since it builds the layers that wait for an input
+        expected, at_ends = _reference(model, importer, inputs)  # first, since it builds layers that wait for an input
         probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
         with _parameters_kept(probes.inventory):
             trace, graph = probes.general_graph()
@@ -56,7 +56,7 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
     found = evaluate(graph, trace.values, inventory.quantizers, given)
     check(found, expected, EXACT if is_exact else ROUGH, probes.label)
-    _warn_of_dropped(importer, inventory, list(probes.dropped))
+    warn_of_dropped(inventory.modules, [*probes.dropped, *at_ends], stacklevel=6)
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
     return inventory.with_quantizers(graph, values)
@@ -113,11 +113,13 @@ def _holds(variable: Any, value: Array) -> bool:
     return np.array_equal(now, value) or np.array_equal(now, value, equal_nan=True)  # the first is quicker
 
 
-def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> Any:
+def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> tuple[Any, list[str]]:
+    """The model's outputs as arrays, and what a graph loses of its inputs and outputs."""
     try:
         with state.mode(model, False):
             result = importer.call(model, [importer.tensor(model, x) for x in inputs], False)
-            return trees.map_leaves(lambda x: to_numpy(x) if framework_of(x) else x, as_tree(result))
+            arrays = trees.map_leaves(lambda x: to_numpy(x) if framework_of(x) else x, as_tree(result))
+            return arrays, importer.dropped_at_ends(model, trees.leaves(as_tree(result)))
     except Exception as error:
         shapes = ", ".join(f"{x.dtype} {x.shape}" for x in inputs)
         raise InvalidValue(
@@ -138,7 +140,7 @@ class _Probes:
 
     def general_graph(self) -> tuple[Trace, Graph]:
         first, training = self._run(2, False), False
-        made_shapes = self._made_shapes
+        made_shapes, in_eval = self._made_shapes, first
         with contextlib.suppress(Error):
             trained = self._run(2, True)
             training = _without_dropout(trained.graph) == _without_dropout(first.graph)
@@ -151,6 +153,7 @@ class _Probes:
                 self._batch_axes[index] = pairs.index((2, 3))
         if self._batch_axes:
             first, second = self._run(2, training), self._run(3, training)
+            in_eval = self._run(2, False) if training else first
         try:
             merged([first, second])
         except Mismatch as mismatch:
@@ -159,6 +162,9 @@ class _Probes:
                 f"Cannot trace {self.label}{where}: it computes differently at each call, or builds the batch size "
                 f"in, which has to stay free. {_INSTEAD}"
             ) from None
+        firsts = {False: in_eval, training: first}
+        lacking = batch_dependence(firsts, lambda mode, batch, watch: self._run(batch, mode, None, watch))
+        self.dropped |= dict.fromkeys(lacking)
         return first, general_graph([first, second], functools.partial(self._run, 2, training))
 
     def _run(
@@ -196,18 +202,3 @@ def _without_dropout(graph: Graph) -> list[Any]:
         places[node.name] = operands[0] if node.operation.state == "counter" else len(steps)
         steps += [] if node.operation.state == "counter" else [(node.op, operands, node.attrs)]
     return [*steps, [places.get(name, name) for name in graph.outputs]]
-
-
-def _warn_of_dropped(importer: Importer, inventory: Inventory, of_the_whole: list[str]) -> None:
-    places: dict[str, list[str]] = defaultdict(list)
-    name = type(inventory.modules[""]).__name__
-    for path, module in inventory.modules.items():
-        for what in () if isinstance(module, nn.Module) else importer.dropped(module):
-            places[what].append(path or name)
-    dropped = [f"{what} (of {quote_names(paths, 3)})" for what, paths in places.items()]
-    dropped += of_the_whole
-    if dropped:
-        warnings.warn(
-            f"The graph of {name} does not keep {'; '.join(dropped)}. mq.quantize_layers keeps the model as it is.",
-            stacklevel=6,
-        )

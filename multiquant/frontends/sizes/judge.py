@@ -22,7 +22,7 @@ TraceAt: TypeAlias = Callable[[Sequence[Shape], SizeWatch | None], Trace]
 Shapes: TypeAlias = tuple[Shape, ...]
 
 # The values in the largest tensor, up to which a size is traced, and up to which two graphs are run.
-_MOST_TRACED, _MOST_COMPUTED = 2**24, 2**21
+MOST_TRACED, _MOST_COMPUTED = 2**24, 2**21
 
 
 class Judge:
@@ -84,7 +84,7 @@ class Judge:
         made, is_right = self.own_decisions(shapes)
         return is_right and made.keys() <= self._own.keys()
 
-    def can_afford(self, shapes: Shapes, most: int = _MOST_TRACED) -> bool:
+    def can_afford(self, shapes: Shapes, most: int = MOST_TRACED) -> bool:
         growth = max(math.prod(new) / max(math.prod(old), 1) for new, old in zip(shapes, self.example, strict=True))
         return growth <= 5 or growth * max(map(math.prod, self._traces[0].shapes.values())) <= most
 
@@ -107,6 +107,10 @@ class Judge:
             trace = self._trace_at(shapes, watch)
         except Error:
             return False
+        return self.matches(trace, shapes)
+
+    def matches(self, trace: Trace, shapes: Shapes, batch: int = 2) -> bool:
+        """Whether the graph computes what `trace` does, which was made at these sizes."""
         try:
             general = merged([*self._traces, trace])
             if all(repr(a.attrs) == repr(b.attrs) for a, b in zip(general.nodes, self.graph.nodes, strict=True)):
@@ -115,7 +119,8 @@ class Judge:
             pass
         # A trace may differ and still compute the same, as when it leaves out a transpose of an axis of size 1.
         is_alike = _computations(trace) == _computations(self._traces[0])
-        return is_alike and self.can_afford(shapes, _MOST_COMPUTED) and self._agrees(trace, shapes)
+        whole = tuple((max(batch // 2, 1), *shape) for shape in shapes)
+        return is_alike and self.can_afford(whole, _MOST_COMPUTED) and self._agrees(trace, shapes, batch)
 
     @functools.cached_property
     def _values(self) -> dict[str, Array]:
@@ -126,21 +131,26 @@ class Judge:
                 values[name] = random.uniform(0.1, 0.5, info.shape).astype(info.dtype)
         return values
 
-    def _agrees(self, trace: Trace, shapes: Shapes) -> bool:
+    def _agrees(self, trace: Trace, shapes: Shapes, batch: int) -> bool:
         random, inputs = np.random.default_rng(0), []
         for node, shape in zip(self.graph.inputs, shapes, strict=True):
-            x = random.normal(size=(2, *shape))
+            x = random.normal(size=(batch, *shape))
             inputs.append((x if np.dtype(node.dtype).kind == "f" else x > 0).astype(node.dtype))
         values = trace.values | {name: x for name, x in self._values.items() if name not in trace.constants}
-        results = zip(_results(self.graph, self._values, inputs), _results(trace.graph, values, inputs), strict=True)
+        ours: list[int] = []
+        theirs: list[int] = []
+        runs = _results(self.graph, self._values, inputs, ours), _results(trace.graph, values, inputs, theirs)
         try:
             with np.errstate(all="ignore"):
-                # A layer may compute extra values that are cropped later.
-                return all(
-                    _is_close(a, b) if a.shape == b.shape else not is_output for (a, is_output), (b, _) in results
-                )
+                for pair, (other, is_output) in zip(*runs, strict=True):
+                    # A model's `squeeze()` also removes a batch axis of size 1, which changes no value.
+                    a, b = (np.squeeze(x) if batch == 1 else x for x in (pair[0], other))
+                    # A layer may compute extra values that are cropped later.
+                    if not (_is_close(a, b) if a.shape == b.shape else not is_output):
+                        return False
         except (Error, IndexError, ValueError):
             return False
+        return ours == theirs  # the maximum of random numbers seldom shows that a few more went into it
 
 
 def _shapes_of(graph: Graph) -> Shapes:
@@ -158,13 +168,20 @@ def _computations(trace: Trace) -> list[Any]:
     return found
 
 
-def _results(graph: Graph, values: Mapping[str, Array], inputs: Sequence[Array]) -> Iterator[tuple[Array, bool]]:
-    """Run a graph without its quantizers. Yields each layer's result with False, and then each output with True."""
+def _results(
+    graph: Graph, values: Mapping[str, Array], inputs: Sequence[Array], reduced: list[int]
+) -> Iterator[tuple[Array, bool]]:
+    """Run a graph without its quantizers. Yields each layer's result with False, and then each output with True.
+
+    For each reduction of several values, it adds to `reduced` how many go into one result.
+    """
     known: dict[Any, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
     reads = Counter((*graph.outputs, *(x for node in graph.nodes for x in node.inputs)))
     for node in graph.nodes[len(inputs) :]:
         operands = [known[x] if isinstance(x, str) else x for x in node.inputs]
         known[node.name] = operands[0] if node.quantizer else node.operation.run(*operands, **node.attrs)
+        if "keepdims" in node.attrs and (count := np.size(operands[0]) // max(np.size(known[node.name]), 1)) > 1:
+            reduced.append(count)
         if node.operation.is_layer:
             yield known[node.name], False
         reads.subtract(node.inputs)

@@ -1,0 +1,239 @@
+"""What a graph cannot keep of a model is named in a warning or refused, and a model that loses nothing gets neither."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import pytest
+from helpers import calibrated, native, random, refused
+from native_layers import dense, framework, sequential, subclassed
+
+import multiquant as mq
+from multiquant import nn, ops
+from multiquant.conformance.graphs import Lambda
+from multiquant.passes import placement
+from multiquant.passes.unseen_keys import without_zeroing
+
+on_frameworks = pytest.mark.only("torch", "tensorflow", "mindspore")
+with_hooks = pytest.mark.only("torch", "mindspore")
+X = random(2, 4)
+
+
+def written(function):
+    return Lambda(function) if mq.backend() == "numpy" else native(function)
+
+
+def quietly(net, example):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        return mq.trace(net, example)
+
+
+BRANCHES = {
+    "above": (lambda x: x.shape[0] > 16, 17),
+    "far above": (lambda x: x.shape[0] >= 5000, 5000),
+    "below": (lambda x: x.shape[0] < 2, 1),
+    "equal": (lambda x: x.shape[0] == 32, 32),
+    "multiple": (lambda x: x.shape[0] % 7 == 0, 7),
+    "area": (lambda x: x.shape[0] * x.shape[1] > 40, 11),
+    "len one": (lambda x: len(x) == 1, 1),
+    "len above": (lambda x: len(x) > 100, 1024),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHES)
+def test_a_branch_on_the_batch_size_is_named(name):
+    condition, batch = BRANCHES[name]
+    with pytest.warns(UserWarning, match=f"other operations on a batch of {batch},.*quantize_layers"):
+        mq.trace(written(lambda x: x * 2.0 if condition(x) else x * 3.0), X)
+
+
+@with_hooks
+@pytest.mark.parametrize("mode", [False, True])
+def test_a_branch_on_the_batch_size_in_one_mode_is_named(mode):
+    net = subclassed(lambda self, x: x * 2.0 if self.training == mode and x.shape[0] > 16 else x * 3.0)
+    with pytest.warns(UserWarning, match="batch of 17,"):
+        mq.trace(net, X)
+
+
+def test_a_branch_at_a_batch_too_large_to_try_is_named():
+    with pytest.warns(UserWarning, match="may run other operations near a batch of 9000"):
+        mq.trace(written(lambda x: x * 2.0 if x.shape[0] > 9000 else x * 3.0), random(1, 4096))
+
+
+def test_a_branch_on_the_batch_size_that_only_moves_values_is_named():
+    with pytest.warns(UserWarning, match="batch of 9,"):
+        mq.trace(written(lambda x: x[:, 1:] if x.shape[0] > 8 else x[:, :-1]), X)
+
+
+@with_hooks
+def test_batch_norm_on_parts_of_the_batch_is_named():
+    f = framework()
+    join = f.cat if mq.backend() == "torch" else f.ops.cat
+    net = subclassed(lambda self, x: join([self.norm(part) for part in x.split(16)]), norm=f.nn.BatchNorm1d(4))
+    with pytest.warns(UserWarning, match="batch of 17,"):
+        mq.trace(net, X)
+
+
+def test_reading_the_batch_size_is_no_dependence():
+    reshape = (ops if mq.backend() == "numpy" else framework() if mq.backend() == "torch" else framework().ops).reshape
+
+    def forward(x):
+        assert x.shape[0] < 500
+        return reshape(x, (len(x), 2, 2)) * 2.0
+
+    x = random(9, 4)
+    np.testing.assert_array_equal(mq.predict(quietly(written(forward), X), x), x.reshape(9, 2, 2) * 2)
+
+
+@with_hooks
+def test_a_squeeze_is_no_dependence_on_the_batch_size():
+    np.testing.assert_array_equal(mq.predict(quietly(native(lambda x: x[:, None].squeeze() * 2.0), X), X), X * 2)
+
+
+@on_frameworks
+@pytest.mark.parametrize("limit", [1000, 2048])
+def test_a_crop_before_a_maximum_is_kept_or_limits_the_size(limit):
+    largest = framework().ops.max if mq.backend() == "tensorflow" else lambda x, axis: x.amax(axis)
+    traced = mq.trace(native(lambda x: largest(x[:, :limit], 1)), random(1, 8, 3))
+    x = random(1, limit + 200, 3)
+    x[:, limit:] = 50
+    np.testing.assert_array_equal(mq.predict(traced, x[:, :limit]), x[:, :limit].max(1))
+    if mq.backend() == "torch":  # it does not report a slice that takes everything
+        with refused(ValueError, str(limit)):
+            mq.predict(traced, x)
+    else:
+        np.testing.assert_array_equal(mq.predict(traced, x), x[:, :limit].max(1))
+
+
+@pytest.mark.only("tensorflow")
+def test_a_keras_mask_on_an_output_is_named():
+    layers, ids = framework().layers, np.array([[1, 2, 0], [3, 0, 0]])
+    with pytest.warns(UserWarning, match="Keras mask of its output.*sample_weight"):
+        mq.trace(sequential(layers.Embedding(5, 4, mask_zero=True), layers.Dense(3)), ids)
+    quietly(sequential(layers.Embedding(5, 4), layers.Dense(3)), ids)
+
+
+@pytest.mark.only("tensorflow")
+def test_the_order_of_a_keras_dict_of_inputs_is_named():
+    f = framework()
+    z, a = f.Input((4,), name="z"), f.Input((4,), name="a")
+    with pytest.warns(UserWarning, match="sorted by key: 'a'.* 'z'"):
+        traced = mq.trace(f.Model({"z": z, "a": a}, z - a), (X, X))
+    np.testing.assert_array_equal(mq.predict(traced, (X, 3 * X)), 3 * X - X)
+    quietly(f.Model({"a": a, "z": z}, z - a), (X, X))
+
+
+def test_an_overridden_train_of_a_neutral_model_is_named():
+    class Frozen(nn.Sequential):
+        def train(self, mode=True):
+            return super().train(False)
+
+    with pytest.warns(UserWarning, match=r"overridden train\(\).*mq.freeze.*'Frozen'"):
+        mq.trace(Frozen(nn.BatchNorm(4)), X)
+
+
+@with_hooks
+def test_an_overridden_mode_method_of_a_native_part_is_named():
+    name = "train" if mq.backend() == "torch" else "set_train"
+    frozen = type("Frozen", (framework().nn.BatchNorm1d,), {name: lambda self, mode=True: self})(4)
+    with pytest.warns(UserWarning, match=rf"overridden {name}\(\).*mq.freeze.*'1'"):
+        mq.trace(sequential(dense(4, 4), frozen), X)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_keras_models_own_train_method_sets_no_mode():
+    net = native(lambda x: x * 2.0)
+    type(net).train = lambda self, data: None
+    quietly(net, X)
+
+
+@with_hooks
+@pytest.mark.parametrize("make", [dense, nn.Linear])
+def test_a_gradient_hook_is_named(make):
+    layer = make(4, 4)
+    quietly(layer, X)
+    layer.weight.register_hook(lambda gradient: gradient * 0)
+    with pytest.warns(UserWarning, match="a gradient hook"):
+        mq.trace(layer, X)
+
+
+@with_hooks
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_hook_on_a_neutral_or_graph_model_is_named(is_traced):
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    net = mq.trace(net, X) if is_traced else net
+    handle = getattr(net, "1").register_forward_hook(lambda module, args, y: -y)
+    with pytest.warns(UserWarning, match="a hook.*register again.*'1'"):
+        mq.quantize(net, example=X)
+    handle.remove()
+    quietly(net, X)
+
+
+@pytest.mark.only("mindspore")
+def test_an_lstm_with_lengths_is_refused_by_name():
+    net = subclassed(lambda self, x, n: self.lstm(x, None, n)[0], lstm=framework().nn.LSTM(3, 4, batch_first=True))
+    with refused(ValueError, "'lstm'", "seq_length", "quantize_layers"):
+        mq.trace(net, (random(2, 5, 3), np.array([5, 3], np.int32)))
+
+
+class Masked(nn.Module):
+    def __init__(self, padding):
+        super().__init__()
+        self.scores, self.padding = nn.Linear(4, 6), padding
+
+    def forward(self, x, mask):
+        return ops.softmax(self.scores(x) + self.padding(mask) * -1e4)
+
+
+# How a model finds the padding, and the mask's values for a token and for padding.
+MASKS = {
+    "ones": (lambda mask: 1.0 - mask, 1, 0),
+    "zeros": (lambda mask: mask, 0, 1),
+    "scaled": (lambda mask: ops.reshape((1.0 - mask) * 2.0, (-1, 6)), 1, 0),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_an_additive_mask_works_after_calibration_without_padding(name):
+    padding, token, pad = MASKS[name]
+    net, x, mask = Masked(padding), random(64, 4), np.full((64, 6), token, np.float32)
+    q = calibrated(net, (x, mask))
+    mask[:, 4:] = pad
+    weights = np.exp(mq.predict(net.scores, x)) * (mask == token)
+    np.testing.assert_allclose(mq.predict(q, (x, mask)), weights / weights.sum(1, keepdims=True), atol=0.02)
+
+
+def test_a_checkpoint_with_a_quantized_mask_still_loads(tmp_path, monkeypatch):
+    net, inputs = Masked(MASKS["ones"][0]), (random(64, 4), (random(64, 6) > -1).astype(np.float32))
+    with monkeypatch.context() as patch:
+        patch.setattr(placement, "mask_factors", lambda graph, products: set())  # as release 0.1.0 placed them
+        old = calibrated(net, inputs)
+    mq.save(old, tmp_path / "old.safetensors")
+    q = mq.quantize(net, example=inputs)
+    assert mq.state_dict(q).keys() < mq.state_dict(old).keys()
+    with pytest.warns(UserWarning, match="quantizer"):
+        mq.load_state_dict(q, mq.state_dict(old))
+    with pytest.warns(UserWarning, match="quantizers"):
+        mq.load(tmp_path / "old.safetensors", into=q)
+    np.testing.assert_array_equal(mq.predict(q, inputs), mq.predict(old, inputs))
+
+
+@pytest.mark.only("torch")
+def test_hooks_work_after_loading_attention_that_does_not_zero_unseen_keys(tmp_path):
+    attend = framework().nn.functional.scaled_dot_product_attention
+    attention = subclassed(lambda self, x, keys: attend(x, x, x, attn_mask=keys[:, None]))
+    net = subclassed(lambda self, x, keys: self.out(self.attention(x, keys)), attention=attention, out=dense(4, 4))
+    inputs = random(8, 5, 4), np.arange(5) < np.full((8, 1), 3)
+    q = calibrated(net, inputs)
+    data = q._as_data()
+    older = dataclasses.replace(without_zeroing(data.graph), boundaries=())
+    mq.save(type(q)(dataclasses.replace(data, graph=older)), tmp_path / "old.safetensors")
+    with pytest.warns(UserWarning, match="quantizers"):
+        mq.load(tmp_path / "old.safetensors", into=q)
+    seen = []
+    q.attention.register_forward_hook(lambda module, args, y: seen.append(mq.to_numpy(y)))
+    q.out.register_forward_pre_hook(lambda module, args: seen.append(mq.to_numpy(args[0])))
+    mq.predict(q, inputs)
+    np.testing.assert_array_equal(seen[0], seen[1])
+    np.testing.assert_allclose(seen[0], mq.predict(attention, inputs), atol=0.1)

@@ -15,6 +15,7 @@ from .._base import InvalidType, InvalidValue, quote_names, trees
 from ..backend_api import Array, Variable, backend_of, numeric_array, selection, to_numpy
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
+from ..passes.mask_factors import former_quantizers
 from . import placeholders
 
 
@@ -160,7 +161,7 @@ def under_merged_names(model: Any, entries: Mapping[str, Any], prefixes: Iterabl
         join(prefix, join(path, old)): new and join(prefix, join(path, new))
         for path, module in modules(model).items()
         if hasattr(module, "_switched_to")
-        for (old, new), prefix in itertools.product(module._graph.moved_quantizers().items(), prefixes)
+        for (old, new), prefix in itertools.product(former_quantizers(module._graph).items(), prefixes)
     }
     renamed = {}
     for name, entry in entries.items():

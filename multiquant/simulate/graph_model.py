@@ -63,9 +63,9 @@ class GraphModel(Holder):
         before, custom, held, added = self._graph, self._as_data().custom_quantizers, state.held(self), {}
         owners = {join(name, "output_quant"): node.output_quant for node in before.nodes for name in node.former_names}
         for path in graph.quantizers.keys() - before.quantizers.keys():
-            added[path] = _quantizer(graph.quantizers[path], custom.get(owners[path] or "")).train(self.training)
+            added[path] = _quantizer(graph.quantizers[path], custom.get(owners.get(path) or "")).train(self.training)
             RUNTIME.move(added[path], state.first_variable(self))
-            if owners[path] in held:
+            if owners.get(path) in held:
                 state.set_frozen(added[path], state.variables(added[path]), {""})
         removed = self._replace_quantizers(graph, dict(sorted(added.items())))
         try:

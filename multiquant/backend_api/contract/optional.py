@@ -408,6 +408,10 @@ class Importer(Part):
         """The features of this module, but not its children, that a graph loses, such as "a forward hook"."""
         return []
 
+    def dropped_at_ends(self, model: Any, outputs: Sequence[Any]) -> list[str]:
+        """What a graph loses of the model's inputs, and of the `outputs` of a call, such as a mask that one carries."""
+        return []
+
 
 class StateGuard(Part):
     """Makes the framework's own loaders refuse state that is in the other layout, by `nn.layout_guard`."""

@@ -87,6 +87,16 @@ def test_reading_the_batch_size_is_no_dependence():
 
 
 @with_hooks
+def test_a_broadcast_is_no_dependence_on_the_batch_size():
+    def forward(self, x):
+        rows = x[:, None].broadcast_to((x.shape[0], 3, 4))
+        return rows.sum(1) + (self.layer.bias[None].broadcast_to((x.shape[0], 4)) + self.layer.bias).exp()
+
+    net = subclassed(forward, layer=dense(4, 4))
+    np.testing.assert_allclose(mq.predict(quietly(net, X), X[:1]), mq.predict(net, X[:1]), atol=1e-5)
+
+
+@with_hooks
 def test_a_squeeze_is_no_dependence_on_the_batch_size():
     np.testing.assert_array_equal(mq.predict(quietly(native(lambda x: x[:, None].squeeze() * 2.0), X), X), X * 2)
 

@@ -74,7 +74,10 @@ class Recorder(NodeList):
         return self._batch_axes.get(len(self.made_shapes) - 1)
 
     def broadcast(self, x: Symbol, shape: Shape) -> Symbol:
-        return self._spread(x, shape, self._note(shape))
+        # Only the axes that grow are noted: in a batch of one, the shapes do not tell whether `x` has a batch axis.
+        have = (1,) * (len(shape) - x.ndim) + x.shape
+        grown = tuple(size if size != old else 1 for size, old in zip(shape, have, strict=True))
+        return self._spread(x, shape, self._note(grown))
 
     def _spread(self, x: Symbol, shape: Shape, batch_axis: int | None) -> Symbol:
         """Broadcast by adding zeros. Zeros along the batch axis are derived from the input, so any batch size works."""

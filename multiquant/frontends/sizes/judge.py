@@ -118,7 +118,7 @@ class Judge:
         except Mismatch:
             pass
         # A trace may differ and still compute the same, as when it leaves out a transpose of an axis of size 1.
-        is_alike = _computations(trace) == _computations(self._traces[0])
+        is_alike = _computations(trace, batch) == _computations(self._traces[0], batch)
         whole = tuple((max(batch // 2, 1), *shape) for shape in shapes)
         return is_alike and self.can_afford(whole, _MOST_COMPUTED) and self._agrees(trace, shapes, batch)
 
@@ -157,15 +157,26 @@ def _shapes_of(graph: Graph) -> Shapes:
     return tuple(node.shape[1:] for node in graph.inputs)
 
 
-def _computations(trace: Trace) -> list[Any]:
+def _computations(trace: Trace, batch: int) -> list[Any]:
     """What a trace does besides moving, picking and averaging values, with its numbers and variables."""
     found: list[Any] = [trace.graph.packing]
-    for node in trace.graph.nodes:
+    spreading = _spreading(trace.graph) if batch == 1 else ()
+    for node in (node for node in trace.graph.nodes if node.name not in spreading):
         op = node.operation
         if op.scale not in (Scale.KEEP, Scale.JOIN, Scale.REROUND) or op.clamp or op.is_identity or node.quantizer:
             given = [x for x in node.inputs if not isinstance(x, str) or x in trace.graph.state]
             found.append((node.op, given, [x for x in node.attrs.values() if isinstance(x, float)], node.quantizer))
     return found
+
+
+def _spreading(graph: Graph) -> set[str]:
+    """The nodes that spread a value over the batch by adding zeros, which a batch of one may not need."""
+    zeros: set[str] = set()
+    for node in graph.nodes:
+        operands = {x for x in node.inputs if isinstance(x, str)}
+        if node.op == "zeros_like" or (operands and operands <= zeros):
+            zeros.add(node.name)
+    return zeros | {node.name for node in graph.nodes if zeros.intersection(node.inputs)}
 
 
 def _results(

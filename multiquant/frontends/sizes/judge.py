@@ -189,7 +189,7 @@ def _results(
     known: dict[Any, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
     reads = Counter((*graph.outputs, *(x for node in graph.nodes for x in node.inputs)))
     for node in graph.nodes[len(inputs) :]:
-        operands = [known[x] if isinstance(x, str) else x for x in node.inputs]
+        operands: list[Any] = [known[x] if isinstance(x, str) else x for x in node.inputs]
         known[node.name] = operands[0] if node.quantizer else node.operation.run(*operands, **node.attrs)
         if "keepdims" in node.attrs and (count := np.size(operands[0]) // max(np.size(known[node.name]), 1)) > 1:
             reduced.append(count)

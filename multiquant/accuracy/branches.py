@@ -37,7 +37,7 @@ class Branches:
 
     def _sources(self, node: Node) -> list[Operand]:
         """The operands whose values keep their labels in this node's result."""
-        varying = [operand for operand in node.inputs if operand in self._activations]
+        varying: list[Operand] = [operand for operand in node.inputs if operand in self._activations]
         is_unary = node.operation.axes is ELEMENTWISE and len(varying) == 1
         return varying if _joins(node) or is_unary else varying[:1] if node.passes_on else []
 

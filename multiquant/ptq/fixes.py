@@ -88,8 +88,9 @@ class Fixes:
             overrides = dict(config.overrides or {})
             for pattern, specs in change.get("overrides", {}).items():
                 overrides[pattern] = overrides.pop(pattern, {}) | specs
+            settings: Change = change | {"overrides": overrides}
             with rng.unchanged():
-                placed = with_config(traced, dataclasses.replace(config, **change | {"overrides": overrides}), {})
+                placed = with_config(traced, dataclasses.replace(config, **settings), {})
                 if _roundings(placed.graph.quantizers) in tried:
                     continue
                 tried.append(_roundings(placed.graph.quantizers))

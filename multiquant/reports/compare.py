@@ -98,7 +98,8 @@ class _Measurement:
         for node in (node for node in graph.main_nodes if node.name in shown):
             if (path := node.result_quantizer) and "activations" in self._isolation.roles.get(node.name, ()):
                 scheme = graph.quantizers[path].scheme
-                self._spreads[node.name] = ActivationHistogram(scheme and activation_grid(path, scheme, stored[path]))
+                grid = activation_grid(path, scheme, stored[path]) if scheme else None
+                self._spreads[node.name] = ActivationHistogram(grid)
 
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
         expected, results = {}, {node.name: node.result for node in reference._graph.main_nodes}

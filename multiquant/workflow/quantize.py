@@ -11,7 +11,6 @@ from ..ir.graph import Graph, numbered
 from ..ir.names import names_of
 from ..passes.placement import remove_quantizers
 from ..simulate.graph_model import GraphModel
-from ..simulate.hooks import warn_of_lost_hooks
 
 
 def quantize(
@@ -33,8 +32,6 @@ def quantize(
     placed = with_config(traced, config, _carried(traced.graph, {} if state is None else state))
     names, layers = names_of(placed.graph), [node for node in placed.graph.nodes if node.operation.weights]
     warn_of_idle_overrides(rules_of(config), (x for node in layers for y in (node.name, *node.fused) for x in names[y]))
-    if isinstance(model, GraphModel):
-        warn_of_lost_hooks(model, "mq.quantize", stacklevel=2)
     return build(placed, like=model)
 
 

@@ -309,7 +309,7 @@ def test_quantize_layers_keeps_hooks_that_follow_accumulation():
     assert seen == [[3, 3]]
 
 
-@pytest.mark.parametrize("call", ["save", "convert", "export", "quantize"])
+@pytest.mark.parametrize("call", ["save", "convert", "export"])
 def test_leaving_out_a_hook_warns_unless_it_has_only_looked(call):
     x = random(16, 4)
     q = mq.calibrate(mq.quantize(model(lambda self, x: self.fc(x), fc=nn.Linear(4, 2)), example=x), x)
@@ -318,7 +318,7 @@ def test_leaving_out_a_hook_warns_unless_it_has_only_looked(call):
     def warns(of):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            getattr(mq, call)(q, *arguments, **({"example": x} if call == "quantize" else {}))
+            getattr(mq, call)(q, *arguments)
         found = [item for item in caught if f"mq.{call} leaves out" in str(item.message)]
         assert all(of in str(item.message) and item.filename == __file__ for item in found)
         return bool(found)

@@ -118,7 +118,7 @@ class Comparison:
 
 
 def _decibels(value: float | None) -> str:
-    return "" if value is None else "exact" if value == math.inf else f"{value:.1f}"
+    return "" if value is None else "exact" if value == math.inf else f"{value:z.1f}"
 
 
 def _cells(row: Row) -> list[str]:

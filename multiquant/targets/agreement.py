@@ -57,7 +57,7 @@ class Export:
         share = np.floor(self.identical * 1e4) / 100  # round down, so that 100% means all
         changed = f"{self.changed} prediction(s) changed"
         ending = {True: f", and {changed}.", None: f". If they are class scores, {changed}.", False: "."}
-        distance = f" Against the float model, its SQNR is {self.float_sqnr_db or 0:.1f} dB."
+        distance = f" Against the float model, its SQNR is {self.float_sqnr_db or 0:z.1f} dB."
         return (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
             f"outputs are identical to the quantized model's, none is over {self.max_lsb} step(s) away"

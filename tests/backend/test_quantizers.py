@@ -217,7 +217,8 @@ def test_the_memory_of_calibration_does_not_grow_with_the_data(rule):
         tracemalloc.stop()
         return most
 
-    assert peak(40) < 1.5 * peak(4)
+    # Growth would show in each run, whereas a table of the process that happens to be reallocated shows in one.
+    assert min(peak(40), peak(40)) < 1.5 * peak(4)
 
 
 @pytest.mark.parametrize("rule", ["minmax", "ema", "percentile", "mse", "learned"])

@@ -105,7 +105,8 @@ class Optimizer:
     def _check_finite(self, grads: Mapping[str, Tensor]) -> None:
         tensors = list(grads.values())
         is_readable = bool(tensors) and all([backend_of(grad).is_concrete(grad) for grad in tensors])
-        if is_readable and (problem := gradient_problem(grads, self._runtime.sums_of_squares(tensors))):
+        problem = gradient_problem(grads, self._runtime.sums_of_squares(tensors)) if is_readable else ""
+        if problem:
             raise InvalidValue(f"The optimizer has taken no step, because {problem}")
 
     def _apply(self, grads: Mapping[str, Tensor], lr: Tensor) -> None:

@@ -17,10 +17,15 @@ class _Kept:
         self.waits: Any = None  # a variable that is true until the graph has run and given the first value
 
 
+def _unshared(value: Any) -> Any:
+    """TensorFlow takes over the memory of an array that is aligned to 64 bytes, and its owner may write to it later."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
 def _variable(value: Any, shape: Shape) -> Any:
     # Only a function's first trace may create variables, even under init_scope. Another thread is outside all traces.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(tf.Variable, value, trainable=False, shape=tf.TensorShape(shape)).result()
+        return pool.submit(tf.Variable, _unshared(value), trainable=False, shape=tf.TensorShape(shape)).result()
 
 
 class Storage(contract.Storage):
@@ -42,7 +47,7 @@ class Storage(contract.Storage):
         return tf.stop_gradient(kept.variable.read_value())
 
     def replace(self, kept: _Kept, value: Tensor) -> _Kept:
-        kept.variable.assign(tf.stop_gradient(value))
+        kept.variable.assign(tf.stop_gradient(_unshared(value)))
         if kept.waits is not None:
             kept.waits.assign(False)
         return kept

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base import InvalidValue, trees
 from ..backend_api import Array, Function, backend_of, is_float, to_numpy
-from ..nn import placeholders, state, turns
+from ..nn import placeholder_scope, state, turns
 from ..nn.input_watch import InputWatch
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
@@ -164,4 +164,4 @@ def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
 
 def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which calling an uncalibrated quantizer raises. Uncalibrated ones that are never called are fine."""
-    return placeholders.allowed(False, lambda: state.modules(model))
+    return placeholder_scope.allowed(False, lambda: state.modules(model))

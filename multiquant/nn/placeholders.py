@@ -1,39 +1,13 @@
 """Refusing to evaluate with a placeholder: the range that a quantizer has until it sees data."""
 
-import contextlib
 import math
-import threading
-from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._base import InvalidValue
 from ..backend_api import Exact, Flag, Tensor, backend_of, both, selection, static
+from .placeholder_scope import scope
 
-Modules = Callable[[], Mapping[str, Any]]
 _EXACT: Exact = selection.part("exact")
-
-
-class _Scope(threading.local):
-    is_allowed = False
-    modules: Modules = dict
-
-
-_scope = _Scope()
-
-
-@contextlib.contextmanager
-def allowed(is_allowed: bool, modules: Modules = dict) -> Iterator[None]:
-    """Whether this thread may use placeholders, as the library does when it runs a model for its shapes or structure.
-
-    Args:
-        modules: Returns the model's modules by path, so that a refusal can name the quantizer.
-    """
-    before = _scope.is_allowed, _scope.modules
-    _scope.is_allowed, _scope.modules = is_allowed, modules
-    try:
-        yield
-    finally:
-        _scope.is_allowed, _scope.modules = before
 
 
 def checked(quantizer: Any, scale: Tensor, in_eval: Flag) -> Tensor:
@@ -55,7 +29,7 @@ def checked(quantizer: Any, scale: Tensor, in_eval: Flag) -> Tensor:
 
 @static
 def _is_allowed() -> bool:
-    return _scope.is_allowed
+    return scope.is_allowed
 
 
 @static
@@ -68,7 +42,7 @@ def _message(subject: str) -> str:
 
 @static
 def _refuse(quantizer: Any) -> None:
-    path = next((path for path, module in _scope.modules().items() if module is quantizer), "")
+    path = next((path for path, module in scope.modules().items() if module is quantizer), "")
     error = InvalidValue(_message(f"The quantizer {path!r}" if path else "This quantizer"))
     if not path:  # the modules that the error passes through add the path
         vars(error)["_origin"] = quantizer, str(error)

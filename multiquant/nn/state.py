@@ -16,7 +16,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import placeholders
+from . import placeholder_scope
 
 
 def check_model(model: Any) -> None:
@@ -202,7 +202,7 @@ def mode(model: Any, training: bool) -> Iterator[None]:
     try:
         for module, _ in before:
             runtime.set_training(module, training)
-        with placeholders.allowed(not training):  # tracing, building and calibration run uncalibrated models
+        with placeholder_scope.allowed(not training):  # tracing, building and calibration run uncalibrated models
             yield
     finally:
         for module, was_training in before:

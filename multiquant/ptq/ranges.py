@@ -34,9 +34,14 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
     in_order: dict[str, ActivationObserver] = {}
     listed = {q: _Listed(paths[q], observer, in_order) for q, observer in observers.items()}
     try:
-        if weights:  # first, because the activation ranges must be measured with quantized weights
+        # Weights first, because the activation ranges must be measured with quantized weights.
+        if not isinstance(model, GraphModel):
+            with _measuring(model, weights):  # this may build a Keras model, on tensors that no observer could read
+                run(model, first[0])
+                adopt(weights)
+        elif weights:
             with _measuring(model, {**weights, **dict.fromkeys(observers, Unobserved())}):
-                run(model, (select(first, slice(1)) if isinstance(model, GraphModel) else first)[0])
+                run(model, select(first, slice(1))[0])
                 adopt(weights)
         for batch in itertools.chain([first], batches):  # between turns, as a loader may wait for another thread
             with _measuring(model, listed):

@@ -79,7 +79,9 @@ def test_the_switch_and_the_tensors_import_no_framework():
 
 
 def test_a_tensor_recorder_keeps_a_copy_of_the_last_recorded_call():
-    tap, x, plain = TensorRecorder("tap"), mq.tensor([1.0, 2.0]), array([3, 4])
+    tap, x, plain = TensorRecorder("tap"), mq.tensor([1.0, 2.0]), np.zeros(18, np.float32)
+    plain = plain[-plain.ctypes.data % 64 // 4 :][:2]  # aligned, so that a framework can share its memory
+    plain[:] = 3, 4
     assert (tap.name, tap.value) == ("tap", None)
     assert tap(x) is x
     assert listed(tap.value) == [0, 0]

@@ -11,9 +11,10 @@ import numpy as np
 
 from ... import nn
 from ..._base import InvalidValue, rng
-from ...backend_api import Array, framework_of, numeric_array, selection, tensor
+from ...backend_api import Array, framework_of, numeric_array, tensor
 from ...frontends.trace import trace
 from ...nn import state
+from ...nn.weight_layouts import has_record
 from ...workflow.save_load import load
 from .source import Source
 
@@ -35,13 +36,13 @@ def build(source: Source) -> Built:
     tensor(0)  # MindSpore's backend must be loaded before the script uses MindSpore
     with contextlib.chdir(source.folder):
         model, example = _checked(source, _call(source))
-        if _is_neutral(model):
+        if is_neutral := _is_neutral(model):
             state.build_pending(model, lambda: model(*example))
         else:
             model = trace(model, example)
-    # The script may have traced a native model itself, and only that loads the backend's importer.
-    has_imported = f"multiquant.backends.{selection.backend()}.importer" in sys.modules
-    return Built(model, example, has_imported and hasattr(model, "_graph"))
+    # The script may have traced a native model itself, which leaves a record of its layouts.
+    was_native = hasattr(model, "_graph") and has_record(model._graph)
+    return Built(model, example, was_native or not is_neutral)
 
 
 def _is_neutral(model: Any) -> bool:

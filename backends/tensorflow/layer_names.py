@@ -1,35 +1,72 @@
-"""Keras names layers dense, dense_1, ... across a process, so two models built the same way differ in names."""
+"""Keras names layers dense, dense_1, ... across a process, so two models built the same way differ in names.
+
+The numbers tell when a layer was made, or what a file called it. So layers are paired by their place in the model.
+"""
 
 import re
-from collections.abc import Iterable
+import warnings
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
 
-_Ranked = tuple[tuple[str, int], ...]
+from keras.src.utils.naming import to_snake_case
+
+from multiquant._base import quote_names
+from multiquant.ir.names import join
+
+_Tree = dict[str, "_Tree"]
 
 
-def match_names(saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+def match_names(
+    saved: Iterable[str], own: Iterable[str], modules: Mapping[str, Any], ordered: Container[str] | None = None
+) -> dict[str, str]:
     """Map saved paths to the model's, if the two sets of names differ only in Keras's numbers."""
-    by_rank, theirs = {ranked: name for name, ranked in _ranked(own).items()}, _ranked(saved)
-    if set(theirs.values()) != set(by_rank):
-        return {}
-    renamed: dict[str, str] = {}
-    for name, ranked in theirs.items():
-        old, new = name.split("."), by_rank[ranked].split(".")
-        renamed |= {".".join(old[:depth]): ".".join(new[:depth]) for depth in range(len(old) + 1)}
+    renamed, guessed, pending = {}, [], [("", "", _tree(saved), _tree(own))]
+    for old, new, old_tree, new_tree in pending:
+        renamed[old], old_groups, new_groups = new, _by_stem(old_tree), _by_stem(new_tree)
+        if old_groups.keys() != new_groups.keys():
+            return {}
+        for stem, olds in old_groups.items():
+            news = new_groups[stem]
+            if len(olds) != len(news):
+                return {}
+            if set(olds) == set(news) and not all(_is_automatic(modules, new, name) for name in news):
+                news = olds
+            elif ordered is not None and not all(join(old, name) in ordered for name in olds):
+                olds, news = sorted(olds, key=_split), sorted(news, key=_split)
+                if len({_split(a)[1] - _split(b)[1] for a, b in zip(olds, news, strict=True)}) > 1:
+                    guessed += [join(new, name) for name in news]
+            pending += [(join(old, a), join(new, b), old_tree[a], new_tree[b]) for a, b in zip(olds, news, strict=True)]
+    if guessed:
+        warnings.warn(
+            f"This file does not record the order of its layers, so {quote_names(guessed)} were paired by Keras's "
+            "numbers, which are spaced differently here. They may be swapped. Evaluate the model, and save it again "
+            "if it is right. If not, give the layers the names that they have in the file.",
+            stacklevel=2,
+        )
     return renamed
 
 
-def _ranked(names: Iterable[str]) -> dict[str, _Ranked]:
-    """Split each part of each name into its stem and its number's rank among the siblings with that stem."""
-    parts = {name: tuple(map(_split, name.split("."))) for name in names}
-    numbers: dict[tuple[_Ranked, str], set[int]] = {}
-    for path in parts.values():
-        for depth, (stem, number) in enumerate(path):
-            numbers.setdefault((path[:depth], stem), set()).add(number)
-    ranks = {key: {number: rank for rank, number in enumerate(sorted(found))} for key, found in numbers.items()}
-    return {
-        name: tuple((stem, ranks[path[:depth], stem][number]) for depth, (stem, number) in enumerate(path))
-        for name, path in parts.items()
-    }
+def _is_automatic(modules: Mapping[str, Any], parent: str, name: str) -> bool:
+    """False for an attribute's name, and for one that the author chose. Those mean the same in both models."""
+    layer = modules.get(join(parent, name))
+    is_attribute = getattr(modules.get(parent), "__dict__", {}).get(name) is layer
+    return not is_attribute and _split(name)[0] == to_snake_case(type(layer).__name__)
+
+
+def _tree(names: Iterable[str]) -> _Tree:
+    root: _Tree = {}
+    for name in names:
+        branch = root
+        for part in name.split("."):
+            branch = branch.setdefault(part, {})
+    return root
+
+
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(_split(name)[0], []).append(name)
+    return groups
 
 
 def _split(part: str) -> tuple[str, int]:

@@ -45,6 +45,7 @@ class Counterparts:
         self._data, self._graph, self._model, self._label = data, data.graph, model, type(model).__name__
         self._is_native = not all(isinstance(module, nn.Module) for module in state.modules(model).values())
         self._inventory = Inventory(model, selection.part("importer").is_buffer if self._is_native else None)
+        self._modules = {portable(path): module for path, module in state.modules_at_all_paths(model).items()}
         self._is_recorded = has_record(self._graph)
         self._names = self._matched_names()
         self.pairs = self._paired() + self._paired_ranges()
@@ -54,7 +55,9 @@ class Counterparts:
         graph, theirs = self._graph, self._inventory.state
         first_names = {portable(alias): name for name, info in theirs.items() for alias in (name, *info.aliases)}
         aliases = {name: [portable(alias) for alias in (name, *info.aliases)] for name, info in graph.state.items()}
-        self._renamed = _renumbered([alias for group in aliases.values() for alias in group], first_names)
+        self._renamed = _renumbered(
+            [alias for group in aliases.values() for alias in group], first_names, self._modules
+        )
         found, lacking = {}, []
         for name, group in aliases.items():
             matches = {first_names[new] for alias in group if (new := self._renamed.get(alias, alias)) in first_names}
@@ -98,7 +101,7 @@ class Counterparts:
         theirs = {path: info for path, info in infos.items() if info.spec != "float"}
         if not theirs:  # the float model, of a graph that was traced after `quantize_layers`
             return []
-        renamed, pairs = backend_layers().match_names(ours, theirs), []
+        renamed, pairs = self._quantizer_paths(ours, theirs), []
         for path, info in ours.items():
             twin = renamed.get(path, path)
             if twin not in theirs or theirs[twin].scheme != info.scheme:
@@ -110,6 +113,17 @@ class Counterparts:
                     self._refuse(f"the graph model has no {name!r} of shape {value.shape}")
                 pairs.append(Pair(name, variable, value, NativeLayout(value.shape)))
         return pairs
+
+    def _quantizer_paths(self, ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
+        """A quantizer goes with its layer. Those that are layers themselves are paired in the order of their calls."""
+        if not self._is_native or not (self._renamed or backend_layers().match_names(ours, theirs, self._modules)):
+            return {}
+        places = {path: path.rpartition(".")[::2] for path in ours}
+        has_numbers = any(re.search(r"_[0-9]+$", path) for path in (*ours, *theirs))
+        if not has_numbers and all(layer in self._renamed for layer, _ in places.values()):
+            return {path: join(self._renamed[layer], slot) for path, (layer, slot) in places.items()}
+        called = [path for path in self._traced_again().graph.quantizers if path in theirs]
+        return backend_layers().match_names(ours, called, self._modules)
 
     def _can_trust_record(self) -> bool:
         """False if the graph has no record, or if the model has one of our layers where it has a framework's."""
@@ -185,14 +199,15 @@ def _example(node: Node, whole: int) -> Array:
     return (np.full(shape, whole) if is_whole else np.random.default_rng(0).random(shape)).astype(node.dtype)
 
 
-def _renumbered(ours: Collection[str], theirs: Collection[str]) -> dict[str, str]:
+def _renumbered(ours: Collection[str], theirs: Collection[str], modules: dict[str, Any]) -> dict[str, str]:
     """Keras numbers its layers across a process. The names that only one side can have are left out of the match."""
 
     def kind(name: str) -> str:
         return re.sub(r"_[0-9]+$", "", name.rpartition(".")[2])
 
     common = set(map(kind, ours)) & set(map(kind, theirs))
-    return backend_layers().match_names(*([name for name in side if kind(name) in common] for side in (ours, theirs)))
+    saved, own = ([name for name in side if kind(name) in common] for side in (ours, theirs))
+    return backend_layers().match_names(saved, own, modules)
 
 
 def _is_made_by_tracing(graph: Graph, name: str) -> bool:

@@ -25,6 +25,7 @@ _PREFIX = "multiquant."
 _RUN_PREFIX = ".run."  # no variable's name starts with a dot
 _VERSION_KEY = _PREFIX + "format_version"
 _CHECKSUM_KEY = _PREFIX + "checksum"
+_ORDER_KEY = _PREFIX + "order"
 _PARTS = ("specs", "graph", "config", "run")
 
 
@@ -37,6 +38,7 @@ class Checkpoint:
     # What `fit` needs to resume.
     run: dict[str, Any] | None = None
     run_state: dict[str, Array] = dataclasses.field(default_factory=dict)
+    order: tuple[str, ...] | None = None  # of the state in the model, which safetensors does not keep
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -53,6 +55,8 @@ def as_bytes(checkpoint: Checkpoint) -> bytes:
         for key, part in parts.items()
         if part is not None
     }
+    if checkpoint.order is not None:
+        metadata[_ORDER_KEY] = json.dumps(checkpoint.order, separators=(",", ":"))
     state = checkpoint.state | {_RUN_PREFIX + name: value for name, value in checkpoint.run_state.items()}
     arrays = {name: np.array(value, order="C", copy=None) for name, value in state.items()}
     metadata |= {_VERSION_KEY: str(FORMAT_VERSION), _CHECKSUM_KEY: _checksum(arrays, metadata)}
@@ -158,9 +162,10 @@ def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
         _check_state(graph, state)
         if _CHECKSUM_KEY not in metadata:  # with a checksum, the shapes are those that the tracer computed
             validation.check_shapes(graph)
+    order = codec.read(tuple[str, ...] | None, json.loads(metadata.get(_ORDER_KEY, "null")), "its order")
     if not is_as_saved:  # last, since the other checks can say what is wrong
         raise InvalidValue("it has been altered since it was saved, as its checksum shows")
-    return Checkpoint(state, specs, graph, config, run, run_state)
+    return Checkpoint(state, specs, graph, config, run, run_state, order)
 
 
 def _check_state(graph: Graph, state: dict[str, Array]) -> None:

@@ -53,6 +53,10 @@ def modules(model: Any) -> dict[str, Any]:
     return {path: module for path, module, _ in walk(model, repeat=False)}
 
 
+def modules_at_all_paths(model: Any) -> dict[str, Any]:
+    return {path: module for path, module, _ in walk(model, repeat=True)}
+
+
 def module_paths(model: Any) -> list[list[str]]:
     """For each module, all its paths. The first is the one that `modules` gives."""
     found: dict[int, list[str]] = {}

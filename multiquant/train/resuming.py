@@ -1,6 +1,7 @@
 """Where a run of `fit` stands, and its way into and out of a checkpoint."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,11 @@ def save(path: Path, model: Any, optimizer: Optimizer, position: Position) -> No
     checkpoint.write(saved, path)
 
 
+def _slot_key(key: str, new_path: Callable[[str], str]) -> str:
+    slot, dot, variable = key.partition(".")
+    return slot + dot + new_path(variable)
+
+
 def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position, epochs: int) -> Position:
     """Load what an earlier run left at `path`, if anything.
 
@@ -116,11 +122,12 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position, epochs
             variables, slots = run_state(optimizer), state.under_merged_names(model, saved.run_state, optimizer._slots)
             before = state.state_dict(model)
             try:
-                restore(model, saved, name)
+                new_path = restore(model, saved, name)
             except InvalidValue as error:
                 raise InvalidValue(
                     f"{str(error).partition('. Build ')[0]}. It is from another model. {advice}"
                 ) from None
+            slots = {_slot_key(key, new_path): value for key, value in slots.items()}
             if {key: x.shape for key, x in slots.items()} != {key: tuple(x.shape) for key, x in variables.items()}:
                 state.load_state_dict(model, before)
                 raise InvalidValue(f"{name} is damaged: its optimizer's state does not fit the model. {advice}")
@@ -129,6 +136,11 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position, epochs
     for key, variable in variables.items():
         RUNTIME.write(variable, RUNTIME.tensor(slots[key].astype(to_numpy(variable).dtype), variable))
     optimizer.lr *= position.lr_factor
+    first, marks = (
+        tuple(tuple(sorted(map(new_path, names))) for names in kinds)
+        for kinds in (position.first_marks, position.marks)
+    )
+    position = dataclasses.replace(position, first_marks=first, marks=marks)
     if len(position.marks) == 2 and marks_of(model) == position.first_marks:  # else the caller has chosen anew
         state.set_frozen(model, *position.marks)
     return dataclasses.replace(position, steps_per_epoch=fresh.steps_per_epoch)

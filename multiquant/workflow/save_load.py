@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base import Error, InvalidValue, as_path, quote_names, rng
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
-from ..ir.names import join
+from ..ir.names import join, scopes_of
 from ..nn import layout_guard, layout_marks, state, weight_layouts
 from ..nn.layer_adapters import backend_layers
 from ..nn.layout_marks import Mark
@@ -39,9 +39,14 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 def snapshot(model: Any) -> checkpoint.Checkpoint:
     if not isinstance(model, GraphModel):
-        return checkpoint.Checkpoint(state.state_dict(model), _specs(model))
+        values = state.state_dict(model)
+        return checkpoint.Checkpoint(values, _specs(model), order=tuple(values) if _is_native(model) else None)
     data = model._as_data()
     return checkpoint.Checkpoint(data.values, _specs(model), data.graph, data.config)
+
+
+def _is_native(model: Any) -> bool:
+    return not all(isinstance(module, Module) for module in state.modules(model).values())
 
 
 def _specs(model: Any) -> dict[str, str]:
@@ -91,9 +96,15 @@ def in_saved_form(model: Any, saved: Graph | None) -> Iterator[bool]:
         yield older is not None
 
 
-def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
+def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> Callable[[str], str]:
+    """Load the state. Returns the function that gives the model's path for a saved one."""
     _mark_weights(saved)  # while they have the graph's names
-    specs, saved = _specs(model), _with_model_names(model, saved)
+    specs, new_path = _specs(model), _path_in_model(model, saved)
+    saved = dataclasses.replace(
+        saved,
+        state={new_path(key): value for key, value in saved.state.items()},
+        specs={new_path(path): spec for path, spec in saved.specs.items()},
+    )
     _check_layout(model, saved, name)
     saved_specs = saved.specs if saved.graph is not None else state.under_merged_names(model, saved.specs)
     for path in specs | saved_specs:
@@ -111,6 +122,7 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
         state.load_state_dict(model, saved.state)
     except Error as error:
         raise type(error)(f"Cannot load {name}: {error}") from None
+    return new_path
 
 
 def _check_layout(model: Any, saved: checkpoint.Checkpoint, name: str) -> None:
@@ -129,21 +141,22 @@ def _mark_weights(saved: checkpoint.Checkpoint) -> None:
             layout_marks.put(saved.state[key], Mark.REARRANGED if is_recorded else Mark.OUTPUTS_LAST)
 
 
-def _with_model_names(model: Any, saved: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
-    """The checkpoint under the model's names, since a framework may name identical native models differently."""
-    if all(isinstance(module, Module) for module in state.modules(model).values()):
-        return saved
-    renamed = backend_layers().match_names(saved.state, state.variables(model))
+def _path_in_model(model: Any, saved: checkpoint.Checkpoint) -> Callable[[str], str]:
+    """A framework may name identical native models differently."""
+    if not _is_native(model):
+        return str
+    # In a file without a graph from version 0.1.0, only the quantizers are in the model's order.
+    known = saved.order or (saved.specs if saved.graph is None else saved.graph.state)
+    scopes = dict.fromkeys(scope for name in known for scope in scopes_of(name))
+    places = {scope: place for place, scope in enumerate(scopes)}
+    names = sorted(saved.state, key=lambda name: [places.get(scope, len(places)) for scope in scopes_of(name)])
+    renamed = backend_layers().match_names(names, state.variables(model), state.modules_at_all_paths(model), places)
 
     def new_path(path: str) -> str:  # a quantizer without state is found through its layer
         layer, _, slot = path.rpartition(".")
         return renamed.get(path) or join(renamed.get(layer, layer), slot)
 
-    return dataclasses.replace(
-        saved,
-        state={renamed.get(name, name): value for name, value in saved.state.items()},
-        specs={new_path(path): spec for path, spec in saved.specs.items()} if renamed else saved.specs,
-    )
+    return new_path
 
 
 def _same_scheme(quantizer: Quantizer, other: str) -> bool:

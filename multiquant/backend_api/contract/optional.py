@@ -7,7 +7,7 @@ the part. The subclass overrides only what the framework does differently or fas
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -352,11 +352,18 @@ class LayerAdapters(Part):
     def hold_statistics(self, layer: Any, held: bool) -> None:
         """Freeze or release the running statistics of a native BatchNorm. Ignore other modules."""
 
-    def match_names(self, saved: Iterable[str], own: Iterable[str]) -> dict[str, str]:
+    def match_names(
+        self,
+        saved: Iterable[str],
+        own: Iterable[str],
+        modules: Mapping[str, Any],
+        ordered: Container[str] | None = None,
+    ) -> dict[str, str]:
         """Map a checkpoint's paths to a model's, if the framework names identical models differently.
 
-        The arguments are the names of their variables. The result also covers the modules that hold
-        the variables. It is empty if no path is to be renamed.
+        `saved` and `own` name their variables, each in its model's order, and `modules` has the model's modules by
+        path. If only some of the saved paths are known to be in order, `ordered` has those. The result also covers
+        the modules that hold the variables. It is empty if no path is to be renamed.
         """
         return {}
 

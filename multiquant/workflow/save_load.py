@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -175,8 +176,10 @@ def _program(graph: Graph) -> dict[str, Any]:
 def _check_same_program(graph: Graph, saved: Graph) -> None:
     nodes, saved_nodes = _program(graph), _program(saved)
     if differing := [name for name in nodes | saved_nodes if nodes.get(name) != saved_nodes.get(name)]:
+        has_numbers = any(re.search(r"_[0-9]+\.kernel$", name) for name in (*graph.state, *saved.state))
+        cause = "Keras's numbers, as in dense_7, count as a difference, so give the layers names of your own. "
         raise InvalidValue(
-            f"its graph differs from this model's at {quote_names(differing)}. "
+            f"its graph differs from this model's at {quote_names(differing)}. {cause * has_numbers}"
             "Build and quantize the model as the saved one was, or load the file without into=."
         )
     delays = [({path: q.delay for path, q in item.quantizers.items()}, item.freeze_bn_delay) for item in (graph, saved)]

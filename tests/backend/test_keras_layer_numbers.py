@@ -109,7 +109,7 @@ def test_loaders_that_go_by_name_do_not_swap_silently():
         mq.load_state_dict(source, dict(sorted(mq.state_dict(source).items())))
     mq.save(mq.trace(source, X), "file")
     for model in (other, net((5, 0), norms=False)):
-        with refused(ValueError, "graph differs"):
+        with refused(ValueError, "names of your own"):
             mq.load("file", into=mq.trace(model, X))
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from keras.src.utils.naming import to_snake_case
 
 from multiquant._base import quote_names
-from multiquant.ir.names import join
 
 _Tree = dict[str, "_Tree"]
 
@@ -31,11 +30,13 @@ def match_names(
                 return {}
             if set(olds) == set(news) and not all(_is_automatic(modules, new, name) for name in news):
                 news = olds
-            elif ordered is not None and not all(join(old, name) in ordered for name in olds):
+            elif ordered is not None and not all(_join(old, name) in ordered for name in olds):
                 olds, news = sorted(olds, key=_split), sorted(news, key=_split)
                 if len({_split(a)[1] - _split(b)[1] for a, b in zip(olds, news, strict=True)}) > 1:
-                    guessed += [join(new, name) for name in news]
-            pending += [(join(old, a), join(new, b), old_tree[a], new_tree[b]) for a, b in zip(olds, news, strict=True)]
+                    guessed += [_join(new, name) for name in news]
+            pending += [
+                (_join(old, a), _join(new, b), old_tree[a], new_tree[b]) for a, b in zip(olds, news, strict=True)
+            ]
     if guessed:
         warnings.warn(
             f"This file does not record the order of its layers, so {quote_names(guessed)} were paired by Keras's "
@@ -48,7 +49,7 @@ def match_names(
 
 def _is_automatic(modules: Mapping[str, Any], parent: str, name: str) -> bool:
     """False for an attribute's name, and for one that the author chose. Those mean the same in both models."""
-    layer = modules.get(join(parent, name))
+    layer = modules.get(_join(parent, name))
     is_attribute = getattr(modules.get(parent), "__dict__", {}).get(name) is layer
     return not is_attribute and _split(name)[0] == to_snake_case(type(layer).__name__)
 
@@ -72,3 +73,7 @@ def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
 def _split(part: str) -> tuple[str, int]:
     match = re.fullmatch(r"(.+)_([1-9][0-9]*)", part)
     return (match[1], int(match[2])) if match else (part, 0)
+
+
+def _join(parent: str, name: str) -> str:
+    return f"{parent}.{name}" if parent else name

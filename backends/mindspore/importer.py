@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
+from multiquant.frontends.dropped import ACTIVATION_HOOK
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.recorder import Missing
@@ -36,6 +37,7 @@ class _Watcher(ms.MsDispatchMode):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._marks: dict[Any, tuple[Any, Tensor]] = {}  # holding a tensor keeps its address from being reused
+        self._nodes_at_entry: list[int] = []  # of each `_no_grad` block that is open
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -46,6 +48,9 @@ class _Watcher(ms.MsDispatchMode):
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
             stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
+            stack.enter_context(patched(ms.Tensor, "register_hook", self._hooking))
+            for name in ("__enter__", "__exit__"):
+                stack.enter_context(patched(ms._no_grad, name, functools.partial(self._no_grad, name)))
             if (watch := self._session.recorder.watch) is not None:
                 stack.enter_context(watch.reading(ms.Tensor, self.mark_of))
             yield stack.enter_context(self)
@@ -61,6 +66,24 @@ class _Watcher(ms.MsDispatchMode):
         zeros = np.frombuffer(mmap.mmap(-1, 4 * size), np.float32) if size > _SMALL else np.zeros(size, np.float32)
         made = ms.Tensor.from_numpy(zeros.reshape(shape))
         return made if like.dtype == ms.float32 else made.astype(like.dtype)
+
+    def _no_grad(self, name: str, original: Function) -> Function:
+        def watched(*args: Any) -> Any:
+            nodes = len(self._session.recorder.nodes)
+            if name == "__enter__":
+                self._nodes_at_entry.append(nodes)
+            elif nodes > self._nodes_at_entry.pop():
+                self._session.dropped["_no_grad() inside construct, for which there is mq.freeze"] = None
+            return original(*args)
+
+        return watched
+
+    def _hooking(self, original: Function) -> Function:
+        def register(*args: Any, **kwargs: Any) -> Any:
+            self._session.dropped[ACTIVATION_HOOK] = None
+            return original(*args, **kwargs)
+
+        return register
 
     def _as_one(self, gelu: Function) -> Function:
         return lambda input, approximate="none": self._session.operation(

@@ -15,6 +15,7 @@ from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.session import Session, patched
 
+from .importer_gradients import are_switched_off, watching_gradients
 from .importer_rules import rule_for
 from .importer_sizes import watching_sizes
 
@@ -24,6 +25,9 @@ _CASTS = ("to", "_to_copy", "type_as")
 _MAKERS = ("new_zeros", "new_ones", "new_full", "new_empty", "_assert_tensor_metadata")
 _MAY_COPY = ("contiguous", *_CASTS)
 _DRAWS = ("rand", "randn", "randint", "randperm", "bernoulli", "bernoulli_", "uniform_", "normal_")
+_WITHOUT_GRADIENTS = (
+    "torch.no_grad(), set_grad_enabled(False) or inference_mode() inside forward, for which there is mq.freeze"
+)
 _HOOKS = {
     "later calls of a forward hook": ("_forward_hooks", "_forward_pre_hooks"),
     "a backward hook": ("_backward_hooks", "_backward_pre_hooks"),
@@ -36,7 +40,6 @@ class _Watcher(TorchDispatchMode):
         self._session, self._marks = session, torch.utils.weak.WeakTensorKeyDictionary()
         self._outer: list[str] = []
         self._views = torch.utils.weak.WeakTensorKeyDictionary()  # for each tensor, all that share its memory
-        self._without_gradients = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -53,20 +56,11 @@ class _Watcher(TorchDispatchMode):
             stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
             # Libraries leave out their checks of tensors' values when this is true, as it is under torch.export.
             stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
-            for name, change in (("__enter__", 1), ("__exit__", -1)):
-                stack.enter_context(patched(torch.no_grad, name, functools.partial(self._counting, change)))
             if "torch._dynamo" in sys.modules:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._session.recorder.watch is not None:
                 stack.enter_context(watching_sizes(self._session.recorder.watch, self.mark_of))
             yield stack.enter_context(self)
-
-    def _counting(self, change: int, original: Function) -> Function:
-        def counted(*args: Any) -> Any:
-            self._without_gradients += change
-            return original(*args)
-
-        return counted
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
         self._marks[tensor] = mark
@@ -98,8 +92,8 @@ class _Watcher(TorchDispatchMode):
             session.dropped["its own random draws"] = None
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
-        if self._without_gradients > 1:  # the outermost no_grad is that of `Importer.call`
-            session.dropped["torch.no_grad() inside forward, for which there is mq.freeze"] = None
+        if session.with_gradients and are_switched_off():
+            session.dropped[_WITHOUT_GRADIENTS] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None
         if name == "embedding" and not session.recorder.stack[-1].is_layer and (args[2:3] or (-1,))[0] != -1:
@@ -162,6 +156,10 @@ class Importer(contract.Importer):
         with torch.no_grad():
             return model(*inputs)
 
+    def call_with_gradients(self, session: Session, model: Any, inputs: Sequence[Tensor]) -> Any:
+        with watching_gradients(session):
+            return model(*inputs)
+
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}
         found["a gradient hook"] = any(item._backward_hooks for item in module.parameters(recurse=False))
@@ -172,4 +170,6 @@ class Importer(contract.Importer):
             found["track_running_stats=False"] = module.running_mean is not None and not tracks
         if isinstance(module, torch.nn.Embedding):
             found["the zero gradient at padding_idx"] = module.padding_idx is not None
+        if isinstance(module, (torch.nn.GRU, torch.nn.RNN)):
+            found["the dropout between stacked layers"] = module.num_layers > 1 and module.dropout > 0
         return [what for what, holds in found.items() if holds]

@@ -180,6 +180,96 @@ def test_a_hook_on_a_neutral_or_graph_model_is_named(is_traced):
     quietly(net, X)
 
 
+def around_a_layer(context):
+    def forward(self, x):
+        with context(self):
+            hidden = self.body(x)
+        return self.head(hidden)
+
+    return subclassed(forward, body=dense(4, 4), head=dense(4, 2))
+
+
+@with_hooks
+def test_switching_gradients_off_is_named():
+    f = framework()
+    if mq.backend() == "torch":
+        contexts = [lambda _: f.no_grad(), lambda _: f.set_grad_enabled(False), lambda _: f.inference_mode()]
+    else:
+        contexts = [lambda _: f._no_grad()]
+    for context in contexts:
+        with pytest.warns(UserWarning, match="no_grad.*mq.freeze"):
+            mq.trace(around_a_layer(context), X)
+
+
+@pytest.mark.only("torch")
+def test_gradients_that_flow_in_training_are_no_loss():
+    from torch.utils.checkpoint import checkpoint
+
+    f = framework()
+    net = around_a_layer(lambda self: f.set_grad_enabled(self.training))
+    for outside in (f.enable_grad, f.no_grad, f.inference_mode):
+        with outside():
+            quietly(net, X)
+    for reentrant in (False, True):
+
+        def forward(self, x, reentrant=reentrant):
+            return checkpoint(self.body, x, use_reentrant=reentrant) if self.training else self.body(x)
+
+        quietly(subclassed(forward, body=dense(4, 4)), X)
+
+
+@with_hooks
+def test_a_hook_on_the_gradient_of_an_activation_is_named():
+    guards = [lambda self, hidden: self.training]
+    if mq.backend() == "torch":
+        guards += [lambda self, hidden: hidden.requires_grad, lambda self, hidden: framework().is_grad_enabled()]
+    else:
+        guards += [lambda self, hidden: True]
+
+    def forward(self, x):
+        hidden = self.body(x)
+        if self.guard(self, hidden):
+            hidden.register_hook(lambda gradient: -gradient)
+        return hidden * 2.0
+
+    for guard in guards:
+        with pytest.warns(UserWarning, match="hook on the gradient of a tensor.*quantize_layers"):
+            mq.trace(subclassed(forward, body=dense(4, 4), guard=guard), X)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("kind", ["GRU", "RNN"])
+def test_the_dropout_of_a_stacked_recurrent_layer_is_named(kind):
+    def net(rate):
+        layer = getattr(framework().nn, kind)(3, 4, 2, dropout=rate, batch_first=True)
+        return subclassed(lambda self, x: self.layer(x)[0], layer=layer)
+
+    with pytest.warns(UserWarning, match="dropout between stacked layers.*'layer'.*quantize_layers"):
+        mq.trace(net(0.5), random(2, 2, 3))
+    quietly(net(0.0), random(2, 2, 3))
+
+
+@on_frameworks
+def test_a_layer_that_initializes_itself_from_the_example_is_named():
+    calls = []
+
+    def forward(self, x):
+        if not calls:
+            calls.append(True)
+            bias, start = self.layer.bias, -x[0]
+            if mq.backend() == "torch":
+                bias.data.copy_(start)
+            else:
+                (bias.assign if mq.backend() == "tensorflow" else bias.set_data)(start)
+        return self.layer(x)
+
+    net = subclassed(forward, layer=dense(4, 4))
+    net.built = True  # or Keras would first call it without values
+    with pytest.warns(UserWarning, match="changed its own 'layer.bias'.*real batch"):
+        mq.trace(net, X)
+    quietly(net, X)
+
+
 @pytest.mark.only("mindspore")
 def test_an_lstm_with_lengths_is_refused_by_name():
     net = subclassed(lambda self, x, n: self.lstm(x, None, n)[0], lstm=framework().nn.LSTM(3, 4, batch_first=True))

@@ -423,6 +423,10 @@ class Importer(Part):
         """Whether a module's variable is state that never trains. A frozen parameter is not a buffer."""
         return self._runtime.is_buffer(variable)
 
+    def call_with_gradients(self, session: Any, model: Any, inputs: Sequence[Tensor]) -> Any:
+        """Override this if `call` switches gradients off. It gets a run of its own, to add to `session.dropped`."""
+        return self.call(model, inputs, session.recorder.training)
+
     def dropped(self, module: Any) -> list[str]:
         """The features of this module, but not its children, that a graph loses, such as "a forward hook"."""
         return []

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import threading
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -47,7 +48,9 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
         )
     inputs = [_two_samples(x) for x in examples]
     with _IMPORTING, _buffers_kept(model, importer):
+        before = _checksums(model, importer)
         expected, at_ends = _reference(model, importer, inputs)  # first, since it builds layers that wait for an input
+        changed = [name for name, now in _checksums(model, importer).items() if before.get(name, now) != now]
         probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
         with _parameters_kept(probes.inventory):
             trace, graph = probes.general_graph()
@@ -57,6 +60,13 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     found = evaluate(graph, trace.values, inventory.quantizers, given)
     check(found, expected, EXACT if is_exact else ROUGH, probes.label)
     warn_of_dropped(inventory.modules, [*probes.dropped, *at_ends], stacklevel=6)
+    if changed:
+        warnings.warn(
+            f"{type(model).__name__} changed its own {quote_names(changed)} when tracing ran it on two samples, and "
+            "both it and its graph keep the new values. If it initializes itself from its first batch, build it "
+            "again and call it on a real batch before you trace or quantize it.",
+            stacklevel=6,
+        )
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
     return inventory.with_quantizers(graph, values)
@@ -71,6 +81,17 @@ def _two_samples(x: Array) -> Array:
     if x.dtype.kind == "f" and np.array_equal(x[0], x[1]):
         x[1] = (x[1] + np.random.default_rng(0).random(x.shape[1:])) / 2
     return x
+
+
+def _checksums(model: Any, importer: Importer) -> dict[str, int]:
+    """Of the parameters, to notice a change without holding a copy of them all."""
+    found = {}
+    for path, module in state.modules(model).items():
+        for name, variable in RUNTIME.members(module)[0].items():
+            if not importer.is_buffer(module, variable):
+                with contextlib.suppress(RuntimeError, ValueError):  # it has no value yet
+                    found[f"{path}.{name}".lstrip(".")] = zlib.crc32(np.ascontiguousarray(to_numpy(variable)).data)
+    return found
 
 
 @contextlib.contextmanager
@@ -165,7 +186,24 @@ class _Probes:
         firsts = {False: in_eval, training: first}
         lacking = batch_dependence(firsts, lambda mode, batch, watch: self._run(batch, mode, None, watch))
         self.dropped |= dict.fromkeys(lacking)
-        return first, general_graph([first, second], functools.partial(self._run, 2, training))
+        graph = general_graph([first, second], functools.partial(self._run, 2, training))
+        hides_gradients = type(self._importer).call_with_gradients is not Importer.call_with_gradients
+        if hides_gradients and not self._run_with_gradients(training=True):
+            self._run_with_gradients(training=False)
+        return first, graph
+
+    def _run_with_gradients(self, training: bool) -> bool:
+        """Note what the model does to its gradients, and tell whether it ran to the end. No graph is made of it."""
+        session = Session(self._importer, self.inventory, self._batch_axes, training)
+        try:
+            with state.mode(self.inventory.modules[""], training), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                session.run([np.zeros_like(x) for x in self._inputs], with_gradients=True)
+        except Exception:
+            return False
+        finally:
+            self.dropped |= session.dropped
+        return True
 
     def _run(
         self, batch: int, training: bool, shapes: Sequence[Any] | None = None, watch: SizeWatch | None = None

@@ -41,12 +41,14 @@ class Session:
         self.quantizers: dict[str, QuantizerInfo] = {}
         self.lowest_precision = "float32"
         self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
+        self.with_gradients = False
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._watcher = importer.WATCHER(self)
         self.log = CallLog(self.recorder.nodes, lambda x: locate_native(self.recorder, x, self._symbol(x)))
 
-    def run(self, inputs: Sequence[Array]) -> Any:
+    def run(self, inputs: Sequence[Array], with_gradients: bool = False) -> Any:
         """Run the model, and return its outputs as symbols and arrays."""
+        self.with_gradients = with_gradients
         for name, variable in self._inventory.variables.items():
             self._watcher.mark(variable, self.recorder.symbol(name, self._inventory.values[name]))
         tensors = [self._importer.tensor(self._model, x) for x in inputs]
@@ -54,7 +56,10 @@ class Session:
             self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
             self._watcher.mark(tensor, self.recorder.inputs[-1])
         with self._intercepting_calls(), self._watcher.watching(), np.errstate(all="ignore"):
-            result = self._importer.call(self._model, tensors, self.recorder.training)
+            if with_gradients:
+                result = self._importer.call_with_gradients(self, self._model, tensors)
+            else:
+                result = self._importer.call(self._model, tensors, self.recorder.training)
         return self.lift(as_tree(result))
 
     def refuse(self, problem: str) -> NoReturn:

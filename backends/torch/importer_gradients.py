@@ -1,0 +1,42 @@
+"""Shows a traced torch model what it sees in training, to find what it does to its gradients."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from multiquant.frontends.dropped import ACTIVATION_HOOK
+from multiquant.frontends.native.session import Session
+
+
+@contextlib.contextmanager
+def watching_gradients(session: Session) -> Iterator[None]:
+    # Leaving a caller's inference mode turns autograd on again, and tracing has to stay below it.
+    with torch.inference_mode(False), torch.enable_grad(), torch._C._AutoDispatchBelowAutograd(), _Hooks(session):
+        yield
+
+
+def are_switched_off() -> bool:
+    """An autograd function, such as a reentrant checkpoint, runs with both kinds of gradient off, yet has one."""
+    return torch.is_inference_mode_enabled() or (not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled())
+
+
+class _Hooks(TorchFunctionMode):
+    """No traced activation requires a gradient, so a model would skip its hooks or fail at them."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.register_hook:
+            self._session.dropped[ACTIVATION_HOOK] = None
+            return func(torch.empty(0, requires_grad=True), *args[1:], **(kwargs or {}))
+        if func is torch.Tensor.retain_grad:
+            return None
+        if getattr(func, "__self__", None) is torch.Tensor.requires_grad and func.__name__ == "__get__":
+            is_activation = not isinstance(args[0], torch.nn.Parameter) and args[0].is_floating_point()
+            return func(*args) or (is_activation and self._session.is_live(args[0]))
+        return func(*args, **(kwargs or {}))

@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
-from multiquant.frontends.dropped import ACTIVATION_HOOK
 from multiquant.frontends.native import elementwise, layers, shapes
 from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.recorder import Missing
-from multiquant.frontends.native.session import Session, patched
+from multiquant.frontends.native.session import ACTIVATION_HOOK, Session, patched
 
 from ..scoped import temporarily
 from . import runtime

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from multiquant.frontends.dropped import ACTIVATION_HOOK
-from multiquant.frontends.native.session import Session
+from multiquant.frontends.native.session import ACTIVATION_HOOK, Session
 
 
 @contextlib.contextmanager

@@ -15,8 +15,6 @@ _LIBRARIES = (*selection.FRAMEWORKS, "keras", "multiquant")
 # Every Hugging Face model has these overrides, which only choose kernels.
 _HARMLESS = ("PreTrainedModel.train", "PreTrainedModel.eval")
 
-ACTIVATION_HOOK = "a hook on the gradient of a tensor inside the model"
-
 
 def warn_of_dropped(modules: Mapping[str, Any], of_the_whole: Sequence[str], stacklevel: int) -> None:
     """`modules` are the model's, by path. `stacklevel` counts from the caller."""

@@ -26,6 +26,7 @@ from . import elementwise
 from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
+ACTIVATION_HOOK = "a hook on the gradient of a tensor inside the model"
 
 
 class Session:

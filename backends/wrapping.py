@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from multiquant.backend_api import Function
-from multiquant.nn import layout_guard
+from multiquant.nn import layout_guard, state
 
 
 def wrap(owner: Any, name: str, wrapper: Function) -> None:
@@ -21,6 +21,8 @@ def wrap(owner: Any, name: str, wrapper: Function) -> None:
 
 def checked_load(original: Function, module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
     """A wrapper for `load_state_dict`, which torch and MindSpore define alike."""
-    if isinstance(state_dict, Mapping):
-        layout_guard.check(module, state_dict)
-    return original(module, state_dict, *args, **kwargs)
+    if not isinstance(state_dict, Mapping):
+        return original(module, state_dict, *args, **kwargs)
+    layout_guard.check(module, state_dict)
+    with state.ready_for(module, state_dict):
+        return original(module, state_dict, *args, **kwargs)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .nn.state_dicts import load_state_dict, state_dict
     from .ptq.calibrate import calibrate
     from .quant.spec import Spec
+    from .refining.refine import refine
     from .reports.compare import compare
     from .reports.profile import profile
     from .reports.summary import summary
@@ -58,6 +59,7 @@ __all__ = [
     "quant",
     "quantize",
     "quantize_layers",
+    "refine",
     "save",
     "seed",
     "state_dict",
@@ -84,6 +86,7 @@ _HOMES = {
     ".nn.state_dicts": "load_state_dict state_dict",
     ".ptq.calibrate": "calibrate",
     ".quant.spec": "Spec",
+    ".refining.refine": "refine",
     ".reports.compare": "compare",
     ".reports.profile": "profile",
     ".reports.summary": "summary",

@@ -9,9 +9,9 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
-from multiquant.backend_api import Description, Function, Layout, QuantizerSite, Tensor, contract
+from multiquant.backend_api import Description, Function, Layout, Product, QuantizerSite, Tensor, Window, contract
 from multiquant.nn import layer_adapters
-from multiquant.nn.layer_adapters import quantized, weight_site
+from multiquant.nn.layer_adapters import corrected, quantized, weight_site
 
 from ..module_copy import rebound
 from .framework import mint, nn, ops
@@ -62,7 +62,10 @@ class LayerAdapters(contract.LayerAdapters):
             return Description(obstacle="has its own construct")
         if kind is nn.Conv3d and layer.group > 1:
             return Description(obstacle="MindSpore runs it group by group")
-        return Description(layer_adapters.attention_sites(layer) if kind is nn.MultiheadAttention else _sites(layer))
+        if kind is nn.MultiheadAttention:
+            return layer_adapters.describe_attention(layer)
+        sites = _sites(layer)
+        return Description(sites, products={"weight_quant": _product_of(layer)} if len(sites) > 1 else {})
 
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():
@@ -112,6 +115,25 @@ def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     return weight_site(layer, "weight", layout), QuantizerSite("x", "input_quant", (channels,), given, 0)
 
 
+def _product_of(layer: Any) -> Product:
+    size, has_bias = tuple(layer.weight.shape[2:]), getattr(layer, "bias", None) is not None
+    if not size:
+        return Product(("x",), None, has_bias)
+
+    def per_axis(value: Any, count: int = len(size)) -> tuple[int, ...]:
+        return (value,) * count if isinstance(value, int) else tuple(value)[-count:]
+
+    padding = getattr(layer, "pad_mode", layer.padding)
+    if padding == "pad":  # nn's layers have two numbers for each axis, and mint's have one
+        ends = per_axis(layer.padding, 2 * len(size))
+        padding = tuple(zip(ends[::2], ends[1::2], strict=True))
+    elif not isinstance(padding, str):
+        padding = tuple((end, end) for end in per_axis(padding))
+    groups, is_transposed = getattr(layer, "group", getattr(layer, "groups", 1)), isinstance(layer, _TRANSPOSED)
+    window = Window(size, per_axis(layer.stride), per_axis(layer.dilation), padding, groups, is_transposed)
+    return Product(("x",), window, has_bias)
+
+
 def _reroute(layer: Any) -> None:
     own = vars(layer)
     if isinstance(layer, (nn.MultiheadAttention, mint.nn.Embedding)):
@@ -128,7 +150,9 @@ def _reroute(layer: Any) -> None:
 
 
 def _product(self: Any, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return self._operator(quantized(self, "x", x), quantized(self, "weight", weight), *rest)
+    y = self._operator(quantized(self, "x", x), quantized(self, "weight", weight), *rest)
+    offset = corrected(self, None)
+    return y if offset is None else y + offset.astype(y.dtype).reshape((-1,) + (1,) * (weight.ndim - 2))
 
 
 def _look_up(self: Any, table: Tensor, indices: Tensor, axis: int) -> Tensor:
@@ -167,7 +191,7 @@ def _attend(
         self.embed_dim,
         self.num_heads,
         quantized(self, "in_proj_weight", self.in_proj_weight) if packed else None,
-        self.in_proj_bias,
+        corrected(self, self.in_proj_bias),
         self.bias_k,
         self.bias_v,
         self.add_zero_attn,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from multiquant.backend_api import Function, contract
-from multiquant.nn import layout_guard
+from multiquant.nn import layout_guard, state
 from multiquant.nn.weight_layouts import layouts_of
 
 from ..wrapping import checked_load, wrap
@@ -39,3 +39,6 @@ def _checked_parameters(original: Function, net: Any, parameter_dict: Any) -> No
     ranges = [key for key in parameter_dict if key.endswith(layout_guard.RANGE)]
     others = {key.removeprefix(prefix): parameter_dict[key] for prefix in prefixes for key in ranges}
     layout_guard.check(net, others | entries)
+    by_path = {key.removeprefix(prefix): value for prefix in prefixes for key, value in parameter_dict.items()}
+    with state.ready_for(net, by_path | entries):
+        pass  # MindSpore loads the values next, and would skip those that have no variable

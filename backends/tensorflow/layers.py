@@ -7,7 +7,7 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
-from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, contract
+from multiquant.backend_api import Description, Layout, Product, QuantizerSite, Tensor, Window, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
@@ -42,7 +42,8 @@ class LayerAdapters(contract.LayerAdapters):
             return Description(obstacle=f"Keras has quantized it to {layer.quantization_mode}")
         if "call" in vars(layer) and layer_adapters.sites_in_use(layer) is None:
             return Description(obstacle="other code has replaced its call")
-        return Description(_sites(layer))
+        sites = _sites(layer)
+        return Description(sites, products={} if isinstance(layer, _NATIVE.Embedding) else _products(layer, sites))
 
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         was_locked, layer._tracker.locked = layer._tracker.locked, False
@@ -111,6 +112,28 @@ def _einsum_sites(layer: Any) -> tuple[QuantizerSite, ...]:
     return weight, input_site(type(layer).call, channels, Layout(tail, len(tail)))
 
 
+def _products(layer: Any, sites: tuple[QuantizerSite, ...]) -> dict[str, Product]:
+    given, outputs = sites[-1], sites[0].shape[-1]
+    inputs, has_bias = (given.name,), layer.bias is not None and math.prod(layer.bias.shape) == outputs
+    if isinstance(layer, _NATIVE.EinsumDense):
+        operands, result = layer.equation.replace(" ", "").split("->")
+        letters, kernel = operands.split(",")
+        kept = [letter for letter in kernel if letter in result]
+        if not kept or set(kernel).intersection(letters) != set(kernel).difference(kept):
+            return {}  # it is no dense layer
+        has_bias = has_bias and kept == [letter for letter in result if letter in kept]
+    if isinstance(layer, (_NATIVE.Dense, _NATIVE.EinsumDense)):
+        return {"weight_quant": Product(inputs, None, has_bias)}
+    size, dilation = layer.kernel_size, layer.dilation_rate
+    padding = (((size[0] - 1) * dilation[0], 0),) if layer.padding == "causal" else layer.padding
+    groups = given.shape[0] if isinstance(layer, (*_DEPTHWISE, *_SEPARABLE)) else getattr(layer, "groups", 1)
+    window = Window(size, layer.strides, dilation, padding, groups, isinstance(layer, _TRANSPOSED))
+    if isinstance(layer, _SEPARABLE):
+        pointwise = Product(inputs, None, has_bias, after="depthwise_quant")
+        return {"depthwise_quant": Product(inputs, window), "weight_quant": pointwise}
+    return {"weight_quant": Product(inputs, window, has_bias)}
+
+
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
     return layer_adapters.quantized(layer, name, tf.identity(x))  # drops the Keras mask, which the layer handles
 
@@ -125,6 +148,8 @@ def _quantized_weight(layer: Any, name: str) -> Tensor:
 
 @tf.autograph.experimental.do_not_convert
 def _call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    changes = {site.name: _quantized_weight(layer, site.name) for site in layer._sites if site.position is None}
     args, kwargs = layer_adapters.with_inputs_quantized(layer, _quantized_input, args, kwargs)
+    changes = {site.name: _quantized_weight(layer, site.name) for site in layer._sites if site.position is None}
+    if layer_adapters.corrects_bias(layer):
+        changes["bias"] = layer_adapters.corrected(layer, tf.convert_to_tensor(layer.bias))
     return layer_adapters.call_stand_in(layer, type(layer), "call", changes, args, kwargs)

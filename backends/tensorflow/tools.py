@@ -6,6 +6,7 @@ Such a layer keeps its class, whose config has no place for quantizers. So its c
 import dataclasses
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from keras.src.legacy.saving import legacy_h5_format
@@ -21,6 +22,11 @@ from .host import Host, is_buffer
 
 class Tools(contract.Tools):
     """Keras has no hooks, and no tools that look for BatchNorms."""
+
+    def variables_changed(self, modules: Mapping[str, Any]) -> None:
+        for module in modules.values():
+            if isinstance(module, keras.Model):  # or it would go on with the graphs that it has traced
+                module.train_function = module.test_function = module.predict_function = None
 
 
 class QuantizedLayer:

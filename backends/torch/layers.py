@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from multiquant._base import InvalidValue
-from multiquant.backend_api import Description, Layout, QuantizerSite, Tensor, contract
+from multiquant.backend_api import Description, Layout, Product, QuantizerSite, Tensor, Window, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
@@ -41,13 +41,16 @@ class LayerAdapters(contract.LayerAdapters):
         if isinstance(layer, nn.MultiheadAttention):
             if type(layer).forward is not nn.MultiheadAttention.forward:
                 return Description(obstacle="has its own forward")
-            return Description(layer_adapters.attention_sites(layer))
+            return layer_adapters.describe_attention(layer)
         if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
             return None
         if nn.parameter.is_lazy(layer.weight):
             return Description(is_built=False)
         obstacle = _obstacle(layer)
-        return Description(obstacle=obstacle) if obstacle else Description(_sites(layer))
+        if obstacle:
+            return Description(obstacle=obstacle)
+        sites = _sites(layer)
+        return Description(sites, products={"weight_quant": _product(layer, x.name) for x in sites[1:]})
 
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():
@@ -107,6 +110,14 @@ def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     return weight, input_site(forward, weight.shape[0], Layout())
 
 
+def _product(layer: Any, name: str) -> Product:
+    window = None
+    if isinstance(layer, _CONVOLUTIONS):
+        padding = layer.padding if isinstance(layer.padding, str) else tuple((size, size) for size in layer.padding)
+        window = Window(layer.kernel_size, layer.stride, layer.dilation, padding, layer.groups, layer.transposed)
+    return Product((name,), window, layer.bias is not None)
+
+
 def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
     y = layer_adapters.quantized(layer, name, x)
     # A convolution's result takes the memory format of its operands, and a later `view` relies on that.
@@ -118,11 +129,14 @@ def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
     if "parametrizations" in layer._modules:  # these are properties of a subclass, which cannot be shadowed
         kind = parametrize.type_before_parametrizations(layer)
         changes = {name: getattr(layer, name) for name in layer.parametrizations} | changes
+    args, kwargs = layer_adapters.with_inputs_quantized(layer, _quantized, args, kwargs)
     for site in layer._sites:
         if site.position is None:
             weight = changes[site.name] if site.name in changes else getattr(layer, site.name)
             changes[site.name] = _quantized(layer, site.name, weight)
-    args, kwargs = layer_adapters.with_inputs_quantized(layer, _quantized, args, kwargs)
+    if layer_adapters.corrects_bias(layer):
+        name = "in_proj_bias" if isinstance(layer, nn.MultiheadAttention) else "bias"
+        changes[name] = layer_adapters.corrected(layer, changes[name] if name in changes else getattr(layer, name))
     return layer_adapters.call_stand_in(layer, kind, "forward", changes, args, kwargs)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..backend_api import Description, Layout, QuantizerSite
+from ..backend_api import Description, Layout, Product, QuantizerSite, Window
 from ..nn.layer_adapters import backend_layers, sites_in_use, weight_site
 from ..nn.module import Module
 from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
@@ -27,4 +27,10 @@ def _describe_ours(module: Module) -> Description | None:
     if isinstance(module, Embedding):
         return Description((weight,))
     channels = module.in_features if isinstance(module, Linear) else module.in_channels
-    return Description((weight, QuantizerSite("x", "input_quant", (channels,), Layout(), 0)))
+    window = None
+    if not isinstance(module, Linear):
+        window = Window(module.kernel_size, module.stride, module.dilation, module.padding, module.groups)
+    return Description(
+        (weight, QuantizerSite("x", "input_quant", (channels,), Layout(), 0)),
+        products={"weight_quant": Product(("x",), window, module.bias is not None)},
+    )

@@ -12,7 +12,7 @@ import types
 from typing import Any
 
 from ..backend_api import Description as Description
-from ..backend_api import Function, LayerAdapters, Layout, QuantizerSite, Shape, Tensor, backend_of, selection, static
+from ..backend_api import Function, LayerAdapters, Layout, Product, QuantizerSite, Shape, Tensor, backend_of, selection, static
 from ..ops.shapes import count
 
 
@@ -31,18 +31,21 @@ def input_site(method: Function, channels: int, layout: Layout) -> QuantizerSite
     return QuantizerSite(list(inspect.signature(method).parameters)[:2][-1], "input_quant", (channels,), layout, 0)
 
 
-def attention_sites(layer: Any) -> tuple[QuantizerSite, ...]:
-    """The sites of torch's and MindSpore's MultiheadAttention. Its `out_proj` is a separate layer."""
-    slots = {"in_proj_weight": "weight_quant"}
+def describe_attention(layer: Any) -> Description:
+    """torch's and MindSpore's MultiheadAttention. Its `out_proj` is a separate layer."""
+    slots, inputs = {"in_proj_weight": "weight_quant"}, ("query", "key", "value")
+    products = {"weight_quant": Product(inputs, has_bias=layer.in_proj_bias is not None)}
     if layer.in_proj_weight is None:
         slots = {"q_proj_weight": "weight_quant", "k_proj_weight": "key_weight_quant"}
         slots["v_proj_weight"] = "value_weight_quant"
-    return (
+        products = {slot: Product((name,)) for slot, name in zip(slots.values(), inputs, strict=True)}
+    sites = (
         *(weight_site(layer, name, outputs_first(2), slot) for name, slot in slots.items()),
         QuantizerSite("query", "input_quant", (layer.embed_dim,), Layout(), 0),
         QuantizerSite("key", "key_quant", (layer.kdim,), Layout(), 1),
         QuantizerSite("value", "value_quant", (layer.vdim,), Layout(), 2),
     )
+    return Description(sites, products=products)
 
 
 def outputs_first(ndim: int) -> Layout:
@@ -66,11 +69,20 @@ def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
     """Pass the layer's weight or input of this name through its quantizer, if it has one."""
     for site in layer._sites:
         if site.name == name:
-            return _through(getattr(layer, site.slot), site.layout, x)
+            return through(getattr(layer, site.slot), site.layout, x)
     return x
 
 
-def _through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
+def corrects_bias(layer: Any) -> bool:
+    return getattr(getattr(layer, "weight_quant", None), "_corrects_bias", False)
+
+
+def corrected(layer: Any, bias: Tensor) -> Tensor:
+    """The layer's bias, or None, plus any offset that `refine` chose for it."""
+    return layer.weight_quant._corrected(bias) if corrects_bias(layer) else bias
+
+
+def through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
     if len(layout.tail) == 0:
         return quantizer(x)
     b = backend_of(x)

@@ -1,6 +1,7 @@
 """The quantizer module, which stores a range. The arithmetic is in `multiquant.quant`."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from ..backend_api import (
     to_numpy,
 )
 from ..ops.arguments import as_float, differ, show
-from ..quant import grids, ranges, state, weight_ranges
+from ..quant import grids, ranges, refinement, state, weight_ranges
 from ..quant.formats import round_values
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec, scheme_of
@@ -50,6 +51,9 @@ class Quantizer(Module):
     _is_quantizer = True
     # Set while `calibrate` runs: the observer that receives each input tensor.
     _observer: Any = None
+    # The names of the variables that `refine` has added, and for compilers, what follows from them.
+    _refinement: tuple[str, ...] = ()
+    _is_refined = _corrects_bias = False
     seen: Any
 
     def __init__(
@@ -82,7 +86,42 @@ class Quantizer(Module):
 
     def _settings(self) -> dict[str, Any] | None:
         settings = {"spec": str(self.spec), "role": self.role, "channels": self._sizes, "delay": self.delay}
+        if self._is_refined:
+            settings["refinement"] = {name: list(getattr(self, name).shape) for name in self._refinement}
         return settings if type(self) is Quantizer else None
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        made = cls(**{key: value for key, value in settings.items() if key != "refinement"})
+        made._set_refinement({name: np.zeros(shape) for name, shape in settings.get("refinement", {}).items()})
+        return made
+
+    def _set_refinement(self, arrays: Mapping[str, Array], like: Any = None) -> None:
+        """Replace the variables of `quant.refinement`, on the device of `like`. `refined_state.announce` must follow."""
+        for name in self._refinement:
+            delattr(self, name)
+        self._refinement = tuple(name for name in refinement.NAMES if name in arrays)
+        for name in self._refinement:
+            setattr(self, name, Buffer(np.asarray(arrays[name], np.float32)))
+        self._is_refined, self._corrects_bias = bool(self._refinement), refinement.BIAS_OFFSET in arrays
+        if like is not None:
+            RUNTIME.move(self, like)
+
+    @property
+    def _keeps_grid(self) -> bool:
+        """Whether a scale can be stored, or none is needed. It cannot if the number of channels was not given."""
+        return self._scale_shape is not None or self._scheme.range_update == "fixed"
+
+    def _corrected(self, bias: Tensor) -> Tensor:
+        """A layer's bias, or None, plus the offset that `refine` chose for it."""
+        if not self._corrects_bias or self._observer is not None or self._tracer is not None:
+            return bias
+        offset = self._read(("bias_offset",))[0]
+        if bias is None:
+            return offset
+        b = backend_of(offset)
+        bias = b.asarray(bias)
+        return b.optimization_barrier(bias + b.cast(b.reshape(offset, b.shape(bias)), b.dtype(bias)))
 
     def __repr__(self) -> str:
         return f"Quantizer('{self.spec}', role={self.role!r})"
@@ -131,7 +170,7 @@ class Quantizer(Module):
         is_watched = self._observer is not None or self._tracer is not None
         if not scheme.is_fusable or is_watched or self._held or self.delay > 0 or self._mode() is not True:
             return None
-        if self._scale_shape is None:
+        if self._scale_shape is None or self._is_refined:
             return None
         if clock is not None and settled(clock[0] > clock[1]) is not True:
             return None
@@ -162,6 +201,10 @@ class Quantizer(Module):
             if observe:
                 self._observer.add(b.to_numpy(values))
             return x, None, None, True
+        if self._is_refined:
+            offset = self._read(("weight_offset",))[0]
+            _check_offset(b.shape(values), b.shape(offset))
+            values = b.optimization_barrier(values) + b.cast(offset, "float32")
         training = self._mode()
         if self.delay > 0:
             clock = (next_count(self, "calls", both(training, observe)), self.delay)
@@ -195,6 +238,8 @@ class Quantizer(Module):
             return self._learned_grid(x, training)
         if scheme.range_update == "fixed":
             low, high = state.fixed_range(scheme, x)
+        elif self._is_refined:
+            low, high = self._read(("min", "max"))
         elif scheme.range_update == "per_call" and self._can_remember(x):
             low, high = _remembered_range(scheme, x)[:2]
         elif scheme.range_update == "per_call":
@@ -257,6 +302,15 @@ def has_started(clock: tuple[Tensor, int] | None, training: Flag) -> Flag:
     if clock is None or not may_be_true(training):
         return True
     return negate(both(training, settled(clock[0] < clock[1])))
+
+
+@static
+def _check_offset(shape: Shape, refined: Shape) -> None:
+    if tuple(shape) != tuple(refined):
+        raise InvalidValue(
+            f"This quantizer was refined for weights of shape {show(refined)}, but got shape {show(shape)}. "
+            "Quantize and refine the model again."
+        )
 
 
 @static

@@ -16,7 +16,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import placeholder_scope
+from . import placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -142,6 +142,16 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
     for path, module in modules(model).items():
         if _is_pending(module):
             module._build_like(state.get(join(path, module._sized_by[0])))
+    with ready_for(model, state):
+        _write_all(model, state)
+
+
+def ready_for(model: Any, state: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    """A block for loading `state`, in which the model has variables for the refined codes that `state` has."""
+    return refined_state.ready_for(modules(model), state, first_variable(model))
+
+
+def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     targets, given, state = variables(model), state, under_merged_names(model, state)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
@@ -159,7 +169,7 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
         warnings.warn(
             "This state has quantizers between nodes that are now one node, and they were left out. So the model "
             "rounds less often than the saved one did. Evaluate it again.",
-            stacklevel=2,
+            stacklevel=3,
         )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from .._base import InvalidValue, checks, rng
 from ..backend_api import Array, Tensor
 from ..ops import layers
+from .layer_adapters import corrected
 from .layers import parse_padding
 from .module import Module, Parameter
 from .quantizer_factory import QuantizerSource, make_quantizer
@@ -63,7 +64,7 @@ class Linear(Weighted):
         self.in_features, self.out_features = shape
 
     def forward(self, x: Tensor) -> Tensor:
-        return layers.linear(self._quantized_input(x), self._quantized_weight(), self.bias)
+        return layers.linear(self._quantized_input(x), self._quantized_weight(), corrected(self, self.bias))
 
 
 class _Conv(Weighted):
@@ -98,7 +99,7 @@ class _Conv(Weighted):
         return layers.conv(
             self._quantized_input(x),
             self._quantized_weight(),
-            self.bias,
+            corrected(self, self.bias),
             stride=self.stride,
             padding=self.padding,
             dilation=self.dilation,

@@ -16,6 +16,7 @@ from ..ops.layers import norm_factor
 from ..quant import folding
 from ..quant.codes import Grid, activation_grid, deployed_weights, rounded
 from ..quant.formats import FORMATS
+from ..quant.refinement import BIAS_OFFSET
 from ..quant.scheme import Scheme
 
 
@@ -122,6 +123,8 @@ class _Resolver:
         if path is None or name not in self.constants or isinstance(bias, str):
             return self._operands(node)[index]
         scheme, factor = self._scheme(path), None
+        if widen and index == 1 and (offset := self._stored[path].get(BIAS_OFFSET)) is not None:
+            bias = offset if bias is None else bias + offset
         if norm is not None:
             gamma, beta, mean, variance = norm.operands
             factor = norm_factor(gamma, variance, norm.attrs["eps"])

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,8 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     state.check_model(model)
     with turns.shared(model):
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
-    # A loader may wait for another thread that needs a turn, so with one the turns are taken batch by batch.
-    turn = turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
-    with turn, np.errstate(all="ignore"):
-        problem = (_calibrate_graph if isinstance(model, GraphModel) else _calibrate_layers)(model, batches)
+    with calibration_turn(model, batches), np.errstate(all="ignore"):
+        problem = measure(model, batches)()
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
     return model
@@ -52,28 +51,41 @@ def calibrate_unchecked(model: Any, inputs: Any) -> Any:
     return model
 
 
-def _calibrate_graph(model: GraphModel, batches: Batches) -> str | None:
-    samples = Samples()
-    not_finite = measure_ranges(model, batches, samples.add)
-    with evaluating(model):
-        if problem := _of_not_finite(not_finite) or _of_zero_inputs(model):
-            return problem
-        problem = check_graph(model, samples.inputs(), samples.outliers())
-    if problem and has_hooks(model, True):
-        return f"{problem} The model was judged without its hooks, so this may not hold if they change values."
-    return problem
+def calibration_turn(model: Any, batches: Batches) -> contextlib.AbstractContextManager[None]:
+    """A loader may wait for another thread that needs a turn, so with one the turns are taken batch by batch."""
+    return turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
 
 
-def _calibrate_layers(model: Any, batches: Batches) -> str | None:
-    first, sizes = list[Batch](), list[int]()
+def measure(model: Any, batches: Batches, on_batch: Callable[[Batch], None] | None = None) -> Callable[[], str | None]:
+    """Set the ranges. Returns the check of the model, which gives the text of a warning or None."""
+    samples, first, sizes = Samples(), list[Batch](), list[int]()
 
     def keep(batch: Batch, outputs: Any) -> None:
         first[:] = first or [batch]
         sizes.append(size_of(batch))
+        if isinstance(model, GraphModel):
+            samples.add(batch, outputs)
+        if on_batch is not None:
+            on_batch(batch)
 
-    not_finite = measure_ranges(model, batches, keep)
-    with evaluating(model):
-        return _of_not_finite(not_finite) or check_layers(model, first[0], sum(sizes))
+    not_finite = _of_not_finite(measure_ranges(model, batches, keep))
+
+    def check() -> str | None:
+        with evaluating(model):
+            if isinstance(model, GraphModel):
+                return not_finite or _check_graph(model, samples)
+            return not_finite or check_layers(model, first[0], sum(sizes))
+
+    return check
+
+
+def _check_graph(model: GraphModel, samples: Samples) -> str | None:
+    if problem := _of_zero_inputs(model):
+        return problem
+    problem = check_graph(model, samples.inputs(), samples.outliers())
+    if problem and has_hooks(model, True):
+        return f"{problem} The model was judged without its hooks, so this may not hold if they change values."
+    return problem
 
 
 def _of_not_finite(path: str | None) -> str | None:

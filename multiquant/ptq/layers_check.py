@@ -10,27 +10,40 @@ import numpy as np
 
 from .._base import trees
 from ..accuracy.bisection import bisect
+from ..accuracy.isolation import is_part_of_design
 from ..accuracy.noise import OutputNoise, noise_of, percent
 from ..backend_api import Array, to_numpy
 from ..inference.batches import Batch, is_array, select, size_of
 from ..inference.predict import observed, run
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
+from ..simulate.graph_model import GraphModel
 from .ranges import Unobserved, place_of
 from .samples import evenly, sample_count
 from .verdict import FAR_OFF
 
 
-def check_layers(model: Any, batch: Batch, total: int) -> str | None:
-    """The text of a warning, or None if the model is close to its float self. `total` counts all the samples."""
+def approximating_quantizers(model: Any) -> dict[Quantizer, str]:
+    """The quantizers that the float model lacks, with their paths. An author's sign function, say, belongs to it."""
     modules = state.modules(model)
-    placed = {
-        id(getattr(layer, site.slot)) for layer in modules.values() for site in layer_adapters.sites_in_use(layer) or ()
-    }
-    # An author's sign function, say, belongs to the float model too.
-    paths = {
+    if isinstance(model, GraphModel):
+        infos = model._graph.quantizers
+        return {modules[path]: path for path, info in infos.items() if info.spec and not is_part_of_design(info)}
+    placed = _placed(model)
+    return {
         q: path for path, q in modules.items() if isinstance(q, Quantizer) and (id(q) in placed or q._scheme.is_affine)
     }
+
+
+def _placed(model: Any) -> set[int]:
+    """The ids of the quantizers that `quantize_layers` made."""
+    layers = state.modules(model).values()
+    return {id(getattr(layer, site.slot)) for layer in layers for site in layer_adapters.sites_in_use(layer) or ()}
+
+
+def check_layers(model: Any, batch: Batch, total: int) -> str | None:
+    """The text of a warning, or None if the model is close to its float self. `total` counts all the samples."""
+    paths = approximating_quantizers(model)
     if not paths or isinstance(model, Quantizer):
         return None
     count = min(size_of(batch), sample_count(total, batch))
@@ -47,7 +60,7 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
     if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
         return None
     worst = runs.worst()
-    fix = _fix(runs, worst, paths[worst], id(worst) in placed)
+    fix = _fix(runs, worst, paths[worst], id(worst) in _placed(model))
     return (
         f"The quantized model is far from the float model: {noise.describe()}. Much of it comes from the "
         f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {fix}"

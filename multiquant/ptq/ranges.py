@@ -28,6 +28,7 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
         state.build_pending(model, lambda: run(model, first[0]))
         paths = {module: path for path, module in state.modules(model).items() if hasattr(module, "_observer")}
         stateful = [q for q in paths if q._scheme.range_update != "fixed" and q._scale_shape is not None]
+        stateful = [q for q in stateful if not getattr(q, "_is_refined", False)]  # their codes need their scales
         before = [(q, state.state_dict(q)) for q in stateful]
     weights = {q: WeightObserver(q._scheme) for q in stateful if q._scheme.for_weights}
     observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backend_api import Array
-from . import affine, folding, grids, state, weight_ranges
+from . import affine, folding, grids, refinement, state, weight_ranges
 from .formats import round_values
 from .scheme import Scheme
 
@@ -50,6 +50,7 @@ class Weights:
     # Set if the input has a static per-tensor scale: the accumulator's scale, and the bias quantized to that scale.
     accumulator_scale: Array | None = None
     bias_codes: Array | None = None
+    own_scale: Array | None = None  # the quantizer's, after any widening and without BatchNorm's factor
 
     @property
     def centred(self) -> Array:
@@ -63,8 +64,9 @@ def activation_grid(path: str, scheme: Scheme, stored: Mapping[str, Array]) -> G
     return Grid(path, scheme, np.asarray(scale), np.asarray(zero_point))
 
 
-def _grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Array, Array]:
-    if scheme.range_update == "per_call":
+def grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Array, Array]:
+    """The scale and zero point with which a quantizer in the state `stored` rounds `x` in eval mode."""
+    if scheme.range_update == "per_call" and refinement.WEIGHT_OFFSET not in stored:
         return grids.grid_of(scheme, *weight_ranges.measure(scheme, x)[:2])
     if scheme.range_update == "learned" and scheme.for_weights:
         step, zero_point, _ = weight_ranges.settled(scheme, x, (stored["step"], stored["zero"], stored["seen"]))
@@ -73,7 +75,13 @@ def _grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Ar
 
 
 def rounded(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> Array:
-    return round_values(scheme, x, *_grid_for(scheme, stored, x), None)
+    return round_values(scheme, refinement.with_offset(stored, x), *grid_for(scheme, stored, x), None)
+
+
+def centred_codes(scheme: Scheme, stored: Mapping[str, Array], x: Array, scale: Array, zero_point: Array) -> Array:
+    """The codes of weights minus their zero point, as floats."""
+    values = round_values(scheme, refinement.with_offset(stored, x), scale, zero_point, None)
+    return np.rint(values / spread(scheme, scale, x.shape))
 
 
 def spread(scheme: Scheme, values: Array, shape: tuple[int, ...]) -> Array:
@@ -106,21 +114,21 @@ def deployed_weights(
     """
     inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, plain)
     seen = weight if inner is None else weight * inner
-    scale, zero_point = _grid_for(scheme, stored, seen)
+    scale, zero_point = grid_for(scheme, stored, seen)
     if source is not None and (not source.is_static_per_tensor or scheme.granularity == "group"):
         source = None
     limit = grids.bias_code_limit(source.scheme.bits, scheme.bits) if source else 0.0
     if source and widen and bias is not None:
         least = folding.least_scale(scheme, bias, source.scale, limit, outer)
         scale = grids.larger(scale, grids.usable_scale(scheme, least))
-    centred = np.rint(round_values(scheme, seen, scale, zero_point, None) / spread(scheme, scale, weight.shape))
+    centred, own_scale = centred_codes(scheme, stored, seen, scale, zero_point), scale
     if factor is not None and dead is not None:
         centred = np.where(dead, 0, centred if inner is not None else centred * np.sign(factor))
         scale = scale * outer
     shape = (-1, weight.shape[-1]) if np.ndim(scale) > 1 else weight.shape[-1:]
     scale, zero_point = (x.reshape(shape) for x in np.broadcast_arrays(scale, zero_point, np.empty(shape[-1]))[:2])
     codes = (centred + spread(scheme, zero_point, weight.shape)).astype(code_dtype(scheme.qmin, scheme.qmax))
-    weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias)
+    weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias, own_scale=own_scale)
     if source is None:
         return weights
     step = folding.accumulator_scale(source.scale, scale)

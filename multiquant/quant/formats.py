@@ -22,6 +22,7 @@ class Format:
         is_evenly_spaced: Whether each value is a whole multiple of the scale, which integer programs need.
         is_affine: Whether values go to the nearest code, on a range that any range rule can choose.
         is_binary: Whether the only codes are -1 and 1.
+        weight_spacing: The distance between the codes that weights take. With 2, these are the odd ones.
         has_zero_point: Whether the zero point can be nonzero.
         switch: The option that adds or drops the lowest code.
         default_range: By role, a fixed range to use if the spec names no rule.
@@ -37,6 +38,7 @@ class Format:
     is_evenly_spaced: bool
     is_affine: bool = False
     is_binary: bool = False
+    weight_spacing: int = 1
     has_zero_point: bool = False
     switch: str = ""
     default_range: Mapping[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
@@ -98,6 +100,7 @@ def _signs(bits: int, switch: bool, for_weights: bool) -> tuple[int, int]:
 
 
 _EVEN = functools.partial(Format, is_evenly_spaced=True)
+_ODD = functools.partial(_EVEN, weight_spacing=2)
 _AFFINE = functools.partial(_EVEN, (2, 16), measure=statistics.finite_range, round=_round_affine, is_affine=True)
 _UNIT, _SIGNED_UNIT = {"weights": (-1.0, 1.0), "activations": (0.0, 1.0)}, {"activations": (-1.0, 1.0)}
 _OWN_THRESHOLD = "ternary finds its own threshold. For a fixed one or random rounding, use int2/fixed(-1,1)."
@@ -106,8 +109,8 @@ _NOT_TERNARY = {"fixed": _OWN_THRESHOLD, "stochastic": _OWN_THRESHOLD, "activati
 FORMATS: dict[str, Format] = {
     "int": _AFFINE(_signed_codes, switch="full"),
     "uint": _AFFINE(_unsigned_codes, switch="narrow", has_zero_point=True),
-    "dorefa": _EVEN((1, 16), _dorefa_codes, _mean_range, _round_dorefa, default_range=_UNIT, takes_options=False),
-    "binary": _EVEN((1, 1), _signs, _mean_range, _round_binary, default_range=_SIGNED_UNIT, is_binary=True),
+    "dorefa": _ODD((1, 16), _dorefa_codes, _mean_range, _round_dorefa, default_range=_UNIT, takes_options=False),
+    "binary": _ODD((1, 1), _signs, _mean_range, _round_binary, default_range=_SIGNED_UNIT, is_binary=True),
     "ternary": _EVEN((2, 2), _signs, _ternary_range, _round_ternary, refuses=_NOT_TERNARY),
     # A float quantizer returns its input before it measures or rounds. The fixed range leaves it without state.
     "float": Format(

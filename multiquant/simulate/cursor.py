@@ -70,6 +70,10 @@ class Cursor:
             raise InvalidValue(f"No node {node!r} is still to run (the closest is {nearest(node, names)}).")
         return self._run_to(self.position + names.index(node))
 
+    def at(self, position: int) -> "Cursor":
+        """Run up to the step of this number, and keep only the values that later nodes read."""
+        return dataclasses.replace(self._run_to(position), unrounded=None, result=None)
+
     def outputs(self) -> tuple[Tensor, ...]:
         """Run the rest of the graph."""
         return runner.fetch(self.model, self._run_to(None).values, self.plan.outputs)

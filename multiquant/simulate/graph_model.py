@@ -11,7 +11,7 @@ import numpy as np
 from .._base import InvalidValue
 from ..backend_api import Tensor, backend_of, static, to_numpy
 from ..ir import signature
-from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo
+from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo, states_by_owner
 from ..ir.model import Model
 from ..ir.names import join
 from ..nn import state, weight_layouts
@@ -19,6 +19,7 @@ from ..nn.layers import next_count
 from ..nn.module import RUNTIME, TOOLS, Buffer, Module
 from ..nn.quantizer import Quantizer
 from ..nn.reserved import RESERVED
+from ..quant.refinement import WEIGHT_OFFSET, quantizers_with
 from . import fusion, stored
 from .hooks import has_hooks, run_with_hooks, spans_of
 from .integer_eval import EXACT, forget_program, run_exactly
@@ -45,6 +46,10 @@ class GraphModel(Holder):
         members |= {path: _quantizer(q, data.custom_quantizers.get(path)) for path, q in graph.quantizers.items()}
         if graph.counts_calls:
             members[COUNTER] = Buffer(np.int64(0))
+        stored_by = states_by_owner(data.values)
+        for path in quantizers_with(WEIGHT_OFFSET, data.values, graph.quantizers):
+            if graph.quantizers[path].spec is not None:
+                members[path]._set_refinement(stored_by[path])
         self._populate(members, graph)
         for name, variable in state.variables(self).items():
             if name in data.values and name not in graph.state:
@@ -122,6 +127,9 @@ class GraphModel(Holder):
     def _from_settings(cls, settings: dict[str, Any]) -> Self:
         data = stored.described(settings["model"], settings["custom"])
         return cls(stored.with_fresh_values(data, settings["constants"]))
+
+    def _forget_program(self) -> None:
+        forget_program(self)
 
     def _add_hook(self, path: str) -> None:
         spans_of(self).check_hook(path)

@@ -15,13 +15,16 @@ from ..ir import codec
 from ..ir.checkpoint import FORMAT_VERSION
 from ..ir.graph import Graph
 from ..ir.model import Model
-from ..nn import state
+from ..nn import refined_state, state
 
 
 def describe(model: Any) -> str:
     """All of a graph model but its values and custom quantizers."""
     graph = dataclasses.replace(model._graph, frozen=state.frozen(model), held=state.held(model))
-    parts = {"format_version": FORMAT_VERSION, "graph": graph, "config": model._config}
+    parts = {"format_version": 1, "graph": graph, "config": model._config}
+    if quantizers := refined_state.refined(state.modules(model)):
+        shapes = {f"{path}.{x}": tuple(getattr(q, x).shape) for path, q in quantizers.items() for x in q._refinement}
+        parts |= {"format_version": 2, "refinement": shapes}
     return json.dumps(codec.encode(parts), separators=(",", ":"), allow_nan=False)
 
 
@@ -35,6 +38,7 @@ def described(text: str, custom_quantizers: dict[str, Any]) -> Model:
         )
     graph = codec.decode(parts["graph"])
     zeros = {name: np.zeros(info.shape, info.dtype) for name, info in graph.state.items()}
+    zeros |= {name: np.zeros(shape, np.float32) for name, shape in parts.get("refinement", {}).items()}
     return Model(graph, zeros, custom_quantizers, parts["config"])
 
 
@@ -52,7 +56,7 @@ def with_fresh_values(data: Model, constants: str) -> Model:
         shape = data.graph.state[name].shape
         bound = 1 / math.sqrt(max(math.prod(shape[:-1]), 1))
         values[name] = rng.generator().uniform(-bound, bound, shape) if fill is None else np.full(shape, fill)
-    return dataclasses.replace(data, values=values)
+    return dataclasses.replace(data, values=data.values | values)
 
 
 def _initializers(graph: Graph) -> dict[str, float | None]:

@@ -19,7 +19,7 @@ from . import collectives, replicas, resuming
 from .interrupts import Interrupts
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
-from .progress import progress_bar
+from .._base.progress import progress_bar
 from .resuming import History, Position
 from .sharding import Shard
 from .trainer import Trainer

@@ -321,12 +321,48 @@ class QuantizerSite:
 
 
 @dataclasses.dataclass(frozen=True)
+class Window:
+    """How a convolution reads its input. Each tuple has an item for each spatial axis.
+
+    `padding` is "valid", "same", or (before, after) for each axis. A transposed convolution ignores it.
+    """
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: str | tuple[tuple[int, int], ...] = "valid"
+    groups: int = 1
+    is_transposed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """What a weight is multiplied with, so that `refine` can choose its codes.
+
+    Attributes:
+        inputs: The names of input sites. With several, each has an equal share of the weight's outputs.
+        window: None for a dense layer.
+        has_bias: Whether the layer has a bias for each output, which it passes through `layer_adapters.corrected`.
+        after: The slot of another weight of the layer, if this one is multiplied with that one's result.
+    """
+
+    inputs: tuple[str, ...]
+    window: Window | None = None
+    has_bias: bool = False
+    after: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Description:
-    """What can be quantized in a dense, convolution, embedding or attention layer, or why it has to stay float."""
+    """What can be quantized in a dense, convolution, embedding or attention layer, or why it has to stay float.
+
+    `products` is by the slot of a weight. A weight without an entry, such as an embedding, is rounded to nearest.
+    """
 
     sites: tuple[QuantizerSite, ...] = ()
     obstacle: str = ""
     is_built: bool = True
+    products: Mapping[str, Product] = dataclasses.field(default_factory=dict)
 
 
 class LayerAdapters(Part):
@@ -383,6 +419,9 @@ class Tools(Part):
     def forward_hooks(self, module: Any) -> list[Any]:
         """A key for each forward hook and pre-hook of the module itself. A later hook never gets the same key."""
         return []
+
+    def variables_changed(self, modules: Mapping[str, Any]) -> None:
+        """Called with a model's modules by path, after quantizers in it have gained or lost variables."""
 
     def uncompiled(self, function: Function) -> Function:
         """The function in a form that runs as plain Python, also when a compiler meets the call."""

@@ -1,0 +1,100 @@
+"""Activation ranges for a refined model.
+
+`calibrate` measures them behind weights that were rounded to nearest. A refined model stays much nearer to the float
+model, so they are measured again there.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ..backend_api import Array
+from ..inference.predict import observed, run
+from ..nn import state
+from ..nn.quantizer import Quantizer
+from ..ptq.layers_check import approximating_quantizers
+from ..ptq.ranges import adopt
+from ..quant import state as range_state
+from ..quant.least_error import least_error_of_histogram
+from ..quant.observers import ExtremesObserver, observer_for
+from ..quant.scheme import Scheme
+from .outputs import FloatOutputs, unrounded
+from .samples import Split
+
+_SAMPLE_SIZE, _TAIL_SHARE, _MOST_POINTS = 2**12, 2**-9, 2**14
+
+
+class _ClippingObserver(ExtremesObserver):
+    """Finds the extremes, and a sample for the range of least error. The tails decide that, so they are kept whole."""
+
+    def __init__(self, scheme: Scheme) -> None:
+        super().__init__(scheme, ())
+        self._values, self._counts = np.empty(0, np.float32), np.empty(0)
+
+    def add(self, x: Array) -> None:
+        super().add(x)
+        flat = x.ravel("K")
+        sample = flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLE_SIZE)] if flat.size > _SAMPLE_SIZE else flat
+        is_finite = np.isfinite(sample)
+        if not is_finite.any():
+            return
+        bound = np.quantile(np.abs(sample[is_finite]), 1 - _TAIL_SHARE, method="higher")
+        middle, tails = sample[np.abs(sample) <= bound], flat[(flat > bound) | (flat < -bound)]
+        tails = tails[np.isfinite(tails)]
+        counts = np.full(middle.size, flat.size / sample.size), np.ones(tails.size)
+        self._values, self._counts = _merged(
+            np.concatenate([self._values, middle, tails]), np.concatenate([self._counts, *counts])
+        )
+
+    def clipped(self, share: float) -> dict[str, Array]:
+        """The state for a range between the extremes, at `share` 0, and the range of least error, at 1."""
+        if not self._values.size:
+            return {}
+        ends = np.array([min(self._low[0], 0), max(self._high[0], 0)])
+        if share:
+            ends += share * (least_error_of_histogram(self._scheme, self._values, self._counts) - ends)
+        low, high = ends.astype(np.float32)
+        seen = range_state.SETTLED if ends.any() or self._scheme.range_update == "running" else range_state.ONLY_ZEROS
+        return range_state.state_for_range(self._scheme, np.asarray(low), np.asarray(high), seen)
+
+
+def _merged(values: Array, counts: Array) -> tuple[Array, Array]:
+    """Merge the values that agree in their first 7 bits of precision."""
+    _, where = np.unique(values.astype(np.float32).view(np.uint32) >> 16, return_inverse=True)
+    totals = np.bincount(where, counts)
+    return (np.bincount(where, values * counts) / totals).astype(np.float32), totals
+
+
+def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
+    """Where a spec names no observer, clip as much as does best on the held-out samples, with weights in float."""
+    quantizers = approximating_quantizers(model)
+    measured = [q for q in quantizers if q._scheme.needs_data and q._scale_shape is not None]
+    if not measured:
+        return
+    free = {q: _ClippingObserver(q._scheme) for q in measured if _is_free(q)}
+    observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in measured if q not in free}
+    with unrounded(quantizers), observed(observers | free):
+        for inputs in split.fitted:
+            run(model, inputs)
+    adopt(observers)
+
+    def clip(share: float) -> None:
+        for quantizer, observer in free.items():
+            for name, value in observer.clipped(share).items():
+                state.write(getattr(quantizer, name), value)
+
+    def decibels(share: float) -> float:
+        clip(share)
+        with unrounded(q for q in quantizers if q._scheme.for_weights):
+            found = outputs.decibels()
+        import os
+        if os.environ.get("SHOW"): print("clip", share, found)
+        return found
+
+    if free:
+        import os
+        clip(float(os.environ["CLIP"]) if "CLIP" in os.environ else max((0.0, 0.5, 1.0), key=decibels))
+
+
+def _is_free(quantizer: Quantizer) -> bool:
+    return quantizer.spec.range is None and quantizer._scheme.is_affine and quantizer._scale_shape == ()

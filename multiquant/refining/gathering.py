@@ -1,0 +1,55 @@
+"""Gathering a layer's rows from all batches, and giving its quantizer the rounding that was chosen on them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..backend_api import Array, Shape, to_numpy
+from ..nn import state
+from ..nn.quantizer import Quantizer
+from ..quant.refinement import NAMES
+from .choice import Weight, choose
+from .rows import Rows, joined, rows_wanted
+from .samples import Split
+
+# Takes a layer's inputs, the number of rows and a seed. Gives `rows.patches`.
+Sampler = Callable[[Any, int, Any], Array]
+# The rows of later calls are kept from a first pass until their weight's turn. All weights share this many values.
+_MOST_KEPT_VALUES = 2**28
+
+
+class Gathered:
+    """The rows of one weight, which is used in `calls` places. `sharing` counts the weights with several calls."""
+
+    def __init__(self, split: Split, shape: Shape, groups: int, calls: int, sharing: int) -> None:
+        self._shares, self._first_held_out = split.shares(), len(split.fitted)
+        self._each = rows_wanted(shape, groups) / calls
+        if calls > 1:
+            width = math.prod(shape[:-1]) * groups + shape[-1]
+            self._each = min(self._each, _MOST_KEPT_VALUES / (sharing * calls * width))
+        self._parts: tuple[list[Rows], list[Rows]] = [], []
+
+    def add(self, batch: int, sample: Sampler, exact: Any, rounded: Any, weight: Array) -> None:
+        """Add one call on the batch of this number. `exact` and `rounded` are the inputs in the two models."""
+        parts = self._parts[batch >= self._first_held_out]
+        count, seed = math.ceil(self._each * self._shares[batch]), (batch, len(parts))
+        inputs = sample(exact, count, seed)
+        parts.append(Rows.of(inputs, inputs if rounded is exact else sample(rounded, count, seed), weight))
+
+    def take(self) -> tuple[Rows | None, Rows | None]:
+        """The fitted and the held-out rows."""
+        parts, self._parts = self._parts, ([], [])
+        return joined(parts[0]), joined(parts[1])
+
+
+def weight_of(quantizer: Quantizer, values: Array, importance: Array, has_bias: bool) -> Weight:
+    stored = {name: to_numpy(getattr(quantizer, name)) for name in quantizer._stored}
+    return Weight(values, quantizer._scheme, stored, importance, has_bias)
+
+
+def settle(quantizer: Quantizer, weight: Weight, inner: Array, rows: Sequence[Rows | None], like: Any) -> None:
+    """Choose a rounding and store it in the quantizer. `like` is a variable on the model's device."""
+    found = choose(weight, *rows).state(weight, inner)
+    quantizer._set_refinement(found, like)
+    for name in found.keys() - NAMES:
+        state.write(getattr(quantizer, name), found[name])

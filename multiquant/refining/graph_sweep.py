@@ -1,0 +1,118 @@
+"""Refining a graph model's layers in order. Every batch advances through the float and the quantized model once."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..accuracy.isolation import float_plan, is_part_of_design, start
+from ..backend_api import Array, Window, to_numpy
+from ..inference.predict import native
+from ..ir.weights import GraphWeights, WeightUse
+from ..nn import state
+from ..simulate.cursor import Cursor
+from ..simulate.graph_model import GraphModel
+from ..simulate.plan import Plan
+from .choice import Weight
+from .gathering import Gathered, settle, weight_of
+from .rows import Rows, on_host, patches
+from .samples import Split
+
+
+def read(model: GraphModel, name: str) -> Array:
+    return to_numpy(member(model, name))
+
+
+def member(model: GraphModel, name: str) -> Any:
+    return model._member(tuple(name.split(".")))
+
+
+class GraphSweep:
+    """`uses` has the weights that can be refined, by the paths of their quantizers."""
+
+    def __init__(self, model: GraphModel, split: Split) -> None:
+        self._model, self._split, self._weights = model, split, GraphWeights(model._graph)
+        self._float_plan, self._read = float_plan(model._graph), functools.partial(read, model)
+        self._positions = {step.name: index for index, step in enumerate(model._plan.steps)}
+        self.uses = {
+            path: uses
+            for path, uses in self._weights.uses.items()
+            if not is_part_of_design(model._graph.quantizers[path]) and member(model, path)._keeps_grid
+        }
+        self._gathered: dict[str, Gathered] = {}
+
+    def __len__(self) -> int:
+        return len(self.uses)
+
+    def refine(self) -> Iterator[str]:
+        """Refine the weights one by one, and yield the name of each one's layer."""
+        like, rounded = state.first_variable(self._model), self._starts(self._model._plan)
+        for path, exact in self.float_positions():
+            use = self.uses[path][0]
+            _advance(rounded, self._positions[use.node.name])
+            weight, inner = self.weight(path)
+            settle(member(self._model, path), weight, inner, self.rows(path, weight, exact, rounded), like)
+            yield use.node.name
+
+    def float_positions(self) -> Iterator[tuple[str, list[Cursor]]]:
+        """Each weight's quantizer, with the float model's cursors before its first use."""
+        self._gather_later_uses()
+        exact = self._starts(self._float_plan)
+        for path, uses in self.uses.items():
+            _advance(exact, self._positions[uses[0].node.name])
+            yield path, exact
+
+    def weight(self, path: str) -> tuple[Weight, Array]:
+        """The weight, and the factor between it and the layer's own."""
+        seen, uses = self._weights.seen(path, self._read), self.uses[path]
+        has_bias = all(use.takes_bias_offset for use in uses)
+        return weight_of(member(self._model, path), seen.values, np.square(seen.outer, dtype=float), has_bias), seen.inner
+
+    def rows(
+        self, path: str, weight: Weight, exact: Sequence[Cursor], rounded: Sequence[Cursor]
+    ) -> tuple[Rows | None, Rows | None]:
+        if not self._multiplies(path):
+            return None, None
+        for batch, cursors in enumerate(zip(exact, rounded, strict=True)):
+            self._gather(path, self.uses[path][0], weight.values, batch, *cursors)
+        return self._gathered.pop(path).take()
+
+    def _multiplies(self, path: str) -> bool:
+        """Whether errors in one row of the weight can be made up for in others. A lookup reads each row alone."""
+        groups = {use.node.attrs.get("groups", 1) for use in self.uses[path]}
+        return len(groups) == 1 and not any(use.node.operation.takes_indices for use in self.uses[path])
+
+    def _starts(self, plan: Plan) -> list[Cursor]:
+        return [start(self._model, plan, native(self._model, inputs)) for inputs in self._split.batches]
+
+    def _gather_later_uses(self) -> None:
+        """A shared weight is rounded at its first use, so the rows of its other uses come from the float model."""
+        later = [(path, use) for path, uses in self.uses.items() if self._multiplies(path) for use in uses[1:]]
+        cursors = self._starts(self._float_plan) if later else []
+        for path, use in sorted(later, key=lambda item: self._positions[item[1].node.name]):
+            _advance(cursors, self._positions[use.node.name])
+            values = self._weights.seen(path, self._read).values
+            for batch, cursor in enumerate(cursors):
+                self._gather(path, use, values, batch, cursor, cursor)
+
+    def _gather(self, path: str, use: WeightUse, values: Array, batch: int, exact: Cursor, rounded: Cursor) -> None:
+        attrs, window = use.node.attrs, None
+        if "stride" in attrs:
+            window = Window(values.shape[:-2], attrs["stride"], attrs["dilation"], attrs["padding"], attrs["groups"])
+        if path not in self._gathered:
+            sharing = sum(len(uses) > 1 for uses in self.uses.values()) if len(self.uses[path]) > 1 else 0
+            groups, calls = attrs.get("groups", 1), len(self.uses[path])
+            self._gathered[path] = Gathered(self._split, values.shape, groups, calls, sharing)
+        if use.index == 1:
+            x = on_host(exact.operands()[0])
+            z = x if rounded is exact else on_host(rounded.operands()[0])
+        else:  # a recurrent weight is multiplied with the op's own outputs, which it has not yet made in the other model
+            x = z = on_host(exact.step().result[0])
+        self._gathered[path].add(batch, lambda x, count, seed: patches(x, window, count, seed), x, z, values)
+
+
+def _advance(cursors: list[Cursor], position: int) -> None:
+    """In place, so that each batch's earlier values are freed before the next batch runs."""
+    for index in range(len(cursors)):
+        cursors[index] = cursors[index].at(position)

@@ -1,0 +1,54 @@
+"""A model's distance from its float self on the held-out samples."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from .._base import trees
+from ..accuracy.isolation import float_plan, start
+from ..accuracy.noise import OutputNoise
+from ..backend_api import Array, to_numpy
+from ..inference.batches import Inputs, is_array
+from ..inference.predict import native, observed, run
+from ..ptq.layers_check import approximating_quantizers
+from ..ptq.ranges import Unobserved
+from ..simulate.graph_model import GraphModel
+
+# Of an output with more values than this in all, such as a language model's, a part is compared.
+_MOST_VALUES = 2**24
+
+
+class FloatOutputs:
+    """The model has to be in eval mode."""
+
+    def __init__(self, model: Any, batches: Sequence[Inputs]) -> None:
+        self._model, self._batches = model, batches
+        if isinstance(model, GraphModel):
+            plan = float_plan(model._graph)
+            found = (model._pack(start(model, plan, native(model, inputs)).outputs()) for inputs in batches)
+            self._expected = list(map(self._arrays, found))
+        else:
+            with unrounded(approximating_quantizers(model)):
+                self._expected = [self._arrays(run(model, inputs)) for inputs in batches]
+
+    def _arrays(self, outputs: Any) -> list[Array]:
+        arrays = [to_numpy(y).ravel() for y in trees.leaves(outputs) if is_array(y)]
+        # An odd stride, so that it meets every class.
+        return [y[:: y.size * len(self._batches) // _MOST_VALUES | 1].copy() for y in arrays]
+
+    def decibels(self) -> float:
+        """The lowest SQNR of any output of the model as it is now."""
+        noise = OutputNoise()
+        for inputs, expected in zip(self._batches, self._expected, strict=True):
+            found = self._arrays(run(self._model, inputs))
+            # Outputs whose shapes depend on the values, such as detections, cannot be compared.
+            if [y.shape for y in found] == [y.shape for y in expected]:
+                noise.add(expected, found)
+        return math.inf if noise.decibels is None else noise.decibels
+
+
+@contextlib.contextmanager
+def unrounded(quantizers: Any) -> Iterator[None]:
+    with observed(dict.fromkeys(quantizers, Unobserved())):
+        yield

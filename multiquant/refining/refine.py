@@ -1,0 +1,116 @@
+"""`mq.refine`: low-bit weights without training."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .._base import AccuracyWarning, InvalidValue
+from .._base.progress import Show, share_bar
+from ..inference.batches import Batches
+from ..inference.predict import evaluating
+from ..nn import quantizer_factory, refined_state, state, turns
+from ..ptq.calibrate import calibration_turn, measure
+from ..simulate.graph_model import GraphModel
+from . import activations
+from .equalization import equalize
+from .graph_sweep import GraphSweep
+from .layer_sweep import LayerSweep
+from .outputs import FloatOutputs
+from .samples import KeptSamples, Split
+
+
+def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Any:
+    """Calibrate, and then choose weight codes, scales and biases so that the outputs stay near the float model's.
+
+    It needs no labels and no gradients. About 128 typical samples are enough. It holds one in eight of them out, and
+    on those the result is never further from the float model than that of `calibrate`. It returns the model, changed
+    in place. If it raises or is interrupted, the model is as it was.
+
+    Args:
+        model: What `quantize` or `quantize_layers` returned.
+        inputs: Samples, in any form that `calibrate` takes.
+        progress: Whether to show a progress bar on a terminal or in a notebook.
+    """
+    state.check_model(model)
+    with turns.shared(model):
+        _check(model)
+        batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+    with share_bar(progress) as show:
+        problem = refine_on(model, batches, show)
+    if problem:
+        warnings.warn(problem, AccuracyWarning, stacklevel=2)
+    return model
+
+
+def _check(model: Any) -> None:
+    if not quantizer_factory.quantizers(model):
+        raise InvalidValue(
+            f"This {type(model).__name__} has no quantizers, so there is nothing to refine. "
+            "Pass what mq.quantize or mq.quantize_layers returns."
+        )
+    if not refined_state.has_float_weights(state.modules(model)):
+        raise InvalidValue(
+            "This model comes from a packed file, which has no float weights to aim at. "
+            "Refine the model that was saved, or one from a file that is not packed."
+        )
+
+
+class _Snapshot:
+    """All that `refine` may change."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        parts = [model] if isinstance(model, GraphModel) else quantizer_factory.quantizers(model).values()
+        self._states = [(part, state.state_dict(part)) for part in parts if not state.has_pending(part)]
+
+    def restore(self) -> None:
+        modules = state.modules(self._model)
+        refined_state.clear(modules)
+        for part, values in self._states:
+            state.load_state_dict(part, values)
+        refined_state.announce(modules)
+
+
+def refine_on(model: Any, batches: Batches, show: Show, checks: bool = True) -> str | None:
+    """Refine, and return the text of a warning or None."""
+    with calibration_turn(model, batches), np.errstate(all="ignore"):
+        with turns.shared(model):
+            original, was_refined = _Snapshot(model), bool(refined_state.refined(state.modules(model)))
+        try:
+            show("Calibrating", 0.0)
+            kept = KeptSamples()
+            check = measure(model, batches, kept.add)
+            with evaluating(model):
+                _improve(model, kept.split(), original if was_refined else None, show)
+            show("Checking", 0.97)
+            problem = check() if checks else None
+            show("Refined", 1.0)
+            return problem
+        except BaseException:
+            with turns.exclusive(model):
+                original.restore()
+            raise
+
+
+def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) -> None:
+    """Replace the calibrated state with a refined one, unless that or an earlier one does better."""
+    show("Measuring ranges", 0.1)
+    modules, outputs = state.modules(model), FloatOutputs(model, split.held_out)
+    rivals = [(outputs.decibels(), _Snapshot(model))]
+    if earlier is not None:
+        earlier.restore()
+        rivals.insert(0, (outputs.decibels(), earlier))
+    refined_state.clear(modules)
+    if isinstance(model, GraphModel):
+        equalize(model, split)
+    activations.measure_again(model, split, outputs)
+    sweep = (GraphSweep if isinstance(model, GraphModel) else LayerSweep)(model, split)
+    with contextlib.closing(sweep.refine()) as layers:
+        for done, name in enumerate(layers, 1):
+            show(f"Refining {name!r}", 0.2 + 0.75 * done / len(sweep))
+    refined_state.announce(modules)
+    best, snapshot = max(rivals, key=lambda rival: rival[0])
+    if not outputs.decibels() >= best:
+        snapshot.restore()

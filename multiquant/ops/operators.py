@@ -108,7 +108,7 @@ def _is_index(index: Any) -> bool:
 
 
 RECORDS = (
-    Op("add", add, Scale.NEW, ELEMENTWISE, commutes=True, mask="carries"),
+    Op("add", add, Scale.NEW, ELEMENTWISE, commutes=True, adds=True, mask="carries"),
     Op("subtract", subtract, Scale.NEW, ELEMENTWISE, mask="carries"),
     Op("multiply", multiply, Scale.NEW, ELEMENTWISE, commutes=True, mask="makes"),
     Op("divide", divide, Scale.NEW, ELEMENTWISE),

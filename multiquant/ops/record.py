@@ -146,6 +146,7 @@ class Op:
         is_identity: Whether the op returns its input unchanged in eval mode.
         is_random: Whether the op draws random numbers in eval mode too.
         commutes: Whether its two operands can be swapped.
+        adds: Whether the result is the sum of its two operands, so that an error in one can cancel that in the other.
         mask: The op's role in attention masking. It "makes" a mask from a huge constant, "carries" a mask on
             (and can also make one), or "ends" the mask, as softmax does.
         patterns: Decompositions of the op that occur in imported models. Each match is merged into one node.
@@ -177,6 +178,7 @@ class Op:
     is_identity: bool = False
     is_random: bool = False
     commutes: bool = False
+    adds: bool = False
     mask: Literal["makes", "carries", "ends"] | None = None
     patterns: tuple[Pattern, ...] = ()
     infer: Callable[..., tuple[Shape, Any]] | None = None

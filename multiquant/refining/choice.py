@@ -1,8 +1,9 @@
 """Choosing the scales, codes and bias of one layer: several ways are tried, and held-out rows decide."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def _env(name, default):
     return eval(os.environ.get(name, repr(default)))
 
 # Each input's damping, as a share of its own energy plus `_FLOOR` times the mean energy.
-_DAMPINGS, _FLOOR = _env("DAMP", (0.003, 0.02, 0.15, 1.0)), _env("FLOOR", 0.3)
+_DAMPINGS, _FLOOR = _env("DAMP", (0.003, 0.02, 0.15, 1.0, 6.0)), _env("FLOOR", 0.3)
 # Compensation moves weights past their range, so the best scale for nearest rounding is only a first guess.
 _RESCALES = _env("RESCALES", (1.0, 0.9, 1.1, 1.22))
 _TRIAL_OUTPUTS, _SWEEPS = 64, _env("SWEEPS", 2)
@@ -123,59 +124,44 @@ class Layer:
         return dataclasses.replace(rounding, bias=bias)
 
     def compensated(self) -> Iterator[Rounding]:
-        levels = self.first_levels(self._weight.scheme)
-        if (loss := self.best_loss(levels)) is None:
+        levels = self._ordered(self.first_levels(self._weight.scheme))
+        if not self.choose_dampings(levels):
             return
-        target = self._target(loss)
-        levels, codes = self._best_scales(loss, target, self._ordered(levels))
+        loss, target = self._loss, self._target
+        levels, codes = self._best_scales(loss, target, levels)
         yield self._restored(levels, codes)
         for _ in range(_SWEEPS):
             levels = self._refitted(loss, target, levels, codes)
             codes = loss.descend(target, levels, codes)
-        yield self._restored(self._refitted(loss, target, levels, codes), codes)
+        yield self._restored(levels, codes)
 
     def first_levels(self, scheme: Scheme) -> Levels:
         weight = self._weight if scheme == self._weight.scheme else dataclasses.replace(self._weight, scheme=scheme)
         return _first_levels(weight, self._energy[..., None] / self._energy.max(), self._importance)
 
-    def rounded(self, loss: Loss, levels: Levels) -> Rounding:
-        """The plain form of compensation, without any search."""
-        levels = self._ordered(levels)
-        return self._restored(levels, loss.round(self._target(loss), levels)[0])
-
-    def best_loss(self, levels: Levels) -> Loss | None:
-        """The loss with the damping that does best on the held-out rows, for some of the outputs."""
+    def choose_dampings(self, levels: Levels) -> bool:
         few = slice(None, None, max(self._values.shape[2] // _TRIAL_OUTPUTS, 1))
-        levels = dataclasses.replace(
-            self._ordered(levels), scale=levels.scale[..., few], zero_point=levels.zero_point[..., few]
-        )
-        held_out = Rows(self._held_out.inputs - self._means.inputs, (self._held_out.outputs - self._means.outputs)[..., few])
-        trials: dict[int, tuple[float, Loss | None]] = {}
+        levels = dataclasses.replace(levels, scale=levels.scale[..., few], zero_point=levels.zero_point[..., few])
+        inputs = (self._held_out.inputs - self._means.inputs).take(self._order, 2)
+        outputs = (self._held_out.outputs - self._means.outputs)[..., few]
+        values = self._values[:, self._order]
 
-        def error(index: int) -> float:
-            if index not in trials:
-                try:
-                    loss = Loss(self._gram, _DAMPINGS[index] * self._energy[:, self._order])
-                except np.linalg.LinAlgError:
-                    trials[index] = np.inf, None
-                    return np.inf
-                trial = self._unordered(levels, loss.round(self._target(loss, few), levels)[0])
-                trials[index] = float(np.sum(trial.errors(held_out) * self._importance[..., few])), loss
-            return trials[index][0]
+        def error(weight: Array) -> float:
+            return float(np.sum(np.square(inputs @ weight - outputs, dtype=float) * self._importance[..., few]))
 
-        # Each damping costs a factorization, so the search walks downhill from the usual best.
-        at = 1
-        for direction in (1, -1):
-            while 0 <= at + direction < len(_DAMPINGS) and not error(at + direction) >= error(at):
-                at += direction
-            if at != 1:
-                break
-        if os.environ.get("SHOW"): print(self._values.shape, at, {k: f"{v[0]:.4g}" for k, v in trials.items()})
-        return trials[at][1]
+        @functools.cache
+        def loss(index: int) -> Loss:
+            return Loss(self._gram, _DAMPINGS[index] * self._energy[:, self._order])
 
-    def _target(self, loss: Loss, outputs: slice = slice(None)) -> Array:
-        """The weights that best give the float model's outputs from the quantized model's inputs."""
-        return self._values[..., outputs][:, self._order] + loss.solve(self._pull[..., outputs])
+        @functools.cache
+        def target(index: int) -> Array:
+            return values[..., few] + loss(index).solve(self._pull[..., few])
+
+        aiming = _downhill(lambda index: error(target(index)), 2)
+        rounding = _downhill(lambda index: error(levels.values(loss(index).round(target(aiming), levels)[0])), min(aiming, 2))
+        self._loss, self._target = loss(rounding), values + loss(aiming).solve(self._pull)
+        if os.environ.get("SHOW"): print(self._values.shape, aiming, rounding, error(target(aiming)), error(levels.values(loss(rounding).round(target(aiming), levels)[0])))
+        return True
 
     def _best_scales(self, loss: Loss, target: Array, first: Levels) -> tuple[Levels, Array]:
         factors = _RESCALES if not first.scheme.pow2 else (1.0, 2.0)
@@ -211,3 +197,14 @@ class Layer:
 
     def _restored(self, levels: Levels, codes: Array) -> Rounding:
         return self.corrected(self._unordered(levels, codes))
+
+
+def _downhill(function: Callable[[int], float], start: int) -> int:
+    """The index of a damping whose neighbours do no better. Each one that is tried costs a factorization."""
+    at, value = start, functools.cache(function)
+    for direction in (1, -1):
+        while 0 <= at + direction < len(_DAMPINGS) and value(at + direction) < value(at):
+            at += direction
+        if at != start:
+            break
+    return at

@@ -9,7 +9,7 @@ from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..quant.refinement import NAMES
 from .choice import Weight, choose
-from .rows import Rows, joined, rows_wanted
+from .rows import Rows, by_group, joined, patches, rows_wanted
 from .samples import Split
 
 # Takes a layer's inputs, the number of rows and a seed. Gives `rows.patches`.
@@ -29,12 +29,18 @@ class Gathered:
             self._each = min(self._each, _MOST_KEPT_VALUES / (sharing * calls * width))
         self._parts: tuple[list[Rows], list[Rows]] = [], []
 
-    def add(self, batch: int, sample: Sampler, exact: Any, rounded: Any, weight: Array) -> None:
-        """Add one call on the batch of this number. `exact` and `rounded` are the inputs in the two models."""
+    def add(self, batch: int, sample: Sampler, exact: Any, rounded: Any, weight: Array, owed: Array | None = None) -> None:
+        """Add one call on the batch of this number. `exact` and `rounded` are the inputs in the two models.
+
+        `owed` is an error from elsewhere that the layer's outputs should make up for, and has their shape.
+        """
         parts = self._parts[batch >= self._first_held_out]
         count, seed = math.ceil(self._each * self._shares[batch]), (batch, len(parts))
         inputs = sample(exact, count, seed)
-        parts.append(Rows.of(inputs, inputs if rounded is exact else sample(rounded, count, seed), weight))
+        outputs = inputs @ by_group(weight, len(inputs))
+        if owed is not None:
+            outputs += by_group(patches(owed, None, count, seed)[0], len(inputs))
+        parts.append(Rows(inputs if rounded is exact else sample(rounded, count, seed), outputs).finite())
 
     def take(self) -> tuple[Rows | None, Rows | None]:
         """The fitted and the held-out rows."""

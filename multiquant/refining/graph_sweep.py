@@ -1,6 +1,7 @@
 """Refining a graph model's layers in order. Every batch advances through the float and the quantized model once."""
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -35,6 +36,8 @@ class GraphSweep:
         self._model, self._split, self._weights = model, split, GraphWeights(model._graph)
         self._float_plan, self._read = float_plan(model._graph), functools.partial(read, model)
         self._positions = {step.name: index for index, step in enumerate(model._plan.steps)}
+        self._nodes, self._users = model._graph.by_name(), model._graph.users()
+        self._made_at = {node.result: self._positions[node.name] for node in model._graph.main_nodes}
         self.uses = {
             path: uses
             for path, uses in self._weights.uses.items()
@@ -109,7 +112,27 @@ class GraphSweep:
             z = x if rounded is exact else on_host(rounded.operands()[0])
         else:  # a recurrent weight is multiplied with the op's own outputs, which it has not yet made in the other model
             x = z = on_host(exact.step().result[0])
-        self._gathered[path].add(batch, lambda x, count, seed: patches(x, window, count, seed), x, z, values)
+        owed = None if rounded is exact else self._owed(path, exact, rounded)
+        self._gathered[path].add(batch, lambda x, count, seed: patches(x, window, count, seed), x, z, values, owed)
+
+    def _owed(self, path: str, exact: Cursor, rounded: Cursor) -> Array | None:
+        """If the layer ends a residual branch: the error of the other branch, in the units of the quantizer."""
+        (use, *others), nodes = self.uses[path], self._nodes
+        node, (user, *more) = use.node, self._users[use.node.result] or [None]
+        import os
+        if os.environ.get("NOOWE"): return None
+        if others or more or user is None or not user.operation.adds or len(node.fused) > (use.norm is not None):
+            return None
+        index = 1 - user.inputs.index(node.result)
+        other = str(user.inputs[index])
+        is_ready = self._made_at.get(other, math.inf) < self._positions[node.name]
+        if not is_ready or not nodes[other].shape == nodes[user.name].shape == node.shape:
+            return None
+        at = self._positions[user.name]
+        y, z = (on_host(x.values[x.plan.steps[at].call.operands[index][1]]) for x in (exact, rounded))
+        factor = self._weights.factor(use.norm, self._read)
+        gain = np.float32(1) if factor is None else self._weights.split(path, self._read)[0] / factor
+        return (y - z) * np.where(np.isfinite(gain), gain, 0)
 
 
 def _advance(cursors: list[Cursor], position: int) -> None:

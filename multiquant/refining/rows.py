@@ -29,12 +29,10 @@ class Rows:
     def __len__(self) -> int:
         return self.inputs.shape[1]
 
-    @classmethod
-    def of(cls, exact: Array, rounded: Array, weight: Array) -> "Rows":
-        """From `patches` of the float and the quantized model. Rows with a value that is not finite are left out."""
-        outputs = exact @ by_group(weight, len(exact))
-        is_finite = np.isfinite(outputs.sum((0, 2)) + rounded.sum((0, 2)))
-        return cls(rounded, outputs) if is_finite.all() else cls(rounded[:, is_finite], outputs[:, is_finite])
+    def finite(self) -> "Rows":
+        """Without the rows that have NaN or infinity."""
+        is_finite = np.isfinite(self.inputs.sum((0, 2)) + self.outputs.sum((0, 2)))
+        return self if is_finite.all() else Rows(self.inputs[:, is_finite], self.outputs[:, is_finite])
 
 
 def joined(parts: Sequence[Rows]) -> Rows | None:

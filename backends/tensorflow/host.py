@@ -174,6 +174,9 @@ class Host(keras.layers.Layer):
 
     def _attach(self, name: str, value: Any) -> None:
         own = self.__dict__
+        if name == "trainable":  # Keras skips a value that the layer already has, though its variables may be frozen
+            object.__setattr__(self, name, value)
+            return
         is_native = name.startswith("_self_") or (name not in own.get("_names", ()) and hasattr(_BASE, name))
         if "_names" not in own or name == "training" or (is_native and name not in ("input", "output")):
             keras.layers.Layer.__setattr__(self, name, value)

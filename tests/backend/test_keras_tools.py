@@ -58,6 +58,22 @@ def test_trainable_false_holds_statistics_and_ranges_until_it_is_true_again(kera
     assert {"kernel", "gamma", "moving_mean", "max"} <= {name.rpartition(".")[2] for name in moved}
 
 
+@pytest.mark.parametrize("frozen_by", ["keras", "mq.freeze"])
+@pytest.mark.parametrize("is_whole", [False, True])
+def test_trainable_true_releases_what_a_graph_model_holds(keras, frozen_by, is_whole):
+    base = keras.Sequential([keras.layers.Dense(4), keras.layers.BatchNormalization(name="norm")], name="base")
+    net = keras.Sequential([keras.Input((4,)), base, keras.layers.Dense(2)])
+    base.trainable = frozen_by != "keras"
+    q = mq.calibrate(mq.quantize(net, example=X), X)
+    if frozen_by == "mq.freeze":
+        mq.freeze(q, "base")
+    assert len(q.trainable_weights) == 2
+    (q if is_whole else q.base).trainable = True
+    assert len(q.trainable_weights) == 6
+    q(X + 1, training=True)
+    assert mq.state_dict(q)["base.norm.moving_mean"].any()
+
+
 def test_one_layer_of_a_graph_model_can_be_frozen():
     q = mq.calibrate(mq.quantize(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm(4), nn.Linear(4, 2)), example=X), X)
     getattr(q, "1").trainable, before = False, mq.state_dict(q)

@@ -82,7 +82,7 @@ def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch 
         value = to_numpy(objective(outputs, labels))
         if value.size != 1:
             raise InvalidValue(f"The loss must return one number, but returned shape {value.shape}. Use ops.mean.")
-        tally.add(value.item(), size_of(batch), objective.hits(outputs, batch[1]))
+        tally.add(value.item(), size_of(batch), objective.marks(outputs, batch[1]))
 
     _for_each(model, batches, add, watch)
     return tally

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 import warnings
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..nn.module import RUNTIME
 from ..ops.losses import are_soft_labels, check_classes, check_probabilities
 from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel
-from . import class_axis
+from . import class_axis, label_weights
 
 
 class Objective:
@@ -28,6 +29,8 @@ class Objective:
         self._loss = loss if loss is None or self._classifies else RUNTIME.adapted_loss(_outputs_first(loss))
         self._class_axis: int | None = None  # as the latest batch showed it
         self._scores_shape: tuple[int, ...] | None = None
+        self._label_weights = label_weights.of_loss(loss)
+        self._divides_by_weights: bool | None = None  # None until a batch has shown it
 
     def prepare(self, outputs: Any) -> None:
         if not self._classifies or self._scores_shape is not None:
@@ -69,27 +72,38 @@ class Objective:
         assert self._loss is not None, "prepare comes first"
         return self._loss(_scores(outputs) if self._classifies else outputs, labels)
 
-    def hits(self, outputs: Any, labels: Any) -> Array | None:
-        """Whether each prediction that has a class for its label is right, or None if the labels are not classes."""
+    def marks(self, outputs: Any, labels: Any) -> "Marks":
         scores = _scores(outputs)
         if isinstance(labels, tuple) or isinstance(scores, (tuple, list, dict)):
-            return None
+            return Marks()
         scores = to_numpy(scores)
         if scores.ndim < 2:
-            return None
+            return Marks()
         if labels.shape == scores.shape:
             is_one_hot = np.isin(labels, (0, 1)).all() and (labels.sum(-1) == 1).all()
             has_classes = scores.shape[-1] > 1 and (self._classifies or is_one_hot)
-            return scores.argmax(-1) == labels.argmax(-1) if has_classes else None
+            return Marks(scores.argmax(-1) == labels.argmax(-1) if has_classes else None)
         if not self._classifies and labels.dtype.kind != "i":
-            return None
+            return Marks()
         axes = class_axis.fitting(scores.shape, labels.shape)
         axis = self._choose_axis(outputs, labels) if len(axes) > 1 else axes[0] if axes else None
         if axis is None:
-            return None
-        self._class_axis, guesses = axis, scores.argmax(axis)
-        labels = labels.reshape(guesses.shape)
-        return (guesses == labels)[(labels >= 0) & (labels < scores.shape[axis])]  # the loss has ignored the others
+            return Marks()
+        self._class_axis, guesses, classes = axis, scores.argmax(axis), scores.shape[axis]
+        hits = (guesses.reshape(labels.shape) == labels)[self._label_weights.counted(labels, classes)]
+        weights = self._label_weights.of(labels, classes)
+        if self._divides_by_weights is None and (weights != 1).any():
+            loss = functools.partial(self._loss_of, outputs)
+            self._divides_by_weights = self._label_weights.divide(loss, scores.shape, classes, labels)
+        return Marks(hits, float(weights.mean()) if self._divides_by_weights and weights.size else 1.0)
+
+    def _loss_of(self, outputs: Any, scores: Array, labels: Array) -> float:
+        """The loss with made-up scores in place of those in `outputs`."""
+        like = _scores(outputs)
+        given = backend_of(like).cast(RUNTIME.tensor(scores, like), backend_of(like).dtype(like))
+        if like is not outputs:
+            given = trees.map_leaves(lambda leaf: given if leaf is like else leaf, outputs)
+        return to_numpy(self(given, RUNTIME.tensor(labels, like))).item()
 
     def _choose_axis(self, outputs: Any, labels: Array) -> int | None:
         """The axis of the classes, for labels that fit both axis 1 and the last. None if it cannot be told."""
@@ -104,15 +118,7 @@ class Objective:
                 stacklevel=2,
             )
             return -1
-
-        def loss_of(scores: Array) -> float:
-            like = _scores(outputs)
-            given = backend_of(like).cast(RUNTIME.tensor(scores, like), backend_of(like).dtype(like))
-            if like is not outputs:
-                given = trees.map_leaves(lambda leaf: given if leaf is like else leaf, outputs)
-            return to_numpy(self(given, RUNTIME.tensor(labels, like))).item()
-
-        if (axis := class_axis.favoured_by(loss_of, shape, labels)) is None:
+        if (axis := class_axis.favoured_by(lambda x: self._loss_of(outputs, x, labels), shape, labels)) is None:
             warnings.warn(
                 f"The accuracy is left out, because the scores have shape {shape}, and the loss does not show whether "
                 "the classes are along axis 1 or the last axis. Compute it from mq.predict.",
@@ -135,6 +141,19 @@ def _scores(outputs: Any) -> Any:
     return outputs["logits"] if isinstance(outputs, dict) and "logits" in outputs else outputs
 
 
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """What a batch's labels add to its loss.
+
+    Attributes:
+        hits: Whether each prediction that has a class for its label is right, or None if the labels are not classes.
+        weight: How much each sample counts in the mean loss. It is 1 unless the loss ignores or weights labels.
+    """
+
+    hits: Array | None = None
+    weight: float = 1.0
+
+
 @dataclasses.dataclass
 class Tally:
     """Sums over all samples so far."""
@@ -144,11 +163,13 @@ class Tally:
     hits: int = 0
     predictions: int = 0
     has_classes: bool = True
+    uncounted: float = 0.0  # `samples` minus the sum of their weights
 
-    def add(self, loss: float, samples: int, hits: Array | None) -> None:
-        self.loss += loss * samples
+    def add(self, loss: float, samples: int, marks: Marks) -> None:
+        self.loss += loss * samples * marks.weight if marks.weight else 0.0  # a mean over no labels may be NaN
         self.samples += samples
-        if hits is None:
+        self.uncounted += samples * (1 - marks.weight)
+        if (hits := marks.hits) is None:
             self.has_classes = False
         else:
             self.hits += int(hits.sum())
@@ -158,7 +179,9 @@ class Tally:
         self.loss, self.samples = self.loss + other.loss, self.samples + other.samples
         self.hits, self.predictions = self.hits + other.hits, self.predictions + other.predictions
         self.has_classes &= other.has_classes
+        self.uncounted += other.uncounted
 
     def means(self) -> dict[str, float]:
         accuracy = {"accuracy": self.hits / self.predictions} if self.has_classes and self.predictions else {}
-        return {"loss": self.loss / self.samples, **accuracy}
+        counted = self.samples - self.uncounted
+        return {"loss": self.loss / counted if counted else math.nan, **accuracy}

@@ -32,8 +32,8 @@ class ParallelTrainer(Trainer):
             if batch is not None:
                 with range_sync.synced_among(len(samples) if pooled else 1):
                     value, outputs, grads, squares = self._call(self._differentiate, batch, pooled)
-                loss, hits = self._figures(batch, value, outputs)
-                own.add(loss, size_of(batch), hits)
+                loss, marks = self._figures(batch, value, outputs)
+                own.add(loss, size_of(batch), marks)
             with collectives.together() as parts:
                 if batch is not None and not are_finite(loss, squares):
                     self._rollback.restore(before)

@@ -9,11 +9,11 @@ import numpy as np
 
 from .. import optim
 from .._base import InvalidValue, trees
-from ..backend_api import Array, Flag, Function, Tensor, backend_of, framework_of, to_numpy
+from ..backend_api import Flag, Function, Tensor, backend_of, framework_of, to_numpy
 from ..inference.batches import Batch, input_arrays, is_array, select, size_of
 from ..inference.call_signature import call
 from ..inference.predict import evaluating, native
-from ..inference.scoring import Objective, Tally
+from ..inference.scoring import Marks, Objective, Tally
 from ..nn import state
 from ..nn.gradients import as_scalar
 from ..nn.module import RUNTIME
@@ -84,11 +84,11 @@ class Trainer:
         self._optimizer.lr = self._rate * factor
         self.is_midway = True
         value, outputs, squares, before = self._call(self._differentiate_and_descend, batch)
-        loss, hits = self._figures(batch, value, outputs)
+        loss, marks = self._figures(batch, value, outputs)
         if not are_finite(loss, squares):
             self._rollback.restore(before)
             self._refuse(loss, squares, batch, place)
-        tally.add(loss, size_of(batch), hits)
+        tally.add(loss, size_of(batch), marks)
 
     def _call(self, method: Function, batch: Batch, variant: Any = None) -> Any:
         """Call a method on the batch's tensors, in its fastest form. The batch's other values are constants of that."""
@@ -100,10 +100,10 @@ class Trainer:
         tensors = [RUNTIME.tensor(leaf, self._like) for leaf in trees.leaves(batch) if is_array(leaf)]
         return self._compiled.get(key, method)(*tensors)
 
-    def _figures(self, batch: Batch, value: Tensor, outputs: Any) -> tuple[float, Array | None]:
+    def _figures(self, batch: Batch, value: Tensor, outputs: Any) -> tuple[float, Marks]:
         """The loss, and which predictions were right."""
         nested = trees.with_leaves(self._output_layouts[self._layout_key], list(outputs))
-        return to_numpy(value).item(), self.objective.hits(nested, batch[1])
+        return to_numpy(value).item(), self.objective.marks(nested, batch[1])
 
     def _refuse(self, loss: float, squares: Tensor, batch: Batch, place: str) -> None:
         if math.isfinite(loss):

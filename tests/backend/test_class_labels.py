@@ -61,6 +61,37 @@ def test_labels_that_the_loss_ignores_do_not_count(ignored):
     assert mq.evaluate(scaling(), (x, labels), loss=channels_first_loss(ignore_index=ignored))["accuracy"] == 0.5
 
 
+@pytest.mark.parametrize("ignored", [-100, 0])
+@pytest.mark.parametrize("batch_size", [1, 5, 12])
+def test_the_figures_with_ignored_labels_do_not_depend_on_batches(ignored, batch_size):
+    x, labels = random(12, 3), np.array([ignored] * 4 + [1, 2] * 4)
+    loss = channels_first_loss(ignore_index=ignored)
+    if mq.backend() == "tensorflow":
+        losses = importlib.import_module("keras").losses
+        loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=ignored)
+    each = np.log(np.exp(x[4:]).sum(1)) - x[np.arange(4, 12), labels[4:]]
+    expected = {"loss": each.mean(), "accuracy": (x.argmax(1) == labels)[4:].mean()}
+    assert mq.evaluate(scaling(), (x, labels), loss=loss, batch_size=batch_size) == pytest.approx(expected, rel=1e-5)
+    if batch_size == 5:
+        batches = [(x[:5], labels[:5]), (x[5:], labels[5:])]
+        assert mq.fit(scaling(), batches, loss=loss, lr=1e-9)["loss"] == pytest.approx([each.mean()], rel=1e-5)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("kind", ["class weights", "a function", "a mean over all labels"])
+def test_batches_are_weighted_as_the_loss_divides(kind):
+    torch = framework()
+    x, labels = random(12, 3), np.array([-100] * 3 + [0, 0, 0, 0, 1, 2, 2, 2, 2])
+    entropy = torch.nn.functional.cross_entropy
+    loss = {
+        "class weights": torch.nn.CrossEntropyLoss(torch.tensor([0.1, 1.0, 5.0])),
+        "a function": lambda scores, labels: entropy(scores, labels),
+        "a mean over all labels": lambda scores, labels: entropy(scores, labels, reduction="none").mean(),
+    }[kind]
+    expected = loss(torch.tensor(x), torch.tensor(labels)).item()
+    assert mq.evaluate(scaling(), (x, labels), loss=loss, batch_size=4)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
 def test_an_axis_that_cannot_be_told_is_warned_of():
     x = random(4, 3, 3, 3)
     data = x, mostly_right(x, -1)

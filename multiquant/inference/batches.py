@@ -1,5 +1,6 @@
 """Users' data, in whatever form, as batches of NumPy arrays."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import numpy as np
 from .._base import InvalidType, InvalidValue, checks, quote_names
 from ..backend_api import Array, framework_of, numeric_array
 from ..frontends.trace import check_flat
+from ..passes.across_samples import first_across_samples
+from ..simulate.graph_model import GraphModel
 from .call_signature import input_count
 
 # A tuple of arrays, or a dict of keyword arguments, which may also hold values that are not arrays.
@@ -53,6 +56,19 @@ class Batches:
             )
         else:
             self._source = data
+
+    def warn_if_cut_wrongly(self, model: Any) -> None:
+        """Warn if whole arrays are cut into batches, though the model's results depend on where."""
+        if self.arrays is None or len(self) == 1 or not isinstance(model, GraphModel):
+            return
+        if node := first_across_samples(model._graph):
+            size = size_of(self.arrays)
+            warnings.warn(
+                f"The {size} entries along the first axis of {self._what} are cut into batches of {self._batch_size}, "
+                f"but {node.name!r} computes across that axis, so the results depend on the cuts. If that axis is "
+                f"time, build the model with batch_first=True. Otherwise pass batch_size={size}, or a list of batches.",
+                stacklevel=3,
+            )
 
     def _is_one_batch(self, data: Any) -> bool:
         if is_array(data) or self._is_keywords(data):

@@ -30,6 +30,7 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """
     with turns.shared(model):  # reading a tensor uses the framework
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+    batches.warn_if_cut_wrongly(model)
 
     def outputs_of(batch: Batch) -> tuple[int, Any]:
         return size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))
@@ -68,6 +69,7 @@ def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size:
     """
     with turns.shared(model):
         batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
+    batches.warn_if_cut_wrongly(model)
     scores = score(model, batches, Objective(model, loss), watch := InputWatch())
     warn_of_misfit(watch.fits.values())
     return scores.means()

@@ -6,6 +6,7 @@ They get no quantizer, since data without padding would give it a range of only 
 from collections.abc import Container
 
 from ..ir.graph import Graph
+from .exact_values import compared_indices
 
 
 def mask_factors(graph: Graph, products: Container[str]) -> set[str]:
@@ -34,4 +35,5 @@ def former_quantizers(graph: Graph) -> dict[str, str | None]:
     products = {name for name, node in bare.items() if node.operation.mask == "makes"}
     is_masked = graph.quantizers and any(node.operation.mask == "ends" for node in graph.nodes)
     factors = mask_factors(graph, products) & bare.keys() if is_masked else ()
-    return graph.moved_quantizers() | dict.fromkeys(f"{name}.output_quant" for name in factors)
+    indices = compared_indices(graph) & bare.keys() if graph.quantizers else ()
+    return graph.moved_quantizers() | dict.fromkeys(f"{name}.output_quant" for name in (*factors, *indices))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ..ir.graph import Node, Operand
 from ..ir.model import Model
 from ..ops.record import Scale
+from .exact_values import indices
 
 # A constant this large, added before a softmax, is taken to be an attention mask.
 _MASKING = 1000.0
@@ -17,7 +18,7 @@ class ValueUses:
     Attributes:
         edges: The model's inputs, and the values that become its outputs without a new scale.
         final: Values that are used only as outputs.
-        indices: Values that are used only as embedding indices. They must not be quantized, whatever their dtype.
+        indices: Embedding indices, which may also be compared. They must not be quantized, whatever their dtype.
         requantized: Values that go only to quantizers which the model's author placed.
         masked: Masked attention scores before a softmax, whose huge negative values no range could cover.
         mask_products: Those of the masked values that are a product with a huge constant.
@@ -27,9 +28,7 @@ class ValueUses:
         self._model, self._graph, self._users = model, model.graph, model.graph.users()
         self.edges = self._edges()
         self.final = self._only_for(lambda user, name: user is None)
-        self.indices = self._only_for(
-            lambda user, name: user and user.operation.takes_indices and user.inputs[0] == name, lambda user: True
-        )
+        self.indices = indices(self._graph)
         self.requantized = self._only_for(lambda user, name: user and user.quantizer)
         self.requantized -= self._inputs_of_several_quantizers()
         self.masked = self._masked()

@@ -1,14 +1,16 @@
 """`mq.quantize`: preparing a float model for QAT or PTQ."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from .._base import InvalidType, InvalidValue, quote_names
+from .._base import AccuracyWarning, InvalidType, InvalidValue, quote_names
 from ..config.apply import warn_of_idle_overrides, with_config
 from ..config.config import Config, given_to, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
 from ..ir.names import names_of
+from ..passes.exact_values import spoilt_by_rounding
 from ..passes.placement import remove_quantizers
 from ..simulate.graph_model import GraphModel
 
@@ -32,6 +34,15 @@ def quantize(
     placed = with_config(traced, config, _carried(traced.graph, {} if state is None else state))
     names, layers = names_of(placed.graph), [node for node in placed.graph.nodes if node.operation.weights]
     warn_of_idle_overrides(rules_of(config), (x for node in layers for y in (node.name, *node.fused) for x in names[y]))
+    if spoilt := dict(spoilt_by_rounding(placed)):
+        first, need = next(iter(spoilt.items()))
+        overrides = {name: {"activations": "float"} for name in spoilt}
+        warnings.warn(
+            f"The values of {first!r} are rounded, but {need}, which needs them exact. Add overrides={overrides} to "
+            "the config, or give the model such values or their mask as an integer or boolean input of its own.",
+            AccuracyWarning,
+            stacklevel=2,
+        )
     return build(placed, like=model)
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .reports.compare import compare
     from .reports.profile import profile
     from .reports.summary import summary
+    from .searching.search import search
     from .train.fit import fit
     from .train.freeze import freeze, unfreeze
     from .workflow.convert import convert
@@ -61,6 +62,7 @@ __all__ = [
     "quantize_layers",
     "refine",
     "save",
+    "search",
     "seed",
     "state_dict",
     "summary",
@@ -90,6 +92,7 @@ _HOMES = {
     ".reports.compare": "compare",
     ".reports.profile": "profile",
     ".reports.summary": "summary",
+    ".searching.search": "search",
     ".train.fit": "fit",
     ".train.freeze": "freeze unfreeze",
     ".workflow.convert": "convert",

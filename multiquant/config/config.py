@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from .._base import InvalidType, InvalidValue, as_path, nearest
+from .._base import InvalidType, InvalidValue, as_path, atomic, nearest
 from ..quant.spec import ROLES, Spec
 from .settings import KEYS, checked
 
@@ -55,6 +55,20 @@ class Config:
         from .files import read_settings  # few programs need its parsers
 
         return cls(**read_settings(as_path(path)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .toml, .json or .yaml file that `load` reads. It cannot hold a custom quantizer."""
+        from .files import write_settings
+
+        target, rules = atomic.check_writable(path), rules_of(self)
+        for place, settings in [("the config", defaults_of(self)), *((f"the override {x!r}", y) for x, y in rules)]:
+            if custom := [key for key, value in settings.items() if callable(value)]:
+                raise InvalidValue(
+                    f"The {custom[0]} of {place} are a custom quantizer, and a file holds no code. Use a spec there."
+                )
+        fields = {key: value for key, value in as_data(self).items() if value is not None and key != "overrides"}
+        overrides = {pattern: {key: _plain(value) for key, value in settings.items()} for pattern, settings in rules}
+        write_settings(fields | ({"overrides": overrides} if overrides else {}), target)
 
     def __hash__(self) -> int:
         return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))

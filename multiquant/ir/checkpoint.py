@@ -12,12 +12,15 @@ import safetensors.numpy
 
 from .._base import Error, InvalidValue, atomic, paths, quote_names
 from ..backend_api import Array
+from ..quant.refinement import BIAS_OFFSET, WEIGHT_OFFSET, quantizers_with
 from ..quant.scheme import scale_shape
 from ..quant.state import initial_state
 from . import codec, validation
 from .graph import COUNTER, Graph
+from .packed import PackedWeight, unpacked
+from .weights import GraphWeights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Parsed JSON can take 30 times the memory of its text.
 MOST_HEADER_BYTES = 32 * 2**20
 _LENGTH_BYTES = 8  # a safetensors file starts with its header's length
@@ -26,6 +29,7 @@ _RUN_PREFIX = ".run."  # no variable's name starts with a dot
 _VERSION_KEY = _PREFIX + "format_version"
 _CHECKSUM_KEY = _PREFIX + "checksum"
 _ORDER_KEY = _PREFIX + "order"
+_PACKED_KEY = _PREFIX + "packed"
 _PARTS = ("specs", "graph", "config", "run")
 
 
@@ -39,6 +43,13 @@ class Checkpoint:
     run: dict[str, Any] | None = None
     run_state: dict[str, Array] = dataclasses.field(default_factory=dict)
     order: tuple[str, ...] | None = None  # of the state in the model, which safetensors does not keep
+    # By quantizer, the weights for which `state` has codes. `read` unpacks them.
+    packed: dict[str, PackedWeight] = dataclasses.field(default_factory=dict)
+
+    @property
+    def version(self) -> int:
+        """The oldest format version that can hold it, so that earlier releases read all that they can."""
+        return 2 if self.packed or quantizers_with(WEIGHT_OFFSET, self.state, self.specs) else 1
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -49,7 +60,8 @@ def as_bytes(checkpoint: Checkpoint) -> bytes:
     """The file's content, which depends on nothing but the checkpoint."""
     parts = {key: getattr(checkpoint, key) for key in _PARTS}
     if checkpoint.graph is not None:
-        _check_readable(checkpoint.graph, checkpoint.state)
+        left_out = {x.variable: np.broadcast_to(0, x.shape) for x in checkpoint.packed.values() if x.variable}
+        _check_readable(checkpoint.graph, checkpoint.state | left_out)
     metadata = {
         _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)
         for key, part in parts.items()
@@ -57,9 +69,11 @@ def as_bytes(checkpoint: Checkpoint) -> bytes:
     }
     if checkpoint.order is not None:
         metadata[_ORDER_KEY] = json.dumps(checkpoint.order, separators=(",", ":"))
+    if checkpoint.packed:
+        metadata[_PACKED_KEY] = json.dumps(codec.encode(checkpoint.packed), separators=(",", ":"))
     state = checkpoint.state | {_RUN_PREFIX + name: value for name, value in checkpoint.run_state.items()}
     arrays = {name: np.array(value, order="C", copy=None) for name, value in state.items()}
-    metadata |= {_VERSION_KEY: str(FORMAT_VERSION), _CHECKSUM_KEY: _checksum(arrays, metadata)}
+    metadata |= {_VERSION_KEY: str(checkpoint.version), _CHECKSUM_KEY: _checksum(arrays, metadata)}
     _check_header_fits(sum(map(len, metadata.values())))  # safetensors has a raw error for a far larger one
     return _with_sorted_metadata(safetensors.numpy.save(arrays, metadata))
 
@@ -101,6 +115,7 @@ def _checksum(arrays: dict[str, Array], metadata: dict[str, str]) -> str:
     names = sorted(arrays)
     table = [[name, arrays[name].dtype.name, arrays[name].shape] for name in names]
     texts = [metadata.get(_PREFIX + key) for key in _PARTS]
+    texts += [metadata[_PACKED_KEY]] if _PACKED_KEY in metadata else []
     digest = hashlib.sha256(json.dumps([texts, table]).encode())
     for name in names:
         digest.update(arrays[name].reshape(-1).view(np.uint8).data)
@@ -157,8 +172,11 @@ def _parse(state: dict[str, Array], metadata: dict[str, str]) -> Checkpoint:
     has_specs = isinstance(specs, dict) and all(isinstance(spec, str) for spec in specs.values())
     if not has_specs or not isinstance(config, dict | None):
         raise InvalidValue("its specs or its config are not a JSON object")
+    graph = None if graph is None else codec.decode(graph)
+    if _PACKED_KEY in metadata:
+        packed = codec.read(dict[str, PackedWeight], json.loads(metadata[_PACKED_KEY]), "its packed weights")
+        state = unpacked(state, packed, specs, graph)
     if graph is not None:
-        graph = codec.decode(graph)
         _check_state(graph, state)
         if _CHECKSUM_KEY not in metadata:  # with a checksum, the shapes are those that the tracer computed
             validation.check_shapes(graph)
@@ -178,5 +196,11 @@ def _check_state(graph: Graph, state: dict[str, Array]) -> None:
             shape = scale_shape(scheme, info.shape)
             sample = initial_state(scheme, None if shape is None else (1,), info.delay if info.user_placed else 0)
             shapes |= {f"{path}.{name}": (shape or ()) if value.ndim else () for name, value in sample.items()}
+    if refined := quantizers_with(WEIGHT_OFFSET, state, [path for path, info in graph.quantizers.items() if info.spec]):
+        nodes, uses = graph.by_name(), GraphWeights(graph).uses
+        for path in uses.keys() & refined:
+            source = uses[path][0].source
+            shape = shapes[f"{path}.{WEIGHT_OFFSET}"] = tuple(x or 1 for x in (graph.state.get(source) or nodes[source]).shape)
+            shapes |= {name: shape[-1:] for name in [f"{path}.{BIAS_OFFSET}"] if name in state}
     if wrong := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
         raise InvalidValue(f"the arrays {quote_names(wrong)} are missing or have another shape than its graph says")

@@ -22,7 +22,7 @@ def backend_layers() -> LayerAdapters:
 
 def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
     native = layout.view or tuple(getattr(layer, name).shape)
-    moved = [native[axis] for axis in _orders(layout.tail, len(native))[0]]
+    moved = [native[axis] for axis in orders(layout.tail, len(native))[0]]
     return QuantizerSite(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
 
 
@@ -88,7 +88,7 @@ def through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
     b = backend_of(x)
     x = b.asarray(x)
     seen = b.reshape(x, layout.view) if len(layout.view) > 0 else x
-    there, back = _orders(layout.tail, seen.ndim)
+    there, back = orders(layout.tail, seen.ndim)
     moved = b.transpose(seen, there)
     if layout.merged == 1:
         return b.transpose(quantizer(moved), back)
@@ -98,7 +98,7 @@ def through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
 
 
 @static
-def _orders(tail: tuple[int, ...], ndim: int) -> tuple[Shape, Shape]:
+def orders(tail: tuple[int, ...], ndim: int) -> tuple[Shape, Shape]:
     """The permutation that moves `tail` to the end, and its inverse."""
     last = [axis % ndim for axis in tail]
     order = [axis for axis in range(ndim) if axis not in last] + last

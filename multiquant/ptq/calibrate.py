@@ -38,6 +38,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     state.check_model(model)
     with turns.shared(model):
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+    batches.warn_if_cut_wrongly(model)
     with calibration_turn(model, batches), np.errstate(all="ignore"):
         problem = measure(model, batches)()
     if problem:

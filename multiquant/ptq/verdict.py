@@ -37,7 +37,7 @@ class Verdict:
 
 
 def judge(model: GraphModel, inputs: Sequence[Tensor], expected: list[Array] | None = None) -> Verdict:
-    graph = _with_logits(model._graph)
+    graph = with_logits(model._graph)
     branches = Branches(model._graph)
     collapses = Collapses(branches)
     for node, cursor in branches.walk(start(model, make_plan(graph), inputs)):
@@ -48,7 +48,7 @@ def judge(model: GraphModel, inputs: Sequence[Tensor], expected: list[Array] | N
     return Verdict(graph, expected, masks, noise_of(expected, outputs_from(cursor), masks), collapses.found())
 
 
-def _with_logits(graph: Graph) -> Graph:
+def with_logits(graph: Graph) -> Graph:
     """A final softmax is judged by its input, because on a few samples one close call would swamp its error."""
     nodes = graph.by_name()
 

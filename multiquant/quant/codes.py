@@ -74,6 +74,17 @@ def grid_for(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> tuple[Arr
     return state.stored_grid(scheme, stored)
 
 
+def pinned_range(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> dict[str, Array]:
+    """The range variables that give `grid_for(x)` exactly, once the quantizer no longer measures its weights."""
+    found: dict[str, Array] = {}
+    if scheme.range_update == "per_call" and refinement.WEIGHT_OFFSET not in stored:
+        found["min"], found["max"], _ = weight_ranges.measure(scheme, x)
+    elif scheme.range_update == "learned":
+        step, zero_point, _ = weight_ranges.settled(scheme, x, (stored["step"], stored["zero"], stored["seen"]))
+        found = {"step": step, "zero": zero_point, "seen": np.array(state.SETTLED)}
+    return {name: np.asarray(value, np.float32) for name, value in found.items()}
+
+
 def rounded(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> Array:
     return round_values(scheme, refinement.with_offset(stored, x), *grid_for(scheme, stored, x), None)
 

@@ -53,7 +53,8 @@ class _Channels:
 
 def equalize(model: GraphModel, split: Split) -> None:
     pairs = list(_pairs(model._graph))
-    if not pairs or has_hooks(model, True):  # a hook would see other values
+    import os
+    if os.environ.get("NOEQ") or not pairs or has_hooks(model, True):  # a hook would see other values
         return
     inputs = _measure(model, split, {node.name for pair in pairs for node in (pair.first, pair.second)})
     weights = GraphWeights(model._graph)

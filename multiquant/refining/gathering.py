@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from ..backend_api import Array, Shape, to_numpy
+from ..ir.weights import SeenWeight
 from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..quant.refinement import NAMES
-from .choice import Weight, choose
+from .layer_problem import choose
+from .rounding import Weight
 from .rows import Rows, by_group, joined, patches, rows_wanted
 from .samples import Split
 
@@ -48,14 +52,16 @@ class Gathered:
         return joined(parts[0]), joined(parts[1])
 
 
-def weight_of(quantizer: Quantizer, values: Array, importance: Array, has_bias: bool) -> Weight:
+def weight_of(quantizer: Quantizer, seen: SeenWeight, has_bias: bool) -> Weight:
     stored = {name: to_numpy(getattr(quantizer, name)) for name in quantizer._stored}
-    return Weight(values, quantizer._scheme, stored, importance, has_bias)
+    return Weight(seen.values, quantizer._scheme, stored, seen.inner, seen.outer, has_bias)
 
 
-def settle(quantizer: Quantizer, weight: Weight, inner: Array, rows: Sequence[Rows | None], like: Any) -> None:
+def settle(quantizer: Quantizer, weight: Weight, rows: Sequence[Rows | None], like: Any) -> None:
     """Choose a rounding and store it in the quantizer. `like` is a variable on the model's device."""
-    found = choose(weight, *rows).state(weight, inner)
+    if not np.isfinite(weight.values).all():
+        return  # the check at the end reports it
+    found = choose(weight, *rows).state(weight)
     quantizer._set_refinement(found, like)
     for name in found.keys() - NAMES:
         state.write(getattr(quantizer, name), found[name])

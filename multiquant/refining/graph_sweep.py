@@ -15,7 +15,7 @@ from ..nn import state
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from ..simulate.plan import Plan
-from .choice import Weight
+from .rounding import Weight
 from .gathering import Gathered, settle, weight_of
 from .rows import Rows, on_host, patches
 from .samples import Split
@@ -30,11 +30,11 @@ def member(model: GraphModel, name: str) -> Any:
 
 
 class GraphSweep:
-    """`uses` has the weights that can be refined, by the paths of their quantizers."""
+    """`uses` has the weights that can be refined, by the paths of their quantizers. `plan` is the float model's."""
 
-    def __init__(self, model: GraphModel, split: Split) -> None:
+    def __init__(self, model: GraphModel, split: Split, plan: Plan | None = None) -> None:
         self._model, self._split, self._weights = model, split, GraphWeights(model._graph)
-        self._float_plan, self._read = float_plan(model._graph), functools.partial(read, model)
+        self._float_plan, self._read = plan or float_plan(model._graph), functools.partial(read, model)
         self._positions = {step.name: index for index, step in enumerate(model._plan.steps)}
         self._nodes, self._users = model._graph.by_name(), model._graph.users()
         self._made_at = {node.result: self._positions[node.name] for node in model._graph.main_nodes}
@@ -54,8 +54,8 @@ class GraphSweep:
         for path, exact in self.float_positions():
             use = self.uses[path][0]
             _advance(rounded, self._positions[use.node.name])
-            weight, inner = self.weight(path)
-            settle(member(self._model, path), weight, inner, self.rows(path, weight, exact, rounded), like)
+            weight = self.weight(path)
+            settle(member(self._model, path), weight, self.rows(path, weight, exact, rounded), like)
             yield use.node.name
 
     def float_positions(self) -> Iterator[tuple[str, list[Cursor]]]:
@@ -66,11 +66,9 @@ class GraphSweep:
             _advance(exact, self._positions[uses[0].node.name])
             yield path, exact
 
-    def weight(self, path: str) -> tuple[Weight, Array]:
-        """The weight, and the factor between it and the layer's own."""
-        seen, uses = self._weights.seen(path, self._read), self.uses[path]
-        has_bias = all(use.takes_bias_offset for use in uses)
-        return weight_of(member(self._model, path), seen.values, np.square(seen.outer, dtype=float), has_bias), seen.inner
+    def weight(self, path: str) -> Weight:
+        has_bias = all(use.takes_bias_offset for use in self.uses[path])
+        return weight_of(member(self._model, path), self._weights.seen(path, self._read), has_bias)
 
     def rows(
         self, path: str, weight: Weight, exact: Sequence[Cursor], rounded: Sequence[Cursor]

@@ -13,6 +13,7 @@ import numpy as np
 from ..backend_api import Array, Description, Product, QuantizerSite, Tensor
 from ..inference.batches import Inputs
 from ..inference.predict import observed, run
+from ..ir.weights import SeenWeight
 from ..layerwise import coverage
 from ..nn import layer_adapters, placeholder_scope, state
 from ..nn.module import RUNTIME
@@ -199,8 +200,8 @@ class LayerSweep:
             x, z = (_inputs_at(call, slot) for call in calls)
             self._gather(slot, values, batch, x or z or [], z or x or [])
         rows = self._gathered.pop(slot).take() if slot in self._gathered else (None, None)
-        weight = weight_of(slot.quantizer, values, _ONE, slot.product is not None and slot.product.has_bias)
-        settle(slot.quantizer, weight, _ONE, rows, like)
+        weight = weight_of(slot.quantizer, SeenWeight(values, _ONE, _ONE), slot.product is not None and slot.product.has_bias)
+        settle(slot.quantizer, weight, rows, like)
 
 
 def _inputs_at(call: PausedCall, slot: _Slot) -> list[Tensor] | None:

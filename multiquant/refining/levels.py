@@ -8,6 +8,7 @@ from ..backend_api import Array, Shape
 from ..quant import grids, ranges, statistics
 from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme, scale_shape
+from ..quant.state import stored_grid
 from .rows import by_group, ungrouped
 
 # By how much the range from the least to the greatest weight may shrink.
@@ -82,6 +83,8 @@ def least_error_levels(scheme: Scheme, weight: Array, energy: Array, importance:
         weight: With outputs last.
         energy, importance: The weights of errors by input, (groups, inputs, 1), and by output, (groups, 1, outputs).
     """
+    if scheme.range_update == "fixed":
+        return Levels.of(scheme, *stored_grid(scheme, {}), weight.shape, len(energy))
     blocks = statistics.as_blocks(weight, scheme.granularity, scheme.group_size)
     low, high = (statistics.per_scale(x, weight, scheme.granularity) for x in statistics.finite_range(blocks)[:2])
     if scheme.is_affine:  # so that training can revive a channel of zeros

@@ -35,8 +35,9 @@ def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = Tr
     """
     state.check_model(model)
     with turns.shared(model):
-        _check(model)
+        check_refinable(model, model)
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+    batches.warn_if_cut_wrongly(model)
     with share_bar(progress) as show:
         problem = refine_on(model, batches, show)
     if problem:
@@ -44,16 +45,17 @@ def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = Tr
     return model
 
 
-def _check(model: Any) -> None:
+def check_refinable(source: Any, model: Any) -> None:
+    """`source` is where `model` has its weights from."""
     if not quantizer_factory.quantizers(model):
         raise InvalidValue(
             f"This {type(model).__name__} has no quantizers, so there is nothing to refine. "
             "Pass what mq.quantize or mq.quantize_layers returns."
         )
-    if not refined_state.has_float_weights(state.modules(model)):
+    if not refined_state.has_float_weights(state.modules(source)):
         raise InvalidValue(
             "This model comes from a packed file, which has no float weights to aim at. "
-            "Refine the model that was saved, or one from a file that is not packed."
+            "Use the model that was saved, or one from a file that is not packed."
         )
 
 
@@ -73,7 +75,7 @@ class _Snapshot:
         refined_state.announce(modules)
 
 
-def refine_on(model: Any, batches: Batches, show: Show, checks: bool = True) -> str | None:
+def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
     """Refine, and return the text of a warning or None."""
     with calibration_turn(model, batches), np.errstate(all="ignore"):
         with turns.shared(model):
@@ -85,7 +87,7 @@ def refine_on(model: Any, batches: Batches, show: Show, checks: bool = True) -> 
             with evaluating(model):
                 _improve(model, kept.split(), original if was_refined else None, show)
             show("Checking", 0.97)
-            problem = check() if checks else None
+            problem = check()
             show("Refined", 1.0)
             return problem
         except BaseException:

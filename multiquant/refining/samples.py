@@ -51,6 +51,10 @@ class KeptSamples:
                 self._kept, self._stride = self._kept[::2], 2 * self._stride
                 self._values = sum(map(_values, self._kept))
 
+    def in_order(self) -> list[Inputs]:
+        """Batches of all that is kept."""
+        return self._batches(self._kept)
+
     def split(self) -> Split:
         count = len(self._kept)
         held = set((np.arange(max(count // _ONE_IN, 1)) * 2 + 1) * count // (2 * max(count // _ONE_IN, 1)))

@@ -1,15 +1,11 @@
 """`Comparison`, the result of `mq.compare`, which shows as a text table or an HTML page."""
 
-import html
-import math
 import os
 from typing import Any
 
-from .._base import atomic
 from ..accuracy.noise import OutputNoise
-from ..backend_api import selection
 from ..quant.spec import Spec
-from . import charts, tables
+from . import charts, pages, tables
 from .rows import Row, first_cells
 from .statistics import ActivationHistogram
 
@@ -29,7 +25,7 @@ class Comparison:
         outputs: The signal-to-quantization-noise ratio (SQNR) against the reference, in dB, of each output, and of each
             branch that is concatenated into one. The keys are such as "output" and "output[sigmoid]".
         sqnr_db: The lowest of those.
-        notes: A sentence for each branch or output that has collapsed to a few codes.
+        notes: A sentence for each branch or output that has collapsed to a few codes, and for other things to know.
         overrides: Suggested specs for the worst nodes, to add to the config's `overrides`.
     """
 
@@ -49,7 +45,7 @@ class Comparison:
     def __repr__(self) -> str:
         table = tables.as_text(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
         advice = f"Try overrides={self.overrides!r}" if self.overrides else "No override is suggested."
-        overall = f"The output's SQNR is {_decibels(self.sqnr_db)} dB, over {self._samples:,} samples."
+        overall = f"The output's SQNR is {pages.decibels(self.sqnr_db)} dB, over {self._samples:,} samples."
         lines = [table, *map(tables.printable, self._remarks()), f"{overall} {advice}", self._caution()]
         return "\n".join(lines)
 
@@ -57,7 +53,7 @@ class Comparison:
         remarks = list(self.notes)
         if len(self.outputs) > 1:
             worst = sorted(self.outputs.items(), key=lambda item: item[1])[:_SHOWN_FIRST]
-            figures = ", ".join(f"{name} {_decibels(value)}" for name, value in worst)
+            figures = ", ".join(f"{name} {pages.decibels(value)}" for name, value in worst)
             remarks.append(f"Each output and branch has its own SQNR, and the lowest counts: {figures}.")
         if any((row["measured_among"] or 1) > 1 for row in self.rows):
             remarks.append("A figure after ~ is an even share of the error of several neighbouring nodes.")
@@ -73,28 +69,13 @@ class Comparison:
         )
 
     def _repr_html_(self) -> str:
-        if not selection.has_extra("report"):
-            return tables.as_html(_HEADER, list(map(_cells, self.rows)), _HEADER[4:])
-        # An iframe keeps the page's styles and the notebook's apart.
-        return (
-            f'<iframe sandbox srcdoc="{html.escape(self._page())}" style="width:100%;height:800px;border:0"></iframe>'
-        )
+        return pages.in_notebook(self._page, lambda: tables.as_html(_HEADER, list(map(_cells, self.rows)), _HEADER[4:]))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report as a self-contained HTML file, which needs no scripts and no network."""
-        atomic.write(atomic.check_writable(path), self._page().encode(errors="backslashreplace"))
+        pages.save(self._page, path)
 
     def _page(self) -> str:
-        selection.require_extra("report", "A report's page")
-        import jinja2
-
-        templates = jinja2.Environment(
-            loader=jinja2.PackageLoader(__package__, "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
         nodes = [
             {
                 "cells": dict(zip(_HEADER, map(tables.printable, _cells(row)), strict=True)),
@@ -103,11 +84,12 @@ class Comparison:
             }
             for row in self.rows
         ]
-        return templates.get_template("comparison.html").render(
+        return pages.render(
+            "comparison.html",
             header=_HEADER,
             nodes=nodes,
             shown=_SHOWN_FIRST,
-            sqnr=_decibels(self.sqnr_db),
+            sqnr=pages.decibels(self.sqnr_db),
             samples=f"{self._samples:,}",
             size=f"{sum(row['bytes'] for row in self.rows):,}",
             overrides=self.overrides,
@@ -117,15 +99,11 @@ class Comparison:
         )
 
 
-def _decibels(value: float | None) -> str:
-    return "" if value is None else "exact" if value == math.inf else f"{value:z.1f}"
-
-
 def _cells(row: Row) -> list[str]:
     return [
         *first_cells(row),
-        "~" * ((row["measured_among"] or 1) > 1) + _decibels(row["own_sqnr_db"]),
-        _decibels(row["sqnr_db"]),
+        "~" * ((row["measured_among"] or 1) > 1) + pages.decibels(row["own_sqnr_db"]),
+        pages.decibels(row["sqnr_db"]),
         "" if row["clipped"] is None else f"{row['clipped']:.2%}",
         "" if row["levels"] is None else f"{row['levels']:,} / {row['levels_available']:,}",
         f"{row['bytes']:,}" if row["bytes"] else "",

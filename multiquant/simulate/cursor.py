@@ -48,10 +48,11 @@ class Cursor:
         """What the next node reads: for a layer, its input and its float weight and bias."""
         return runner.operands_of(self.model, self.plan, self.plan.steps[self.position], self.values, self.grids)[0]
 
-    def step(self) -> "Cursor":
-        """The cursor after the next node and the nodes fused into it."""
+    def step(self, operands: tuple[Any, ...] | None = None) -> "Cursor":
+        """The cursor after the next node and the nodes fused into it. `operands` replace those that it would read."""
         model, step = self.model, self.plan.steps[self.position]
-        operands, grid = runner.operands_of(model, self.plan, step, self.values, self.grids)
+        own, grid = runner.operands_of(model, self.plan, step, self.values, self.grids)
+        operands = own if operands is None else operands
         unrounded = runner.run_rest(model, step, runner.start(model, step, operands, grid, _EVAL_CLOCK, True), True)
         result, grid = runner.quantize_output(model, step, unrounded, grid, _EVAL_CLOCK)
         values, grids = runner.with_result(step, self.values, self.grids, result, grid)

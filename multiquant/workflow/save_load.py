@@ -8,7 +8,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._base import Error, InvalidValue, as_path, quote_names, rng
+import numpy as np
+
+from .._base import Error, InvalidType, InvalidValue, as_path, quote_names, rng
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
@@ -22,12 +24,22 @@ from ..passes.older_form import older_form
 from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import warn_of_lost_hooks
+from .packing import with_packed_weights
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write one safetensors file that any backend can load. It replaces an older file in one step."""
+def save(model: Any, path: str | os.PathLike[str], *, packed: bool = False) -> None:
+    """Write one safetensors file that any backend can load. It replaces an older file in one step.
+
+    Args:
+        packed: Whether to store quantized weights as codes at their real width. The loaded model predicts the same
+            bits, but no longer has its float weights.
+    """
     state.check_model(model)
-    checkpoint.write(snapshot(model), as_path(path))
+    if not isinstance(packed, bool):
+        raise InvalidType(f"packed must be True or False, but got {packed!r:.80}.")
+    saved, target = snapshot(model), as_path(path)
+    with np.errstate(all="ignore"):
+        checkpoint.write(with_packed_weights(model, saved) if packed else saved, target)
     if isinstance(model, GraphModel):
         warn_of_lost_hooks(model, "mq.save", stacklevel=2)
         if averaging := [place for place, momentum in model._momenta().items() if momentum is None]:

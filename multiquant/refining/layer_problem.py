@@ -1,0 +1,179 @@
+"""Choosing the scales, codes and bias of one layer: several ways are tried, and held-out rows decide."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ..backend_api import Array
+from ..quant.scheme import Scheme
+from .compensation import Loss
+from .levels import Levels, least_error_levels
+from .rounding import Rounding, Weight, as_calibrated, weight_error, without_samples
+from .rows import Rows, by_group, ungrouped
+
+def _env(name, default):
+    return eval(os.environ.get(name, repr(default)))
+
+# Each input's damping, as a share of its own energy plus `_FLOOR` times the mean energy.
+_DAMPINGS, _USUAL, _FLOOR = _env("DAMP", (0.003, 0.02, 0.15, 1.0, 6.0)), 2, _env("FLOOR", 0.3)
+# Compensation moves weights past their range, so the best scale for nearest rounding is only a first guess.
+_RESCALES, _POW2_RESCALES = _env("RESCALES", (0.9, 1.1, 1.22)), (2.0,)
+_SWEEPS, _TRIAL_OUTPUTS = _env("SWEEPS", 2), 64
+
+
+def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> Rounding:
+    """The best rounding on `held_out`. Without rows, as for an embedding, it is the best on the weight itself."""
+    if fitted is None:
+        candidates = [as_calibrated(weight, 1), without_samples(weight, weight.scheme)]
+        return min(candidates, key=functools.partial(weight_error, weight))
+    problem, calibrated = LayerProblem.of(weight, fitted, held_out or fitted), as_calibrated(weight, len(fitted.inputs))
+    return min([calibrated, problem.corrected(calibrated), *problem.compensated()], key=problem.error)
+
+
+class _Losses:
+    """The loss at each damping. Each costs a factorization, so they are made when they are first asked for."""
+
+    def __init__(self, gram: Array, energy: Array) -> None:
+        self._gram, self._energy, self._made = gram, energy, dict[int, Loss]()
+
+    def __getitem__(self, index: int) -> Loss:
+        if index not in self._made:
+            try:
+                self._made[index] = Loss(self._gram, _DAMPINGS[index] * self._energy)
+            except np.linalg.LinAlgError:
+                self._made[index] = self[index + 1]
+        return self._made[index]
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerProblem:
+    """One layer's statistics. Arrays are (groups, inputs or rows, outputs).
+
+    Attributes:
+        order: The inputs by rising energy. `losses` and `pull` have them in this order.
+        energy: Of each input.
+        pull: The inputs' products with what the float weight misses of the float model's outputs.
+        means: Of the fitted rows. A bias can take up any mean error, so the codes need not. 0 without a bias.
+    """
+
+    scheme: Scheme
+    weight: Array
+    importance: Array
+    order: Array
+    energy: Array
+    losses: _Losses
+    pull: Array
+    means: Rows
+    held_out: Rows
+
+    @classmethod
+    def of(cls, weight: Weight, fitted: Rows, held_out: Rows) -> "LayerProblem":
+        """It overwrites the inputs of `fitted`, unless those are the held-out rows too."""
+        groups, values = len(fitted.inputs), by_group(weight.values, len(fitted.inputs))
+        means = Rows(*(x.mean(1, keepdims=True) * weight.has_bias for x in (fitted.inputs, fitted.outputs)))
+        inputs = np.subtract(fitted.inputs, means.inputs, out=None if fitted is held_out else fitted.inputs)
+        unit = max(float(inputs.max()), -float(inputs.min())) or 1.0  # keeps the squares within float32
+        inputs /= unit
+        energy = np.einsum("gri,gri->gi", inputs, inputs)
+        energy += _FLOOR * np.maximum(energy.mean(1, keepdims=True), 1e-6)
+        order = np.argsort(energy.sum(0), kind="stable")
+        pull = inputs.swapaxes(1, 2) @ ((fitted.outputs - means.outputs) / unit - inputs @ values)
+        gram = np.stack([(x.T @ x)[order].take(order, 1) for x in inputs])
+        parts = order, energy, _Losses(gram, energy[:, order]), pull[:, order]
+        return cls(weight.scheme, values, weight.importance(groups), *parts, means, held_out)
+
+    @functools.cached_property
+    def part(self) -> "LayerProblem":
+        """The problem of a few of the outputs, on which settings can be tried quickly."""
+        few = np.s_[..., :: max(self.weight.shape[2] // _TRIAL_OUTPUTS, 1)]
+        means, held_out = (Rows(rows.inputs, rows.outputs[few]) for rows in (self.means, self.held_out))
+        arrays = {"weight": self.weight[few], "importance": self.importance[few], "pull": self.pull[few]}
+        return dataclasses.replace(self, **arrays, means=means, held_out=held_out)
+
+    def error(self, rounding: Rounding) -> float:
+        return self._error(rounding.values(), rounding.bias)
+
+    def _error(self, weight: Array, bias: Array | float) -> float:
+        errors = np.square(self.held_out.inputs @ weight + bias - self.held_out.outputs, dtype=float)
+        return float(np.nan_to_num(np.sum(errors.mean(1, keepdims=True) * self.importance), nan=np.inf))
+
+    def corrected(self, rounding: Rounding) -> Rounding:
+        """With the bias that removes the mean error."""
+        return dataclasses.replace(rounding, bias=self._bias(rounding.values()))
+
+    def _bias(self, weight: Array) -> Array:
+        return self.means.outputs - self.means.inputs @ weight
+
+    def quickly_rounded(self, scheme: Scheme) -> Rounding:
+        """Compensated rounding without any search."""
+        return self._rounded(_USUAL, self.weight[:, self.order], self._first_levels(scheme))
+
+    def compensated(self) -> Iterator[Rounding]:
+        aiming, rounding = self.part._best_dampings()
+        loss, target = self.losses[rounding], self._target(aiming)
+        levels, codes = self._best_scales(loss, target, self._first_levels(self.scheme))
+        yield self._in_own_order(levels, codes)
+        for _ in range(_SWEEPS):
+            levels = self._refitted(loss, target, levels, codes)
+            codes = loss.descend(target, levels, codes)
+        yield self._in_own_order(levels, codes)
+
+    def _best_dampings(self) -> tuple[int, int]:
+        """For the target and for the rounding. The first fits the samples far more, and so usually needs more."""
+        target, levels, back = functools.cache(self._target), self._first_levels(self.scheme), np.argsort(self.order)
+        aiming = _downhill(lambda at: self._error(target(at)[:, back], self._bias(target(at)[:, back])), _USUAL + 1)
+        return aiming, _downhill(lambda at: self.error(self._rounded(at, target(aiming), levels)), _USUAL)
+
+    def _target(self, damping: int) -> Array:
+        """The weights that best give the float model's outputs from the quantized model's inputs."""
+        return self.weight[:, self.order] + self.losses[damping].solve(self.pull)
+
+    def _first_levels(self, scheme: Scheme) -> Levels:
+        weight = ungrouped(self.weight, (self.weight.shape[1], -1))
+        levels = least_error_levels(scheme, weight, self.energy[..., None] / self.energy.max(), self.importance)
+        return dataclasses.replace(levels, block_of=levels.block_of[self.order])
+
+    def _rounded(self, damping: int, target: Array, levels: Levels) -> Rounding:
+        return self._in_own_order(levels, self.losses[damping].round(target, levels)[0])
+
+    def _in_own_order(self, levels: Levels, codes: Array) -> Rounding:
+        back = np.argsort(self.order)
+        return self.corrected(Rounding(dataclasses.replace(levels, block_of=levels.block_of[back]), codes[:, back]))
+
+    def _best_scales(self, loss: Loss, target: Array, first: Levels) -> tuple[Levels, Array]:
+        best, (codes, least) = first, loss.round(target, first)
+        for factor in (_POW2_RESCALES if self.scheme.pow2 else _RESCALES) * first.can_rescale:
+            levels = first.scaled(factor)
+            found, losses = loss.round(target, levels)
+            is_better = self._by_scale(losses) < self._by_scale(least)
+            best = dataclasses.replace(best, scale=np.where(is_better, levels.scale, best.scale))
+            codes, least = np.where(is_better, found, codes), np.where(is_better, losses, least)
+        return best, codes
+
+    def _by_scale(self, x: Array) -> Array:
+        """A figure for each output, summed over the outputs that share their scales."""
+        return np.sum(x * self.importance, keepdims=True) if self.scheme.granularity == "tensor" else x
+
+    def _refitted(self, loss: Loss, target: Array, levels: Levels, codes: Array) -> Levels:
+        """The levels, stretched to the least loss for these codes."""
+        if not levels.can_rescale or self.scheme.pow2:
+            return levels
+        values = levels.values(codes)
+        product = loss.times(values)
+        along, length = (self._by_scale(np.multiply(x, product, dtype=float).sum(1, keepdims=True)) for x in (target, values))
+        factor = along / length
+        return levels.scaled(np.where((factor > 0.25) & (factor < 4), factor, 1))
+
+
+def _downhill(function: Callable[[int], float], start: int) -> int:
+    """The index of a damping whose neighbours do no better."""
+    at, value = start, functools.cache(function)
+    for direction in (-1, 1):
+        while 0 <= at + direction < len(_DAMPINGS) and value(at + direction) < value(at):
+            at += direction
+        if at != start:
+            break
+    return at

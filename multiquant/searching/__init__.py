@@ -1,0 +1,1 @@
+"""`search`: choosing the bits of each layer for a size or an accuracy."""

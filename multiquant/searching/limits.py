@@ -1,0 +1,88 @@
+"""The limits on accuracy, and the samples on which they are checked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base import InvalidValue, trees
+from ..backend_api import Array, to_numpy
+from ..inference import class_axis
+from ..inference.batches import Batch, select, size_of
+from ..inference.predict import evaluating, run
+from ..ptq.layers_check import approximating_quantizers
+from ..refining.outputs import unrounded
+from ..simulate.graph_model import GraphModel
+
+_MOST_FITTED = 256
+_SLACK = 1e-9  # so that a drop of exactly the limit meets it
+
+
+def halves(batches: Sequence[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """Batches to refine on, and batches that `refine` never sees. The second get at least half of the samples."""
+    total = sum(map(size_of, batches))
+    if total < 2:
+        raise InvalidValue("search needs two or more samples to check an accuracy, but got one. Pass a few hundred.")
+    stride, first, fitted, unseen = max(2, -(-total // _MOST_FITTED)), 0, list[Batch](), list[Batch]()
+    for batch in batches:
+        is_fitted = (first + np.arange(size_of(batch))) % stride == 0
+        first += size_of(batch)
+        fitted += [select(batch, is_fitted)] * bool(is_fitted.any())
+        unseen += [select(batch, ~is_fitted)] * (not is_fitted.all())
+    return fitted, unseen
+
+
+class Limits:
+    """Compares the predictions of quantized forms of `model` with its float self's. A limit of None always holds."""
+
+    def __init__(self, model: GraphModel, batches: Sequence[Batch], max_drop: float | None, max_changed: float | None) -> None:
+        self._batches, self.samples = batches, sum(map(size_of, batches))
+        self._most = {"drop": max_drop, "changed": max_changed}
+        with evaluating(model), unrounded(approximating_quantizers(model)):
+            self._expected = self._predictions(model)
+        self._labels = None if batches[0][1] is None else np.concatenate([np.ravel(labels) for _, labels in batches])
+
+    def _predictions(self, model: GraphModel) -> Array:
+        return np.concatenate([_classes(run(model, inputs), labels) for inputs, labels in self._batches])
+
+    def measure(self, model: GraphModel) -> dict[str, float | None]:
+        with evaluating(model):
+            found = self._predictions(model)
+        drop = None
+        if self._labels is not None:
+            counted = self._labels >= 0
+            lost = np.sum(self._expected == self._labels) - np.sum(found == self._labels)
+            drop = float(lost / max(counted.sum(), 1))
+        return {"drop": drop, "changed": float(np.mean(found != self._expected))}
+
+    def hold_for(self, figures: dict[str, Any]) -> bool:
+        return all(most is None or figures[name] <= most + _SLACK for name, most in self._most.items())
+
+    def describe(self, figures: dict[str, Any]) -> str:
+        """The figures that have a limit, for messages."""
+        return " and ".join(
+            f"{name} is {figures[name]:.3g}, with max_{name}={most:g}" for name, most in self._most.items() if most is not None
+        )
+
+
+def _classes(outputs: Any, labels: Any) -> Array:
+    """The predicted classes, from the first output or the one called "logits"."""
+    has_logits = isinstance(outputs, dict) and "logits" in outputs
+    scores = to_numpy(outputs["logits"] if has_logits else trees.leaves(outputs)[0])
+    if labels is None:
+        # Images may have their channels first or last.
+        axes = [-1] if scores.ndim in (2, 3) and scores.shape[-1] > 1 else []
+    else:
+        is_numbers = isinstance(labels, np.ndarray) and scores.ndim > 1 and np.all(labels % 1 == 0)
+        axes = class_axis.fitting(scores.shape, labels.shape) if is_numbers else []
+    if len(axes) != 1:
+        given = "no labels" if labels is None else f"labels of shape {np.shape(labels)}"
+        raise InvalidValue(
+            f"max_drop and max_changed need class scores, but the model gives shape {scores.shape} for a batch with "
+            f"{given}. Pass a class number for each prediction as labels=, or use max_bytes alone."
+        )
+    if labels is not None and labels.max() >= scores.shape[axes[0]]:
+        raise InvalidValue(
+            f"The model has {scores.shape[axes[0]]} classes, but labels has the class {labels.max():g}. Number them from 0."
+        )
+    return scores.argmax(axes[0]).ravel()

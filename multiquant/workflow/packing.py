@@ -1,0 +1,120 @@
+"""Replacing a checkpoint's quantized weights with their codes, for `save(packed=True)`."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base import InvalidValue
+from ..backend_api import Array, backend_of
+from ..ir import packed
+from ..ir.checkpoint import Checkpoint
+from ..ir.graph import Graph, states_by_owner
+from ..ir.layout import NativeLayout
+from ..ir.model import Model
+from ..ir.names import join
+from ..ir.weights import GraphWeights
+from ..layerwise import coverage
+from ..nn import layer_adapters, state
+from ..nn.quantizer import Quantizer
+from ..passes.resolve import resolve
+from ..quant import codes
+from ..quant.refinement import FROM_CODES, WEIGHT_OFFSET
+
+_WIDEST_IN_HALF = 8  # a 16-bit float cannot hold the values of wider codes
+
+
+class _Rounded(NamedTuple):
+    """A weight as the quantizer at `path` sees it. `scale` is the deployed one, if that is known."""
+
+    path: str
+    seen: Array
+    description: packed.PackedWeight
+    scale: Array | None = None
+
+
+def with_packed_weights(model: Any, saved: Checkpoint) -> Checkpoint:
+    """A variable is left out only if all that reads it is a quantizer, and each of those gets its codes."""
+    modules, values, stored = state.modules(model), dict(saved.state), states_by_owner(saved.state)
+    descriptions = {}
+    for path, seen, description, deployed in _of_layers(model, saved) if saved.graph is None else _of_graph(saved):
+        scheme = modules[path]._scheme
+        if not np.isfinite(seen).all():
+            raise InvalidValue(f"The weights at {path!r} hold NaN or infinity, which have no code. Save them unpacked.")
+        scale, zero_point = codes.grid_for(scheme, stored[path], seen)
+        values |= {join(path, name): x for name, x in codes.pinned_range(scheme, stored[path], seen).items()}
+        if deployed is not None and (deployed != scale).any():
+            scale = values[join(path, packed.WIDENED_SCALE)] = deployed
+        centred = codes.centred_codes(scheme, stored[path], seen, scale, zero_point)
+        values[join(path, packed.CODES)] = packed.to_bits(scheme, centred + codes.spread(scheme, zero_point, seen.shape))
+        for name in (description.variable, join(path, WEIGHT_OFFSET), join(path, FROM_CODES)):
+            values.pop(name or "", None)
+        descriptions[path] = description
+    if not descriptions:
+        raise InvalidValue(
+            f"This {type(model).__name__} has no quantized weights to pack. "
+            "Save it without packed=True, or pass what mq.quantize or mq.quantize_layers returns."
+        )
+    return dataclasses.replace(saved, state=values, packed=descriptions)
+
+
+def _of_graph(saved: Checkpoint) -> Iterator[_Rounded]:
+    graph = saved.graph
+    assert graph is not None
+    weights, users, scales = GraphWeights(graph), graph.users(), defaultdict[str, list[Any]](list)
+    for node in resolve(Model(graph, saved.state)).nodes:
+        for operand in node.operands:
+            if isinstance(operand, codes.Weights):
+                scales[operand.path].append(operand.own_scale)
+    by_variable = defaultdict[str, list[str]](list)
+    for path, uses in weights.uses.items():
+        by_variable[_variable_of(graph, uses[0].source)].append(path)
+
+    def has_one_grid(path: str) -> bool:
+        info = graph.quantizers[path]
+        keeps_grid = info.shape is not None or (info.scheme is not None and info.scheme.granularity == "tensor")
+        return keeps_grid and all(np.all(scale == scales[path][0]) for scale in scales[path])
+
+    for name, paths in by_variable.items():
+        is_read_directly = any(weights.uses[path][0].source == name for path in paths)
+        if name in graph.state and is_read_directly and weights.only_rounded(name, users) and all(map(has_one_grid, paths)):
+            for path in paths:
+                seen = weights.seen(path, saved.state.__getitem__).values
+                variable = name if weights.uses[path][0].source == name else None
+                yield _Rounded(path, seen, packed.PackedWeight(seen.shape, variable), next(iter(scales[path]), None))
+
+
+def _variable_of(graph: Graph, name: str) -> str:
+    """The variable of which a value is a rearrangement, as in a head that is tied to an embedding."""
+    nodes = {} if name in graph.state else graph.by_name()
+    while name in nodes and nodes[name].passes_on:
+        name = str(nodes[name].inputs[0])
+    return name
+
+
+def _of_layers(model: Any, saved: Checkpoint) -> Iterator[_Rounded]:
+    variables = {id(variable): names for names, variable in state.named_variables(model)}
+    places, found = defaultdict[str, int](int), defaultdict[str, list[_Rounded]](list)
+    modules = state.modules(model)
+    paths = {id(module): path for path, module in modules.items()}
+    for layer_paths in state.module_paths(model):
+        layer = modules[layer_paths[0]]
+        for site in getattr(coverage.describe(layer), "sites", ()):
+            quantizer = getattr(layer, site.slot, None)
+            variable = getattr(layer, site.name) if site.position is None else None
+            if id(variable) not in variables or type(quantizer) is not Quantizer or not quantizer._keeps_grid:
+                continue
+            is_single = backend_of(variable).dtype(backend_of(variable).asarray(variable)) == "float32"
+            is_own = paths[id(quantizer)] == join(layer_paths[0], site.slot)
+            if is_own and (is_single or quantizer.spec.bits <= _WIDEST_IN_HALF):
+                name, shape = variables[id(variable)][0], tuple(variable.shape)
+                view = site.layout.view or shape
+                native = NativeLayout(shape).transposed(view, layer_adapters.orders(site.layout.tail, len(view))[0])
+                seen = native.to_graph(saved.state[name].astype(np.float32, copy=False), site.shape)
+                found[name].append(_Rounded(paths[id(quantizer)], seen, packed.PackedWeight(site.shape, name, native)))
+                places[name] += len(layer_paths)
+    for names in variables.values():
+        if places[names[0]] == len(names):
+            yield from found[names[0]]

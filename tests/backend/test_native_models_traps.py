@@ -131,7 +131,7 @@ def test_what_changes_training_gets_a_warning():
             return x
         return torch.nn.functional.dropout2d(x, 0.5, self.training)
 
-    with pytest.warns(UserWarning, match="no_grad.*whole channels.*random draws"):
+    with pytest.warns(UserWarning, match="whole channels.*random draws.*no_grad"):
         mq.trace(torch_net(forward), random(1, 2, 2, 4))
 
 

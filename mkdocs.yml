@@ -36,6 +36,7 @@ nav:
       - Moving weights: weights.md
       - The frameworks' own tools: framework-tools.md
       - Quantizing layer by layer: layers.md
+      - Low-bit models without training: refining.md
       - Training and calibration: training.md
       - Recurrent models: recurrent.md
       - Distributed training: workers.md

@@ -1,11 +1,18 @@
 """Small models written in the selected framework's own layers, and an oracle for rounding."""
 
+import dataclasses
 import importlib
 
 import numpy as np
+import pytest
 
 import multiquant as mq
 from multiquant import nn
+from multiquant.inference.predict import evaluating
+from multiquant.refining import gathering
+from multiquant.refining.layer_sweep import LayerSweep
+from multiquant.refining.rounding import as_calibrated
+from multiquant.refining.samples import Split
 
 
 def framework():
@@ -99,6 +106,7 @@ def check_layer(layer, x, weights, input_rows):
         return result.reshape(values.shape)
 
     plain = mq.predict(layer, x)
+    check_refined(layer, x, plain, is_lookup=input_rows is None)
     q = mq.quantize_layers(layer, mq.Config("int3/group2/last", "int3/token/dynamic"))
     state = mq.state_dict(layer)
     for name, lay_out in weights.items():
@@ -108,6 +116,35 @@ def check_layer(layer, x, weights, input_rows):
     assert type(q) is type(layer)
     assert np.abs(expected - plain).max() > 1e-3
     np.testing.assert_allclose(mq.predict(q, x), expected, atol=1e-5)
+
+
+def check_refined(layer, x, outputs, is_lookup):
+    """`refine` has to see a layer as the product that it is, correct its bias, and keep its codes in a packed file."""
+    config, rows = mq.Config("int3/channel", "float"), []
+    q = mq.quantize_layers(layer, config)
+    state = mq.state_dict(q)
+    for name in state:
+        state[name] = state[name] * (not name.endswith("bias"))
+    mq.load_state_dict(q, state)
+    unbiased = mq.predict(mq.quantize_layers(q, mq.Config("float", "float")), x)
+
+    def choose(weight, fitted, held_out):
+        rows.append(fitted and np.sort(fitted.outputs.ravel()))
+        return dataclasses.replace(as_calibrated(weight, 1), bias=np.float32(0.5 * weight.has_bias))
+
+    before = mq.predict(q, x)
+    with evaluating(q), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gathering, "choose", choose)
+        list(LayerSweep(q, Split([(x,)], [(x,)])).refine())
+    if not is_lookup:  # a transposed convolution may crop some of the products
+        assert any(np.abs(found[:, None] - unbiased.ravel()).min(0).max() < 1e-5 for found in rows)
+    shift = 0.5 * any(name.endswith("bias_offset") for name in mq.state_dict(q))
+    assert shift or np.allclose(outputs, unbiased)
+    np.testing.assert_allclose(mq.predict(q, x), before + shift, atol=1e-5)
+    mq.save(q, "packed", packed=True)
+    np.testing.assert_array_equal(
+        mq.predict(mq.load("packed", into=mq.quantize_layers(layer, config)), x), mq.predict(q, x)
+    )
 
 
 def matrix(*order, columns=1):

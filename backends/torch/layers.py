@@ -50,7 +50,7 @@ class LayerAdapters(contract.LayerAdapters):
         if obstacle:
             return Description(obstacle=obstacle)
         sites = _sites(layer)
-        return Description(sites, products={"weight_quant": _product(layer, x.name) for x in sites[1:]})
+        return Description(sites, products={"weight_quant": _product(layer, sites[1].name)} if sites[1:] else {})
 
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backend_api import Array, Tensor
+from ..nn import refined_state, state
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from .branches import Branches
@@ -33,5 +34,6 @@ class FloatDistance:
 
     @property
     def decibels(self) -> float | None:
-        lowest = self._noise.decibels
+        """None if the model no longer has its float weights."""
+        lowest = self._noise.decibels if refined_state.has_float_weights(state.modules(self._model)) else None
         return None if lowest is None else float(np.clip(lowest, -_MOST_DB, _MOST_DB))

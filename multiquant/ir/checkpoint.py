@@ -200,7 +200,9 @@ def _check_state(graph: Graph, state: dict[str, Array]) -> None:
         nodes, uses = graph.by_name(), GraphWeights(graph).uses
         for path in uses.keys() & refined:
             source = uses[path][0].source
-            shape = shapes[f"{path}.{WEIGHT_OFFSET}"] = tuple(x or 1 for x in (graph.state.get(source) or nodes[source]).shape)
+            shape = shapes[f"{path}.{WEIGHT_OFFSET}"] = tuple(
+                x or 1 for x in (graph.state.get(source) or nodes[source]).shape
+            )
             shapes |= {name: shape[-1:] for name in [f"{path}.{BIAS_OFFSET}"] if name in state}
     if wrong := [name for name, shape in shapes.items() if name not in state or state[name].shape != shape]:
         raise InvalidValue(f"the arrays {quote_names(wrong)} are missing or have another shape than its graph says")

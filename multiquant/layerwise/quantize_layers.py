@@ -13,7 +13,7 @@ from ..config.apply import warn_of_idle_overrides
 from ..config.config import Config, check_matches, defaults_of, given_to, overrides_for, rules_of
 from ..inference.predict import observed
 from ..ir.names import join, scopes_of
-from ..nn import layer_adapters, quantizer_factory, state
+from ..nn import layer_adapters, quantizer_factory, refined_state, state
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
 from ..ptq.ranges import adopt
@@ -37,6 +37,7 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     state.check_model(model)
     config = given_to("quantize_layers", config)
     _check(model, config)
+    refined_state.warn_if_from_codes(state.modules(model), "its rounded weights are quantized again", stacklevel=2)
     backend = layer_adapters.backend_layers()
     copy = backend.copy_model(model)
     modules, names = _modules(copy), _names(copy)

@@ -12,7 +12,19 @@ import types
 from typing import Any
 
 from ..backend_api import Description as Description
-from ..backend_api import Function, LayerAdapters, Layout, Product, QuantizerSite, Shape, Tensor, backend_of, selection, static
+from ..backend_api import (
+    Function,
+    LayerAdapters,
+    Layout,
+    Product,
+    QuantizerSite,
+    Shape,
+    Tensor,
+    backend_of,
+    selection,
+    static,
+)
+from ..ir.layout import NativeLayout
 from ..ops.shapes import count
 
 
@@ -22,8 +34,14 @@ def backend_layers() -> LayerAdapters:
 
 def weight_site(layer: Any, name: str, layout: Layout, slot: str = "weight_quant") -> QuantizerSite:
     native = layout.view or tuple(getattr(layer, name).shape)
-    moved = [native[axis] for axis in orders(layout.tail, len(native))[0]]
+    moved = [native[axis] for axis in _orders(layout.tail, len(native))[0]]
     return QuantizerSite(name, slot, (*moved[: -layout.merged], math.prod(moved[-layout.merged :])), layout)
+
+
+def native_layout(site: QuantizerSite, shape: Shape) -> NativeLayout:
+    """How a weight of this native shape becomes what its quantizer sees."""
+    view = site.layout.view or shape
+    return NativeLayout(shape).transposed(view, _orders(site.layout.tail, len(view))[0])
 
 
 def input_site(method: Function, channels: int, layout: Layout) -> QuantizerSite:
@@ -69,7 +87,7 @@ def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
     """Pass the layer's weight or input of this name through its quantizer, if it has one."""
     for site in layer._sites:
         if site.name == name:
-            return through(getattr(layer, site.slot), site.layout, x)
+            return _through(getattr(layer, site.slot), site.layout, x)
     return x
 
 
@@ -82,13 +100,13 @@ def corrected(layer: Any, bias: Tensor) -> Tensor:
     return layer.weight_quant._corrected(bias) if corrects_bias(layer) else bias
 
 
-def through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
+def _through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
     if len(layout.tail) == 0:
         return quantizer(x)
     b = backend_of(x)
     x = b.asarray(x)
     seen = b.reshape(x, layout.view) if len(layout.view) > 0 else x
-    there, back = orders(layout.tail, seen.ndim)
+    there, back = _orders(layout.tail, seen.ndim)
     moved = b.transpose(seen, there)
     if layout.merged == 1:
         return b.transpose(quantizer(moved), back)
@@ -98,7 +116,7 @@ def through(quantizer: Any, layout: Layout, x: Tensor) -> Tensor:
 
 
 @static
-def orders(tail: tuple[int, ...], ndim: int) -> tuple[Shape, Shape]:
+def _orders(tail: tuple[int, ...], ndim: int) -> tuple[Shape, Shape]:
     """The permutation that moves `tail` to the end, and its inverse."""
     last = [axis % ndim for axis in tail]
     order = [axis for axis in range(ndim) if axis not in last] + last

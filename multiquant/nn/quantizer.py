@@ -85,7 +85,12 @@ class Quantizer(Module):
         return state.initial_state(self._scheme, self._scale_shape, self.delay, stream)
 
     def _settings(self) -> dict[str, Any] | None:
-        settings = {"spec": str(self.spec), "role": self.role, "channels": self._sizes, "delay": self.delay}
+        settings: dict[str, Any] = {
+            "spec": str(self.spec),
+            "role": self.role,
+            "channels": self._sizes,
+            "delay": self.delay,
+        }
         if self._is_refined:
             settings["refinement"] = {name: list(getattr(self, name).shape) for name in self._refinement}
         return settings if type(self) is Quantizer else None
@@ -97,7 +102,7 @@ class Quantizer(Module):
         return made
 
     def _set_refinement(self, arrays: Mapping[str, Array], like: Any = None) -> None:
-        """Replace the variables of `quant.refinement`, on the device of `like`. `refined_state.announce` must follow."""
+        """Replace the variables of `quant.refinement`, on the device of `like`. Call `announce` afterwards."""
         for name in self._refinement:
             delattr(self, name)
         self._refinement = tuple(name for name in refinement.NAMES if name in arrays)

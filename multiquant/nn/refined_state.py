@@ -1,6 +1,7 @@
 """Refined quantizers have more variables than fresh ones, so loading state may have to add or remove some."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from ..ir.names import join
 from ..quant.refinement import FROM_CODES, NAMES, WEIGHT_OFFSET
 
 Modules = Mapping[str, Any]
+FROM_PACKED = "This model comes from a packed file, which has no float weights"
+USE_UNPACKED = "Use the model that was saved, or one from a file that is not packed."
 
 
 def refined(modules: Modules) -> dict[str, Any]:
@@ -20,6 +23,11 @@ def refined(modules: Modules) -> dict[str, Any]:
 def has_float_weights(modules: Modules) -> bool:
     """False for a model from a packed file, whose weights are already rounded."""
     return not any(FROM_CODES in quantizer._refinement for quantizer in refined(modules).values())
+
+
+def warn_if_from_codes(modules: Modules, consequence: str, stacklevel: int) -> None:
+    if not has_float_weights(modules):
+        warnings.warn(f"{FROM_PACKED}, so {consequence}. {USE_UNPACKED}", stacklevel=stacklevel + 1)
 
 
 def announce(modules: Modules) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from .._base import AccuracyWarning
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
-from ..nn import state, turns
+from ..nn import refined_state, state, turns
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
@@ -26,7 +26,7 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """Measure every quantizer's range on `inputs` (PTQ), and return the model, changed in place.
 
     Earlier ranges are replaced. The new ones depend on the samples, and not on their order or batches. Weights and
-    BatchNorm statistics do not change. QAT can continue from the new ranges.
+    BatchNorm statistics do not change, and nor do the codes that `refine` chose. QAT can continue from the new ranges.
 
     It ends by comparing the model with its float self on a few of the samples. If accuracy was lost, it gives an
     `mq.AccuracyWarning` that names the place, the cause and a fix.
@@ -43,6 +43,8 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
         problem = measure(model, batches)()
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
+    else:
+        refined_state.warn_if_from_codes(state.modules(model), "only its activations were checked", stacklevel=2)
     return model
 
 

@@ -13,6 +13,7 @@ from ..config.apply import with_config
 from ..config.config import from_data
 from ..frontends.trace import build
 from ..inference.predict import native
+from ..nn import refined_state, state
 from ..passes.placement import remove_quantizers
 from ..quant.scheme import Scheme
 from ..quant.spec import ROLES
@@ -53,7 +54,7 @@ class Fixes:
         changes = [{"overrides": as_overrides(self._graph, specs)} for specs in local]
         changes = [*changes[:2], *self._everywhere(roles), *changes[2:], *self._everywhere(ROLES)]
         fix = self._first_to_work(changes, _MARGIN * FAR_OFF) or _UNTRIED
-        return fix + " To keep the low bit widths, fine-tune with mq.fit instead." * self._is_low_bit
+        return " ".join(filter(None, [fix, without_more_bits(self._model, "weights" in roles, self._is_low_bit)]))
 
     def for_outliers(self) -> str | None:
         """A sentence with a fix, if the outliers alone are to blame. The batch has none of them."""
@@ -95,9 +96,23 @@ class Fixes:
                     continue
                 tried.append(_roundings(placed.graph.quantizers))
                 trial = build(placed, like=self._model).eval()
-            if (error := self._error_left(trial)) < most:
+            try:
+                error = self._error_left(trial)
+            except Error:  # as when the change rounds an embedding's indices
+                continue
+            if error < most:
                 return f"{_advice(change)}, which leaves an error of {percent(error)}."
         return None
+
+
+def without_more_bits(model: Any, blames_weights: bool, is_low_bit: bool) -> str:
+    """A sentence on how to keep the bit widths, or "" if nothing is likely to help."""
+    is_refined = bool(refined_state.refined(state.modules(model)))
+    if blames_weights and not is_refined:
+        return "To keep the bit widths, call mq.refine in place of mq.calibrate, or fine-tune with mq.fit."
+    if blames_weights and is_low_bit and isinstance(model, GraphModel):
+        return "To keep the size, let mq.search move bits to the layers that need them, or fine-tune with mq.fit."
+    return "To keep the low bit widths, fine-tune with mq.fit instead." * is_low_bit
 
 
 def _roundings(quantizers: Mapping[str, Any]) -> dict[str, Scheme | None]:

@@ -18,6 +18,7 @@ from ..inference.predict import observed, run
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
+from .fixes import without_more_bits
 from .ranges import Unobserved, place_of
 from .samples import evenly, sample_count
 from .verdict import FAR_OFF
@@ -61,6 +62,8 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
         return None
     worst = runs.worst()
     fix = _fix(runs, worst, paths[worst], id(worst) in _placed(model))
+    if advice := without_more_bits(model, worst.role == "weights", is_low_bit=False):
+        fix = f"{fix} {advice}"
     return (
         f"The quantized model is far from the float model: {noise.describe()}. Much of it comes from the "
         f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {fix}"

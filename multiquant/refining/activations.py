@@ -34,7 +34,9 @@ class _ClippingObserver(ExtremesObserver):
     def add(self, x: Array) -> None:
         super().add(x)
         flat = x.ravel("K")
-        sample = flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLE_SIZE)] if flat.size > _SAMPLE_SIZE else flat
+        sample = (
+            flat[np.random.default_rng(0).integers(flat.size, size=_SAMPLE_SIZE)] if flat.size > _SAMPLE_SIZE else flat
+        )
         is_finite = np.isfinite(sample)
         if not is_finite.any():
             return
@@ -74,7 +76,7 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
     free = {q: _ClippingObserver(q._scheme) for q in measured if _is_free(q)}
     observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in measured if q not in free}
     with unrounded(quantizers), observed(observers | free):
-        for inputs in split.fitted:
+        for inputs in split.batches:
             run(model, inputs)
     adopt(observers)
 
@@ -86,14 +88,10 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
     def decibels(share: float) -> float:
         clip(share)
         with unrounded(q for q in quantizers if q._scheme.for_weights):
-            found = outputs.decibels()
-        import os
-        if os.environ.get("SHOW"): print("clip", share, found)
-        return found
+            return outputs.decibels()
 
     if free:
-        import os
-        clip(float(os.environ["CLIP"]) if "CLIP" in os.environ else max((0.0, 0.5, 1.0), key=decibels))
+        clip(max((0.0, 0.5, 1.0), key=decibels))
 
 
 def _is_free(quantizer: Quantizer) -> bool:

@@ -39,7 +39,7 @@ class Loss:
         return self._gram[:, rows] @ x + self._damping[:, rows, None] * x[:, rows]
 
     def round(self, target: Array, levels: Levels) -> tuple[Array, Array]:
-        """Round the inputs from last to first, each after it has taken up the errors so far. Returns codes and losses."""
+        """Round the inputs from last to first, each after taking up the errors so far. Returns codes and losses."""
         codes, errors, pivots = np.empty_like(target), np.empty_like(target), diagonal(self._factor)[..., None]
         scale, (low, high) = levels.scale, levels.limits()
         losses = np.zeros_like(target[:, :1], np.float64)
@@ -65,7 +65,10 @@ class Loss:
         curvature = (diagonal(self._gram) + self._damping)[..., None]
         for start in range(0, target.shape[1], _BLOCK):
             rows = slice(start, start + _BLOCK)
-            moves, spread = self.times(errors, rows) / curvature[:, rows], self._gram[:, rows, rows] / curvature[:, rows]
+            moves, spread = (
+                self.times(errors, rows) / curvature[:, rows],
+                self._gram[:, rows, rows] / curvature[:, rows],
+            )
             changes = np.zeros_like(moves)
             for row, at in enumerate(levels.block_of[rows]):
                 move = moves[:, row] - (spread[:, row : row + 1, :row] @ changes[:, :row])[:, 0]

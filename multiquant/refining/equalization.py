@@ -8,7 +8,6 @@ Papers: Nagel et al. 2019, arXiv:1906.04721; Xiao et al. 2022 (SmoothQuant), arX
 
 import dataclasses
 import functools
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,10 +16,10 @@ from ..accuracy.isolation import float_plan, start
 from ..backend_api import Array
 from ..inference.batches import select, size_of
 from ..inference.predict import native
-from ..ir.graph import Graph, Node
+from ..ir.graph import Node
 from ..ir.weights import GraphWeights
 from ..nn import state
-from ..ops.record import PER_SAMPLE, Scale
+from ..passes.layer_pairs import LayerPair, layer_pairs
 from ..quant.scheme import Scheme
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
@@ -30,17 +29,7 @@ from .samples import Split
 
 _SAMPLES, _ROUNDS, _MOST_FACTOR = 32, 2, 32.0
 # The noise is only estimated, so a small gain is not worth a change.
-_LEAST_GAIN = 1.25
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pair:
-    """`gains` are the variables that scale the outputs of `first`. `between` is the scheme of those outputs."""
-
-    first: Node
-    second: Node
-    gains: tuple[str, ...]
-    between: Scheme | None
+_LEAST_GAIN = 2.0
 
 
 @dataclasses.dataclass
@@ -52,9 +41,8 @@ class _Channels:
 
 
 def equalize(model: GraphModel, split: Split) -> None:
-    pairs = list(_pairs(model._graph))
-    import os
-    if os.environ.get("NOEQ") or not pairs or has_hooks(model, True):  # a hook would see other values
+    pairs = list(layer_pairs(model._graph))
+    if not pairs or has_hooks(model, True):  # a hook would see other values
         return
     inputs = _measure(model, split, {node.name for pair in pairs for node in (pair.first, pair.second)})
     weights = GraphWeights(model._graph)
@@ -65,45 +53,6 @@ def equalize(model: GraphModel, split: Split) -> None:
             _apply(model, pair, factors.astype(np.float32))
             channels = inputs[pair.second.name]
             channels.peak, channels.power = channels.peak * factors, channels.power * factors**2
-
-
-def _pairs(graph: Graph) -> Iterator[_Pair]:
-    nodes, users = graph.by_name(), graph.users()
-
-    def only_user(name: str) -> Node | None:
-        return users[name][0] if len(users[name]) == 1 else None
-
-    def is_own(name: str | float | None) -> bool:
-        return name is None or (name in graph.state and len(users[str(name)]) == 1)
-
-    def is_free(path: str | None) -> bool:
-        """Whether a quantizer's range would follow a change of its tensor."""
-        info = graph.quantizers.get(path or "")
-        scheme = info and not info.user_placed and info.scheme
-        return info is None or bool(scheme and scheme.is_affine and scheme.range_update != "fixed")
-
-    def is_layer(node: Node) -> bool:
-        op = node.operation
-        return op.is_layer and op.has_bias and is_own(node.inputs[1]) and is_free(node.weight_quant)
-
-    for first in filter(is_layer, graph.main_nodes):
-        user, gains, rounded = only_user(first.name), first.inputs[1:], [first.output_quant]
-        if user is not None and user.name in first.fused and user.operation.folds:
-            user, gains = only_user(user.name), user.inputs[1:3]
-        while user is not None and _commutes_with_scaling(user):
-            user, rounded = only_user(user.name), [*rounded, user.output_quant]
-        if user is None or not is_layer(user) or str(user.inputs[0]) not in nodes:
-            continue
-        if all(map(is_own, gains)) and all(map(is_free, rounded)):
-            between = next((graph.quantizers[path].scheme for path in rounded if path), None)
-            yield _Pair(first, user, tuple(str(name) for name in gains if name is not None), between)
-
-
-def _commutes_with_scaling(node: Node) -> bool:
-    """Whether scaling a channel by a positive factor before the node is the same as after it."""
-    op = node.operation
-    pools = op.axes is PER_SAMPLE and op.scale in (Scale.KEEP, Scale.REROUND) and "size" in node.attrs
-    return not node.quantizer and (pools or op.is_identity or op.clamp == (0, math.inf))
 
 
 def _measure(model: GraphModel, split: Split, names: set[str]) -> dict[str, _Channels]:
@@ -118,7 +67,10 @@ def _measure(model: GraphModel, split: Split, names: set[str]) -> dict[str, _Cha
             if step.name in names:
                 cursor = cursor.at(position)
                 x = on_host(cursor.operands()[0])
-                x, axes = (x if np.isfinite(x.sum()) else np.nan_to_num(x, posinf=0, neginf=0)), tuple(range(x.ndim - 1))
+                x, axes = (
+                    (x if np.isfinite(x.sum()) else np.nan_to_num(x, posinf=0, neginf=0)),
+                    tuple(range(x.ndim - 1)),
+                )
                 peak = np.maximum(x.max(axes, initial=0), -x.min(axes, initial=0)).astype(float)
                 power = np.square(x).mean(axes).astype(float) * size_of(batch) / _SAMPLES
                 earlier = found.get(step.name, _Channels(0 * peak, 0 * peak))
@@ -134,7 +86,7 @@ def _by_input_channel(weight: Array, node: Node) -> Array:
     return weight.reshape(-1, weight.shape[-2], groups, weight.shape[-1] // groups).transpose(0, 2, 1, 3)
 
 
-def _apply(model: GraphModel, pair: _Pair, factors: Array) -> None:
+def _apply(model: GraphModel, pair: LayerPair, factors: Array) -> None:
     for name in pair.gains:
         state.write(member(model, name), read(model, name) * factors)
     name = str(pair.second.inputs[1])
@@ -147,7 +99,9 @@ def _apply(model: GraphModel, pair: _Pair, factors: Array) -> None:
 class _Noise:
     """The power of the rounding errors in a pair's outputs, if each error is uniform within its step."""
 
-    def __init__(self, model: GraphModel, weights: GraphWeights, pair: _Pair, given: _Channels, between: _Channels) -> None:
+    def __init__(
+        self, model: GraphModel, weights: GraphWeights, pair: LayerPair, given: _Channels, between: _Channels
+    ) -> None:
         graph, nodes, reader = model._graph, model._graph.by_name(), functools.partial(read, model)
 
         def folded(node: Node) -> Array:

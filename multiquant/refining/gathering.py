@@ -33,7 +33,9 @@ class Gathered:
             self._each = min(self._each, _MOST_KEPT_VALUES / (sharing * calls * width))
         self._parts: tuple[list[Rows], list[Rows]] = [], []
 
-    def add(self, batch: int, sample: Sampler, exact: Any, rounded: Any, weight: Array, owed: Array | None = None) -> None:
+    def add(
+        self, batch: int, sample: Sampler, exact: Any, rounded: Any, weight: Array, owed: Array | None = None
+    ) -> None:
         """Add one call on the batch of this number. `exact` and `rounded` are the inputs in the two models.
 
         `owed` is an error from elsewhere that the layer's outputs should make up for, and has their shape.

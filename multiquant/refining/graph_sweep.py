@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,8 @@ from ..nn import state
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from ..simulate.plan import Plan
-from .rounding import Weight
 from .gathering import Gathered, settle, weight_of
+from .rounding import Weight
 from .rows import Rows, on_host, patches
 from .samples import Split
 
@@ -48,7 +48,7 @@ class GraphSweep:
     def __len__(self) -> int:
         return len(self.uses)
 
-    def refine(self) -> Iterator[str]:
+    def refine(self) -> Generator[str, None, None]:
         """Refine the weights one by one, and yield the name of each one's layer."""
         like, rounded = state.first_variable(self._model), self._starts(self._model._plan)
         for path, exact in self.float_positions():
@@ -108,7 +108,7 @@ class GraphSweep:
         if use.index == 1:
             x = on_host(exact.operands()[0])
             z = x if rounded is exact else on_host(rounded.operands()[0])
-        else:  # a recurrent weight is multiplied with the op's own outputs, which it has not yet made in the other model
+        else:  # a recurrent weight is multiplied with the op's own outputs, so only the float model has them yet
             x = z = on_host(exact.step().result[0])
         owed = None if rounded is exact else self._owed(path, exact, rounded)
         self._gathered[path].add(batch, lambda x, count, seed: patches(x, window, count, seed), x, z, values, owed)
@@ -117,8 +117,6 @@ class GraphSweep:
         """If the layer ends a residual branch: the error of the other branch, in the units of the quantizer."""
         (use, *others), nodes = self.uses[path], self._nodes
         node, (user, *more) = use.node, self._users[use.node.result] or [None]
-        import os
-        if os.environ.get("NOOWE"): return None
         if others or more or user is None or not user.operation.adds or len(node.fused) > (use.norm is not None):
             return None
         index = 1 - user.inputs.index(node.result)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -14,14 +13,12 @@ from .levels import Levels, least_error_levels
 from .rounding import Rounding, Weight, as_calibrated, weight_error, without_samples
 from .rows import Rows, by_group, ungrouped
 
-def _env(name, default):
-    return eval(os.environ.get(name, repr(default)))
-
-# Each input's damping, as a share of its own energy plus `_FLOOR` times the mean energy.
-_DAMPINGS, _USUAL, _FLOOR = _env("DAMP", (0.003, 0.02, 0.15, 1.0, 6.0)), 2, _env("FLOOR", 0.3)
+# Each input's damping, as a share of its own energy plus `_FLOOR` times the mean energy. Still more damping can suit a
+# layer's own outputs, but leaves errors that add up in later layers.
+_DAMPINGS, _USUAL, _FLOOR = (0.003, 0.02, 0.15, 1.0), 2, 0.3
 # Compensation moves weights past their range, so the best scale for nearest rounding is only a first guess.
-_RESCALES, _POW2_RESCALES = _env("RESCALES", (0.9, 1.1, 1.22)), (2.0,)
-_SWEEPS, _TRIAL_OUTPUTS = _env("SWEEPS", 2), 64
+_RESCALES, _POW2_RESCALES = (0.9, 1.1, 1.22), (2.0,)
+_SWEEPS, _TRIAL_OUTPUTS = 2, 64
 
 
 def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> Rounding:
@@ -43,7 +40,7 @@ class _Losses:
         if index not in self._made:
             try:
                 self._made[index] = Loss(self._gram, _DAMPINGS[index] * self._energy)
-            except np.linalg.LinAlgError:
+            except np.linalg.LinAlgError:  # too little damping for float32
                 self._made[index] = self[index + 1]
         return self._made[index]
 
@@ -90,8 +87,10 @@ class LayerProblem:
         """The problem of a few of the outputs, on which settings can be tried quickly."""
         few = np.s_[..., :: max(self.weight.shape[2] // _TRIAL_OUTPUTS, 1)]
         means, held_out = (Rows(rows.inputs, rows.outputs[few]) for rows in (self.means, self.held_out))
-        arrays = {"weight": self.weight[few], "importance": self.importance[few], "pull": self.pull[few]}
-        return dataclasses.replace(self, **arrays, means=means, held_out=held_out)
+        weight, importance, pull = self.weight[few], self.importance[few], self.pull[few]
+        return dataclasses.replace(
+            self, weight=weight, importance=importance, pull=pull, means=means, held_out=held_out
+        )
 
     def error(self, rounding: Rounding) -> float:
         return self._error(rounding.values(), rounding.bias)
@@ -124,7 +123,7 @@ class LayerProblem:
     def _best_dampings(self) -> tuple[int, int]:
         """For the target and for the rounding. The first fits the samples far more, and so usually needs more."""
         target, levels, back = functools.cache(self._target), self._first_levels(self.scheme), np.argsort(self.order)
-        aiming = _downhill(lambda at: self._error(target(at)[:, back], self._bias(target(at)[:, back])), _USUAL + 1)
+        aiming = _downhill(lambda at: self._error(target(at)[:, back], self._bias(target(at)[:, back])), _USUAL)
         return aiming, _downhill(lambda at: self.error(self._rounded(at, target(aiming), levels)), _USUAL)
 
     def _target(self, damping: int) -> Array:
@@ -163,7 +162,9 @@ class LayerProblem:
             return levels
         values = levels.values(codes)
         product = loss.times(values)
-        along, length = (self._by_scale(np.multiply(x, product, dtype=float).sum(1, keepdims=True)) for x in (target, values))
+        along, length = (
+            self._by_scale(np.multiply(x, product, dtype=float).sum(1, keepdims=True)) for x in (target, values)
+        )
         factor = along / length
         return levels.scaled(np.where((factor > 0.25) & (factor < 4), factor, 1))
 
@@ -171,7 +172,7 @@ class LayerProblem:
 def _downhill(function: Callable[[int], float], start: int) -> int:
     """The index of a damping whose neighbours do no better."""
     at, value = start, functools.cache(function)
-    for direction in (-1, 1):
+    for direction in (1, -1):
         while 0 <= at + direction < len(_DAMPINGS) and value(at + direction) < value(at):
             at += direction
         if at != start:

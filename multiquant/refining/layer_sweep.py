@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,11 +45,9 @@ class _Slot:
     def values(self, slot: str | None = None) -> Array:
         """This weight or another of the layer's, as its quantizer sees it."""
         site = next(site for site in self.description.sites if site.slot == (slot or self.site.slot))
-        found: list[Array] = []
         weight = getattr(self.layer, site.name)
-        weight = RUNTIME.read(weight) if RUNTIME.is_variable(weight) else weight
-        layer_adapters.through(lambda x: found.append(on_host(x)) or x, site.layout, weight)  # type: ignore[func-returns-value]
-        return np.array(found[0], order="C")
+        weight = on_host(RUNTIME.read(weight) if RUNTIME.is_variable(weight) else weight)
+        return np.array(layer_adapters.native_layout(site, weight.shape).to_graph(weight, site.shape), order="C")
 
     def patches(self, inputs: Sequence[Array], count: int, seed: Any) -> Array:
         product = self.product
@@ -66,7 +64,9 @@ class _Slot:
 class _Tap:
     """Stands in a layer's slot for its quantizer, or for none."""
 
-    def __init__(self, quantizer: Any, before: Callable[[], None] | None, after: Callable[[Tensor], None] | None) -> None:
+    def __init__(
+        self, quantizer: Any, before: Callable[[], None] | None, after: Callable[[Tensor], None] | None
+    ) -> None:
         self._quantizer, self._before, self._after = quantizer, before, after
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class LayerSweep:
     def __len__(self) -> int:
         return len(self._slots)
 
-    def refine(self) -> Iterator[str]:
+    def refine(self) -> Generator[str, None, None]:
         """Refine the weights one by one, and yield the name of each one's layer."""
         with self._tapped():
             self._count_calls()
@@ -184,7 +184,9 @@ class LayerSweep:
                 yield slot.name
                 if not waiting:
                     break
-                self._resume(*([call for call in calls if _inputs_at(call, slot) is not None] for calls in (exact, rounded)))
+                self._resume(
+                    *([call for call in calls if _inputs_at(call, slot) is not None] for calls in (exact, rounded))
+                )
 
     def _resume(self, exact: Sequence[PausedCall], rounded: Sequence[PausedCall]) -> None:
         with observed(self._in_float):
@@ -200,7 +202,9 @@ class LayerSweep:
             x, z = (_inputs_at(call, slot) for call in calls)
             self._gather(slot, values, batch, x or z or [], z or x or [])
         rows = self._gathered.pop(slot).take() if slot in self._gathered else (None, None)
-        weight = weight_of(slot.quantizer, SeenWeight(values, _ONE, _ONE), slot.product is not None and slot.product.has_bias)
+        weight = weight_of(
+            slot.quantizer, SeenWeight(values, _ONE, _ONE), slot.product is not None and slot.product.has_bias
+        )
         settle(slot.quantizer, weight, rows, like)
 
 

@@ -35,7 +35,8 @@ def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = Tr
     """
     state.check_model(model)
     with turns.shared(model):
-        check_refinable(model, model)
+        _check_quantized(model)
+        check_float_weights(model)
         batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
     batches.warn_if_cut_wrongly(model)
     with share_bar(progress) as show:
@@ -45,18 +46,17 @@ def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = Tr
     return model
 
 
-def check_refinable(source: Any, model: Any) -> None:
-    """`source` is where `model` has its weights from."""
+def _check_quantized(model: Any) -> None:
     if not quantizer_factory.quantizers(model):
         raise InvalidValue(
             f"This {type(model).__name__} has no quantizers, so there is nothing to refine. "
             "Pass what mq.quantize or mq.quantize_layers returns."
         )
-    if not refined_state.has_float_weights(state.modules(source)):
-        raise InvalidValue(
-            "This model comes from a packed file, which has no float weights to aim at. "
-            "Use the model that was saved, or one from a file that is not packed."
-        )
+
+
+def check_float_weights(model: Any) -> None:
+    if not refined_state.has_float_weights(state.modules(model)):
+        raise InvalidValue(f"{refined_state.FROM_PACKED} to aim at. {refined_state.USE_UNPACKED}")
 
 
 class _Snapshot:
@@ -105,7 +105,7 @@ def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) ->
         earlier.restore()
         rivals.insert(0, (outputs.decibels(), earlier))
     refined_state.clear(modules)
-    if isinstance(model, GraphModel):
+    if isinstance(model, GraphModel) and earlier is None:
         equalize(model, split)
     activations.measure_again(model, split, outputs)
     sweep = (GraphSweep if isinstance(model, GraphModel) else LayerSweep)(model, split)

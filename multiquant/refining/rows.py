@@ -64,16 +64,6 @@ def on_host(x: Tensor) -> Array:
 
 def patches(x: Array, window: Window | None, count: int, seed: Any) -> Array:
     """Up to `count` rows, as (groups, rows, inputs). `x` has channels last. A seed picks the same places each time."""
-    import os
-    if x.ndim == 4 and (blur := os.environ.get("BLUR")):
-        kind, beta = blur.split(":")
-        if kind == "g":
-            x = x + float(beta) * x.mean((1, 2), keepdims=True)
-        else:
-            import scipy.ndimage
-            k = int(kind) if kind != "r" else max(3, x.shape[1] // 4 | 1)
-            x = x + float(beta) * scipy.ndimage.uniform_filter(x, (1, k, k, 1), mode="nearest")
-        x /= 1 + float(beta)
     if window is None:
         x = np.atleast_2d(x)
         return x[_places(x.shape[:-1], count, seed)][None]

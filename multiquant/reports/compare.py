@@ -10,15 +10,16 @@ from .._base import AccuracyWarning, InvalidType, InvalidValue, trees
 from ..accuracy.bisection import Span, bisect
 from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapses
-from ..accuracy.isolation import Isolation, Prefixes, outputs_from
+from ..accuracy.isolation import Isolation, Prefixes, float_plan, outputs_from, start
 from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of
-from ..backend_api import Array, is_float, to_numpy
+from ..backend_api import Array, Tensor, is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, native, refusing_unseen_ranges
 from ..ir.graph import states_by_owner
-from ..nn import state
+from ..nn import refined_state, state
+from ..passes.layer_pairs import layer_pairs
 from ..quant.codes import activation_grid
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
@@ -52,6 +53,8 @@ def compare(reference: Any, model: Any, inputs: Any) -> Comparison:
             f"mq.compare takes what mq.quantize returned as its second argument, but got a {type(model).__name__} "
             "without a quantized graph. Call it as compare(float_model, quantized_model, inputs)."
         )
+    if reference is None and not refined_state.has_float_weights(state.modules(model)):
+        raise InvalidValue(f"{refined_state.FROM_PACKED} to compare with. Pass the float model as the reference.")
     measurement = _Measurement(model)
     for batch in _batches(model, inputs):
         if reference is None:
@@ -93,6 +96,11 @@ class _Measurement:
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[Span, OutputNoise](OutputNoise)
         self.output, self.drift, self._samples = OutputNoise(), OutputNoise(), 0
         self._first: tuple[Prefixes, Sequence[Masks]] | None = None
+        modules = state.modules(model)
+        self._is_refined, self._has_float_self = (
+            bool(refined_state.refined(modules)),
+            refined_state.has_float_weights(modules),
+        )
         self._spreads: dict[str, ActivationHistogram] = {}
         stored, shown = states_by_owner(self._data.values), {row["name"] for row in self._summary}
         for node in (node for node in graph.main_nodes if node.name in shown):
@@ -109,6 +117,8 @@ class _Measurement:
             expected_outputs = outputs_from(cursor)
         with evaluating(self._model), refusing_unseen_ranges(self._model):
             inputs = native(self._model, batch)
+            if self._is_refined and self._has_float_self:
+                expected |= self._of_rescaled_nodes(inputs)
             outputs = self._run(Cursor.start(self._model, inputs), expected)
             shapes = [[y.shape for y in found] for found in (expected_outputs, outputs)]
             if shapes[0] != shapes[1]:
@@ -122,8 +132,15 @@ class _Measurement:
         self.output.add(expected_outputs, outputs, masks)
         self._samples += len(batch[0])
 
-    def _run(self, start: Cursor, expected: dict[str, Array]) -> list[Array]:
-        for node, cursor in self._branches.walk(start):
+    def _of_rescaled_nodes(self, inputs: Sequence[Tensor]) -> dict[str, Array]:
+        """`refine` may have scaled channels up in one layer and down in the next, which the reference has not."""
+        graph = self._data.graph
+        names, nodes = {name for pair in layer_pairs(graph) for name in pair.scaled}, graph.by_name()
+        cursors = start(self._model, float_plan(graph), inputs).steps() if names else ()
+        return {nodes[cursor.node].result: _first_result(cursor) for cursor in cursors if cursor.node in names}
+
+    def _run(self, first: Cursor, expected: dict[str, Array]) -> list[Array]:
+        for node, cursor in self._branches.walk(first):
             self._collapses.add(node, cursor)
             y, wanted = _first_result(cursor), expected.get(node.result)
             if wanted is not None and wanted.shape == y.shape and is_float(wanted.dtype.name):
@@ -164,4 +181,15 @@ class _Measurement:
         rows, collapses = self._rows(), self._collapses.found()
         overrides = suggested_overrides(self._data, rows, self._own_by_role, collapses)
         notes = [collapse.cause for collapse in collapses]
+        if not self._has_float_self:
+            notes.append(
+                f"{refined_state.FROM_PACKED}, so each node's own error and the overrides leave out that of its "
+                "weights. A node's accumulated error is too high if refine has rescaled its channels."
+            )
+        elif any("weights" in specs for specs in overrides.values()):
+            notes.append(
+                "mq.search can choose the bits of each layer for a given size."
+                if self._is_refined
+                else "The weights are rounded to nearest. mq.refine chooses better codes, without more bits."
+            )
         return Comparison(rows, self.output, overrides, notes, self._samples, self._spreads)

@@ -10,6 +10,7 @@ from ..backend_api import Array, is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.model import Model
 from ..passes.value_uses import ValueUses
+from ..quant.refinement import WEIGHT_OFFSET
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.state import stored_range
 
@@ -68,6 +69,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         for index, path in reversed(node.weight_quantizers.items()):  # the row shows the first weight's spec
             if node.inputs[index] not in activations:
                 _describe_weights(row, graph, node, nodes, counted, index, path)
+                add_note(row, "refined" * (WEIGHT_OFFSET in states.get(path or "", ())))
         path = node.result_quantizer or node.inner_quant.get("output")
         if path is not None:
             info = graph.quantizers[path]

@@ -12,7 +12,7 @@ class Summary:
 
     Each of `rows` is a dict with the keys: name; op; weights and activations (a spec, "float", or None if there are
     none); range (the output's (min, max), or None); bytes (the size of the packed weights and their scales); fused (the
-    nodes fused into this one); note (why something stays float).
+    nodes fused into this one); note (why something stays float, and whether weights are refined).
     """
 
     def __init__(self, rows: list[Row]) -> None:

@@ -19,7 +19,10 @@ class Frontier:
         self._steps: list[tuple[Array, int]] = []
         # A part of a best way is a best way for its own items, so the others can be dropped item by item.
         for own_sizes, own_errors in zip(sizes, errors, strict=True):
-            all_sizes, all_errors = np.add.outer(self.sizes, own_sizes).ravel(), np.add.outer(self.errors, own_errors).ravel()
+            all_sizes, all_errors = (
+                np.add.outer(self.sizes, own_sizes).ravel(),
+                np.add.outer(self.errors, own_errors).ravel(),
+            )
             order = np.lexsort((all_errors, all_sizes))
             least_before = np.minimum.accumulate(all_errors[order])[:-1]
             kept = order[np.append(True, all_errors[order][1:] < least_before)]

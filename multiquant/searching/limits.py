@@ -35,7 +35,9 @@ def halves(batches: Sequence[Batch]) -> tuple[list[Batch], list[Batch]]:
 class Limits:
     """Compares the predictions of quantized forms of `model` with its float self's. A limit of None always holds."""
 
-    def __init__(self, model: GraphModel, batches: Sequence[Batch], max_drop: float | None, max_changed: float | None) -> None:
+    def __init__(
+        self, model: GraphModel, batches: Sequence[Batch], max_drop: float | None, max_changed: float | None
+    ) -> None:
         self._batches, self.samples = batches, sum(map(size_of, batches))
         self._most = {"drop": max_drop, "changed": max_changed}
         with evaluating(model), unrounded(approximating_quantizers(model)):
@@ -61,7 +63,9 @@ class Limits:
     def describe(self, figures: dict[str, Any]) -> str:
         """The figures that have a limit, for messages."""
         return " and ".join(
-            f"{name} is {figures[name]:.3g}, with max_{name}={most:g}" for name, most in self._most.items() if most is not None
+            f"{name} is {figures[name]:.3g}, with max_{name}={most:g}"
+            for name, most in self._most.items()
+            if most is not None
         )
 
 
@@ -83,6 +87,7 @@ def _classes(outputs: Any, labels: Any) -> Array:
         )
     if labels is not None and labels.max() >= scores.shape[axes[0]]:
         raise InvalidValue(
-            f"The model has {scores.shape[axes[0]]} classes, but labels has the class {labels.max():g}. Number them from 0."
+            f"The model has {scores.shape[axes[0]]} classes, but labels has the class {labels.max():g}. "
+            "Number them from 0."
         )
     return scores.argmax(axes[0]).ravel()

@@ -74,7 +74,9 @@ class Options:
         owners, shapes = dict[str, Layer](), dict[str, tuple[int, ...]]()
         for path in paths:
             names, source = [use.node.name for use in uses[path]], uses[path][0].source
-            if graph.quantizers[path].user_placed or any("weights" in overrides_for(self._names[x], rules) for x in names):
+            if graph.quantizers[path].user_placed or any(
+                "weights" in overrides_for(self._names[x], rules) for x in names
+            ):
                 continue
             layer = next((owners[key] for key in (*names, source) if key in owners), None)
             if layer is None:

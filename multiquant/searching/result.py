@@ -28,7 +28,9 @@ class Search:
             A figure that was not measured is None. SQNRs are those of a final softmax's input, if there is one.
     """
 
-    def __init__(self, model: GraphModel, config: Config, rows: list[Row], sizes: dict[str, int], budget: int | None) -> None:
+    def __init__(
+        self, model: GraphModel, config: Config, rows: list[Row], sizes: dict[str, int], budget: int | None
+    ) -> None:
         self._chosen = next(row for row in rows if row["chosen"])
         self.model, self.config, self.bytes, self.rows = model, config, self._chosen["bytes"], rows
         self._sizes, self._budget = sizes, budget
@@ -105,7 +107,9 @@ def _curve(rows: list[Row], budget: int | None) -> dict[str, Any]:
     unit, name = next(((size, name) for size, name in ((1e6, "MB"), (1e3, "kB")) if first >= size), (1, "B"))
     return {
         "ticks": [(y(value), value) for value in range(low, high + 1, 10)],
-        "labels": [(x(size), f"{size / unit:.3g} {name}") for size in np.unique(np.linspace(first, last, _SIZE_LABELS))],
+        "labels": [
+            (x(size), f"{size / unit:.3g} {name}") for size in np.unique(np.linspace(first, last, _SIZE_LABELS))
+        ],
         "estimated": points("estimated_sqnr_db"),
         "measured": points("sqnr_db"),
         "budget": x(budget) if budget is not None and budget <= last else None,

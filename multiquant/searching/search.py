@@ -13,8 +13,7 @@ from .._base.progress import Show, share_bar
 from ..config.config import Config, given_to
 from ..inference.batches import Batch, Batches, select
 from ..inference.predict import evaluating
-from ..nn import state as model_state
-from ..refining.refine import check_refinable, refine_on
+from ..refining.refine import check_float_weights, refine_on
 from ..refining.samples import KeptSamples
 from ..simulate.graph_model import GraphModel
 from ..workflow.quantize import quantize
@@ -63,7 +62,7 @@ def search(
     max_bytes = None if max_bytes is None else checks.whole(max_bytes, "max_bytes")
     max_drop, max_changed = _shares(max_drop=max_drop, max_changed=max_changed)
     _check_aims(labels, max_bytes, max_drop, max_changed)
-    model_state.check_model(model)
+    check_float_weights(model)
     batches = _batches(model, inputs, labels, batch_size)
     unseen, kept = list[Batch](), KeptSamples()
     if max_drop is not None or max_changed is not None:
@@ -114,11 +113,12 @@ class _Trial(NamedTuple):
 
 
 class _Searcher:
-    def __init__(self, model: Any, kept: KeptSamples, config: Config, state: Mapping[str, str] | None, show: Show) -> None:
+    def __init__(
+        self, model: Any, kept: KeptSamples, config: Config, state: Mapping[str, str] | None, show: Show
+    ) -> None:
         self._batches, self._state, self._show = kept.in_order(), state, show
         self._example = select((self._batches[0], None), slice(1))[0]
         self.model = quantize(model, config, example=self._example, state=state)
-        check_refinable(model, self.model)
         self._sensitivity = Sensitivity(self.model, kept.split())
         self._options = Options(self.model._as_data(), config, self._sensitivity.sweep.uses)
         self._measured: dict[tuple[int, ...], dict[str, Any]] = {}
@@ -129,7 +129,8 @@ class _Searcher:
         if max_bytes is not None and max_bytes < (least := options.bytes([0] * len(options.layers))):
             raise InvalidValue(
                 f"max_bytes={max_bytes:,} cannot be met: the smallest possible size is {least:,} bytes, with "
-                f"{options.specs[0].bits} bits in every layer that search may choose. Allow more, or use a smaller model."
+                f"{options.specs[0].bits} bits in every layer that search may choose. "
+                "Allow more, or use a smaller model."
             )
         self._errors = self._layer_errors()
         frontier = Frontier(options.sizes, self._errors)
@@ -140,7 +141,9 @@ class _Searcher:
         else:
             best = self._smallest([frontier.options(at) for at in frontier.spread(_POINTS, last)], limits, max_bytes)
         shown = {tuple(frontier.options(at)) for at in frontier.spread(_POINTS, widest)} | self._measured.keys()
-        rows = sorted((self._row(choice, list(choice) == best.choice) for choice in shown), key=lambda row: row["bytes"])
+        rows = sorted(
+            (self._row(choice, list(choice) == best.choice) for choice in shown), key=lambda row: row["bytes"]
+        )
         sizes = {x.nodes[0]: own[at] for x, own, at in zip(options.layers, options.sizes, best.choice, strict=True)}
         return Search(best.model, best.config, rows, sizes, max_bytes), best.problem
 
@@ -183,10 +186,15 @@ class _Searcher:
 
         bisect.bisect_left(choices, True, key=holds)
         if not passed:
-            fix = "a larger max_bytes" if max_bytes is not None else "more bits for activations, which mq.compare can place"
+            fix = (
+                "a larger max_bytes"
+                if max_bytes is not None
+                else "more bits for activations, which mq.compare can place"
+            )
             raise InvalidValue(
                 f"No choice of bits meets the limit. With {self._options.bytes(choices[-1]):,} bytes, the most that "
-                f"search may use, {limits.describe(failed[0])}, on {limits.samples:,} samples. Allow more, or try {fix}."
+                f"search may use, {limits.describe(failed[0])}, on {limits.samples:,} samples. "
+                f"Allow more, or try {fix}."
             )
         return passed[0]
 

@@ -17,9 +17,9 @@ from ..inference.predict import native
 from ..ir.weights import WeightUse
 from ..ptq.verdict import with_logits
 from ..quant.scheme import Scheme
-from ..refining.rounding import Rounding, Weight, weight_error, without_samples
 from ..refining.graph_sweep import GraphSweep
 from ..refining.layer_problem import LayerProblem
+from ..refining.rounding import Rounding, Weight, weight_error, without_samples
 from ..refining.rows import ungrouped
 from ..refining.samples import Split
 from ..simulate.cursor import Cursor
@@ -74,12 +74,17 @@ class Sensitivity:
             own = [weight_error(weight, rounded(scheme)) for scheme in schemes]
         else:
             problem = LayerProblem.of(weight, fitted, held_out or fitted)
-            rounded, own = problem.quickly_rounded, [problem.part.error(problem.part.quickly_rounded(x)) for x in schemes]
+            rounded, own = (
+                problem.quickly_rounded,
+                [problem.part.error(problem.part.quickly_rounded(x)) for x in schemes],
+            )
         gains = []
         for scheme, error in zip(schemes, own, strict=True):
             if scheme.bits in _PROBED_BITS and error > 0:
                 replace = functools.partial(self._operands, weight, rounded(scheme))
-                found = [_outputs(cursor, self.sweep.uses[path], replace) for cursor in cursors[len(self._split.fitted) :]]
+                found = [
+                    _outputs(cursor, self.sweep.uses[path], replace) for cursor in cursors[len(self._split.fitted) :]
+                ]
                 gains.append(noise_power(self._expected, found) / error)
         # More bits never do worse, whatever a small sample says.
         return np.minimum.accumulate(np.nan_to_num(own, posinf=_BROKEN)) * (np.mean(gains) if gains else 0.0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import optim, workers
 from .._base import InvalidType, InvalidValue, as_path, checks, paths, rng
+from .._base.progress import progress_bar
 from ..backend_api import Function
 from ..inference.batches import Batches
 from ..inference.call_signature import call
@@ -19,7 +20,6 @@ from . import collectives, replicas, resuming
 from .interrupts import Interrupts
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
-from .._base.progress import progress_bar
 from .resuming import History, Position
 from .sharding import Shard
 from .trainer import Trainer

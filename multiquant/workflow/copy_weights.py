@@ -7,7 +7,7 @@ from typing import Any
 from .._base import InvalidType
 from ..backend_api import Array, Variable, to_numpy
 from ..frontends.counterparts import Counterparts
-from ..nn import state
+from ..nn import refined_state, state
 from ..simulate.graph_model import GraphModel
 
 
@@ -16,7 +16,8 @@ def copy_weights(source: Any, destination: Any) -> Any:
 
     One argument is a graph model, from `trace`, `quantize` or `load`. The other is a native or `mq.nn` model that is
     built as the traced one was. The quantizers that a config placed keep their ranges, so calibrate a quantized model
-    after copying into it. If any variable cannot be copied, this raises and changes nothing.
+    after copying into it. It loses any codes that `refine` chose. If any variable cannot be copied, this
+    raises and changes nothing.
 
     Returns:
         `destination`.
@@ -41,6 +42,8 @@ def copy_weights(source: Any, destination: Any) -> Any:
         writes = [(pair.variable, pair.layout.to_native(data.values[pair.name])) for pair in counterparts.pairs]
     with _written(writes):
         counterparts.check_constants()  # only now does a native destination have the buffers that count
+    if into_graph:
+        refined_state.clear(state.modules(destination))  # those codes were chosen for the earlier weights
     return destination
 
 

@@ -12,7 +12,6 @@ from ..backend_api import Array, backend_of
 from ..ir import packed
 from ..ir.checkpoint import Checkpoint
 from ..ir.graph import Graph, states_by_owner
-from ..ir.layout import NativeLayout
 from ..ir.model import Model
 from ..ir.names import join
 from ..ir.weights import GraphWeights
@@ -48,7 +47,9 @@ def with_packed_weights(model: Any, saved: Checkpoint) -> Checkpoint:
         if deployed is not None and (deployed != scale).any():
             scale = values[join(path, packed.WIDENED_SCALE)] = deployed
         centred = codes.centred_codes(scheme, stored[path], seen, scale, zero_point)
-        values[join(path, packed.CODES)] = packed.to_bits(scheme, centred + codes.spread(scheme, zero_point, seen.shape))
+        values[join(path, packed.CODES)] = packed.to_bits(
+            scheme, centred + codes.spread(scheme, zero_point, seen.shape)
+        )
         for name in (description.variable, join(path, WEIGHT_OFFSET), join(path, FROM_CODES)):
             values.pop(name or "", None)
         descriptions[path] = description
@@ -79,7 +80,12 @@ def _of_graph(saved: Checkpoint) -> Iterator[_Rounded]:
 
     for name, paths in by_variable.items():
         is_read_directly = any(weights.uses[path][0].source == name for path in paths)
-        if name in graph.state and is_read_directly and weights.only_rounded(name, users) and all(map(has_one_grid, paths)):
+        if (
+            name in graph.state
+            and is_read_directly
+            and weights.only_rounded(name, users)
+            and all(map(has_one_grid, paths))
+        ):
             for path in paths:
                 seen = weights.seen(path, saved.state.__getitem__).values
                 variable = name if weights.uses[path][0].source == name else None
@@ -103,15 +109,13 @@ def _of_layers(model: Any, saved: Checkpoint) -> Iterator[_Rounded]:
         layer = modules[layer_paths[0]]
         for site in getattr(coverage.describe(layer), "sites", ()):
             quantizer = getattr(layer, site.slot, None)
-            variable = getattr(layer, site.name) if site.position is None else None
+            variable: Any = getattr(layer, site.name) if site.position is None else None
             if id(variable) not in variables or type(quantizer) is not Quantizer or not quantizer._keeps_grid:
                 continue
             is_single = backend_of(variable).dtype(backend_of(variable).asarray(variable)) == "float32"
             is_own = paths[id(quantizer)] == join(layer_paths[0], site.slot)
             if is_own and (is_single or quantizer.spec.bits <= _WIDEST_IN_HALF):
-                name, shape = variables[id(variable)][0], tuple(variable.shape)
-                view = site.layout.view or shape
-                native = NativeLayout(shape).transposed(view, layer_adapters.orders(site.layout.tail, len(view))[0])
+                name, native = variables[id(variable)][0], layer_adapters.native_layout(site, tuple(variable.shape))
                 seen = native.to_graph(saved.state[name].astype(np.float32, copy=False), site.shape)
                 found[name].append(_Rounded(paths[id(quantizer)], seen, packed.PackedWeight(site.shape, name, native)))
                 places[name] += len(layer_paths)

@@ -10,6 +10,8 @@ from ..config.config import Config, given_to, rules_of
 from ..frontends.trace import build, capture
 from ..ir.graph import Graph, numbered
 from ..ir.names import names_of
+from ..nn import refined_state
+from ..nn.state import modules
 from ..passes.exact_values import spoilt_by_rounding
 from ..passes.placement import remove_quantizers
 from ..simulate.graph_model import GraphModel
@@ -43,6 +45,7 @@ def quantize(
             AccuracyWarning,
             stacklevel=2,
         )
+    refined_state.warn_if_from_codes(modules(model), "its rounded weights are quantized again", stacklevel=2)
     return build(placed, like=model)
 
 

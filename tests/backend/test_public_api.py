@@ -34,6 +34,7 @@ RESULTS = {
     "targets.agreement": ["Export"],
     "targets.file_formats": ["Port"],
     "reports.comparison": ["Comparison"],
+    "searching.result": ["Search"],
 }
 
 

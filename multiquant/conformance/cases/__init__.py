@@ -4,6 +4,17 @@ A compiled function has to be a `def` that `mindspore.jit` can read. Each case p
 into one such function, because compiling takes far longer than running.
 """
 
-from . import compat, fixed_point, functions, integers, layers, models, operations, quantizers, training
+from . import compat, fixed_point, functions, integers, layers, models, operations, quantizers, refining, training
 
-__all__ = ["compat", "fixed_point", "functions", "integers", "layers", "models", "operations", "quantizers", "training"]
+__all__ = [
+    "compat",
+    "fixed_point",
+    "functions",
+    "integers",
+    "layers",
+    "models",
+    "operations",
+    "quantizers",
+    "refining",
+    "training",
+]

@@ -104,8 +104,10 @@ def test_state_moves_to_and_from_a_fresh_model(kind):
 def test_a_native_model_works_with_its_framework_s_own_files():
     net, x = native.sequential(native.dense(12, 8), native.dense(8, 4)), correlated(64, 12)
     net(mq.tensor(x))
-    fresh = quietly(mq.calibrate, mq.quantize_layers(net, LOW), x)
-    q, more = gain(net, lambda: mq.quantize_layers(net, LOW), x, correlated(32, 12, seed=3))
+    with_state(net, {name: random(*value.shape) for name, value in mq.state_dict(net).items()})
+    config = mq.Config(LOW.weights, "uint8/fixed(-30,30)")  # so that unseen samples are not clipped
+    fresh = quietly(mq.calibrate, mq.quantize_layers(net, config), x)
+    q, more = gain(net, lambda: mq.quantize_layers(net, config), x, correlated(32, 12, seed=3))
     assert more > 6
     framework, expected = native.framework(), mq.predict(q, x)
     if mq.backend() == "tensorflow":
@@ -140,7 +142,7 @@ def test_training_goes_on_from_the_chosen_codes():
             [step.arrays["weight"].ravel() for step in mq.convert(q).steps if "weight" in step.arrays]
         )
 
-    before, state, data = codes(), mq.state_dict(q), (X, mq.predict(net, X) + 1)
+    before, state, data = codes(), mq.state_dict(q), (X, mq.predict(net, X) / 2)
     mq.fit(q, data, loss=ops.mse, lr=1e-5, batch_size=32)
     assert (mq.state_dict(q)["6.weight"] != state["6.weight"]).any()
     np.testing.assert_array_equal(codes(), before)

@@ -140,8 +140,10 @@ def backends(name, folder):
 
 
 def searched(name, bits, folder):
-    uniform, seconds, budget = program(name, bits, folder)
     calibration, test, _, _ = samples(name, folder)
+    layer = mq.quantize(mq.nn.Linear(1, 1), example=np.ones((1, 1)))
+    timed(mq.search, layer, calibration.reshape(-1, 1)[:16], max_bytes=99)  # so that no timed call imports anything
+    uniform, seconds, budget = program(name, bits, folder)
     found, own_seconds = timed(mq.search, mq.load(folder / f"{name}.safetensors"), calibration, max_bytes=budget)
     found.save(folder / f"{name}-{bits}.html")
     return uniform, budget, scores(found.model, test), found.bytes, own_seconds / seconds

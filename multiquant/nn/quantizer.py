@@ -75,6 +75,8 @@ class Quantizer(Module):
             raise InvalidValue(
                 f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=."
             )
+        if role == "weights":  # so that the framework's own loaders can bring refined codes
+            selection.part("state_guard").install()
         initial = self._fresh_state()
         self._stored = tuple(initial)
         for name, value in initial.items():

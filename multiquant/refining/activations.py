@@ -14,10 +14,12 @@ from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..ptq.layers_check import approximating_quantizers
 from ..ptq.ranges import adopt
+from ..ptq.verdict import with_logits
 from ..quant import state as range_state
 from ..quant.least_error import least_error_of_histogram
 from ..quant.observers import ExtremesObserver, observer_for
 from ..quant.scheme import Scheme
+from ..simulate.graph_model import GraphModel
 from .outputs import FloatOutputs, unrounded
 from .samples import Split
 
@@ -80,9 +82,11 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
             run(model, inputs)
     adopt(observers)
 
+    whole = _of_outputs(model)
+
     def clip(share: float) -> None:
         for quantizer, observer in free.items():
-            for name, value in observer.clipped(share).items():
+            for name, value in observer.clipped(0.0 if quantizer in whole else share).items():
                 state.write(getattr(quantizer, name), value)
 
     def decibels(share: float) -> float:
@@ -92,6 +96,15 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
 
     if free:
         clip(max((0.0, 0.5, 1.0), key=decibels))
+
+
+def _of_outputs(model: Any) -> set[Quantizer]:
+    """The quantizers of a graph's outputs. The largest scores decide a prediction, however rare they are."""
+    if not isinstance(model, GraphModel):
+        return set()
+    graph = model._graph
+    ends, modules = {*graph.outputs, *with_logits(graph).outputs}, state.modules(model)
+    return {modules[path] for node in graph.main_nodes if node.result in ends and (path := node.result_quantizer)}
 
 
 def _is_free(quantizer: Quantizer) -> bool:

@@ -164,7 +164,7 @@ def test_reports_measure_against_the_original_weights():
 @on_numpy
 @in_both
 def test_the_warning_points_to_refine_and_refine_mends_it(kind, recwarn):
-    net, config = conv_net(), mq.Config("int2/last")
+    net, config = nn.Sequential(nn.Flatten(), nn.Linear(108, 5)), mq.Config("int2/last")
     with pytest.warns(mq.AccuracyWarning, match="mq.refine"):
         mq.calibrate(made(kind, net, config), X)
     mq.refine(made(kind, net, config), X)
@@ -238,8 +238,11 @@ def test_a_path_that_depends_on_the_data_and_batches_of_several_lengths():
     net = model(forward, short=nn.Linear(16, 4), long=nn.Linear(16, 4), unused=nn.Linear(2, 2))
     x = correlated(240, 16)
     batches = [{"x": x[:80].reshape(40, 2, 16), "shift": 1.0}, {"x": x[80:].reshape(40, 4, 16), "shift": 1.0}]
-    q = mq.refine(mq.quantize_layers(net, mq.Config("int3/channel", "float")), iter(batches))
-    assert all(decibels(mq.predict(net, batch), mq.predict(q, batch)) > 30 for batch in batches)
+    config = mq.Config("int3/channel", "float")
+    models = [method(mq.quantize_layers(net, config), iter(batches)) for method in (mq.calibrate, mq.refine)]
+    for batch in batches:
+        before, after = (decibels(mq.predict(net, batch), mq.predict(q, batch)) for q in models)
+        assert after > before + 5
 
 
 @on_numpy

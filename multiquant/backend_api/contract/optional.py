@@ -483,18 +483,18 @@ class Importer(Part):
 
 
 class StateGuard(Part):
-    """Makes the framework's own loaders refuse state that is in the other layout, by `nn.layout_guard`."""
+    """Makes the framework's own loaders refuse state that is in the other layout, and take refined codes."""
 
     _is_installed = False
 
     def install(self) -> None:
-        """Called for each graph model that comes from a native model. Until then the framework is left alone."""
+        """Called for each weight quantizer, and each graph of a native model. Until then nothing is wrapped."""
         if not self._is_installed:
             self._is_installed = True
             self.wrap_calls()
 
     def wrap_calls(self) -> None:
-        """Put the checks in place. State that has nothing to do with a graph model must load as before."""
+        """Put the checks in place. State that has nothing to do with this library must load as before."""
 
 
 class NumpyInterop(Protocol):

@@ -109,8 +109,9 @@ def tensor(array: Array, like: Variable = None) -> Tensor:
 
 
 def variable(array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable:
-    value = tensor(array, like)
-    return torch.nn.Buffer(value) if buffer else torch.nn.Parameter(value, requires_grad=trainable)
+    with torch.inference_mode(False):  # or it could never be written outside that mode
+        value = tensor(array, like)
+        return torch.nn.Buffer(value) if buffer else torch.nn.Parameter(value, requires_grad=trainable)
 
 
 def is_variable(value: Any) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from ..backend_api import Array
 from ..ops.layers import norm_factor
 from ..quant import folding
+from ..quant.scheme import scale_shape
 from .graph import Graph, Node, Operand
 
 
@@ -106,7 +107,27 @@ class GraphWeights:
         inner, outer = self.split(path, read)
         return SeenWeight(self.value(self.uses[path][0].source, read) * inner, inner, outer)
 
-    def only_rounded(self, name: str, users: Mapping[str, list[Node | None]]) -> bool:
+    def packable(self) -> dict[str, list[str]]:
+        """The variables that codes can replace, each with the paths of the quantizers that round it."""
+        found, users = defaultdict[str, list[str]](list), self._graph.users()
+        for path, uses in self.uses.items():
+            name = uses[0].source
+            while name in self._nodes and self._nodes[name].passes_on:  # as for a head that is tied to an embedding
+                name = str(self._nodes[name].inputs[0])
+            found[name].append(path)
+
+        def keeps_grid(path: str) -> bool:
+            info = self._graph.quantizers[path]
+            return info.scheme is not None and scale_shape(info.scheme, info.shape) is not None
+
+        return {
+            name: paths
+            for name, paths in found.items()
+            if name in self._graph.state and any(self.uses[path][0].source == name for path in paths)
+            if all(map(keeps_grid, paths)) and self._only_rounded(name, users)
+        }
+
+    def _only_rounded(self, name: str, users: Mapping[str, list[Node | None]]) -> bool:
         """Whether nothing but the quantizers of `uses` reads a value, directly or after computing with it."""
 
         def rounds(user: Node | None) -> bool:
@@ -116,7 +137,7 @@ class GraphWeights:
                 return user.quantizer in self.uses
             paths = [user.weight_quantizers.get(index) for index, x in enumerate(user.inputs) if x == name]
             return all(path in self.uses for path in paths) or (
-                user.passes_on and len(user.inputs) == 1 and self.only_rounded(user.name, users)
+                user.passes_on and len(user.inputs) == 1 and self._only_rounded(user.name, users)
             )
 
         return all(map(rounds, users[name]))

@@ -140,8 +140,9 @@ def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], trai
 
 
 def _without_needless_transposes(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
-    """Drop the layout for a per-tensor quantizer. The order of its values matters only to stochastic rounding."""
-    if isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor" and not quantizer.spec.stochastic:
+    """Drop an input's layout for a per-tensor quantizer. Order matters only to stochastic rounding and to offsets."""
+    is_plain = isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor"
+    if is_plain and site.position is not None and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site
 

@@ -119,14 +119,17 @@ class Quantizer(Module):
         """Whether a scale can be stored, or none is needed. It cannot if the number of channels was not given."""
         return self._scale_shape is not None or self._scheme.range_update == "fixed"
 
-    def _corrected(self, bias: Tensor) -> Tensor:
-        """A layer's bias, or None, plus the offset that `refine` chose for it."""
+    def _corrected(self, bias: Tensor, clock: tuple[Tensor, int] | None = None) -> Tensor:
+        """A layer's bias, or None, plus the offset that `refine` chose for it. `clock` is as for `_quantize`."""
         if not self._corrects_bias or self._observer is not None or self._tracer is not None:
             return bias
         offset = self._read(("bias_offset",))[0]
+        b = backend_of(offset)
+        if self.delay > 0:
+            clock = (self._read(("calls",))[0], self.delay)
+        offset = select(has_started(clock, self._mode()), offset, b.zeros_like(offset))
         if bias is None:
             return offset
-        b = backend_of(offset)
         bias = b.asarray(bias)
         return b.optimization_barrier(bias + b.cast(b.reshape(offset, b.shape(bias)), b.dtype(bias)))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,9 +39,9 @@ def announce(modules: Modules) -> None:
             module._forget_program()
 
 
-def clear(modules: Modules) -> None:
-    if quantizers := refined(modules):
-        for quantizer in quantizers.values():
+def clear(modules: Modules, is_stale: Callable[[Any], bool] = lambda quantizer: True) -> None:
+    if quantizers := list(filter(is_stale, refined(modules).values())):
+        for quantizer in quantizers:
             quantizer._set_refinement({})
         announce(modules)
 

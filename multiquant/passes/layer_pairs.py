@@ -33,7 +33,9 @@ def layer_pairs(graph: Graph) -> Iterator[LayerPair]:
         return users[name][0] if len(users[name]) == 1 else None
 
     def is_own(name: str | float | None) -> bool:
-        return name is None or (name in graph.state and len(users[str(name)]) == 1)
+        """Whether this is a parameter with one reader. A constant has no place in the model that was traced."""
+        info = graph.state.get(str(name))
+        return name is None or (info is not None and not info.buffer and len(users[str(name)]) == 1)
 
     def is_free(path: str | None) -> bool:
         """Whether a quantizer's range would follow a change of its tensor."""

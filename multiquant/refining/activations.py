@@ -81,6 +81,8 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
         for inputs in split.batches:
             run(model, inputs)
     adopt(observers)
+    for quantizer, observer in free.items() if not split.is_all else ():
+        observer.add(np.array(quantizer.range))  # calibration saw the rare values of the other samples too
 
     whole = _of_outputs(model)
 

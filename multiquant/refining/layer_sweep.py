@@ -175,7 +175,8 @@ class LayerSweep:
         self._on_weight = lambda slot, inputs: pause((slot, inputs)) if slot in waiting else None
         rank = collections.defaultdict(lambda: len(self._slots), {slot: at for at, slot in enumerate(self._calls)})
         functions = [functools.partial(self._run, inputs) for inputs in self._split.batches]
-        with paused_calls(functions) as exact, paused_calls(functions) as rounded:
+        with paused_calls(functions * 2) as both:
+            exact, rounded = both[: len(functions)], both[len(functions) :]
             self._resume(exact, rounded)
             while places := [call.waits_at[0] for call in (*exact, *rounded) if call.waits_at]:
                 slot = min(places, key=rank.__getitem__)

@@ -6,9 +6,14 @@ Each call of the model gets a thread, which only serves to keep its place: one t
 import contextlib
 import contextvars
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from .._base import InvalidValue
+
+# A call is stuck if the process uses less than this share of a core for so many seconds.
+_IDLE_SHARE, _PATIENCE, _STEPS = 0.02, 30.0, 10
 _local = threading.local()
 
 
@@ -17,7 +22,7 @@ class _Abandoned(BaseException):
 
 
 class PausedCall:
-    """`waits_at` is what the call passed to `pause`, or None before it starts and after it ends."""
+    """`waits_at` is what the call passed to `pause`, or None unless it is paused."""
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.waits_at: Any = None
@@ -30,16 +35,25 @@ class PausedCall:
         """Run up to the next `pause` or the end. An error of the call is raised here."""
         if self._thread.ident is None:
             self._thread.start()
+        self.waits_at = None
         self._may_run.release()
-        self._has_stopped.acquire()
+        times = [time.process_time()]  # in steps, so that a process that was suspended does not count as stuck
+        while not self._has_stopped.acquire(timeout=_PATIENCE / _STEPS):
+            times.append(time.process_time())
+            if len(times) > _STEPS and times[-1] - times[-1 - _STEPS] < _IDLE_SHARE * _PATIENCE:
+                raise InvalidValue(
+                    f"The model's forward has done nothing for {_PATIENCE:g} seconds. It may wait for a lock, which "
+                    "another batch holds while refine pauses it at a layer. Remove the lock while refining, or use "
+                    "mq.quantize, which needs no pauses."
+                )
         if self._error is not None:
             raise self._error
 
-    def abandon(self) -> None:
+    def abandon(self, timeout: float) -> None:
         self._is_abandoned = True
         self._may_run.release()
         if self._thread.ident is not None:
-            self._thread.join()
+            self._thread.join(timeout)
 
     def _run(self) -> None:
         _local.call = self
@@ -75,5 +89,7 @@ def paused_calls(functions: Sequence[Callable[[], Any]]) -> Iterator[list[Paused
     try:
         yield calls
     finally:
-        for call in sorted(calls, key=lambda call: call.waits_at is not None):  # first one that may be running
-            call.abandon()
+        # One call may be running, so it goes first. If it waits for a paused one, it ends in the second round.
+        for timeout in (_PATIENCE / 10, _PATIENCE):
+            for call in sorted(calls, key=lambda call: call.waits_at is not None):
+                call.abandon(timeout)

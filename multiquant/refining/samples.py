@@ -1,12 +1,15 @@
 """The samples that `refine` keeps in memory, and their split into those it fits and those it holds out."""
 
 import dataclasses
+import heapq
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from ..backend_api import Array
 from ..inference.batches import Batch, Inputs, input_arrays, select, size_of
 
 # The activations of all kept samples are in memory at once. A token counts for the features that it will become.
@@ -16,10 +19,11 @@ _MOST_BATCHES, _ONE_IN = 128, 8
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Batches of inputs. With a single sample, it is in both."""
+    """Batches of inputs. With a single sample, it is in both. `is_all` is false if some samples were not kept."""
 
     fitted: list[Inputs]
     held_out: list[Inputs]
+    is_all: bool = True
 
     @property
     def batches(self) -> list[Inputs]:
@@ -32,35 +36,39 @@ class Split:
 
 
 class KeptSamples:
-    """Keeps samples up to a limit, evenly spread over all that it is given."""
+    """Keeps samples up to a limit. It picks at random, since a stride could meet only one class of interleaved data."""
 
     def __init__(self) -> None:
-        self._kept: list[Batch] = []
-        self._seen, self._stride, self._values, self._batch_size = 0, 1, 0, 1
+        self._heap: list[tuple[float, int, Batch]] = []  # the lowest draws are dropped first
+        self._seen, self._values, self._batch_size = 0, 0, 1
+        self._generator, self._highest_dropped = np.random.default_rng(0), -1.0
 
     def add(self, batch: Batch) -> None:
         size = size_of(batch)
         self._batch_size = max(self._batch_size, size)
+        most = min(_MOST_SAMPLES, _MOST_BATCHES * self._batch_size)
         for row in range(size) if _is_by_sample(batch[0]) else [None]:
-            if self._seen % self._stride == 0:
-                self._kept.append(batch if row is None else select(batch, [row]))
-                self._values += _values(self._kept[-1])
+            if (draw := self._generator.random()) > self._highest_dropped:
+                sample = batch if row is None else select(batch, [row])
+                heapq.heappush(self._heap, (draw, self._seen, sample))
+                self._values += _values(sample)
             self._seen += 1
-            most = min(_MOST_SAMPLES, _MOST_BATCHES * self._batch_size)
-            if len(self._kept) > most or (self._values > _MOST_VALUES and len(self._kept) > 2):
-                self._kept, self._stride = self._kept[::2], 2 * self._stride
-                self._values = sum(map(_values, self._kept))
+            while len(self._heap) > most or (self._values > _MOST_VALUES and len(self._heap) > 2):
+                self._highest_dropped, _, dropped = heapq.heappop(self._heap)
+                self._values -= _values(dropped)
+
+    def _kept(self) -> list[Batch]:
+        return [sample for _, _, sample in sorted(self._heap, key=lambda item: item[1])]
 
     def in_order(self) -> list[Inputs]:
         """Batches of all that is kept."""
-        return self._batches(self._kept)
+        return self._batches(self._kept())
 
     def split(self) -> Split:
-        count = len(self._kept)
-        held = set((np.arange(max(count // _ONE_IN, 1)) * 2 + 1) * count // (2 * max(count // _ONE_IN, 1)))
-        held_out = self._batches([batch for index, batch in enumerate(self._kept) if index in held])
-        fitted = self._batches([batch for index, batch in enumerate(self._kept) if index not in held])
-        return Split(fitted or held_out, held_out)
+        kept = self._kept()
+        is_held = one_in(_ONE_IN, len(kept))
+        held_out, fitted = (self._batches(list(itertools.compress(kept, mask))) for mask in (is_held, ~is_held))
+        return Split(fitted or held_out, held_out, is_all=len(kept) == self._seen)
 
     def _batches(self, samples: Sequence[Batch]) -> list[Inputs]:
         alike = defaultdict[Any, list[Inputs]](list)
@@ -69,6 +77,13 @@ class KeptSamples:
         size = self._batch_size
         batches = [_stacked(group[at : at + size]) for group in alike.values() for at in range(0, len(group), size)]
         return batches[:: -(-len(batches) // _MOST_BATCHES) or 1]  # samples of many sizes make many batches
+
+
+def one_in(run: int, total: int) -> Array:
+    """A mask that picks one item at random from each run of that many, and at least one."""
+    edges, mask = np.linspace(0, total, max(total // run, 1) + 1).astype(int), np.zeros(total, bool)
+    mask[np.random.default_rng(0).integers(edges[:-1], edges[1:])] = True
+    return mask
 
 
 def _is_by_sample(inputs: Inputs) -> bool:

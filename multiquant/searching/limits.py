@@ -12,6 +12,7 @@ from ..inference.batches import Batch, select, size_of
 from ..inference.predict import evaluating, run
 from ..ptq.layers_check import approximating_quantizers
 from ..refining.outputs import unrounded
+from ..refining.samples import one_in
 from ..simulate.graph_model import GraphModel
 
 _MOST_FITTED = 256
@@ -23,9 +24,9 @@ def halves(batches: Sequence[Batch]) -> tuple[list[Batch], list[Batch]]:
     total = sum(map(size_of, batches))
     if total < 2:
         raise InvalidValue("search needs two or more samples to check an accuracy, but got one. Pass a few hundred.")
-    stride, first, fitted, unseen = max(2, -(-total // _MOST_FITTED)), 0, list[Batch](), list[Batch]()
+    picked, first, fitted, unseen = one_in(max(2, -(-total // _MOST_FITTED)), total), 0, list[Batch](), list[Batch]()
     for batch in batches:
-        is_fitted = (first + np.arange(size_of(batch))) % stride == 0
+        is_fitted = picked[first : first + size_of(batch)]
         first += size_of(batch)
         fitted += [select(batch, is_fitted)] * bool(is_fitted.any())
         unseen += [select(batch, ~is_fitted)] * (not is_fitted.all())

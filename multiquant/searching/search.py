@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base import AccuracyWarning, InvalidValue, checks
+from .._base import AccuracyWarning, InvalidValue, checks, quote_names
 from .._base.progress import Show, share_bar
 from ..config.config import Config, given_to
 from ..inference.batches import Batch, Batches, select
 from ..inference.predict import evaluating
+from ..ir.weights import GraphWeights
 from ..refining.refine import check_float_weights, refine_on
 from ..refining.samples import KeptSamples
 from ..simulate.graph_model import GraphModel
@@ -74,6 +75,13 @@ def search(
         limits = Limits(searcher.model, unseen, max_drop, max_changed) if unseen else None
         found, problem = searcher.run(max_bytes, limits)
         show("Searched", 1.0)
+    weights = GraphWeights(found.model._graph)
+    if in_float := weights.uses.keys() - {path for paths in weights.packable().values() for path in paths}:
+        warnings.warn(
+            f"The size counts the codes of {quote_names(sorted(weights.uses[x][0].node.name for x in in_float))}, but "
+            "a packed file keeps those weights in float, since the model also uses them in another form.",
+            stacklevel=2,
+        )
     if problem:
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
     return found

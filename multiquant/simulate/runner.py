@@ -216,18 +216,24 @@ def _quantized_weights(
         return (_round_at(model, use, operands[0], clock),) + operands[1:]
     quantizer = model._member(use.path)
     return weights_and_bias(
-        step, quantizer, operands[0], quantizer._corrected(operands[1]), None, grid, delay_at(use, clock)
+        step,
+        quantizer,
+        operands[0],
+        quantizer._corrected(operands[1], delay_at(use, clock)),
+        None,
+        grid,
+        delay_at(use, clock),
     )
 
 
-def _with_corrected_bias(model: Any, use: QuantizerUse, operands: Operands) -> Operands:
-    return operands[:2] + (model._member(use.path)._corrected(operands[2]),)
+def _with_corrected_bias(model: Any, use: QuantizerUse, operands: Operands, clock: Clock) -> Operands:
+    return operands[:2] + (model._member(use.path)._corrected(operands[2], delay_at(use, clock)),)
 
 
 def _folded_layer(
     model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> Tensor:
-    operands = _with_corrected_bias(model, use, operands)
+    operands = _with_corrected_bias(model, use, operands, clock)
     x, bias, state = operands[0], operands[2], fetch(model, (), norm.operands[1:])
     weight, factor, folded, rounded = _folded_weights(model, step, use, norm, operands, state, grid, clock)
     if not may_be_true(live):
@@ -253,7 +259,7 @@ def unfolded(
     model: Any, step: PlanStep, use: QuantizerUse, norm: Call, operands: Operands, grid: Any, clock: Clock, live: Flag
 ) -> tuple[Tensor, Function]:
     """A folded layer in two parts, for a hook between them: the layer's own result, and its BatchNorm."""
-    operands, state = _with_corrected_bias(model, use, operands), fetch(model, (), norm.operands[1:])
+    operands, state = _with_corrected_bias(model, use, operands, clock), fetch(model, (), norm.operands[1:])
     weight, _, folded, rounded = _folded_weights(model, step, use, norm, operands, state, grid, clock)
 
     def normalize(x: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ def copy_weights(source: Any, destination: Any) -> Any:
 
     One argument is a graph model, from `trace`, `quantize` or `load`. The other is a native or `mq.nn` model that is
     built as the traced one was. The quantizers that a config placed keep their ranges, so calibrate a quantized model
-    after copying into it. It loses any codes that `refine` chose. If any variable cannot be copied, this
-    raises and changes nothing.
+    after copying into it. Codes that `refine` chose for the earlier weights are dropped.
+    If any variable cannot be copied, this raises and changes nothing.
 
     Returns:
         `destination`.
@@ -42,8 +42,10 @@ def copy_weights(source: Any, destination: Any) -> Any:
         writes = [(pair.variable, pair.layout.to_native(data.values[pair.name])) for pair in counterparts.pairs]
     with _written(writes):
         counterparts.check_constants()  # only now does a native destination have the buffers that count
-    if into_graph:
-        refined_state.clear(state.modules(destination))  # those codes were chosen for the earlier weights
+    # Offsets that did not come with the weights were chosen for the earlier ones.
+    written, modules = {id(variable) for variable, _ in writes}, state.modules(destination)
+    refined_state.clear(modules, lambda quantizer: id(quantizer.weight_offset) not in written)
+    refined_state.warn_if_from_codes(state.modules(source), "the copied weights are rounded", stacklevel=2)
     return destination
 
 

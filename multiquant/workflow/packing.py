@@ -11,7 +11,7 @@ from .._base import InvalidValue
 from ..backend_api import Array, backend_of
 from ..ir import packed
 from ..ir.checkpoint import Checkpoint
-from ..ir.graph import Graph, states_by_owner
+from ..ir.graph import states_by_owner
 from ..ir.model import Model
 from ..ir.names import join
 from ..ir.weights import GraphWeights
@@ -62,50 +62,27 @@ def with_packed_weights(model: Any, saved: Checkpoint) -> Checkpoint:
 
 
 def _of_graph(saved: Checkpoint) -> Iterator[_Rounded]:
-    graph = saved.graph
-    assert graph is not None
-    weights, users, scales = GraphWeights(graph), graph.users(), defaultdict[str, list[Any]](list)
-    for node in resolve(Model(graph, saved.state)).nodes:
+    assert saved.graph is not None
+    weights, scales = GraphWeights(saved.graph), defaultdict[str, list[Any]](list)
+    for node in resolve(Model(saved.graph, saved.state)).nodes:
         for operand in node.operands:
             if isinstance(operand, codes.Weights):
                 scales[operand.path].append(operand.own_scale)
-    by_variable = defaultdict[str, list[str]](list)
-    for path, uses in weights.uses.items():
-        by_variable[_variable_of(graph, uses[0].source)].append(path)
-
-    def has_one_grid(path: str) -> bool:
-        info = graph.quantizers[path]
-        keeps_grid = info.shape is not None or (info.scheme is not None and info.scheme.granularity == "tensor")
-        return keeps_grid and all(np.all(scale == scales[path][0]) for scale in scales[path])
-
-    for name, paths in by_variable.items():
-        is_read_directly = any(weights.uses[path][0].source == name for path in paths)
-        if (
-            name in graph.state
-            and is_read_directly
-            and weights.only_rounded(name, users)
-            and all(map(has_one_grid, paths))
-        ):
+    for name, paths in weights.packable().items():
+        # Biases may widen the scale of a shared quantizer in different ways.
+        if all(np.all(scale == scales[path][0]) for path in paths for scale in scales[path]):
             for path in paths:
                 seen = weights.seen(path, saved.state.__getitem__).values
                 variable = name if weights.uses[path][0].source == name else None
                 yield _Rounded(path, seen, packed.PackedWeight(seen.shape, variable), next(iter(scales[path]), None))
 
 
-def _variable_of(graph: Graph, name: str) -> str:
-    """The variable of which a value is a rearrangement, as in a head that is tied to an embedding."""
-    nodes = {} if name in graph.state else graph.by_name()
-    while name in nodes and nodes[name].passes_on:
-        name = str(nodes[name].inputs[0])
-    return name
-
-
 def _of_layers(model: Any, saved: Checkpoint) -> Iterator[_Rounded]:
     variables = {id(variable): names for names, variable in state.named_variables(model)}
     places, found = defaultdict[str, int](int), defaultdict[str, list[_Rounded]](list)
     modules = state.modules(model)
-    paths = {id(module): path for path, module in modules.items()}
-    for layer_paths in state.module_paths(model):
+    paths = {id(modules[own[0]]): own for own in state.module_paths(model)}
+    for layer_paths in paths.values():
         layer = modules[layer_paths[0]]
         for site in getattr(coverage.describe(layer), "sites", ()):
             quantizer = getattr(layer, site.slot, None)
@@ -113,11 +90,13 @@ def _of_layers(model: Any, saved: Checkpoint) -> Iterator[_Rounded]:
             if id(variable) not in variables or type(quantizer) is not Quantizer or not quantizer._keeps_grid:
                 continue
             is_single = backend_of(variable).dtype(backend_of(variable).asarray(variable)) == "float32"
-            is_own = paths[id(quantizer)] == join(layer_paths[0], site.slot)
+            is_own = paths[id(quantizer)] == [join(path, site.slot) for path in layer_paths]
             if is_own and (is_single or quantizer.spec.bits <= _WIDEST_IN_HALF):
                 name, native = variables[id(variable)][0], layer_adapters.native_layout(site, tuple(variable.shape))
                 seen = native.to_graph(saved.state[name].astype(np.float32, copy=False), site.shape)
-                found[name].append(_Rounded(paths[id(quantizer)], seen, packed.PackedWeight(site.shape, name, native)))
+                found[name].append(
+                    _Rounded(paths[id(quantizer)][0], seen, packed.PackedWeight(site.shape, name, native))
+                )
                 places[name] += len(layer_paths)
     for names in variables.values():
         if places[names[0]] == len(names):

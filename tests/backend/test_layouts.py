@@ -260,14 +260,14 @@ def test_a_weights_file_loads_as_earlier_releases_saved_it():
 
 @pytest.mark.only("torch")
 @pytest.mark.slow
-def test_torch_is_left_alone_until_a_native_model_is_traced_and_its_files_need_no_multiquant():
+def test_torch_is_left_alone_until_there_is_something_to_guard_and_its_files_need_no_multiquant():
     framework().save(quantized(square()).state_dict(), "saved")
     program = """
 import sys, torch
 assert torch.load("saved")["fc.weight"].tolist() == [[0, 0], [1, 0]] and "multiquant" not in sys.modules
 before = torch.nn.Module.load_state_dict
 import multiquant as mq
-mq.quantize(mq.nn.Linear(2, 2), example=torch.ones(1, 2))
+mq.trace(mq.nn.Linear(2, 2), torch.ones(1, 2))
 assert torch.nn.Module.load_state_dict is before
 """
     succeeded(python("-c", program))

@@ -155,3 +155,15 @@ def test_what_has_no_codes_is_refused_and_nothing_is_written():
     with refused(TypeError, "True or False"):
         mq.save(conv_net(), "file", packed="yes")
     assert not Path("file").exists()
+
+
+@on_numpy
+def test_layers_that_share_a_quantizer_stay_in_float():
+    def build():
+        mq.seed(0)
+        net = nn.Sequential(*(nn.Linear(4, 4, weight_quant="int4/channel/last") for _ in range(3)))
+        net[1].weight_quant = net[0].weight_quant
+        return net
+
+    x = random(4, 4)
+    np.testing.assert_array_equal(mq.predict(packed_twin(build(), build()), x), mq.predict(build(), x))

@@ -14,7 +14,8 @@ from refining import conv_net, correlated, decibels, gain, quietly
 
 import multiquant as mq
 from multiquant import nn, ops
-from multiquant.refining import gathering
+from multiquant.refining import gathering, lockstep, samples
+from multiquant.refining.samples import one_in
 from multiquant.simulate import runner
 
 X, TEST = correlated(64, 6, 6, 3), correlated(32, 6, 6, 3, seed=5)
@@ -78,9 +79,10 @@ def test_the_chosen_codes_are_those_of_the_program_and_the_files(monkeypatch):
 @in_both
 def test_later_calibration_and_refinement_keep_what_was_gained(kind):
     net, q = refined(kind)
-    state, expected = mq.state_dict(q), mq.predict(net, X[4::8])  # the samples that are held out
-    before = decibels(expected, mq.predict(q, X[4::8]))
-    assert decibels(expected, mq.predict(mq.refine(q, X), X[4::8])) >= before - 1e-3
+    held_out = X[one_in(8, len(X))]
+    state, expected = mq.state_dict(q), mq.predict(net, held_out)
+    before = decibels(expected, mq.predict(q, held_out))
+    assert decibels(expected, mq.predict(mq.refine(q, X), held_out)) >= before - 1e-3
     mq.load_state_dict(q, state)
     assert_same_state(of_weights(mq.state_dict(mq.calibrate(q, X))), of_weights(state))
 
@@ -105,11 +107,13 @@ def test_a_native_model_works_with_its_framework_s_own_files():
     net, x = native.sequential(native.dense(12, 8), native.dense(8, 4)), correlated(64, 12)
     net(mq.tensor(x))
     with_state(net, {name: random(*value.shape) for name, value in mq.state_dict(net).items()})
-    config = mq.Config(LOW.weights, "uint8/fixed(-30,30)")  # so that unseen samples are not clipped
+    config = mq.Config("int3/full", "uint8/fixed(-30,30)")  # so that unseen samples are not clipped
     fresh = quietly(mq.calibrate, mq.quantize_layers(net, config), x)
     q, more = gain(net, lambda: mq.quantize_layers(net, config), x, correlated(32, 12, seed=3))
     assert more > 6
     framework, expected = native.framework(), mq.predict(q, x)
+    weights_only = mq.refine(mq.quantize_layers(net, mq.Config("int3", "float")), x)
+    np.testing.assert_allclose(mq.predict(mq.trace(weights_only, x), x), mq.predict(weights_only, x), atol=1e-4)
     if mq.backend() == "tensorflow":
         fresh.predict(x, verbose=0)  # Keras keeps the graph that it traces here
         np.testing.assert_allclose(mq.refine(fresh, x).predict(x, verbose=0), expected, atol=1e-5)
@@ -272,17 +276,18 @@ def test_samples_that_are_not_finite_are_left_out_with_a_warning(kind):
 def test_on_held_out_samples_it_is_never_behind_calibration(seed):
     graph = odd_graphs.odd_graph(seed)
     q, inputs = graph.model, tuple(x[:8] for x in graph.inputs)
-    held_out = tuple(x[4:5] for x in inputs)  # the middle one of eight
+    held_out = tuple(x[one_in(8, 8)] for x in inputs)
     expected = mq.predict(mq.quantize(q, mq.Config("float", "float"), example=inputs), held_out)
 
     def lowest():
+        pairs = zip(expected, quietly(mq.predict, q, held_out), strict=True)
         with np.errstate(all="ignore"):
-            return min(map(decibels, expected, quietly(mq.predict, q, held_out)))
+            return min(np.inf if np.array_equal(*pair) else decibels(*pair) for pair in pairs)
 
     quietly(mq.calibrate, q, inputs)
     before = lowest()
     quietly(mq.refine, q, inputs)
-    assert not lowest() < before - 1e-3
+    assert lowest() >= before - 1e-3
 
 
 @in_both
@@ -339,3 +344,55 @@ def test_progress_shows_names_as_text(capsys, monkeypatch):
 def test_a_model_without_quantizers_is_refused():
     with refused(ValueError, "no quantizers", "mq.quantize"):
         mq.refine(conv_net(), X)
+
+
+@on_numpy
+def test_interleaved_and_rare_samples_count_when_only_some_are_kept(monkeypatch):
+    monkeypatch.setattr(samples, "_MOST_SAMPLES", 64)
+    net, x = nn.Sequential(nn.Linear(8, 4)), random(512, 8) * np.tile([[1], [10]], (256, 1))
+    x[301] *= 5
+    q = mq.refine(made("graph", net, mq.Config(), x), x)
+    assert decibels(mq.predict(net, x), mq.predict(q, x)) > 20
+    assert decibels(mq.predict(net, x[301:302]), mq.predict(q, x[301:302])) > 25
+
+
+@on_numpy
+def test_a_lock_around_a_layer_gives_an_error_and_no_hang(monkeypatch):
+    def forward(self, x):
+        with lock:
+            return self.layer(x)
+
+    monkeypatch.setattr(lockstep, "_PATIENCE", 0.2)
+    lock, x, threads = threading.Lock(), random(16, 4), threading.active_count()
+    with refused(ValueError, "lock"):
+        mq.refine(mq.quantize_layers(model(forward, layer=nn.Linear(4, 2))), x)
+    assert threading.active_count() == threads and not lock.locked()
+
+
+@in_both
+def test_before_a_delay_ends_training_runs_the_float_model(kind):
+    net, x = nn.Sequential(nn.Linear(12, 4)), correlated(32, 12)
+    q = quietly(mq.refine, made(kind, net, mq.Config("int2", delay=5), x), x)
+    np.testing.assert_allclose(mq.to_numpy(q.train()(x)), mq.predict(net, x), atol=1e-6)
+
+
+@on_numpy
+def test_copying_between_a_refined_model_and_its_trace_keeps_the_codes():
+    _, q = refined("layers")
+    graph = mq.trace(q, X)
+    expected = mq.predict(graph, TEST)
+    np.testing.assert_array_equal(mq.predict(mq.copy_weights(q, graph), TEST), expected)
+
+
+@pytest.mark.only("torch")
+def test_a_batch_norm_without_parameters_is_not_equalized_and_inference_mode_leaves_no_trace():
+    torch, x = native.framework(), random(64, 12)
+    layers = torch.nn.Linear(12, 8), torch.nn.BatchNorm1d(8, affine=False), torch.nn.ReLU(), torch.nn.Linear(8, 4)
+    net, sizes = torch.nn.Sequential(*layers).eval(), 2.0 ** torch.arange(-4, 4)
+    net[0].weight.data *= sizes[:, None]
+    net[3].weight.data /= sizes
+    q = mq.quantize(net, mq.Config("int8"), example=x)
+    with torch.inference_mode():
+        quietly(mq.refine, q, x)
+    q.load_state_dict(q.state_dict())
+    np.testing.assert_allclose(mq.predict(mq.copy_weights(q, copy.deepcopy(net)), x), mq.predict(net, x), atol=1e-4)

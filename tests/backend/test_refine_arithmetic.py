@@ -118,5 +118,6 @@ def test_kept_samples_are_bounded_and_spread_over_all(monkeypatch):
         kept.add(((np.arange(start, start + 500, dtype=np.float32)[:, None] * np.ones(3, np.float32),), None))
     split = kept.split()
     fitted, held_out = (np.concatenate([x[:, 0] for (x,) in part]) for part in (split.fitted, split.held_out))
-    np.testing.assert_array_equal(np.sort(np.append(fitted, held_out)), np.arange(0, 10_000, 8))
-    assert len(held_out) == 1250 // 8 and np.diff(held_out).max() < 80
+    assert len({*fitted, *held_out}) == len(fitted) + len(held_out) == 4000 // 3 and len(held_out) == 1333 // 8
+    for part in (fitted, held_out):
+        assert np.mean(part) == pytest.approx(5000, rel=0.05) and np.mean(part % 2) == pytest.approx(0.5, abs=0.1)

@@ -12,6 +12,7 @@ from refining import decibels, quietly
 import multiquant as mq
 from multiquant import nn
 from multiquant.config.config import as_data
+from multiquant.refining.samples import one_in
 
 X, TEST = random(256, 16), random(256, 16, seed=1)
 on_numpy = pytest.mark.only("numpy")
@@ -81,7 +82,8 @@ def test_a_limit_on_accuracy_holds_on_the_samples_that_were_not_refined_on(limit
     net = two_branches()
     labels = mq.predict(net, X).argmax(1)
     found = mq.search(net, X, **{limit: 0.05}, labels=labels if limit == "max_drop" else None)
-    wrong = np.mean(mq.predict(found.model, X[1::2]).argmax(1) != labels[1::2])
+    unseen = ~one_in(2, len(X))
+    wrong = np.mean(mq.predict(found.model, X[unseen]).argmax(1) != labels[unseen])
     assert wrong == pytest.approx(chosen(found)[limit.removeprefix("max_")]) and wrong <= 0.05
     smaller = [row for row in found.rows if row["changed"] is not None and row["bytes"] < found.bytes]
     assert smaller and all(row["changed"] > 0.05 for row in smaller) and found.bytes < size(8, 8)
@@ -118,6 +120,13 @@ def test_the_page_has_the_curve_and_the_layers_as_text():
 def test_what_cannot_be_done_is_explained(arguments, phrases):
     with refused(ValueError, *phrases):
         mq.search(two_branches(), X, **arguments)
+
+
+@on_numpy
+def test_a_weight_that_cannot_be_packed_gets_a_warning():
+    net = model(lambda self, x: self.a(x) * self.a.weight[0], a=nn.Linear(16, 8))
+    with pytest.warns(UserWarning, match="'a', but a packed file keeps"):
+        mq.search(net, X, max_bytes=999)
 
 
 SETTINGS = st.fixed_dictionaries(

@@ -40,8 +40,11 @@ def evaluate(
     """The graph's outputs in eval mode, by NumPy."""
     known: dict[str, Any] = {**values, **{node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}}
     reads = Counter((*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)))
+    offsets = _bias_offsets(graph, quantizers)
     for node in graph.nodes[len(inputs) :]:
         operands: list[Any] = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
+        if node.name in offsets:
+            operands[2] = offsets[node.name] + (0 if operands[2] is None else operands[2])
         if node.quantizer:
             quantizer = quantizers[node.quantizer]
             with state.mode(quantizer, False):
@@ -54,3 +57,20 @@ def evaluate(
             if isinstance(operand, str) and not reads[operand]:
                 known.pop(operand, None)
     return [np.asarray(known[name]) for name in graph.outputs]
+
+
+def _bias_offsets(graph: Graph, quantizers: Mapping[str, Any]) -> dict[str, Array]:
+    """By layer, what `refine` adds to its bias. A graph model adds it where the quantizer rounds a layer's weight."""
+    found, users = {}, graph.users()
+    for node in graph.nodes:
+        if node.quantizer and getattr(quantizers[node.quantizer], "_corrects_bias", False):
+            for user in users[node.name]:
+                if user is None or not (
+                    user.operation.is_layer and user.operation.has_bias and user.inputs[1] == node.name
+                ):
+                    raise InvalidValue(
+                        f"Cannot trace the refined layer of {node.quantizer!r}, because its graph has no place for the "
+                        "corrected bias. Call mq.quantize on the float model, and refine the result."
+                    )
+                found[user.name] = to_numpy(quantizers[node.quantizer].bias_offset)
+    return found

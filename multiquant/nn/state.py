@@ -26,6 +26,8 @@ def check_model(model: Any) -> None:
             hint = "Read a checkpoint with mq.load first, and check the order of the arguments."
         elif inspect.isroutine(model):
             hint = "Call the function, and pass the model that it returns."
+        elif isinstance(getattr(model, "model", None), selection.runtime().MODULE_TYPE):
+            hint = f"Pass the model attribute of this {type(model).__name__}."
         elif isinstance(model, IntegerModel):
             hint = "Pass the model that mq.convert was given."
         raise InvalidType(f"Expected a model on the {selection.backend()} backend, but got {model!r:.80}. {hint}")

@@ -20,6 +20,8 @@ from .layer_sweep import LayerSweep
 from .outputs import FloatOutputs
 from .samples import KeptSamples, Split
 
+_NOTABLE_DB = 3.0
+
 
 def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Any:
     """Calibrate, and then choose weight codes, scales and biases so that the outputs stay near the float model's.
@@ -85,9 +87,9 @@ def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
             kept = KeptSamples()
             check = measure(model, batches, kept.add)
             with evaluating(model):
-                _improve(model, kept.split(), original if was_refined else None, show)
+                setback = _improve(model, kept.split(), original if was_refined else None, show)
             show("Checking", 0.97)
-            problem = check()
+            problem = " ".join(filter(None, [check(), setback])) or None
             show("Refined", 1.0)
             return problem
         except BaseException:
@@ -96,8 +98,8 @@ def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
             raise
 
 
-def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) -> None:
-    """Replace the calibrated state with a refined one, unless that or an earlier one does better."""
+def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) -> str | None:
+    """Replace the calibrated state with a refined one, unless an earlier state does better. Returns any warning."""
     show("Measuring ranges", 0.1)
     modules, outputs = state.modules(model), FloatOutputs(model, split.held_out)
     rivals = [(outputs.decibels(), _Snapshot(model))]
@@ -114,5 +116,12 @@ def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) ->
             show(f"Refining {name!r}", 0.2 + 0.75 * done / len(sweep))
     refined_state.announce(modules)
     best, snapshot = max(rivals, key=lambda rival: rival[0])
-    if not outputs.decibels() >= best:
-        snapshot.restore()
+    if (found := outputs.decibels()) >= best:
+        return None
+    snapshot.restore()
+    if earlier is not None or found > best - _NOTABLE_DB:
+        return None
+    return (
+        f"The refined codes gave an SQNR of {found:.1f} dB on the held-out samples, against {best:.1f} dB for nearest "
+        "rounding, so the model is only calibrated. More samples, or more typical ones, may help."
+    )

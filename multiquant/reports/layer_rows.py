@@ -61,7 +61,7 @@ def _describe_layer(
             _describe_quantizer(row, quantizer)
             continue
         row["weights"], weight = _spec(quantizer), getattr(module, site.name)
-        add_note(row, "refined" * getattr(quantizer, "_is_refined", False))
+        add_note(row, "weights refined" * getattr(quantizer, "_is_refined", False))
         # Tied weights are stored once only if they are rounded alike.
         key = (id(weight), None if quantizer is None else (row["weights"], site.layout))
         is_variable = RUNTIME.is_variable(weight)

@@ -69,7 +69,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         for index, path in reversed(node.weight_quantizers.items()):  # the row shows the first weight's spec
             if node.inputs[index] not in activations:
                 _describe_weights(row, graph, node, nodes, counted, index, path)
-                add_note(row, "refined" * (WEIGHT_OFFSET in states.get(path or "", ())))
+                add_note(row, "weights refined" * (WEIGHT_OFFSET in states.get(path or "", ())))
         path = node.result_quantizer or node.inner_quant.get("output")
         if path is not None:
             info = graph.quantizers[path]

@@ -74,17 +74,21 @@ def _classes(outputs: Any, labels: Any) -> Array:
     """The predicted classes, from the first output or the one called "logits"."""
     has_logits = isinstance(outputs, dict) and "logits" in outputs
     scores = to_numpy(outputs["logits"] if has_logits else trees.leaves(outputs)[0])
-    if labels is None:
-        # Images may have their channels first or last.
-        axes = [-1] if scores.ndim in (2, 3) and scores.shape[-1] > 1 else []
-    else:
-        is_numbers = isinstance(labels, np.ndarray) and scores.ndim > 1 and np.all(labels % 1 == 0)
-        axes = class_axis.fitting(scores.shape, labels.shape) if is_numbers else []
-    if len(axes) != 1:
-        given = "no labels" if labels is None else f"labels of shape {np.shape(labels)}"
+    if scores.ndim < 2 or max(scores.shape[1], scores.shape[-1]) < 2:
         raise InvalidValue(
-            f"max_drop and max_changed need class scores, but the model gives shape {scores.shape} for a batch with "
-            f"{given}. Pass a class number for each prediction as labels=, or use max_bytes alone."
+            f"max_drop and max_changed need class scores, but the model gives shape {scores.shape}. Use max_bytes."
+        )
+    if labels is None and scores.ndim > 2:
+        raise InvalidValue(
+            f"The scores have shape {scores.shape}, so the classes could be along axis 1 or the last axis. To show "
+            "which, pass the float model's predicted classes as labels=."
+        )
+    is_numbers = isinstance(labels, np.ndarray) and np.all(labels % 1 == 0)
+    axes = [-1] if labels is None else class_axis.fitting(scores.shape, labels.shape) if is_numbers else []
+    if len(axes) != 1:
+        raise InvalidValue(
+            f"Labels of shape {np.shape(labels)} do not give one class number for each prediction in scores of shape "
+            f"{scores.shape}, along just one axis. For one-hot labels, pass labels.argmax(-1)."
         )
     if labels is not None and labels.max() >= scores.shape[axes[0]]:
         raise InvalidValue(

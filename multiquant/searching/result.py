@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._base import InvalidValue, as_path
 from ..config.config import Config
 from ..reports import pages, tables
 from ..simulate.graph_model import GraphModel
@@ -53,7 +54,7 @@ class Search:
     def __repr__(self) -> str:
         row, table = self._chosen, tables.as_text(_LAYERS, self._layer_cells(), _LAYERS[1:])
         sentences = [
-            f"Weights, scales and biases take {self.bytes:,} bytes.",
+            f"With the biases and any other weights, that is {self.bytes:,} bytes.",
             f"The output's SQNR is {pages.decibels(row['sqnr_db'])} dB on held-out samples.",
         ]
         if row["changed"] is not None:
@@ -66,6 +67,11 @@ class Search:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page as a self-contained HTML file, which needs no scripts and no network."""
+        if as_path(path).suffix.lower() not in (".html", ".htm"):
+            raise InvalidValue(
+                f"save writes a page, so end {str(path)!r} in .html. For the model, call mq.save(result.model, path), "
+                "and for its bits, result.config.save(path)."
+            )
         pages.save(self._page, path)
 
     def _page(self) -> str:

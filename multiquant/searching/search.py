@@ -11,7 +11,7 @@ import numpy as np
 from .._base import AccuracyWarning, InvalidValue, checks, quote_names
 from .._base.progress import Show, share_bar
 from ..config.config import Config, given_to
-from ..inference.batches import Batch, Batches, select
+from ..inference.batches import Batch, Batches, select, size_of
 from ..inference.predict import evaluating
 from ..ir.weights import GraphWeights
 from ..refining.refine import check_float_weights, refine_on
@@ -60,7 +60,7 @@ def search(
     """
     config = given_to("search", config)
     specs_for(config)
-    max_bytes = None if max_bytes is None else checks.whole(max_bytes, "max_bytes")
+    max_bytes = None if max_bytes is None else int(checks.real(max_bytes, "max_bytes", 1))
     max_drop, max_changed = _shares(max_drop=max_drop, max_changed=max_changed)
     _check_aims(labels, max_bytes, max_drop, max_changed)
     check_float_weights(model)
@@ -68,6 +68,7 @@ def search(
     unseen, kept = list[Batch](), KeptSamples()
     if max_drop is not None or max_changed is not None:
         batches, unseen = halves(list(batches))
+        _warn_if_few(sum(map(size_of, unseen)), max_drop=max_drop, max_changed=max_changed)
     for given, _ in batches:
         kept.add((given, None))
     with share_bar(progress) as show, np.errstate(all="ignore"):
@@ -98,9 +99,19 @@ def _check_aims(labels: Any, max_bytes: int | None, max_drop: float | None, max_
     if max_bytes is max_drop is max_changed is None:
         raise InvalidValue("search needs something to aim at. Pass max_bytes, max_drop or max_changed.")
     if max_drop is not None and labels is None:
-        raise InvalidValue("max_drop is a loss of accuracy, so it needs labels=. Without labels, use max_changed.")
+        raise InvalidValue("max_drop needs whole arrays as inputs and labels=. Without labels, use max_changed.")
     if labels is not None and max_drop is max_changed is None:
         raise InvalidValue("labels has no effect with max_bytes alone. Remove it, or pass max_drop too.")
+
+
+def _warn_if_few(samples: int, **limits: float | None) -> None:
+    for name, most in limits.items():
+        if most and most * samples < 1:
+            warnings.warn(
+                f"{name}={most:g} is checked on only {samples} samples, of which each counts for more than that. "
+                f"Pass at least {math.ceil(2 / most):,} samples, or check the result on others.",
+                stacklevel=3,
+            )
 
 
 def _batches(model: Any, inputs: Any, labels: Any, batch_size: int) -> Any:

@@ -1,6 +1,7 @@
 """`mq.refine`, on graph models and on models from `quantize_layers`."""
 
 import copy
+import dataclasses
 import itertools
 import pickle
 import threading
@@ -43,7 +44,7 @@ def test_it_beats_calibration_and_keeps_the_float_model(kind):
     net = conv_net()
     q, more = gain(net, lambda: made(kind, net), X, TEST)
     assert more > 6
-    assert rows(q)["0"]["note"] == "refined"
+    assert rows(q)["0"]["note"] == "weights refined"
     plain = made(kind, q, mq.Config("float", "float"))
     np.testing.assert_allclose(mq.predict(plain, TEST), mq.predict(net, TEST), atol=1e-5)
 
@@ -185,11 +186,15 @@ def test_copying_other_weights_in_drops_the_codes():
     )
 
 
-@on_numpy
-def test_channels_of_unequal_size_are_equalized():
+def uneven_net():
     sizes = np.float32(2.0 ** np.arange(-4, 4))
     values = {"0.weight": random(12, 8) * sizes, "0.bias": sizes, "2.weight": random(8, 4, seed=1) / sizes[:, None]}
-    net = with_state(nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 4)), values)
+    return with_state(nn.Sequential(nn.Linear(12, 8), nn.ReLU(), nn.Linear(8, 4)), values)
+
+
+@on_numpy
+def test_channels_of_unequal_size_are_equalized():
+    net = uneven_net()
     x, test = random(128, 12), random(64, 12, seed=4)  # uncorrelated, so that other codes alone gain little
     q, more = gain(net, lambda: made("graph", net, mq.Config("int8"), x), x, test)
     assert more > 12
@@ -396,3 +401,22 @@ def test_a_batch_norm_without_parameters_is_not_equalized_and_inference_mode_lea
         quietly(mq.refine, q, x)
     q.load_state_dict(q.state_dict())
     np.testing.assert_allclose(mq.predict(mq.copy_weights(q, copy.deepcopy(net)), x), mq.predict(net, x), atol=1e-4)
+
+
+@pytest.mark.only("torch")
+def test_equalized_weights_take_effect_under_autocast():
+    net, x = uneven_net(), random(128, 12)
+    q = made("graph", net, mq.Config("int8"), x)
+    with native.framework().autocast("cpu"):
+        mq.refine(q, x)
+    assert decibels(mq.predict(net, x), mq.predict(q, x)) > 30
+
+
+@on_numpy
+def test_codes_that_do_worse_are_dropped_with_a_warning(monkeypatch):
+    choose = gathering.choose
+    monkeypatch.setattr(gathering, "choose", lambda *args: dataclasses.replace(choose(*args), bias=1.0))
+    net, config = conv_net(), mq.Config()
+    with pytest.warns(mq.AccuracyWarning, match="only calibrated"):
+        q = mq.refine(made("graph", net, config), X)
+    assert_same_state(mq.state_dict(q), mq.state_dict(mq.calibrate(made("graph", net, config), X, batch_size=32)))

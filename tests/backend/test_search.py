@@ -93,6 +93,10 @@ def test_a_limit_on_accuracy_holds_on_the_samples_that_were_not_refined_on(limit
 @on_numpy
 def test_the_page_has_the_curve_and_the_layers_as_text():
     found = mq.search(two_branches("<b>x"), X, max_bytes=size(5, 5))
+    with refused(ValueError, "result.model"):
+        found.save("model.safetensors")
+    with refused(TypeError, "model attribute"):
+        mq.save(found, "model.safetensors")
     found.save("page.html")
     page = Path("page.html").read_text()
     assert "&lt;b&gt;x" in page and "<b>x" not in page and page.count("<circle") > len(found.rows)
@@ -110,7 +114,7 @@ def test_the_page_has_the_curve_and_the_layers_as_text():
         ({"max_drop": 2, "labels": np.zeros(256)}, ["pass 0.02"]),
         ({"max_drop": 0.01, "labels": np.zeros(9)}, ["unequal lengths"]),
         ({"max_drop": 0.01, "labels": np.full(256, 8)}, ["8 classes"]),
-        ({"max_drop": 0.01, "labels": np.zeros((256, 3))}, ["class scores"]),
+        ({"max_drop": 0.01, "labels": np.zeros((256, 8))}, ["one-hot"]),
         ({"max_bytes": 999, "labels": np.zeros(256)}, ["no effect"]),
         ({"max_bytes": size(2, 2), "max_changed": 0}, ["No choice of bits", "a larger max_bytes"]),
         ({"max_bytes": 999, "config": mq.Config("binary")}, ["intN or uintN"]),
@@ -127,6 +131,15 @@ def test_a_weight_that_cannot_be_packed_gets_a_warning():
     net = model(lambda self, x: self.a(x) * self.a.weight[0], a=nn.Linear(16, 8))
     with pytest.warns(UserWarning, match="'a', but a packed file keeps"):
         mq.search(net, X, max_bytes=999)
+
+
+@on_numpy
+def test_the_class_axis_is_never_guessed_and_few_samples_get_a_warning():
+    net, x = nn.Sequential(nn.Linear(4, 3)), X.reshape(-1, 4, 4)[:40]
+    with refused(ValueError, "axis 1 or the last"):
+        mq.search(net, x, max_changed=0.1)
+    with pytest.warns(UserWarning, match="only 20 samples"):
+        mq.search(net, x, max_changed=0.04, labels=mq.predict(net, x).argmax(-1))
 
 
 SETTINGS = st.fixed_dictionaries(

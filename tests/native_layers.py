@@ -12,6 +12,7 @@ from multiquant.inference.predict import evaluating
 from multiquant.refining import gathering
 from multiquant.refining.layer_sweep import LayerSweep
 from multiquant.refining.rounding import as_calibrated
+from multiquant.refining.rows import by_group
 from multiquant.refining.samples import Split
 
 
@@ -129,7 +130,7 @@ def check_refined(layer, x, outputs, is_lookup):
     unbiased = mq.predict(mq.quantize_layers(q, mq.Config("float", "float")), x)
 
     def choose(weight, fitted, held_out):
-        rows.append(fitted and np.sort(fitted.outputs.ravel()))
+        rows.append(fitted and np.ravel(fitted.inputs @ by_group(weight.values, len(fitted.inputs))))
         return dataclasses.replace(as_calibrated(weight, 1), bias=np.float32(0.5 * weight.has_bias))
 
     before = mq.predict(q, x)

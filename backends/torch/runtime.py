@@ -135,7 +135,8 @@ def read(variable: Variable) -> Tensor:
 
 
 def write(variable: Variable, value: Tensor) -> None:
-    torch.clear_autocast_cache()  # which would keep the earlier values until its block ends
+    if not torch.compiler.is_compiling():
+        torch.clear_autocast_cache()  # which would keep the earlier values until its block ends
     with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
         variable.copy_(value)
 

@@ -67,10 +67,7 @@ class Config:
                     f"The {custom[0]} of {place} are a custom quantizer, and a file holds no code. Use a spec there."
                 )
         fields = {key: value for key, value in as_data(self).items() if value is not None and key != "overrides"}
-        overrides: dict[str, Any] = {
-            pattern: {key: _plain(value) for key, value in settings.items()} for pattern, settings in rules
-        }
-        overrides |= {pattern: "float" for pattern, given in (self.overrides or {}).items() if isinstance(given, str)}
+        overrides = {pattern: {key: _plain(value) for key, value in settings.items()} for pattern, settings in rules}
         write_settings(fields | ({"overrides": overrides} if overrides else {}), target)
 
     def __hash__(self) -> int:

@@ -97,7 +97,8 @@ def measure_again(model: Any, split: Split, outputs: FloatOutputs) -> None:
             return outputs.decibels()
 
     if free:
-        clip(max((0.0, 0.5, 1.0), key=decibels))
+        is_coarse = any(quantizer._scheme.bits < 8 for quantizer in free)
+        clip(max((0.5, 1.0) if is_coarse else (0.0, 0.5), key=decibels))
 
 
 def _of_outputs(model: Any) -> set[Quantizer]:

@@ -8,6 +8,9 @@ Zhang et al. 2024 (coordinate descent), arXiv:2403.07134; Zhang et al. 2025 (aim
 arXiv:2505.11695.
 """
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import scipy.linalg
 
@@ -19,24 +22,26 @@ _BLOCK = 64
 
 
 class Loss:
-    """The damped Gram matrix, which pulls the result towards nearest rounding where the samples say little.
+    """The loss with the matrix that `make_gram` returns, anew at each call. Raises LinAlgError if that is singular.
 
-    Inputs have to come in the order of rising energy. Raises LinAlgError if `damping` is too small for float32.
+    Inputs have to come in the order of rising energy.
     """
 
-    def __init__(self, gram: Array, damping: Array) -> None:
-        self._gram, self._damping = gram, damping
-        self._factor = gram.copy()
-        diagonal(self._factor)[...] += damping
+    def __init__(self, make_gram: Callable[[], Array]) -> None:
+        self._make_gram, self._factor = make_gram, make_gram()
         for matrix in self._factor:  # H = R'R, with R upper triangular
             matrix[...] = scipy.linalg.cholesky(matrix.T, lower=True, overwrite_a=True, check_finite=False).T
+
+    @functools.cached_property
+    def _gram(self) -> Array:
+        return self._make_gram()
 
     def solve(self, x: Array) -> Array:
         pairs = zip(self._factor, x, strict=True)
         return np.stack([scipy.linalg.cho_solve((r.T, True), b, check_finite=False) for r, b in pairs])
 
     def times(self, x: Array, rows: slice = slice(None)) -> Array:
-        return self._gram[:, rows] @ x + self._damping[:, rows, None] * x[:, rows]
+        return self._gram[:, rows] @ x
 
     def round(self, target: Array, levels: Levels) -> tuple[Array, Array]:
         """Round the inputs from last to first, each after taking up the errors so far. Returns codes and losses."""
@@ -62,7 +67,7 @@ class Loss:
         """One sweep of coordinate descent: give each input its best code while the others stay."""
         codes, errors = codes.copy(), target - levels.values(codes)
         scale, (low, high) = levels.scale, levels.limits()
-        curvature = (diagonal(self._gram) + self._damping)[..., None]
+        curvature = diagonal(self._gram)[..., None]
         for start in range(0, target.shape[1], _BLOCK):
             rows = slice(start, start + _BLOCK)
             moves, spread = (

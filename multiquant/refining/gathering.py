@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend_api import Array, Shape, to_numpy
+from ..backend_api import Array, Shape, Window, to_numpy
 from ..ir.weights import SeenWeight
 from ..nn import state
 from ..nn.quantizer import Quantizer
@@ -25,7 +25,10 @@ _MOST_KEPT_VALUES = 2**28
 class Gathered:
     """The rows of one weight, which is used in `calls` places. `sharing` counts the weights with several calls."""
 
-    def __init__(self, split: Split, shape: Shape, groups: int, calls: int, sharing: int) -> None:
+    def __init__(
+        self, split: Split, shape: Shape, groups: int, window: Window | None, calls: int, sharing: int
+    ) -> None:
+        self._taps = math.prod(window.size) if window else 1
         self._shares, self._first_held_out = split.shares(), len(split.fitted)
         self._each = rows_wanted(shape, groups) / calls
         if calls > 1:
@@ -42,16 +45,20 @@ class Gathered:
         """
         parts = self._parts[batch >= self._first_held_out]
         count, seed = math.ceil(self._each * self._shares[batch]), (batch, len(parts))
-        inputs = sample(exact, count, seed)
-        outputs = inputs @ by_group(weight, len(inputs))
+        inputs = sample(rounded, count, seed)
+        if rounded is exact:
+            missing = np.zeros((*inputs.shape[:2], weight.shape[-1] // len(inputs)), np.float32)
+        else:
+            errors = sample(exact, count, seed)
+            missing = np.subtract(errors, inputs, out=errors) @ by_group(weight, len(inputs))
         if owed is not None:
-            outputs += by_group(patches(owed, None, count, seed)[0], len(inputs))
-        parts.append(Rows(inputs if rounded is exact else sample(rounded, count, seed), outputs).finite())
+            missing += by_group(patches(owed, None, count, seed)[0], len(inputs))
+        parts.append(Rows(inputs, missing).finite())
 
     def take(self) -> tuple[Rows | None, Rows | None]:
         """The fitted and the held-out rows."""
         parts, self._parts = self._parts, ([], [])
-        return joined(parts[0]), joined(parts[1])
+        return joined(parts[0], self._taps), joined(parts[1], self._taps)
 
 
 def weight_of(quantizer: Quantizer, seen: SeenWeight, has_bias: bool) -> Weight:

@@ -104,7 +104,7 @@ class GraphSweep:
         if path not in self._gathered:
             sharing = sum(len(uses) > 1 for uses in self.uses.values()) if len(self.uses[path]) > 1 else 0
             groups, calls = attrs.get("groups", 1), len(self.uses[path])
-            self._gathered[path] = Gathered(self._split, values.shape, groups, calls, sharing)
+            self._gathered[path] = Gathered(self._split, values.shape, groups, window, calls, sharing)
         if use.index == 1:
             x = on_host(exact.operands()[0])
             z = x if rounded is exact else on_host(rounded.operands()[0])

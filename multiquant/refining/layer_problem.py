@@ -9,16 +9,16 @@ import numpy as np
 from ..backend_api import Array
 from ..quant.scheme import Scheme
 from .compensation import Loss
+from .damping import DAMPINGS, USUAL, Losses
 from .levels import Levels, least_error_levels
 from .rounding import Rounding, Weight, as_calibrated, weight_error, without_samples
 from .rows import Rows, by_group, ungrouped
 
-# Each input's damping, as a share of its own energy plus `_FLOOR` times the mean energy. Still more damping can suit a
-# layer's own outputs, but leaves errors that add up in later layers.
-_DAMPINGS, _USUAL, _FLOOR = (0.003, 0.02, 0.15, 1.0), 2, 0.3
+# An input's energy counts with this share of the mean energy, so that one that was always 0 keeps its weights.
+_FLOOR = 0.3
 # Compensation moves weights past their range, so the best scale for nearest rounding is only a first guess.
 _RESCALES, _POW2_RESCALES = (0.9, 1.1, 1.22), (2.0,)
-_SWEEPS, _TRIAL_OUTPUTS = 2, 64
+_TRIAL_OUTPUTS = 64
 
 
 def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> Rounding:
@@ -30,21 +30,6 @@ def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> Roundi
     return min([calibrated, problem.corrected(calibrated), *problem.compensated()], key=problem.error)
 
 
-class _Losses:
-    """The loss at each damping. Each costs a factorization, so they are made when they are first asked for."""
-
-    def __init__(self, gram: Array, energy: Array) -> None:
-        self._gram, self._energy, self._made = gram, energy, dict[int, Loss]()
-
-    def __getitem__(self, index: int) -> Loss:
-        if index not in self._made:
-            try:
-                self._made[index] = Loss(self._gram, _DAMPINGS[index] * self._energy)
-            except np.linalg.LinAlgError:  # too little damping for float32
-                self._made[index] = self[index + 1]
-        return self._made[index]
-
-
 @dataclasses.dataclass(frozen=True)
 class LayerProblem:
     """One layer's statistics. Arrays are (groups, inputs or rows, outputs).
@@ -52,7 +37,7 @@ class LayerProblem:
     Attributes:
         order: The inputs by rising energy. `losses` and `pull` have them in this order.
         energy: Of each input.
-        pull: The inputs' products with what the float weight misses of the float model's outputs.
+        pull: The inputs' products with `Rows.missing`.
         means: Of the fitted rows. A bias can take up any mean error, so the codes need not. 0 without a bias.
     """
 
@@ -61,7 +46,7 @@ class LayerProblem:
     importance: Array
     order: Array
     energy: Array
-    losses: _Losses
+    losses: Losses
     pull: Array
     means: Rows
     held_out: Rows
@@ -70,23 +55,22 @@ class LayerProblem:
     def of(cls, weight: Weight, fitted: Rows, held_out: Rows) -> "LayerProblem":
         """It overwrites the inputs of `fitted`, unless those are the held-out rows too."""
         groups, values = len(fitted.inputs), by_group(weight.values, len(fitted.inputs))
-        means = Rows(*(x.mean(1, keepdims=True) * weight.has_bias for x in (fitted.inputs, fitted.outputs)))
+        means = Rows(*(x.mean(1, keepdims=True) * weight.has_bias for x in (fitted.inputs, fitted.missing)))
         inputs = np.subtract(fitted.inputs, means.inputs, out=None if fitted is held_out else fitted.inputs)
         unit = max(float(inputs.max()), -float(inputs.min())) or 1.0  # keeps the squares within float32
         inputs /= unit
         energy = np.einsum("gri,gri->gi", inputs, inputs)
         energy += _FLOOR * np.maximum(energy.mean(1, keepdims=True), 1e-6)
         order = np.argsort(energy.sum(0), kind="stable")
-        pull = inputs.swapaxes(1, 2) @ ((fitted.outputs - means.outputs) / unit - inputs @ values)
-        gram = np.stack([(x.T @ x)[order].take(order, 1) for x in inputs])
-        parts = order, energy, _Losses(gram, energy[:, order]), pull[:, order]
+        pull = inputs.swapaxes(1, 2) @ ((fitted.missing - means.missing) / unit)
+        parts = order, energy, Losses(inputs.swapaxes(1, 2) @ inputs, energy, order, fitted.taps), pull[:, order]
         return cls(weight.scheme, values, weight.importance(groups), *parts, means, held_out)
 
     @functools.cached_property
     def part(self) -> "LayerProblem":
         """The problem of a few of the outputs, on which settings can be tried quickly."""
         few = np.s_[..., :: max(self.weight.shape[2] // _TRIAL_OUTPUTS, 1)]
-        means, held_out = (Rows(rows.inputs, rows.outputs[few]) for rows in (self.means, self.held_out))
+        means, held_out = (Rows(rows.inputs, rows.missing[few]) for rows in (self.means, self.held_out))
         weight, importance, pull = self.weight[few], self.importance[few], self.pull[few]
         return dataclasses.replace(
             self, weight=weight, importance=importance, pull=pull, means=means, held_out=held_out
@@ -96,7 +80,7 @@ class LayerProblem:
         return self._error(rounding.values(), rounding.bias)
 
     def _error(self, weight: Array, bias: Array | float) -> float:
-        errors = np.square(self.held_out.inputs @ weight + bias - self.held_out.outputs, dtype=float)
+        errors = np.square(self.held_out.inputs @ (weight - self.weight) + bias - self.held_out.missing, dtype=float)
         return float(np.nan_to_num(np.sum(errors.mean(1, keepdims=True) * self.importance), nan=np.inf))
 
     def corrected(self, rounding: Rounding) -> Rounding:
@@ -104,39 +88,37 @@ class LayerProblem:
         return dataclasses.replace(rounding, bias=self._bias(rounding.values()))
 
     def _bias(self, weight: Array) -> Array:
-        return self.means.outputs - self.means.inputs @ weight
+        return self.means.missing - self.means.inputs @ (weight - self.weight)
 
     def quickly_rounded(self, scheme: Scheme) -> Rounding:
         """Compensated rounding without any search."""
-        return self._rounded(_USUAL, self.weight[:, self.order], self._first_levels(scheme))
+        levels = self._first_levels(scheme)
+        return self._in_own_order(levels, self.losses.for_rounding(USUAL).round(self.weight[:, self.order], levels)[0])
 
     def compensated(self) -> Iterator[Rounding]:
-        aiming, rounding = self.part._best_dampings()
-        loss, target = self.losses[rounding], self._target(aiming)
+        damping = self.part._best_damping()
+        # The target has more freedom to fit the samples than the rounding has, so it needs more damping.
+        target, loss = self._target(damping), self.losses.for_rounding(max(damping - 1, 0))
         levels, codes = self._best_scales(loss, target, self._first_levels(self.scheme))
         yield self._in_own_order(levels, codes)
-        for _ in range(_SWEEPS):
-            levels = self._refitted(loss, target, levels, codes)
-            codes = loss.descend(target, levels, codes)
-        yield self._in_own_order(levels, codes)
+        levels = self._refitted(loss, target, levels, codes)
+        yield self._in_own_order(levels, loss.descend(target, levels, codes))
 
-    def _best_dampings(self) -> tuple[int, int]:
-        """For the target and for the rounding. The first fits the samples far more, and so usually needs more."""
-        target, levels, back = functools.cache(self._target), self._first_levels(self.scheme), np.argsort(self.order)
-        aiming = _downhill(lambda at: self._error(target(at)[:, back], self._bias(target(at)[:, back])), _USUAL)
-        return aiming, _downhill(lambda at: self.error(self._rounded(at, target(aiming), levels)), _USUAL)
+    def _best_damping(self) -> int:
+        def error(damping: int) -> float:
+            target = self._target(damping)[:, np.argsort(self.order)]
+            return self._error(target, self._bias(target))
+
+        return _downhill(error, USUAL)
 
     def _target(self, damping: int) -> Array:
         """The weights that best give the float model's outputs from the quantized model's inputs."""
-        return self.weight[:, self.order] + self.losses[damping].solve(self.pull)
+        return self.weight[:, self.order] + self.losses.for_target(damping).solve(self.pull)
 
     def _first_levels(self, scheme: Scheme) -> Levels:
         weight = ungrouped(self.weight, (self.weight.shape[1], -1))
         levels = least_error_levels(scheme, weight, self.energy[..., None] / self.energy.max(), self.importance)
         return dataclasses.replace(levels, block_of=levels.block_of[self.order])
-
-    def _rounded(self, damping: int, target: Array, levels: Levels) -> Rounding:
-        return self._in_own_order(levels, self.losses[damping].round(target, levels)[0])
 
     def _in_own_order(self, levels: Levels, codes: Array) -> Rounding:
         back = np.argsort(self.order)
@@ -173,7 +155,7 @@ def _downhill(function: Callable[[int], float], start: int) -> int:
     """The index of a damping whose neighbours do no better."""
     at, value = start, functools.cache(function)
     for direction in (1, -1):
-        while 0 <= at + direction < len(_DAMPINGS) and value(at + direction) < value(at):
+        while 0 <= at + direction < len(DAMPINGS) and value(at + direction) < value(at):
             at += direction
         if at != start:
             break

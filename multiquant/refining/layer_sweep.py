@@ -165,7 +165,7 @@ class LayerSweep:
         if slot not in self._gathered:
             groups, calls = slot.product.window.groups if slot.product.window else len(exact), self._calls.get(slot, 1)
             sharing = sum(count > 1 for count in self._calls.values()) if calls > 1 else 0
-            self._gathered[slot] = Gathered(self._split, values.shape, groups, calls, sharing)
+            self._gathered[slot] = Gathered(self._split, values.shape, groups, slot.product.window, calls, sharing)
         x = list(map(on_host, exact))
         is_paired = rounded is not exact and [tuple(z.shape) for z in rounded] == [z.shape for z in x]
         self._gathered[slot].add(batch, slot.patches, x, list(map(on_host, rounded)) if is_paired else x, values)

@@ -11,34 +11,36 @@ from ..backend_api import Array, Exact, Shape, Tensor, Window, selection
 from ..ops.layers import explicit_padding
 
 # Rows for each input of a layer, within these bounds. More hardly improve the codes.
-_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 8, 2**13, 2**14, 2**27
+_ROWS_PER_INPUT, _FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 5, 2**13, 2**14, 2**27
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Both are (groups, rows, features).
+    """The arrays are (groups, rows, features).
 
     Attributes:
         inputs: The layer's inputs in the quantized model.
-        outputs: The layer's outputs in the float model, without the bias.
+        missing: The layer's outputs in the float model, minus those of the float weight on `inputs`.
+        taps: The size of a convolution's kernel. Each row has all the channels of one tap, and then those of the next.
     """
 
     inputs: Array
-    outputs: Array
+    missing: Array
+    taps: int = 1
 
     def __len__(self) -> int:
         return self.inputs.shape[1]
 
     def finite(self) -> "Rows":
         """Without the rows that have NaN or infinity."""
-        is_finite = np.isfinite(self.inputs.sum((0, 2)) + self.outputs.sum((0, 2)))
-        return self if is_finite.all() else Rows(self.inputs[:, is_finite], self.outputs[:, is_finite])
+        is_finite = np.isfinite(self.inputs.sum((0, 2)) + self.missing.sum((0, 2)))
+        return self if is_finite.all() else Rows(self.inputs[:, is_finite], self.missing[:, is_finite])
 
 
-def joined(parts: Sequence[Rows]) -> Rows | None:
+def joined(parts: Sequence[Rows], taps: int) -> Rows | None:
     if not any(map(len, parts)):
         return None
-    return Rows(np.concatenate([part.inputs for part in parts], 1), np.concatenate([part.outputs for part in parts], 1))
+    return Rows(np.concatenate([x.inputs for x in parts], 1), np.concatenate([x.missing for x in parts], 1), taps)
 
 
 def by_group(weight: Array, groups: int) -> Array:

@@ -87,8 +87,8 @@ class Options:
             shapes[path] = tuple(size or 1 for size in (graph.state.get(source) or nodes[source]).shape)
         if not self.layers:
             raise InvalidValue(
-                "search found no layer whose bits it may choose. It needs a float model that mq.quantize can trace, with "
-                "layers whose weights no override sets. For a model from mq.quantize_layers, call mq.refine."
+                "search found no layer whose bits it may choose. It needs a float model that mq.quantize can trace, "
+                "with layers whose weights no override sets. For a model from mq.quantize_layers, call mq.refine."
             )
 
         def size(layer: Layer, scheme: Scheme) -> int:

@@ -16,6 +16,7 @@ from multiquant.ops import layers
 from multiquant.quant.spec import scheme_of
 from multiquant.refining import samples
 from multiquant.refining.compensation import Loss
+from multiquant.refining.damping import Losses
 from multiquant.refining.levels import Levels
 from multiquant.refining.rows import by_group, patches
 from multiquant.searching.frontier import Frontier
@@ -32,7 +33,7 @@ def problem(inputs, seed):
     x, weight = correlated(200, inputs, seed=seed), random(inputs, 4, seed=seed)
     gram, damping = x.T @ x, np.full(inputs, 20, np.float32)
     levels = Levels.of(scheme("int3/channel"), np.float32([0.5, 0.6, 0.7, 0.8]), np.float32(0), weight.shape, 1)
-    return Loss(gram[None], damping[None]), gram.astype(float) + np.diag(damping), weight, levels
+    return Loss(lambda: (gram + np.diag(damping))[None]), gram.astype(float) + np.diag(damping), weight, levels
 
 
 def loss_of(gram, errors):
@@ -93,6 +94,14 @@ def test_every_budget_gets_the_least_error_of_all_combinations(items):
         if fitting:
             size, error = np.sum([item[at] for item, at in zip(items, frontier.options(index), strict=True)], 0)
             assert size <= budget and error == min(fitting)
+
+
+def test_a_convolution_is_damped_by_its_correlations_between_taps_and_between_channels():
+    by_tap, by_channel = np.float32([[2, 1], [1, 2]]) / 4, np.float32([[5, 2, 0], [2, 4, 1], [0, 1, 3]])
+    gram, order = np.kron(by_tap, by_channel), np.array([4, 0, 5, 2, 1, 3])
+    loss = Losses(gram[None], np.diag(gram)[None], order, taps=2).for_rounding(3)
+    expected = 3 * gram + np.kron(np.full((2, 2), 0.25), by_channel) + 0.2 * np.diag(np.diag(gram))
+    np.testing.assert_allclose(loss.times(np.eye(6)[None])[0], expected[order][:, order], rtol=1e-6)
 
 
 def test_codes_are_packed_lowest_bit_first():

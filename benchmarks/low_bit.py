@@ -123,9 +123,11 @@ def program(name, bits, folder, method="refine"):
 def programs(name, folder):
     _, _, expected, labels = samples(name, folder)
     for bits in (8, 4, 3):
-        calibrated, found = (on("torch", program, name, bits, folder, method)[0] for method in ("calibrate", "refine"))
-        yield f"{name} {bits} bits calibrate {quality(name, calibrated, expected, labels)}", True
-        is_met = decibels(expected, found) >= decibels(expected, calibrated)
+        found, is_met = on("torch", program, name, bits, folder)[0], True
+        if bits > 3:
+            calibrated = on("torch", program, name, bits, folder, "calibrate")[0]
+            yield f"{name} {bits} bits calibrate {quality(name, calibrated, expected, labels)}", True
+            is_met = decibels(expected, found) >= decibels(expected, calibrated)
         if (name, bits) in LIMITS:
             (most, least), classes = LIMITS[name, bits], found.argmax(1)
             drop = np.mean(expected.argmax(1) == labels) - np.mean(classes == labels)

@@ -5,6 +5,7 @@
     python benchmarks/costs.py --native         with the framework's own layers, which the importer has to follow
 
 It runs on the backend that MULTIQUANT_BACKEND names, and prints CPU seconds. A linear cost has a ratio near 10.
+The deepest net loses its accuracy, so there `calibrate` also looks for the cause, which takes several times as long.
 """
 
 import argparse

@@ -113,7 +113,7 @@ class Prefixes:
         cursor = self._cursors[max(known for known in self._cursors if known <= position)]
         while cursor.position < position:
             cursor = cursor.switched_to(self._plans[ROLES]).step()
-        self._cursors[position] = dataclasses.replace(cursor, unrounded=None, result=None)
+        self._cursors[position] = cursor.at(position)
         return cursor
 
     def _rest_in_float(self, cursor: Cursor) -> list[Array]:

@@ -35,7 +35,7 @@ class Objective:
     def prepare(self, outputs: Any) -> None:
         if not self._classifies or self._scores_shape is not None:
             return
-        outputs = _scores(outputs)
+        outputs = scores_of(outputs)
         if len(found := trees.leaves(outputs)) != 1 or found[0] is not outputs:
             raise InvalidValue(
                 f"The model returns {len(found)} outputs in a {type(outputs).__name__}, and the default loss takes "
@@ -70,10 +70,10 @@ class Objective:
 
     def __call__(self, outputs: Any, labels: Any) -> Tensor:
         assert self._loss is not None, "prepare comes first"
-        return self._loss(_scores(outputs) if self._classifies else outputs, labels)
+        return self._loss(scores_of(outputs) if self._classifies else outputs, labels)
 
     def marks(self, outputs: Any, labels: Any) -> "Marks":
-        scores = _scores(outputs)
+        scores = scores_of(outputs)
         if isinstance(labels, tuple) or isinstance(scores, (tuple, list, dict)):
             return Marks()
         scores = to_numpy(scores)
@@ -99,7 +99,7 @@ class Objective:
 
     def _loss_of(self, outputs: Any, scores: Array, labels: Array) -> float:
         """The loss with made-up scores in place of those in `outputs`."""
-        like = _scores(outputs)
+        like = scores_of(outputs)
         given = backend_of(like).cast(RUNTIME.tensor(scores, like), backend_of(like).dtype(like))
         if like is not outputs:
             given = trees.map_leaves(lambda leaf: given if leaf is like else leaf, outputs)
@@ -109,7 +109,7 @@ class Objective:
         """The axis of the classes, for labels that fit both axis 1 and the last. None if it cannot be told."""
         if self._class_axis is not None or self._loss is ops.cross_entropy:
             return self._class_axis or -1
-        shape = tuple(_scores(outputs).shape)
+        shape = tuple(scores_of(outputs).shape)
         if self._classifies:
             warnings.warn(
                 f"The scores have shape {shape}, so the classes could be along axis 1 or the last axis. The default "
@@ -136,7 +136,7 @@ def _outputs_first(loss: Function) -> Function:
     return (lambda outputs, labels: ops.mean(loss(labels, outputs))) if names[:2] == ["y_true", "y_pred"] else loss
 
 
-def _scores(outputs: Any) -> Any:
+def scores_of(outputs: Any) -> Any:
     """The "logits" entry if `outputs` is a dict with one, as from Hugging Face models; otherwise `outputs`."""
     return outputs["logits"] if isinstance(outputs, dict) and "logits" in outputs else outputs
 

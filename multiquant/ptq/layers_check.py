@@ -19,7 +19,7 @@ from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
 from .fixes import without_more_bits
-from .ranges import Unobserved, place_of
+from .ranges import place_of, unrounded
 from .samples import evenly, sample_count
 from .verdict import FAR_OFF
 
@@ -84,7 +84,7 @@ class _Runs:
         return [to_numpy(y) for y in trees.leaves(run(self._model, self._inputs)) if is_array(y)]
 
     def outputs(self, active: Collection[Quantizer]) -> list[Array]:
-        with observed(dict.fromkeys(set(self._quantizers).difference(active), Unobserved())):
+        with unrounded(set(self._quantizers).difference(active)):
             found = self._outputs()
         # Outputs whose shapes depend on the values, such as detections, cannot be compared.
         is_alike = [y.shape for y in found] == [y.shape for y in self.expected]

@@ -73,6 +73,11 @@ class Unobserved:
         pass
 
 
+def unrounded(quantizers: Iterable[Any]) -> contextlib.AbstractContextManager[None]:
+    """A block in which these quantizers pass values on unchanged."""
+    return observed(dict.fromkeys(quantizers, Unobserved()))
+
+
 class _Listed:
     """Lists an observer when it is first called, so that a fault can be reported where it starts."""
 

@@ -13,17 +13,17 @@ from ..inference.predict import observed, run
 from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..ptq.layers_check import approximating_quantizers
-from ..ptq.ranges import adopt
+from ..ptq.ranges import adopt, unrounded
 from ..ptq.verdict import with_logits
 from ..quant import state as range_state
 from ..quant.least_error import least_error_of_histogram
 from ..quant.observers import ExtremesObserver, observer_for
 from ..quant.scheme import Scheme
 from ..simulate.graph_model import GraphModel
-from .outputs import FloatOutputs, unrounded
+from .outputs import FloatOutputs
 from .samples import Split
 
-_SAMPLE_SIZE, _TAIL_SHARE, _MOST_POINTS = 2**12, 2**-9, 2**14
+_SAMPLE_SIZE, _TAIL_SHARE = 2**12, 2**-9
 
 
 class _ClippingObserver(ExtremesObserver):

@@ -22,7 +22,7 @@ from ..ptq.layers_check import approximating_quantizers
 from ..ptq.ranges import Unobserved
 from .gathering import Gathered, settle, weight_of
 from .lockstep import PausedCall, pause, paused_calls
-from .rows import by_group, on_host, patches
+from .rows import by_group, on_host, patches, ungrouped
 from .samples import Split
 
 _ONE = np.ones((), np.float32)
@@ -55,7 +55,7 @@ class _Slot:
         if product.after is not None:
             rows = patches(inputs[0], self.description.products[product.after].window, count, seed)
             outputs = rows @ by_group(self.values(product.after), len(rows))
-            return outputs.transpose(1, 0, 2).reshape(1, rows.shape[1], -1)
+            return ungrouped(outputs, (1, rows.shape[1], -1))
         count = min(count, *(x.size // x.shape[-1] for x in inputs)) if len(inputs) > 1 else count
         parts = [patches(x, product.window, count, seed) for x in inputs]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)

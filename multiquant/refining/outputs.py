@@ -1,8 +1,7 @@
 """A model's distance from its float self on the held-out samples."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._base import trees
@@ -10,9 +9,9 @@ from ..accuracy.isolation import float_plan, start
 from ..accuracy.noise import OutputNoise
 from ..backend_api import Array, to_numpy
 from ..inference.batches import Inputs, is_array
-from ..inference.predict import native, observed, run
+from ..inference.predict import native, run
 from ..ptq.layers_check import approximating_quantizers
-from ..ptq.ranges import Unobserved
+from ..ptq.ranges import unrounded
 from ..simulate.graph_model import GraphModel
 
 # Of an output with more values than this in all, such as a language model's, a part is compared.
@@ -46,9 +45,3 @@ class FloatOutputs:
             if [y.shape for y in found] == [y.shape for y in expected]:
                 noise.add(expected, found)
         return math.inf if noise.decibels is None else noise.decibels
-
-
-@contextlib.contextmanager
-def unrounded(quantizers: Any) -> Iterator[None]:
-    with observed(dict.fromkeys(quantizers, Unobserved())):
-        yield

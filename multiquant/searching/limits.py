@@ -10,8 +10,9 @@ from ..backend_api import Array, to_numpy
 from ..inference import class_axis
 from ..inference.batches import Batch, select, size_of
 from ..inference.predict import evaluating, run
+from ..inference.scoring import scores_of
 from ..ptq.layers_check import approximating_quantizers
-from ..refining.outputs import unrounded
+from ..ptq.ranges import unrounded
 from ..refining.samples import one_in
 from ..simulate.graph_model import GraphModel
 
@@ -72,8 +73,7 @@ class Limits:
 
 def _classes(outputs: Any, labels: Any) -> Array:
     """The predicted classes, from the first output or the one called "logits"."""
-    has_logits = isinstance(outputs, dict) and "logits" in outputs
-    scores = to_numpy(outputs["logits"] if has_logits else trees.leaves(outputs)[0])
+    scores = to_numpy(trees.leaves(scores_of(outputs))[0])
     if scores.ndim < 2 or max(scores.shape[1], scores.shape[-1]) < 2:
         raise InvalidValue(
             f"max_drop and max_changed need class scores, but the model gives shape {scores.shape}. Use max_bytes."

@@ -7,6 +7,8 @@ import re
 
 from .._base import InvalidValue
 from ..reports import tables
+from ..targets.catalog import TARGETS
+from ..targets.interface import IO_TYPES
 from . import files
 
 
@@ -16,22 +18,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--check", action="extend", nargs="+", metavar="INPUT.npy", help="an array for each input; else random ones"
     )
-    parser.add_argument("--io", choices=["float", "int8"], default="float", help="the dtype of inputs and outputs")
+    parser.add_argument("--io", choices=IO_TYPES, default="float", help="the dtype of inputs and outputs")
+    parser.add_argument("--target", metavar="NAME", help=f"one of {', '.join(TARGETS)}; else the model's own")
+    parser.add_argument(
+        "--name", action="append", metavar="OLD=NEW", help="renames an input or output, as in input=mfcc"
+    )
+    parser.add_argument("--layout", choices=["channels_last"], help="for the file of a channels-first model")
     parser.add_argument(
         "--shape", action="append", metavar="NAME=SIZES", help="as in input=1,None,None,3, where None is a free size"
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    shapes = dict(map(_shape, args.shape or []))
+    shapes, names = dict(map(_shape, args.shape or [])), dict(map(_name, args.name or []))
+    options = {"io": args.io, "shapes": shapes, "target": args.target, "names": names, "layout": args.layout}
     files.check_targets([args.out], [args.file, *(args.check or [])])
     model, check = files.open_model(args.file), args.check and files.read_arrays(args.check)
     from ..workflow.export import export  # importing this settles the backend
 
     with files.plain_warnings():
-        report = export(model, args.out, check=check, io=args.io, shapes=shapes)
-    print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else tables.printable(str(report)))
+        report = export(model, args.out, check=check, **options)
+    lines = map(tables.printable, [str(dataclasses.replace(report, notes=[])), *(f"- {x}" for x in report.notes)])
+    print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else "\n".join(lines))
     return 0 if report.agrees else 1
+
+
+def _name(text: str) -> tuple[str, str]:
+    old, sign, new = text.partition("=")
+    if not sign:
+        raise InvalidValue(f"--name is {text!r}. Write it as in input=mfcc.")
+    return old.strip(), new.strip()
 
 
 def _shape(text: str) -> tuple[str, tuple[int | None, ...]]:

@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 from .._base import InvalidValue, as_path
-from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir import checkpoint
 from ..ir.model import Model
@@ -14,6 +13,7 @@ from ..passes.resolve import resolve
 from ..reports import tables
 from ..reports.rows import graph_rows
 from ..reports.summary import Summary
+from ..targets.programs import own_program
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _integers(saved: Model) -> dict[str, Any]:
     try:
-        model = IntegerModel(saved.graph, lower(resolve(saved)))
+        model = IntegerModel(saved.graph, own_program(resolve(saved)))
     except InvalidValue as error:
         return {"problem": str(error)}
     inputs, outputs = (list(map(dataclasses.asdict, values)) for values in (model.inputs, model.outputs))

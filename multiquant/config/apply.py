@@ -8,12 +8,15 @@ from ..ir.model import Model
 from ..ir.names import names_of
 from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
+from ..targets.catalog import target_named
+from ..targets.programs import check_runs
 from .config import Config, Rules, as_data, check_matches, defaults_of, matches, overrides_for, rules_of
 
 
 def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model:
     """Place the config's quantizers in a float graph. `carried` is as for `place_quantizers`."""
-    defaults, rules = defaults_of(config), rules_of(config)
+    defaults, rules, target = defaults_of(config), rules_of(config), target_named(config.target)
+    conventions = placement.Conventions() if target is None else target.conventions
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
     for pattern, _ in rules:
         check_matches(pattern, names, "The override")
@@ -21,10 +24,13 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     def choose(names: Sequence[str]) -> placement.Choice:
         settings = overrides_for(names, rules)
         chosen = {key: spec_if_plain(value) for key, value in (defaults | settings).items()}
+        chosen["activations"] = conventions.adapted(chosen["activations"])
         return placement.Choice(**chosen, overridden="activations" in settings)
 
-    placed, settings = placement.place_quantizers(traced, choose, carried, make_quantizer), as_data(config)
-    return dataclasses.replace(placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"]), config=settings)
+    placed, settings = placement.place_quantizers(traced, choose, carried, make_quantizer, conventions), as_data(config)
+    placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"], target=config.target)
+    check_runs(placed)
+    return dataclasses.replace(placed, config=settings)
 
 
 def warn_of_idle_overrides(rules: Rules, with_weights: Iterable[str]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base import InvalidType, InvalidValue, as_path, atomic, nearest
 from ..quant.spec import ROLES, Spec
+from ..targets.catalog import target_named
 from .settings import KEYS, checked
 
 Rules = list[tuple[str, dict[str, Any]]]
@@ -26,6 +27,8 @@ class Config:
             stops updating them. None means never.
         overrides: Maps a glob over node and module names to "float", or to a dict of `weights`,
             `activations` and `delay`. Later entries win, key by key.
+        target: The runtime that the model is for: "onnxruntime", "openvino", "litert", "tflite-micro" or "ethos-u".
+            Eval mode then has that runtime's arithmetic, and `quantize` refuses what it cannot run.
     """
 
     weights: Any = "int8/channel"
@@ -34,8 +37,11 @@ class Config:
     delay: int = 0
     freeze_bn_delay: int | None = None
     overrides: Mapping[str, Any] | None = None
+    target: str | None = None
 
     def __post_init__(self) -> None:
+        if target := target_named(self.target):
+            object.__setattr__(self, "target", target.name)
         defaults_of(self)
         if self.freeze_bn_delay is not None:
             checked("freeze_bn_delay", self.freeze_bn_delay, "Config")
@@ -71,7 +77,8 @@ class Config:
         write_settings(fields | ({"overrides": overrides} if overrides else {}), target)
 
     def __hash__(self) -> int:
-        return hash((self.weights, self.activations, self.delay, self.freeze_bn_delay, tuple(self.overrides or ())))
+        settings = self.weights, self.activations, self.delay, self.freeze_bn_delay, self.target
+        return hash((*settings, tuple(self.overrides or ())))
 
 
 def given_to(call: str, config: Any) -> Config:
@@ -136,7 +143,8 @@ def as_data(config: Config) -> dict[str, Any]:
     # A list, since the order of the overrides matters and that of a JSON object does not.
     overrides = [{"pattern": pattern, **plain(settings)} for pattern, settings in rules_of(config)]
     freeze = None if config.freeze_bn_delay is None else int(config.freeze_bn_delay)
-    return plain(defaults_of(config)) | {"freeze_bn_delay": freeze, "overrides": overrides}
+    target = {} if config.target is None else {"target": config.target}
+    return plain(defaults_of(config)) | {"freeze_bn_delay": freeze, "overrides": overrides} | target
 
 
 def from_data(data: Mapping[str, Any]) -> Config:

@@ -1,8 +1,8 @@
 """The state of a lowering: the values and steps made so far, and the methods that add a step."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from ..backend_api import Array
 from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import capped, fixed_point, sum_bound
-from .program import Step, Value
+from .program import InputRounding, Step, Value
 
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
 _NARROW_SHIFT, _WIDE_SHIFT = 44, 61
@@ -37,12 +37,21 @@ def most_shift(result: Value, bound: Any) -> int:
 
 
 class Builder:
+    """Lowers to the library's own arithmetic. `arithmetics/` has a subclass for each runtime's."""
+
+    ARITHMETIC: ClassVar[str | None] = None
+    INPUT_ROUNDING: ClassVar[InputRounding] = "multiply"
+    # By graph op, the lowerings that replace the usual ones.
+    lowerings: ClassVar[Mapping[str, "Lowering"]] = {}
+
     def __init__(self, resolved: ResolvedGraph) -> None:
         self.override_hint = resolved.override_hint
-        self.has_permanent_problem = False
+        self.permanently_refused: set[str] = set()  # nodes that no other weights or ranges would help
         self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by result name; a no-op's result maps to its input's value
+        # For a value between two steps of a node, a result of the graph with its shape, unless its input has that.
+        self.shaped_like: dict[str, str] = {}
 
     def source(self, operand: Any) -> Value:
         if not isinstance(operand, str):
@@ -75,16 +84,21 @@ class Builder:
         result: Value,
         attrs: dict[str, Any],
         arrays: dict[str, Array] | None = None,
+        hints: dict[str, Any] | None = None,
     ) -> Value:
         attrs = {"input_zero_points": tuple(x.zero_point for x in inputs)} | limits(result) | attrs
-        self.steps.append(Step(name, op, tuple(x.name for x in inputs), (result.name,), attrs, arrays or {}, self.node))
+        names = tuple(x.name for x in inputs)
+        self.steps.append(Step(name, op, names, (result.name,), attrs, arrays or {}, self.node, hints or {}))
         self.values[result.name] = result
         return result
 
+    def check_finite(self, *constants: Any) -> None:
+        if not all(np.isfinite(x).all() for x in constants):
+            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", permanent=False)
+
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
         """Add a step that computes sum(inputs[i] * factors[i]) + offset. The factors and offset are real numbers."""
-        if not all(np.isfinite(x).all() for x in (*factors, offset)):
-            refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", permanent=False)
+        self.check_finite(*factors, offset)
         unit = scale_of(result)
         ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
         bounds = [x._max_offset for x in inputs]
@@ -119,4 +133,4 @@ class Builder:
         return bound
 
 
-Lowering = Callable[[Builder, ResolvedNode], None]
+Lowering = Callable[[Any, ResolvedNode], None]  # takes a Builder, of the class that lists it

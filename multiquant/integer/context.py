@@ -11,10 +11,11 @@ import numpy as np
 
 from .._base import InvalidValue
 from ..backend_api import Array, Function, Tensor, backend_of
+from . import roundings
 from .arithmetic import FLOAT32_WHOLE, Device, Requantizer, wide
 from .program import Step, Value
 
-_COMMON_ATTRS = ("input_zero_points", "zero_point", "min", "max", "binary", "accumulator_bits")
+_COMMON_ATTRS = ("input_zero_points", "zero_point", "min", "max", "binary", "accumulator_bits", "rounding")
 Record = dict[str, Any]
 
 
@@ -26,8 +27,12 @@ class Context:
         self.inputs, self.result = [values[name] for name in step.inputs], values[step.outputs[0]]
         self.attrs = {key: value for key, value in step.attrs.items() if key not in _COMMON_ATTRS}
         self.layer = f"Layer {step.name!r}"
+        self.rounding: str | None = step.attrs.get("rounding")
 
-    def requantizer(self, bounds: list[Any], multipliers: list[Array] | None = None, **options: Any) -> Requantizer:
+    def requantizer(self, bounds: list[Any], multipliers: list[Array] | None = None, **options: Any) -> Function:
+        if self.rounding is not None:
+            span, bias = span_of(self.result), options.get("bias", 0)
+            return roundings.requantizer(self.device, self.rounding, self.arrays, span, bias)
         multipliers = multipliers or [self.arrays["multiplier"]]
         limits = (*span_of(self.result), self.result.binary)
         return Requantizer(self.device, multipliers, self.arrays["shift"], bounds, limits, **options)
@@ -35,14 +40,18 @@ class Context:
     def weights(self, name: str = "weight") -> Array:
         return self.arrays[name].astype(np.int32) - self.arrays[f"{name}_zero_point"]
 
-    def lookup(self, name: str, first: int, zero_point: int) -> Function:
+    def lookup(self, name: str, first: int, zero_point: int, dtype: str = "float32") -> Function:
         """A function that looks up centred codes in the table `name`, whose entry 0 is for the centred code `first`."""
-        table = self.device.constant(self.arrays[name].astype(np.int32) - zero_point)
+        table = self.device.constant(self.arrays[name].astype(np.int32) - zero_point, dtype)
         return lambda x: backend_of(x).take(table, backend_of(x).cast(x - float(first), "int64"))
 
     def check_count(self, count: int, bound: int) -> None:
         if count * max(bound * int(self.arrays["multiplier"]), 1 << int(self.arrays["shift"])) >= 2**62 or not count:
             raise InvalidValue(f"{self.step.name!r} cannot add up {count} values in 64 bits. Use another input size.")
+
+    def check_int32(self, count: int, bound: int) -> None:
+        if not 0 < count * max(bound, 128) < 2**31:
+            raise InvalidValue(f"{self.step.name!r} cannot add up {count} values in 32 bits. Use another input size.")
 
 
 def span_of(value: Value) -> tuple[int, int]:

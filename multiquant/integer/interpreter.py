@@ -5,10 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..backend_api import Array, Tensor, backend_of
-from .arithmetic import Device, clipped, signs
-from .context import Context, Record
+from .arithmetic import Device, clipped, signs, wide
+from .arithmetics.kernels import KERNELS as RUNTIME_KERNELS
+from .context import Context, Kernel, Record
 from .ops import KERNELS
-from .program import Program, Value
+from .program import InputRounding, Program, Step, Value
+from .roundings import ties_away
 
 
 class Interpreter:
@@ -16,12 +18,14 @@ class Interpreter:
         self._program = program
         self._inputs = [program.values[name] for name in program.inputs]
         self._outputs = [program.values[name] for name in program.outputs]
-        self._kernels = [KERNELS[step.op](Context(device, step, program.values)) for step in program.steps]
+        self._kernels = [_kernel_for(step)(Context(device, step, program.values)) for step in program.steps]
         self._last_reads = {x: step for step in program.steps for x in step.inputs if x not in program.outputs}
 
     def quantize(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """Quantize floats, which must have no NaN, to centred codes (code - zero point)."""
-        return [_quantized(value, x) for value, x in zip(self._inputs, inputs, strict=True)]
+        return [
+            quantized(value, x, self._program.input_rounding) for value, x in zip(self._inputs, inputs, strict=True)
+        ]
 
     def dequantize(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         # Adding 0.0 turns -0.0 into 0.0, so that all backends agree.
@@ -48,16 +52,24 @@ class Interpreter:
         return {f"{label}_{i}": as_codes(self._program.values[name], live[name]) for i, name in enumerate(names)}
 
 
+def _kernel_for(step: Step) -> Kernel:
+    return RUNTIME_KERNELS.get((step.op, step.attrs.get("rounding"))) or KERNELS[step.op]
+
+
 def as_codes(value: Value, centred: Array) -> Array:
     return np.asarray(centred + value.zero_point).astype(value.dtype)
 
 
-def _quantized(value: Value, x: Tensor) -> Tensor:
+def quantized(value: Value, x: Tensor, rounding: InputRounding) -> Tensor:
     b = backend_of(x)
     if value.scale is None:
         return x
     x = b.cast(x, "float32")
     if value.binary:
         return signs(x)
-    steps = x * float(np.float32(1) / np.float32(value.scale))  # as fake_quant does; x / scale differs near ties
-    return b.unary("round", clipped(steps, value.qmin - value.zero_point, value.qmax - value.zero_point))
+    if rounding == "multiply":
+        steps = x * float(np.float32(1) / np.float32(value.scale))  # as fake_quant does; x / scale differs near ties
+    else:
+        steps = b.divide(x, b.asarray(value.scale, x))
+    steps = clipped(steps, value.qmin - value.zero_point, value.qmax - value.zero_point)
+    return b.cast(ties_away(wide(steps)), "float32") if rounding == "divide, ties away" else b.unary("round", steps)

@@ -9,23 +9,25 @@ from .ops import LOWERINGS
 from .program import Program, Value
 
 
-def lower(resolved: ResolvedGraph) -> Program:
+def lower(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> Program:
     """The program, or an error that names the nodes which have no integer form."""
-    builder, problems = lower_all(resolved)
+    builder, problems = lower_all(resolved, kind)
     if problems:
-        raise NotDeployable(listed("This model is not all integers:", problems), builder.has_permanent_problem)
+        raise NotDeployable(listed("This model is not all integers:", problems), bool(builder.permanently_refused))
     graph = resolved.graph
     return Program(
         tuple(builder.steps),
         {value.name: value for value in builder.values.values()},
         tuple(node.name for node in graph.inputs),
         tuple(builder.values[name].name for name in graph.outputs),
+        kind.ARITHMETIC,
+        kind.INPUT_ROUNDING,
     )
 
 
-def lower_all(resolved: ResolvedGraph) -> tuple[Builder, dict[str, str]]:
+def lower_all(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> tuple[Builder, dict[str, str]]:
     """Lower every node that has an integer form. Returns the builder, and by name why each other node failed."""
-    builder, problems = Builder(resolved), {}
+    builder, problems = kind(resolved), {}
     indices = resolved.highest_indices()
     for node in resolved.nodes:
         builder.node = node.name
@@ -36,10 +38,11 @@ def lower_all(resolved: ResolvedGraph) -> tuple[Builder, dict[str, str]]:
             if node.results[0] in indices and not node.only_moves and not node.is_input:
                 refuse("computes indices for an embedding. Do that before the model, or export to ONNX")
             with np.errstate(all="ignore"):
-                LOWERINGS[node.op](builder, node)
+                (kind.lowerings.get(node.op) or LOWERINGS[node.op])(builder, node)
         except Refusal as problem:
             problems[node.name] = str(problem)
-            builder.has_permanent_problem |= bool(str(problem)) and problem.permanent
+            if str(problem) and problem.permanent:
+                builder.permanently_refused.add(node.name)
             for name, grid in zip(node.results, node.grids, strict=True):
                 if grid is not None and grid.is_static_per_tensor:
                     builder.values[name] = value_on(grid, name, node.shape)

@@ -31,6 +31,7 @@ class IntegerModel:
         steps: The program. Each has a `name`, `op`, `inputs`, `outputs`, `attrs` and `arrays`, and the
             name of the `node` that it was lowered from.
         values: The tensors that the steps read and write, by name, with the same fields as `inputs`.
+        arithmetic: The runtime whose rounding the steps have, or None for the library's own.
         records: By step name, the codes and accumulators of the last call made under `recording(True)`.
     """
 
@@ -41,6 +42,7 @@ class IntegerModel:
             dataclasses.replace(program.values[name], name=numbered("output", index))
             for index, name in enumerate(program.outputs)
         ]
+        self.arithmetic = program.arithmetic
         self.records: dict[str, Record] = {}
         self._graph, self._program = graph, program
         self._checked = [x for x in self.inputs if checks_inputs and not x.binary]
@@ -128,5 +130,6 @@ def _keeps_samples_apart(program: Program) -> bool:
             return True
         return OPERATIONS[step.op].axes.keeps_samples_apart(step.attrs, len(program.values[step.inputs[0]].shape))
 
-    shapes = [value.shape for value in program.values.values()]
+    constants = {step.outputs[0] for step in program.steps if not step.inputs}
+    shapes = [value.shape for value in program.values.values() if value.name not in constants]
     return all(x[:1] == (None,) and None not in x[1:] for x in shapes) and all(map(is_per_sample, program.steps))

@@ -1,9 +1,12 @@
 """An integer program, as plain data. docs/integers.md defines each operation."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from ..backend_api import Array
+
+# How a float input becomes a code: by the scale's reciprocal or by the scale, with ties to even unless it says so.
+InputRounding: TypeAlias = Literal["multiply", "divide", "divide, ties away"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Value:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """One operation on the values that `inputs` names. `attrs` and `arrays` hold no floats."""
+    """One operation on the values that `inputs` names. Only "float32" rounding has floats in `arrays`."""
 
     name: str
     op: str
@@ -39,6 +42,8 @@ class Step:
     attrs: dict[str, Any]
     arrays: dict[str, Array]
     node: str = ""  # the name of the graph node that this step was lowered from
+    # What only an exporter needs, such as the weight scales from which its runtime derives the multipliers.
+    _hints: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.arrays.items()}
@@ -51,3 +56,5 @@ class Program:
     values: dict[str, Value]
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    arithmetic: str | None = None  # the runtime whose bits the steps give
+    input_rounding: InputRounding = "multiply"

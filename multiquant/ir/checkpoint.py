@@ -20,7 +20,7 @@ from .graph import COUNTER, Graph
 from .packed import PackedWeight, unpacked
 from .weights import GraphWeights
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Parsed JSON can take 30 times the memory of its text.
 MOST_HEADER_BYTES = 32 * 2**20
 _LENGTH_BYTES = 8  # a safetensors file starts with its header's length
@@ -49,6 +49,8 @@ class Checkpoint:
     @property
     def version(self) -> int:
         """The oldest format version that can hold it, so that earlier releases read all that they can."""
+        if self.graph is not None and self.graph.target is not None:
+            return 3
         return 2 if self.packed or quantizers_with(WEIGHT_OFFSET, self.state, self.specs) else 1
 
 

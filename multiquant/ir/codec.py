@@ -15,6 +15,7 @@ _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 # A file's keys are the field names. A field that was renamed after a release keeps its old key, listed here.
 _KEYS = {"user_placed": "written"}
+_LEFT_OUT_IF_NONE = ("target",)  # so that a file of an earlier format version has no trace of it
 
 
 def _fields_by_key(kind: Any) -> dict[str, dataclasses.Field[Any]]:
@@ -23,7 +24,8 @@ def _fields_by_key(kind: Any) -> dict[str, dataclasses.Field[Any]]:
 
 def encode(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
-        return {key: encode(getattr(value, field.name)) for key, field in _fields_by_key(value).items()}
+        fields = {key: getattr(value, field.name) for key, field in _fields_by_key(value).items()}
+        return {key: encode(item) for key, item in fields.items() if item is not None or key not in _LEFT_OUT_IF_NONE}
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):

@@ -133,6 +133,7 @@ class Graph:
     held: tuple[str, ...] = ()  # modules whose ranges or BatchNorm statistics are frozen
     freeze_bn_delay: int | None = None
     size_limits: Limits = ()  # the sizes at which the graph is right, unless those are all or only the example's
+    target: str | None = None  # the runtime whose arithmetic eval mode has
 
     @property
     def inputs(self) -> list[Node]:

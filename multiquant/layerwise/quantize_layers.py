@@ -67,6 +67,11 @@ def _check(model: Any, config: Config) -> None:
             "quantize_layers got a traced model, which has a graph in place of layers. "
             "Pass the model that it was traced from, or call mq.quantize."
         )
+    if config.target is not None:
+        raise InvalidValue(
+            f"The config has the target {config.target!r}, but a model from quantize_layers has no graph, so it "
+            "cannot be exported. Call mq.quantize, or leave the target out."
+        )
     if config.freeze_bn_delay is not None:
         warnings.warn(
             "quantize_layers leaves BatchNorm alone, so freeze_bn_delay has no effect. Use mq.freeze.", stacklevel=3

@@ -137,6 +137,7 @@ class Op:
         state: What training updates: the "statistics" in the last two operands, which fold into the
             weights of a layer before it, or a "counter" of random draws in the last operand.
         takes_indices: Whether the input holds row numbers, which must not be quantized.
+        multiplies_matrices: Whether it is the product of two matrices, neither of which counts as a weight.
         compares: Whether the op compares its two operands by the attr `relation`.
         results: The results, if there are several.
         inner: The activation quantizers inside the op, other than those of its results.
@@ -171,6 +172,7 @@ class Op:
     normalizes: bool = False
     state: Literal["statistics", "counter"] | None = None
     takes_indices: bool = False
+    multiplies_matrices: bool = False
     compares: bool = False
     results: tuple[Result, ...] = ()
     inner: tuple[Inner, ...] = ()

@@ -107,5 +107,5 @@ RECORDS = (
     Op("max", max, Scale.KEEP, ALONG_AXIS, _REDUCED),
     Op("softmax", softmax, Scale.PROBABILITY, ALONG_AXIS, _AXIS, mask="ends"),
     Op("log_softmax", log_softmax, Scale.NEW, ALONG_AXIS, _AXIS, mask="ends"),
-    Op("matmul", matmul, infer=_product_like),
+    Op("matmul", matmul, multiplies_matrices=True, infer=_product_like),
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._base import Error, InvalidValue
@@ -20,6 +20,7 @@ from .value_uses import ValueUses
 
 _FLOAT = Spec.parse("float")
 _FROM_INPUTS = (Scale.KEEP, Scale.REROUND, Scale.JOIN)
+_FIXED = (Scale.PROBABILITY, Scale.SIGNED_UNIT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,37 @@ class Choice:
     activations: Any
     delay: int
     overridden: bool  # whether an override set the activations
+
+
+@dataclasses.dataclass(frozen=True)
+class Conventions:
+    """What a runtime's kernels need of activation quantizers.
+
+    Attributes:
+        fixed_ranges: The ops, other than softmax, whose kernels give only a fixed range.
+        fills_storage: Whether int8 and int16 use their lowest code, as kernels do unless a further op clips it.
+        is_signed_if_wide: Whether codes of more than 8 bits have no zero point.
+    """
+
+    fixed_ranges: Mapping[str, Scale] = dataclasses.field(default_factory=dict)
+    fills_storage: bool = False
+    is_signed_if_wide: bool = False
+
+    def adapted(self, source: Any) -> Any:
+        """The activation spec that stands for `source` on this runtime."""
+        if not isinstance(source, Spec) or not FORMATS[source.format].is_affine:
+            return source
+        if self.is_signed_if_wide and source.bits > 8:
+            source = dataclasses.replace(source, format="int", narrow=False)
+        fills = self.fills_storage and source.bits in (8, 16) and FORMATS[source.format].switch == "full"
+        return dataclasses.replace(source, full=True) if fills else source
+
+    def fixed_spec(self, node: Node, source: Any) -> Any:
+        """The spec for a node with a fixed output range; for any other, `source`."""
+        scale = self.fixed_ranges.get(node.op, node.operation.scale)
+        if self.is_signed_if_wide and scale in _FIXED and _is_wide(source) and source.bits > 8:
+            return _for_scale(Scale.SIGNED_UNIT, dataclasses.replace(source, bits=16))
+        return _for_scale(scale, source)
 
 
 def remove_quantizers(model: Model) -> Model:
@@ -54,14 +86,20 @@ def remove_quantizers(model: Model) -> Model:
 
     frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
     return Model(
-        dataclasses.replace(graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None),
+        dataclasses.replace(
+            graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None, target=None
+        ),
         {name: value for name, value in model.values.items() if name != COUNTER and stays(name)},
         {path: module for path, module in model.custom_quantizers.items() if path in kept},
     )
 
 
 def place_quantizers(
-    model: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+    model: Model,
+    choose: Callable[[Sequence[str]], Choice],
+    carried: dict[str, str],
+    make_quantizer: Function,
+    conventions: Conventions,
 ) -> Model:
     """Insert weight and activation quantizers into a float graph.
 
@@ -70,7 +108,7 @@ def place_quantizers(
         make_quantizer: Makes a custom quantizer's module from `(source, role, shape, label for errors)`.
         carried: For each input that is a recurrent state, the value that is fed back into it.
     """
-    return _Placer(model, choose, carried, make_quantizer).run()
+    return _Placer(model, choose, carried, make_quantizer, conventions).run()
 
 
 def _identity(source: Any) -> Any:
@@ -104,9 +142,14 @@ def _for_all_steps(source: Any) -> Any:
 
 class _Placer:
     def __init__(
-        self, model: Model, choose: Callable[[Sequence[str]], Choice], carried: dict[str, str], make_quantizer: Function
+        self,
+        model: Model,
+        choose: Callable[[Sequence[str]], Choice],
+        carried: dict[str, str],
+        make_quantizer: Function,
+        conventions: Conventions,
     ) -> None:
-        self.make_quantizer = make_quantizer
+        self.make_quantizer, self.conventions = make_quantizer, conventions
         self.model, self.choose, self.graph = model, choose, model.graph
         self.nodes, self.users = self.graph.by_name(), self.graph.users()
         self.names, self.activations = names_of(self.graph), self.graph.activations()
@@ -319,7 +362,7 @@ class _Placer:
         spec = choice.activations
         if choice.overridden or spec == _FLOAT:
             return spec
-        if not node.fused and (fixed := _for_scale(node.operation.scale, spec)) is not spec:
+        if not node.fused and (fixed := self.conventions.fixed_spec(node, spec)) is not spec:
             return fixed
         return _for_edge(spec) if node.result in self.uses.edges else spec
 

@@ -13,6 +13,7 @@ from ..config.apply import with_config
 from ..config.config import from_data
 from ..frontends.trace import build
 from ..inference.predict import native
+from ..ir.resolved import NotDeployable
 from ..nn import refined_state, state
 from ..passes.placement import remove_quantizers
 from ..quant.scheme import Scheme
@@ -91,7 +92,10 @@ class Fixes:
                 overrides[pattern] = overrides.pop(pattern, {}) | specs
             settings: Change = change | {"overrides": overrides}
             with rng.unchanged():
-                placed = with_config(traced, dataclasses.replace(config, **settings), {})
+                try:
+                    placed = with_config(traced, dataclasses.replace(config, **settings), {})
+                except NotDeployable:  # on the config's target
+                    continue
                 if _roundings(placed.graph.quantizers) in tried:
                     continue
                 tried.append(_roundings(placed.graph.quantizers))

@@ -9,7 +9,8 @@ from ..layerwise import coverage
 from ..nn import layer_adapters, quantizer_factory, state
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
-from .rows import Row, add_note, describe_range, new_row, weight_bytes
+from ..targets.storage import weight_bytes
+from .rows import Row, add_note, describe_range, new_row
 
 _SLOTS = {"weight": "weight_quant", "weight_ih": "weight_quant", "weight_hh": "recurrent_quant"}
 _BYTES = {"float16": 2, "bfloat16": 2, "float64": 8}

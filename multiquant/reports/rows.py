@@ -11,10 +11,12 @@ from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.model import Model
 from ..passes.value_uses import ValueUses
 from ..quant.refinement import WEIGHT_OFFSET
-from ..quant.scheme import Scheme, scale_shape
+from ..quant.scheme import Scheme
 from ..quant.state import stored_range
+from ..targets.programs import own_target
+from ..targets.storage import weight_bytes
 
-COLUMNS = ("name", "op", "weights", "activations", "range", "bytes", "note")
+COLUMNS = ("name", "op", "weights", "activations", "range", "bytes", "macs", "note")
 Row = dict[str, Any]
 
 
@@ -26,14 +28,6 @@ def first_cells(row: Row) -> list[str]:
     """The text of the columns that every table starts with: name, op, weights and activations."""
     ops = " + ".join([row["op"], *row["fused"].values()])
     return [row["name"], ops, row["weights"] or "", row["activations"] or ""]
-
-
-def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
-    if scheme is None:
-        return 4 * math.prod(shape)
-    scales = math.prod(scale_shape(scheme, shape) or ())
-    zero_points = math.ceil(scales * scheme.bits / 8) if scheme.has_zero_point else 0
-    return math.ceil(math.prod(shape) * scheme.bits / 8) + 4 * scales + zero_points
 
 
 def describe_range(row: Row, scheme: Scheme | None, state: Mapping[str, Array]) -> None:
@@ -66,6 +60,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         if node.name not in activations:
             continue
         row = new_row(node.name, node.op) | {"fused": {name: nodes[name].op for name in node.fused}}
+        row["macs"] = _multiply_adds(graph, node, nodes)
         for index, path in reversed(node.weight_quantizers.items()):  # the row shows the first weight's spec
             if node.inputs[index] not in activations:
                 _describe_weights(row, graph, node, nodes, counted, index, path)
@@ -97,4 +92,15 @@ def _describe_weights(
         add_note(row, f"weights counted at {first}")
         return
     shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
-    row["bytes"] += weight_bytes(tuple(size or 1 for size in shape), info.scheme if info else None)
+    sizes = tuple(size or 1 for size in shape)
+    row["bytes"] += weight_bytes(sizes, info.scheme if info else None, own_target(graph), node.op)
+
+
+def _multiply_adds(graph: Graph, node: Node, nodes: dict[str, Node]) -> int:
+    """For one sample of the example's size: each result takes one for each input of each matrix or kernel."""
+    shapes = [(graph.state.get(x) or nodes[x]).shape if isinstance(x, str) else () for x in node.inputs]
+    op, places = node.operation, math.prod(size or 1 for size in node.shape[:-1])
+    if op.multiplies_matrices:
+        return places * math.prod(size or 1 for size in (*node.shape[-1:], *shapes[0][-1:]))
+    weights = () if op.takes_indices else shapes[1 : len(op.weights) + 1]
+    return places * sum(math.prod(size or 1 for size in shape) for shape in weights)

@@ -12,6 +12,9 @@ from ..backend_api import Array
 from ..ir.graph import QuantizerInfo
 from ..ir.model import Model
 from ..quant.grids import SCALE_FLOOR
+from ..quant.spec import Spec, scheme_of
+from ..targets.catalog import Target
+from ..targets.programs import own_target
 from .rows import Row
 
 # Overrides are suggested for the few nodes that cause most of the error, unless their SQNR is high enough.
@@ -36,7 +39,18 @@ def suggested_overrides(
                 found[name][role] = spec
     for collapse in reversed(collapses):
         found[collapse.node]["activations"] = collapse.spec
+    if target := own_target(model.graph):
+        kept = {
+            name: {role: x for role, x in specs.items() if _is_taken(target, role, x)} for name, specs in found.items()
+        }
+        return as_overrides(model.graph, {name: specs for name, specs in kept.items() if specs})
     return as_overrides(model.graph, found)
+
+
+def _is_taken(target: Target, role: str, text: str) -> bool:
+    if role == "weights":
+        return target.weights.takes(scheme_of(Spec.parse(text), role))
+    return target.activations.takes(scheme_of(target.conventions.adapted(Spec.parse(text)), role))
 
 
 def _clips(row: Row) -> bool:

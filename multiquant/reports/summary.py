@@ -6,13 +6,16 @@ from typing import Any
 from . import tables
 from .rows import COLUMNS, Row, first_cells, graph_rows
 
+_COUNTS = ("bytes", "macs")
+
 
 class Summary:
     """How each node or layer is quantized. Prints as a table.
 
     Each of `rows` is a dict with the keys: name; op; weights and activations (a spec, "float", or None if there are
-    none); range (the output's (min, max), or None); bytes (the size of the packed weights and their scales); fused (the
-    nodes fused into this one); note (why something stays float, and whether weights are refined).
+    none); range (the output's (min, max), or None); bytes (the size of the weights and their scales: packed, or as the
+    config's target stores them); macs (the multiply-adds for one sample, or None without a graph); fused (the nodes
+    fused into this one); note (why something stays float, and whether weights are refined).
     """
 
     def __init__(self, rows: list[Row]) -> None:
@@ -23,20 +26,21 @@ class Summary:
             [
                 *first_cells(row),
                 "" if row["range"] is None else "{:.4g} .. {:.4g}".format(*row["range"]),
-                f"{row['bytes']:,}" if row["bytes"] else "",
+                *(f"{row[key]:,}" if row[key] else "" for key in _COUNTS),
                 row["note"],
             ]
             for row in self.rows
         ]
 
     def _total(self) -> str:
-        return f"{sum(row['bytes'] for row in self.rows):,} bytes of weights and scales"
+        size, macs = (sum(row[key] or 0 for row in self.rows) for key in _COUNTS)
+        return f"{size:,} bytes of weights and scales" + f", and {macs:,} multiply-adds for a sample" * bool(macs)
 
     def __repr__(self) -> str:
-        return f"{tables.as_text(COLUMNS, self._cells(), ['bytes'])}\n{self._total()}\n"
+        return f"{tables.as_text(COLUMNS, self._cells(), _COUNTS)}\n{self._total()}\n"
 
     def _repr_html_(self) -> str:
-        return f"{tables.as_html(COLUMNS, self._cells(), ['bytes'])}<p>{html.escape(self._total())}</p>"
+        return f"{tables.as_html(COLUMNS, self._cells(), _COUNTS)}<p>{html.escape(self._total())}</p>"
 
 
 def summary(model: Any) -> Summary:

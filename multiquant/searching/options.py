@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from .._base import InvalidValue
 from ..config.config import Config, defaults_of, overrides_for, rules_of
@@ -12,7 +13,9 @@ from ..ir.weights import GraphWeights
 from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
-from ..reports.rows import graph_rows, weight_bytes
+from ..reports.rows import graph_rows
+from ..targets.programs import own_target
+from ..targets.storage import weight_bytes
 
 _NARROWEST, _USUAL = 2, 8
 
@@ -41,16 +44,21 @@ def specs_for(config: Config) -> list[Spec]:
 
 
 def stored_bytes(model: Model) -> int:
-    """The size of the packed weights, their scales, and the biases at 4 bytes each."""
-    nodes, activations, biases = model.graph.by_name(), model.graph.activations(), {}
+    """The size of the weights and their scales, as `summary` counts them, and of the biases."""
+    target = own_target(model.graph)
+    nodes, activations, biases = model.graph.by_name(), model.graph.activations(), dict[Any, int]()
     for node in model.graph.main_nodes:
         op = node.operation
         if op.has_bias and node.name in activations and node.inputs[1] not in activations:
             norm = next((nodes[name] for name in node.fused if nodes[name].operation.folds), None)
             bias, weight = node.inputs[len(op.weights) + 1], str(node.inputs[1])
-            if norm is not None or bias is not None:
-                outputs = (model.graph.state.get(weight) or nodes[weight]).shape[-1]
-                biases[bias, norm and norm.inputs[1:]] = 4 * (outputs or 1)
+            outputs = (model.graph.state.get(weight) or nodes[weight]).shape[-1] or 1
+            if target is not None:  # a file has a bias for each layer, and TFLite's have 64 bits above 8-bit codes
+                info = model.graph.quantizers.get(node.output_quant or "")
+                is_wide = target.format == "tflite" and info and info.scheme and info.scheme.bits > 8
+                biases[node.name, None] = (8 if is_wide else 4) * outputs
+            elif norm is not None or bias is not None:
+                biases[bias, norm and norm.inputs[1:]] = 4 * outputs
     return sum(row["bytes"] for row in graph_rows(model, quantized=True)) + sum(biases.values())
 
 
@@ -92,7 +100,9 @@ class Options:
             )
 
         def size(layer: Layer, scheme: Scheme) -> int:
-            return sum(weight_bytes(shapes[path], scheme) for path in layer.paths)
+            return sum(
+                weight_bytes(shapes[path], scheme, own_target(graph), uses[path][0].node.op) for path in layer.paths
+            )
 
         self.schemes = [scheme_of(spec, "weights") for spec in self.specs]
         self.sizes = [[size(layer, scheme) for scheme in self.schemes] for layer in self.layers]

@@ -20,6 +20,7 @@ from ..nn.module import RUNTIME, TOOLS, Buffer, Module
 from ..nn.quantizer import Quantizer
 from ..nn.reserved import RESERVED
 from ..quant.refinement import WEIGHT_OFFSET, quantizers_with
+from ..targets.programs import own_target
 from . import fusion, stored
 from .hooks import has_hooks, run_with_hooks, spans_of
 from .integer_eval import EXACT, forget_program, run_exactly
@@ -39,6 +40,7 @@ class GraphModel(Holder):
         # The paths of the scopes that have been given a hook, which may have been removed since.
         self._hooked: tuple[str, ...] = ()
         graph = data.graph
+        own_target(graph)  # a file may name one that this release lacks
         members: dict[str, Any] = {}
         for name, info in graph.state.items():
             members[name] = RUNTIME.variable(data.values[name].astype(info.dtype), not info.buffer, info.buffer)

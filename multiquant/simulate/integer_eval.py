@@ -11,12 +11,12 @@ from .._base.fingerprints import fingerprint
 from ..backend_api import Function, Tensor, backend_of, is_float, selection, to_numpy
 from ..integer.arithmetic import Device, Exact
 from ..integer.interpreter import Interpreter
-from ..integer.lowering import lower
 from ..ir.graph import Graph, Node
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable
 from ..nn import input_watch, state
 from ..passes.resolve import resolve
+from ..targets.programs import own_program
 
 EXACT: Exact = selection.part("exact")
 
@@ -49,7 +49,7 @@ class _Cache:
         self._interpreter, self._key = None, None
         values = {name: to_numpy(variable) for name, variable in variables.items()}
         try:
-            self._interpreter = Interpreter(lower(resolve(Model(model._graph, values))), Device(EXACT, like))
+            self._interpreter = Interpreter(own_program(resolve(Model(model._graph, values))), Device(EXACT, like))
         except InvalidValue as error:
             self.has_no_program = isinstance(error, NotDeployable) and error.permanent
         # Of the copies, because another thread may have written a variable meanwhile.

@@ -25,6 +25,8 @@ def describe(model: Any) -> str:
     if quantizers := refined_state.refined(state.modules(model)):
         shapes = {f"{path}.{x}": tuple(getattr(q, x).shape) for path, q in quantizers.items() for x in q._refinement}
         parts |= {"format_version": 2, "refinement": shapes}
+    if graph.target is not None:
+        parts["format_version"] = 3
     return json.dumps(codec.encode(parts), separators=(",", ":"), allow_nan=False)
 
 

@@ -6,11 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from ..backend_api import Array, Shape
+from ..integer.builder import value_on
+from ..integer.interpreter import quantized
+from ..integer.program import InputRounding
 from ..ir.graph import Graph
 from ..ir.resolved import ResolvedGraph, ResolvedNode
 from ..ops.record import Scale
 from ..quant.codes import Grid
-from .file_formats import Port, Session
+from .interface import Interface, output_names
+from .ports import Port
+from .runtimes.process import Session
 from .sizes import Sizes
 
 # Tolerances for `Tally.agrees`. A runtime's float scales flip a few codes, and a deep network spreads those
@@ -36,6 +41,10 @@ class Export:
         float_sqnr_db: The SQNR of the file against the model without its quantizers, in dB. It is the lowest of any
             output, or of any branch that is concatenated into one. None if no output is a float.
         has_class_scores: Whether the first output holds class scores, or None if the graph does not tell.
+        target: The target that the file is for, or None.
+        notes: What else to know: where the file will not load or will be slow, and what was not checked.
+        speedup: How many times as fast as the float model the file ran on this machine, or None if that was not timed.
+        arena_bytes: For a microcontroller's target, the RAM that the runtime needs. Otherwise None.
     """
 
     path: str
@@ -52,17 +61,24 @@ class Export:
     outputs: list[Port]
     float_sqnr_db: float | None = None
     has_class_scores: bool | None = None
+    target: str | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
+    speedup: float | None = None
+    arena_bytes: int | None = None
 
     def __str__(self) -> str:
         share = np.floor(self.identical * 1e4) / 100  # round down, so that 100% means all
         changed = f"{self.changed} prediction(s) changed"
         ending = {True: f", and {changed}.", None: f". If they are class scores, {changed}.", False: "."}
         distance = f" Against the float model, its SQNR is {self.float_sqnr_db or 0:z.1f} dB."
-        return (
+        speed = f" It ran at {self.speedup or 0:.2g} times the float model's speed." * (self.speedup is not None)
+        arena = f" Its arena takes {self.arena_bytes or 0:,} bytes." * (self.arena_bytes is not None)
+        text = (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
             f"outputs are identical to the quantized model's, none is over {self.max_lsb} step(s) away"
-            f"{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}"
+            f"{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}{speed}{arena}"
         )
+        return "\n".join([text, *(f"- {note}" for note in self.notes)])
 
 
 def has_class_scores(graph: Graph) -> bool | None:
@@ -88,17 +104,32 @@ def grids_of(resolved: ResolvedGraph) -> dict[str, Grid | None]:
     return {name: grid if grid and grid.is_static_per_tensor else None for name, grid in pairs}
 
 
-def run_file(session: Session, inputs: Batch, grids: Sequence[Grid | None]) -> list[Array]:
-    """Run a file on floats and return floats, whatever its own dtypes. `grids` quantize the inputs of an int8 file."""
-    fed = [
-        x if port.scale is None or grid is None else grid.codes(x) - int(grid.zero_point) + port.zero_point
-        for port, x, grid in zip(session.inputs, inputs, grids, strict=True)
-    ]
-    outputs = session.run([np.array(x, port.dtype, order="C") for port, x in zip(session.inputs, fed, strict=True)])
-    return [
-        y if port.scale is None else (y.astype(np.float32) - port.zero_point) * np.float32(port.scale)
-        for port, y in zip(session.outputs, outputs, strict=True)
-    ]
+@dataclasses.dataclass(frozen=True)
+class Feeder:
+    """Runs a file as the model is called: on floats and in the model's layout, whatever the file's own are.
+
+    Attributes:
+        grids: By input name, what quantizes it for an integer port, with `rounding`.
+    """
+
+    interface: Interface
+    grids: dict[str, Grid | None]
+    rounding: InputRounding
+
+    def fed(self, session: Session, inputs: Batch) -> list[Array]:
+        found = []
+        for port, x, (name, grid) in zip(session.inputs, inputs, self.grids.items(), strict=True):
+            if port.scale is not None and grid is not None:
+                x = quantized(value_on(grid, name, ()), x, self.rounding) + port.zero_point
+            found.append(np.array(x.transpose(self.interface.orders.get(name, range(x.ndim))), port.dtype, order="C"))
+        return found
+
+    def run(self, session: Session, inputs: Batch) -> list[Array]:
+        found, results = [], session.run(self.fed(session, inputs))
+        for port, y, name in zip(session.outputs, results, output_names(len(results)), strict=True):
+            y = y if port.scale is None else (y.astype(np.float32) - port.zero_point) * np.float32(port.scale)
+            found.append(y.transpose(np.argsort(self.interface.orders[name])) if name in self.interface.orders else y)
+        return found
 
 
 def steps_apart(actual: Array, expected: Array, grid: Grid | None) -> Array:

@@ -2,59 +2,69 @@
 
 import dataclasses
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from .._base import InvalidValue, listed
-from ..backend_api import Array, selection
-from ..integer.program import Value
+from .._base import InvalidValue, MissingPackage, listed, quote_names
+from ..backend_api import selection
 from ..ir.resolved import ResolvedGraph
+from .catalog import TARGETS, Target
+from .interface import Interface
+from .ports import Port as Port
 from .sizes import Sizes
 
 FORMATS = ("onnx", "tflite")
+_WRITERS = {"onnx": "onnx", "tflite": "ai_edge_litert"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
-    """An input or output of an exported file. An int8 code represents (code - zero_point) * scale."""
+class Request:
+    """A file to write. `outputs` names the results that are its outputs."""
 
-    name: str
-    shape: tuple[int | None, ...]
-    dtype: str
-    scale: float | None = None
-    zero_point: int = 0
+    resolved: ResolvedGraph
+    sizes: Sizes
+    outputs: Sequence[str]
+    interface: Interface = dataclasses.field(default_factory=Interface)
+    target: Target | None = None
 
 
-class Session(Protocol):
-    """A file, opened by its runtime with the default options."""
+@dataclasses.dataclass(frozen=True)
+class Written:
+    """A file's content. `remarks` maps each thing that users should know to the nodes that it is about."""
 
-    inputs: list[Port]
-    outputs: list[Port]
+    content: bytes
+    remarks: Mapping[str, Sequence[str]]
+    may_saturate: bool = False  # whether its results depend on the CPU having VNNI
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]: ...
+    @property
+    def notes(self) -> list[str]:
+        return [text.format(quote_names(dict.fromkeys(nodes), 3)) for text, nodes in self.remarks.items()]
 
 
 class Format(Protocol):
+    # The module of `runtimes/` that checks a file without a target.
     RUNTIME: str
 
-    def write(self, resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
-        """Serialize the model, with the results that `outputs` names as the file's outputs."""
+    def write(self, request: Request) -> Written: ...
 
-    def open_session(self, content: bytes) -> Session: ...
+    def write_in_float(self, request: Request, float_graph: ResolvedGraph) -> bytes:
+        """The same network without quantization, to be timed. It raises an `Error` if the format cannot hold that."""
 
 
-def format_for(path: Path) -> Format:
+def format_for(path: Path, target: Target | None = None) -> Format:
     name = path.suffix.lower().removeprefix(".")
     if name not in FORMATS:
         raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
-    selection.require_extra(name, f"Exporting to .{name}")
+    if target is not None and target.format != name:
+        others = " or ".join(f'target="{key}"' for key, other in TARGETS.items() if other.format == name)
+        raise InvalidValue(
+            f"The target {target.name!r} takes .{target.format} files, but the path is {str(path)!r}. "
+            f"Change its ending, or pass {others}."
+        )
+    if not selection.is_installed(_WRITERS[name]):
+        raise MissingPackage(f"Exporting to .{name} needs {_WRITERS[name]}: {selection.install_hint(name)}.")
     return importlib.import_module(f".{name}", __package__)
-
-
-def int8_offset(value: Value) -> int:
-    """What is added to codes of up to 8 bits, to store them as int8."""
-    return -128 if value.dtype == "uint8" else 0
 
 
 def cannot_express(format: str, problems: dict[str, str]) -> InvalidValue:

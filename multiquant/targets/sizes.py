@@ -14,6 +14,7 @@ from ..ir import signature, size_limits
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
 from ..quant.codes import Weights
+from .catalog import Target
 
 
 class Sizes:
@@ -24,9 +25,19 @@ class Sizes:
         accepted_trials: Those that lie within the graph's size limits.
     """
 
-    def __init__(self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None) -> None:
+    def __init__(
+        self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None, target: Target | None = None
+    ) -> None:
         examples = {node.name: node.shape for node in resolved.graph.inputs}
-        self.inputs = examples | _checked(shapes, examples)
+        self.inputs, given = dict(examples), _checked(shapes, examples)
+        if target is not None and target.has_fixed_sizes:
+            self.inputs = {name: tuple(size or 1 for size in shape) for name, shape in examples.items()}
+            if free := [name for name, shape in given.items() if None in shape]:
+                raise InvalidValue(
+                    f"shapes has {given[free[0]]} for {free[0]!r}, but the target {target.name!r} takes only fixed "
+                    "sizes. Give a number for each axis."
+                )
+        self.inputs |= given
 
         def trial(batch: int, growth: int, odd: int) -> dict[str, Shape]:
             sizes = {

@@ -4,22 +4,42 @@ import warnings
 from typing import Any
 
 from .._base import InvalidType, quote_names
-from ..integer.lowering import lower
 from ..integer.model import IntegerModel
 from ..ir.resolved import ResolvedGraph
 from ..nn import state, turns
 from ..passes.resolve import resolve, waiting_quantizers
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import warn_of_lost_hooks
+from ..targets.catalog import Target, target_named
+from ..targets.programs import builder_for, own_target, program_for
 
 
-def convert(model: Any) -> IntegerModel:
+def convert(model: Any, *, target: str | None = None) -> IntegerModel:
     """Convert a quantized model to an integer-only program, which runs on NumPy and matches eval mode bit for bit.
 
     The program is a snapshot, so later training does not change it. If a node has no integer form, the error names it.
+
+    Args:
+        target: The runtime whose arithmetic the program has. By default it is the config's. For another one the
+            quantizers stay where they are, and a warning says that the results are not eval mode's.
     """
-    resolved = resolved_graph(model, "mq.convert")
-    return IntegerModel(resolved.graph, lower(resolved))
+    asked, resolved = target_named(target), resolved_graph(model, "mq.convert")
+    own = own_target(resolved.graph)
+    program = program_for(resolved, asked or own)
+    if text := other_arithmetic(own, asked):
+        warnings.warn(text, stacklevel=2)
+    return IntegerModel(resolved.graph, program)
+
+
+def other_arithmetic(own: Target | None, asked: Target | None) -> str | None:
+    """A text for the user, if the target that is asked for rounds in another way than eval mode."""
+    if asked is None or builder_for(own) is asked.builder:
+        return None
+    whose = "no target" if own is None else f"the target {own.name!r}"
+    return (
+        f"The model was quantized for {whose}, and {asked.name!r} rounds in another way, so these results are not "
+        f'exactly those of mq.predict. For the same bits, quantize with mq.Config(target="{asked.name}").'
+    )
 
 
 def resolved_graph(model: Any, call: str) -> ResolvedGraph:

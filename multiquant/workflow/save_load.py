@@ -194,6 +194,10 @@ def _check_same_program(graph: Graph, saved: Graph) -> None:
             f"its graph differs from this model's at {quote_names(differing)}. {cause * has_numbers}"
             "Build and quantize the model as the saved one was, or load the file without into=."
         )
+    if graph.target != saved.target:
+        raise InvalidValue(
+            f"its target is {saved.target!r}, and this model's is {graph.target!r}. Quantize with the same config."
+        )
     delays = [({path: q.delay for path, q in item.quantizers.items()}, item.freeze_bn_delay) for item in (graph, saved)]
     if delays[0] != delays[1]:
         raise InvalidValue("its delay or freeze_bn_delay differs from this model's. Quantize with the same config.")

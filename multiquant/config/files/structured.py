@@ -9,10 +9,11 @@ from typing import Any
 import yaml
 
 from ..._base import Error, nearest
+from ...targets.catalog import target_named
 from ..settings import KEYS, checked
 from .source import MOST_NESTING, Source
 
-_FIELDS = (*KEYS, "freeze_bn_delay", "overrides")
+_FIELDS = (*KEYS, "freeze_bn_delay", "target", "overrides")
 _STRING_COMMENT_OR_BRACKET = re.compile(r""""(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|#.*|[\[\]{}]""")
 
 
@@ -114,8 +115,10 @@ def _value(source: Source, key: str, value: Any, *place: str) -> Any:
             value = float(value.replace("_", ""))
         value = int(value) if isinstance(value, float) and value.is_integer() else value
     try:
-        if key == "freeze_bn_delay" and value is None:
+        if key in ("freeze_bn_delay", "target") and value is None:
             return None
+        if key == "target" and (target := target_named(value)):
+            return target.name
         result = checked(key, value, f"the override {place[-1]!r}" if place else "the config")
     except Error as error:
         source.refuse(source.line_of(*place, key), str(error))

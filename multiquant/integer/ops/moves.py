@@ -75,7 +75,9 @@ def _pad_kernel(context: Context) -> Function:
 
 def _lower_clamp(builder: Builder, node: ResolvedNode, keeps_positive: bool) -> None:
     x, result = _moved(builder, node)
-    result = dataclasses.replace(result, qmin=x.zero_point, qmax=x.qmax if keeps_positive else x.zero_point)
+    result = dataclasses.replace(
+        result, qmin=x.zero_point, qmax=max(x.qmax, x.zero_point) if keeps_positive else x.zero_point
+    )
     builder.add(node.name, "clamp", [x], result, {})
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ..arithmetic import FLOAT32_WHOLE, Product, wide
 from ..builder import Builder, Lowering, scale_of
 from ..context import Context, Kernel, Record, span_of
 from ..multipliers import fixed_point
+from ..program import Value
 from ..tables import SOFTMAX_ONE
 
 # The multiplier is the inverse of this step, and has to fit int32.
@@ -42,11 +44,11 @@ def _reduction_kernel(context: Context, averages: bool) -> Function:
     return run
 
 
-def _avg_pool_kernel(context: Context) -> Function:
+def window_sums(context: Context) -> Function:
+    """A function that gives the sum of each window of an average pool, and its number of values."""
     size, stride, padding = (context.attrs[key] for key in ("size", "stride", "padding"))
-    requantize = context.requantizer([0], divides=True)
 
-    def window_sums(x: Tensor, ones: Tensor) -> Tensor:
+    def convolve(x: Tensor, ones: Tensor) -> Tensor:
         return layers.conv(
             x, ones, stride=stride, padding=padding, dilation=(1, 1), groups=ones.shape[-1], layer=context.layer
         )
@@ -54,12 +56,22 @@ def _avg_pool_kernel(context: Context) -> Function:
     @functools.cache
     def product(channels: int) -> Product:
         ones = np.ones((*size, 1, channels), np.int32)
-        return Product(context.device, window_sums, ones, *span_of(context.inputs[0]), groups=0)
+        return Product(context.device, convolve, ones, *span_of(context.inputs[0]), groups=0)
+
+    def run(x: Tensor) -> tuple[Tensor, Any]:
+        counts = math.prod(size)
+        if padding == "same":
+            counts = convolve(np.ones((1, *x.shape[1:3], 1), np.float32), np.ones((*size, 1, 1), np.float32))
+        return product(x.shape[-1])(x), counts
+
+    return run
+
+
+def _avg_pool_kernel(context: Context) -> Function:
+    sum_up, requantize = window_sums(context), context.requantizer([0], divides=True)
 
     def run(record: Record | None, x: Tensor) -> Tensor:
-        sums, counts = product(x.shape[-1])(x), math.prod(size)
-        if padding == "same":
-            counts = window_sums(np.ones((1, *x.shape[1:3], 1), np.float32), np.ones((*size, 1, 1), np.float32))
+        sums, counts = sum_up(x)
         if record is not None:
             record["accumulator"] = sums.astype(np.int64)
         return requantize(sums, divisor=context.device.constant(counts, "int64"))
@@ -87,11 +99,14 @@ def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
         refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
     if scale_of(result) < _FINEST_PROBABILITY:
         refuse(f"has probabilities in steps of {scale_of(result):.2g}, below 2^-30. Give them fewer bits")
-    x = builder.source(node.operands[0])
+    add_softmax(builder, node.name, builder.source(node.operands[0]), result, node.attrs["axis"])
+
+
+def add_softmax(builder: Builder, name: str, x: Value, result: Value, axis: int) -> Value:
     table = np.rint(np.exp(-np.arange(x.qmax - x.qmin + 1) * scale_of(x)) * SOFTMAX_ONE).astype(np.int32)
     (multiplier,), _, shift = fixed_point([1 / scale_of(result)], [SOFTMAX_ONE], most_shift=16, divides=True)
     arrays = {"table": table, "multiplier": multiplier, "shift": shift}
-    builder.add(node.name, "softmax", [x], result, node.attrs, arrays)
+    return builder.add(name, "softmax", [x], result, {"axis": axis}, arrays)
 
 
 def _softmax_kernel(context: Context) -> Function:

@@ -2,32 +2,40 @@
 
 import dataclasses
 
-from ...backend_api import is_float
+from ...backend_api import Shape, is_float
 from ...integer.builder import value_on
 from ...ir.resolved import ResolvedNode, refuse
 from ...quant.codes import Grid
-from ..file_formats import Port, int8_offset
+from ..file_formats import Port
 from .rounding import arranged, rounded, snapped
 from .writer import TensorRef, Writer, natural
 
 
-def _as_int8(port: Port, grid: Grid | None) -> Port:
-    if grid is None or not grid.is_static_per_tensor or grid.scheme.bits > 8:
-        refuse('has no stored range of up to 8 bits, which io="int8" needs. Use io="float", or give it "uint8"')
-    value = value_on(grid, port.name, port.shape)
-    return dataclasses.replace(port, dtype="int8", scale=value.scale, zero_point=value.zero_point + int8_offset(value))
+def _port(writer: Writer, name: str, shape: Shape, dtype: str, grid: Grid | None) -> tuple[Port, tuple[int, ...]]:
+    """The port with this default name, and the order of its axes."""
+    interface, order = writer.interface, writer.interface.orders.get(name, natural(len(shape)))
+    port = Port(interface.name(name), tuple(shape[axis] for axis in order), dtype)
+    if interface.io == "float" or not is_float(dtype):
+        return port, order
+    if grid is None or not grid.is_static_per_tensor:
+        refuse(f'has no stored range, which io="{interface.io}" needs. Use io="float", or give it "uint8"')
+    value = value_on(grid, name, shape)
+    return dataclasses.replace(
+        port, dtype=interface.io, scale=value.scale, zero_point=interface.zero_point(value)
+    ), order
 
 
-def add_input(writer: Writer, node: ResolvedNode, io: str) -> Port:
-    port, grid = Port(node.name, writer.sizes.inputs[node.name], node.dtype), node.grids[0]
-    x = TensorRef(node.name, natural(len(port.shape)), port.dtype)
-    if io == "int8" and is_float(port.dtype):
-        port = _as_int8(port, grid)
+def add_input(writer: Writer, node: ResolvedNode) -> Port:
+    grid = node.grids[0]
+    port, order = _port(writer, node.name, writer.sizes.inputs[node.name], node.dtype, grid)
+    x = TensorRef(port.name, order, node.dtype)
+    if port.scale is not None:
         name = writer.add(
-            "DequantizeLinear", x.name, writer.constant(port.scale), writer.constant(port.zero_point, "int8")
+            "DequantizeLinear", x.name, writer.constant(port.scale), writer.constant(port.zero_point, port.dtype)
         )
         x = dataclasses.replace(x, name=name)
-    explicitly = io == "float"
+    # A target's eval mode divides by the scale, as QuantizeLinear does.
+    explicitly = port.scale is None and writer.target is None
     if (
         explicitly
         and grid is not None
@@ -43,14 +51,13 @@ def add_input(writer: Writer, node: ResolvedNode, io: str) -> Port:
     return port
 
 
-def add_output(writer: Writer, name: str, result: str, io: str) -> Port:
+def add_output(writer: Writer, name: str, result: str) -> Port:
     x, writer.scope = writer.values[result], name
-    port, source = Port(name, writer.shape(result), x.dtype), arranged(writer, x, natural(len(x.order)))
-    if io == "float" or not is_float(x.dtype):
-        writer.add_with([name], "Identity", source)
-        return port
-    port = _as_int8(port, x.grid)
-    writer.add_with(
-        [name], "QuantizeLinear", source, writer.constant(port.scale), writer.constant(port.zero_point, "int8")
-    )
+    port, order = _port(writer, name, writer.shape(result), x.dtype, x.grid)
+    source = arranged(writer, x, order)
+    if port.scale is None:
+        writer.add_with([port.name], "Identity", source)
+    else:
+        grid = writer.constant(port.scale), writer.constant(port.zero_point, port.dtype)
+        writer.add_with([port.name], "QuantizeLinear", source, *grid)
     return port

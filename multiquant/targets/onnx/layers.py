@@ -7,11 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...backend_api import Shape
+from ...integer.arithmetics.mlas import has_integer_kernel
+from ...integer.builder import value_on
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops.layers import explicit_padding
 from ...quant.codes import Weights
+from . import remarks
 from .operands import float_matrix, tensor
-from .rounding import pair
+from .rounding import moved, pair
 from .weights import dequantize, float_bias, stored_codes
 from .writer import TensorRef, Writer, channels_first, natural
 
@@ -19,18 +22,42 @@ from .writer import TensorRef, Writer, channels_first, natural
 def runs_in_integers(writer: Writer, node: ResolvedNode) -> bool:
     """Whether the runtime can run this layer with an 8-bit kernel. No other layer may be fused into one."""
     step, grid = writer.steps.get(node.name), node.grids[0]
-    if step is None or grid is None or grid.is_binary or grid.scheme.bits > 8:
+    return step is not None and grid is not None and has_integer_kernel(step, [value_on(grid, node.name, ())])
+
+
+def _has_byte_weights(node: ResolvedNode) -> bool:
+    """Whether a dense layer's weights suit an 8-bit kernel, whose sums are int32."""
+    weights = node.operands[1]
+    if not isinstance(weights, Weights) or weights.scale.ndim > 1 or weights.codes.itemsize > 1:
         return False
-    # QLinearConv takes only one zero point for all channels.
-    is_uniform = node.op == "linear" or len(np.unique(step.arrays["weight_zero_point"])) == 1
-    return is_uniform and step.attrs["accumulator_bits"] == 32 and step.arrays["weight"].itemsize == 1
+    return bool(255 * np.abs(weights.centred).sum(0, np.int64).max() < 2**30)
+
+
+def _could_give_floats(writer: Writer, node: ResolvedNode) -> bool:
+    """Whether a dense layer with a float or dynamic result has operands for an 8-bit kernel."""
+    source, result = writer.values[x].grid if isinstance(x := node.operands[0], str) else None, node.grids[0]
+    has_bytes = source is not None and source.scheme.bits <= 8 and not source.is_binary and _has_byte_weights(node)
+    return node.op == "linear" and has_bytes and (result is None or not result.is_static_per_tensor)
+
+
+def _has_integer_sums(writer: Writer, node: ResolvedNode) -> bool:
+    return runs_in_integers(writer, node) or (writer.target is not None and _could_give_floats(writer, node))
+
+
+def _dynamic_product(writer: Writer, x: str, weights: Weights) -> str:
+    """The form that ONNX Runtime fuses into one kernel, together with the measuring of the range."""
+    codes, scale, zero_point = writer.codes[x]
+    matrix, dtype, offset = stored_codes(writer, weights, weights.codes)
+    sums = writer.add("MatMulInteger", codes, matrix, zero_point, writer.constant(weights.zero_point + offset, dtype))
+    y = writer.add("Mul", writer.cast(sums, "float32"), writer.add("Mul", scale, writer.constant(weights.scale)))
+    return y if weights.bias is None else writer.add("Add", y, writer.constant(weights.bias))
 
 
 def _bias(writer: Writer, node: ResolvedNode) -> list[str]:
     _, weights, bias = node.operands
     if not isinstance(weights, Weights):
         return [] if bias is None else [tensor(writer, bias)]
-    if weights.accumulator_scale is None or weights.bias_codes is None or not runs_in_integers(writer, node):
+    if weights.accumulator_scale is None or weights.bias_codes is None or not _has_integer_sums(writer, node):
         # A binary quantizer treats a sum of exactly 0 as positive, and float rounding must not flip that.
         is_binary = weights.accumulator_scale is not None and node.grids[0] is not None and node.grids[0].is_binary
         return [writer.constant(float_bias(weights) + (np.float32(weights.accumulator_scale) / 2 if is_binary else 0))]
@@ -41,8 +68,12 @@ def linear(writer: Writer, node: ResolvedNode, finish: Callable[[TensorRef], Ten
     operand, weights, _ = node.operands
     x, shape = tensor(writer, operand), writer.shape(node.results[0])
     grid = writer.values[operand].grid if isinstance(operand, str) else None
+    if grid is None and x in writer.codes and _has_byte_weights(node):
+        return finish(TensorRef(_dynamic_product(writer, x, weights), natural(len(shape)), "float32"))
+    if writer.target is None and _could_give_floats(writer, node):
+        writer.remark(remarks.FLOAT_RESULT)
     # Where only the weights are quantized, the runtime may use its kernels for packed weights.
-    may_fuse = runs_in_integers(writer, node) or (grid is None and node.grids == (None,))
+    may_fuse = _has_integer_sums(writer, node) or (grid is None and node.grids == (None,))
     rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
     rows = rows if rows == x or grid is None else pair(writer, rows, grid)
     matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
@@ -53,8 +84,7 @@ def linear(writer: Writer, node: ResolvedNode, finish: Callable[[TensorRef], Ten
         target = writer.integers([size or -1 for size in shape])
     else:
         target = writer.add("Concat", writer.sizes_of(x, 0, -1), writer.integers([-1]), axis=0)
-    name = writer.add("Reshape", y.name, target)
-    return TensorRef(name if y.grid is None else pair(writer, name, y.grid), natural(len(shape)), "float32", y.grid)
+    return TensorRef(moved(writer, y, "Reshape", target), natural(len(shape)), "float32", y.grid)
 
 
 def _window(writer: Writer, node: ResolvedNode, size: Shape) -> dict[str, Any]:

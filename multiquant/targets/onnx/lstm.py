@@ -14,6 +14,7 @@ from ...integer.arithmetic import FLOAT32_WHOLE
 from ...integer.program import Step
 from ...ir.resolved import ResolvedNode
 from ...quant.codes import Weights
+from . import remarks
 from .operands import float_matrix, tensor
 from .rounding import pair, rounded
 from .weights import float_bias, stored_codes
@@ -22,6 +23,8 @@ from .writer import TensorRef, Writer, natural
 
 def add_lstm(writer: Writer, node: ResolvedNode) -> TensorRef:
     step = writer.steps.get(node.name)
+    if writer.target is None:
+        writer.remark(remarks.SCAN)
     names = _in_floats(writer, node) if step is None else _in_integers(writer, node, step)
     for result, name, grid, rank in zip(node.results, names, node.grids, (3, 2), strict=True):
         plain = grid if grid is not None and grid.is_static_per_tensor else None

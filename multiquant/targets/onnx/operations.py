@@ -16,7 +16,7 @@ from ...ops.record import Scale
 from . import layers
 from .lstm import add_lstm
 from .operands import common_order, tensor
-from .rounding import pair, rounded
+from .rounding import moved, pair, rounded
 from .writer import TensorRef, Writer, channels_first, natural
 
 _END = 2**63 - 1
@@ -32,6 +32,8 @@ def add_node(writer: Writer, node: ResolvedNode) -> None:
 def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
     """Add the ops that are fused into the node, and round its result."""
     grid, limits = node.grids[0], None
+    if grid is not None and y.grid is grid and not node.only_moves and _has_kernel(writer, node):
+        return y  # its rule has finished it
     for member in node.fused:
         if member.operation.clamp is None:
             y = _normalized(writer, y, member.operands, member.attrs["eps"])
@@ -49,9 +51,15 @@ def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
         return rounded(writer, y, grid, limits, explicitly=not layers.runs_in_integers(writer, node))
     # These ops often produce exact ties, which ONNX Runtime's fused kernels would round differently.
     has_ties = node.op in ("sign", "round", "floor") or (grid.scheme.pow2 and node.op in ("add", "multiply"))
+    has_ties = has_ties and not _has_kernel(writer, node)
     return rounded(
         writer, y, grid, limits, explicitly=has_ties or (node.only_moves and node.operation.scale is not Scale.JOIN)
     )
+
+
+def _has_kernel(writer: Writer, node: ResolvedNode) -> bool:
+    """Whether the target's program has the arithmetic of the runtime's integer kernel for this node."""
+    return node.name in writer.steps and "rounding" in writer.steps[node.name].attrs
 
 
 def _normalized(writer: Writer, x: TensorRef, state: tuple[Any, ...], eps: float) -> TensorRef:
@@ -120,7 +128,13 @@ def _transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
 
 def _reshape(writer: Writer, node: ResolvedNode) -> TensorRef:
     shape = [0 if size is None else size for size in node.attrs.get("shape", (None, -1))]
-    name = writer.add("Reshape", tensor(writer, node.sources[0], None, node.dtype), writer.integers(shape))
+    x = TensorRef(tensor(writer, node.sources[0], None, node.dtype), (), node.dtype)
+    is_static = _first(writer, node).grid is not None
+    name = (
+        writer.add("Reshape", x.name, writer.integers(shape))
+        if is_static
+        else moved(writer, x, "Reshape", writer.integers(shape))
+    )
     return TensorRef(name, natural(len(shape)), node.dtype)
 
 
@@ -154,6 +168,10 @@ def _without(order: tuple[int, ...], dropped: list[int]) -> tuple[int, ...]:
 def _pad(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, attrs = _first(writer, node), node.attrs
     widths = [attrs["pad_width"][axis][side] for side in (0, 1) for axis in x.order]
+    if writer.target is not None and x.grid is not None and node.grids == (x.grid,) and not attrs["constant_values"]:
+        codes, scale, zero_point = writer.codes[x.name]  # the runtime would leave a Pad of floats in float
+        name = writer.dequantized(writer.add("Pad", codes, writer.integers(widths), zero_point), scale, zero_point)
+        return dataclasses.replace(x, name=name)
     name = writer.add("Pad", x.name, writer.integers(widths), writer.constant(attrs["constant_values"], x.dtype))
     return TensorRef(name, x.order, x.dtype)
 
@@ -192,6 +210,12 @@ def _zeros_like(writer: Writer, node: ResolvedNode) -> TensorRef:
 
 def _reduce(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, axes, keepdims = _first(writer, node), list(node.attrs["axis"]), node.attrs["keepdims"]
+    if _has_kernel(writer, node):
+        order = channels_first(len(x.order))
+        y = _finish(writer, node, TensorRef(writer.add("GlobalAveragePool", tensor(writer, x, order)), order, x.dtype))
+        return (
+            y if keepdims else TensorRef(moved(writer, y, "Reshape", writer.integers([0, -1])), (0, 1), y.dtype, y.grid)
+        )
     source, dtype = tensor(writer, x, x.order, node.dtype), node.dtype
     places, order = (
         writer.integers([x.order.index(axis) for axis in axes]),

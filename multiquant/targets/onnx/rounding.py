@@ -1,5 +1,7 @@
 """Quantizing activations in the ONNX graph."""
 
+from typing import Any
+
 import numpy as np
 
 from ...backend_api import Array
@@ -7,6 +9,7 @@ from ...ir.resolved import refuse
 from ...quant import affine
 from ...quant.codes import Grid
 from ...quant.grids import SCALE_FLOOR
+from . import remarks
 from .writer import TensorRef, Writer
 
 
@@ -27,7 +30,7 @@ def pair(writer: Writer, x: str, grid: Grid, limits: tuple[int, int] | None = No
     codes = writer.add("QuantizeLinear", x, scale, zero_point)
     if ends and dtype == "uint8":
         codes = writer.add("Clip", codes, *(writer.constant(end, dtype) for end in ends))
-    return writer.add("DequantizeLinear", codes, scale, zero_point)
+    return writer.dequantized(codes, scale, zero_point)
 
 
 def rounded(
@@ -72,6 +75,11 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
     scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
     if not scheme.is_affine:
         refuse(f"has {scheme.format} values whose scale is measured at each call. Use a stored range")
+    if (scheme.qmin, scheme.qmax, scheme.granularity, scheme.pow2) == (0, 255, "tensor", False):
+        if writer.target is not None:
+            results = [writer.name(label) for label in ("codes", "scale", "zero_point")]
+            return writer.dequantized(*writer.add_with(results, "DynamicQuantizeLinear", x.name))
+        writer.remark(remarks.DYNAMIC)
     skipped = {"tensor": [], "channel": [last], "token": range(last)}[scheme.granularity]
     axes = writer.integers([index for index, axis in enumerate(x.order) if axis not in skipped])
     low = add("Min", add("ReduceMin", x.name, axes, noop_with_empty_axes=1), constant(0))
@@ -98,6 +106,14 @@ def arranged(writer: Writer, x: TensorRef, order: tuple[int, ...]) -> str:
         return x.name
     permutation = tuple(x.order.index(axis) for axis in order)
     if (x.name, permutation) not in writer.rearranged:
-        name = writer.add("Transpose", x.name, perm=permutation)
-        writer.rearranged[x.name, permutation] = name if x.grid is None else pair(writer, name, x.grid)
+        writer.rearranged[x.name, permutation] = moved(writer, x, "Transpose", perm=permutation)
     return writer.rearranged[x.name, permutation]
+
+
+def moved(writer: Writer, x: TensorRef, op: str, *operands: str, **attributes: Any) -> str:
+    """Add an operator that only rearranges `x`, so that a layer after it still gets codes."""
+    if x.grid is None and x.name in writer.codes:  # the range is dynamic, and measuring it again would change it
+        codes, *grid = writer.codes[x.name]
+        return writer.dequantized(writer.add(op, codes, *operands, **attributes), *grid)
+    name = writer.add(op, x.name, *operands, **attributes)
+    return name if x.grid is None else pair(writer, name, x.grid)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ...backend_api import Array
 from ...quant.codes import Weights
+from . import remarks
 from .writer import Writer
 
 # Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits. Weights up to this size cannot saturate that.
@@ -17,6 +18,8 @@ def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, s
     scheme = weights.scheme
     # The casts are folded when the file is loaded, which leaves 8-bit kernels to run.
     if scheme.qmax - scheme.qmin < 16:
+        if writer.target is None:
+            writer.remark(remarks.FOUR_BITS)
         kind = "int" if scheme.qmin < 0 else "uint"
         return writer.cast(writer.constant(codes, f"{kind}4"), f"{kind}8"), f"{kind}8", 0
     if scheme.bits <= 4 and (codes % 2).all():  # DoReFa's codes are odd, unless a channel is zeroed
@@ -24,7 +27,9 @@ def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, s
         odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
         return writer.cast(odd, "int8"), "int8", 0
     if codes.dtype == np.int8 and -scheme.qmin > _SAFE_INT8:
-        return writer.constant(codes.astype(np.int16) + 128, "uint8"), "uint8", 128
+        writer.remark(remarks.UNSIGNED_WEIGHTS if writer.target is None else remarks.SATURATING)
+        if writer.target is None:
+            return writer.constant(codes.astype(np.int16) + 128, "uint8"), "uint8", 128
     return writer.constant(codes, codes.dtype.name), codes.dtype.name, 0
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +14,7 @@ from ...backend_api import Shape
 from ...integer.program import Step
 from ...ir.graph import numbered
 from ...quant.codes import Grid, packed_halves
-from ..sizes import Sizes
+from ..file_formats import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +36,12 @@ def channels_first(rank: int) -> tuple[int, ...]:
 
 
 class Writer:
-    def __init__(self, sizes: Sizes, steps: dict[str, Step], reserved: set[str]) -> None:
-        self.sizes, self.steps = sizes, steps  # integer steps, of the nodes that have an integer form
+    def __init__(self, request: Request, steps: dict[str, Step], reserved: set[str]) -> None:
+        self.sizes, self.target, self.interface = request.sizes, request.target, request.interface
+        self.steps = steps  # of the nodes that have an integer form
+        # For each result of a DequantizeLinear, its codes, scale and zero point.
+        self.codes: dict[str, tuple[str, str, str]] = {}
+        self.remarks: dict[str, list[str]] = defaultdict(list)
         self.values: dict[str, TensorRef] = {}
         self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
         self.nodes: list[Any] = []
@@ -49,6 +53,14 @@ class Writer:
     @staticmethod
     def type_of(dtype: str) -> int:
         return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+    def remark(self, text: str) -> None:
+        """Note something about the current node, whose name stands for {} in `text`."""
+        self.remarks[text].append(self.scope)
+
+    def dequantized(self, codes: str, scale: str, zero_point: str) -> str:
+        self.codes[name := self.add("DequantizeLinear", codes, scale, zero_point)] = codes, scale, zero_point
+        return name
 
     def name(self, label: str) -> str:
         base = f"{self.scope}/{label}"

@@ -1,67 +1,48 @@
-"""TFLite with int8 throughout, written straight from the integer program."""
+"""TFLite with integers throughout, written straight from the integer program."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
 
-import numpy as np
-from ai_edge_litert.interpreter import Interpreter
-
-from ..._base.silence import silenced
-from ...backend_api import Array
 from ...integer.lowering import lower_all
-from ...ir.graph import numbered
 from ...ir.resolved import ResolvedGraph, collecting
-from ..file_formats import Port, cannot_express
-from ..sizes import Sizes
-from .operations import add_input, add_output, add_step
+from ..catalog import TARGETS
+from ..file_formats import Request, Written, cannot_express
+from ..interface import Interface, output_names
+from ..programs import builder_for, fitted
+from . import native, operations, remarks
+from .edges import add_input, add_output
 from .writer import Writer
 
-RUNTIME = "LiteRT with XNNPACK"
+RUNTIME = "litert"
 
 
-def write(resolved: ResolvedGraph, sizes: Sizes, io: str, outputs: Sequence[str]) -> bytes:
-    program, problems = lower_all(resolved)
+def write(request: Request) -> Written:
+    return _written(request, operations.RULES if request.target is None else native.RULES, in_float=False)
+
+
+def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:
+    """It has the operators of the file for LiteRT, and that file's weights as floats."""
+    target, interface = TARGETS["litert"], Interface(orders=request.interface.orders)
+    plain = dataclasses.replace(request, resolved=fitted(request.resolved, target), interface=interface, target=target)
+    return _written(plain, native.FLOAT_RULES, in_float=True).content
+
+
+def _written(request: Request, rules: Mapping[str, operations.Rule], in_float: bool) -> Written:
+    program, problems = lower_all(request.resolved, builder_for(request.target))
     if problems:
-        raise cannot_express("An int8 TFLite file", problems)
-    names = [numbered("output", index) for index in range(len(outputs))]
-    writer, inputs = Writer(resolved, sizes, program.values, {*sizes.inputs, *names}), {}
-    for name in sizes.inputs:
+        raise cannot_express("An integer TFLite file", problems)
+    names, inputs, outputs = output_names(len(request.outputs)), {}, {}
+    writer = Writer(request, program, set(map(request.interface.name, (*request.sizes.inputs, *names))), in_float)
+    for name in request.sizes.inputs:
         with collecting(problems, name):
-            inputs[name] = add_input(writer, name, io)
+            inputs[name] = add_input(writer, name)
     for step in program.steps:
         with collecting(problems, step.node):
-            add_step(writer, step)
+            operations.add_step(writer, step, rules)
+    for name, result in () if problems else zip(names, request.outputs, strict=True):
+        with collecting(problems, name):
+            outputs[name] = add_output(writer, name, result)
     if problems:
-        raise cannot_express("An int8 TFLite file", problems)
-    results = {name: add_output(writer, name, result, io) for name, result in zip(names, outputs, strict=True)}
-    return writer.finish(inputs, results)
-
-
-class _Session:
-    def __init__(self, content: bytes) -> None:
-        with silenced():  # LiteRT prints a message about its delegate
-            self._interpreter = Interpreter(model_content=content)
-            self._interpreter.allocate_tensors()
-        self.inputs = list(map(_port, self._interpreter.get_input_details()))
-        self.outputs = list(map(_port, self._interpreter.get_output_details()))
-
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        interpreter = self._interpreter
-        pairs = list(zip(interpreter.get_input_details(), inputs, strict=True))
-        if any(tuple(entry["shape"]) != x.shape for entry, x in pairs):
-            for entry, x in pairs:
-                interpreter.resize_tensor_input(entry["index"], x.shape, strict=True)
-            interpreter.allocate_tensors()
-        for entry, x in pairs:
-            interpreter.set_tensor(entry["index"], x)
-        interpreter.invoke()
-        return [interpreter.get_tensor(entry["index"]) for entry in interpreter.get_output_details()]
-
-
-def _port(entry: dict[str, Any]) -> Port:
-    scale, zero_point = entry["quantization"]
-    shape = tuple(None if size < 0 else int(size) for size in entry["shape_signature"])
-    return Port(entry["name"], shape, np.dtype(entry["dtype"]).name, scale or None, zero_point)
-
-
-open_session = _Session
+        raise cannot_express("An integer TFLite file", problems)
+    remarks.add_all(writer, program.steps)
+    return Written(writer.finish(inputs, outputs), writer.remarks)

@@ -2,17 +2,31 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ...backend_api import Pairs
+from ...backend_api import Pairs, Shape
 from ...integer.program import Step
 from ...ir.resolved import refuse
 from .writer import TensorRef, TensorType, Writer
 
 
+def _is_fixed(writer: Writer) -> bool:
+    """If so, RESHAPE stands for the operators that add or drop an axis, since it alone needs no copy."""
+    return writer.target is not None and writer.target.has_fixed_sizes
+
+
+def reshaped(writer: Writer, x: TensorRef, shape: Shape) -> TensorRef:
+    """`shape` may have one -1, which is spelled out if that size is fixed."""
+    type_ = x.type.reshaped(lambda old: np.broadcast_to(0, old).reshape(shape).shape)
+    return writer.add("RESHAPE", [x, writer.constant([size or -1 for size in type_.shape])], type_)
+
+
 def expanded(writer: Writer, x: TensorRef, axis: int) -> TensorRef:
     type_ = x.type.reshaped(lambda shape: (*shape[:axis], 1, *shape[axis:]))
+    if _is_fixed(writer):
+        return reshaped(writer, x, type_.shape)
     return writer.add("EXPAND_DIMS", [x, writer.constant(axis)], type_)
 
 
@@ -21,7 +35,11 @@ def as_image(writer: Writer, x: TensorRef) -> TensorRef:
 
 
 def from_image(writer: Writer, y: TensorRef, type_: TensorType) -> TensorRef:
-    return y if len(type_.shape) == 4 else writer.add("SQUEEZE", [y], type_, "Squeeze", squeezeDims=[1])
+    if len(type_.shape) == 4:
+        return y
+    if _is_fixed(writer):
+        return reshaped(writer, y, type_.shape)
+    return writer.add("SQUEEZE", [y], type_, "Squeeze", squeezeDims=[1])
 
 
 def _shape_of(writer: Writer, x: TensorRef) -> TensorRef:
@@ -46,8 +64,19 @@ def reshape(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> Tens
 
 
 def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
+    if x.index in writer.transposes:
+        x, earlier = writer.transposes[x.index]
+        axes = [earlier[axis] for axis in axes]
+    if list(axes) == sorted(axes):
+        return x
     type_ = x.type.reshaped(lambda shape: [shape[axis] for axis in axes])
-    return writer.add("TRANSPOSE", [x, writer.constant(axes)], type_)
+    moved = [axis for axis in axes if x.type.shape[axis] != 1]
+    if _is_fixed(writer) and moved == sorted(moved):
+        y = reshaped(writer, x, type_.shape)
+    else:
+        y = writer.add("TRANSPOSE", [x, writer.constant(axes)], type_)
+    writer.transposes[y.index] = x, axes
+    return y
 
 
 def padded(writer: Writer, x: TensorRef, widths: Pairs, fill: int) -> TensorRef:
@@ -62,8 +91,7 @@ def _as_int32(position: int) -> int:
     return min(max(position, -(2**30)), 2**30)  # with room for the runtime to add a size
 
 
-def take_slice(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> TensorRef:
-    index = step.attrs["index"]
+def sliced(writer: Writer, x: TensorRef, index: Sequence[Any]) -> TensorRef:
     items = [item for item in index if item is not None]
     if any(item != (None, None, None) for item in items):
         items += [(None, None, None)] * (len(x.type.shape) - len(items))

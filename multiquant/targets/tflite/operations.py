@@ -1,22 +1,23 @@
 """The TFLite form of each step of an integer program."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...backend_api import Array
 from ...integer.arithmetic import host_device
+from ...integer.arithmetics.tflite_limits import is_wide, stored_zero_point
 from ...integer.context import Context
 from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
 from ...ir.resolved import Unsupported, refuse
-from ..file_formats import int8_offset
 from . import layers, moves
 from .writer import TensorRef, TensorType, Writer
 
-_NONE, _RELU = schema.ActivationFunctionType.NONE, schema.ActivationFunctionType.RELU
+_ACTIVATIONS = schema.ActivationFunctionType
+_NONE = _ACTIVATIONS.NONE
 _MOST_AXES = 5
 # The largest allowed ratio of an ADD's input scale to its output scale. Beyond 2^19, LiteRT aborts the process.
 _MOST_ADD_RATIO = 2**18
@@ -27,71 +28,76 @@ _PROBABILITIES = "uint8/fixed(0,0.99609375)"
 Rule = Callable[..., TensorRef]
 
 
-def _type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
-    if value.binary or (value.scale is not None and value.dtype not in ("int8", "uint8")):
+def _offset(value: Value) -> int:
+    """What is added to the codes of `value` in the file."""
+    return stored_zero_point(value) - value.zero_point
+
+
+def type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef] = ()) -> TensorType:
+    if value.binary or (value.scale is not None and is_wide(value) and writer.target is None):
         what = "binary activations" if value.binary else "activations of more than 8 bits"
-        refuse(f"has {what}. Use {writer.override_hint(name, 'activations', 'uint8')}, or export to ONNX")
+        other = "export to ONNX" if value.binary else "a target such as 'litert', or export to ONNX"
+        refuse(f"has {what}. Use {writer.override_hint(name, 'activations', 'uint8')}, or {other}")
     if 0 in value.shape:
         refuse("has no values. Leave it out")
     if len(value.shape) > _MOST_AXES:
         refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
+    like = value.name
+    while like in writer.shaped_like:
+        like = writer.shaped_like[like]
     # A requantization step inserted before a node has no shape in `sizes`, so it takes its input's.
-    trials = tuple(trial.get(value.name) for trial in writer.sizes.trials)
-    trials = sources[0].type.trials if None in trials else trials
+    trials = tuple(trial.get(like) for trial in writer.sizes.trials)
+    trials = trials if None not in trials else sources[0].type.trials if sources else ((),)
     if value.scale is None:
         return TensorType(trials, "int32")  # type: ignore[arg-type]
-    return TensorType(trials, "int8", value.scale, value.zero_point + int8_offset(value))  # type: ignore[arg-type]
+    dtype = "int16" if is_wide(value) else "int8"
+    return TensorType(trials, dtype, value.scale, stored_zero_point(value))  # type: ignore[arg-type]
 
 
-def _clamped(writer: Writer, x: TensorRef, value: Value, lowest: int = -128) -> TensorRef:
-    """Clamp `x` to the code range of `value`, if that is narrower than int8. `x` is known to be at least `lowest`."""
-    type_, low, high = x.type, value.qmin + int8_offset(value), value.qmax + int8_offset(value)
-    for op, end, is_needed in (("MAXIMUM", low, low > lowest), ("MINIMUM", high, high < 127)):
+def clamped(writer: Writer, x: TensorRef, value: Value, known: tuple[int, int] | None = None) -> TensorRef:
+    """Clamp `x` to the code range of `value`, where that is narrower than `known`, or else than its dtype."""
+    type_, low, high = x.type, value.qmin + _offset(value), value.qmax + _offset(value)
+    lowest, highest = known or type_.limits
+    for op, end, is_needed in (("MAXIMUM", low, low > lowest), ("MINIMUM", high, high < highest)):
         if is_needed:
-            x = writer.add(
-                op, [x, writer.constant(end, "int8", type_.scale, type_.zero_point)], type_, "MaximumMinimum"
-            )
+            limit = writer.constant(end, type_.dtype, type_.scale, type_.zero_point)
+            x = writer.add(op, [x, limit], type_, "MaximumMinimum")
     return x
 
 
-def add_input(writer: Writer, name: str, io: str) -> TensorRef:
-    value, writer.scope = writer.values[name], name
-    type_ = _type_of(writer, value, name)
-    port = x = writer.tensor(TensorType(type_.trials, "float32") if io == "float" and type_.scale else type_, "input")
-    if port.type != type_:
-        x = writer.add("QUANTIZE", [port], type_)
-    writer.tensors[name] = x if value.scale is None else _clamped(writer, x, value)
-    writer.ports.add(port.index)
-    return port
-
-
-def add_output(writer: Writer, name: str, result: str, io: str) -> TensorRef:
-    x, writer.scope = writer.tensors[writer.values[result].name], name
-    if io == "float" and x.type.scale:
-        return writer.add("DEQUANTIZE", [x], TensorType(x.type.trials, "float32"))
-    if x.index in writer.ports:
-        x = moves.reshaped_like(writer, x, x)  # a copy, since a tensor has only one name
-    writer.ports.add(x.index)
-    return x
-
-
-def add_step(writer: Writer, step: Step) -> None:
-    if isinstance(rule := RULES[step.op], Unsupported):
+def add_step(writer: Writer, step: Step, rules: Mapping[str, Rule]) -> None:
+    if isinstance(rule := rules[step.op], Unsupported):
         rule()
-    value, writer.scope = writer.values[step.outputs[0]], step.name
+    value, writer.scope, writer.node = writer.values[step.outputs[0]], step.name, step.node
     inputs = [writer.tensors[name] for name in step.inputs if name in writer.tensors]
     if len(inputs) == len(step.inputs):  # else an earlier node has been refused
-        writer.tensors[value.name] = rule(writer, step, *inputs, type_=_type_of(writer, value, step.node, inputs))
+        writer.tensors[value.name] = rule(writer, step, *inputs, type_=type_of(writer, value, step.node, inputs))
 
 
-def _requantizing(write: Rule, fuses_relu: bool = False) -> Rule:
-    """Wrap the rule of an operator that can output any int8 code, to clamp its result to the step's code range."""
+def _fused_activation(writer: Writer, value: Value, type_: TensorType) -> tuple[int, tuple[int, int]]:
+    """The activation that clamps most nearly to the code range of `value`, and the range that it leaves."""
+    lowest, highest = type_.limits
+    six = 6 / type_.scale
+    is_clear = abs(six % 1 - 0.5) > 0.01  # kernels round the code of 6 in different ways
+    if value.qmin != value.zero_point:
+        return _NONE, (lowest, highest)
+    if (
+        writer.target is not None
+        and is_clear
+        and type_.zero_point + round(six) == value.qmax + _offset(value) < highest
+    ):
+        return _ACTIVATIONS.RELU6, (type_.zero_point, type_.zero_point + round(six))
+    return _ACTIVATIONS.RELU if type_.zero_point > lowest else _NONE, (type_.zero_point, highest)
+
+
+def requantizing(write: Rule, fuses_relu: bool = False) -> Rule:
+    """Wrap the rule of an operator that can output any code, to clamp its result to the step's code range."""
 
     def rule(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
         value = writer.values[step.outputs[0]]
-        fuses = fuses_relu and value.qmin == value.zero_point and type_.zero_point > -128
-        y = write(writer, step, *inputs, type_=type_, activation=_RELU if fuses else _NONE)
-        return _clamped(writer, y, value, type_.zero_point if fuses else -128)
+        activation, known = _fused_activation(writer, value, type_) if fuses_relu else (_NONE, None)
+        y = write(writer, step, *inputs, type_=type_, activation=activation)
+        return y if writer.in_float else clamped(writer, y, value, known)
 
     return rule
 
@@ -127,7 +133,7 @@ def _reduce(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, acti
 
 
 def _softmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, activation: int) -> TensorRef:
-    if (type_.scale, type_.zero_point) != (1 / 256, -128):
+    if (type_.scale, type_.zero_point) not in ((1 / 256, -128), (1 / 32768, 0)):
         fix = writer.override_hint(step.name, "activations", _PROBABILITIES)
         refuse(f"is a softmax whose scale is not 1/256. Use {fix}")
     axes, axis = list(range(len(type_.shape))), step.attrs["axis"]
@@ -140,7 +146,7 @@ def _softmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType, act
 
 def _gather(writer: Writer, codes: Array, indices: TensorRef, type_: TensorType) -> TensorRef:
     return writer.add(
-        "GATHER", [writer.constant(codes, "int8", type_.scale, type_.zero_point), indices], type_, "Gather"
+        "GATHER", [writer.constant(codes, type_.dtype, type_.scale, type_.zero_point), indices], type_, "Gather"
     )
 
 
@@ -148,9 +154,9 @@ def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Te
     """A look-up table as a GATHER. TFLite has no table operator, and its single functions fix their output scale."""
     source, result = (writer.values[name] for name in (*step.inputs, *step.outputs))
     plain = TensorType(type_.trials, "int32")
-    first = writer.constant(-source.qmin - int8_offset(source))
+    first = writer.constant(-source.qmin - _offset(source))
     indices = writer.add("ADD", [writer.add("CAST", [x], plain), first], plain, "Add", 1)
-    return _gather(writer, step.arrays["table"].astype(np.int32) + int8_offset(result), indices, type_)
+    return _gather(writer, step.arrays["table"].astype(np.int32) + _offset(result), indices, type_)
 
 
 def _embedding(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
@@ -175,18 +181,18 @@ def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -
 def _clamp(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
     if type_.scale is None:
         refuse("changes indices. Do that before the model")
-    return _clamped(writer, x, writer.values[step.outputs[0]])
+    return clamped(writer, x, writer.values[step.outputs[0]])
 
 
 RULES: dict[str, Rule] = {
-    "linear": _requantizing(layers.dense, fuses_relu=True),
-    **dict.fromkeys(("conv1d", "conv2d"), _requantizing(layers.conv, fuses_relu=True)),
-    "affine": _requantizing(_affine, fuses_relu=True),
-    "multiply": _requantizing(_multiply, fuses_relu=True),
-    "avg_pool2d": _requantizing(layers.pool),
-    **dict.fromkeys(("mean", "sum"), _requantizing(_reduce)),
-    "resize": _requantizing(moves.resize),
-    "softmax": _requantizing(_softmax),
+    "linear": requantizing(layers.dense, fuses_relu=True),
+    **dict.fromkeys(("conv1d", "conv2d"), requantizing(layers.conv, fuses_relu=True)),
+    "affine": requantizing(_affine, fuses_relu=True),
+    "multiply": requantizing(_multiply, fuses_relu=True),
+    "avg_pool2d": requantizing(layers.pool),
+    **dict.fromkeys(("mean", "sum"), requantizing(_reduce)),
+    "resize": requantizing(moves.resize),
+    "softmax": requantizing(_softmax),
     "lstm": Unsupported(
         "is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)"
     ),
@@ -199,7 +205,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("min", "max"), _reduce),
     **dict.fromkeys(("reshape", "flatten"), moves.reshape),
     "transpose": lambda writer, step, x, type_: moves.transposed(writer, x, step.attrs["axes"]),
-    "slice": moves.take_slice,
+    "slice": lambda writer, step, x, type_: moves.sliced(writer, x, step.attrs["index"]),
     "roll": moves.roll,
     "upsample": moves.upsample,
     "max_pool2d": lambda writer, step, x, type_: layers.pool(writer, step, x, type_, _NONE),

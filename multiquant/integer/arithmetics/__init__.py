@@ -1,0 +1,1 @@
+"""The integer arithmetic of real runtimes: for each, a `Builder` whose steps give that runtime's bits."""

@@ -1,0 +1,230 @@
+"""TFLite's reference kernels, as TFLite Micro has them. Each step is one operator of the file."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ...backend_api import Array
+from ...ir.resolved import ResolvedNode, refuse
+from ..builder import Builder, Lowering, scale_of
+from ..program import Step, Value
+from ..roundings import HIGH_BITS
+from . import gemmlowp, tflite_functions
+from .tflite_limits import fitted_layer, is_wide, stored_zero_point
+
+# Takes a step's name, its inputs and its result, which all have one width, and adds the step.
+Emit = Callable[[str, Sequence[Value], Value], Value]
+_WEIGHT_TOP = 127
+
+
+class TfliteBuilder(Builder):
+    """Lowers to the operators of TFLite Micro. A subclass changes how they round."""
+
+    ARITHMETIC = "tflite-micro"
+    INPUT_ROUNDING = "divide, ties away"
+    lowerings: ClassVar[dict[str, Lowering]]
+
+    def refuse_dead(self) -> None:
+        fix = self.override_hint(self.node, "activations", "uint8/fixed(0,1)")
+        refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}", False)
+
+    def twice(self, real: Any, bound: int) -> dict[str, Array]:
+        """The arrays for a multiplier. The kernels first shift an accumulator of up to `bound` to the left, in int32."""
+        multiplier, shift = gemmlowp.quantized_multiplier(real)
+        if bound * 2.0 ** (HIGH_BITS - int(shift)) >= 2**31:
+            self.refuse_dead()
+        return {"multiplier": multiplier, "shift": shift}
+
+    def at_one_width(self, name: str, inputs: Sequence[Value], result: Value, emit: Emit) -> Value:
+        """An operator takes 8-bit tensors or 16-bit ones. A mixture is computed at 16 bits."""
+        if not any(map(is_wide, (*inputs, result))):
+            return emit(name, inputs, result)
+        inputs = [x if is_wide(x) else self._widened(f"{name}:wide{index}", x) for index, x in enumerate(inputs)]
+        if is_wide(result):
+            return emit(name, inputs, result)
+        fine = Value(f"{name}:fine", result.shape, "int16", scale_of(result) / 128, 0, -(2**15), 2**15 - 1)
+        self.shaped_like[fine.name] = result.name
+        return self._converted(name, emit(fine.name, inputs, fine), result)
+
+    def _widened(self, name: str, x: Value) -> Value:
+        return self._converted(name, x, Value(name, x.shape, "int16", x.scale, 0, -(2**15), 2**15 - 1))
+
+    def _converted(self, name: str, x: Value, result: Value) -> Value:
+        arrays = self.twice(scale_of(x) / scale_of(result), x._max_offset)
+        return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
+
+    def constant(self, name: str, number: float, like: Value) -> Value:
+        """A number as a large code, so that the first of two roundings keeps its fraction."""
+        size = 2**14 if is_wide(like) else 2**6
+        scale, code = float(np.float32(abs(number) / size)), int(math.copysign(size, number))
+        if not 2.0**-100 < scale < 2.0**100:
+            scale, code = (1.0, 0) if scale < 1 else (2.0**100, code)
+        value = Value(name, (), "int16" if is_wide(like) else "int8", scale, 0, -2 * size, 2 * size - 1)
+        return self.add(name, "constant", [], value, {"code": code})
+
+    def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
+        self.check_finite(*factors, offset)
+        if len(inputs) == 2:
+            return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
+        (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
+        if len(x.shape) != len(result.shape) or x.shape[1:] != result.shape[1:]:
+            refuse("is broadcast to the larger shape of a constant. Give the tensor that shape first, as by ops.concat")
+        gain, shift, is_uniform = factor.flat[0], offset.flat[0], not (np.ptp(factor) or np.ptp(offset))
+        if is_uniform and (gain, shift) == (1, 0):
+            if is_wide(x) != is_wide(result):
+                return self._converted(name, x, result)
+            if (x.scale, x.zero_point, x.dtype) == (result.scale, result.zero_point, result.dtype):
+                return self.add(name, "clamp", [x], result, {})
+
+        def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
+            if not is_uniform or (shift and abs(gain) != 1):
+                return self._by_channel(name, inputs[0], factor, offset, result)
+            number = self.constant(f"{name}:constant", float(shift or gain), result)
+            if not shift:
+                return self.product(name, [inputs[0], number], result)
+            return self.sum_of_two(name, [inputs[0], number][:: int(gain)], result, sign=int(gain))
+
+        return self.at_one_width(name, inputs, result, emit)
+
+    def _by_channel(self, name: str, x: Value, factor: Array, offset: Array, result: Value) -> Value:
+        """A depthwise layer with one weight for each channel, whose scale is the factor."""
+        shape = tuple(np.trim_zeros(np.array(factor.shape, int) - 1, "f") + 1)
+        factor, offset = factor.ravel(), offset.ravel()
+        unit = np.maximum(np.abs(factor) / _WEIGHT_TOP, np.abs(offset) / scale_of(x) / 2**30)
+        unit = np.maximum(unit, 2.0**-100).astype(np.float32)
+        codes, bias = np.rint(factor / unit)[None], np.rint(offset / unit / scale_of(x))
+        codes, scale, bias = fitted_layer(codes, np.asarray(unit), bias, x, result)
+        rounding, arrays = self.layer_rounding(x, scale, result, is_dense=False)
+        arrays = {key: item.reshape(shape) for key, item in ({"weight": codes, "bias": bias} | arrays).items()}
+        return self.add(name, "scale", [x], result, {"rounding": rounding}, arrays, {"weight_scale": scale})
+
+    def layer_rounding(self, x: Value, scale: Array, result: Value, is_dense: bool) -> tuple[str, dict[str, Array]]:
+        """How the runtime requantizes a layer whose weights have `scale`, and the arrays for that."""
+        # A dense layer with a single scale multiplies the two scales in float32.
+        has_one = is_dense and not np.ptp(scale)
+        real = np.float64(scale * np.float32(x.scale) if has_one else np.float64(scale) * scale_of(x)) / scale_of(
+            result
+        )
+        multiplier, shift = (gemmlowp.short_multiplier if is_wide(x) else gemmlowp.quantized_multiplier)(real)
+        return "up" if is_wide(x) else "twice", {"multiplier": multiplier, "shift": shift}
+
+    def sum_of_two(self, name: str, inputs: Sequence[Value], result: Value, sign: int) -> Value:
+        headroom, common = 15 if is_wide(result) else 20, 2 * max(map(scale_of, inputs))
+        real = common / 2**headroom / scale_of(result)
+        if real >= 0.5:  # from 1, the runtime ends its process
+            self.refuse_dead()
+        multipliers, shifts = gemmlowp.quantized_multiplier([scale_of(x) / common for x in inputs])
+        arrays = {"input_multiplier": multipliers, "input_shift": shifts} | self.twice(real, 0)
+        return self.add(name, "add", inputs, result, {"rounding": "twice", "sign": sign, "headroom": headroom}, arrays)
+
+    def product(self, name: str, inputs: Sequence[Value], result: Value) -> Value:
+        real = scale_of(inputs[0]) * scale_of(inputs[1]) / scale_of(result)
+        bound = math.prod(self._largest(x) for x in inputs)
+        return self.add(name, "multiply", inputs, result, {"rounding": "twice"}, self.twice(real, bound))
+
+    def _largest(self, x: Value) -> int:
+        last: Step | None = self.steps[-1] if self.steps else None
+        return abs(last.attrs["code"]) if last and last.op == "constant" and last.name == x.name else x._max_offset
+
+    def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[str, dict[str, Array]]:
+        count = 1 if node.op == "mean" else math.prod(x.shape[axis] or 1 for axis in node.attrs["axis"])
+        return "twice", self.twice(scale_of(x) / scale_of(result), 2 * count * x._max_offset)
+
+    def function(self, node: ResolvedNode, x: Value, result: Value) -> Array | None:
+        """The centred results of the runtime's own operator for each code of `x`, or None if it has none for them."""
+        return tflite_functions.on_reference_kernels(node, x, result)
+
+    def softmax(self, name: str, inputs: Sequence[Value], result: Value, axis: int) -> Value:
+        (x,), distances = inputs, np.arange(inputs[0].qmax - inputs[0].qmin + 1.0)
+        if not 2.0**-25 < scale_of(x) < (2 if is_wide(x) else math.inf):
+            refuse(f"has scores in steps of {x.scale:.2g}, which the runtime cannot take. Scale them", permanent=False)
+        if is_wide(x):
+            arrays = dict(
+                zip(("table", "reciprocals"), gemmlowp.wide_softmax_tables(distances, scale_of(x)), strict=True)
+            )
+        else:
+            arrays = {"table": gemmlowp.softmax_table(distances, scale_of(x))}
+        return self.add(
+            name, "softmax", inputs, result, {"axis": axis, "rounding": "up" if is_wide(x) else "twice"}, arrays
+        )
+
+    def resize_attrs(self, x: Value) -> dict[str, Any]:
+        return {"rounding": "away", "stored_zero_point": stored_zero_point(x)}
+
+
+def _lower_layer(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    weights, result = builder.weights(node, 1), builder.result(node)
+    x = builder.source(node.operands[0])
+    scale_of(x)
+    if weights.bias_codes is None:
+        refuse("")
+
+    def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
+        rows = weights.centred.reshape(-1, weights.codes.shape[-1])
+        codes, scale, bias = fitted_layer(rows, weights.scale, np.float64(weights.bias_codes), inputs[0], result)
+        rounding, arrays = builder.layer_rounding(inputs[0], scale, result, is_dense=node.op == "linear")
+        arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(bias), np.int32)}
+        attrs = node.attrs | {"accumulator_bits": 8 * bias.itemsize, "rounding": rounding}
+        hints = {"weight_scale": scale, "scheme": weights.scheme}
+        return builder.add(name, node.op, inputs, result, attrs, arrays | {"bias": bias}, hints)
+
+    builder.at_one_width(node.name, [x], result, emit)
+
+
+def _lower_multiply(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    result, inputs = builder.result(node), list(map(builder.source, node.sources))
+    if len(inputs) == 1:
+        builder.affine(node.name, inputs, [next(x for x in node.operands if not isinstance(x, str))], 0.0, result)
+    else:
+        builder.at_one_width(node.name, inputs, result, builder.product)
+
+
+def _lower_reduction(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
+        rounding, arrays = builder.reduction(node, inputs[0], result)
+        return builder.add(name, node.op, inputs, result, node.attrs | {"rounding": rounding}, arrays)
+
+    result = builder.result(node)
+    builder.at_one_width(node.name, [builder.source(node.operands[0])], result, emit)
+
+
+def _lower_on_input_grid(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    """These operators keep their input's scale, so another one takes a second step."""
+    result, x = builder.result(node), builder.source(node.operands[0])
+    attrs = {"rounding": "away", "stored_zero_point": stored_zero_point(x)}
+    if node.op == "resize":
+        tflite_functions.check_resize(x, result)
+        attrs = builder.resize_attrs(x)
+    y = dataclasses.replace(x, shape=result.shape, qmin=min(x.qmin, x.zero_point), qmax=max(x.qmax, x.zero_point))
+    keeps = (y.scale, y.zero_point, y.dtype) == (result.scale, result.zero_point, result.dtype)
+    if keeps and result.qmin <= y.qmin and y.qmax <= result.qmax:
+        builder.add(node.name, node.op, [x], dataclasses.replace(y, name=result.name), node.attrs | attrs)
+        return
+    y = dataclasses.replace(y, name=f"{node.name}:0")
+    builder.shaped_like[y.name] = result.name
+    builder.affine(node.name, [builder.add(y.name, node.op, [x], y, node.attrs | attrs)], [1.0], 0.0, result)
+
+
+def _lower_softmax(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    result = builder.result(node)
+    if node.sources[0] not in builder.values:
+        refuse("takes float scores, as masked ones are. Use the target 'onnxruntime', which has float")
+    x = builder.source(node.operands[0])
+    if not tflite_functions.has_fixed_grid(result, "sigmoid"):
+        fix = builder.override_hint(node.name, "activations", "uint8/fixed(0,0.99609375)")
+        refuse(f"is a softmax whose scale is not 1/256, or 1/32768 at 16 bits. Use {fix}")
+    builder.at_one_width(node.name, [x], result, functools.partial(builder.softmax, axis=node.attrs["axis"]))
+
+
+_OWN: dict[str, Any] = {
+    **dict.fromkeys(("linear", "conv1d", "conv2d"), _lower_layer),
+    **dict.fromkeys(("mean", "sum"), _lower_reduction),
+    **dict.fromkeys(("avg_pool2d", "resize"), _lower_on_input_grid),
+    "multiply": _lower_multiply,
+    "softmax": _lower_softmax,
+}
+TfliteBuilder.lowerings = tflite_functions.LOWERINGS | _OWN

@@ -1,0 +1,49 @@
+"""How TFLite stores codes, and the scales and biases that all its kernels can take."""
+
+import numpy as np
+
+from ...backend_api import Array
+from ...ir.resolved import refuse
+from ..builder import scale_of
+from ..program import Value
+
+# XNNPACK takes multipliers from 2^-32 to below 256, and the 16-bit kernels below 128. A dead layer's lie outside.
+_LEAST_MULTIPLIER, _MOST_MULTIPLIER, _MOST_WIDE_MULTIPLIER = 2.0**-31, 255.5, 127.5
+# Kernels hold accumulator * multiplier in int32 before they clip it, some of them times up to 2.
+_MOST_STEPS = 2**30 - 2**16
+_MOST_WIDE_BIAS = 2**39 - 2**20  # an Ethos-U has 40 bits for it
+
+
+def is_wide(value: Value) -> bool:
+    return value.dtype not in ("int8", "uint8")
+
+
+def stored_zero_point(value: Value) -> int:
+    return value.zero_point - 128 * (value.dtype == "uint8")
+
+
+def fitted_layer(codes: Array, scale: Array, bias: Array, x: Value, result: Value) -> tuple[Array, Array, Array]:
+    """A layer's weight codes (inputs, outputs), their scales and its bias codes, as they go into the file.
+
+    They are the given ones, except in channels that are all but dead or always saturated.
+    """
+    span, unit = 2**16 if is_wide(x) else 2**8, scale_of(result) / scale_of(x)
+    given, is_uniform = np.float64(scale) / unit, not np.ptp(scale)
+    sums = (span - 1.0) * np.abs(codes).sum(0, np.float64)
+    # A bias that saturates the output for any input can be smaller.
+    reach = sums + np.ceil(span / np.minimum(given, 1))
+    bias = np.clip(bias, -reach, reach)
+    if not is_wide(x) and (sums + np.abs(bias)).max() >= 2**31:
+        refuse("has sums that int32 cannot hold. Give it or its input fewer bits", permanent=False)
+    least = np.maximum(_LEAST_MULTIPLIER, given * np.abs(bias) / _MOST_WIDE_BIAS)
+    most = _MOST_STEPS / np.maximum(sums + np.abs(bias), 1)
+    most = np.minimum(most, _MOST_WIDE_MULTIPLIER if is_wide(x) else _MOST_MULTIPLIER)
+    multiplier = np.minimum(np.maximum(given, least.max() if is_uniform else least), most.min() if is_uniform else most)
+    if (multiplier > given).any():
+        share = np.minimum(given / multiplier, 1)
+        codes, bias = np.rint(codes * share), np.rint(bias * share)
+    return (
+        codes.astype(np.int8),
+        (multiplier * unit).astype(np.float32),
+        bias.astype("int64" if is_wide(x) else "int32"),
+    )

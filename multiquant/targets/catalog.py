@@ -1,0 +1,188 @@
+"""The targets. Each is a record of one runtime: its file, its arithmetic, its placement, and what it takes."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+from .._base import InvalidType, InvalidValue, nearest
+from ..integer.arithmetics.mlas import MlasBuilder
+from ..integer.arithmetics.tflite import TfliteBuilder
+from ..integer.arithmetics.xnnpack import XnnpackBuilder
+from ..integer.builder import Builder
+from ..ir.operations import OPERATIONS
+from ..ops.record import Scale
+from ..passes.placement import Conventions
+from ..quant.scheme import Scheme
+
+
+class Support(enum.Enum):
+    """How a target runs an op at 8 bits. The values are the manual's words."""
+
+    SAME = "same bits"
+    NEAR = "within a step"
+    CPU = "same bits, on the CPU"
+    FLOAT = "in float"
+
+
+@dataclasses.dataclass(frozen=True)
+class Specs:
+    """The specs that a target takes for weights or for activations.
+
+    Attributes:
+        most_code: The largest distance of a code from the zero point, or None for any.
+        is_static: Whether activations need one stored range for the tensor, and weights one scale for each output.
+    """
+
+    most_code: int | None = None
+    is_static: bool = False
+    takes_float: bool = True
+    takes_binary: bool = True
+
+    def takes(self, scheme: Scheme) -> bool:
+        if scheme.format == "float":
+            return self.takes_float
+        reach = scheme.qmax - scheme.qmin if scheme.has_zero_point else max(-scheme.qmin, scheme.qmax)
+        is_static = scheme.granularity != "group" if scheme.for_weights else scheme.is_static_per_tensor
+        if not scheme.for_weights and not is_static and not scheme.is_affine:
+            return False
+        # Above 8 bits, TFLite's activations have no zero point.
+        fits = self.most_code is None or (reach <= self.most_code and (scheme.qmin < 0 or scheme.bits <= 8))
+        return fits and (is_static or not self.is_static) and (self.takes_binary or not scheme.is_binary)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Target:
+    """One runtime. docs/targets.md has a table that is made from these records.
+
+    Attributes:
+        format: The suffix of its files.
+        runtimes: The modules of `runtimes/` that can check a file: its own, and then a stand-in.
+        builder: Its arithmetic.
+        ops: The graph ops that it takes.
+        conventions: Where its quantizers go.
+        packs: The layers whose weights of up to 4 bits are stored two to a byte, as (op, granularity).
+        has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
+        most_joined: The most tensors that one concatenation takes.
+        most_sliced_axes: The most axes that a sliced tensor can have.
+        plans_memory: Whether the file says where each tensor lies in the arena.
+        compiler: The module of `runtimes/` that compiles the file for an NPU.
+    """
+
+    name: str
+    format: str
+    runtimes: tuple[str, ...]
+    builder: type[Builder]
+    ops: Mapping[str, Support]
+    weights: Specs
+    activations: Specs
+    conventions: Conventions
+    packs: frozenset[tuple[str, str]]
+    has_fixed_sizes: bool = False
+    most_joined: int | None = None
+    most_sliced_axes: int | None = None
+    plans_memory: bool = False
+    compiler: str | None = None
+
+
+def _each(support: Support, *ops: str) -> dict[str, Support]:
+    return dict.fromkeys(ops, support)
+
+
+def _layers(ops: tuple[str, ...], *granularities: str) -> frozenset[tuple[str, str]]:
+    return frozenset((op, granularity) for op in ops for granularity in granularities)
+
+
+_CONVOLUTIONS = ("conv1d", "conv2d")
+_STRUCTURE = ("input", "item", *(name for name, op in OPERATIONS.items() if op.is_identity))
+_MOVES = ("reshape", "flatten", "transpose", "slice", "concat", "pad", "roll", "upsample", "zeros_like")
+_SELECTIONS = ("relu", "max_pool2d", "min", "max")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "batch_norm", "mean", "sum", "avg_pool2d")
+_CLIPS = ("relu6", "clip", "maximum", "minimum")
+_ACTIVATIONS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "abs")
+# TFLite has no integer operator for these, so they are looked up by GATHER. A square is a product.
+_LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor")
+_FLOAT_ONLY = (
+    *("matmul", "layer_norm", "log_softmax", "straight_through"),
+    *("compare", "where", "logical_and", "logical_or", "logical_not"),
+)
+_EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_SELECTIONS)
+_COMPUTED = (
+    "linear",
+    *_CONVOLUTIONS,
+    "embedding",
+    *_ARITHMETIC,
+    *_CLIPS,
+    *_ACTIVATIONS,
+    *_LOOKED_UP,
+    "resize",
+    "softmax",
+)
+
+_ONNX_OPS = _EXACT | _each(Support.NEAR, *_COMPUTED) | _each(Support.FLOAT, *_FLOAT_ONLY)
+_ONNX_RUNTIME = Target(
+    "onnxruntime",
+    "onnx",
+    ("onnx_runtime",),
+    MlasBuilder,
+    _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, "lstm"),
+    Specs(),
+    Specs(),
+    Conventions(fills_storage=True),
+    _layers(("linear", *_CONVOLUTIONS, "embedding", "lstm"), "tensor", "channel", "group"),
+)
+_MICRO = Target(
+    "tflite-micro",
+    "tflite",
+    ("micro", "litert_reference"),
+    TfliteBuilder,
+    _EXACT | _each(Support.SAME, *_COMPUTED),
+    Specs(most_code=127, is_static=True, takes_float=False),
+    Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
+    Conventions({"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, fills_storage=True, is_signed_if_wide=True),
+    _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
+    has_fixed_sizes=True,
+    most_joined=10,
+    most_sliced_axes=4,
+    plans_memory=True,
+)
+_ALL = (
+    _ONNX_RUNTIME,
+    dataclasses.replace(_ONNX_RUNTIME, name="openvino", runtimes=("open_vino", "onnx_runtime"), ops=_ONNX_OPS),
+    Target(
+        "litert",
+        "tflite",
+        ("litert",),
+        XnnpackBuilder,
+        _MICRO.ops | _each(Support.NEAR, *_ACTIVATIONS, "softmax", "resize"),
+        _MICRO.weights,
+        _MICRO.activations,
+        _MICRO.conventions,
+        _layers(("linear",), "tensor", "channel"),
+    ),
+    _MICRO,
+    # Vela compresses weights and plans memory by itself.
+    dataclasses.replace(
+        _MICRO,
+        name="ethos-u",
+        ops=dict(_MICRO.ops) | _each(Support.CPU, *_LOOKED_UP, "embedding"),
+        packs=frozenset(),
+        plans_memory=False,
+        compiler="vela",
+    ),
+)
+TARGETS = {target.name: target for target in _ALL}
+
+
+def target_named(name: Any) -> Target | None:
+    """The target that a user or a file names, or None for None."""
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise InvalidType(f"target must be a name such as 'litert', or None, but got {name!r:.80}.")
+    if (found := TARGETS.get(name.strip().lower().replace("_", "-"))) is None:
+        raise InvalidValue(
+            f"There is no target {name!r:.80} (the closest is {nearest(name.lower(), TARGETS)}). "
+            f"Use one of {', '.join(TARGETS)}."
+        )
+    return found

@@ -1,0 +1,108 @@
+"""A model as a target runs it, or an error that names what the target cannot run."""
+
+import dataclasses
+
+import numpy as np
+
+from .._base import listed
+from ..integer.builder import Builder
+from ..integer.lowering import lower, lower_all
+from ..integer.program import Program
+from ..ir.graph import Graph, QuantizerInfo
+from ..ir.model import Model
+from ..ir.resolved import NotDeployable, ResolvedGraph
+from ..passes.fold_padding import fold_padding
+from ..passes.resolve import resolve
+from ..quant.scheme import scale_shape
+from ..quant.spec import Spec
+from ..quant.state import initial_state
+from .catalog import TARGETS, Target, target_named
+
+_MOST_TFLITE_AXES = 5
+
+
+def own_target(graph: Graph) -> Target | None:
+    return target_named(graph.target)
+
+
+def builder_for(target: Target | None) -> type[Builder]:
+    return Builder if target is None else target.builder
+
+
+def cannot_run(target: Target, problems: dict[str, str], permanent: bool = True) -> NotDeployable:
+    return NotDeployable(listed(f"The target {target.name!r} cannot run this model:", problems), permanent)
+
+
+def fitted(resolved: ResolvedGraph, target: Target | None) -> ResolvedGraph:
+    """The graph from which the target's program and file are made."""
+    if target is None:
+        return resolved
+    if problems := _not_taken(resolved.graph, target):
+        raise cannot_run(target, problems)
+    return fold_padding(resolved)
+
+
+def program_for(resolved: ResolvedGraph, target: Target | None) -> Program:
+    return lower(fitted(resolved, target), builder_for(target))
+
+
+def own_program(resolved: ResolvedGraph) -> Program:
+    """The program that eval mode runs."""
+    return program_for(resolved, own_target(resolved.graph))
+
+
+def check_runs(model: Model) -> None:
+    """Raise unless the model's target can run it, whatever ranges it comes to have."""
+    if (target := own_target(model.graph)) is None:
+        return
+    problems = _not_taken(model.graph, target)
+    if not problems and not target.activations.takes_float:
+        builder, problems = lower_all(fold_padding(resolve(_with_any_ranges(model))), target.builder)
+        problems = {name: text for name, text in problems.items() if name in builder.permanently_refused}
+    if problems:
+        raise cannot_run(target, problems)
+
+
+def _with_any_ranges(model: Model) -> Model:
+    """The model with finite weights and first ranges, and without range rules that take time."""
+    quantizers: dict[str, QuantizerInfo] = {}
+    values = {name: np.nan_to_num(model.values[name], posinf=0, neginf=0) for name in model.graph.state}
+    for path, info in model.graph.quantizers.items():
+        if info.scheme and info.scheme.for_weights and info.scheme.is_affine:
+            info = dataclasses.replace(
+                info, spec=str(dataclasses.replace(Spec.parse(str(info.spec)), range="last", range_args=()))
+            )
+        if scheme := (quantizers.setdefault(path, info)).scheme:
+            state = initial_state(scheme, scale_shape(scheme, info.shape), 0) | {"seen": np.ones(())}
+            values |= {f"{path}.{name}": value for name, value in state.items()}
+    return dataclasses.replace(model, values=values).with_graph(quantizers=quantizers)
+
+
+def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
+    """By node, why the target's record does not allow it."""
+    problems, activations = {}, graph.activations()
+    for node in graph.main_nodes:
+        if node.name not in activations:
+            continue
+        paths = {*node.weight_quantizers.values(), node.result_quantizer, *node.inner_quant.values()}
+        if node.op not in target.ops:
+            others = " or ".join(repr(name) for name, other in TARGETS.items() if node.op in other.ops)
+            fix = f", or use the target {others}" if others else ""
+            problems[node.name] = f"is a {node.op}, which it lacks. Write it with the ops of docs/targets.md{fix}"
+        elif target.format == "tflite" and (len(node.shape) > _MOST_TFLITE_AXES or 0 in node.shape):
+            problems[node.name] = f"has shape {node.shape}. Give it 1 to {_MOST_TFLITE_AXES} axes, none of size 0"
+        for path in sorted(filter(None, paths)):
+            if problem := _spec_problem(node.name, path, graph.quantizers[path], target):
+                problems.setdefault(node.name, problem)
+    return problems
+
+
+def _spec_problem(name: str, path: str, info: QuantizerInfo, target: Target) -> str | None:
+    if info.scheme is None:
+        return f"has the custom quantizer {path!r}, whose integers cannot be known. Use a spec in its place"
+    if (target.weights if info.role == "weights" else target.activations).takes(info.scheme):
+        return None
+    spec = "int8/channel" if info.role == "weights" else "int16/full" if info.scheme.bits > 8 else "uint8"
+    fix = f'"{spec}" in the config, or in overrides={{"{name}": {{"{info.role}": "{spec}"}}}}'
+    fix = f'"{spec}" for the model\'s own quantizer {path!r}' if info.user_placed else fix
+    return f"has {info.spec!r} {info.role}, which it does not take. Use {fix}"

@@ -1,0 +1,29 @@
+"""The real runtimes. Each runs in a process of its own, so that a crash there ends no user's program."""
+
+import dataclasses
+
+from ...backend_api import selection
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """A module of this package. `is_timed` says whether its speed here tells anything about its speed in use."""
+
+    label: str
+    packages: tuple[str, ...]
+    extra: str
+    is_timed: bool = True
+
+    @property
+    def is_installed(self) -> bool:
+        return all(map(selection.is_installed, self.packages))
+
+
+RUNTIMES = {
+    "onnx_runtime": Runtime("ONNX Runtime", ("onnxruntime",), "onnx"),
+    "open_vino": Runtime("OpenVINO", ("openvino",), "openvino"),
+    "litert": Runtime("LiteRT with XNNPACK", ("ai_edge_litert",), "tflite"),
+    "litert_reference": Runtime("LiteRT's reference kernels", ("ai_edge_litert",), "tflite", is_timed=False),
+    "micro": Runtime("TFLite Micro", ("tflite_micro",), "tflite-micro", is_timed=False),
+    "vela": Runtime("Vela", ("ethosu.vela",), "ethos-u", is_timed=False),
+}

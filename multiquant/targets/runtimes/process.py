@@ -1,0 +1,122 @@
+"""Calling a runtime in its own process. The process is kept for the next file, and ends with this one."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...backend_api import Array
+from ..ports import Port
+from . import RUNTIMES
+
+_START = "import sys; sys.path[:] = sys.argv[2:]; from {} import worker; worker.serve(sys.argv[1])"
+_LOG_TAIL = 400
+
+
+class RuntimeFailed(Exception):
+    """A runtime raised an error or crashed. The text has its last words."""
+
+
+class Process:
+    def __init__(self, runtime: str) -> None:
+        self.label, self._log = RUNTIMES[runtime].label, tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        paths = [str(Path(__file__).parents[3]), *(str(Path(entry).resolve()) for entry in sys.path)]
+        command = [sys.executable, "-c", _START.format(__package__), runtime, *paths]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
+        self._child: Any = subprocess.Popen(command, cwd=tempfile.gettempdir(), **pipes)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child.poll() is None
+
+    def call(self, name: str, *arguments: Any) -> Any:
+        """Call a method of `worker.Worker`."""
+        self._log.truncate(0)
+        try:
+            pickle.dump((name, arguments), self._child.stdin, pickle.HIGHEST_PROTOCOL)
+            self._child.stdin.flush()
+            succeeded, answer = pickle.load(self._child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status, printed = self._child.wait(), self.printed()
+            self.end()
+            cause = signal.strsignal(-status) if status < 0 else f"status {status}"
+            raise RuntimeFailed(f"It crashed ({cause}). {printed[-_LOG_TAIL:]}".strip()) from None
+        except BaseException:  # such as Ctrl-C, after which the answers would be out of step
+            self.end()
+            raise
+        if not succeeded:
+            raise RuntimeFailed(f"{answer.strip():.600} {self.printed()[-_LOG_TAIL:]}".strip())
+        return answer
+
+    def printed(self) -> str:
+        """What the runtime printed during the last call, on one line."""
+        self._log.seek(0)
+        return " ".join(self._log.read().split())
+
+    def end(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        for stream in (self._child.stdin, self._child.stdout, self._log):
+            with contextlib.suppress(OSError):
+                stream.close()
+
+
+class Session:
+    """A file that is open in a runtime."""
+
+    def __init__(self, process: Process, content: bytes) -> None:
+        self.process = process
+        self.inputs: list[Port]
+        self.outputs: list[Port]
+        self.inputs, self.outputs = process.call("open", content)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.process.call("ask_session", "run", inputs)
+
+    def seconds(self, inputs: Sequence[Array]) -> float:
+        return self.process.call("seconds", inputs)
+
+
+# By the id of the process that started them, so that a fork starts its own.
+_idle: dict[tuple[int, str], list[Process]] = defaultdict(list)
+
+
+@contextlib.contextmanager
+def started(runtime: str) -> Iterator[Process]:
+    """A process of the runtime, for this thread alone."""
+    idle = _idle[os.getpid(), runtime]
+    try:
+        process = idle.pop()
+    except IndexError:
+        process = Process(runtime)
+    if not process.is_alive:
+        process.end()
+        process = Process(runtime)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(RuntimeFailed):
+            if process.is_alive:
+                process.call("close")
+                idle.append(process)
+
+
+@contextlib.contextmanager
+def opened(runtime: str, content: bytes) -> Iterator[Session]:
+    with started(runtime) as process:
+        yield Session(process, content)
+
+
+@atexit.register
+def _end_all() -> None:
+    for (owner, _), processes in _idle.items():
+        while processes and owner == os.getpid():
+            processes.pop().end()

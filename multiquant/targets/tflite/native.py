@@ -1,0 +1,182 @@
+"""The steps of a TFLite target's program. Each is one of the runtime's own operators."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...backend_api import Array
+from ...integer.program import Step
+from ...ir.resolved import refuse
+from ..storage import is_packed
+from . import layers, moves, operations
+from .operations import Rule, requantizing
+from .writer import TensorRef, TensorType, Writer
+
+_FUNCTIONS = {
+    "sigmoid": "LOGISTIC",
+    "hardswish": "HARD_SWISH",
+    "leaky_relu": "LEAKY_RELU",
+    "tanh": "TANH",
+    "abs": "ABS",
+}
+_FLOAT_FUNCTIONS = _FUNCTIONS | {
+    name: name.upper() for name in ("gelu", "exp", "log", "sqrt", "sign", "round", "floor")
+}
+
+
+def _parameters(writer: Writer, step: Step, x: TensorRef, packs: bool) -> layers.Parameters:
+    scale, bias = step._hints["weight_scale"], step.arrays["bias"].ravel()
+    scale = scale if np.ptp(scale) else scale[:1]
+
+    def add(codes: Array, axis: int) -> list[TensorRef]:
+        weights = writer.constant(codes, "int4" if packs else "int8", scale, axis=axis if scale.size > 1 else 0)
+        return [weights, writer.constant(bias, bias.dtype.name, scale * np.float32(x.type.scale))]
+
+    return add
+
+
+def _packs(writer: Writer, step: Step, x: TensorRef) -> bool:
+    codes, scheme = step.arrays["weight"], step._hints["scheme"]
+    if writer.target is None or x.type.dtype != "int8" or not is_packed(writer.target, step.op, codes.shape, scheme):
+        return False
+    if step.op != "linear":
+        return True
+    has_one_scale = not np.ptp(step._hints["weight_scale"])  # a folded BatchNorm may give it several
+    is_taken = has_one_scale or ("linear", "channel") in writer.target.packs
+    return is_taken and layers.fits_int4_kernels(codes, step.arrays["bias"])
+
+
+def _dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    parameters = _parameters(writer, step, x, _packs(writer, step, x))
+    return layers.fully_connected(writer, x, type_, parameters(step.arrays["weight"].T, 0), activation)
+
+
+def _conv(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    parameters = _parameters(writer, step, x, _packs(writer, step, x))
+    return layers.convolution(writer, step, x, type_, step.arrays["weight"], parameters, activation)
+
+
+def _scale(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    codes, arrays = step.arrays["weight"], {"bias": step.arrays["bias"]}
+    tail = type_.shape[len(type_.shape) - max(codes.ndim, 1) :]
+    if None in tail:
+        refuse("has a constant along an axis of free size. Fix that size in shapes=")
+    codes, scale, arrays["bias"] = (
+        np.broadcast_to(np.reshape(a, codes.shape), tail).ravel()
+        for a in (codes, step._hints["weight_scale"], arrays["bias"])
+    )
+    spread = Step(step.name, step.op, (), (), {}, arrays, step.node, {"weight_scale": scale})
+    return layers.by_channel(writer, x, type_, codes, _parameters(writer, spread, x, packs=False), activation)
+
+
+def _constant(writer: Writer, step: Step, *, type_: TensorType) -> TensorRef:
+    return writer.constant(step.attrs["code"], type_.dtype, type_.scale)
+
+
+def _add(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    op = "Sub" if step.attrs["sign"] < 0 else "Add"
+    return writer.add(op.upper(), inputs, type_, op, fusedActivationFunction=activation, potScaleInt16=False)
+
+
+def _convert(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    return TensorRef(x.index, type_) if writer.in_float else writer.add("QUANTIZE", [x], type_)
+
+
+def _operator(writer: Writer, op: str, x: TensorRef, type_: TensorType, attrs: dict[str, Any]) -> TensorRef:
+    if op == "LEAKY_RELU":
+        return writer.add(op, [x], type_, "LeakyRelu", alpha=attrs["slope"])
+    return writer.add(op, [x], type_)
+
+
+@requantizing
+def _function(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    return _operator(writer, _FUNCTIONS[step._hints["function"]], x, type_, step._hints)
+
+
+def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    return (_function if "function" in step._hints else operations.RULES["table"])(writer, step, x, type_=type_)
+
+
+def _float_function(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    node = writer.nodes[step.node]
+    op = _FLOAT_FUNCTIONS.get(step._hints.get("function", node.op)) or refuse("has no float operator")
+    return _operator(writer, op, x, type_, node.attrs)
+
+
+def _avg_pool(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    height, width = step.attrs["size"]
+    x, options = layers.windows(writer, x, step, (height, width), x.type.zero_point)
+    return writer.add("AVERAGE_POOL_2D", [x], type_, "Pool2D", filterHeight=height, filterWidth=width, **options)
+
+
+def _clamp(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    value = writer.values[step.outputs[0]]
+    if type_.scale is None or value.qmin != value.zero_point or type_.zero_point == type_.limits[0]:
+        return operations.RULES["clamp"](writer, step, x, type_=type_)
+    return operations.clamped(writer, writer.add("RELU", [x], type_), value, (type_.zero_point, type_.limits[1]))
+
+
+def _joined(writer: Writer, inputs: list[TensorRef], axis: int) -> TensorRef:
+    most = (writer.target and writer.target.most_joined) or len(inputs)
+    if len(inputs) > most:
+        return _joined(writer, [_joined(writer, inputs[i : i + most], axis) for i in range(0, len(inputs), most)], axis)
+    trials = (
+        (*shapes[0][:axis], sum(shape[axis] or 0 for shape in shapes), *shapes[0][axis + 1 :])
+        for shapes in zip(*(x.type.trials for x in inputs), strict=True)
+    )
+    type_ = TensorType(tuple(trials), inputs[0].type.dtype, inputs[0].type.scale, inputs[0].type.zero_point)
+    return inputs[0] if len(inputs) == 1 else writer.add("CONCATENATION", inputs, type_, "Concatenation", axis=axis)
+
+
+def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+    return _joined(writer, list(inputs), step.attrs["axis"])
+
+
+def _cut(writer: Writer, x: TensorRef, axis: int, cut: tuple[int | None, ...]) -> TensorRef:
+    """Slice one axis of a tensor of fixed shape, as the middle one of three if it has too many."""
+    shape, whole = x.type.trials[0], (None, None, None)
+    if len(shape) <= ((writer.target and writer.target.most_sliced_axes) or len(shape)):
+        return moves.sliced(writer, x, (*[whole] * axis, cut))
+    rows = moves.sliced(writer, moves.reshaped(writer, x, (math.prod(shape[:axis]), shape[axis], -1)), (whole, cut))
+    return moves.reshaped(writer, rows, (*shape[:axis], -1, *shape[axis + 1 :]))
+
+
+def _slice(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    if writer.target is None or not writer.target.has_fixed_sizes:
+        return moves.sliced(writer, x, step.attrs["index"])
+    items = [item for item in step.attrs["index"] if item is not None]
+    cuts = [(item, item + 1 or None, 1) if isinstance(item, int) else item for item in items]
+    if len(x.type.shape) <= (writer.target.most_sliced_axes or len(x.type.shape)):
+        x = moves.sliced(writer, x, cuts)
+    else:
+        for axis, cut in enumerate(cuts):
+            x = x if cut == (None, None, None) else _cut(writer, x, axis, cut)
+    return x if x.type.shape == type_.shape else moves.reshaped(writer, x, type_.shape)
+
+
+def _roll(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    if writer.target is None or not writer.target.has_fixed_sizes:
+        return moves.roll(writer, step, x, type_)
+    axis = step.attrs["axis"]
+    if not (split := -step.attrs["shift"] % type_.trials[0][axis]):
+        return x
+    return _joined(writer, [_cut(writer, x, axis, cut) for cut in ((split, None, 1), (0, split, 1))], axis)
+
+
+RULES: dict[str, Rule] = {
+    **{op: rule for op, rule in operations.RULES.items() if op != "affine"},
+    "linear": requantizing(_dense, fuses_relu=True),
+    **dict.fromkeys(("conv1d", "conv2d"), requantizing(_conv, fuses_relu=True)),
+    "scale": requantizing(_scale, fuses_relu=True),
+    "add": requantizing(_add, fuses_relu=True),
+    "convert": requantizing(_convert),
+    "constant": _constant,
+    "table": _table,
+    "avg_pool2d": _avg_pool,
+    "clamp": _clamp,
+    "concat": _concat,
+    "slice": _slice,
+    "roll": _roll,
+}
+FLOAT_RULES = RULES | {"table": _float_function}

@@ -176,6 +176,18 @@ def net(g: Generator, recurrent: bool = True) -> Recipe:
     return nn.Sequential(nn.Conv2d(2, width, 3, padding="same"), *blocks, *head), [_image(g, 2)]
 
 
+def mixture(g: Generator) -> Recipe:
+    """A small net with each kind of step whose arithmetic depends on the target."""
+
+    def forward(x: Any, norm: Any, conv: Any, pool: Any) -> Any:
+        y = ops.silu(norm(x)) - ops.leaky_relu(ops.tanh(x * 0.7) + 0.3, 0.2)
+        pooled = pool(conv(ops.pad(y, [(0, 0), (1, 0), (0, 1), (0, 0)])))
+        gated = x * ops.mean(y, (1, 2), keepdims=True)
+        return ops.sum(pooled, 1), ops.resize(y, (5, 11)), ops.softmax(y + gated)
+
+    return Lambda(forward, nn.BatchNorm(3), nn.Conv2d(3, 4, 2), nn.AvgPool2d(2)), [_image(g, 3)]
+
+
 def quantized(
     recipe: Callable[[Generator], Recipe], seed: int, config: Any = None, samples: int = 8
 ) -> tuple[Any, Any]:

@@ -15,7 +15,10 @@ from . import roundings
 from .arithmetic import FLOAT32_WHOLE, Device, Requantizer, wide
 from .program import Step, Value
 
-_COMMON_ATTRS = ("input_zero_points", "zero_point", "min", "max", "binary", "accumulator_bits", "rounding")
+_COMMON_ATTRS = (
+    *("input_zero_points", "zero_point", "min", "max", "binary"),
+    *("accumulator_bits", "rounding", "stored_zero_point"),
+)
 Record = dict[str, Any]
 
 
@@ -28,11 +31,11 @@ class Context:
         self.attrs = {key: value for key, value in step.attrs.items() if key not in _COMMON_ATTRS}
         self.layer = f"Layer {step.name!r}"
         self.rounding: str | None = step.attrs.get("rounding")
+        self.stored_zero_point = float(step.attrs.get("stored_zero_point", 0))
 
     def requantizer(self, bounds: list[Any], multipliers: list[Array] | None = None, **options: Any) -> Function:
         if self.rounding is not None:
-            span, bias = span_of(self.result), options.get("bias", 0)
-            return roundings.requantizer(self.device, self.rounding, self.arrays, span, bias)
+            return roundings.requantizer(self.device, self.step, span_of(self.result), options.get("bias", 0))
         multipliers = multipliers or [self.arrays["multiplier"]]
         limits = (*span_of(self.result), self.result.binary)
         return Requantizer(self.device, multipliers, self.arrays["shift"], bounds, limits, **options)

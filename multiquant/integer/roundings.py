@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backend_api import Array, Function, Tensor, backend_of
 from .arithmetic import FLOAT32_WHOLE, Device, clipped, wide
+from .program import Step
 
 # The first of the two roundings of "twice" drops this many bits.
 HIGH_BITS = 31
@@ -33,9 +34,10 @@ def product_ties_up(x: Tensor, multiplier: Tensor, power: Any = 2.0**HIGH_BITS, 
 
 def twice(device: Device, multiplier: Any, shift: Any) -> Function:
     """gemmlowp's: drop up to 31 bits with ties upwards, and then the others with ties away from zero."""
-    first, rest = np.minimum(shift, HIGH_BITS), np.maximum(np.subtract(shift, HIGH_BITS), 0)
-    factor, power, unit = (device.constant(x, "float64") for x in (multiplier, 2.0**first, 2.0**-rest))
-    return lambda x: ties_away(product_ties_up(x, factor, power) * unit)
+    left, right = np.maximum(np.subtract(HIGH_BITS, shift), 0), np.maximum(np.subtract(shift, HIGH_BITS), 0)
+    factor, gain, unit = (device.constant(x, "float64") for x in (multiplier, 2.0**left, 2.0**-right))
+    shifts_left = bool(np.any(left))
+    return lambda x: ties_away(product_ties_up(x * gain if shifts_left else x, factor) * unit)
 
 
 def _up(device: Device, multiplier: Array, shift: Array) -> Function:
@@ -44,19 +46,27 @@ def _up(device: Device, multiplier: Array, shift: Array) -> Function:
     return lambda x: product_ties_up(x, factor, power, 2.0**8)
 
 
-def in_float32(device: Device, factor: Any) -> Function:
+def in_float32(device: Device, factor: Any, zero_point: float = 0.0) -> Function:
+    """Some kernels add the stored zero point before they round, which decides where ties go."""
     factor = device.constant(factor)
-    return lambda x: backend_of(x).unary("round", backend_of(x).cast(x, "float32") * factor)
+
+    def run(x: Tensor) -> Tensor:
+        b = backend_of(x)
+        y = b.cast(x, "float32") * factor
+        return b.unary("round", y + zero_point) - zero_point if zero_point else b.unary("round", y)
+
+    return run
 
 
 def as_result(x: Tensor, span: tuple[int, int]) -> Tensor:
     return clipped(backend_of(x).cast(x, "float32"), *span)
 
 
-def requantizer(device: Device, rounding: str, arrays: dict[str, Array], span: tuple[int, int], bias: Any) -> Function:
-    """A function from sums to clipped codes, for a step with these arrays."""
+def requantizer(device: Device, step: Step, span: tuple[int, int], bias: Any) -> Function:
+    """A function from sums to clipped codes."""
+    rounding, arrays = step.attrs["rounding"], step.arrays
     if rounding == "float32":
-        scale = in_float32(device, arrays["factor"])
+        scale = in_float32(device, arrays["factor"], float(step.attrs.get("stored_zero_point", 0)))
     else:
         scale = {"twice": twice, "up": _up}[rounding](device, arrays["multiplier"], arrays["shift"])
     # A float32 sum of two exact numbers is their exact sum, rounded as the runtime rounds it.

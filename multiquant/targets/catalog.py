@@ -62,6 +62,8 @@ class Target:
         ops: The graph ops that it takes.
         conventions: Where its quantizers go.
         packs: The layers whose weights of up to 4 bits are stored two to a byte, as (op, granularity).
+        only_8_bits: The ops whose results can have at most 8 bits.
+        kept_in_float: The ops that the runtime gets wrong if it moves them onto codes, so that the file prevents it.
         has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
         most_joined: The most tensors that one concatenation takes.
         most_sliced_axes: The most axes that a sliced tensor can have.
@@ -78,6 +80,8 @@ class Target:
     activations: Specs
     conventions: Conventions
     packs: frozenset[tuple[str, str]]
+    only_8_bits: tuple[str, ...] = ()
+    kept_in_float: tuple[str, ...] = ()
     has_fixed_sizes: bool = False
     most_joined: int | None = None
     most_sliced_axes: int | None = None
@@ -141,6 +145,7 @@ _MICRO = Target(
     Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
     Conventions({"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, fills_storage=True, is_signed_if_wide=True),
     _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
+    only_8_bits=(*_LOOKED_UP, "embedding", "resize", "min", "max"),
     has_fixed_sizes=True,
     most_joined=10,
     most_sliced_axes=4,
@@ -148,7 +153,13 @@ _MICRO = Target(
 )
 _ALL = (
     _ONNX_RUNTIME,
-    dataclasses.replace(_ONNX_RUNTIME, name="openvino", runtimes=("open_vino", "onnx_runtime"), ops=_ONNX_OPS),
+    dataclasses.replace(
+        _ONNX_RUNTIME,
+        name="openvino",
+        runtimes=("open_vino", "onnx_runtime"),
+        ops=_ONNX_OPS,
+        kept_in_float=("sum", *_CLIPS),
+    ),
     Target(
         "litert",
         "tflite",
@@ -159,6 +170,7 @@ _ALL = (
         _MICRO.activations,
         _MICRO.conventions,
         _layers(("linear",), "tensor", "channel"),
+        only_8_bits=_LOOKED_UP,
     ),
     _MICRO,
     # Vela compresses weights and plans memory by itself.

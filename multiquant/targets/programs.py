@@ -8,7 +8,7 @@ from .._base import listed
 from ..integer.builder import Builder
 from ..integer.lowering import lower, lower_all
 from ..integer.program import Program
-from ..ir.graph import Graph, QuantizerInfo
+from ..ir.graph import Graph, Node, QuantizerInfo
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable, ResolvedGraph
 from ..passes.fold_padding import fold_padding
@@ -88,13 +88,23 @@ def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
         if node.op not in target.ops:
             others = " or ".join(repr(name) for name, other in TARGETS.items() if node.op in other.ops)
             fix = f", or use the target {others}" if others else ""
-            problems[node.name] = f"is a {node.op}, which it lacks. Write it with the ops of docs/targets.md{fix}"
+            problems[node.name] = (
+                f"needs the op {node.op}, which it lacks. Write it with the ops of docs/targets.md{fix}"
+            )
         elif target.format == "tflite" and (len(node.shape) > _MOST_TFLITE_AXES or 0 in node.shape):
             problems[node.name] = f"has shape {node.shape}. Give it 1 to {_MOST_TFLITE_AXES} axes, none of size 0"
+        elif node.op in target.only_8_bits and _bits_of(graph, node) > 8:
+            fix = f'overrides={{"{node.name}": {{"activations": "uint8"}}}}'
+            problems[node.name] = f"needs the op {node.op}, which it has only for up to 8 bits. Use {fix}"
         for path in sorted(filter(None, paths)):
             if problem := _spec_problem(node.name, path, graph.quantizers[path], target):
                 problems.setdefault(node.name, problem)
     return problems
+
+
+def _bits_of(graph: Graph, node: Node) -> int:
+    info = graph.quantizers.get(node.result_quantizer or "")
+    return info.scheme.bits if info and info.scheme else 0
 
 
 def _spec_problem(name: str, path: str, info: QuantizerInfo, target: Target) -> str | None:

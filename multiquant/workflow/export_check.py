@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import Error, InvalidValue, MissingPackage, quote_names, trees
+from .._base import Error, InvalidValue, MissingPackage, trees
 from ..accuracy.distance import FloatDistance
 from ..backend_api import Array, selection, to_numpy
 from ..inference.predict import evaluating, native
@@ -30,7 +30,7 @@ from .convert import other_arithmetic
 _FLOAT_SAMPLES = 128
 # Above this, a float file to time would take too much memory, and ONNX could not hold it.
 _MOST_TIMED_WEIGHTS = 2**28
-_NPU = "ethos-u55-128"
+_NPU, _MOST_LISTED = "ethos-u55-128", 5
 
 
 class ExportCheck:
@@ -68,6 +68,8 @@ class ExportCheck:
             for batch, samples in batches:
                 expected, before, first = self._expected(batch), tally.most, first or batch
                 actual = self._feeder.run(session, batch)
+                if (shapes := [y.shape for y in actual]) != (wanted := [np.shape(y) for y in expected]):
+                    raise RuntimeFailed(f"Its outputs have the shapes {shapes}, where the model's have {wanted}.")
                 if tally.samples < _FLOAT_SAMPLES:
                     with evaluating(self._model), np.errstate(all="ignore"):
                         distance.add(native(self._model, tuple(batch)), actual)
@@ -153,21 +155,17 @@ class ExportCheck:
             return None
         try:
             with started(name) as process:
-                tensors, sram = process.call("ask_module", "compile_for", content, _NPU)
+                on_cpu, sram = process.call("ask_module", "compile_for", content, _NPU)
         except RuntimeFailed as error:
             raise _could_not(compiler.label, "compile", error) from None
-        nodes = dict.fromkeys(tensor.rpartition("/")[0] or tensor for tensor in tensors)
-        left = (
-            f"left {len(tensors)} operator(s) to the CPU, at {quote_names(nodes)}"
-            if tensors
-            else "left no operator to the CPU"
-        )
+        places = ", ".join(f"{op} at {tensor.rpartition('/')[0] or tensor!r}" for op, tensor in on_cpu[:_MOST_LISTED])
+        left = f"left {len(on_cpu)} operator(s) to the CPU: {places}" if on_cpu else "left no operator to the CPU"
         fix = ' With io="int8", inputs and outputs need none.' * (self._request.interface.io == "float")
         self._notes.append(
             f"{compiler.label} compiled the file for an {_NPU}, and {left}.{fix} The NPU itself has not been run. "
             f"The file is {compiler.label}'s input: compile it for your own NPU."
         )
-        return sram
+        return sram or None  # it plans nothing if the NPU gets nothing
 
     def _expected(self, batch: Batch) -> list[Array]:
         if self._program is not None:

@@ -1,5 +1,6 @@
 """Conformance cases that compare eval mode with the integer program on NumPy, and with sums of Python integers."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,39 @@ def integer_operations(run: Run) -> None:
 def integer_graphs(run: Run) -> None:
     for seed, config in enumerate(_CONFIGS):
         _agree(f"random graph {seed}", *graphs.quantized(graphs.net, seed, config))
+
+
+@case(compiles=False)
+def target_graphs(run: Run) -> None:
+    """Between them, these have each kind of step of each runtime's arithmetic."""
+    mixed = Config(activations="int16", overrides={"resize": {"activations": "uint8"}}, target="tflite-micro")
+    for config in (*(Config(target=name) for name in ("onnxruntime", "litert", "tflite-micro")), mixed):
+        _agree(f"{config.activations} for {config.target}", *graphs.quantized(graphs.mixture, 0, config))
+
+
+def _twice(accumulator: int, real: float) -> int:
+    """gemmlowp's rounding: to 31 bits with ties upwards, and then to a whole number with ties away from zero."""
+    fraction, exponent = math.frexp(real)
+    high = (accumulator * round(fraction * 2**31) + 2**30) >> 31
+    return int(math.copysign((abs(high) + (2**-exponent >> 1)) >> -exponent, high))
+
+
+@case(compiles=False)
+def target_roundings(run: Run) -> None:
+    """A layer whose accumulator is its input's code, and whose multiplier is 1/4 or about 0.3."""
+    codes = np.arange(-127, 128)
+    for step in (F(4), F(3.3)):
+        formulas = {
+            "tflite-micro": np.array([_twice(int(code), 1 / float(step)) for code in codes]),
+            **dict.fromkeys(("litert", "onnxruntime"), np.rint(codes.astype(F) * (F(1) / step))),
+        }
+        for target, expected in formulas.items():
+            layer, x, top = nn.Linear(1, 1, bias=False), codes.astype(F)[:, None], float(127 * step)
+            load_state_dict(layer, {"weight": np.ones((1, 1), F)})
+            overrides = {"linear": {"activations": f"int8/fixed({-top},{top})"}}
+            config = Config("int2/fixed(-1,1)", "int8/fixed(-127,127)", overrides=overrides, target=target)
+            model = quantize(layer, config, example=x).eval()
+            same(f"a layer for {target}", np.rint(predict(model, x).ravel() / step), expected.astype(F))
 
 
 @case(compiles=False)

@@ -142,9 +142,9 @@ def wide_softmax_tables(distances: Array, scale: float) -> tuple[Array, Array]:
 
 
 def _sigmoid_nodes() -> Array:
-    """The sigmoid in 65536ths, at each 24th from 0."""
-    ends, middles = (65536 / (1 + np.exp(-(np.arange(257) + start) / 24)) for start in (0, 0.5))
-    return np.minimum(np.rint(ends[:-1] - ((ends[:-1] + ends[1:]) / 2 - middles[:-1]) / 2), 65535).astype(np.int64)
+    """The sigmoid in 65536ths, at each 24th from 0. Each node shares the error with the middle of its segment."""
+    ends, middles = (65536 / (1 + np.exp(-(np.arange(256) + start) / 24)) for start in (0, 0.5))
+    return np.append(np.rint(ends[:-1] - ((ends[:-1] + ends[1:]) / 2 - middles[:-1]) / 2), 65535).astype(np.int64)
 
 
 def wide_sigmoid(x: Array, scale: float, as_tanh: bool) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api import Function, Tensor, backend_of
+from ...backend_api import Array, Function, Tensor, backend_of
 from ..arithmetic import FLOAT32_WHOLE, wide
 from ..context import Context, Kernel, Record, span_of
 from ..ops.reductions import window_sums
@@ -80,16 +80,6 @@ def _add_float32(context: Context) -> Function:
     return _of_two(context, compute)
 
 
-def _multiply_float32(context: Context) -> Function:
-    factor, zero = context.device.constant(context.arrays["factor"]), float(context.attrs.get("stored_zero_point", 0))
-
-    def compute(record: Record | None, a: Tensor, b: Tensor) -> Tensor:
-        product = backend_of(a).cast(_recorded(record, a * b), "float32")
-        return backend_of(a).unary("round", product * factor + zero) - zero
-
-    return _of_two(context, compute)
-
-
 def _reduction(context: Context, scale_for: Callable[[int], Function]) -> Function:
     """`scale_for` takes the divisor, which is known only at run time."""
 
@@ -115,11 +105,12 @@ def _reduction_twice(context: Context) -> Function:
 
 def _reduction_float32(context: Context) -> Function:
     factor, divisor = context.arrays["factor"], context.arrays["divisor"]
-    return _reduction(context, lambda count: in_float32(context.device, factor / (divisor * np.float32(count))))
+    device, zero = context.device, context.stored_zero_point
+    return _reduction(context, lambda count: in_float32(device, factor / (divisor * np.float32(count)), zero))
 
 
 def _avg_pool(context: Context) -> Function:
-    sum_up, zero = window_sums(context), float(context.attrs.get("stored_zero_point", 0))
+    sum_up, zero = window_sums(context), context.stored_zero_point
     scale = in_float32(context.device, context.arrays["factor"]) if context.rounding == "float32" else None
 
     def run(record: Record | None, x: Tensor) -> Tensor:
@@ -128,32 +119,51 @@ def _avg_pool(context: Context) -> Function:
         if scale is not None:
             return as_result(scale(sums), span_of(context.result))
         divisor = context.device.constant(counts, "float64")
-        means = ties_away(backend_of(x).divide(sums + divisor * zero, divisor))
+        b, total = backend_of(x), sums + divisor * zero
+        # The half keeps an inexact quotient off whole numbers.
+        size = floor((b.unary("abs", total) + floor(divisor * 0.5) + 0.5) / divisor)
+        means = b.where(total < 0.0, -size, size)
         return as_result(means - zero, span_of(context.result))
 
     return run
 
 
+def _positions_by_steps(old: int, new: int, coordinates: str) -> tuple[Array, Array, int]:
+    """For each new pixel, the old one before it and the weight of the next; and the sum of the two weights."""
+    corner = coordinates == "align_corners" and new > 1
+    step = (1024 * (old - corner) + (new - corner) // 2) // (new - corner)
+    positions = np.arange(new) * step + (step // 2 - 512) * (coordinates == "half_pixel")
+    return *np.divmod(np.clip(positions, 0, 1024 * (old - 1)), 1024), 1024
+
+
+def _positions_in_float32(old: int, new: int, coordinates: str) -> tuple[Array, Array, int]:
+    corner = coordinates == "align_corners" and new > 1
+    step = np.float32(old - corner) / np.float32(new - corner)
+    start = (step - 1) / 2 if coordinates == "half_pixel" else 0
+    before, fraction = np.divmod(np.clip(np.arange(new, dtype=np.float32) * step + start, 0, old - 1), 1)
+    return before, np.rint(fraction * 2048), 2048
+
+
 def _resize(context: Context) -> Function:
     size, factor, coordinates = (context.attrs[key] for key in ("size", "factor", "coordinates"))
-    zero = float(context.attrs["stored_zero_point"])
+    zero, constant = context.stored_zero_point, context.device.constant
+    positions = _positions_by_steps if context.rounding == "away" else _positions_in_float32
 
-    def along_rows(x: Tensor, new: int) -> Tensor:
-        """Resize the first axis. Positions are in 1024ths of a pixel."""
+    def along_rows(x: Tensor, new: int) -> tuple[Tensor, int]:
         b, old = backend_of(x), x.shape[0]
-        corner = coordinates == "align_corners" and new > 1
-        step = (1024 * (old - corner) + (new - corner) // 2) // (new - corner)
-        positions = np.arange(new) * step + (step // 2 - 512) * (coordinates == "half_pixel")
-        below, above = (np.clip(rows, 0, old - 1) for rows in (positions // 1024, -(-positions // 1024)))
-        share, table = context.device.constant((positions - 1024 * below)[:, None], "float64"), b.reshape(x, (old, -1))
-        first, second = (b.take(table, context.device.constant(rows, "int64")) for rows in (below, above))
-        return b.reshape(first * (-share + 1024.0) + second * share, (new, *x.shape[1:]))
+        before, share, whole = positions(old, new, coordinates)
+        table = b.reshape(x, (old, -1))
+        first, second = (b.take(table, constant(rows, "int64")) for rows in (before, np.minimum(before + 1, old - 1)))
+        y = first * float(whole) + (second - first) * constant(share[:, None], "float64")
+        return b.reshape(y, (new, *x.shape[1:])), whole
 
     def run(record: Record | None, x: Tensor) -> Tensor:
         b, (rows, columns) = backend_of(x), size or (x.shape[1] * factor[0], x.shape[2] * factor[1])
-        y = along_rows(b.transpose(along_rows(b.transpose(wide(x), (1, 0, 2, 3)), rows), (2, 1, 0, 3)), columns)
-        sums = _recorded(record, b.transpose(y, (1, 2, 0, 3)))
-        return as_result(ties_away(sums * 2.0**-20 + zero) - zero, span_of(context.result))
+        y, whole = along_rows(b.transpose(wide(x), (1, 0, 2, 3)), rows)
+        y = along_rows(b.transpose(y, (2, 1, 0, 3)), columns)[0]
+        y = _recorded(record, b.transpose(y, (1, 2, 0, 3))) * whole**-2
+        y = ties_away(y + zero) - zero if context.rounding == "away" else floor(y + 0.5)
+        return as_result(y, span_of(context.result))
 
     return run
 
@@ -182,8 +192,8 @@ def _softmax_twice(context: Context) -> Function:
     def normalize(powers: Tensor, axis: int) -> Tensor:
         b, total = backend_of(powers), ops.sum(ties_away(powers * 2.0**-12), axis, keepdims=True)
         leading = _leading_bit(total)
-        inverse = reciprocal((b.divide(total, leading) - 1.0) * 2.0**31) * 2.0
-        return ties_away(b.divide(product_ties_up(powers, b.where(inverse > top, top, inverse)), leading * 16.0))
+        inverse = reciprocal((total / leading - 1.0) * 2.0**31) * 2.0
+        return ties_away(product_ties_up(powers, b.where(inverse > top, top, inverse)) / (leading * 16.0))
 
     return _softmax(context, normalize)
 
@@ -194,8 +204,8 @@ def _softmax_up(context: Context) -> Function:
     def normalize(powers: Tensor, axis: int) -> Tensor:
         b, total = backend_of(powers), ops.sum(powers, axis, keepdims=True)
         leading = _leading_bit(total)
-        place = floor(b.divide(total, leading) * 2.0**16 + 0.5)
-        return floor(b.divide(powers * reciprocal(b.where(place < 2.0**17, place, place - 1.0)), leading) + 0.5)
+        place = floor(total / leading * 2.0**16 + 0.5)
+        return floor(powers * reciprocal(b.where(place < 2.0**17, place, place - 1.0)) / leading + 0.5)
 
     return _softmax(context, normalize)
 
@@ -208,11 +218,10 @@ KERNELS: dict[tuple[str, str | None], Kernel] = {
     ("add", "twice"): _add_twice,
     ("add", "up"): _add_up,
     ("add", "float32"): _add_float32,
-    ("multiply", "float32"): _multiply_float32,
     **{(op, "twice"): _reduction_twice for op in ("mean", "sum")},
     **{(op, "float32"): _reduction_float32 for op in ("mean", "sum")},
     **{("avg_pool2d", rounding): _avg_pool for rounding in ("away", "float32")},
-    ("resize", "away"): _resize,
+    **{("resize", rounding): _resize for rounding in ("away", "up")},
     ("softmax", "twice"): _softmax_twice,
     ("softmax", "up"): _softmax_up,
 }

@@ -33,7 +33,7 @@ class TfliteBuilder(Builder):
         refuse(f"has all but no range, as after seeing only zeros. Calibrate on other data, or use {fix}", False)
 
     def twice(self, real: Any, bound: int) -> dict[str, Array]:
-        """The arrays for a multiplier. The kernels first shift an accumulator of up to `bound` to the left, in int32."""
+        """The arrays for a multiplier. Kernels first shift an accumulator of up to `bound` to the left, in int32."""
         multiplier, shift = gemmlowp.quantized_multiplier(real)
         if bound * 2.0 ** (HIGH_BITS - int(shift)) >= 2**31:
             self.refuse_dead()
@@ -52,6 +52,13 @@ class TfliteBuilder(Builder):
 
     def _widened(self, name: str, x: Value) -> Value:
         return self._converted(name, x, Value(name, x.shape, "int16", x.scale, 0, -(2**15), 2**15 - 1))
+
+    def narrowed(self, name: str, x: Value) -> Value:
+        """`x` at 8 bits, over the same range."""
+        if not is_wide(x):
+            return x
+        scale = float(np.float32(scale_of(x) * max(x._max_offset / 128, 1)))
+        return self._converted(name, x, Value(name, x.shape, "int8", scale, 0, -128 * (x.qmin < 0), 127))
 
     def _converted(self, name: str, x: Value, result: Value) -> Value:
         arrays = self.twice(scale_of(x) / scale_of(result), x._max_offset)
@@ -130,9 +137,10 @@ class TfliteBuilder(Builder):
         last: Step | None = self.steps[-1] if self.steps else None
         return abs(last.attrs["code"]) if last and last.op == "constant" and last.name == x.name else x._max_offset
 
-    def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[str, dict[str, Array]]:
+    def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[dict[str, Any], dict[str, Array]]:
+        """The attrs and arrays of a sum or a mean."""
         count = 1 if node.op == "mean" else math.prod(x.shape[axis] or 1 for axis in node.attrs["axis"])
-        return "twice", self.twice(scale_of(x) / scale_of(result), 2 * count * x._max_offset)
+        return {"rounding": "twice"}, self.twice(scale_of(x) / scale_of(result), 2 * count * x._max_offset)
 
     def function(self, node: ResolvedNode, x: Value, result: Value) -> Array | None:
         """The centred results of the runtime's own operator for each code of `x`, or None if it has none for them."""
@@ -185,8 +193,8 @@ def _lower_multiply(builder: TfliteBuilder, node: ResolvedNode) -> None:
 
 def _lower_reduction(builder: TfliteBuilder, node: ResolvedNode) -> None:
     def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
-        rounding, arrays = builder.reduction(node, inputs[0], result)
-        return builder.add(name, node.op, inputs, result, node.attrs | {"rounding": rounding}, arrays)
+        attrs, arrays = builder.reduction(node, inputs[0], result)
+        return builder.add(name, node.op, inputs, result, node.attrs | attrs, arrays)
 
     result = builder.result(node)
     builder.at_one_width(node.name, [builder.source(node.operands[0])], result, emit)
@@ -198,6 +206,7 @@ def _lower_on_input_grid(builder: TfliteBuilder, node: ResolvedNode) -> None:
     attrs = {"rounding": "away", "stored_zero_point": stored_zero_point(x)}
     if node.op == "resize":
         tflite_functions.check_resize(x, result)
+        x = x if is_wide(result) else builder.narrowed(f"{node.name}:narrow", x)
         attrs = builder.resize_attrs(x)
     y = dataclasses.replace(x, shape=result.shape, qmin=min(x.qmin, x.zero_point), qmax=max(x.qmax, x.zero_point))
     keeps = (y.scale, y.zero_point, y.dtype) == (result.scale, result.zero_point, result.dtype)

@@ -46,7 +46,7 @@ def on_reference_kernels(node: ResolvedNode, x: Value, result: Value) -> Array |
     if node.op == "hardswish":
         return gemmlowp.hardswish(steps, float(scale), float(unit))
     if node.op == "abs":
-        return gemmlowp.scaled(np.abs(steps), scale / unit)
+        return gemmlowp.scaled(np.abs(steps), float(scale) / float(unit))
     below = gemmlowp.scaled(steps, scale * np.float32(node.attrs["slope"]) / unit)
     return np.where(steps < 0, below, gemmlowp.scaled(steps, scale / unit))
 
@@ -77,12 +77,12 @@ def _by_operator(builder: Any, node: ResolvedNode, name: str, x: Value, result: 
 
 
 def _by_gather(builder: Any, node: ResolvedNode) -> None:
-    values = [builder.result(node), *map(builder.source, node.sources)]
-    if any(map(is_wide, values)):
-        nodes = [step.node for step in builder.steps if step.outputs[0] == values[1].name] or [values[1].name]
-        fixes = " and ".join(builder.override_hint(name, "activations", "uint8") for name in (nodes[0], node.name))
-        refuse(f"is a {node.op}, for which TFLite has no 16-bit operator. Use {fixes}")
-    lower_table(builder, node)
+    if is_wide(builder.result(node)):
+        fix = builder.override_hint(node.name, "activations", "uint8")
+        refuse(f"is a {node.op}, for which TFLite has no 16-bit operator. Use {fix}")
+    sources = {name: builder.narrowed(f"{node.name}:narrow", builder.source(name)).name for name in node.sources[:1]}
+    operands = tuple(sources.get(x, x) if isinstance(x, str) else x for x in node.operands)
+    lower_table(builder, dataclasses.replace(node, operands=operands))
 
 
 def _lower_function(builder: Any, node: ResolvedNode) -> None:
@@ -100,6 +100,16 @@ def _lower_silu(builder: Any, node: ResolvedNode) -> None:
         builder.at_one_width(node.name, [x, gate], result, builder.product)
     else:
         _by_gather(builder, node)
+
+
+def _lower_hardswish(builder: Any, node: ResolvedNode) -> None:
+    result, x = builder.result(node), builder.source(node.sources[0])
+    if not is_wide(x) and not is_wide(result):
+        _lower_function(builder, node)
+        return
+    gate = Value(f"{node.name}:gate", x.shape, "int16", 1 / 32767, 0, 0, 32767)
+    gate = dataclasses.replace(gate, scale=float(np.float32(gate.scale)))
+    builder.at_one_width(node.name, [x, builder.affine(gate.name, [x], [1 / 6], 0.5, gate)], result, builder.product)
 
 
 def _lower_power(builder: Any, node: ResolvedNode) -> None:
@@ -134,6 +144,7 @@ LOWERINGS: dict[str, Any] = {
     **{name: _lower_function for name in OPERATIONS if PLAIN.get(name) is lower_table},
     **dict.fromkeys(("relu6", "clip", "maximum", "minimum"), _lower_clip),
     "silu": _lower_silu,
+    "hardswish": _lower_hardswish,
     "power": _lower_power,
     "divide": _lower_divide,
 }

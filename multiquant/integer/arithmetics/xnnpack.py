@@ -52,16 +52,20 @@ class XnnpackBuilder(TfliteBuilder):
             return super().product(name, inputs, result)
         return self.add(name, "multiply", inputs, result, {"rounding": "float32"}, {"factor": np.asarray(factor)})
 
-    def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[str, dict[str, Array]]:
+    def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[dict[str, Any], dict[str, Array]]:
         if is_wide(x):
             return super().reduction(node, x, result)
-        return "float32", {"factor": np.array(x.scale, _F32), "divisor": np.array(result.scale, _F32)}
+        attrs = {"rounding": "float32", "stored_zero_point": stored_zero_point(result)}
+        return attrs, {"factor": np.array(x.scale, _F32), "divisor": np.array(result.scale, _F32)}
 
     def function(self, node: ResolvedNode, x: Value, result: Value) -> Array | None:
-        if is_wide(x) or node.op in ("abs",):
-            return super().function(node, x, result)
-        values = (np.arange(x.qmin, x.qmax + 1, dtype=_F32) - x.zero_point) * _F32(x.scale)
-        return np.rint(_F32(node.operation.run(np.float64(values), **node.attrs)) / _F32(scale_of(result)))
+        steps, ratio = np.arange(x.qmin, x.qmax + 1, dtype=_F32) - x.zero_point, _F32(x.scale) / _F32(result.scale)
+        if not is_wide(x) and node.op in ("sigmoid", "tanh"):
+            return np.rint(_F32(node.operation.run(np.float64(steps * _F32(x.scale)))) / _F32(scale_of(result)))
+        ratios = ratio * np.array([1, node.attrs.get("slope", 1)], _F32)
+        if not is_wide(x) and node.op == "leaky_relu" and all(2.0**-8 <= abs(each) <= 127.99 for each in ratios):
+            return (steps * np.where(steps < 0, *np.rint(256 * ratios[::-1])) + 128) // 256
+        return super().function(node, x, result)
 
     def softmax(self, name: str, inputs: Sequence[Value], result: Value, axis: int) -> Value:
         if is_wide(result):
@@ -69,4 +73,4 @@ class XnnpackBuilder(TfliteBuilder):
         return add_softmax(self, name, inputs[0], result, axis)
 
     def resize_attrs(self, x: Value) -> dict[str, Any]:
-        return super().resize_attrs(x)
+        return super().resize_attrs(x) if is_wide(x) else {"rounding": "up"}

@@ -1,6 +1,7 @@
 """ONNX in QDQ form: float operations between QuantizeLinear and DequantizeLinear, which runtimes fuse."""
 
 import json
+import warnings
 from typing import Any
 
 import onnx
@@ -12,6 +13,7 @@ from ..file_formats import Port, Request, Written, cannot_express
 from ..interface import Interface, output_names
 from ..programs import builder_for
 from ..runtimes.onnx_files import GRIDS_KEY, IR_VERSION, OPSET
+from ..sizes import Sizes
 from . import remarks
 from .edges import add_input, add_output
 from .operations import add_node
@@ -53,7 +55,9 @@ def write(request: Request) -> Written:
 
 def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:
     interface = Interface(orders=request.interface.orders)
-    return write(Request(float_graph, request.sizes, float_graph.graph.outputs, interface)).content
+    with warnings.catch_warnings(action="ignore"):  # they have been given for the quantized graph
+        sizes = Sizes(float_graph, request.sizes.inputs)
+    return write(Request(float_graph, sizes, float_graph.graph.outputs, interface)).content
 
 
 def _declared(port: Port, first_axis: str | None) -> Any:

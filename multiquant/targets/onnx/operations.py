@@ -25,8 +25,21 @@ Rule = Callable[[Writer, ResolvedNode], TensorRef]
 
 def add_node(writer: Writer, node: ResolvedNode) -> None:
     """Add a node by its rule, which returns the float result. A rule for several results stores them all itself."""
+    if writer.target is not None and node.op in writer.target.kept_in_float:
+        node = _behind_barriers(writer, node)
     y = RULES[node.op](writer, node)
     writer.values[node.results[0]] = y if node.op in _ROUND_THEMSELVES else _finish(writer, node, y)
+
+
+def _behind_barriers(writer: Writer, node: ResolvedNode) -> ResolvedNode:
+    """The node, reading its inputs through a leaky ReLU of slope 1, which changes nothing."""
+    copies = {name: writer.name("hidden") for name in node.sources if is_float(writer.values[name].dtype)}
+    for name, copy in copies.items():
+        x = writer.values[name]
+        writer.values[copy] = TensorRef(writer.add("LeakyRelu", x.name, alpha=1.0), x.order, x.dtype)
+    return dataclasses.replace(
+        node, operands=tuple(copies.get(x, x) if isinstance(x, str) else x for x in node.operands)
+    )
 
 
 def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
@@ -93,6 +106,13 @@ def _elementwise(make: str | Callable[..., str]) -> Rule:
 def _clip(writer: Writer, x: str, low: str, high: str) -> str:
     x = writer.add("Max", x, low) if low else x
     return writer.add("Min", x, high) if high else writer.add("Identity", x)
+
+
+def _log(writer: Writer, node: ResolvedNode) -> TensorRef:
+    (x,), order = _operands(writer, node)
+    if writer.target is not None and node.name in writer.steps:  # OpenVINO gives -inf the highest code
+        x = writer.add("Max", x, writer.constant(np.finfo(np.float32).tiny))
+    return TensorRef(writer.add("Log", x), order, node.dtype)
 
 
 def _leaky_relu(writer: Writer, node: ResolvedNode) -> TensorRef:
@@ -243,7 +263,7 @@ def _in_natural_order(op: str, **names: str) -> Rule:
     return convert
 
 
-_SAME_NAME = ("relu", "gelu", "sigmoid", "tanh", "exp", "log", "sqrt", "abs", "sign", "round", "floor", "add")
+_SAME_NAME = ("relu", "gelu", "sigmoid", "tanh", "exp", "sqrt", "abs", "sign", "round", "floor", "add")
 _RENAMED = {
     "hardswish": "HardSwish",
     "subtract": "Sub",
@@ -273,6 +293,7 @@ RULES: dict[str, Rule] = {
     "straight_through": _elementwise(lambda writer, value, surrogate: value),
     "clip": _elementwise(_clip),
     "leaky_relu": _leaky_relu,
+    "log": _log,
     "compare": _compare,
     "where": _where,
     "concat": _concat,

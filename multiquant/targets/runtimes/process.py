@@ -27,7 +27,7 @@ class RuntimeFailed(Exception):
 
 class Process:
     def __init__(self, runtime: str) -> None:
-        self.label, self._log = RUNTIMES[runtime].label, tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self.label, self._log = RUNTIMES[runtime].label, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         paths = [str(Path(__file__).parents[3]), *(str(Path(entry).resolve()) for entry in sys.path)]
         command = [sys.executable, "-c", _START.format(__package__), runtime, *paths]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
@@ -39,6 +39,7 @@ class Process:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a method of `worker.Worker`."""
+        self._log.seek(0)  # the child writes at the same position
         self._log.truncate(0)
         try:
             pickle.dump((name, arguments), self._child.stdin, pickle.HIGHEST_PROTOCOL)
@@ -59,7 +60,7 @@ class Process:
     def printed(self) -> str:
         """What the runtime printed during the last call, on one line."""
         self._log.seek(0)
-        return " ".join(self._log.read().split())
+        return " ".join(self._log.read().decode(errors="replace").split())
 
     def end(self) -> None:
         self._child.kill()

@@ -68,7 +68,8 @@ class Host(torch.nn.Module):
     def _attach(self, name: str, value: Any) -> None:
         if name in self._parameters or name in self._buffers or name in self._modules:
             same_kind = name in self._modules and isinstance(value, torch.nn.Module)
-            if not same_kind:
+            stays_buffer = name in self._buffers and isinstance(value, torch.Tensor) and is_buffer(value)
+            if not same_kind and not stays_buffer:
                 torch.nn.Module.__delattr__(self, name)
         torch.nn.Module.__setattr__(self, name, value)
         if name in self._buffers:

@@ -65,6 +65,7 @@ class _BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
 
 class Tools(contract.Tools):
     HAS_HOOKS = True
+    REPLACES_BUFFERS = True
     BATCH_NORMS: Mapping[int | None, type] = {None: _BatchNorm, 2: _BatchNorm1d, 4: _BatchNorm2d}
 
     def has_hooks(self, module: Any) -> bool:

@@ -90,7 +90,7 @@ class Tracer(Owner):
             for module in inventory.modules.values():
                 own = RUNTIME.members(module)[0]
                 stack.callback(restore, module, dict(vars(module)))
-                vars(module)["_tracer"] = self
+                vars(module).update(_tracer=self, _traced_variables=tuple(own))
                 names = {key: inventory.names.get(id(variable)) for key, variable in own.items()}
                 vars(module).update({key: symbols[name] for key, name in names.items() if name is not None})
             yield

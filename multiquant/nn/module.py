@@ -52,6 +52,7 @@ class Module(Host):
 
     # Set only while a graph is being traced.
     _tracer: Any = None
+    _traced_variables: tuple[str, ...] = ()
     # Whether `freeze` has frozen this module's own ranges or statistics.
     _held = False
     # Set on the parts of a graph model: the `simulate.scopes.Link` to that model.
@@ -81,7 +82,7 @@ class Module(Host):
         variable = getattr(self, name) if hasattr(self, name) else None
         if isinstance(variable, Traced):
             variable.refuse(
-                "it calls assign, but only built-in layers and quantizers can keep state in a graph. "
+                f"it assigns to {name!r}, but only built-in layers and quantizers can keep state in a graph. "
                 "Use the model without tracing it"
             )
         _check_variable(isinstance(variable, np.ndarray) or framework_of(variable) != "", name)
@@ -177,9 +178,30 @@ class Module(Host):
                 f"{type(self).__name__}.{name} is a plain {type(value).__name__} of layers or variables, which "
                 "would not be trained or saved. Use nn.ModuleList, or give each an attribute of its own."
             )
+        elif not is_member and value is not None and self._holds_variable(name):
+            self._set_variable(name, value)
+            return
         if is_member and vars(self).get(name, value) is None:
             delattr(self, name)  # so that members are ordered by when they were set, as on torch
         self._attach(name, value)
+
+    def _holds_variable(self, name: str) -> bool:
+        if self._tracer is not None:
+            return name in self._traced_variables
+        # The cheap tests come first, since the frameworks set their own attributes at every call.
+        return hasattr(getattr(self, name, None), "shape") and name in RUNTIME.members(self)[0]
+
+    def _set_variable(self, name: str, value: Any) -> None:
+        """Handle `=` on a variable. As a plain attribute, the value would be left out of training and checkpoints."""
+        if self._tracer is None and not RUNTIME.is_buffer(getattr(self, name)):
+            raise InvalidType(
+                f"{type(self).__name__}.{name} is a parameter, and a plain {type(value).__name__} in its place would "
+                f"not be trained or saved. Call assign({name!r}, value) on the module, or give an nn.Parameter."
+            )
+        if self._tracer is None and TOOLS.REPLACES_BUFFERS and framework_of(value) == BACKEND:
+            self._attach(name, value)
+        else:
+            self.assign(name, value)
 
 
 def _is_member(value: Any) -> bool:

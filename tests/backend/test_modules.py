@@ -114,6 +114,37 @@ def test_assign_checks_its_name_and_shape():
         net.assign("other", 1.0)
 
 
+def test_a_buffer_that_is_given_a_new_value_stays_in_the_state():
+    def forward(self, x):
+        self.total = self.total + ops.sum(x, axis=0)
+        return x
+
+    net = model(forward, total=nn.Buffer(np.zeros(2)))
+    net.total = np.ones(2)
+    net(np.ones((3, 2)))
+    assert mq.state_dict(net)["total"].tolist() == [4, 4]
+    with refused(ValueError, "assigns to 'total'"):
+        mq.trace(net, np.ones((1, 2)))
+    assert mq.state_dict(net)["total"].tolist() == [4, 4]
+
+
+def test_a_plain_tensor_cannot_take_the_place_of_a_parameter():
+    layer = nn.Linear(2, 2)
+    with refused(TypeError, "Linear.weight", "assign('weight', value)"):
+        layer.weight = layer.weight * 2.0
+    assert list(mq.parameters(layer)) == ["weight", "bias"]
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("quantize", [mq.quantize_layers, lambda net: mq.quantize(net, example=random(1, 2))])
+def test_loading_with_assign_keeps_the_ranges_in_the_state(quantize):
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm(2)), random(8, 2)
+    source, twin = mq.calibrate(quantize(net), x), quantize(net).to("meta")
+    twin.load_state_dict(source.state_dict(), assign=True)
+    assert_same_state(mq.state_dict(twin), mq.state_dict(source))
+    np.testing.assert_array_equal(mq.predict(twin, x), mq.predict(source, x))
+
+
 def test_batch_norm_takes_a_single_sample():
     norm = nn.BatchNorm(2)
     assert mq.to_numpy(norm(np.array([[3.0, 5.0]]))).tolist() == [[0, 0]]

@@ -411,6 +411,8 @@ class Tools(Part):
     HAS_HOOKS = False
     # If the framework's tools find BatchNorms by class: base classes by the input's rank, with None for any rank.
     BATCH_NORMS: Mapping[int | None, type] = {}
+    # Whether a tensor that is assigned to a buffer's attribute becomes the buffer, and is not copied into it.
+    REPLACES_BUFFERS = False
 
     def has_hooks(self, module: Any) -> bool:
         """Whether any forward or backward hook is registered on the module itself."""

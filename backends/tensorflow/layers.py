@@ -7,6 +7,7 @@ from typing import Any
 
 from keras.src.backend.common.autocast_scope import AutocastScope
 
+from multiquant._base import InvalidValue
 from multiquant.backend_api import Description, Layout, Product, QuantizerSite, Tensor, Window, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
@@ -55,6 +56,7 @@ class LayerAdapters(contract.LayerAdapters):
         for variable in (*layer._trainable_variables, *layer._non_trainable_variables):
             variable._is_buffer = False
         layer_adapters.reroute(layer, "call", _call)
+        layer_adapters.reroute(layer, "quantize", _quantize_natively)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
         for variable in model.variables:  # or a frozen weight would pass for a buffer
@@ -132,6 +134,15 @@ def _products(layer: Any, sites: tuple[QuantizerSite, ...]) -> dict[str, Product
         pointwise = Product(inputs, None, has_bias, after="depthwise_quant")
         return {"depthwise_quant": Product(inputs, window), "weight_quant": pointwise}
     return {"weight_quant": Product(inputs, window, has_bias)}
+
+
+def _quantize_natively(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if layer._sites:  # Keras would stop running `call`, and so these quantizers
+        raise InvalidValue(
+            f"Keras cannot quantize {layer.name!r}, because that would bypass the quantizers that quantize_layers "
+            "gave it. Call Keras's quantize on the float model, or use mq.quantize and mq.export for a smaller file."
+        )
+    return type(layer).quantize(layer, *args, **kwargs)
 
 
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:

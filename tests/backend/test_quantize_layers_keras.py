@@ -137,3 +137,12 @@ def test_a_layer_without_weights_is_refused_unless_it_is_to_stay_float(keras):
     with refused(ValueError, "Dense at 'spare'", "Call the model once", "{'spare': 'float'}"):
         mq.quantize_layers(net)
     assert rows(mq.quantize_layers(net, mq.Config(overrides={"spare": "float"})))["spare"]["weights"] == "float"
+
+
+def test_kerass_own_quantization_cannot_bypass_the_quantizers(keras):
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="head")])
+    q, x = copy.deepcopy(mq.quantize_layers(net, DYNAMIC)), random(3, 4)
+    before = mq.predict(q, x)
+    with refused(ValueError, "'head'", "on the float model"):
+        q.quantize("int8")
+    np.testing.assert_array_equal(mq.predict(q, x), before)

@@ -82,6 +82,20 @@ class Quantizer(Module):
         for name, value in initial.items():
             setattr(self, name, Parameter(value) if name == "step" else Buffer(value))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_settled(name) and value != getattr(self, name):
+            raise InvalidAttribute(
+                f"Cannot set the {name} of Quantizer('{self.spec}') to {value!r:.80}, because its state was made "
+                "for the first one. Quantize the model again with another Config, or make a new nn.Quantizer."
+            )
+        super().__setattr__(name, value)
+
+    def _is_settled(self, name: str) -> bool:
+        if name not in ("spec", "role", "delay") or "_stored" not in vars(self):
+            return False
+        # Another delay needs only the counter that the first one brought, unless a graph has recorded it.
+        return name != "delay" or "calls" not in self._stored or self._link is not None
+
     def _fresh_state(self) -> dict[str, Array]:
         stream = rng.new_stream() if self.spec.stochastic else 0
         return state.initial_state(self._scheme, self._scale_shape, self.delay, stream)

@@ -84,7 +84,7 @@ class GraphModel(Holder):
         for path in sorted(self._graph.quantizers.keys() - graph.quantizers.keys()):
             *scopes, leaf = path.split(".")
             removed[path] = self._member((*scopes, leaf))
-            delattr(self._member(tuple(scopes)), leaf)
+            Module.__delattr__(self._member(tuple(scopes)), leaf)
         self._populate(added, graph)
         self._graph, self._plan = graph, make_plan(graph)
         self._link_parts()
@@ -226,4 +226,4 @@ def _fill(module: Module, path: str, tree: dict[str, Any], norms: dict[str, Node
             member = scope
         if existing is None and hasattr(module, name) and name not in ("input", "output"):
             raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")
-        setattr(module, name, member)
+        Module.__setattr__(module, name, member)  # a holder's own refuses new quantizers

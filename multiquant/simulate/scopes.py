@@ -13,10 +13,13 @@ from ..ir.names import join
 from ..nn import weight_layouts
 from ..nn.module import RUNTIME, TOOLS, Module
 from ..nn.normalization import RunningStatistics, native_base
+from ..nn.quantizer import Quantizer
+from ..nn.quantizer_factory import SLOTS
 
 # The attributes of the frameworks' layers that people change while fine-tuning. A graph has them built in.
 _BUILT_IN = ("p", "rate", "keep_prob", "momentum", "eps", "epsilon", "stride", "strides", "padding", "dilation")
 _INSTEAD = "Do that to the float model before mq.quantize, or use mq.quantize_layers, which keeps the model's modules."
+_OVERRIDE = "Call mq.quantize on the model again, with an override in its Config."
 
 
 class Link:
@@ -43,14 +46,24 @@ class Holder(Module):
 
     def __delattr__(self, name: str) -> None:
         self._check_change(name, None)
-        if name in RUNTIME.members(self)[0]:
-            self._refuse(f"prune, parametrize or remove {self._place(name)}")
         super().__delattr__(name)
 
     def _check_change(self, name: str, value: Any) -> None:
         child = getattr(self, name, None)
-        if isinstance(child, Scope) and child is not value:
+        if child is value:
+            return
+        if isinstance(child, Scope):
             self._refuse(f"replace or remove {self._place(name)}")
+        is_module = isinstance(value, RUNTIME.MODULE_TYPE)
+        # The graph has a built-in quantizer's spec, but knows a custom one only by its place.
+        if type(child) is Quantizer or (isinstance(child, RUNTIME.MODULE_TYPE) and name in SLOTS and not is_module):
+            self._refuse(f"replace or remove the quantizer {self._place(name)}", _OVERRIDE)
+        if child is None and (name in SLOTS or isinstance(value, Quantizer)):
+            self._refuse(f"add the quantizer {self._place(name)}", _OVERRIDE)
+        if child is None and name in ("weight", "bias") and hasattr(value, "shape"):
+            self._refuse(f"add {self._place(name)}")
+        if value is None and hasattr(child, "shape") and name in RUNTIME.members(self)[0]:
+            self._refuse(f"prune, parametrize or remove {self._place(name)}")
 
     def _check_reparametrizing(self, action: str) -> None:
         self._refuse(f"{action} {'the model' if self._link is None else self._place()}")

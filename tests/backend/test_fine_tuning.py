@@ -48,6 +48,32 @@ def test_changes_that_the_graph_would_not_follow_are_refused():
     assert mq.state_dict(q)["fc.bias"].tolist() == [1, 2]
 
 
+def test_a_graph_models_quantizers_and_variables_cannot_come_or_go():
+    net, x = model(lambda self, x: self.fc(x), fc=nn.Linear(4, 2, bias=False)), random(8, 4)
+    q = mq.quantize(net, example=x)
+    before = mq.state_dict(q)
+    for name, value, phrase in [
+        ("output_quant", nn.Quantizer("uint2"), "replace or remove the quantizer 'fc.output_quant'"),
+        ("weight_quant", None, "an override"),
+        ("input_quant", nn.Quantizer("uint2"), "add the quantizer 'fc.input_quant'"),
+        ("bias", nn.Parameter([1, 2]), "add 'fc.bias'"),
+        ("weight", None, "remove 'fc.weight'"),
+    ]:
+        with refused(TypeError, phrase):
+            setattr(q.fc, name, value)
+    assert_same_state(mq.state_dict(q), before)
+
+
+def test_a_quantizer_refuses_settings_that_it_would_not_follow():
+    quantizer = nn.Quantizer("uint8")
+    for name, value in [("spec", "uint2"), ("role", "weights"), ("delay", 5)]:
+        with refused(AttributeError, f"set the {name}", repr(value), "new nn.Quantizer"):
+            setattr(quantizer, name, value)
+    delayed, x = nn.Quantizer("uint2/minmax", delay=1), random(8)
+    delayed.delay = 5
+    np.testing.assert_array_equal(mq.to_numpy(delayed(x)), x)
+
+
 def norm_net(torch):
     return torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.ReLU())
 

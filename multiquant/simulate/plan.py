@@ -9,6 +9,7 @@ from ..ir.graph import Graph, Node, Operand
 from ..quant import folding
 from ..quant.grids import bias_code_limit
 from .scopes import batch_norms
+from .slopes import replacements
 
 Path = tuple[str, ...]
 
@@ -79,7 +80,7 @@ def make_plan(graph: Graph) -> Plan:
     slots = {node.name: index for index, node in enumerate(inputs)}
     count, vacant, steps = len(slots), list[int](), []
     grid_bits: dict[Operand, int] = {}  # the bit width of each value with a static per-tensor scale
-    norms = batch_norms(graph)
+    norms, replaced = batch_norms(graph), replacements(nodes)
     lent = {node.output_quant for node in main if node.rounding == "shared"}
     for node in main:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
@@ -94,11 +95,11 @@ def make_plan(graph: Graph) -> Plan:
         elif node.rounding != "deferred" and output_scheme and output_scheme.is_static_per_tensor:
             grid_bits[node.result] = output_scheme.bits
         has_accumulator = bool(weight_scheme and weight_scheme.granularity != "group" and input_bits)
-        rest = [_call(graph, nodes[name], slots, norms) for name in node.fused]
+        rest = [_call(graph, nodes[name], slots, norms, replaced) for name in node.fused]
         step = PlanStep(
             name=node.name,
             slot=slots[node.result],
-            call=_call(graph, node, slots, norms),
+            call=_call(graph, node, slots, norms, replaced),
             norm=rest.pop(0) if weight_scheme and rest and rest[0].state == "statistics" else None,
             rest=tuple(rest),
             weights=_use(graph, node.weight_quant) if node.weight_quant else None,
@@ -148,12 +149,15 @@ def _operand(graph: Graph, operand: Operand, slots: dict[str, int]) -> tuple[str
     return ("state", tuple(operand.split("."))) if operand in graph.state else ("value", slots.get(operand))
 
 
-def _call(graph: Graph, node: Node, slots: dict[str, int], norms: dict[str, Node]) -> Call:
+def _call(
+    graph: Graph, node: Node, slots: dict[str, int], norms: dict[str, Node], replaced: dict[str, Function]
+) -> Call:
     op, operands = node.operation, tuple(_operand(graph, x, slots) for x in node.inputs)
     attrs = node.attrs | {"layer": f"Layer {node.name!r}"} if op.has_parameters else node.attrs
     asks_momentum = op.state == "statistics" and str(node.inputs[3]).rpartition(".")[0] in norms
     places = tuple(x.place for x in op.weights)
-    return Call(operands, attrs, op.run, op.run_rounded, places, op.state, op.clamp, asks_momentum)
+    run = replaced.get(node.name, op.run)
+    return Call(operands, attrs, run, op.run_rounded, places, op.state, op.clamp, asks_momentum)
 
 
 def _use(graph: Graph, path: str) -> QuantizerUse:

@@ -16,6 +16,7 @@ from ..passes.generalize import Mismatch
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
+from ..simulate.scopes import Holder
 from .dropped import warn_of_dropped
 from .inventory import Inventory
 from .naming import portable
@@ -55,6 +56,8 @@ def build(data: Model, like: Any) -> GraphModel:
         source = originals[path] if path in originals else built._member(tuple(path.split(".")[:-1]))
         if getattr(source, "training", training) != getattr(module, "training", None):
             RUNTIME.set_training(module, getattr(source, "training", training))
+        if path in originals and isinstance(module, Holder):
+            module._note_settings(source)
     return built
 
 

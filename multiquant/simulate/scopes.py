@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import warnings
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -15,11 +16,13 @@ from ..nn.module import RUNTIME, TOOLS, Module
 from ..nn.normalization import RunningStatistics, native_base
 from ..nn.quantizer import Quantizer
 from ..nn.quantizer_factory import SLOTS
+from ..nn.reserved import RESERVED
 
 # The attributes of the frameworks' layers that people change while fine-tuning. A graph has them built in.
 _BUILT_IN = ("p", "rate", "keep_prob", "momentum", "eps", "epsilon", "stride", "strides", "padding", "dilation")
 _INSTEAD = "Do that to the float model before mq.quantize, or use mq.quantize_layers, which keeps the model's modules."
 _OVERRIDE = "Call mq.quantize on the model again, with an override in its Config."
+_PLAIN = (bool, int, float, str)
 
 
 class Link:
@@ -39,9 +42,13 @@ class Link:
 class Holder(Module):
     """The base of a graph model and its scopes. It refuses the changes that the graph would not follow."""
 
+    # The (name, value) of each plain attribute of the module that was traced. `forward` may have read any of them.
+    _traced_settings: tuple[tuple[str, Any], ...] = ()
+
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and "_ready" in vars(self):
             self._check_change(name, value)
+            self._warn_if_traced(name, value)
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
@@ -64,6 +71,23 @@ class Holder(Module):
             self._refuse(f"add {self._place(name)}")
         if value is None and hasattr(child, "shape") and name in RUNTIME.members(self)[0]:
             self._refuse(f"prune, parametrize or remove {self._place(name)}")
+
+    def _note_settings(self, original: Any) -> None:
+        found = getattr(original, "_traced_settings", None)
+        if found is None:
+            plain = [(name, value) for name, value in vars(original).items() if isinstance(value, _PLAIN)]
+            found = tuple(x for x in plain if not (x[0].startswith("_") or x[0] in RESERVED or hasattr(self, x[0])))
+        vars(self)["_traced_settings"] = found
+
+    def _warn_if_traced(self, name: str, value: Any) -> None:
+        # Only a warning, since the attribute may be the user's own bookkeeping.
+        for known, traced in self._traced_settings:
+            if known == name and not (isinstance(value, _PLAIN) and value == traced):
+                warnings.warn(
+                    f"Setting {self._place(name)} to {value!r:.80} does not change what a graph model computes: "
+                    f"it was traced with {traced!r:.80}. {_INSTEAD}",
+                    stacklevel=3,
+                )
 
     def _check_reparametrizing(self, action: str) -> None:
         self._refuse(f"{action} {'the model' if self._link is None else self._place()}")

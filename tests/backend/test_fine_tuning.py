@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -284,3 +285,15 @@ def test_a_changed_momentum_is_saved():
     part(q, "1").momentum = None
     with pytest.warns(UserWarning, match="momentum=None"):
         mq.save(q, "q.safetensors")
+
+
+def test_changing_a_setting_that_the_graph_has_built_in_warns():
+    inner = model(lambda self, x: self.fc(x) / self.temperature, fc=nn.Linear(4, 2), temperature=1.0)
+    net, x = model(lambda self, x: self.head(x) * self.gain, head=inner, gain=2), random(2, 4)
+    q = mq.quantize(mq.trace(net, x), example=x)
+    with pytest.warns(UserWarning, match=r"'head.temperature' to 4.0 .* traced with 1.0.*before mq.quantize"):
+        q.head.temperature = 4.0
+    with pytest.warns(UserWarning, match="'gain' to 3"):
+        q.gain = 3
+    with warnings.catch_warnings(action="error"):
+        q.gain, q.note = 2, "mine"

@@ -10,6 +10,7 @@ FOLDER keeps the trained nets, which are made if it lacks them. Exits with 1 if 
 """
 
 import functools
+import importlib
 import sys
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import multiquant as mq
 from multiquant import nn, ops
 
 FORMATS = ("onnx", "tflite")
+RUNTIMES = {".onnx": "onnx_runtime", ".tflite": "litert"}
 LEAST_IDENTICAL, MOST_CHANGED, MOST_STEPS, MOST_ACCURACY_LOSS, MOST_TIME_RATIO = 0.99, 5, 2, 0.1, 1.1
 
 
@@ -79,9 +81,8 @@ def train_residual(path, data):
 
 
 def session(path):
-    from multiquant.targets.file_formats import format_for
-
-    return format_for(path).open_session(path.read_bytes())
+    runtime = importlib.import_module(f"multiquant.targets.runtimes.{RUNTIMES[path.suffix]}")
+    return runtime.Session(path.read_bytes())
 
 
 def residual_accuracies(path, data):

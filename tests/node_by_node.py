@@ -15,7 +15,8 @@ from multiquant.integer.arithmetic import host_device
 from multiquant.integer.interpreter import Interpreter
 from multiquant.integer.program import Program
 from multiquant.simulate.cursor import Cursor
-from multiquant.targets.file_formats import format_for
+from multiquant.targets.file_formats import Request, format_for
+from multiquant.targets.runtimes.process import opened
 from multiquant.targets.sizes import Sizes
 from multiquant.workflow.convert import resolved_graph
 
@@ -31,8 +32,8 @@ def in_file(q, suffix, inputs):
     """Each value by name, from a file that has them all as outputs."""
     resolved, format = resolved_graph(q, "mq.export"), format_for(Path(f"all.{suffix}"))
     names = [node.results[0] for node in resolved.nodes]
-    session = format.open_session(format.write(resolved, Sizes(resolved, None), "float", names))
-    return dict(zip(names, session.run(inputs), strict=True))
+    with opened(format.RUNTIME, format.write(Request(resolved, Sizes(resolved, None), names)).content) as session:
+        return dict(zip(names, session.run(inputs), strict=True))
 
 
 def float_slack(q, program, inputs):

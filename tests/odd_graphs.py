@@ -202,18 +202,20 @@ class OddGraph:
     is_wide: bool
 
 
-def odd_graph(seed):
+def odd_graph(seed, target=None):
     g, is_wide = np.random.default_rng(seed), seed % 2 == 1
     with warnings.catch_warnings(action="ignore"):  # most of these models lose much accuracy, and are told so
         model, inputs = float_model(g, is_wide)
         weights, activations = WEIGHTS + WIDE_WEIGHTS * is_wide, ACTIVATIONS + WIDE_ACTIVATIONS * is_wide
+        if target in ("litert", "tflite-micro"):
+            weights = WEIGHTS
         layers = [f"parts.{i}" for i, part in enumerate(model.parts) if isinstance(part, nn.Sequential)]
         overrides = {
             name: {"weights": pick(g, weights), "activations": pick(g, activations)}
             for name in layers
             if g.random() < 0.3
         }
-        config = mq.Config(pick(g, weights), pick(g, activations), overrides=overrides)
+        config = mq.Config(pick(g, weights), pick(g, activations), overrides=overrides, target=target)
         q = mq.calibrate(mq.quantize(model, config, example=inputs), inputs).eval()
     beyond = [np.float32(x + g.normal(0, x.std(), x.shape)) for x in inputs]
     return OddGraph(q, tuple(map(np.concatenate, zip(inputs, beyond, strict=True))), is_wide)

@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
         report = {"data": args.data or "digits", "epochs": epochs, "runs": rows, **shipped, "missing": missing}
         print(json.dumps(report, indent=2))
     else:
-        print(f"8-bit test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s)\n")
+        print(f"Test accuracy on {args.data or 'the UCI handwritten digits'}, after {epochs} epoch(s),")
+        print("with 7-bit weights and 8-bit activations\n")
         print(_table(rows))
         if _RELAY in demo.rows:
             print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
@@ -166,10 +167,11 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def _exports_table(reports: list[dict[str, Any]]) -> str:
-    header = ["file", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
+    header = ["file", "target", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
     cells = [
         [
             Path(x["path"]).name,
+            x["target"],
             x["runtime"],
             f"{x['bytes']:,}",
             f"{x['identical']:.2%}",
@@ -178,4 +180,4 @@ def _exports_table(reports: list[dict[str, Any]]) -> str:
         ]
         for x in reports
     ]
-    return tables.as_text(header, cells, right=header[2:])
+    return tables.as_text(header, cells, right=header[3:])

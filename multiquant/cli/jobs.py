@@ -18,6 +18,9 @@ from ..targets.file_formats import FORMATS
 from .demo_data import load_data
 from .processes import MARK
 
+# These two round the layers of the demo alike.
+_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
+
 
 def describe() -> Iterator[Any]:
     runtime = selection.runtime()
@@ -56,16 +59,18 @@ def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
 
 def train(data: str | None, epochs: int, path: str, relay: str | None, relay_until: int) -> Iterator[Any]:
     """Train one model from start to end, and then take the model at `relay` on to its next hand-over."""
+    from ..config.config import Config
     from ..inference.predict import predict
     from ..train.fit import fit
     from ..workflow.quantize import quantize
     from ..workflow.save_load import save
 
     (x, y), (x_test, y_test) = load_data(data)
+    config = Config("int7/channel", target=_TARGETS["tflite"])  # 8 bits can overflow on x86 CPUs without VNNI
     for checkpoint, until in [(None, epochs)] + [(relay, relay_until)] * (relay is not None):
         rng.seed(0)
         start = time.perf_counter()
-        model = quantize(_demo_net(x.shape[1:], int(max(y.max(), y_test.max())) + 1), example=x[:1])
+        model = quantize(_demo_net(x.shape[1:], int(max(y.max(), y_test.max())) + 1), config, example=x[:1])
 
         def is_done(history: dict[str, list[float]], until: int = until) -> bool:
             return len(history["loss"]) >= until
@@ -102,7 +107,8 @@ def ship(data: str | None, path: str, out: str) -> Iterator[Any]:
 
     model, (_, (x_test, _)), page = load(path), load_data(data), None
     save(model, f"{out}/demo.safetensors")
-    reports = [export(model, f"{out}/demo.{name}", check=x_test) for name in filter(selection.has_extra, FORMATS)]
+    formats = filter(selection.has_extra, FORMATS)
+    reports = [export(model, f"{out}/demo.{name}", check=x_test, target=_TARGETS[name]) for name in formats]
     if selection.has_extra("report"):
         compare(None, model, x_test[:256]).save(page := f"{out}/demo.html")
     yield {"exports": list(map(dataclasses.asdict, reports)), "page": page}

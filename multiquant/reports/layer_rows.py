@@ -9,7 +9,7 @@ from ..layerwise import coverage
 from ..nn import layer_adapters, quantizer_factory, state
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
-from ..targets.storage import weight_bytes
+from ..targets.storage import packed_bytes
 from .rows import Row, add_note, describe_range, new_row
 
 _SLOTS = {"weight": "weight_quant", "weight_ih": "weight_quant", "weight_hh": "recurrent_quant"}
@@ -69,7 +69,7 @@ def _describe_layer(
         if is_variable and (first := counted.setdefault(key, row["name"])) != row["name"]:
             add_note(row, f"weights counted at {first}")
         elif isinstance(quantizer, Quantizer):
-            row["bytes"] += weight_bytes(site.shape, quantizer._scheme)
+            row["bytes"] += packed_bytes(site.shape, quantizer._scheme)
         else:
             row["bytes"] += _float_bytes(weight)
     covered = [getattr(module, site.name) for site in layer.sites if site.position is None]
@@ -95,7 +95,7 @@ def _describe_slots(row: Row, module: Any) -> None:
             quantizer = getattr(module, slot)
             row["weights"] = _spec(quantizer)
             scheme = quantizer._scheme if isinstance(quantizer, Quantizer) else None
-            row["bytes"] += weight_bytes(tuple(own[name].shape), scheme)
+            row["bytes"] += packed_bytes(tuple(own[name].shape), scheme)
             if quantizer is None:
                 add_note(row, "not quantized: see mq.quantize")
 

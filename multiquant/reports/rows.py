@@ -14,7 +14,7 @@ from ..quant.refinement import WEIGHT_OFFSET
 from ..quant.scheme import Scheme
 from ..quant.state import stored_range
 from ..targets.programs import own_target
-from ..targets.storage import weight_bytes
+from ..targets.storage import Storage
 
 COLUMNS = ("name", "op", "weights", "activations", "range", "bytes", "macs", "note")
 Row = dict[str, Any]
@@ -53,7 +53,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         (uses.indices, "indices"),
         (uses.masked, "masked scores for a softmax"),
     ]
-    states = states_by_owner(model.values)
+    states, storage = states_by_owner(model.values), Storage(graph, own_target(graph))
     counted: dict[tuple[Any, ...], str] = {}
     rows = []
     for node in graph.main_nodes:
@@ -63,7 +63,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         row["macs"] = _multiply_adds(graph, node, nodes)
         for index, path in reversed(node.weight_quantizers.items()):  # the row shows the first weight's spec
             if node.inputs[index] not in activations:
-                _describe_weights(row, graph, node, nodes, counted, index, path)
+                _describe_weights(row, graph, node, nodes, counted, index, path, storage)
                 add_note(row, "weights refined" * (WEIGHT_OFFSET in states.get(path or "", ())))
         path = node.result_quantizer or node.inner_quant.get("output")
         if path is not None:
@@ -80,7 +80,14 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
 
 
 def _describe_weights(
-    row: Row, graph: Graph, node: Node, nodes: dict[str, Node], counted: dict[Any, str], index: int, path: str | None
+    row: Row,
+    graph: Graph,
+    node: Node,
+    nodes: dict[str, Node],
+    counted: dict[Any, str],
+    index: int,
+    path: str | None,
+    storage: Storage,
 ) -> None:
     weight = str(node.inputs[index])
     if weight in nodes and nodes[weight].quantizer:
@@ -93,7 +100,7 @@ def _describe_weights(
         return
     shape = graph.state[weight].shape if weight in graph.state else nodes[weight].shape
     sizes = tuple(size or 1 for size in shape)
-    row["bytes"] += weight_bytes(sizes, info.scheme if info else None, own_target(graph), node.op)
+    row["bytes"] += storage.bytes(node, sizes, info.scheme if info else None)
 
 
 def _multiply_adds(graph: Graph, node: Node, nodes: dict[str, Node]) -> int:

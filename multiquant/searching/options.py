@@ -15,7 +15,7 @@ from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
 from ..reports.rows import graph_rows
 from ..targets.programs import own_target
-from ..targets.storage import weight_bytes
+from ..targets.storage import Storage
 
 _NARROWEST, _USUAL = 2, 8
 
@@ -45,7 +45,7 @@ def specs_for(config: Config) -> list[Spec]:
 
 def stored_bytes(model: Model) -> int:
     """The size of the weights and their scales, as `summary` counts them, and of the biases."""
-    target = own_target(model.graph)
+    storage = Storage(model.graph, target := own_target(model.graph))
     nodes, activations, biases = model.graph.by_name(), model.graph.activations(), dict[Any, int]()
     for node in model.graph.main_nodes:
         op = node.operation
@@ -54,9 +54,7 @@ def stored_bytes(model: Model) -> int:
             bias, weight = node.inputs[len(op.weights) + 1], str(node.inputs[1])
             outputs = (model.graph.state.get(weight) or nodes[weight]).shape[-1] or 1
             if target is not None:  # a file has a bias for each layer, and TFLite's have 64 bits above 8-bit codes
-                info = model.graph.quantizers.get(node.output_quant or "")
-                is_wide = target.format == "tflite" and info and info.scheme and info.scheme.bits > 8
-                biases[node.name, None] = (8 if is_wide else 4) * outputs
+                biases[node.name, None] = 4 * outputs * (storage.code_bytes(node) if target.format == "tflite" else 1)
             elif norm is not None or bias is not None:
                 biases[bias, norm and norm.inputs[1:]] = 4 * outputs
     return sum(row["bytes"] for row in graph_rows(model, quantized=True)) + sum(biases.values())
@@ -99,10 +97,10 @@ class Options:
                 "with layers whose weights no override sets. For a model from mq.quantize_layers, call mq.refine."
             )
 
+        storage = Storage(graph, own_target(graph))
+
         def size(layer: Layer, scheme: Scheme) -> int:
-            return sum(
-                weight_bytes(shapes[path], scheme, own_target(graph), uses[path][0].node.op) for path in layer.paths
-            )
+            return sum(storage.bytes(uses[path][0].node, shapes[path], scheme) for path in layer.paths)
 
         self.schemes = [scheme_of(spec, "weights") for spec in self.specs]
         self.sizes = [[size(layer, scheme) for scheme in self.schemes] for layer in self.layers]

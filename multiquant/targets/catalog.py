@@ -62,6 +62,7 @@ class Target:
         ops: The graph ops that it takes.
         conventions: Where its quantizers go.
         packs: The layers whose weights of up to 4 bits are stored two to a byte, as (op, granularity).
+        most_ram_to_unpack: If the runtime unpacks a layer's weights into RAM, the bytes by which that may raise the peak.
         only_8_bits: The ops whose results can have at most 8 bits.
         kept_in_float: The ops that the runtime gets wrong if it moves them onto codes, so that the file prevents it.
         has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
@@ -80,6 +81,7 @@ class Target:
     activations: Specs
     conventions: Conventions
     packs: frozenset[tuple[str, str]]
+    most_ram_to_unpack: int | None = None
     only_8_bits: tuple[str, ...] = ()
     kept_in_float: tuple[str, ...] = ()
     has_fixed_sizes: bool = False
@@ -145,6 +147,7 @@ _MICRO = Target(
     Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
     Conventions({"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, fills_storage=True, is_signed_if_wide=True),
     _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
+    most_ram_to_unpack=2**13,
     only_8_bits=(*_LOOKED_UP, "embedding", "resize", "min", "max"),
     has_fixed_sizes=True,
     most_joined=10,

@@ -1,37 +1,77 @@
 """The bytes that a layer's weights take: packed at their width, or as a target's file stores them."""
 
+import functools
 import math
 
+from ..ir.graph import Graph, Node
 from ..quant.scheme import Scheme, scale_shape
 from .catalog import Target
 
 _FLOAT_BYTES = 4
 
 
-def is_packed(target: Target, op: str, shape: tuple[int, ...], scheme: Scheme) -> bool:
-    """Whether the target's file has two weights in each byte."""
-    if (op, scheme.granularity) not in target.packs:
-        return False
-    if target.format == "onnx":
-        return scheme.bits <= 4
-    # Rows of an odd length would share a byte, which kernels read in different ways.
-    has_whole_rows = op != "linear" or shape[0] % 2 == 0
-    return has_whole_rows and (scheme.qmax - scheme.qmin if scheme.has_zero_point else scheme.qmax) <= 7
-
-
-def weight_bytes(shape: tuple[int, ...], scheme: Scheme | None, target: Target | None = None, op: str = "") -> int:
-    """The size of the codes and their scales. A file repeats each scale for the bias."""
-    count = math.prod(shape)
+def packed_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
+    """The size of the codes at their width, and of their scales and zero points."""
     if scheme is None:
-        return _FLOAT_BYTES * count
-    scales, bits = math.prod(scale_shape(scheme, shape) or ()), scheme.bits
-    if target is None:
-        return (
-            math.ceil(count * bits / 8) + _FLOAT_BYTES * scales + math.ceil(scales * bits / 8) * scheme.has_zero_point
+        return _FLOAT_BYTES * math.prod(shape)
+    scales = math.prod(scale_shape(scheme, shape) or ())
+    zero_points = math.ceil(scales * scheme.bits / 8) if scheme.has_zero_point else 0
+    return math.ceil(math.prod(shape) * scheme.bits / 8) + _FLOAT_BYTES * scales + zero_points
+
+
+class Storage:
+    """How a target's file stores the weights of a graph."""
+
+    def __init__(self, graph: Graph, target: Target | None) -> None:
+        self._graph, self._target = graph, target
+
+    def bytes(self, node: Node, shape: tuple[int, ...], scheme: Scheme | None) -> int:
+        """The size of the codes and their scales. A file repeats each scale for the bias."""
+        target, count, looks_up = self._target, math.prod(shape), node.operation.takes_indices
+        if target is None or scheme is None:
+            return packed_bytes(shape, scheme)
+        if target.format == "tflite" and looks_up:  # the table is stored at the result's scale
+            return count * self.code_bytes(node) + _FLOAT_BYTES
+        bits = 4 if self.is_packed(node, shape, scheme) else 8 if scheme.qmax - scheme.qmin < 256 else 16
+        scales, repeats = (
+            math.prod(scale_shape(scheme, shape) or ()),
+            1 + (scheme.granularity != "group" and not looks_up),
         )
-    if target.format == "tflite" and op == "embedding":  # its table is stored at the result's scale
-        return count + _FLOAT_BYTES
-    bits = 4 if is_packed(target, op, shape, scheme) else 8 if scheme.qmax - scheme.qmin < 256 else 16
-    repeats = 1 if scheme.granularity == "group" or op == "embedding" else 2
-    zero_points = scales * math.ceil(bits / 8) * (scheme.has_zero_point and target.format == "onnx")
-    return math.ceil(count * bits / 8) + repeats * _FLOAT_BYTES * scales + zero_points
+        zero_points = scales * math.ceil(bits / 8) * (scheme.has_zero_point and target.format == "onnx")
+        return math.ceil(count * bits / 8) + repeats * _FLOAT_BYTES * scales + zero_points
+
+    def is_packed(self, node: Node, shape: tuple[int, ...], scheme: Scheme) -> bool:
+        """Whether the file has two weights in each byte."""
+        target = self._target
+        if target is None or (node.op, scheme.granularity) not in target.packs:
+            return False
+        if target.format == "onnx":
+            return scheme.bits <= 4
+        fits = (scheme.qmax - scheme.qmin if scheme.has_zero_point else scheme.qmax) <= 7 and self.code_bytes(node) == 1
+        # Rows of an odd length would share a byte, which kernels read in different ways.
+        has_whole_rows = len(shape) > 2 or shape[0] % 2 == 0
+        extra = target.most_ram_to_unpack
+        return fits and has_whole_rows and (extra is None or math.prod(shape) <= self._spare_ram[node.name] + extra)
+
+    def code_bytes(self, node: Node) -> int:
+        """The width of the codes that a TFLite operator computes with: 2 if its input or result has over 8 bits."""
+        source = self._makers.get(str(node.inputs[0])) if node.inputs else None
+        infos = (self._graph.quantizers.get(x.result_quantizer or "") for x in (node, source or node))
+        return 1 + any(info and info.scheme and info.scheme.bits > 8 for info in infos)
+
+    @functools.cached_property
+    def _makers(self) -> dict[str, Node]:
+        activations = self._graph.activations()
+        return {node.result: node for node in self._graph.main_nodes if node.name in activations}
+
+    @functools.cached_property
+    def _spare_ram(self) -> dict[str, int]:
+        """For each node, how many values fewer are live while it runs than at the peak, for one sample."""
+        last_reads = {name: node.name for node in self._makers.values() for name in node.inputs}
+        live, counts = dict[str, int](), {}
+        for result, node in self._makers.items():
+            live[result] = math.prod(size or 1 for size in node.shape)
+            counts[node.name] = sum(live.values())
+            live = {name: size for name, size in live.items() if last_reads.get(name) != node.name}
+        peak = max(counts.values())
+        return {name: peak - count for name, count in counts.items()}

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ from ..targets.runtimes import RUNTIMES
 from ..targets.runtimes.process import RuntimeFailed, Session, opened, started
 from .convert import other_arithmetic
 
-_FLOAT_SAMPLES = 128
+_FLOAT_SAMPLES, _GROUPED_SAMPLES = 128, 64
 # Above this, a float file to time would take too much memory, and ONNX could not hold it.
 _MOST_TIMED_WEIGHTS = 2**28
 _NPU, _MOST_LISTED = "ethos-u55-128", 5
@@ -65,16 +66,17 @@ class ExportCheck:
         target, notes = self._request.target, self._notes
         tally, worst, first = Tally([self._grids[name] for name in self._resolved.graph.outputs]), None, None
         with self._opened(written.content) as session:
-            for batch, samples in batches:
-                expected, before, first = self._expected(batch), tally.most, first or batch
-                actual = self._feeder.run(session, batch)
+            for parts, samples in self._grouped(batches):
+                batch, first = _joined(parts), first or parts[0]
+                expected, before = self._expected(batch), tally.most
+                actual = _joined([self._feeder.run(session, part) for part in parts])
                 if (shapes := [y.shape for y in actual]) != (wanted := [np.shape(y) for y in expected]):
                     raise RuntimeFailed(f"Its outputs have the shapes {shapes}, where the model's have {wanted}.")
                 if tally.samples < _FLOAT_SAMPLES:
                     with evaluating(self._model), np.errstate(all="ignore"):
                         distance.add(native(self._model, tuple(batch)), actual)
                 tally.add(samples, actual, expected)
-                worst = batch if tally.most > before else worst
+                worst = parts if tally.most > before else worst
             seconds = (
                 session.seconds(self._feeder.fed(session, first))
                 if first and RUNTIMES[self._runtime].is_timed
@@ -110,6 +112,14 @@ class ExportCheck:
             speedup=self._speedup(first, seconds) if first and seconds else None,
             arena_bytes=arena,
         )
+
+    def _grouped(self, batches: Iterable[tuple[Batch, int]]) -> Iterator[tuple[list[Batch], int]]:
+        """For a file with a small fixed batch, several of those at a time: the model is slow on one sample."""
+        fixed = next(iter(self._request.sizes.inputs.values()))[0]
+        most = fixed and self._program and self._program._batch_size and _GROUPED_SAMPLES // fixed
+        remaining = iter(batches)
+        while group := list(itertools.islice(remaining, most or 1)):
+            yield [batch for batch, _ in group], sum(samples for _, samples in group)
 
     def _on_arithmetic(self, differing: str | None) -> str | None:
         """A note on why the file's results need not be eval mode's."""
@@ -174,14 +184,15 @@ class ExportCheck:
         with evaluating(self._model):
             return list(map(to_numpy, trees.leaves(self._model(*native(self._model, tuple(batch))))))
 
-    def _first_difference(self, batch: Batch) -> str | None:
+    def _first_difference(self, parts: Sequence[Batch]) -> str | None:
         """The first node that differs from the model, found by exporting a file with every node as an output."""
-        expected = self._by_node(batch)
+        expected = self._by_node(_joined(parts))
         nodes = [node for node in self._request.resolved.nodes if node.name in expected]
         results, names = [node.results[0] for node in nodes], [node.name for node in nodes]
         written = self._format.write(dataclasses.replace(self._request, outputs=results, interface=Interface()))
         with self._opened(written.content) as session:
-            actual = dataclasses.replace(self._feeder, interface=Interface()).run(session, batch)
+            feeder = dataclasses.replace(self._feeder, interface=Interface())
+            actual = _joined([feeder.run(session, part) for part in parts])
         return agreement.first_differing(names, actual, [expected[x] for x in names], map(self._grids.get, results))
 
     def _by_node(self, batch: Batch) -> dict[str, Array]:
@@ -196,6 +207,10 @@ class ExportCheck:
         with evaluating(self._model):
             steps = Cursor.start(self._model, native(self._model, tuple(batch))).steps()
             return {cursor.node: to_numpy(trees.leaves(cursor.result)[0]) for cursor in steps}
+
+
+def _joined(batches: Sequence[Batch]) -> Batch:
+    return batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
 def _could_not(label: str, verb: str, error: RuntimeFailed) -> InvalidValue:

@@ -62,8 +62,8 @@ def _add(node: ResolvedNode, step: Step, values: list[Value], scales: list[Any])
     if len(step.inputs) < 2 or max(scales[:2]) >= 2**20 * scales[2]:  # the kernel's int32 would overflow
         return None
     factors, zero_points = np.array(scales[:2]) / scales[2], tuple(map(_stored_zero_point, values))
-    products = factors * _F32(zero_points[:2])
-    offset = _F32(zero_points[2]) - (products[0] + products[1])
+    # The first product is fused with the sum.
+    offset = _F32(zero_points[2]) - _F32(float(factors[0]) * zero_points[0] + float(factors[1] * zero_points[1]))
     return "add", {"stored_zero_points": zero_points}, {"factor": factors, "offset": offset}
 
 

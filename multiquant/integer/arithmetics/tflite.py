@@ -11,6 +11,7 @@ import numpy as np
 from ...backend_api import Array
 from ...ir.resolved import ResolvedNode, refuse
 from ..builder import Builder, Lowering, scale_of
+from ..multipliers import capped
 from ..program import Step, Value
 from ..roundings import HIGH_BITS
 from . import gemmlowp, tflite_functions
@@ -51,7 +52,7 @@ class TfliteBuilder(Builder):
         return self._converted(name, emit(fine.name, inputs, fine), result)
 
     def _widened(self, name: str, x: Value) -> Value:
-        return self._converted(name, x, Value(name, x.shape, "int16", x.scale, 0, -(2**15), 2**15 - 1))
+        return self._converted(name, x, Value(name, x.shape, "int16", scale_of(x) / 128, 0, -(2**15), 2**15 - 1))
 
     def narrowed(self, name: str, x: Value) -> Value:
         """`x` at 8 bits, over the same range."""
@@ -88,7 +89,9 @@ class TfliteBuilder(Builder):
                 return self.add(name, "clamp", [x], result, {})
 
         def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
-            if not is_uniform or (shift and abs(gain) != 1):
+            # The other operators overflow if a step of the input or the constant is too many of the result.
+            is_steep = max(abs(gain) * scale_of(inputs[0]), abs(shift) / 64) > 250 * scale_of(result)
+            if not is_uniform or is_steep or (shift and abs(gain) != 1):
                 return self._by_channel(name, inputs[0], factor, offset, result)
             number = self.constant(f"{name}:constant", float(shift or gain), result)
             if not shift:
@@ -100,7 +103,11 @@ class TfliteBuilder(Builder):
     def _by_channel(self, name: str, x: Value, factor: Array, offset: Array, result: Value) -> Value:
         """A depthwise layer with one weight for each channel, whose scale is the factor."""
         shape = tuple(np.trim_zeros(np.array(factor.shape, int) - 1, "f") + 1)
-        factor, offset = factor.ravel(), offset.ravel()
+        steps = scale_of(x) / scale_of(result)
+        (factor,), offset = capped(
+            [factor.ravel() * steps], [x._max_offset], offset.ravel() / scale_of(result), result.qmax - result.qmin
+        )
+        factor, offset = factor / steps, offset * scale_of(result)
         unit = np.maximum(np.abs(factor) / _WEIGHT_TOP, np.abs(offset) / scale_of(x) / 2**30)
         unit = np.maximum(unit, 2.0**-100).astype(np.float32)
         codes, bias = np.rint(factor / unit)[None], np.rint(offset / unit / scale_of(x))
@@ -173,7 +180,8 @@ def _lower_layer(builder: TfliteBuilder, node: ResolvedNode) -> None:
 
     def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
         rows = weights.centred.reshape(-1, weights.codes.shape[-1])
-        codes, scale, bias = fitted_layer(rows, weights.scale, np.float64(weights.bias_codes), inputs[0], result)
+        bias = np.float64(weights.bias_codes) * (scale_of(x) / scale_of(inputs[0]))
+        codes, scale, bias = fitted_layer(rows, weights.scale, bias, inputs[0], result)
         rounding, arrays = builder.layer_rounding(inputs[0], scale, result, is_dense=node.op == "linear")
         arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(bias), np.int32)}
         attrs = node.attrs | {"accumulator_bits": 8 * bias.itemsize, "rounding": rounding}

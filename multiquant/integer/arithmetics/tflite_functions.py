@@ -62,7 +62,7 @@ def _by_operator(builder: Any, node: ResolvedNode, name: str, x: Value, result: 
     """Add the step of the runtime's own operator, if it has one for these values."""
     inner = dataclasses.replace(result, dtype="int16", scale=scale_of(result) / 128, zero_point=0)
     is_mixed = is_wide(x) != is_wide(result)
-    probe = dataclasses.replace(x, dtype="int16") if is_mixed else x
+    probe = dataclasses.replace(x, dtype="int16", scale=scale_of(x) / 128) if is_mixed and not is_wide(x) else x
     if not has_operator(node, probe, inner if is_mixed and is_wide(x) else result):
         return False
 

@@ -38,6 +38,8 @@ def fitted_layer(codes: Array, scale: Array, bias: Array, x: Value, result: Valu
     least = np.maximum(_LEAST_MULTIPLIER, given * np.abs(bias) / _MOST_WIDE_BIAS)
     most = _MOST_STEPS / np.maximum(sums + np.abs(bias), 1)
     most = np.minimum(most, _MOST_WIDE_MULTIPLIER if is_wide(x) else _MOST_MULTIPLIER)
+    if is_wide(x):  # a sound layer's bound can be that far above its sums, so only a dead one's is lowered
+        most = np.where(given > _MOST_WIDE_MULTIPLIER, most, np.inf)
     multiplier = np.minimum(np.maximum(given, least.max() if is_uniform else least), most.min() if is_uniform else most)
     if (multiplier > given).any():
         share = np.minimum(given / multiplier, 1)

@@ -64,7 +64,9 @@ def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
         return rounded(writer, y, grid, limits, explicitly=not layers.runs_in_integers(writer, node))
     # These ops often produce exact ties, which ONNX Runtime's fused kernels would round differently.
     has_ties = node.op in ("sign", "round", "floor") or (grid.scheme.pow2 and node.op in ("add", "multiply"))
-    has_ties = has_ties and not _has_kernel(writer, node)
+    if writer.target is not None and node.op in ("add", "multiply", "mean") and node.name in writer.steps:
+        # Where the program does not follow the runtime's kernel, as at scales that overflow it, it must not be used.
+        has_ties = not _has_kernel(writer, node) and (has_ties or len(node.sources) == len(node.operands))
     return rounded(
         writer, y, grid, limits, explicitly=has_ties or (node.only_moves and node.operation.scale is not Scale.JOIN)
     )

@@ -1,5 +1,6 @@
 """The steps of a TFLite target's program. Each is one of the runtime's own operators."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,8 +9,7 @@ import numpy as np
 from ...backend_api import Array
 from ...integer.program import Step
 from ...ir.resolved import refuse
-from ..storage import is_packed
-from . import layers, moves, operations
+from . import layers, moves, operations, remarks
 from .operations import Rule, requantizing
 from .writer import TensorRef, TensorType, Writer
 
@@ -37,14 +37,21 @@ def _parameters(writer: Writer, step: Step, x: TensorRef, packs: bool) -> layers
 
 
 def _packs(writer: Writer, step: Step, x: TensorRef) -> bool:
-    codes, scheme = step.arrays["weight"], step._hints["scheme"]
-    if writer.target is None or x.type.dtype != "int8" or not is_packed(writer.target, step.op, codes.shape, scheme):
-        return False
-    if step.op != "linear":
-        return True
-    has_one_scale = not np.ptp(step._hints["weight_scale"])  # a folded BatchNorm may give it several
-    is_taken = has_one_scale or ("linear", "channel") in writer.target.packs
-    return is_taken and layers.fits_int4_kernels(codes, step.arrays["bias"])
+    codes, scheme, node = (
+        step.arrays["weight"],
+        step._hints["scheme"],
+        writer.graph_nodes.get(step.node) or writer.graph_nodes[step.node.rpartition("@")[0]],
+    )
+    packed = writer.target.packs if writer.target else frozenset()
+    packs = x.type.dtype == "int8" and writer.storage.is_packed(node, codes.shape, scheme)
+    if packs and step.op == "linear":
+        has_one_scale = not np.ptp(step._hints["weight_scale"])  # a folded BatchNorm may give it several
+        packs = (has_one_scale or ("linear", "channel") in packed) and layers.fits_int4_kernels(
+            codes, step.arrays["bias"]
+        )
+    if not packs and scheme.bits <= 4:
+        writer.remark(remarks.UNPACKED)
+    return packs
 
 
 def _dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
@@ -105,7 +112,10 @@ def _float_function(writer: Writer, step: Step, x: TensorRef, *, type_: TensorTy
 
 
 def _avg_pool(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
-    height, width = step.attrs["size"]
+    (height, width), padding = step.attrs["size"], step.attrs["padding"]
+    if not isinstance(padding, str) and np.any(padding):  # these zeros count, and those of SAME do not
+        x = moves.padded(writer, x, ((0, 0), *padding, (0, 0)), x.type.zero_point)
+        step = dataclasses.replace(step, attrs=step.attrs | {"padding": "valid"})
     x, options = layers.windows(writer, x, step, (height, width), x.type.zero_point)
     return writer.add("AVERAGE_POOL_2D", [x], type_, "Pool2D", filterHeight=height, filterWidth=width, **options)
 

@@ -12,6 +12,7 @@ PACKED_BY_CHANNEL = (
     f"TFLite Micro will not load this file: the 4-bit weights of {{}} have scales by channel. {_FOR_MICRO}"
 )
 PACKED = f"Vela crashes on the 4-bit weights of {{}}. {_FOR_NPU}"
+UNPACKED = "The low-bit weights of {} take a byte each. docs/targets.md says which layers each target packs."
 _MOST_EXACT_SCORES = 511
 
 

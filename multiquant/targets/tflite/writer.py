@@ -13,6 +13,7 @@ from ...integer.builder import Builder
 from ...ir.graph import unique
 from ...quant.codes import Weights, packed_halves
 from ..file_formats import Request
+from ..storage import Storage
 from .serializing import SharingQuantization, made, serialized
 
 # The operator version that introduced int8 support, where that is not 1.
@@ -72,6 +73,7 @@ class Writer:
         self.sizes, self.target, self.interface = request.sizes, request.target, request.interface
         self.values, self.shaped_like, self.override_hint = program.values, program.shaped_like, resolved.override_hint
         self.nodes = {node.name: node for node in resolved.nodes}
+        self.storage, self.graph_nodes = Storage(resolved.graph, request.target), resolved.graph.by_name()
         # The integer program has only multipliers, but the runtime computes its own from the weight scales.
         self.weight_scales = {
             node.name: x.scale for node in resolved.nodes for x in node.operands if isinstance(x, Weights)

@@ -44,6 +44,7 @@ nav:
       - Debugging accuracy: accuracy.md
   - Deployment:
       - Integer inference: integers.md
+      - Targets: targets.md
       - Exporting to ONNX and TFLite: export.md
       - Checkpoints: checkpoints.md
       - Backends and the command line: backends.md

@@ -122,12 +122,116 @@ def moved(op, attrs, codes):
     raise AssertionError(f"the docs define no {op}")
 
 
+def away(total, divisor):
+    return (2 * abs(total) + divisor) // (2 * divisor) * (1 if total >= 0 else -1)
+
+
+def up(total, multiplier, shift):
+    return (2 * total * multiplier + (1 << shift)) >> (shift + 1)
+
+
+def twice(total, multiplier, shift):
+    return away(up(total << max(31 - shift, 0), multiplier, 31), 1 << max(shift - 31, 0))
+
+
+def in_float32(total, factor, zero):
+    return round(float(np.float32(total) * np.float32(factor) + np.float32(zero))) - zero
+
+
+def each(function, *arrays):
+    return np.frompyfunc(function, len(arrays), 1)(*arrays)
+
+
+def fused_sum(a, b, first, second, offset):
+    return round(float(np.float32(a * float(first) + float(np.float32(b * float(second) + float(offset))))))
+
+
+def resizing_weights(n, m, attrs):
+    """A matrix (m, n) of whole numbers, and what each of its rows adds up to."""
+    corner, half = attrs["coordinates"] == "align_corners" and m > 1, attrs["coordinates"] == "half_pixel"
+    if attrs["rounding"] == "away":
+        step, unit = (1024 * (n - corner) + (m - corner) // 2) // (m - corner), 1024
+        positions = [min(max(i * step + half * (step // 2 - 512), 0), unit * (n - 1)) for i in range(m)]
+    else:
+        step, unit = np.float32(n - corner) / np.float32(m - corner), 2048
+        positions = [
+            round(unit * float(min(max(np.float32(i) * step + half * (step - 1) / 2, 0), n - 1))) for i in range(m)
+        ]
+    return whole([[max(unit - abs(p - j * unit), 0) for j in range(n)] for p in positions]), unit
+
+
+def probability(power, total, rounding, reciprocals):
+    lead = 1 << (total.bit_length() - 1)
+    if rounding == "up":
+        place = min(up(total, 2**16, total.bit_length() - 1), 2**17 - 1) - 2**16
+        return up(power, reciprocals[place], total.bit_length() - 1)
+    half = total * 2**30 // lead
+    y = round(48 / 17 * 2**29) + up(half, round(-32 / 17 * 2**29), 31)
+    for _ in range(3):
+        y += 4 * up(y, 2**29 - up(half, y, 31), 31)
+    return away(up(power, min(2 * y, 2**31 - 1), 31), 16 * lead)
+
+
+def on_a_target(op, attrs, arrays, centred, weight):
+    x, rounding, zero = centred[0], attrs["rounding"], attrs.get("stored_zero_point", 0)
+    multiplier, shift, factor, y = arrays.get("multiplier"), arrays.get("shift"), arrays.get("factor"), None
+    match op, rounding:
+        case "linear" | "conv1d" | "conv2d", _:
+            total = (np.dot(x, weight) if op == "linear" else convolved(x, weight, attrs)) + arrays["bias"]
+        case "scale" | "convert", _:
+            total = x * arrays.get("weight", 1) + arrays.get("bias", 0)
+        case "multiply", _:
+            total = x * centred[1]
+        case "add", "twice":
+            terms = zip(centred, arrays["input_multiplier"], arrays["input_shift"], strict=True)
+            a, b = (each(twice, term * 2 ** attrs["headroom"], *pair) for term, *pair in terms)
+            total = a + attrs["sign"] * b
+        case "add", "up":
+            total, multiplier = x * multiplier[0] + attrs["sign"] * centred[1] * multiplier[1], 1
+        case "add", "float32":
+            first, second, zero = attrs["stored_zero_points"]
+            total, y = None, each(fused_sum, x + first, centred[1] + second, *factor, arrays["offset"]) - zero
+        case "mean" | "sum", _:
+            total = x.sum(tuple(attrs["axis"]), keepdims=attrs["keepdims"])
+            n = x.size // np.size(total) if op == "mean" else 1
+            if rounding == "float32":
+                factor = factor / (arrays["divisor"] * np.float32(n))
+            else:
+                more = min(n.bit_length() - 1, 32, 62 - int(shift))
+                multiplier, shift = (int(multiplier) << more) // n, shift + more
+        case "avg_pool2d", _:
+            total, n = sum(tap for _, tap in taps(x, attrs["size"], attrs, 0)), math.prod(attrs["size"])
+            if attrs["padding"] == "same":
+                n = sum(tap for _, tap in taps(x * 0 + 1, attrs["size"], attrs, 0))
+            y = each(away, total + n * zero, n) - zero if rounding == "away" else None
+        case "resize", _:
+            total = x
+            for axis in (1, 2):
+                m = attrs["size"][axis - 1] if attrs["size"] else attrs["factor"][axis - 1] * x.shape[axis]
+                weights, unit = resizing_weights(x.shape[axis], m, attrs)
+                total = np.moveaxis(np.tensordot(weights, total, (1, axis)), 0, axis)
+            y = each(away, total + zero * unit**2, unit**2) - zero if rounding == "away" else each(up, total, 1, 22)
+        case "softmax", _:
+            total = arrays["table"][(x.max(attrs["axis"], keepdims=True) - x).astype(int)]
+            sums = (total if rounding == "up" else each(away, total, 2**12)).sum(attrs["axis"], keepdims=True)
+            y = each(lambda power, total: probability(power, total, rounding, arrays.get("reciprocals")), total, sums)
+    if y is None and rounding == "float32":
+        y = each(in_float32, total, factor, zero)
+    elif y is None:
+        y = each({"twice": twice, "up": up}[rounding], total, multiplier, shift)
+    return [np.minimum(np.maximum(y + attrs["zero_point"], attrs["min"]), attrs["max"])], total
+
+
 def run_step(op, attrs, arrays, codes):
     """The output codes, and the accumulator if there is one."""
-    arrays = {name: whole(array) for name, array in arrays.items()}
+    if op == "constant":
+        return [np.array(attrs["code"], object)], None
+    arrays = {name: array if array.dtype == np.float32 else whole(array) for name, array in arrays.items()}
     centred = [x - zero for x, zero in zip(codes, attrs["input_zero_points"], strict=True)]
     x, divisor, multiplier = centred[0], 1, arrays.get("multiplier")
-    weight = arrays["weight"] - arrays["weight_zero_point"] if "weight" in arrays else None
+    weight = arrays["weight"] - arrays["weight_zero_point"] if "weight_zero_point" in arrays else None
+    if "rounding" in attrs:
+        return on_a_target(op, attrs, arrays, centred, weight)
     match op:
         case "lstm":
             return lstm(attrs, arrays, *centred), None

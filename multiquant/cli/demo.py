@@ -1,4 +1,4 @@
-"""Train one 8-bit model on each framework, open each checkpoint on the other backends, and export one."""
+"""Train one quantized model on each framework, open each checkpoint on the other backends, and export one."""
 
 import argparse
 import json

@@ -146,9 +146,11 @@ class _Searcher:
     def run(self, max_bytes: int | None, limits: Limits | None) -> tuple[Search, str | None]:
         options = self._options
         if max_bytes is not None and max_bytes < (least := options.bytes([0] * len(options.layers))):
+            target = self.model._graph.target
+            stored = f", stored as the target {target!r} does it" if target else ""
             raise InvalidValue(
                 f"max_bytes={max_bytes:,} cannot be met: the smallest possible size is {least:,} bytes, with "
-                f"{options.specs[0].bits} bits in every layer that search may choose. "
+                f"{options.specs[0].bits} bits in every layer that search may choose{stored}. "
                 "Allow more, or use a smaller model."
             )
         self._errors = self._layer_errors()

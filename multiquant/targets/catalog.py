@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._base import InvalidType, InvalidValue, nearest
+from ..integer.arithmetics.micro import MicroBuilder
 from ..integer.arithmetics.mlas import MlasBuilder
-from ..integer.arithmetics.tflite import TfliteBuilder
 from ..integer.arithmetics.xnnpack import XnnpackBuilder
 from ..integer.builder import Builder
 from ..ir.operations import OPERATIONS
@@ -22,6 +22,7 @@ class Support(enum.Enum):
     SAME = "same bits"
     NEAR = "within a step"
     CPU = "same bits, on the CPU"
+    SOME = "same bits, on the NPU at some sizes"
     FLOAT = "in float"
 
 
@@ -62,7 +63,7 @@ class Target:
         ops: The graph ops that it takes.
         conventions: Where its quantizers go.
         packs: The layers whose weights of up to 4 bits are stored two to a byte, as (op, granularity).
-        most_ram_to_unpack: If the runtime unpacks a layer's weights into RAM, the bytes by which that may raise the peak.
+        most_ram_to_unpack: If the runtime unpacks weights into RAM, the bytes by which that may raise the peak.
         only_8_bits: The ops whose results can have at most 8 bits.
         kept_in_float: The ops that the runtime gets wrong if it moves them onto codes, so that the file prevents it.
         has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
@@ -131,7 +132,7 @@ _ONNX_RUNTIME = Target(
     "onnx",
     ("onnx_runtime",),
     MlasBuilder,
-    _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, "lstm"),
+    _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, "lstm", "add", "multiply", "mean"),
     Specs(),
     Specs(),
     Conventions(fills_storage=True),
@@ -141,7 +142,7 @@ _MICRO = Target(
     "tflite-micro",
     "tflite",
     ("micro", "litert_reference"),
-    TfliteBuilder,
+    MicroBuilder,
     _EXACT | _each(Support.SAME, *_COMPUTED),
     Specs(most_code=127, is_static=True, takes_float=False),
     Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
@@ -161,6 +162,8 @@ _ALL = (
         name="openvino",
         runtimes=("open_vino", "onnx_runtime"),
         ops=_ONNX_OPS,
+        weights=Specs(is_static=True),
+        activations=Specs(most_code=255),  # it loads 16-bit ones, but its results are far off
         kept_in_float=("sum", *_CLIPS),
     ),
     Target(
@@ -168,7 +171,7 @@ _ALL = (
         "tflite",
         ("litert",),
         XnnpackBuilder,
-        _MICRO.ops | _each(Support.NEAR, *_ACTIVATIONS, "softmax", "resize"),
+        dict(_MICRO.ops) | _each(Support.NEAR, "sigmoid", "tanh", "silu", "softmax"),
         _MICRO.weights,
         _MICRO.activations,
         _MICRO.conventions,
@@ -180,7 +183,7 @@ _ALL = (
     dataclasses.replace(
         _MICRO,
         name="ethos-u",
-        ops=dict(_MICRO.ops) | _each(Support.CPU, *_LOOKED_UP, "embedding"),
+        ops=dict(_MICRO.ops) | _each(Support.CPU, *_LOOKED_UP, "embedding") | _each(Support.SOME, "upsample", "resize"),
         packs=frozenset(),
         plans_memory=False,
         compiler="vela",

@@ -10,6 +10,7 @@ from ..integer.program import Value
 from ..ir.graph import Graph, Node, numbered
 from ..ir.resolved import refuse
 from ..ops.record import OPAQUE, PER_SAMPLE
+from .catalog import Target
 
 IO_TYPES = ("float", "int8", "uint8", "int16")
 _LONGEST_NAME = 255
@@ -44,9 +45,11 @@ def output_names(count: int) -> list[str]:
     return [numbered("output", index) for index in range(count)]
 
 
-def interface_for(graph: Graph, io: Any, names: Any, layout: Any) -> Interface:
+def interface_for(graph: Graph, target: Target | None, io: Any, names: Any, layout: Any) -> Interface:
     if not isinstance(io, str) or io not in IO_TYPES:
         raise InvalidValue(f"io must be one of {quote_names(IO_TYPES)}, but got {io!r:.80}.")
+    if io == "int16" and target is not None and (target.activations.most_code or 2**15) < 2**15:
+        raise InvalidValue(f'The target {target.name!r} has no 16-bit codes. Use io="uint8", "int8" or "float".')
     if layout is not None and not (isinstance(layout, str) and layout == "channels_last"):
         raise InvalidValue(f'layout must be "channels_last", or None for the model\'s own, but got {layout!r:.80}.')
     defaults = [*(node.name for node in graph.inputs), *output_names(len(graph.outputs))]

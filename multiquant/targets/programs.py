@@ -112,7 +112,8 @@ def _spec_problem(name: str, path: str, info: QuantizerInfo, target: Target) -> 
         return f"has the custom quantizer {path!r}, whose integers cannot be known. Use a spec in its place"
     if (target.weights if info.role == "weights" else target.activations).takes(info.scheme):
         return None
-    spec = "int8/channel" if info.role == "weights" else "int16/full" if info.scheme.bits > 8 else "uint8"
+    stays_wide = info.scheme.bits > 8 and target.conventions.is_signed_if_wide
+    spec = "int8/channel" if info.role == "weights" else "int16/full" if stays_wide else "uint8"
     fix = f'"{spec}" in the config, or in overrides={{"{name}": {{"{info.role}": "{spec}"}}}}'
     fix = f'"{spec}" for the model\'s own quantizer {path!r}' if info.user_placed else fix
     return f"has {info.spec!r} {info.role}, which it does not take. Use {fix}"

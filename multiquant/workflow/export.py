@@ -53,7 +53,7 @@ def export(
     format_for(place, asked)  # before the work
     resolved = resolved_graph(model, "mq.export")
     chosen = asked or own_target(resolved.graph)
-    format, interface = format_for(place, chosen), interface_for(resolved.graph, io, names, layout)
+    format, interface = format_for(place, chosen), interface_for(resolved.graph, chosen, io, names, layout)
     sizes = Sizes(resolved, shapes, chosen)
     request = Request(fitted(resolved, chosen), sizes, resolved.graph.outputs, interface, chosen)
     checker = ExportCheck(model, resolved, request, format)

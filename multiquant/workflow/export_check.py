@@ -21,6 +21,7 @@ from ..quant.recording import recording
 from ..simulate.cursor import Cursor
 from ..targets import agreement
 from ..targets.agreement import Batch, Export, Feeder, Tally
+from ..targets.catalog import TARGETS
 from ..targets.file_formats import Format, Request, Written
 from ..targets.interface import Interface
 from ..targets.programs import builder_for, own_program, own_target
@@ -65,7 +66,7 @@ class ExportCheck:
     def run(self, written: Written, batches: Iterable[tuple[Batch, int]], path: str, distance: FloatDistance) -> Export:
         target, notes = self._request.target, self._notes
         tally, worst, first = Tally([self._grids[name] for name in self._resolved.graph.outputs]), None, None
-        with self._opened(written.content) as session:
+        with self._opened(written) as session:
             for parts, samples in self._grouped(batches):
                 batch, first = _joined(parts), first or parts[0]
                 expected, before = self._expected(batch), tally.most
@@ -107,7 +108,7 @@ class ExportCheck:
             outputs=session.outputs,
             float_sqnr_db=distance.decibels,
             has_class_scores=agreement.has_class_scores(self._resolved.graph),
-            target=target and target.name,
+            target=None if target is None else target.name,
             notes=notes,
             speedup=self._speedup(first, seconds) if first and seconds else None,
             arena_bytes=arena,
@@ -124,8 +125,8 @@ class ExportCheck:
     def _on_arithmetic(self, differing: str | None) -> str | None:
         """A note on why the file's results need not be eval mode's."""
         if self._request.target is None:
-            names = {"onnx_runtime": '"onnxruntime"', "litert": '"litert", or "tflite-micro" for a microcontroller'}
-            return f"The model has no target, so the runtime rounds in another way than eval mode. Use {names[self._runtime]}."
+            names = " or ".join(repr(name) for name, x in TARGETS.items() if x.runtimes[0] == self._runtime)
+            return f"Without a target, eval mode rounds in another way than the runtime. Use the target {names}."
         if text := other_arithmetic(self._own, self._request.target):
             return text
         if self._program is None:
@@ -137,12 +138,12 @@ class ExportCheck:
         return None
 
     @contextlib.contextmanager
-    def _opened(self, content: bytes) -> Iterator[Session]:
+    def _opened(self, written: Written) -> Iterator[Session]:
         try:
-            with opened(self._runtime, content) as session:
+            with opened(self._runtime, written.content) as session:
                 yield session
         except RuntimeFailed as error:
-            raise _could_not(RUNTIMES[self._runtime].label, "run", error) from None
+            raise _could_not(RUNTIMES[self._runtime].label, "run", error, written.notes) from None
 
     def _speedup(self, batch: Batch, seconds: float) -> float | None:
         data = remove_quantizers(self._model._as_data())
@@ -159,7 +160,7 @@ class ExportCheck:
         compiler = RUNTIMES[name]
         if not compiler.is_installed:
             self._notes.append(
-                f"{compiler.label} is not installed, so the file was not compiled, and the NPU itself has not been run. "
+                f"{compiler.label} is not installed, so the file was not compiled. The NPU itself has not been run. "
                 f"Where it has a build for this platform, {selection.install_hint(compiler.extra)}."
             )
             return None
@@ -190,7 +191,7 @@ class ExportCheck:
         nodes = [node for node in self._request.resolved.nodes if node.name in expected]
         results, names = [node.results[0] for node in nodes], [node.name for node in nodes]
         written = self._format.write(dataclasses.replace(self._request, outputs=results, interface=Interface()))
-        with self._opened(written.content) as session:
+        with self._opened(written) as session:
             feeder = dataclasses.replace(self._feeder, interface=Interface())
             actual = _joined([feeder.run(session, part) for part in parts])
         return agreement.first_differing(names, actual, [expected[x] for x in names], map(self._grids.get, results))
@@ -213,11 +214,9 @@ def _joined(batches: Sequence[Batch]) -> Batch:
     return batches[0] if len(batches) == 1 else [np.concatenate(parts) for parts in zip(*batches, strict=True)]
 
 
-def _could_not(label: str, verb: str, error: RuntimeFailed) -> InvalidValue:
-    return InvalidValue(
-        f"{label} could not {verb} the file, so it was not written: {error} "
-        "Change the node that it names, or use another target."
-    )
+def _could_not(label: str, verb: str, error: RuntimeFailed, notes: Sequence[str] = ()) -> InvalidValue:
+    text = f"{label} could not {verb} the file, so it was not written: {error} Change that node, or the target."
+    return InvalidValue("\n- ".join([text, *notes]))
 
 
 def _arena_of(session: Session) -> int | None:

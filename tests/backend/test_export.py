@@ -279,7 +279,7 @@ def test_what_tflite_cannot_express_is_refused_and_an_older_file_stays(net, sett
 def test_bad_arguments_are_refused_and_write_nothing(suffix, monkeypatch):
     q, path = calibrated(nn.Linear(4, 2), random(8, 4)), f"net.{suffix}"
     for kind, options, phrases in [
-        (ValueError, {"io": "uint8"}, ["'uint8'"]),
+        (ValueError, {"io": "int4"}, ["'int4'"]),
         (ValueError, {"shapes": {"x": (1, 4)}}, ["'x'", "'input'"]),
         (ValueError, {"shapes": {"input": (1, 0)}}, ["(1, 0)"]),
         (ValueError, {"shapes": {"input": (1, None)}}, ["'linear'", "4 features"]),

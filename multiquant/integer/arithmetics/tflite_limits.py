@@ -1,9 +1,9 @@
-"""How TFLite stores codes, and the scales and biases that all its kernels can take."""
+"""How TFLite stores codes, and the scales, biases and sizes that all its kernels can take."""
 
 import numpy as np
 
 from ...backend_api import Array
-from ...ir.resolved import refuse
+from ...ir.resolved import ResolvedNode, refuse
 from ..builder import scale_of
 from ..program import Value
 
@@ -12,6 +12,10 @@ _LEAST_MULTIPLIER, _MOST_MULTIPLIER, _MOST_WIDE_MULTIPLIER = 2.0**-31, 255.5, 12
 # Kernels hold accumulator * multiplier in int32 before they clip it, some of them times up to 2.
 _MOST_STEPS = 2**30 - 2**16
 _MOST_WIDE_BIAS = 2**39 - 2**20  # an Ethos-U has 40 bits for it
+# The only scale and stored zero point that these operators can give, at 8 bits and at 16.
+FIXED_GRIDS = {"sigmoid": ((2.0**-8, -128), (2.0**-15, 0)), "tanh": ((2.0**-7, 0), (2.0**-15, 0))}
+_MOST_RATIO = 2**13  # of an input's scale to the result's, beyond which a kernel overflows
+_MOST_DRIFT = 0.5
 
 
 def is_wide(value: Value) -> bool:
@@ -49,3 +53,25 @@ def fitted_layer(codes: Array, scale: Array, bias: Array, x: Value, result: Valu
         (multiplier * unit).astype(np.float32),
         bias.astype("int64" if is_wide(x) else "int32"),
     )
+
+
+def has_fixed_grid(result: Value, op: str) -> bool:
+    return (result.scale, stored_zero_point(result)) == FIXED_GRIDS[op][is_wide(result)]
+
+
+def has_operator(node: ResolvedNode, x: Value, result: Value) -> bool:
+    ratio = scale_of(x) / scale_of(result)
+    if node.op in FIXED_GRIDS:
+        return has_fixed_grid(result, node.op) and (
+            2.0**-29 < scale_of(x) < 1 if is_wide(x) else 2.0**-25 < scale_of(x) < 4
+        )
+    if node.op == "hardswish":
+        return not is_wide(x) and 2.0**-8 < ratio < 127 and 2.0**-20 < scale_of(x) < 2.0**10
+    return node.op in ("leaky_relu", "abs") and ratio * max(1, abs(node.attrs.get("slope", 1))) < _MOST_RATIO
+
+
+def check_resize(x: Value, result: Value) -> None:
+    """The integer kernel steps through the input by a ratio of 10 bits, whose error adds up along a row."""
+    for old, new in zip(x.shape[1:3], result.shape[1:3], strict=True):
+        if old and new and abs((1024 * old + new // 2) // new * new / 1024 - old) >= _MOST_DRIFT:
+            refuse(f"resizes from {old} to {new}, at which the runtime is over half a pixel off. Resize in two steps")

@@ -12,7 +12,7 @@ from ...ir.resolved import ResolvedNode
 from ..builder import scale_of
 from ..ops.reductions import add_softmax
 from ..program import Value
-from .tflite import TfliteBuilder
+from .micro import MicroBuilder
 from .tflite_limits import is_wide, stored_zero_point
 
 _F32 = np.float32
@@ -20,7 +20,7 @@ _F32 = np.float32
 _ADD_RATIOS, _MULTIPLY_RATIOS = (2.0**-10, 255.0), (2.0**-16, 255.0)
 
 
-class XnnpackBuilder(TfliteBuilder):
+class XnnpackBuilder(MicroBuilder):
     ARITHMETIC = "litert"
     INPUT_ROUNDING = "multiply"
 
@@ -58,7 +58,7 @@ class XnnpackBuilder(TfliteBuilder):
         attrs = {"rounding": "float32", "stored_zero_point": stored_zero_point(result)}
         return attrs, {"factor": np.array(x.scale, _F32), "divisor": np.array(result.scale, _F32)}
 
-    def function(self, node: ResolvedNode, x: Value, result: Value) -> Array | None:
+    def function(self, node: ResolvedNode, x: Value, result: Value) -> Array:
         steps, ratio = np.arange(x.qmin, x.qmax + 1, dtype=_F32) - x.zero_point, _F32(x.scale) / _F32(result.scale)
         if not is_wide(x) and node.op in ("sigmoid", "tanh"):
             return np.rint(_F32(node.operation.run(np.float64(steps * _F32(x.scale)))) / _F32(scale_of(result)))

@@ -49,10 +49,10 @@ class Worker:
 
 def serve(runtime: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
-    answers, worker = os.fdopen(os.dup(1), "wb"), Worker(runtime)
+    calls, answers, worker = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Worker(runtime)
     os.dup2(2, 1)  # runtimes print to both
-    while sys.stdin.buffer.peek(1):
-        name, arguments = pickle.load(sys.stdin.buffer)
+    while calls.peek(1):
+        name, arguments = pickle.load(calls)
         try:
             answer = True, getattr(worker, name)(*arguments)
         except (Exception, SystemExit) as error:  # each runtime has its own exception types

@@ -25,7 +25,7 @@ def offsets_for(buffers: Sequence[Buffer]) -> list[int]:
     first, last = np.array([(buffer.first, buffer.last) for buffer in buffers]).T
     meets = (first[:, None] <= last) & (first <= last[:, None])
     peak = max(sizes[(first <= time) & (time <= last)].sum() for time in set(first))  # no plan is smaller
-    priority, tries = np.float64(sizes), []
+    priority, tries = sizes.astype(np.float64), []
     for _ in range(max(1, min(200, _MOST_PLACINGS // len(sizes)))):
         tries.append(offsets := _first_fit(np.argsort(-priority, kind="stable"), sizes, meets))
         if not (is_too_high := offsets + sizes > peak).any():

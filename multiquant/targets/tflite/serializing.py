@@ -60,7 +60,7 @@ def serialized(
     tensors: Sequence[Any], operators: Sequence[Any], inputs: Mapping[str, int], outputs: Mapping[str, int], plans: bool
 ) -> bytes:
     """Tensors have their content as `buffer`, and operators have (code, version) as `opcodeIndex`. Both are used up."""
-    needed, kept = {*inputs.values(), *outputs.values()}, []
+    needed, kept = {*inputs.values(), *outputs.values()}, list[Any]()
     for operator in reversed(operators):
         if operator.outputs[0] in needed:
             needed.update(operator.inputs)

@@ -1,21 +1,20 @@
-"""TFLite's reference kernels, as TFLite Micro has them. Each step is one operator of the file."""
+"""A builder each of whose steps is one TFLite operator, with the arithmetic of TFLite Micro's reference kernels."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from ...backend_api import Array
 from ...ir.resolved import ResolvedNode, refuse
-from ..builder import Builder, Lowering, scale_of
+from ..builder import Builder, scale_of
 from ..multipliers import capped
-from ..program import Step, Value
+from ..program import Value
 from ..roundings import HIGH_BITS
-from . import gemmlowp, tflite_functions
-from .tflite_limits import fitted_layer, is_wide, stored_zero_point
+from . import gemmlowp
+from .tflite_limits import FIXED_GRIDS, fitted_layer, is_wide, stored_zero_point
 
 # Takes a step's name, its inputs and its result, which all have one width, and adds the step.
 Emit = Callable[[str, Sequence[Value], Value], Value]
@@ -23,11 +22,7 @@ _WEIGHT_TOP = 127
 
 
 class TfliteBuilder(Builder):
-    """Lowers to the operators of TFLite Micro. A subclass changes how they round."""
-
-    ARITHMETIC = "tflite-micro"
-    INPUT_ROUNDING = "divide, ties away"
-    lowerings: ClassVar[dict[str, Lowering]]
+    """A subclass has the lowerings, and may change how the operators round."""
 
     def refuse_dead(self) -> None:
         fix = self.override_hint(self.node, "activations", "uint8/fixed(0,1)")
@@ -71,7 +66,7 @@ class TfliteBuilder(Builder):
         scale, code = float(np.float32(abs(number) / size)), int(math.copysign(size, number))
         if not 2.0**-100 < scale < 2.0**100:
             scale, code = (1.0, 0) if scale < 1 else (2.0**100, code)
-        value = Value(name, (), "int16" if is_wide(like) else "int8", scale, 0, -2 * size, 2 * size - 1)
+        value = Value(name, (), "int16" if is_wide(like) else "int8", scale, 0, code, code)
         return self.add(name, "constant", [], value, {"code": code})
 
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
@@ -137,21 +132,27 @@ class TfliteBuilder(Builder):
 
     def product(self, name: str, inputs: Sequence[Value], result: Value) -> Value:
         real = scale_of(inputs[0]) * scale_of(inputs[1]) / scale_of(result)
-        bound = math.prod(self._largest(x) for x in inputs)
+        bound = math.prod(x._max_offset for x in inputs)
         return self.add(name, "multiply", inputs, result, {"rounding": "twice"}, self.twice(real, bound))
-
-    def _largest(self, x: Value) -> int:
-        last: Step | None = self.steps[-1] if self.steps else None
-        return abs(last.attrs["code"]) if last and last.op == "constant" and last.name == x.name else x._max_offset
 
     def reduction(self, node: ResolvedNode, x: Value, result: Value) -> tuple[dict[str, Any], dict[str, Array]]:
         """The attrs and arrays of a sum or a mean."""
         count = 1 if node.op == "mean" else math.prod(x.shape[axis] or 1 for axis in node.attrs["axis"])
         return {"rounding": "twice"}, self.twice(scale_of(x) / scale_of(result), 2 * count * x._max_offset)
 
-    def function(self, node: ResolvedNode, x: Value, result: Value) -> Array | None:
-        """The centred results of the runtime's own operator for each code of `x`, or None if it has none for them."""
-        return tflite_functions.on_reference_kernels(node, x, result)
+    def function(self, node: ResolvedNode, x: Value, result: Value) -> Array:
+        """For each code of `x`, the centred result of the runtime's operator. `has_operator` has to hold."""
+        steps, scale, unit = np.arange(x.qmin, x.qmax + 1.0) - x.zero_point, scale_of(x), scale_of(result)
+        if node.op in FIXED_GRIDS and is_wide(x):
+            return gemmlowp.wide_sigmoid(steps, scale, as_tanh=node.op == "tanh")
+        if node.op in FIXED_GRIDS:
+            return (gemmlowp.tanh if node.op == "tanh" else gemmlowp.sigmoid)(steps, scale)
+        if node.op == "hardswish":
+            return gemmlowp.hardswish(steps, scale, unit)
+        if node.op == "abs":
+            return gemmlowp.scaled(np.abs(steps), scale / unit)
+        below = gemmlowp.scaled(steps, scale * float(np.float32(node.attrs["slope"])) / unit)
+        return np.where(steps < 0, below, gemmlowp.scaled(steps, scale / unit))
 
     def softmax(self, name: str, inputs: Sequence[Value], result: Value, axis: int) -> Value:
         (x,), distances = inputs, np.arange(inputs[0].qmax - inputs[0].qmin + 1.0)
@@ -169,79 +170,3 @@ class TfliteBuilder(Builder):
 
     def resize_attrs(self, x: Value) -> dict[str, Any]:
         return {"rounding": "away", "stored_zero_point": stored_zero_point(x)}
-
-
-def _lower_layer(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    weights, result = builder.weights(node, 1), builder.result(node)
-    x = builder.source(node.operands[0])
-    scale_of(x)
-    if weights.bias_codes is None:
-        refuse("")
-
-    def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
-        rows = weights.centred.reshape(-1, weights.codes.shape[-1])
-        bias = np.float64(weights.bias_codes) * (scale_of(x) / scale_of(inputs[0]))
-        codes, scale, bias = fitted_layer(rows, weights.scale, bias, inputs[0], result)
-        rounding, arrays = builder.layer_rounding(inputs[0], scale, result, is_dense=node.op == "linear")
-        arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(bias), np.int32)}
-        attrs = node.attrs | {"accumulator_bits": 8 * bias.itemsize, "rounding": rounding}
-        hints = {"weight_scale": scale, "scheme": weights.scheme}
-        return builder.add(name, node.op, inputs, result, attrs, arrays | {"bias": bias}, hints)
-
-    builder.at_one_width(node.name, [x], result, emit)
-
-
-def _lower_multiply(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    result, inputs = builder.result(node), list(map(builder.source, node.sources))
-    if len(inputs) == 1:
-        builder.affine(node.name, inputs, [next(x for x in node.operands if not isinstance(x, str))], 0.0, result)
-    else:
-        builder.at_one_width(node.name, inputs, result, builder.product)
-
-
-def _lower_reduction(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
-        attrs, arrays = builder.reduction(node, inputs[0], result)
-        return builder.add(name, node.op, inputs, result, node.attrs | attrs, arrays)
-
-    result = builder.result(node)
-    builder.at_one_width(node.name, [builder.source(node.operands[0])], result, emit)
-
-
-def _lower_on_input_grid(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    """These operators keep their input's scale, so another one takes a second step."""
-    result, x = builder.result(node), builder.source(node.operands[0])
-    attrs = {"rounding": "away", "stored_zero_point": stored_zero_point(x)}
-    if node.op == "resize":
-        tflite_functions.check_resize(x, result)
-        x = x if is_wide(result) else builder.narrowed(f"{node.name}:narrow", x)
-        attrs = builder.resize_attrs(x)
-    y = dataclasses.replace(x, shape=result.shape, qmin=min(x.qmin, x.zero_point), qmax=max(x.qmax, x.zero_point))
-    keeps = (y.scale, y.zero_point, y.dtype) == (result.scale, result.zero_point, result.dtype)
-    if keeps and result.qmin <= y.qmin and y.qmax <= result.qmax:
-        builder.add(node.name, node.op, [x], dataclasses.replace(y, name=result.name), node.attrs | attrs)
-        return
-    y = dataclasses.replace(y, name=f"{node.name}:0")
-    builder.shaped_like[y.name] = result.name
-    builder.affine(node.name, [builder.add(y.name, node.op, [x], y, node.attrs | attrs)], [1.0], 0.0, result)
-
-
-def _lower_softmax(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    result = builder.result(node)
-    if node.sources[0] not in builder.values:
-        refuse("takes float scores, as masked ones are. Use the target 'onnxruntime', which has float")
-    x = builder.source(node.operands[0])
-    if not tflite_functions.has_fixed_grid(result, "sigmoid"):
-        fix = builder.override_hint(node.name, "activations", "uint8/fixed(0,0.99609375)")
-        refuse(f"is a softmax whose scale is not 1/256, or 1/32768 at 16 bits. Use {fix}")
-    builder.at_one_width(node.name, [x], result, functools.partial(builder.softmax, axis=node.attrs["axis"]))
-
-
-_OWN: dict[str, Any] = {
-    **dict.fromkeys(("linear", "conv1d", "conv2d"), _lower_layer),
-    **dict.fromkeys(("mean", "sum"), _lower_reduction),
-    **dict.fromkeys(("avg_pool2d", "resize"), _lower_on_input_grid),
-    "multiply": _lower_multiply,
-    "softmax": _lower_softmax,
-}
-TfliteBuilder.lowerings = tflite_functions.LOWERINGS | _OWN

@@ -116,7 +116,8 @@ class ExportCheck:
 
     def _grouped(self, batches: Iterable[tuple[Batch, int]]) -> Iterator[tuple[list[Batch], int]]:
         """For a file with a small fixed batch, several of those at a time: the model is slow on one sample."""
-        fixed = next(iter(self._request.sizes.inputs.values()))[0]
+        shapes = list(self._request.sizes.inputs.values())
+        fixed = all(None not in shape for shape in shapes) and shapes[0][0]
         most = fixed and self._program and self._program._batch_size and _GROUPED_SAMPLES // fixed
         remaining = iter(batches)
         while group := list(itertools.islice(remaining, most or 1)):

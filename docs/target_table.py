@@ -22,7 +22,7 @@ def packed(target):
     kinds = defaultdict(set)
     for op, granularity in target.packs:
         kinds[op].add(granularity)
-    return ", ".join(f"`{op}`" + " by tensor" * (kinds[op] == {"tensor"}) for op in sorted(kinds)) or "none"
+    return ", ".join(f"`{op}`" + " (only with one scale)" * (kinds[op] == {"tensor"}) for op in sorted(kinds)) or "none"
 
 
 def table():

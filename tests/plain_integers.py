@@ -225,7 +225,7 @@ def on_a_target(op, attrs, arrays, centred, weight):
 def run_step(op, attrs, arrays, codes):
     """The output codes, and the accumulator if there is one."""
     if op == "constant":
-        return [np.array(attrs["code"], object)], None
+        return [np.full(attrs["shape"], attrs["code"], object)], None
     arrays = {name: array if array.dtype == np.float32 else whole(array) for name, array in arrays.items()}
     centred = [x - zero for x, zero in zip(codes, attrs["input_zero_points"], strict=True)]
     x, divisor, multiplier = centred[0], 1, arrays.get("multiplier")

@@ -24,6 +24,7 @@ def run(args: argparse.Namespace) -> int:
     saved = checkpoint.read(as_path(args.file))
     report: dict[str, Any] = {
         "config": saved.config,
+        "target": saved.graph and saved.graph.target,
         "specs": saved.specs,
         "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in saved.state.items()},
         "nodes": None,
@@ -49,10 +50,12 @@ def _as_text(report: dict[str, Any]) -> str:
         rows = [[name, x["dtype"], str(x["shape"])] for name, x in report["arrays"].items()]
         return f"{tables.as_text(['name', 'dtype', 'shape'], rows)}\n\nIt has no graph, so it loads only with into=."
     if report["problem"] is not None:
-        return "\n".join([str(Summary(report["nodes"])), *map(tables.printable, report["problem"].split("\n"))])
+        return "\n".join(
+            [str(Summary(report["nodes"], report["target"])), *map(tables.printable, report["problem"].split("\n"))]
+        )
     rows = [
         [x["name"], str(x["shape"]), x["dtype"], f"{x['scale']:.9g}" if x["scale"] else "", str(x["zero_point"])]
         for x in report["inputs"] + report["outputs"]
     ]
     ports = tables.as_text(["name", "shape", "dtype", "scale", "zero point"], rows, ["scale", "zero point"])
-    return f"{Summary(report['nodes'])}\nIt converts to {report['steps']} integer step(s).\n\n{ports}"
+    return f"{Summary(report['nodes'], report['target'])}\nIt converts to {report['steps']} integer step(s).\n\n{ports}"

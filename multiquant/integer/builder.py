@@ -47,6 +47,7 @@ class Builder:
     def __init__(self, resolved: ResolvedGraph) -> None:
         self.override_hint = resolved.override_hint
         self.permanently_refused: set[str] = set()  # nodes that no other weights or ranges would help
+        self._float_advice = 'Remove "float" from the config' if resolved.graph.target else "Call mq.quantize"
         self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by result name; a no-op's result maps to its input's value
@@ -61,7 +62,7 @@ class Builder:
     def grid(self, node: ResolvedNode, grid: Grid | None) -> Grid:
         fix = self.override_hint(node.name, "activations", "uint8")
         if grid is None:
-            refuse(f"has a float output. Use mq.quantize, or {fix}")
+            refuse(f"has a float output. {self._float_advice}, or use {fix}")
         if not grid.is_static_per_tensor:
             how = "is measured at each call" if grid.scheme.range_update == "per_call" else "differs by channel"
             refuse(f"has an output whose range {how}. For one stored range, use {fix}")
@@ -119,7 +120,7 @@ class Builder:
         if isinstance(weights, str) or any(isinstance(x, str) for x in node.operands[2:4]):
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):
-            refuse(f"has float weights. Use mq.quantize, or {fix}")
+            refuse(f"has float weights. {self._float_advice}, or use {fix}")
         if weights.scheme.granularity == "group":
             refuse(f"has a scale for each group, and an accumulator can have only one. Use {fix}")
         return weights

@@ -18,8 +18,8 @@ class Summary:
     fused into this one); note (why something stays float, and whether weights are refined).
     """
 
-    def __init__(self, rows: list[Row]) -> None:
-        self.rows = rows
+    def __init__(self, rows: list[Row], target: str | None = None) -> None:
+        self.rows, self._target = rows, target
 
     def _cells(self) -> list[list[str]]:
         return [
@@ -34,7 +34,10 @@ class Summary:
 
     def _total(self) -> str:
         size, macs = (sum(row[key] or 0 for row in self.rows) for key in _COUNTS)
-        return f"{size:,} bytes of weights and scales" + f", and {macs:,} multiply-adds for a sample" * bool(macs)
+        stored = f" on the target {self._target}" * (self._target is not None)
+        return f"{size:,} bytes of weights and scales{stored}" + f", and {macs:,} multiply-adds for a sample" * bool(
+            macs
+        )
 
     def __repr__(self) -> str:
         return f"{tables.as_text(COLUMNS, self._cells(), _COUNTS)}\n{self._total()}\n"
@@ -50,4 +53,4 @@ def summary(model: Any) -> Summary:
 
     if not isinstance(model, GraphModel):
         return Summary(layer_rows(model))
-    return Summary(graph_rows(model._as_data(), quantized=model._config is not None))
+    return Summary(graph_rows(model._as_data(), quantized=model._config is not None), model._graph.target)

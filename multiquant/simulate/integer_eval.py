@@ -1,6 +1,7 @@
 """Running eval mode as the integer program, on the backend's kernels."""
 
 import threading
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from ..ir.model import Model
 from ..ir.resolved import NotDeployable
 from ..nn import input_watch, state
 from ..passes.resolve import resolve
-from ..targets.programs import own_program
+from ..targets.programs import own_program, own_target
 
 EXACT: Exact = selection.part("exact")
 
@@ -52,6 +53,10 @@ class _Cache:
             self._interpreter = Interpreter(own_program(resolve(Model(model._graph, values))), Device(EXACT, like))
         except InvalidValue as error:
             self.has_no_program = isinstance(error, NotDeployable) and error.permanent
+            target = own_target(model._graph)
+            if isinstance(error, NotDeployable) and target is not None and not target.activations.takes_float:
+                text = f"Eval mode runs the float simulation, and not the arithmetic of {target.name!r}. {error}"
+                warnings.warn(text, stacklevel=1)
         # Of the copies, because another thread may have written a variable meanwhile.
         self._key = fingerprint(values.values()), EXACT.place(like)
 

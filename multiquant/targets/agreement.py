@@ -73,9 +73,10 @@ class Export:
         distance = f" Against the float model, its SQNR is {self.float_sqnr_db or 0:z.1f} dB."
         speed = f" It ran at {self.speedup or 0:.2g} times the float model's speed." * (self.speedup is not None)
         arena = f" Its arena takes {self.arena_bytes or 0:,} bytes." * (self.arena_bytes is not None)
+        farthest = f", none is over {self.max_lsb} step(s) away" * (self.max_lsb > 0)
         text = (
             f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
-            f"outputs are identical to the quantized model's, none is over {self.max_lsb} step(s) away"
+            f"outputs are identical to the quantized model's{farthest}"
             f"{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}{speed}{arena}"
         )
         return "\n".join([text, *(f"- {note}" for note in self.notes)])

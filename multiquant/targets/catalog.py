@@ -15,6 +15,8 @@ from ..ops.record import Scale
 from ..passes.placement import Conventions
 from ..quant.scheme import Scheme
 
+MOST_TFLITE_AXES = 5
+
 
 class Support(enum.Enum):
     """How a target runs an op at 8 bits. The values are the manual's words."""
@@ -64,6 +66,7 @@ class Target:
         conventions: Where its quantizers go.
         packs: The layers whose weights of up to 4 bits are stored two to a byte, as (op, granularity).
         most_ram_to_unpack: If the runtime unpacks weights into RAM, the bytes by which that may raise the peak.
+        on_indices: The ops that it takes on whole numbers without a scale, or None for all.
         only_8_bits: The ops whose results can have at most 8 bits.
         kept_in_float: The ops that the runtime gets wrong if it moves them onto codes, so that the file prevents it.
         has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
@@ -83,6 +86,7 @@ class Target:
     conventions: Conventions
     packs: frozenset[tuple[str, str]]
     most_ram_to_unpack: int | None = None
+    on_indices: tuple[str, ...] | None = None
     only_8_bits: tuple[str, ...] = ()
     kept_in_float: tuple[str, ...] = ()
     has_fixed_sizes: bool = False
@@ -149,6 +153,7 @@ _MICRO = Target(
     Conventions({"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, fills_storage=True, is_signed_if_wide=True),
     _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
     most_ram_to_unpack=2**13,
+    on_indices=(*_STRUCTURE, "reshape", "flatten", "slice", "concat", "pad", "roll"),
     only_8_bits=(*_LOOKED_UP, "embedding", "resize", "min", "max"),
     has_fixed_sizes=True,
     most_joined=10,
@@ -176,6 +181,7 @@ _ALL = (
         _MICRO.activations,
         _MICRO.conventions,
         _layers(("linear",), "tensor", "channel"),
+        on_indices=(*_STRUCTURE, *(op for op in _MOVES if op != "zeros_like"), "min", "max"),
         only_8_bits=_LOOKED_UP,
     ),
     _MICRO,
@@ -199,8 +205,8 @@ def target_named(name: Any) -> Target | None:
     if not isinstance(name, str):
         raise InvalidType(f"target must be a name such as 'litert', or None, but got {name!r:.80}.")
     if (found := TARGETS.get(name.strip().lower().replace("_", "-"))) is None:
+        closest = nearest({"tflite": "litert", "onnx": "onnxruntime"}.get(name.lower(), name.lower()), TARGETS)
         raise InvalidValue(
-            f"There is no target {name!r:.80} (the closest is {nearest(name.lower(), TARGETS)}). "
-            f"Use one of {', '.join(TARGETS)}."
+            f"There is no target {name!r:.80} (the closest is {closest}). Use one of {', '.join(TARGETS)}."
         )
     return found

@@ -57,10 +57,10 @@ def format_for(path: Path, target: Target | None = None) -> Format:
     if name not in FORMATS:
         raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
     if target is not None and target.format != name:
-        others = " or ".join(f'target="{key}"' for key, other in TARGETS.items() if other.format == name)
+        others = " or ".join(repr(key) for key, other in TARGETS.items() if other.format == name)
         raise InvalidValue(
             f"The target {target.name!r} takes .{target.format} files, but the path is {str(path)!r}. "
-            f"Change its ending, or pass {others}."
+            f"Change its ending, or give the export the target {others}."
         )
     if not selection.is_installed(_WRITERS[name]):
         raise MissingPackage(f"Exporting to .{name} needs {_WRITERS[name]}: {selection.install_hint(name)}.")

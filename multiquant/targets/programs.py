@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 from .._base import listed
+from ..backend_api import is_float
 from ..integer.builder import Builder
 from ..integer.lowering import lower, lower_all
 from ..integer.program import Program
@@ -16,9 +17,7 @@ from ..passes.resolve import resolve
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec
 from ..quant.state import initial_state
-from .catalog import TARGETS, Target, target_named
-
-_MOST_TFLITE_AXES = 5
+from .catalog import MOST_TFLITE_AXES, TARGETS, Target, target_named
 
 
 def own_target(graph: Graph) -> Target | None:
@@ -29,8 +28,9 @@ def builder_for(target: Target | None) -> type[Builder]:
     return Builder if target is None else target.builder
 
 
-def cannot_run(target: Target, problems: dict[str, str], permanent: bool = True) -> NotDeployable:
-    return NotDeployable(listed(f"The target {target.name!r} cannot run this model:", problems), permanent)
+def cannot_run(target: Target, problems: dict[str, str]) -> NotDeployable:
+    text = listed(f"The target {target.name!r} cannot run this model:", problems)
+    return NotDeployable(text + "\nFor ONNX, use the target 'onnxruntime'." * ("to ONNX" in text))
 
 
 def fitted(resolved: ResolvedGraph, target: Target | None) -> ResolvedGraph:
@@ -84,15 +84,18 @@ def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
     for node in graph.main_nodes:
         if node.name not in activations:
             continue
-        paths = {*node.weight_quantizers.values(), node.result_quantizer, *node.inner_quant.values()}
+        own = None if node.rounding in ("kept", "shared") else node.result_quantizer
+        paths = {*node.weight_quantizers.values(), own, *node.inner_quant.values()}
         if node.op not in target.ops:
             others = " or ".join(repr(name) for name, other in TARGETS.items() if node.op in other.ops)
             fix = f", or use the target {others}" if others else ""
             problems[node.name] = (
                 f"needs the op {node.op}, which it lacks. Write it with the ops of docs/targets.md{fix}"
             )
-        elif target.format == "tflite" and (len(node.shape) > _MOST_TFLITE_AXES or 0 in node.shape):
-            problems[node.name] = f"has shape {node.shape}. Give it 1 to {_MOST_TFLITE_AXES} axes, none of size 0"
+        elif target.format == "tflite" and (len(node.shape) > MOST_TFLITE_AXES or 0 in node.shape):
+            problems[node.name] = f"has shape {node.shape}. Give it 1 to {MOST_TFLITE_AXES} axes, none of size 0"
+        elif target.on_indices is not None and not is_float(node.dtype) and node.op not in target.on_indices:
+            problems[node.name] = f"needs the op {node.op} on whole numbers, which it lacks. Do that before the model"
         elif node.op in target.only_8_bits and _bits_of(graph, node) > 8:
             fix = f'overrides={{"{node.name}": {{"activations": "uint8"}}}}'
             problems[node.name] = f"needs the op {node.op}, which it has only for up to 8 bits. Use {fix}"
@@ -113,7 +116,13 @@ def _spec_problem(name: str, path: str, info: QuantizerInfo, target: Target) -> 
     if (target.weights if info.role == "weights" else target.activations).takes(info.scheme):
         return None
     stays_wide = info.scheme.bits > 8 and target.conventions.is_signed_if_wide
-    spec = "int8/channel" if info.role == "weights" else "int16/full" if stays_wide else "uint8"
+    spec = (
+        f"int{min(max(info.scheme.bits, 2), 8)}/channel"
+        if info.role == "weights"
+        else "int16/full"
+        if stays_wide
+        else "uint8"
+    )
     fix = f'"{spec}" in the config, or in overrides={{"{name}": {{"{info.role}": "{spec}"}}}}'
     fix = f'"{spec}" for the model\'s own quantizer {path!r}' if info.user_placed else fix
     return f"has {info.spec!r} {info.role}, which it does not take. Use {fix}"

@@ -32,6 +32,8 @@ class Storage:
             return packed_bytes(shape, scheme)
         if target.format == "tflite" and looks_up:  # the table is stored at the result's scale
             return count * self.code_bytes(node) + _FLOAT_BYTES
+        if target.compiler is not None:  # it compresses codes to about their width, and has 6 bytes for a scale
+            return math.ceil(count * scheme.bits / 8) + 6 * shape[-1]
         bits = 4 if self.is_packed(node, shape, scheme) else 8 if scheme.qmax - scheme.qmin < 256 else 16
         scales, repeats = (
             math.prod(scale_shape(scheme, shape) or ()),

@@ -61,6 +61,8 @@ def export(
     written = format.write(request)
     distance = FloatDistance(model, finds_collapses=check is not None)  # random inputs may miss a branch's large values
     report = checker.run(written, batches, str(path), distance)
+    if check is None and report.float_sqnr_db is not None:
+        report.notes.insert(0, "The samples were random, so the SQNR says little. Give real ones to check.")
     if layout and not interface.orders:
         report.notes.append("No input or output of the model is channels-first, so layout changed nothing.")
     atomic.write(place, written.content)
@@ -85,7 +87,8 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]
                 size not in (None, given) for size, given in zip(shape[1:], x.shape[1:], strict=True)
             ):
                 raise InvalidValue(
-                    f"check has shape {x.shape} for {name!r}, but the file takes {shape}. Change it, or pass shapes=."
+                    f"check has shape {x.shape} for {name!r}, but must have {shape}. Give it in the model's "
+                    "own layout, or pass shapes= for another size."
                 )
             if x.dtype.kind == "f" and np.isnan(x).any():
                 raise InvalidValue(f"check holds NaN in {name!r}, which no integer stands for. Clean the data.")

@@ -83,14 +83,14 @@ class ExportCheck:
                 if first and RUNTIMES[self._runtime].is_timed
                 else None
             )
-            arena = _arena_of(session) if self._runtime == "micro" else None
+            arena = _arena_of(session) if RUNTIMES[self._runtime].has_arena else None
             saturates = written.may_saturate and session.process.call("ask_module", "saturates")
         if saturates:
             notes.append("This CPU has no VNNI, so the overflow of int8 weights, described below, can happen here.")
         notes += written.notes
         is_promised = target is not None and builder_for(self._own) is target.builder and self._program is not None
         differing = self._first_difference(worst) if worst and (is_promised or not tally.agrees) else None
-        notes += filter(None, [self._on_arithmetic(differing)])
+        notes += filter(None, [self._on_arithmetic(None if saturates else differing)])
         if target is not None and target.compiler is not None:
             arena = self._compile(target.compiler, written.content)
         return Export(
@@ -167,14 +167,15 @@ class ExportCheck:
             return None
         try:
             with started(name) as process:
-                on_cpu, sram = process.call("ask_module", "compile_for", content, _NPU)
+                on_cpu, sram, size = process.call("ask_module", "compile_for", content, _NPU)
         except RuntimeFailed as error:
             raise _could_not(compiler.label, "compile", error) from None
         places = ", ".join(f"{op} at {tensor.rpartition('/')[0] or tensor!r}" for op, tensor in on_cpu[:_MOST_LISTED])
         left = f"left {len(on_cpu)} operator(s) to the CPU: {places}" if on_cpu else "left no operator to the CPU"
         fix = ' With io="int8", inputs and outputs need none.' * (self._request.interface.io == "float")
         self._notes.append(
-            f"{compiler.label} compiled the file for an {_NPU}, and {left}.{fix} The NPU itself has not been run. "
+            f"{compiler.label} compiled the file to {size:,} bytes for an {_NPU}, and {left}.{fix} "
+            "The NPU itself has not been run. "
             f"The file is {compiler.label}'s input: compile it for your own NPU."
         )
         return sram or None  # it plans nothing if the NPU gets nothing
@@ -216,7 +217,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 
 def _could_not(label: str, verb: str, error: RuntimeFailed, notes: Sequence[str] = ()) -> InvalidValue:
-    text = f"{label} could not {verb} the file, so it was not written: {error} Change that node, or the target."
+    text = f"{label} could not {verb} the file, so it was not written: {error} Change the model, or the target."
     return InvalidValue("\n- ".join([text, *notes]))
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,19 @@ import onnx
 import onnxruntime
 import pytest
 from ai_edge_litert import schema_py_generated as schema
-from helpers import FORMATS, calibrated, few_digits, from_file, random, refused, rows, small_net
+from helpers import (
+    FORMATS,
+    ROOT,
+    calibrated,
+    few_digits,
+    from_file,
+    python,
+    random,
+    refused,
+    rows,
+    small_net,
+    succeeded,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -108,7 +121,8 @@ def test_the_report_says_where_int8_weights_overflow():
     assert "without VNNI" in text and "int7/channel" in text
     assert ("This CPU has no VNNI" in text) == ("vnni" not in flags)
     q = calibrated(nn.Linear(64, 4), x, mq.Config("int7/channel", target="onnxruntime"))
-    assert mq.export(q, "net.onnx").notes == []
+    assert mq.export(q, "net.onnx", check=x).notes == []
+    assert "samples were random" in str(mq.export(q, "net.onnx"))
 
 
 @pytest.mark.parametrize(
@@ -192,11 +206,11 @@ def test_bad_arguments_are_refused_and_write_nothing():
         (TypeError, {"names": ["a"]}, ["dict"]),
         (ValueError, {"layout": "NHWC"}, ["'NHWC'", "channels_last"]),
         (ValueError, {"target": "tensorrt"}, ["'tensorrt'", "openvino"]),
-        (ValueError, {"target": "openvino"}, [".onnx", 'target="litert"']),
+        (ValueError, {"target": "openvino"}, [".onnx", "target 'litert'"]),
     ]:
         with refused(kind, *phrases):
             mq.export(q, "net.tflite", **options)
-    with refused(ValueError, "'litert' takes .tflite", 'target="onnxruntime"'):
+    with refused(ValueError, "'litert' takes .tflite", "target 'onnxruntime'"):
         mq.export(q, "net.onnx")
     assert not list(Path().iterdir())
 
@@ -209,6 +223,26 @@ def test_a_runtime_that_crashes_leaves_this_process_and_the_older_file():
         mq.export(q, "net.tflite", check=0 * x)
     assert Path("net.tflite").read_text() == "older"
     assert mq.export(q, "net.tflite", check=x).identical == 1
+
+
+def test_export_works_if_python_prints_as_it_starts_and_the_folder_is_gone(tmp_path):
+    mq.save(calibrated(nn.Linear(4, 2), random(8, 4)), "net.safetensors")
+    Path("sitecustomize.py").write_text("print('hello', end='')")
+    script = f"""
+import os, tempfile, multiquant as mq
+q, export = mq.load("net.safetensors"), mq.export
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+assert export(q, {str(tmp_path / "net.tflite")!r}).agrees
+"""
+    succeeded(python("-c", script, PYTHONUNBUFFERED="1", PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}"))
+
+
+def test_threads_export_at_once():
+    models = [calibrated(nn.Linear(4, size), random(8, 4), mq.Config(target="tflite-micro")) for size in (2, 3)]
+    with ThreadPoolExecutor(2) as pool:
+        reports = list(pool.map(lambda index: mq.export(models[index % 2], f"{index}.tflite"), range(6)))
+    assert [(report.outputs[0].shape, report.identical) for report in reports] == [((1, 2), 1), ((1, 3), 1)] * 3
 
 
 def test_a_runtime_that_has_ended_is_started_again():
@@ -280,8 +314,8 @@ def test_search_counts_what_the_target_stores():
     found = mq.search(net, x, mq.Config(target="litert"), max_bytes=stored + 1024 + 512, progress=False)
     assert [row["weights"][:4] for row in mq.summary(found.model).rows[1:]] == ["int4", "int8"]
     assert (found.bytes, found.config.target) == (stored + 1024 + 512, "litert")
-    with refused(ValueError, f"smallest possible size is {stored + 2560:,} bytes", "'ethos-u'"):
-        mq.search(net, x, mq.Config(target="ethos-u"), max_bytes=3000, progress=False)
+    with refused(ValueError, f"smallest possible size is {stored + 2560:,} bytes", "'tflite-micro'"):
+        mq.search(net, x, mq.Config(target="tflite-micro"), max_bytes=3000, progress=False)
 
 
 def test_summary_counts_multiply_adds():

@@ -113,22 +113,22 @@ def test_micro_gives_a_functions_table_for_every_code_at_any_scale(function, act
 
 @host
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("seed", range(40))
-def test_odd_graphs_have_micros_bits_and_stay_near_the_simulation(seed):
-    try:
-        graph = odd_graph(seed, "tflite-micro")
-        report = export(graph.model, check=graph.inputs)
-    except mq.Error as error:
-        assert any(cause in str(error) for cause in ("all but no range", "needs the op", "scores in steps", "16-bit"))
-        return
-    q, program = graph.model, mq.convert(graph.model)
-    assert report.identical == 1
-    slack, dtypes = (
-        float_slack(q, program, graph.inputs),
-        {x.node: program.values[x.outputs[0]].dtype for x in program.steps},
-    )
-    for node, steps in steps_off(program, in_simulation(q, graph.inputs)).items():
-        assert steps <= (2 + slack.get(node, 0)) * (16 if dtypes[node] == "int16" else 1), node
+def test_odd_graphs_have_micros_bits_and_stay_near_the_simulation():
+    exported = 0
+    for seed in range(40):
+        try:
+            graph = odd_graph(seed, "tflite-micro")
+            report = export(graph.model, check=graph.inputs)
+        except mq.Error as error:
+            assert any(cause in str(error) for cause in ("all but no range", "needs the op", "in steps of")), seed
+            continue
+        q, program, exported = graph.model, mq.convert(graph.model), exported + 1
+        assert report.identical == 1, seed
+        slack = float_slack(q, program, graph.inputs)
+        dtypes = {step.node: program.values[step.outputs[0]].dtype for step in program.steps}
+        for node, steps in steps_off(program, in_simulation(q, graph.inputs)).items():
+            assert steps <= (2 + slack.get(node, 0)) * (16 if dtypes[node] == "int16" else 1), (seed, node)
+    assert exported >= 30
 
 
 @functools.cache
@@ -220,6 +220,35 @@ def test_a_4_bit_dense_layer_and_a_long_concat_load_on_micro():
         assert_same_on_micro(calibrated(joining, x, mq.Config(target="tflite-micro")), x)
 
 
+@pytest.mark.parametrize("activations", ["uint8", "int16"])
+def test_a_tensor_is_broadcast_to_a_constant_on_micro(activations):
+    x, rows = random(4, 1, 3), random(5, 3, seed=1)
+    net = graphs.Lambda(lambda x: (x + rows, ops.zeros_like(x[:, 0, :1]) + rows[0], x[:, :, :1] * np.full(4, 2, "f")))
+    q = calibrated(net, x, mq.Config(activations=activations, target="tflite-micro"))
+    assert_same_on_micro(q, x)
+    for y, expected in zip(mq.predict(q, x), mq.predict(net, x), strict=True):
+        np.testing.assert_allclose(y, expected, atol=0.04, strict=True)
+
+
+@host
+def test_a_range_that_a_kernel_cannot_take_gives_a_warning_and_passes():
+    net = nn.Sequential(with_state(nn.Linear(3, 4), {"weight": 0.0, "bias": 0.0}), graphs.Lambda(ops.sigmoid))
+    q = calibrated(net, x := random(64, 3), mq.Config(activations="int16", target="tflite-micro"))
+    with pytest.warns(UserWarning, match="runs the float simulation"):
+        mq.predict(q, x)
+    mq.load_state_dict(q, mq.state_dict(q) | {"0.weight": random(3, 4)})
+    assert_same_on_micro(mq.calibrate(q, x), x)
+
+
+@host
+def test_onnx_runtime_pads_16_bit_codes_and_micro_refuses_to_transpose_indices():
+    q, inputs = graphs.quantized(graphs.OPERATIONS["pad"], 0, mq.Config(activations="int16", target="onnxruntime"))
+    assert export(q, check=inputs).identical == 1
+    net = graphs.Lambda(lambda x, table: table(ops.transpose(x, (0, 2, 1))), nn.Embedding(5, 2))
+    with refused(ValueError, "'transpose' needs the op transpose on whole numbers"):
+        mq.quantize(net, mq.Config(target="tflite-micro"), example=np.ones((1, 2, 3), int))
+
+
 @host
 def test_five_axes_are_sliced_and_rolled_on_micro():
     x, cutting = random(2, 3, 4, 5, 6), graphs.Lambda(lambda x: (x[:, 1:, -1, ::2, None, :3], ops.roll(x, 2, 3)))
@@ -269,13 +298,14 @@ def test_a_target_places_the_quantizers_that_its_kernels_need():
         (lambda: nn.LSTM(4, 2), {}, ["'lstm' needs the op lstm", "'onnxruntime'"]),
         (lambda: nn.LayerNorm(4), {}, ["'layer_norm' needs the op", "'openvino'"]),
         (lambda: nn.Linear(4, 2), {"weights": "float"}, ["'linear' has float weights"]),
-        (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'int4/group2' weights", '"int8/channel"']),
+        (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'int4/group2' weights", '"int4/channel"']),
         (lambda: nn.Linear(4, 2), {"weights": "uint8"}, ["'uint8' weights"]),
         (lambda: nn.Linear(4, 2), {"activations": "uint8/dynamic"}, ["'input' has 'uint8/dynamic' activations"]),
         (lambda: nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2)), {"activations": "binary"}, ["'binary' activations"]),
         (lambda: nn.Linear(4, 2), {"overrides": {"linear": {"activations": "float"}}}, ["'linear' has a float output"]),
         (lambda: graphs.Lambda(ops.gelu), {"activations": "int16"}, ['{"gelu": {"activations": "uint8"}}']),
-        (lambda: graphs.Lambda(lambda x: x + np.ones((2, 1, 1, 1), "f")), {}, ["larger shape of a constant"]),
+        (lambda: graphs.Lambda(lambda x: x / (x + 9)), {}, ["'divide'", "use the target 'onnxruntime'"]),
+        (lambda: graphs.Lambda(lambda x: ops.mean(ops.upsample(x, 2**15), 1)), {"activations": "int16"}, ["int32"]),
         (lambda: graphs.Lambda(ops.softmax), {"overrides": {"softmax": {"activations": "uint8"}}}, ["1/256"]),
     ],
 )
@@ -346,6 +376,20 @@ def native_convolution():
     if mq.backend() == "torch":
         return layers.Sequential(layers.Conv2d(3, 2, 3), layers.ReLU()), random(4, 3, 6, 5)
     return layers.SequentialCell(layers.Conv2d(3, 2, 3, pad_mode="valid"), layers.ReLU()), random(4, 3, 6, 5)
+
+
+@pytest.mark.only("torch", "tensorflow")
+def test_a_native_gru_reaches_micro():
+    x = random(4, 3, 5)
+    if mq.backend() == "torch":
+        gru = importlib.import_module("torch.nn").GRU(5, 4, batch_first=True)
+        net = model(lambda self, x: self.gru(x)[0], gru=gru)
+    else:
+        keras = importlib.import_module("keras")
+        net = keras.Sequential([keras.Input((3, 5)), keras.layers.GRU(4)])
+    q = calibrated(net, x, mq.Config(target="tflite-micro"))
+    assert_same_on_micro(q, x)
+    np.testing.assert_allclose(mq.predict(q, x), mq.predict(net, x), atol=0.05)
 
 
 @pytest.mark.only(*FRAMEWORKS)

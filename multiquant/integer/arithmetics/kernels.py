@@ -22,7 +22,7 @@ def _recorded(record: Record | None, accumulator: Tensor) -> Tensor:
 
 
 def _constant(context: Context) -> Function:
-    code = context.device.constant(context.attrs["code"])
+    code = context.device.constant(np.full(context.attrs["shape"], context.attrs["code"]))
     return lambda record: code
 
 

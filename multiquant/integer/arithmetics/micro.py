@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -12,19 +13,19 @@ from ..builder import Lowering, scale_of
 from ..program import InputRounding, Value
 from . import tflite_functions
 from .tflite_builder import TfliteBuilder
-from .tflite_limits import check_resize, fitted_layer, has_fixed_grid, is_wide, stored_zero_point
+from .tflite_limits import check_resize, check_sum, fitted_layer, has_fixed_grid, is_wide, stored_zero_point
 
 
 def _lower_layer(builder: TfliteBuilder, node: ResolvedNode) -> None:
     weights, result = builder.weights(node, 1), builder.result(node)
     x = builder.source(node.operands[0])
-    scale_of(x)
+    input_scale = scale_of(x)
     if weights.bias_codes is None:
-        refuse("")
+        refuse("")  # its input has no stored range, and has been refused for that
 
     def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
         rows = weights.centred.reshape(-1, weights.codes.shape[-1])
-        bias = np.asarray(weights.bias_codes, np.float64) * (scale_of(x) / scale_of(inputs[0]))
+        bias = np.asarray(weights.bias_codes, np.float64) * (input_scale / scale_of(inputs[0]))
         codes, scale, bias = fitted_layer(rows, weights.scale, bias, inputs[0], result)
         rounding, arrays = builder.layer_rounding(inputs[0], scale, result, is_dense=node.op == "linear")
         arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(bias), np.int32)}
@@ -45,6 +46,7 @@ def _lower_multiply(builder: TfliteBuilder, node: ResolvedNode) -> None:
 
 def _lower_reduction(builder: TfliteBuilder, node: ResolvedNode) -> None:
     def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
+        check_sum(math.prod(inputs[0].shape[axis] or 1 for axis in node.attrs["axis"]), inputs[0])
         attrs, arrays = builder.reduction(node, inputs[0], result)
         return builder.add(name, node.op, inputs, result, node.attrs | attrs, arrays)
 
@@ -60,6 +62,8 @@ def _lower_on_input_grid(builder: TfliteBuilder, node: ResolvedNode) -> None:
         check_resize(x, result)
         x = x if is_wide(result) else builder.narrowed(f"{node.name}:narrow", x)
         attrs = builder.resize_attrs(x)
+    else:
+        check_sum(math.prod(node.attrs["size"]), x)
     y = dataclasses.replace(x, shape=result.shape, qmin=min(x.qmin, x.zero_point), qmax=max(x.qmax, x.zero_point))
     keeps = (y.scale, y.zero_point, y.dtype) == (result.scale, result.zero_point, result.dtype)
     if keeps and result.qmin <= y.qmin and y.qmax <= result.qmax:

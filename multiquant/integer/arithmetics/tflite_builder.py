@@ -1,5 +1,6 @@
 """A builder each of whose steps is one TFLite operator, with the arithmetic of TFLite Micro's reference kernels."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from ..multipliers import capped
 from ..program import Value
 from ..roundings import HIGH_BITS
 from . import gemmlowp
-from .tflite_limits import FIXED_GRIDS, fitted_layer, is_wide, stored_zero_point
+from .tflite_limits import FIXED_GRIDS, WIDENING, fitted_layer, is_wide, stored_zero_point
 
 # Takes a step's name, its inputs and its result, which all have one width, and adds the step.
 Emit = Callable[[str, Sequence[Value], Value], Value]
@@ -42,12 +43,12 @@ class TfliteBuilder(Builder):
         inputs = [x if is_wide(x) else self._widened(f"{name}:wide{index}", x) for index, x in enumerate(inputs)]
         if is_wide(result):
             return emit(name, inputs, result)
-        fine = Value(f"{name}:fine", result.shape, "int16", scale_of(result) / 128, 0, -(2**15), 2**15 - 1)
+        fine = Value(f"{name}:fine", result.shape, "int16", scale_of(result) / WIDENING, 0, -(2**15), 2**15 - 1)
         self.shaped_like[fine.name] = result.name
         return self._converted(name, emit(fine.name, inputs, fine), result)
 
     def _widened(self, name: str, x: Value) -> Value:
-        return self._converted(name, x, Value(name, x.shape, "int16", scale_of(x) / 128, 0, -(2**15), 2**15 - 1))
+        return self._converted(name, x, Value(name, x.shape, "int16", scale_of(x) / WIDENING, 0, -(2**15), 2**15 - 1))
 
     def narrowed(self, name: str, x: Value) -> Value:
         """`x` at 8 bits, over the same range."""
@@ -60,14 +61,14 @@ class TfliteBuilder(Builder):
         arrays = self.twice(scale_of(x) / scale_of(result), x._max_offset)
         return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
 
-    def constant(self, name: str, number: float, like: Value) -> Value:
+    def constant(self, name: str, number: float, like: Value, shape: tuple[int, ...] = ()) -> Value:
         """A number as a large code, so that the first of two roundings keeps its fraction."""
         size = 2**14 if is_wide(like) else 2**6
         scale, code = float(np.float32(abs(number) / size)), int(math.copysign(size, number))
         if not 2.0**-100 < scale < 2.0**100:
             scale, code = (1.0, 0) if scale < 1 else (2.0**100, code)
-        value = Value(name, (), "int16" if is_wide(like) else "int8", scale, 0, code, code)
-        return self.add(name, "constant", [], value, {"code": code})
+        value = Value(name, shape, "int16" if is_wide(like) else "int8", scale, 0, code, code)
+        return self.add(name, "constant", [], value, {"code": code, "shape": shape})
 
     def affine(self, name: str, inputs: Sequence[Value], factors: Sequence[Any], offset: Any, result: Value) -> Value:
         self.check_finite(*factors, offset)
@@ -75,7 +76,7 @@ class TfliteBuilder(Builder):
             return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
         (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
         if len(x.shape) != len(result.shape) or x.shape[1:] != result.shape[1:]:
-            refuse("is broadcast to the larger shape of a constant. Give the tensor that shape first, as by ops.concat")
+            x = self._broadcast(f"{name}:broadcast", x, factor.shape, result)
         gain, shift, is_uniform = factor.flat[0], offset.flat[0], not (np.ptp(factor) or np.ptp(offset))
         if is_uniform and (gain, shift) == (1, 0):
             if is_wide(x) != is_wide(result):
@@ -94,6 +95,12 @@ class TfliteBuilder(Builder):
             return self.sum_of_two(name, [inputs[0], number][:: int(gain)], result, sign=int(gain))
 
         return self.at_one_width(name, inputs, result, emit)
+
+    def _broadcast(self, name: str, x: Value, shape: tuple[int, ...], result: Value) -> Value:
+        """The same codes in the larger shape of a constant, by a product with ones."""
+        self.shaped_like[name] = result.name
+        ones = self.constant(f"{name}:constant", 1.0, x, shape)
+        return self.product(name, [x, ones], dataclasses.replace(x, name=name, shape=result.shape))
 
     def _by_channel(self, name: str, x: Value, factor: Array, offset: Array, result: Value) -> Value:
         """A depthwise layer with one weight for each channel, whose scale is the factor."""

@@ -12,14 +12,14 @@ from ..ops import LOWERINGS as PLAIN
 from ..ops.elementwise import lower_table
 from ..program import Value
 from .tflite_builder import TfliteBuilder
-from .tflite_limits import FIXED_GRIDS, has_operator, is_wide
+from .tflite_limits import FIXED_GRIDS, HAVE_OPERATORS, WIDENING, has_operator, is_wide
 
 
 def _by_operator(builder: TfliteBuilder, node: ResolvedNode, name: str, x: Value, result: Value) -> bool:
     """Add the step of the runtime's own operator, if it has one for these values."""
-    inner = dataclasses.replace(result, dtype="int16", scale=scale_of(result) / 128, zero_point=0)
+    inner = dataclasses.replace(result, dtype="int16", scale=scale_of(result) / WIDENING, zero_point=0)
     is_mixed = is_wide(x) != is_wide(result)
-    probe = dataclasses.replace(x, dtype="int16", scale=scale_of(x) / 128) if is_mixed and not is_wide(x) else x
+    probe = dataclasses.replace(x, dtype="int16", scale=scale_of(x) / WIDENING) if is_mixed and not is_wide(x) else x
     if not has_operator(node, probe, inner if is_mixed and is_wide(x) else result):
         return False
 
@@ -36,6 +36,10 @@ def _by_operator(builder: TfliteBuilder, node: ResolvedNode, name: str, x: Value
 def _by_gather(builder: TfliteBuilder, node: ResolvedNode) -> None:
     if is_wide(builder.result(node)):
         fix = builder.override_hint(node.name, "activations", "uint8")
+        if node.op in HAVE_OPERATORS:
+            scale = builder.source(node.sources[0]).scale
+            text = f"has an input in steps of {scale:.2g}, or a range of its own, which the 16-bit operator cannot take"
+            refuse(f"{text}. Calibrate on other data, or use {fix}", permanent=False)
         refuse(f"is a {node.op}, for which TFLite has no 16-bit operator. Use {fix}")
     sources = {name: builder.narrowed(f"{node.name}:narrow", builder.source(name)).name for name in node.sources[:1]}
     operands = tuple(sources.get(x, x) if isinstance(x, str) else x for x in node.operands)

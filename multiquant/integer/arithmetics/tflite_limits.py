@@ -16,6 +16,9 @@ _MOST_WIDE_BIAS = 2**39 - 2**20  # an Ethos-U has 40 bits for it
 FIXED_GRIDS = {"sigmoid": ((2.0**-8, -128), (2.0**-15, 0)), "tanh": ((2.0**-7, 0), (2.0**-15, 0))}
 _MOST_RATIO = 2**13  # of an input's scale to the result's, beyond which a kernel overflows
 _MOST_DRIFT = 0.5
+HAVE_OPERATORS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "abs")
+# An 8-bit code less its zero point, times this, fits 16 bits.
+WIDENING = 128
 
 
 def is_wide(value: Value) -> bool:
@@ -68,6 +71,13 @@ def has_operator(node: ResolvedNode, x: Value, result: Value) -> bool:
     if node.op == "hardswish":
         return not is_wide(x) and 2.0**-8 < ratio < 127 and 2.0**-20 < scale_of(x) < 2.0**10
     return node.op in ("leaky_relu", "abs") and ratio * max(1, abs(node.attrs.get("slope", 1))) < _MOST_RATIO
+
+
+def check_sum(count: int, x: Value) -> None:
+    if count * max(x._max_offset, 128) >= 2**31:
+        refuse(
+            f"adds up {count:,} values, which overflows int32 in the runtime. Give its input 8 bits, or use two steps"
+        )
 
 
 def check_resize(x: Value, result: Value) -> None:

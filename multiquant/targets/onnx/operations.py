@@ -190,7 +190,8 @@ def _without(order: tuple[int, ...], dropped: list[int]) -> tuple[int, ...]:
 def _pad(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, attrs = _first(writer, node), node.attrs
     widths = [attrs["pad_width"][axis][side] for side in (0, 1) for axis in x.order]
-    if writer.target is not None and x.grid is not None and node.grids == (x.grid,) and not attrs["constant_values"]:
+    has_bytes = x.grid is not None and x.grid.scheme.bits <= 8
+    if writer.target is not None and has_bytes and node.grids == (x.grid,) and not attrs["constant_values"]:
         codes, scale, zero_point = writer.codes[x.name]  # the runtime would leave a Pad of floats in float
         name = writer.dequantized(writer.add("Pad", codes, writer.integers(widths), zero_point), scale, zero_point)
         return dataclasses.replace(x, name=name)

@@ -11,5 +11,5 @@ FOUR_BITS = "ONNX Runtime 1.22 and earlier will not load this file, since the we
 SCAN = "OpenVINO will not load this file, since the LSTM {} is a Scan. Use ONNX Runtime."
 SATURATING = (
     "On an x86 CPU without VNNI, the int8 weights of {} can overflow a 16-bit sum inside the kernels, which changes "
-    'the results. Weights of 7 bits cannot: use mq.Config("int7/channel").'
+    'the results. Weights of 7 bits cannot: give the config weights="int7/channel".'
 )

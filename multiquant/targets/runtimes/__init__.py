@@ -13,6 +13,7 @@ class Runtime:
     packages: tuple[str, ...]
     extra: str
     is_timed: bool = True
+    has_arena: bool = False
 
     @property
     def is_installed(self) -> bool:
@@ -24,6 +25,6 @@ RUNTIMES = {
     "open_vino": Runtime("OpenVINO", ("openvino",), "openvino"),
     "litert": Runtime("LiteRT with XNNPACK", ("ai_edge_litert",), "tflite"),
     "litert_reference": Runtime("LiteRT's reference kernels", ("ai_edge_litert",), "tflite", is_timed=False),
-    "micro": Runtime("TFLite Micro", ("tflite_micro",), "tflite-micro", is_timed=False),
+    "micro": Runtime("TFLite Micro", ("tflite_micro",), "tflite-micro", is_timed=False, has_arena=True),
     "vela": Runtime("Vela", ("ethosu.vela",), "ethos-u", is_timed=False),
 }

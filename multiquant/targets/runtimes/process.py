@@ -16,9 +16,10 @@ from typing import Any
 from ...backend_api import Array
 from ..ports import Port
 from . import RUNTIMES
+from .worker import READY
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; from {} import worker; worker.serve(sys.argv[1])"
-_LOG_TAIL = 400
+_LOG_TAIL, _SECONDS_TO_END = 400, 5
 
 
 class RuntimeFailed(Exception):
@@ -28,10 +29,15 @@ class RuntimeFailed(Exception):
 class Process:
     def __init__(self, runtime: str) -> None:
         self.label, self._log = RUNTIMES[runtime].label, tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        paths = [str(Path(__file__).parents[3]), *(str(Path(entry).resolve()) for entry in sys.path)]
+        paths = [str(Path(__file__).parents[3]), *(str(entry) for entry in sys.path if Path(entry).is_absolute())]
         command = [sys.executable, "-c", _START.format(__package__), runtime, *paths]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
-        self._child: Any = subprocess.Popen(command, cwd=tempfile.gettempdir(), **pipes)
+        try:
+            self._child: Any = subprocess.Popen(command, cwd=tempfile.gettempdir(), **pipes)
+        except OSError as error:
+            self._log.close()
+            raise RuntimeFailed(f"Its process could not be started: {error}.") from None
+        self._is_ready = False
 
     @property
     def is_alive(self) -> bool:
@@ -39,15 +45,21 @@ class Process:
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Call a method of `worker.Worker`."""
-        self._log.seek(0)  # the child writes at the same position
-        self._log.truncate(0)
         try:
+            if not self._is_ready:
+                self._is_ready = READY in self._child.stdout
+            else:
+                self._log.seek(0)  # the child writes at the same position
+                self._log.truncate(0)
             pickle.dump((name, arguments), self._child.stdin, pickle.HIGHEST_PROTOCOL)
             self._child.stdin.flush()
             succeeded, answer = pickle.load(self._child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
-            status, printed = self._child.wait(), self.printed()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(_SECONDS_TO_END)
+            printed = self.printed()
             self.end()
+            status = self._child.returncode
             cause = signal.strsignal(-status) if status < 0 else f"status {status}"
             raise RuntimeFailed(f"It crashed ({cause}). {printed[-_LOG_TAIL:]}".strip()) from None
         except BaseException:  # such as Ctrl-C, after which the answers would be out of step

@@ -10,13 +10,13 @@ from ethosu.vela import vela
 _NAMES = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}
 
 
-def compile_for(content: bytes, npu: str) -> tuple[list[tuple[str, str]], int]:
-    """The operators that stay on the CPU, each with the name of its result, and the bytes of SRAM."""
+def compile_for(content: bytes, npu: str) -> tuple[list[tuple[str, str]], int, int]:
+    """The operators that stay on the CPU, each with the name of its result, the bytes of SRAM, and the new size."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.tflite")).write_bytes(content)
         if vela.main([str(path), "--accelerator-config", npu, "--output-dir", folder]):
             raise RuntimeError("It refused the file.")
-        compiled = schema.ModelT.InitFromPackedBuf(Path(folder, "model_vela.tflite").read_bytes())
+        compiled = schema.ModelT.InitFromPackedBuf(content := Path(folder, "model_vela.tflite").read_bytes())
         (summary,) = csv.DictReader(next(Path(folder).glob("*.csv")).read_text().splitlines())
     (graph,), codes = compiled.subgraphs, compiled.operatorCodes
     on_cpu = [
@@ -24,4 +24,4 @@ def compile_for(content: bytes, npu: str) -> tuple[list[tuple[str, str]], int]:
         for op in graph.operators or ()
         if not codes[op.opcodeIndex].customCode
     ]
-    return on_cpu, round(1024 * float(summary["sram_memory_used"]))
+    return on_cpu, round(1024 * float(summary["sram_memory_used"])), len(content)

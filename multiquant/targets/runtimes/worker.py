@@ -10,6 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+# Ends whatever Python printed while it started.
+READY = b"multiquant worker\n"
 _LEAST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 0.1
 
 
@@ -50,7 +52,10 @@ class Worker:
 def serve(runtime: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     calls, answers, worker = os.fdopen(0, "rb"), os.fdopen(os.dup(1), "wb"), Worker(runtime)
+    sys.stdout.flush()
     os.dup2(2, 1)  # runtimes print to both
+    answers.write(b"\n" + READY)
+    answers.flush()
     while calls.peek(1):
         name, arguments = pickle.load(calls)
         try:

@@ -49,8 +49,11 @@ def _packs(writer: Writer, step: Step, x: TensorRef) -> bool:
         packs = (has_one_scale or ("linear", "channel") in packed) and layers.fits_int4_kernels(
             codes, step.arrays["bias"]
         )
-    if not packs and scheme.bits <= 4:
-        writer.remark(remarks.UNPACKED)
+    if not packs and scheme.bits <= 4 and packed:
+        needs_one_scale = (
+            step.op == "linear" and scheme.granularity == "channel" and ("linear", "channel") not in packed
+        )
+        writer.remark(remarks.UNPACKED_BY_CHANNEL if needs_one_scale else remarks.UNPACKED)
     return packs
 
 
@@ -78,7 +81,7 @@ def _scale(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activati
 
 
 def _constant(writer: Writer, step: Step, *, type_: TensorType) -> TensorRef:
-    return writer.constant(step.attrs["code"], type_.dtype, type_.scale)
+    return writer.constant(np.full(step.attrs["shape"], step.attrs["code"]), type_.dtype, type_.scale)
 
 
 def _add(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:

@@ -13,12 +13,12 @@ from ...integer.context import Context
 from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
 from ...ir.resolved import Unsupported, refuse
+from ..catalog import MOST_TFLITE_AXES
 from . import layers, moves
 from .writer import TensorRef, TensorType, Writer
 
 _ACTIVATIONS = schema.ActivationFunctionType
 _NONE = _ACTIVATIONS.NONE
-_MOST_AXES = 5
 # The largest allowed ratio of an ADD's input scale to its output scale. Beyond 2^19, LiteRT aborts the process.
 _MOST_ADD_RATIO = 2**18
 # From about this ratio, XNNPACK leaves an ADD to LiteRT's own kernel, whose result wraps around. Its SUB saturates.
@@ -40,8 +40,8 @@ def type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef
         refuse(f"has {what}. Use {writer.override_hint(name, 'activations', 'uint8')}, or {other}")
     if 0 in value.shape:
         refuse("has no values. Leave it out")
-    if len(value.shape) > _MOST_AXES:
-        refuse(f"has more than {_MOST_AXES} axes. Merge some by ops.reshape")
+    if len(value.shape) > MOST_TFLITE_AXES:
+        refuse(f"has more than {MOST_TFLITE_AXES} axes. Merge some by ops.reshape")
     like = value.name
     while like in writer.shaped_like:
         like = writer.shaped_like[like]

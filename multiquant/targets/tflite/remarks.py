@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ...integer.arithmetics.tflite_limits import HAVE_OPERATORS
 from ...integer.program import Step
 from ..catalog import TARGETS
 from .writer import Writer
@@ -13,6 +14,11 @@ PACKED_BY_CHANNEL = (
 )
 PACKED = f"Vela crashes on the 4-bit weights of {{}}. {_FOR_NPU}"
 UNPACKED = "The low-bit weights of {} take a byte each. docs/targets.md says which layers each target packs."
+UNPACKED_BY_CHANNEL = (
+    "The low-bit weights of {} take a byte each, since TFLite Micro has no packed dense layer with scales by channel. "
+    'Weights with one scale, such as "int4", can be packed.'
+)
+_BY_OPERATOR = (*HAVE_OPERATORS, "relu6", "clip", "maximum", "minimum")
 _MOST_EXACT_SCORES = 511
 
 
@@ -38,14 +44,20 @@ def _without_target(writer: Writer, step: Step) -> Iterator[str]:
     if step.op == "table" and writer.nodes[step.node].op in _BY_OPERATOR:
         yield (
             "A look-up by GATHER stands for {}. It is slow, takes 9 bytes of RAM for each value, and stays off an NPU. "
-            "Each TFLite target uses the runtime's own operator."
+            "Quantize for a TFLite target, which uses the runtime's own operator."
         )
     if step.op == "avg_pool2d" and max(step.attrs["stride"]) > 3:
         yield f"Vela leaves the average pool {{}} to the CPU, since it is written as a convolution. {_FOR_NPU}"
 
 
 def _with_target(writer: Writer, step: Step) -> Iterator[str]:
-    if step.op == "table" and "function" not in step._hints:
+    is_looked_up = step.op == "table" and "function" not in step._hints
+    if is_looked_up and writer.nodes[step.node].op in HAVE_OPERATORS:
+        yield (
+            "The runtime's operator cannot take the ranges of {}, so the file looks it up by GATHER, which is slow. "
+            "A config with this target gives sigmoid and tanh the ranges that it needs."
+        )
+    elif is_looked_up:
         yield (
             "TFLite has no integer operator for {}, so the file looks it up by GATHER. That is slow, and takes 9 bytes "
             "of RAM for each value. ReLU, ReLU6, leaky ReLU, hard swish, SiLU, sigmoid and tanh have operators."
@@ -56,6 +68,3 @@ def _with_target(writer: Writer, step: Step) -> Iterator[str]:
             f"The softmax {{}} has over {_MOST_EXACT_SCORES} scores. TFLite Micro's kernel aborts if no probability "
             "reaches 1/512. Export the model without it: the largest score is the same."
         )
-
-
-_BY_OPERATOR = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "abs", "relu6", "clip", "maximum", "minimum")

@@ -76,7 +76,7 @@ class TfliteBuilder(Builder):
             return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
         (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
         if len(x.shape) != len(result.shape) or x.shape[1:] != result.shape[1:]:
-            x = self._broadcast(f"{name}:broadcast", x, factor.shape, result)
+            inputs = [x := self._broadcast(f"{name}:broadcast", x, factor.shape, result)]
         gain, shift, is_uniform = factor.flat[0], offset.flat[0], not (np.ptp(factor) or np.ptp(offset))
         if is_uniform and (gain, shift) == (1, 0):
             if is_wide(x) != is_wide(result):

@@ -12,5 +12,6 @@ setup(
         "multiquant": ["py.typed"],
         "multiquant.datasets": ["digits.csv.gz"],
         "multiquant.reports": ["*.html"],
+        "multiquant.targets.c": ["kernels/*.c"],
     },
 )

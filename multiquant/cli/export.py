@@ -1,4 +1,4 @@
-"""Write a checkpoint as ONNX or TFLite, and check the file on its runtime."""
+"""Write a checkpoint as ONNX, TFLite or C, and check the file on its runtime."""
 
 import argparse
 import dataclasses
@@ -14,11 +14,11 @@ from . import files
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
-    parser.add_argument("out", metavar="OUT", help="a name that ends in .onnx or .tflite")
+    parser.add_argument("out", metavar="OUT", help="a name that ends in .onnx, .tflite or .c")
     parser.add_argument(
         "--check", action="extend", nargs="+", metavar="INPUT.npy", help="an array for each input; else random ones"
     )
-    parser.add_argument("--io", choices=IO_TYPES, default="float", help="the dtype of inputs and outputs")
+    parser.add_argument("--io", choices=IO_TYPES, default="float", help="the dtype of inputs and outputs, except in C")
     parser.add_argument("--target", metavar="NAME", help=f"one of {', '.join(TARGETS)}; else the model's own")
     parser.add_argument(
         "--name", action="append", metavar="OLD=NEW", help="renames an input or output, as in input=mfcc"
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
         report = export(model, args.out, check=check, **options)
     lines = map(tables.printable, [str(dataclasses.replace(report, notes=[])), *(f"- {x}" for x in report.notes)])
     print(json.dumps(dataclasses.asdict(report), indent=2) if args.json else "\n".join(lines))
-    return 0 if report.agrees else 1
+    return 0 if report.agrees or not report.samples else 1
 
 
 def _name(text: str) -> tuple[str, str]:

@@ -30,7 +30,7 @@ class Export:
     """What `mq.export` wrote, and how well the file agrees with the model on the real runtime.
 
     Attributes:
-        samples: The number of samples that were compared.
+        samples: The number of samples that were compared. It is 0 for C code that no compiler could check.
         max_lsb, mean_lsb: The largest and the mean difference of an output, in quantization steps.
         identical: The fraction of output values that are equal.
         changed: How often the argmax over the first output's last axis differs. For class scores, those are the
@@ -45,6 +45,7 @@ class Export:
         notes: What else to know: where the file will not load or will be slow, and what was not checked.
         speedup: How many times as fast as the float model the file ran on this machine, or None if that was not timed.
         arena_bytes: For a microcontroller's target, the RAM that the runtime needs. Otherwise None.
+        flash_bytes: For C, the size of the weights and all other constants on a 32-bit machine. Otherwise None.
     """
 
     path: str
@@ -65,6 +66,7 @@ class Export:
     notes: list[str] = dataclasses.field(default_factory=list)
     speedup: float | None = None
     arena_bytes: int | None = None
+    flash_bytes: int | None = None
 
     def __str__(self) -> str:
         share = np.floor(self.identical * 1e4) / 100  # round down, so that 100% means all
@@ -74,11 +76,12 @@ class Export:
         speed = f" It ran at {self.speedup or 0:.2g} times the float model's speed." * (self.speedup is not None)
         arena = f" Its arena takes {self.arena_bytes or 0:,} bytes." * (self.arena_bytes is not None)
         farthest = f", none is over {self.max_lsb} step(s) away" * (self.max_lsb > 0)
-        text = (
-            f"{self.path}: {self.bytes:,} bytes. On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of "
-            f"outputs are identical to the quantized model's{farthest}"
-            f"{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}{speed}{arena}"
+        checked = (
+            f" On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of outputs are identical to the quantized "
+            f"model's{farthest}{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}"
         )
+        size = f"{self.bytes:,} bytes" if self.flash_bytes is None else f"{self.flash_bytes:,} bytes of constants"
+        text = f"{self.path}: {size}.{checked if self.samples else ' It has not been checked.'}{speed}{arena}"
         return "\n".join([text, *(f"- {note}" for note in self.notes)])
 
 

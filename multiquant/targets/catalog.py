@@ -194,6 +194,18 @@ _ALL = (
         plans_memory=False,
         compiler="vela",
     ),
+    Target(
+        "c",
+        "c",
+        ("host_c",),
+        Builder,
+        _EXACT | _each(Support.SAME, *_COMPUTED, "lstm"),
+        Specs(is_static=True, takes_float=False),
+        Specs(is_static=True, takes_float=False),
+        Conventions(),
+        frozenset(),
+        has_fixed_sizes=True,
+    ),
 )
 TARGETS = {target.name: target for target in _ALL}
 

@@ -1,4 +1,4 @@
-"""The interface that the ONNX and TFLite exporters share."""
+"""The interface that the ONNX, TFLite and C exporters share."""
 
 import dataclasses
 import importlib
@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from .._base import InvalidValue, MissingPackage, listed, quote_names
-from ..backend_api import selection
+from ..backend_api import Array, selection
 from ..ir.resolved import ResolvedGraph
 from .catalog import TARGETS, Target
 from .interface import Interface
@@ -20,13 +20,20 @@ _WRITERS = {"onnx": "onnx", "tflite": "ai_edge_litert"}
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A file to write. `outputs` names the results that are its outputs."""
+    """A file to write.
+
+    Attributes:
+        outputs: The results that are its outputs.
+        stem, sample: For C, the file's name without its ending, and the inputs of its self-test.
+    """
 
     resolved: ResolvedGraph
     sizes: Sizes
     outputs: Sequence[str]
     interface: Interface = dataclasses.field(default_factory=Interface)
     target: Target | None = None
+    stem: str = "net"
+    sample: Sequence[Array] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +43,13 @@ class Written:
     content: bytes
     remarks: Mapping[str, Sequence[str]]
     may_saturate: bool = False  # whether its results depend on the CPU having VNNI
+    header: bytes | None = None
+    arena_bytes: int | None = None
+    flash_bytes: int | None = None
+
+    @property
+    def files(self) -> list[bytes]:
+        return [self.content] if self.header is None else [self.content, self.header]
 
     @property
     def notes(self) -> list[str]:
@@ -52,17 +66,22 @@ class Format(Protocol):
         """The same network without quantization, to be timed. It raises an `Error` if the format cannot hold that."""
 
 
+def implied_target(path: Path) -> Target | None:
+    """C has no file without a target."""
+    return TARGETS["c"] if path.suffix.lower() == ".c" else None
+
+
 def format_for(path: Path, target: Target | None = None) -> Format:
     name = path.suffix.lower().removeprefix(".")
-    if name not in FORMATS:
-        raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx or .tflite.")
+    if name not in (*FORMATS, "c"):
+        raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx, .tflite or .c.")
     if target is not None and target.format != name:
         others = " or ".join(repr(key) for key, other in TARGETS.items() if other.format == name)
         raise InvalidValue(
             f"The target {target.name!r} takes .{target.format} files, but the path is {str(path)!r}. "
             f"Change its ending, or give the export the target {others}."
         )
-    if not selection.is_installed(_WRITERS[name]):
+    if name in _WRITERS and not selection.is_installed(_WRITERS[name]):
         raise MissingPackage(f"Exporting to .{name} needs {_WRITERS[name]}: {selection.install_hint(name)}.")
     return importlib.import_module(f".{name}", __package__)
 

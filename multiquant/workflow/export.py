@@ -1,5 +1,6 @@
-"""`mq.export`: writing an ONNX or TFLite file, after it has been checked on its runtime."""
+"""`mq.export`: writing an ONNX, TFLite or C file, after it has been checked on its runtime."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from ..inference.batches import Batches
 from ..targets import agreement
 from ..targets.agreement import Batch, Export
 from ..targets.catalog import target_named
-from ..targets.file_formats import Request, format_for
+from ..targets.file_formats import Request, format_for, implied_target
 from ..targets.interface import interface_for
 from ..targets.programs import fitted, own_target
 from ..targets.sizes import Sizes
@@ -34,14 +35,16 @@ def export(
     names: Mapping[str, str] | None = None,
     layout: str | None = None,
 ) -> Export:
-    """Write an .onnx or .tflite file, run it on its runtime, and report how well it matches the model.
+    """Write an .onnx, .tflite or .c file, run it on its runtime, and report how well it matches the model.
 
     The report also gives the file's distance from the float model, its speed, and notes on where it will not do well.
     A poor match gives a warning. If the export fails, nothing is written, and an existing file is left unchanged.
+    C code comes with a header, which has the same name and the ending .h.
 
     Args:
         check: Inputs to compare on, in the form that `predict` takes. By default, random values in the input ranges.
         io: "float"; or "int8", "uint8" or "int16" for a file whose inputs and outputs are integer codes.
+            C code always takes and gives codes.
         shapes: Shapes by input name, with None for a dynamic size. By default the example's, with a dynamic batch, or
             with a batch of 1 for a microcontroller.
         target: The runtime that the file is for. By default it is the config's.
@@ -51,25 +54,30 @@ def export(
     """
     place, asked = atomic.check_writable(path), target_named(target)
     format_for(place, asked)  # before the work
+    places = [place, atomic.check_writable(place.with_suffix(".h"))] if implied_target(place) else [place]
     resolved = resolved_graph(model, "mq.export")
-    chosen = asked or own_target(resolved.graph)
+    chosen = asked or own_target(resolved.graph) or implied_target(place)
     format, interface = format_for(place, chosen), interface_for(resolved.graph, chosen, io, names, layout)
     sizes = Sizes(resolved, shapes, chosen)
-    request = Request(fitted(resolved, chosen), sizes, resolved.graph.outputs, interface, chosen)
-    checker = ExportCheck(model, resolved, request, format)
+    deployed = fitted(resolved, chosen)
     batches = agreement.random_batches(resolved, sizes) if check is None else _fitting(model, check, sizes)
+    first = next(batches)
+    request = Request(deployed, sizes, resolved.graph.outputs, interface, chosen, place.stem, first[0])
+    checker = ExportCheck(model, resolved, request, format)
     written = format.write(request)
     distance = FloatDistance(model, finds_collapses=check is not None)  # random inputs may miss a branch's large values
-    report = checker.run(written, batches, str(path), distance)
+    report = checker.run(written, itertools.chain([first], batches), str(path), distance)
     if check is None and report.float_sqnr_db is not None:
         report.notes.insert(0, "The samples were random, so the SQNR says little. Give real ones to check.")
     if layout and not interface.orders:
         report.notes.append("No input or output of the model is channels-first, so layout changed nothing.")
-    atomic.write(place, written.content)
+    atomic.write_all(dict(zip(places, written.files, strict=True)))
     if collapses := distance.collapses.found():
         fix = "Call mq.compare for overrides that keep it."
         warnings.warn(f"The file has lost accuracy. {collapses[0].cause} {fix}", AccuracyWarning, stacklevel=2)
-    if not report.agrees:
+    if not report.samples:
+        warnings.warn(str(report), stacklevel=2)
+    elif not report.agrees:
         node = report.first_difference
         where = "No single node differs" if node is None else f"The first node that differs is {node!r}"
         warnings.warn(f"The file agrees poorly. {where}. Check its accuracy before you ship it. {report}", stacklevel=2)

@@ -25,7 +25,8 @@ from ..targets.catalog import TARGETS
 from ..targets.file_formats import Format, Request, Written
 from ..targets.interface import Interface
 from ..targets.programs import builder_for, own_program, own_target
-from ..targets.runtimes import RUNTIMES
+from ..targets.runtimes import RUNTIMES, c_compiler
+from ..targets.runtimes.host_c import ports_of
 from ..targets.runtimes.process import RuntimeFailed, Session, opened, started
 from .convert import other_arithmetic
 
@@ -52,7 +53,7 @@ class ExportCheck:
     def _installed_runtime(self) -> str:
         target = self._request.target
         own, *stand_ins = (self._format.RUNTIME,) if target is None else target.runtimes
-        if RUNTIMES[own].is_installed:
+        if RUNTIMES[own].is_installed or RUNTIMES[own].compiles:
             return own
         wanted, hint = RUNTIMES[own], selection.install_hint(RUNTIMES[own].extra)
         for name in (name for name in stand_ins if RUNTIMES[name].is_installed):
@@ -65,6 +66,8 @@ class ExportCheck:
 
     def run(self, written: Written, batches: Iterable[tuple[Batch, int]], path: str, distance: FloatDistance) -> Export:
         target, notes = self._request.target, self._notes
+        if not RUNTIMES[self._runtime].is_installed:
+            return _unchecked(written, path)
         tally, worst, first = Tally([self._grids[name] for name in self._resolved.graph.outputs]), None, None
         with self._opened(written) as session:
             for parts, samples in self._grouped(batches):
@@ -83,7 +86,7 @@ class ExportCheck:
                 if first and RUNTIMES[self._runtime].is_timed
                 else None
             )
-            arena = _arena_of(session) if RUNTIMES[self._runtime].has_arena else None
+            arena = _arena_of(session) if RUNTIMES[self._runtime].has_arena else written.arena_bytes
             saturates = written.may_saturate and session.process.call("ask_module", "saturates")
         if saturates:
             notes.append("This CPU has no VNNI, so the overflow of int8 weights, described below, can happen here.")
@@ -112,6 +115,7 @@ class ExportCheck:
             notes=notes,
             speedup=self._speedup(first, seconds) if first and seconds else None,
             arena_bytes=arena,
+            flash_bytes=written.flash_bytes,
         )
 
     def _grouped(self, batches: Iterable[tuple[Batch, int]]) -> Iterator[tuple[list[Batch], int]]:
@@ -141,7 +145,7 @@ class ExportCheck:
     @contextlib.contextmanager
     def _opened(self, written: Written) -> Iterator[Session]:
         try:
-            with opened(self._runtime, written.content) as session:
+            with opened(self._runtime, *written.files) as session:
                 yield session
         except RuntimeFailed as error:
             raise _could_not(RUNTIMES[self._runtime].label, "run", error, written.notes) from None
@@ -210,6 +214,14 @@ class ExportCheck:
         with evaluating(self._model):
             steps = Cursor.start(self._model, native(self._model, tuple(batch))).steps()
             return {cursor.node: to_numpy(trees.leaves(cursor.result)[0]) for cursor in steps}
+
+
+def _unchecked(written: Written, path: str) -> Export:
+    _, inputs, outputs = ports_of((written.header or b"").decode())
+    note = f"There is no C compiler called {c_compiler()[0]!r}. To check the code, install one, or name it in CC."
+    sizes: dict[str, Any] = {"arena_bytes": written.arena_bytes, "flash_bytes": written.flash_bytes}
+    report = Export(path, len(written.content), "", 0, 0, 0.0, 0.0, 0, False, None, inputs, outputs, **sizes)
+    return dataclasses.replace(report, target="c", notes=[note, *written.notes])
 
 
 def _joined(batches: Sequence[Batch]) -> Batch:

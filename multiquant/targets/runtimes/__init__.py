@@ -1,6 +1,9 @@
 """The real runtimes. Each runs in a process of its own, so that a crash there ends no user's program."""
 
 import dataclasses
+import os
+import shlex
+import shutil
 
 from ...backend_api import selection
 
@@ -14,10 +17,16 @@ class Runtime:
     extra: str
     is_timed: bool = True
     has_arena: bool = False
+    compiles: bool = False  # whether it needs a C compiler
 
     @property
     def is_installed(self) -> bool:
-        return all(map(selection.is_installed, self.packages))
+        has_compiler = not self.compiles or shutil.which(c_compiler()[0]) is not None
+        return has_compiler and all(map(selection.is_installed, self.packages))
+
+
+def c_compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "")) or ["cc"]
 
 
 RUNTIMES = {
@@ -26,5 +35,6 @@ RUNTIMES = {
     "litert": Runtime("LiteRT with XNNPACK", ("ai_edge_litert",), "tflite"),
     "litert_reference": Runtime("LiteRT's reference kernels", ("ai_edge_litert",), "tflite", is_timed=False),
     "micro": Runtime("TFLite Micro", ("tflite_micro",), "tflite-micro", is_timed=False, has_arena=True),
+    "host_c": Runtime("this machine's C compiler", (), "", is_timed=False, compiles=True),
     "vela": Runtime("Vela", ("ethosu.vela",), "ethos-u", is_timed=False),
 }

@@ -9,7 +9,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from ...version import __version__
-from .memory_plan import Buffer, offsets_for
+from ..memory_plan import Buffer, offsets_for
 
 _SCHEMA_VERSION = 3
 # The schema requires this alignment of buffers, because microcontrollers read weights in place.

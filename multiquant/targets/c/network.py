@@ -1,0 +1,112 @@
+"""A whole model as calls: its steps, its inputs and outputs, and the state that it carries between runs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ...integer.builder import Builder
+from ...integer.lowering import lower_all
+from ...integer.program import Program
+from ...ir.resolved import ResolvedGraph, collecting
+from ..file_formats import Request, cannot_express
+from ..interface import output_names
+from . import elementwise, layers, moves, reductions
+from .plan import Codes, Task
+from .planner import Planner, Rule, copy, in_place
+
+RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | reductions.RULES
+_NOT_CARRIED = (
+    "Several outputs have the shape and the quantizer of the state {}, so the C code does not carry it. "
+    "Keep that output, and write it to the input before the next run."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """Inputs and outputs go by their default names.
+
+    Attributes:
+        carried: For each input that is carried state, the output that becomes its next value.
+    """
+
+    program: Program
+    tasks: Sequence[Task]
+    inputs: dict[str, Codes]
+    outputs: dict[str, Codes]
+    carried: dict[str, str]
+    remarks: Mapping[str, Sequence[str]]
+
+    @property
+    def carrying(self) -> list[Task]:
+        """They run after all other tasks."""
+        pairs = ((f"{end} to {start}", self.outputs[end], self.inputs[start]) for start, end in self.carried.items())
+        return [Task(title, [copy(y, x)], [y.block], [x.block]) for title, y, x in pairs]
+
+    @property
+    def resetting(self) -> list[Task]:
+        states = ((name, self.inputs[name]) for name in self.carried)
+        zeros = ((name, x, 1 if x.value.binary else x.value.zero_point) for name, x in states)
+        return [Task(f"{name}: zeros", [moves.fill(x, code)], [], [x.block]) for name, x, code in zeros]
+
+
+def network_for(request: Request) -> Network:
+    resolved, orders = request.resolved, request.interface.orders
+    builder, problems = lower_all(resolved, Builder)
+    _raise_if_any(problems)
+    values, results = {x.name: x for x in builder.values.values()}, [builder.values[x].name for x in request.outputs]
+    program = Program(tuple(builder.steps), values, tuple(request.sizes.inputs), tuple(results))
+    shapes = {name: tuple(size or 0 for size in shape) for name, shape in request.sizes.trials[0].items()}
+    planner, inputs, outputs = Planner(values, shapes, resolved.nodes), {}, {}
+    carried = _carried(resolved, request.outputs, program, planner)
+    for name in program.inputs:
+        with collecting(problems, name):
+            inputs[name] = _add_input(planner, program, name, shapes[name], orders.get(name))
+    for step in program.steps:
+        _raise_if_any(problems)
+        with collecting(problems, step.node):
+            RULES[step.op](planner, step)
+    _raise_if_any(problems)
+    state = {inputs[name].block for name in carried}
+    for name, result in zip(output_names(len(results)), results, strict=True):
+        y = planner.codes[result]
+        y = y.transposed(orders[name]) if name in orders else y
+        outputs[name] = y if y.is_contiguous and y.block not in state else planner.copied(y, f"{name}: copy")
+    for start, end in list(carried.items()):
+        if (inputs[start].shape, orders.get(start)) != (outputs[end].shape, orders.get(end)):
+            problems[start] = f"is carried from {end!r}, which has another layout or shape. Export without layout"
+    _raise_if_any(problems)
+    return Network(program, planner.tasks, inputs, outputs, carried, planner.remarks)
+
+
+def _raise_if_any(problems: dict[str, str]) -> None:
+    if problems:
+        raise cannot_express("Integer C code", problems)
+
+
+def _add_input(planner: Planner, program: Program, name: str, shape: Sequence[int], order: Sequence[int] | None) -> Codes:
+    value, order = program.values[name], order or range(len(shape))
+    port = x = planner.new(value, tuple(shape[axis] for axis in order))
+    if value.scale is not None and value.qmax - value.qmin < 2 ** (8 * port.width) - 1:
+        x = planner.new(value, port.shape)  # the type holds more codes than the model takes
+        planner.tasks.append(Task(f"{name}: clamp", [moves.clamp(port, x)], [port.block], [x.block], in_place(x, port)))
+    planner.codes[name] = x.transposed(np.argsort(order).tolist())
+    return port
+
+
+def _carried(resolved: ResolvedGraph, results: Sequence[str], program: Program, planner: Planner) -> dict[str, str]:
+    """The graph does not name the output that is fed back. It is the one with the state's quantizer and shape."""
+    nodes, found = resolved.graph.by_name(), {}
+    ends = list(zip(output_names(len(results)), results, program.outputs, strict=True))
+    for node in (node for node in resolved.graph.inputs if node.rounding == "stored"):
+        grids = {result: grid for x in resolved.nodes for result, grid in zip(x.results, x.grids, strict=True)}
+        fitting = {
+            value: name
+            for name, result, value in reversed(ends)
+            if (grid := grids[result]) and grid.path == node.output_quant and nodes[result].shape == node.shape
+        }
+        if len(fitting) == 1:
+            (found[node.name],) = fitting.values()
+        else:
+            planner.remarks.setdefault(_NOT_CARRIED, []).append(node.name)
+    return found

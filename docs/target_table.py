@@ -15,10 +15,13 @@ def weights(specs):
 
 def activations(specs):
     bits = f"up to {(specs.most_code or 2**15).bit_length()} bits"
-    return f"{bits}, with one stored range, not `binary`" if specs.is_static else f"{bits}, stored or `dynamic`"
+    stored = f"{bits}, with one stored range" + ", not `binary`" * (not specs.takes_binary)
+    return stored if specs.is_static else f"{bits}, stored or `dynamic`"
 
 
 def packed(target):
+    if target.format == "c":
+        return "all layers, at any width"
     kinds = defaultdict(set)
     for op, granularity in target.packs:
         kinds[op].add(granularity)
@@ -30,7 +33,7 @@ def table():
     facts = {
         "File": lambda x: f"`.{x.format}`",
         "Checked on": lambda x: " and ".join(RUNTIMES[name].label for name in (x.runtimes[0], x.compiler) if name),
-        "Extra": lambda x: f"`{RUNTIMES[x.compiler or x.runtimes[0]].extra}`",
+        "Extra": lambda x: f"`{extra}`" if (extra := RUNTIMES[x.compiler or x.runtimes[0]].extra) else "none",
         "Weights": lambda x: weights(x.weights),
         "Activations": lambda x: activations(x.activations),
         "Float nodes": lambda x: "yes" if x.activations.takes_float else "no",

@@ -14,6 +14,7 @@ from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
 from ..reports.rows import graph_rows
+from ..targets import c
 from ..targets.programs import own_target
 from ..targets.storage import Storage
 
@@ -43,11 +44,15 @@ def specs_for(config: Config) -> list[Spec]:
     ]
 
 
+def _is_for_c(model: Model) -> bool:
+    return (target := own_target(model.graph)) is not None and target.format == "c"
+
+
 def stored_bytes(model: Model) -> int:
-    """The size of the weights and their scales, as `summary` counts them, and of the biases."""
+    """The size of the weights and their scales, as `summary` counts them, and of the biases, unless the target is C."""
     storage = Storage(model.graph, target := own_target(model.graph))
     nodes, activations, biases = model.graph.by_name(), model.graph.activations(), dict[Any, int]()
-    for node in model.graph.main_nodes:
+    for node in () if _is_for_c(model) else model.graph.main_nodes:
         op = node.operation
         if op.has_bias and node.name in activations and node.inputs[1] not in activations:
             norm = next((nodes[name] for name in node.fused if nodes[name].operation.folds), None)
@@ -66,6 +71,7 @@ class Options:
     Attributes:
         sizes: For each of `layers`, the bytes of its weights with each of `specs`.
         fixed_bytes: The size of all else.
+        other_bytes: The part of that which `stored_bytes` leaves out.
     """
 
     def __init__(self, model: Model, config: Config, paths: Iterable[str]) -> None:
@@ -105,7 +111,8 @@ class Options:
         self.schemes = [scheme_of(spec, "weights") for spec in self.specs]
         self.sizes = [[size(layer, scheme) for scheme in self.schemes] for layer in self.layers]
         given = scheme_of(defaults_of(config)["weights"], "weights")
-        self.fixed_bytes = stored_bytes(model) - sum(size(layer, given) for layer in self.layers)
+        self.other_bytes = c.most_other_bytes(model) if _is_for_c(model) else 0
+        self.fixed_bytes = stored_bytes(model) + self.other_bytes - sum(size(layer, given) for layer in self.layers)
 
     def bytes(self, choice: Sequence[int]) -> int:
         """A choice has an index into `specs` for each layer."""

@@ -222,7 +222,7 @@ class _Searcher:
     def _tried(self, choice: list[int], limits: Limits | None) -> _Trial:
         config, done, size = self._options.config(choice), len(self._measured) + 1, self._options.bytes(choice)
         model = quantize(self.model, config, example=self._example, state=self._state)
-        if stored_bytes(model._as_data()) != size:
+        if stored_bytes(model._as_data()) + self._options.other_bytes != size:
             raise InvalidValue(
                 "search cannot give each layer its own bits, because the name of one layer also selects another, as "
                 "'output' selects the last. Rename that layer."

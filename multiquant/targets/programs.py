@@ -57,13 +57,13 @@ def check_runs(model: Model) -> None:
         return
     problems = _not_taken(model.graph, target)
     if not problems and not target.activations.takes_float:
-        builder, problems = lower_all(fold_padding(resolve(_with_any_ranges(model))), target.builder)
+        builder, problems = lower_all(fold_padding(resolve(with_any_ranges(model))), target.builder)
         problems = {name: text for name, text in problems.items() if name in builder.permanently_refused}
     if problems:
         raise cannot_run(target, problems)
 
 
-def _with_any_ranges(model: Model) -> Model:
+def with_any_ranges(model: Model) -> Model:
     """The model with finite weights and first ranges, and without range rules that take time."""
     quantizers: dict[str, QuantizerInfo] = {}
     values = {name: np.nan_to_num(model.values[name], posinf=0, neginf=0) for name in model.graph.state}

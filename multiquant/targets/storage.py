@@ -8,6 +8,12 @@ from ..quant.scheme import Scheme, scale_shape
 from .catalog import Target
 
 _FLOAT_BYTES = 4
+# C kernels read weights in words of four bytes, and a few bytes beyond the last one that they use.
+LANES, OVERREAD = 4, 12
+
+
+def stream_bytes(count: int, bits: int) -> int:
+    return LANES * math.ceil(math.ceil(count / LANES) * bits / 8) + OVERREAD
 
 
 def packed_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
@@ -30,6 +36,12 @@ class Storage:
         target, count, looks_up = self._target, math.prod(shape), node.operation.takes_indices
         if target is None or scheme is None:
             return packed_bytes(shape, scheme)
+        if target.format == "c":  # only the codes: `c.most_other_bytes` counts all else
+            is_depthwise = (
+                len(shape) > 2 and shape[-2] == 1 and shape[-1] == node.attrs["groups"] and not shape[-1] % LANES
+            )
+            padding = 0 if is_depthwise or looks_up else shape[-1] * (-math.prod(shape[:-1]) % LANES)
+            return stream_bytes(count + padding, scheme.bits)
         if target.format == "tflite" and looks_up:  # the table is stored at the result's scale
             return count * self.code_bytes(node) + _FLOAT_BYTES
         if target.compiler is not None:  # it compresses codes to about their width, and has 6 bytes for a scale

@@ -144,8 +144,11 @@ class ExportCheck:
 
     @contextlib.contextmanager
     def _opened(self, written: Written) -> Iterator[Session]:
+        compiler = (
+            [c_compiler()] if RUNTIMES[self._runtime].compiles else []
+        )  # the process may be older than CC's value
         try:
-            with opened(self._runtime, *written.files) as session:
+            with opened(self._runtime, *written.files, *compiler) as session:
                 yield session
         except RuntimeFailed as error:
             raise _could_not(RUNTIMES[self._runtime].label, "run", error, written.notes) from None

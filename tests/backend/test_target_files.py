@@ -34,8 +34,8 @@ import multiquant as mq
 from multiquant import nn, ops
 from multiquant.cli import main
 from multiquant.conformance.graphs import Lambda
-from multiquant.targets.runtimes import process
 from multiquant.targets.memory_plan import Buffer, offsets_for
+from multiquant.targets.runtimes import process
 
 pytestmark = pytest.mark.only("numpy")
 OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items() if name.isupper()}

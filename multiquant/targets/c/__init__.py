@@ -9,14 +9,19 @@ from ..._base import InvalidValue
 from ...backend_api import Array
 from ...integer.arithmetic import host_device
 from ...integer.interpreter import Interpreter
+from ...ir.model import Model
 from ...ir.resolved import ResolvedGraph
+from ...passes.resolve import resolve
+from ..catalog import TARGETS
 from ..file_formats import Request, Written
+from ..programs import fitted, with_any_ranges
+from ..sizes import Sizes
 from . import kernel_files, names
 from .arena import arena_for
 from .header import accessor, header_text
 from .network import Network, network_for
 from .plan import Codes
-from .steps_text import StepsText, array_text
+from .steps_text import StepsText, array_text, most_bytes
 
 RUNTIME = "host_c"
 _MOST_ARENA_BYTES = 2**31 - 1
@@ -58,8 +63,20 @@ def write(request: Request) -> Written:
         remarks["The names in the header start with {}."] = [prefix]
     header = header_text(prefix, network, functions, labels, arena.size)
     return Written(
-        "\n".join(source).encode(), remarks, header=header.encode(), arena_bytes=arena.size, flash_bytes=steps.flash_bytes
+        "\n".join(source).encode(),
+        remarks,
+        header=header.encode(),
+        arena_bytes=arena.size,
+        flash_bytes=steps.flash_bytes,
     )
+
+
+def most_other_bytes(model: Model) -> int:
+    """The flash for all constants but the weights' codes, with room for whatever ranges the model comes to have."""
+    target = TARGETS["c"]
+    resolved = fitted(resolve(with_any_ranges(model)), target)
+    network = network_for(Request(resolved, Sizes(resolved, None, target), resolved.graph.outputs, target=target))
+    return most_bytes([call for task in (*network.tasks, *network.carrying, *network.resetting) for call in task.calls])
 
 
 def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:
@@ -86,7 +103,9 @@ def _self_test(prefix: str, request: Request, network: Network, functions: Mappi
         inputs = interpreter.quantize(request.sample)
         recorded: list[Array] = [*inputs, *interpreter.run(inputs)]
     for index, ((name, codes), x) in enumerate(zip((network.inputs | network.outputs).items(), recorded, strict=True)):
-        stored = (np.transpose(x, request.interface.orders.get(name, range(np.ndim(x)))) + codes.zero_point).astype(f"i{codes.width}")
+        stored = (np.transpose(x, request.interface.orders.get(name, range(np.ndim(x)))) + codes.zero_point).astype(
+            f"i{codes.width}"
+        )
         tables.append(array_text(table := f"recorded{index + 1}", stored))
         arguments = f"{functions[name]}(arena), {table}, sizeof {table}"
         statements += [f"{prefix}_run(arena);"] * (index == len(inputs))

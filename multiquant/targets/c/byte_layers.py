@@ -9,7 +9,8 @@ from ...integer.multipliers import sum_bound
 from ...integer.program import Step
 from ...quant.scheme import Scheme
 from ..memory_plan import aligned
-from .packing import LANES, streams
+from ..storage import LANES
+from .packing import streams
 from .plan import Block, Call, Codes, Fields, Place, Table
 from .windows import Window
 
@@ -49,7 +50,7 @@ def byte_layer(step: Step, scheme: Scheme, x: Codes, y: Codes, window: Window) -
 
     depth, (scales, needs) = rows.shape[1], scaling
     if is_depthwise:
-        kernel, size, lead = "depthwise_bytes", 2 * depth + window.channels, window.lead(x, y)
+        kernel, size, lead = "depthwise_bytes", 5 * depth + window.channels, window.lead(x, y, _PIXELS_AT_ONCE)
     elif window.pixels == window.groups == 1:
         kernel, size, lead = "dense_bytes", 4 * aligned(depth), 0
     else:
@@ -73,8 +74,8 @@ def _scaling(step: Step, bias: Array, reach: Array, scheme: Scheme) -> tuple[Fie
     if multipliers.min() < 0 or shifts.max() > _MOST_SHIFT or np.ldexp(np.abs(bias) + reach, left).max() >= _INT32:
         return None
     pairs = np.stack([multipliers << raised, np.where(left > 0, -left, shifts + missing - 32)])
-    most = 1 if scheme.granularity == "tensor" and step.op == "linear" and (pairs.T == pairs[:, 0]).all() else len(bias)
-    pairs = pairs[:, :1] if (pairs.T == pairs[:, 0]).all() else pairs
+    most = 1 if scheme.granularity == "tensor" and step.op == "linear" and (pairs[:, 0] == pairs.T).all() else len(bias)
+    pairs = pairs[:, :1] if (pairs[:, 0] == pairs.T).all() else pairs
     fields = {
         "multipliers": Table(pairs[0].astype(np.int32), 4 * most),
         "shifts": Table(pairs[1].astype(np.int8), most),

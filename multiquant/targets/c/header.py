@@ -16,7 +16,9 @@ def accessor(function: str, codes: Codes, is_input: bool) -> str:
     return f"{const}int{8 * codes.width}_t *{function}({const}void *arena)"
 
 
-def header_text(prefix: str, network: Network, functions: Mapping[str, str], labels: Mapping[str, str], size: int) -> str:
+def header_text(
+    prefix: str, network: Network, functions: Mapping[str, str], labels: Mapping[str, str], size: int
+) -> str:
     macro = prefix.upper()
     lines = [
         "/* A quantized neural network, written by multiquant. Write the inputs, run it, and read the outputs. */",
@@ -35,7 +37,10 @@ def header_text(prefix: str, network: Network, functions: Mapping[str, str], lab
         lines.append(accessor(functions[name], codes, name in network.inputs) + ";")
     lines += ["", f"void {prefix}_run(void *arena);"]
     if network.carried:
-        lines += ["\n/* Sets the carried state to zeros. Call it before the first run. */", f"void {prefix}_reset(void *arena);"]
+        lines += [
+            "\n/* Sets the carried state to zeros. Call it before the first run. */",
+            f"void {prefix}_reset(void *arena);",
+        ]
     lines += [
         f"\n#ifdef {macro}_SELF_TEST",
         "/* Runs a recorded input. Returns 0 if the outputs are the recorded ones. */",

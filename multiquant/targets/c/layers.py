@@ -60,10 +60,18 @@ def _lstm(planner: Planner, step: Step) -> None:
     fields |= zip(("from_gates", "from_c", "from_first_c"), arrays["cell_multiplier"].tolist(), strict=True)
     fields |= {name: arrays[name].item() for name in ("cell_shift", "output_shift")}
     fields["to_h"] = arrays["output_multiplier"].item()
-    for field, name, result in (("sigmoids", "sigmoid", "sigmoid"), ("tanhs", "tanh", "tanh"), ("cell_tanhs", "cell", "tanh")):
+    for field, name, result in (
+        ("sigmoids", "sigmoid", "sigmoid"),
+        ("tanhs", "tanh", "tanh"),
+        ("cell_tanhs", "cell", "tanh"),
+    ):
         table = arrays[f"{name}_table"]
         fields[field] = constants(table.astype(np.int32) - step.attrs[result][0], 2 * table.nbytes)
     planner.add(step, [Call("lstm", fields)], scratch=[gates.block])
 
 
-RULES: dict[str, Rule] = {**dict.fromkeys(("linear", "conv1d", "conv2d"), _layer), "embedding": _embedding, "lstm": _lstm}
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("linear", "conv1d", "conv2d"), _layer),
+    "embedding": _embedding,
+    "lstm": _lstm,
+}

@@ -84,7 +84,9 @@ def _raise_if_any(problems: dict[str, str]) -> None:
         raise cannot_express("Integer C code", problems)
 
 
-def _add_input(planner: Planner, program: Program, name: str, shape: Sequence[int], order: Sequence[int] | None) -> Codes:
+def _add_input(
+    planner: Planner, program: Program, name: str, shape: Sequence[int], order: Sequence[int] | None
+) -> Codes:
     value, order = program.values[name], order or range(len(shape))
     port = x = planner.new(value, tuple(shape[axis] for axis in order))
     if value.scale is not None and value.qmax - value.qmin < 2 ** (8 * port.width) - 1:

@@ -3,15 +3,8 @@
 import numpy as np
 
 from ...backend_api import Array
+from ..storage import LANES, OVERREAD
 from .plan import Fields, Table, constants
-
-LANES = 4
-# The kernels read a few bytes beyond the weights that they use.
-_OVERREAD = 12
-
-
-def stream_bytes(count: int, bits: int) -> int:
-    return LANES * -(-(-(-count // LANES) * bits) // 8) + _OVERREAD
 
 
 def streams(numbers: Array, bits: int) -> Table:
@@ -20,7 +13,7 @@ def streams(numbers: Array, bits: int) -> Table:
     if bits != 8:
         digits = np.stack([(lanes >> place & 1).astype(np.uint8) for place in range(bits)], -1)
         lanes = np.packbits(digits.reshape(LANES, -1), -1, "little")
-    return Table(np.pad(lanes.T.ravel().astype(np.int8), (0, _OVERREAD)), 0)
+    return Table(np.pad(lanes.T.ravel().astype(np.int8), (0, OVERREAD)), 0)
 
 
 def packed_weights(codes: Array, zero_points: Array) -> Fields:

@@ -79,7 +79,9 @@ class StepsText:
         items = [f"/*~{field}~*/~{text(call.fields[field], inner)}" for field, inner in structs[kind].items()]
         joined = ", ".join(item.replace(" ", "~") for item in items)
         lines = textwrap.wrap(joined, _LINE - 4, break_long_words=False, break_on_hyphens=False)
-        self.definitions.append(f"static const {kind} {name} = {{\n    " + "\n    ".join(lines).replace("~", " ") + "\n};")
+        self.definitions.append(
+            f"static const {kind} {name} = {{\n    " + "\n    ".join(lines).replace("~", " ") + "\n};"
+        )
 
     def _table(self, table: Table) -> str:
         sums = table.weight_sums

@@ -35,6 +35,6 @@ RUNTIMES = {
     "litert": Runtime("LiteRT with XNNPACK", ("ai_edge_litert",), "tflite"),
     "litert_reference": Runtime("LiteRT's reference kernels", ("ai_edge_litert",), "tflite", is_timed=False),
     "micro": Runtime("TFLite Micro", ("tflite_micro",), "tflite-micro", is_timed=False, has_arena=True),
-    "host_c": Runtime("this machine's C compiler", (), "", is_timed=False, compiles=True),
+    "host_c": Runtime("the host's C compiler", (), "", is_timed=False, compiles=True),
     "vela": Runtime("Vela", ("ethosu.vela",), "ethos-u", is_timed=False),
 }

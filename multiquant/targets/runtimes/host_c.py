@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..ports import Port
-from . import c_compiler
 
 _ALIGNMENT = 16
 
@@ -33,16 +32,16 @@ def _macros(header: str) -> dict[str, str]:
 
 
 class Session:
-    def __init__(self, content: bytes, header: bytes) -> None:
+    def __init__(self, content: bytes, header: bytes, compiler: Sequence[str]) -> None:
         prefix, self.inputs, self.outputs = ports_of(header.decode())
         macro = prefix.upper()
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "net.c").write_bytes(re.sub(rb'#include ".*"', lambda _: header, content, count=1))
             flags = ["-O2", "-shared", "-fPIC", "net.c", "-o", "net.so"]
-            done = subprocess.run([*c_compiler(), *flags], cwd=folder, capture_output=True, check=False)
+            done = subprocess.run([*compiler, *flags], cwd=folder, capture_output=True, check=False)
             if done.returncode:
                 problem = done.stderr.decode(errors="replace")
-                raise RuntimeError(f"{c_compiler()[0]} failed. If it is not for this machine, set CC. {problem}")
+                raise RuntimeError(f"{compiler[0]} failed. If it is not for this machine, set CC. {problem}")
             library = ctypes.CDLL(str(Path(folder, "net.so")))
         memory = np.zeros(int(_macros(header.decode())[f"{macro}_ARENA_BYTES"]) + _ALIGNMENT, np.int8)
         self._arena, self._run = memory[-memory.ctypes.data % _ALIGNMENT :], library[f"{prefix}_run"]

@@ -85,11 +85,11 @@ class Process:
 class Session:
     """A file that is open in a runtime."""
 
-    def __init__(self, process: Process, *files: bytes) -> None:
+    def __init__(self, process: Process, *arguments: Any) -> None:
         self.process = process
         self.inputs: list[Port]
         self.outputs: list[Port]
-        self.inputs, self.outputs = process.call("open", *files)
+        self.inputs, self.outputs = process.call("open", *arguments)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self.process.call("ask_session", "run", inputs)
@@ -123,9 +123,9 @@ def started(runtime: str) -> Iterator[Process]:
 
 
 @contextlib.contextmanager
-def opened(runtime: str, *files: bytes) -> Iterator[Session]:
+def opened(runtime: str, *arguments: Any) -> Iterator[Session]:
     with started(runtime) as process:
-        yield Session(process, *files)
+        yield Session(process, *arguments)
 
 
 @atexit.register

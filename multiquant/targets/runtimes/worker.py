@@ -16,7 +16,7 @@ _LEAST_RUNS, _MOST_RUNS, _SECONDS = 5, 50, 0.1
 
 
 class Worker:
-    """Holds one open file. A runtime's module has `Session(*files)`, with `inputs`, `outputs` and `run`."""
+    """Holds one open file. A runtime's module has `Session(content, ...)`, with `inputs`, `outputs` and `run`."""
 
     def __init__(self, runtime: str) -> None:
         self._runtime, self._session = runtime, None
@@ -25,9 +25,9 @@ class Worker:
     def _module(self) -> Any:
         return importlib.import_module(f".{self._runtime}", __package__)
 
-    def open(self, *files: bytes) -> Any:
+    def open(self, *arguments: Any) -> Any:
         self.close()
-        self._session = session = self._module.Session(*files)
+        self._session = session = self._module.Session(*arguments)
         return session.inputs, session.outputs
 
     def close(self) -> None:

@@ -64,23 +64,6 @@ HELPER int8_t requantized(int32_t sum, const scaling *s, int32_t excess, int32_t
     return (int8_t)clamped((upper + s->offset) >> s->right, low, high);
 }
 
-#ifdef USES_HELIUM
-HELPER int32x4_t requantized_four(int32x4_t total, int32x4_t multiplier, int32x4_t shift, const byte_layer *layer) {
-    if (HAS_LEFT_SHIFTS) {
-        total = vshlq_s32(total, vmaxq_s32(vnegq_s32(shift), vdupq_n_s32(0)));
-        shift = vmaxq_s32(shift, vdupq_n_s32(1));
-    }
-    const int32x4_t down = vnegq_s32(shift);
-    int32x4_t upper = vmulhq_s32(total, multiplier);
-    if (HAS_TIES) {
-        const int32x4_t is_even = vbicq_s32(vdupq_n_s32(1), vshlq_s32(upper, down));
-        upper = vsubq_m_s32(upper, upper, is_even, vcmpeqq_n_s32(vmulq_s32(total, multiplier), 0));
-    }
-    const int32x4_t code = vaddq_n_s32(vrshlq_s32(upper, down), layer->output_zero_point);
-    return vminq_s32(vmaxq_s32(code, vdupq_n_s32(layer->low)), vdupq_n_s32(layer->high));
-}
-#endif
-
 HELPER uint32_t load_word(const int8_t *from) {
     uint32_t word;
     memcpy(&word, from, 4);
@@ -151,6 +134,10 @@ KERNEL void unpack(const byte_layer *layer, int32_t first, int32_t count, int8_t
     }
 }
 #endif
+
+HELPER int has_whole_nibble_rows(const byte_layer *layer) {
+    return layer->bits == 4 && !layer->odd_bit && !(layer->depth & 4);
+}
 
 /* A row of weights as bytes. `spare` has room for them. */
 HELPER const int8_t *weight_row(const byte_layer *layer, int32_t row, int32_t depth, int8_t *spare) {

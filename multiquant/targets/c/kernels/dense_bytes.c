@@ -59,12 +59,13 @@ KERNEL void dense_bytes(int8_t *arena, const byte_layer *layer) {
     const int32_t depth = layer->depth, room = (depth + 15) & ~15, outputs = layer->shape.out_channels;
     int8_t *const patch = arena + layer->scratch, *const spare = patch + 2 * room, *const output = arena + layer->output;
     const pixel at = first_pixel(&layer->shape);
+    clear_patches(patch, 1, depth);
     spread(patch, 0, 1, gathered(arena + layer->input, layer, &at, layer->shape.channels, spare), depth);
     for (int32_t channel = 0; channel < outputs; channel += 2) {
         const int32_t other = channel + 1 < outputs ? channel + 1 : channel;
         int32_t sums[2];
 #if defined(USES_DSP) && HAS_PACKED_WEIGHTS
-        if (layer->bits == 4 && !layer->odd_bit && !(depth & 4))
+        if (has_whole_nibble_rows(layer))
             two_sums_of_nibbles(patch, layer->weights + channel * (depth / 2), layer->weights + other * (depth / 2), depth, sums);
         else
 #endif

@@ -1,56 +1,84 @@
-/* needs: bytes */
-/* One pixel, four channels at a time. A row of weights has four channels for each tap, which lies at `taps` in the arena. */
-KERNEL void depthwise_pixel(int8_t *arena, const byte_layer *layer, const int32_t *taps, int8_t *output) {
-    const int32_t depth = layer->depth, channels = layer->shape.channels;
-    int8_t *const spare = arena + layer->scratch + depth;
-    for (int32_t channel = 0; channel < channels; channel += 4) {
-        const int8_t *weights = weight_row(layer, channel >> 2, depth, spare), *const end = weights + depth;
-        const int8_t *const input = arena + channel;
-        const int32_t *tap = taps;
+/* needs: blocks */
 #ifdef USES_HELIUM
-        int32x4_t total = vdupq_n_s32(0);
-        do {
-            total = vaddq_s32(total, vmulq_s32(vldrbq_s32(input + *tap++), vldrbq_s32(weights)));
-        } while ((weights += 4) != end);
-        total = vaddq_s32(HAS_PACKED_WEIGHTS ? vshlq_r_s32(total, -layer->excess) : total, vldrwq_s32(layer->bias + channel));
-        const int32x4_t multiplier = layer->scale_step ? vldrwq_s32(layer->multipliers + channel) : vdupq_n_s32(layer->multipliers[0]);
-        const int32x4_t shift = layer->scale_step ? vldrbq_s32(layer->shifts + channel) : vdupq_n_s32(layer->shifts[0]);
-        vstrbq_s32(output + channel, requantized_four(total, multiplier, shift, layer));
-#else
-        int32_t a = 0, b = 0, c = 0, d = 0;
-        do {
-            const int8_t *const x = input + *tap++;
-            a += x[0] * weights[0], b += x[1] * weights[1], c += x[2] * weights[2], d += x[3] * weights[3];
-        } while ((weights += 4) != end);
-        const int32_t excess = layer->excess, low = layer->low, high = layer->high;
-        scaling s = scaling_of(layer, channel);
-        a = requantized(a, &s, excess, low, high);
-        s = scaling_of(layer, channel + 1);
-        b = requantized(b, &s, excess, low, high);
-        s = scaling_of(layer, channel + 2);
-        c = requantized(c, &s, excess, low, high);
-        s = scaling_of(layer, channel + 3);
-        output[channel + 3] = requantized(d, &s, excess, low, high);
-        output[channel] = (int8_t)a, output[channel + 1] = (int8_t)b, output[channel + 2] = (int8_t)c;
+#define ADD_PRODUCTS(sum, place) \
+    "add %[" #place "], %[input]\nvldrb.s32 q1, [%[" #place "]]\nvmul.i32 q1, q1, q0\nvadd.i32 %q[" #sum "], %q[" #sum "], q1\n"
 #endif
+
+/* Four pixels, four channels at a time. A row of weights has four channels for each tap. `taps` has, for each tap, */
+/* the four pixels' places in the arena. */
+KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const int32_t *taps, int8_t *output, const int32_t places[4]) {
+    const byte_layer own = *layer; /* a copy, which no store can change */
+    int8_t *const spare = arena + own.scratch + 4 * own.depth;
+    for (int32_t channel = 0; channel < own.shape.channels; channel += 4) {
+        const int8_t *const row = HAS_PACKED_WEIGHTS ? weight_row(layer, channel >> 2, own.depth, spare) : own.weights + (channel >> 2) * own.depth;
+        const int8_t *const input = arena + channel;
+#ifdef USES_HELIUM
+        const int32x4_t zero = vdupq_n_s32(0);
+        int32x4_t sums[4] = {zero, zero, zero, zero};
+        const int8_t *weights = row;
+        const int32_t *tap = taps;
+        int32_t first, second;
+        __asm__("dls lr, %[count]\n"
+                "1: vldrb.s32 q0, [%[weights]], #4\n"
+                "ldrd %[first], %[second], [%[tap]], #8\n" ADD_PRODUCTS(a, first) ADD_PRODUCTS(b, second)
+                "ldrd %[first], %[second], [%[tap]], #8\n" ADD_PRODUCTS(c, first) ADD_PRODUCTS(d, second)
+                "le lr, 1b"
+                : [a] "+&w"(sums[0]), [b] "+&w"(sums[1]), [c] "+&w"(sums[2]), [d] "+&w"(sums[3]),
+                  [weights] "+&l"(weights), [tap] "+&r"(tap), [first] "=&l"(first), [second] "=&l"(second)
+                : [input] "r"(input), [count] "r"(own.depth >> 2)
+                : "q0", "q1", "lr", "memory");
+        store_channels(&own, channel, 4, sums, output, places);
+#else
+        int32_t sums[4][4];
+        for (int32_t slot = 0; slot < 4; slot++) {
+            const int8_t *weights = row, *const end = row + own.depth;
+            const int32_t *tap = taps + slot;
+            int32_t a = 0, b = 0, c = 0, d = 0;
+            for (;; tap += 4) {
+                const int8_t *const x = input + *tap;
+                a += x[0] * weights[0], b += x[1] * weights[1], c += x[2] * weights[2], d += x[3] * weights[3];
+                if ((weights += 4) == end) break;
+            }
+            sums[0][slot] = a, sums[1][slot] = b, sums[2][slot] = c, sums[3][slot] = d;
+        }
+        for (int32_t lane = 0; lane < 4; lane++) store_channel(&own, channel + lane, sums[lane], output, places);
+#endif
+    }
+}
+
+/* Every fourth item of `tap` gets the place of a tap's input, or `padding`. */
+KERNEL void find_taps(const window *w, const pixel *at, int32_t input, int32_t padding, int32_t *tap) {
+    const int32_t rows = w->kernel_height, columns = w->kernel_width, gap = w->dilation_across * w->channels;
+    const int32_t line = w->dilation_down * w->width * w->channels, corner = under_tap(w, at, 0, 0);
+    if (corner >= 0 && under_tap(w, at, rows - 1, columns - 1) >= 0) {
+        for (int32_t start = input + corner, *const end = tap + 4 * rows * columns; tap != end; start += line)
+            for (int32_t place = start, *const stop = tap + 4 * columns; tap != stop; tap += 4, place += gap) *tap = place;
+        return;
+    }
+    for (int32_t down = 0; down < rows; down++) {
+        for (int32_t across = 0; across < columns; across++, tap += 4) {
+            const int32_t index = under_tap(w, at, down, across);
+            *tap = index < 0 ? padding : input + index;
+        }
     }
 }
 
 /* The scratch memory has the taps' places, a row of weights, and a pixel of zero points for the padding. */
 KERNEL void depthwise_bytes(int8_t *arena, const byte_layer *layer) {
-    const window shape = layer->shape, *const w = &shape;
-    const int32_t input = layer->input, padding = layer->scratch + 2 * layer->depth;
+    const window *const w = &layer->shape;
+    const int32_t padding = layer->scratch + 5 * layer->depth;
     int32_t *const taps = (int32_t *)(void *)(arena + layer->scratch);
     int8_t *output = arena + layer->output;
+    pixel at = first_pixel(w);
     memset(arena + padding, layer->input_zero_point, (size_t)w->channels);
-    for (pixel at = first_pixel(w); at.image < w->batch; next_pixel(w, &at), output += w->channels) {
-        int32_t *tap = taps;
-        for (int32_t down = 0; down < w->kernel_height; down++) {
-            for (int32_t across = 0; across < w->kernel_width; across++) {
-                const int32_t index = under_tap(w, &at, down, across);
-                *tap++ = index < 0 ? padding : input + index;
-            }
+    for (int32_t left = w->batch * w->out_height * w->out_width; left > 0; left -= 4) {
+        int32_t places[4];
+        for (int32_t slot = 0; slot < 4; slot++) {
+            find_taps(w, &at, layer->input, padding, taps + slot);
+            if (slot + 1 < left) next_pixel(w, &at);
+            places[slot] = (slot < left ? slot : left - 1) * w->channels;
         }
-        depthwise_pixel(arena, layer, taps, output);
+        depthwise_pixels(arena, layer, taps, output, places);
+        if (left > 4) output += 4 * w->channels;
     }
 }

@@ -1,11 +1,15 @@
 /* needs: bytes */
 /* The inputs under a window, in the form that the inner loops read fastest. */
+#ifdef USES_HELIUM
+/* Copy `count` bytes, at least one, with `gap` bytes from the start of one vector to the next. */
+#define COPY_VECTORS(to, from, count, gap)                                                               \
+    __asm__ volatile("dlstp.8 lr, %2\n1: vldrb.8 q0, [%1], #16\nvstrb.8 q0, [%0], #" #gap "\nletp lr, 1b" \
+                     : "+&r"(to), "+&r"(from) : "r"(count) : "q0", "lr", "memory")
+#endif
+
 HELPER void copy_bytes(int8_t *to, const int8_t *from, int32_t count) {
 #if defined(USES_HELIUM)
-    for (; count > 0; count -= 16, from += 16, to += 16) {
-        const mve_pred16_t some = vctp8q((uint32_t)count);
-        vstrbq_p_s8(to, vldrbq_z_s8(from, some), some);
-    }
+    COPY_VECTORS(to, from, count, 16);
 #else
 #if defined(USES_DSP)
     for (; count >= 4; count -= 4, from += 4, to += 4) store_word(to, load_word(from));
@@ -39,11 +43,20 @@ KERNEL const int8_t *gathered(const int8_t *input, const byte_layer *layer, cons
     return line;
 }
 
+/* Helium multiplies whole vectors, so the end of each patch's last one has to be zeros. */
+HELPER void clear_patches(int8_t *patches, int32_t slots, int32_t depth) {
+#ifdef USES_HELIUM
+    if (depth & 15) memset(patches + slots * (depth & ~15), 0, (size_t)(16 * slots));
+#endif
+    (void)patches, (void)slots, (void)depth;
+}
+
 /* Put a line into one of `slots` interleaved patches. */
 HELPER void spread(int8_t *patches, int32_t slot, int32_t slots, const int8_t *line, int32_t depth) {
 #if defined(USES_HELIUM)
-    for (patches += 16 * slot; depth > 0; depth -= 16, line += 16, patches += 16 * slots)
-        vstrbq_s8(patches, vldrbq_z_s8(line, vctp8q((uint32_t)depth)));
+    patches += 16 * slot;
+    if (slots == 4) COPY_VECTORS(patches, line, depth, 64);
+    else COPY_VECTORS(patches, line, depth, 16);
 #elif defined(USES_DSP)
     for (patches += 8 * slot; depth > 0; depth -= 4, line += 4, patches += 8 * slots) {
         const halves h = widened(load_word(line));

@@ -11,7 +11,7 @@ JOBS := test-tensorflow test-mindspore test-torch test-project test-numpy lint d
 # The frameworks spend much of their time in malloc, so glibc is told to keep and reuse what they free.
 MALLOC := glibc.malloc.tcache_count=65535:glibc.malloc.mxfast=0:glibc.malloc.top_pad=67108864:glibc.malloc.hugetlb=1
 # Thread pools that spin would slow both jobs. Without bytecode, each of some hundred processes would compile the package.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC) $(BIN)/python -m pytest -q
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC) $(BIN)/python -m pytest -q -rfEs
 
 .PHONY: demo test quick lint bench bench-accuracy docs frameworks test-project $(SUITES)
 

@@ -46,6 +46,7 @@ nav:
       - Integer inference: integers.md
       - Targets: targets.md
       - Exporting to ONNX and TFLite: export.md
+      - Plain C: c.md
       - Checkpoints: checkpoints.md
       - Backends and the command line: backends.md
   - Migrating from other libraries:

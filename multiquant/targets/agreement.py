@@ -77,8 +77,8 @@ class Export:
         arena = f" Its arena takes {self.arena_bytes or 0:,} bytes." * (self.arena_bytes is not None)
         farthest = f", none is over {self.max_lsb} step(s) away" * (self.max_lsb > 0)
         checked = (
-            f" On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of outputs are identical to the quantized "
-            f"model's{farthest}{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}"
+            f" On {self.runtime}, over {self.samples:,} samples, {share:.2f}% of outputs are identical to the "
+            f"quantized model's{farthest}{ending[self.has_class_scores]}{distance * (self.float_sqnr_db is not None)}"
         )
         size = f"{self.bytes:,} bytes" if self.flash_bytes is None else f"{self.flash_bytes:,} bytes of constants"
         text = f"{self.path}: {size}.{checked if self.samples else ' It has not been checked.'}{speed}{arena}"

@@ -31,7 +31,8 @@ def test_a_wheel_built_from_the_sdist_runs_the_demo(tmp_path):
     (wheel,) = Path("dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         assert {name.split("/")[0].split("-")[0] for name in archive.namelist()} == {"multiquant"}
-        assert {"multiquant/py.typed", "multiquant/backends/torch/ops.py"} <= set(archive.namelist())
+        wanted = ("py.typed", "backends/torch/ops.py", "targets/c/kernels/common.c")
+        assert {f"multiquant/{name}" for name in wanted} <= set(archive.namelist())
         archive.extractall("site")
     share_compiled_kernels(Path("site/multiquant"))
 

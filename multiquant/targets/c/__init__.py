@@ -51,7 +51,8 @@ def write(request: Request) -> Written:
         body = ["int8_t *const bytes = (int8_t *)arena;", *(steps.statements(tasks[name]) or ["(void)bytes;"])]
         public.append(_function(f"void {prefix}_{name}(void *arena)", body))
     source = [
-        f'/* A quantized neural network, written by multiquant. */\n#include "{request.stem}.h"\n\n#include <string.h>\n',
+        "/* A quantized neural network, written by multiquant. */",
+        f'#include "{request.stem}.h"\n\n#include <string.h>\n',
         *(f"#define {name} {max(call.needs.get(name, 0) for call in calls)}" for name in macros),
         f"\n{kernels}\n/* The model. Places in the arena are in bytes. */",
         *steps.definitions,

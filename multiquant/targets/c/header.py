@@ -22,7 +22,7 @@ def header_text(
     macro = prefix.upper()
     lines = [
         "/* A quantized neural network, written by multiquant. Write the inputs, run it, and read the outputs. */",
-        "/* All three lie in the arena, so a run may overwrite the inputs, and new inputs may overwrite the outputs. */",
+        "/* They share the arena, so a run may overwrite the inputs, and new inputs may overwrite the outputs. */",
         "/* A code stands for (code - ZERO_POINT) * SCALE. The last axis of SHAPE changes fastest. */",
         f"#ifndef MULTIQUANT_{macro}_H\n#define MULTIQUANT_{macro}_H\n\n#include <stdint.h>\n\n{EXTERN_C[0]}\n",
         "/* The size of the caller's buffer, which must be aligned to 16 bytes. */",

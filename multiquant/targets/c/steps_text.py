@@ -20,7 +20,8 @@ def array_text(name: str, items: Array, weight_sums: Array | None = None) -> str
         numbers, count = [f"BIAS({x}, {total})" for x, total in zip(numbers, weight_sums.tolist(), strict=True)], 5
     lines = [", ".join(numbers[start : start + count]) for start in range(0, len(numbers), count)]
     body = lines[0] if len(lines) == 1 and len(lines[0]) < _LINE // 2 else "\n    " + ",\n    ".join(lines) + "\n"
-    return f"static const int{8 * items.itemsize}_t {name}[{len(numbers)}]{' WORD_ALIGNED' * (items.itemsize < _WORD)} = {{{body}}};"
+    alignment = " WORD_ALIGNED" * (items.itemsize < _WORD)
+    return f"static const int{8 * items.itemsize}_t {name}[{len(numbers)}]{alignment} = {{{body}}};"
 
 
 def _leaves(fields: Any) -> Iterator[Any]:

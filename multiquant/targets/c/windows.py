@@ -61,8 +61,8 @@ def window_of(x: Codes, y: Codes, kernel: Sequence[int], attrs: dict[str, Any]) 
     reach = tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True))
     before = [pair[0] for pair in explicit_padding(attrs["padding"], x.shape[1:-1], reach, stride)]
 
-    def both(sizes: Sequence[Any], missing: int = 1) -> tuple[int, ...]:
-        return (missing, *sizes)[-2:]
+    def both(sizes: Sequence[Any], missing: int = 1) -> tuple[int, int]:
+        return (missing, *sizes)[-2], sizes[-1]
 
     sizes = (x.shape[0], *both(x.shape[1:-1]), x.shape[-1], *both(y.shape[1:-1]), y.shape[-1])
     return Window(*sizes, *both(kernel), *both(stride), *both(dilation), *both(before, 0), attrs.get("groups", 1))

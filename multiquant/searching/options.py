@@ -14,7 +14,7 @@ from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme
 from ..quant.spec import Spec, scheme_of
 from ..reports.rows import graph_rows
-from ..targets import c
+from ..targets.c.flash import most_other_bytes
 from ..targets.programs import own_target
 from ..targets.storage import Storage
 
@@ -111,7 +111,7 @@ class Options:
         self.schemes = [scheme_of(spec, "weights") for spec in self.specs]
         self.sizes = [[size(layer, scheme) for scheme in self.schemes] for layer in self.layers]
         given = scheme_of(defaults_of(config)["weights"], "weights")
-        self.other_bytes = c.most_other_bytes(model) if _is_for_c(model) else 0
+        self.other_bytes = most_other_bytes(model) if _is_for_c(model) else 0
         self.fixed_bytes = stored_bytes(model) + self.other_bytes - sum(size(layer, given) for layer in self.layers)
 
     def bytes(self, choice: Sequence[int]) -> int:

@@ -148,10 +148,13 @@ class _Searcher:
         if max_bytes is not None and max_bytes < (least := options.bytes([0] * len(options.layers))):
             target = self.model._graph.target
             stored = f", stored as the target {target!r} does it" if target else ""
+            others = (
+                f" Of those, {options.other_bytes:,} are biases, multipliers and tables, which 16-bit inputs enlarge."
+            )
             raise InvalidValue(
                 f"max_bytes={max_bytes:,} cannot be met: the smallest possible size is {least:,} bytes, with "
-                f"{options.specs[0].bits} bits in every layer that search may choose{stored}. "
-                "Allow more, or use a smaller model."
+                f"{options.specs[0].bits} bits in every layer that search may choose{stored}."
+                f"{others * bool(options.other_bytes)} Allow more, or use a smaller model."
             )
         self._errors = self._layer_errors()
         frontier = Frontier(options.sizes, self._errors)

@@ -36,7 +36,7 @@ class Storage:
         target, count, looks_up = self._target, math.prod(shape), node.operation.takes_indices
         if target is None or scheme is None:
             return packed_bytes(shape, scheme)
-        if target.format == "c":  # only the codes: `c.most_other_bytes` counts all else
+        if target.format == "c":  # only the codes: c/flash.py counts all else
             is_depthwise = (
                 len(shape) > 2 and shape[-2] == 1 and shape[-1] == node.attrs["groups"] and not shape[-1] % LANES
             )

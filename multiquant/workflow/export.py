@@ -11,7 +11,7 @@ import numpy as np
 from .._base import AccuracyWarning, InvalidValue, atomic
 from ..accuracy.distance import FloatDistance
 from ..inference.batches import Batches
-from ..targets import agreement
+from ..targets import agreement, c
 from ..targets.agreement import Batch, Export
 from ..targets.catalog import target_named
 from ..targets.file_formats import Request, format_for, implied_target
@@ -54,7 +54,7 @@ def export(
     """
     place, asked = atomic.check_writable(path), target_named(target)
     format_for(place, asked)  # before the work
-    places = [place, atomic.check_writable(place.with_suffix(".h"))] if implied_target(place) else [place]
+    places = [place, c.header_beside(place)] if implied_target(place) else [place]
     resolved = resolved_graph(model, "mq.export")
     chosen = asked or own_target(resolved.graph) or implied_target(place)
     format, interface = format_for(place, chosen), interface_for(resolved.graph, chosen, io, names, layout)
@@ -76,7 +76,7 @@ def export(
         fix = "Call mq.compare for overrides that keep it."
         warnings.warn(f"The file has lost accuracy. {collapses[0].cause} {fix}", AccuracyWarning, stacklevel=2)
     if not report.samples:
-        warnings.warn(str(report), stacklevel=2)
+        warnings.warn(f"{report.path!r} has not been checked. {report.notes[0]}", stacklevel=2)
     elif not report.agrees:
         node = report.first_difference
         where = "No single node differs" if node is None else f"The first node that differs is {node!r}"
@@ -95,8 +95,8 @@ def _fitting(model: Any, check: Any, sizes: Sizes) -> Iterator[tuple[Batch, int]
                 size not in (None, given) for size, given in zip(shape[1:], x.shape[1:], strict=True)
             ):
                 raise InvalidValue(
-                    f"check has shape {x.shape} for {name!r}, but must have {shape}. Give it in the model's "
-                    "own layout, or pass shapes= for another size."
+                    f"check has shape {x.shape} for {name!r}, but must have {shape}. Give it with a batch axis and "
+                    "in the model's own layout, or pass shapes= for another size."
                 )
             if x.dtype.kind == "f" and np.isnan(x).any():
                 raise InvalidValue(f"check holds NaN in {name!r}, which no integer stands for. Clean the data.")

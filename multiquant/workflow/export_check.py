@@ -151,6 +151,11 @@ class ExportCheck:
             with opened(self._runtime, *written.files, *compiler) as session:
                 yield session
         except RuntimeFailed as error:
+            if compiler:
+                fix = "Set CC to a compiler like gcc that builds for this machine, and not to a cross compiler."
+                raise InvalidValue(
+                    f"{compiler[0][0]!r} could not check the code, so it was not written: {error} {fix}"
+                ) from None
             raise _could_not(RUNTIMES[self._runtime].label, "run", error, written.notes) from None
 
     def _speedup(self, batch: Batch, seconds: float) -> float | None:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from c_builds import cases, emulator, needs, run, stored, written
-from helpers import ROOT, calibrated, few_digits, model, random, refused, small_net
+from c_builds import assert_exact, cases, emulator, needs, run, stored, written
+from helpers import ROOT, calibrated, few_digits, model, random, refused, small_net, with_state
 
 import multiquant as mq
 from multiquant import nn, ops
 from multiquant.cli import main
 from multiquant.conformance import graphs
+from multiquant.searching.options import stored_bytes
+from multiquant.targets.c.flash import most_other_bytes
 
 host = pytest.mark.only("numpy")
 
@@ -120,7 +122,7 @@ def test_an_output_that_is_the_old_state_keeps_it_and_unclear_state_is_left_to_t
     np.testing.assert_array_equal(before[:, 0], np.vstack([np.zeros((1, 3)), after[:-1]]))
     np.testing.assert_array_equal(after[:2], np.cumsum(codes, 0)[:2])
     q = mq.quantize(graphs.Lambda(lambda x, old: (ops.roll(new := x + old, 1), new)), config, **options)
-    assert "does not carry it" in written(q).notes[-1] and "reset" not in Path("net.h").read_text()
+    assert "does not carry the state" in written(q).notes[-1] and "net_reset" not in Path("net.h").read_text()
 
 
 @host
@@ -152,10 +154,11 @@ def test_names_become_identifiers_and_stay_text_in_comments(stem, prefix):
     hostile = "a */ #error ??/ /* \\"
     net = model(lambda self, x: getattr(self, hostile)(x), **{hostile: nn.Linear(4, 3)})
     report = mq.export(calibrated(net, random(8, 4)), f"{stem}.c", names={"input": hostile + "é", "output": "出"})
-    program = (
-        f'#include "{stem}.h"\nint main(void) {{ return !{prefix}_a_error_e({prefix.upper()}_OUTPUT_SIZE + ""); }}'
+    sizes = f"sizeof *{prefix}_a_error_e(0) * {prefix.upper()}_OUTPUT_SIZE"
+    assert (
+        built_and_run(f'#include "{stem}.h"\nint main(void) {{ return {sizes} - 3; }}', f"./{stem}.c", "-trigraphs")
+        == []
     )
-    assert built_and_run(program.replace('+ ""', '+ (char *)"abc"'), f"./{stem}.c", "-trigraphs") == []
     assert report.identical == 1 and (f"start with {prefix!r}" in report.notes[-1]) == (stem != prefix)
 
 
@@ -166,7 +169,7 @@ def test_names_become_identifiers_and_stay_text_in_comments(stem, prefix):
         ('a"b.c', {}, ["cannot include", "'net.c'"]),
         ("string.c", {}, ["cannot include", "'string.h'"]),
         ("net.c", {"names": {"input": "Run"}}, ["'Run' would be net_run", "another name"]),
-        ("net.c", {"names": {"input": "a b", "output": "a-b"}}, ["net_a_b"]),
+        ("net.c", {"names": {"input": "a b", "output": "a-b"}}, ["net_a_b", "as 'a-b' is"]),
         ("dense.c", {"names": {"input": "bytes"}}, ["dense_bytes"]),
         ("net.c", {"io": "uint8"}, ["'uint8'", "int8", "Leave io out"]),
         ("net.c", {"shapes": {"input": (None, 4)}}, ["only fixed sizes"]),
@@ -206,7 +209,7 @@ def test_without_a_compiler_the_files_are_written_and_the_report_says_so(monkeyp
     assert main(["export", "net.safetensors", "other.c", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["flash_bytes"] == report.flash_bytes and Path("other.h").exists()
     monkeypatch.setenv("CC", "false")
-    with refused(ValueError, "false failed", "set CC"):
+    with refused(ValueError, "'false' could not check", "Set CC"):
         mq.export(q, "third.c")
 
 
@@ -214,6 +217,62 @@ def test_without_a_compiler_the_files_are_written_and_the_report_says_so(monkeyp
 def test_the_report_names_layers_that_run_slowly():
     q = calibrated(nn.Sequential(nn.Linear(4, 3)), random(8, 4), mq.Config("uint8"))
     assert "The general kernel runs '0'" in written(q).notes[-1]
+
+
+def branching(x, first, second):
+    y = ops.relu(first(x))
+    return ops.softmax(y), ops.tanh(y), second(ops.concat([x, y, ops.concat([x, -y])]))
+
+
+@host
+@pytest.mark.parametrize("activations", ["uint8", "int8/pow2"])
+def test_the_count_for_search_is_never_below_the_flash(activations):
+    recipes = {"branching": lambda g: (graphs.Lambda(branching, nn.Linear(3, 5), nn.Linear(16, 2)), [(3,)])}
+    for name, recipe in (graphs.OPERATIONS | recipes).items():
+        q, _ = graphs.quantized(recipe, 0, mq.Config("int3/channel", activations, target="c"), 2)
+        assert written(q).flash_bytes <= stored_bytes(q._as_data()) + most_other_bytes(q._as_data()), name
+
+
+@host
+@pytest.mark.parametrize("activations", ["uint8", "binary", "int12"])
+@pytest.mark.parametrize(("weights", "bits"), [("binary/channel", 1), ("dorefa2", 2)])
+def test_dead_channels_cost_odd_codes_no_further_bit(weights, bits, activations):
+    net, x = nn.Sequential(nn.Linear(512, 8), nn.BatchNorm(8), nn.Linear(8, 8)), random(16, 512)
+    with_state(net, {"1.weight": [0, 0, 0, 0, 1, 1, 1, 1], "1.bias": [-2, -0.01, 0, 0.7] * 2})
+    report = assert_exact(calibrated(net, x, mq.Config(weights, activations)), (x,), "gcc")
+    assert report.flash_bytes < 512 * bits + 700
+
+
+@host
+def test_state_is_carried_between_two_layouts():
+    def streaming(x, old, conv):
+        window = ops.concat([old, x], 2)
+        return conv(ops.transpose(window, (0, 2, 1))), window[:, :, 1:]
+
+    net, samples = graphs.Lambda(streaming, nn.Conv1d(2, 3, 4)), (random(6, 2, 1), random(6, 2, 3))
+    q = mq.calibrate(mq.quantize(net, example=samples, state={"input_1": "output_1"}), samples)
+    frames = cases(q, samples)[0][0]
+    plain = run(written(q), [frames], "gcc")
+    report = written(q, layout="channels_last")
+    assert (report.inputs[1].shape, report.outputs[1].shape) == ((1, 3, 2), (1, 2, 3))
+    np.testing.assert_equal(run(report, [frames], "gcc"), plain)
+    np.testing.assert_array_equal(plain[1][-1], frames[-3:, :, 0].T)
+
+
+@host
+def test_a_header_of_the_users_own_is_kept_and_an_earlier_export_is_replaced():
+    Path("main.h").write_text("void setup(void);")
+    with refused(OSError, "'main.h'", "did not write"):
+        mq.export(dense(), "main.c")
+    assert written(dense()).bytes < written(calibrated(small_net(), few_digits(8)[0])).bytes
+
+
+@host
+def test_a_large_table_has_a_note_and_a_binary_input_has_no_range():
+    q = calibrated(graphs.Lambda(ops.sigmoid), random(8, 4), mq.Config(activations="int16"))
+    assert "The tables of 'sigmoid'" in written(q).notes[-1]
+    written(calibrated(nn.Linear(4, 2), random(8, 4), mq.Config(overrides={"input": {"activations": "binary"}})))
+    assert "NET_OUTPUT_MIN" in (header := Path("net.h").read_text()) and "NET_INPUT_MIN" not in header
 
 
 @pytest.mark.only("torch")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from odd_graphs import odd_graph
 
 import multiquant as mq
-from multiquant import nn
+from multiquant import nn, ops
 from multiquant._base import trees
 from multiquant.conformance import graphs
 from multiquant.integer.ops import KERNELS
@@ -149,13 +150,26 @@ def test_whole_nets(where):
     assert_exact(*graphs.quantized(graphs.net, PLACES.index(where)), where)
 
 
-@pytest.mark.parametrize("core", ["cortex-m4", "cortex-m55 -mfloat-abi=hard"])
-def test_clang_takes_the_tuned_kernels(core):
+def test_a_long_resize_and_results_wider_than_their_inputs_and_a_sum_with_huge_factors():
+    def forward(long, x, y, a, b):
+        return ops.resize(long, (1, 48000)), ops.softmax(x, 1), ops.softmax(y), a - b
+
+    a = np.float32(np.arange(-8, 8)[None] * 2**17)
+    inputs = (random(1, 1, 24000, 1), random(1, 5, 40), random(1, 5, 40), a, a - np.float32(2**17 * (a > 0)))
+    coarse, fine = "int8/fixed(-16646144,16646144)", "int8/fixed(-0.5,0.5)"
+    specs = {"softmax*": "uint16", "input_[34]": coarse, "subtract": fine}
+    config = mq.Config(overrides={name: {"activations": spec} for name, spec in specs.items()})
+    assert_exact(calibrated(graphs.Lambda(forward), inputs, config), inputs, "gcc")
+
+
+@pytest.mark.parametrize(("core", "instruction"), [("cortex-m4", "smlad"), ("cortex-m55 -mfloat-abi=hard", "vmlava")])
+def test_clang_takes_the_tuned_kernels(core, instruction):
     needs("clang", emulator.TOOLS[0])
     written(all_widths(0)[0])
     found = emulator.call(emulator.TOOLS[0], "-print-file-name=libc.a", folder=".").strip()
-    flags = f"--target=arm-none-eabi -mcpu={core} -isystem {found.removesuffix('lib/libc.a')}include -O1 -c net.c"
+    flags = f"--target=arm-none-eabi -mcpu={core} -isystem {found.removesuffix('lib/libc.a')}include -O1 -S net.c"
     emulator.call("clang", *emulator.WARNINGS, *flags.split(), folder=".")
+    assert instruction in Path("net.s").read_text()
 
 
 @settings(max_examples=30)

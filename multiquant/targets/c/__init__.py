@@ -2,26 +2,22 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
-from ..._base import InvalidValue
+from ..._base import FileError, InvalidValue, atomic
 from ...backend_api import Array
 from ...integer.arithmetic import host_device
 from ...integer.interpreter import Interpreter
-from ...ir.model import Model
 from ...ir.resolved import ResolvedGraph
-from ...passes.resolve import resolve
-from ..catalog import TARGETS
 from ..file_formats import Request, Written
-from ..programs import fitted, with_any_ranges
-from ..sizes import Sizes
 from . import kernel_files, names
 from .arena import arena_for
-from .header import accessor, header_text
+from .header import MARK, accessor, header_text
 from .network import Network, network_for
 from .plan import Codes
-from .steps_text import StepsText, array_text, most_bytes
+from .steps_text import StepsText, array_text
 
 RUNTIME = "host_c"
 _MOST_ARENA_BYTES = 2**31 - 1
@@ -51,7 +47,7 @@ def write(request: Request) -> Written:
         body = ["int8_t *const bytes = (int8_t *)arena;", *(steps.statements(tasks[name]) or ["(void)bytes;"])]
         public.append(_function(f"void {prefix}_{name}(void *arena)", body))
     source = [
-        "/* A quantized neural network, written by multiquant. */",
+        f"/* {MARK} */",
         f'#include "{request.stem}.h"\n\n#include <string.h>\n',
         *(f"#define {name} {max(call.needs.get(name, 0) for call in calls)}" for name in macros),
         f"\n{kernels}\n/* The model. Places in the arena are in bytes. */",
@@ -72,12 +68,14 @@ def write(request: Request) -> Written:
     )
 
 
-def most_other_bytes(model: Model) -> int:
-    """The flash for all constants but the weights' codes, with room for whatever ranges the model comes to have."""
-    target = TARGETS["c"]
-    resolved = fitted(resolve(with_any_ranges(model)), target)
-    network = network_for(Request(resolved, Sizes(resolved, None, target), resolved.graph.outputs, target=target))
-    return most_bytes([call for task in (*network.tasks, *network.carrying, *network.resetting) for call in task.calls])
+def header_beside(source: Path) -> Path:
+    """Users name only the source file, so a header of their own must not be lost."""
+    header = atomic.check_writable(source.with_suffix(".h"))
+    if header.exists() and MARK.encode() not in header.read_bytes():
+        raise FileError(
+            f"The export would replace {str(header)!r}, which multiquant did not write. Use another name, or delete it."
+        )
+    return header
 
 
 def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:

@@ -26,10 +26,15 @@ class ByteLayer:
     lead: int
 
 
+def has_odd_codes(scheme: Scheme) -> bool:
+    """Binary and DoReFa weights skip the even codes."""
+    return scheme.qmax - scheme.qmin >= 2**scheme.bits
+
+
 def byte_layer(step: Step, scheme: Scheme, x: Codes, y: Codes, window: Window) -> ByteLayer | None:
     """None if the layer needs the general kernel."""
     weights = step.arrays["weight"].astype(np.int32).reshape(-1, window.out_channels)
-    is_odd = scheme.qmax - scheme.qmin >= 2**scheme.bits and (weights & 1).all()
+    is_odd = has_odd_codes(scheme) and (weights & 1).all()
     numbers = weights >> 1 if is_odd else weights
     bits = max(scheme.bits, max(~int(numbers.min()), int(numbers.max())).bit_length() + 1)
     excess = 8 - bits - int(is_odd)

@@ -59,7 +59,7 @@ def _choose(planner: Planner, step: Step) -> None:
 
 def _look_up(planner: Planner, step: Step) -> None:
     (x,), y = planner.inputs(step), planner.result(step)
-    table = constants(y.stored(step.arrays["table"].astype(np.int32)), step.arrays["table"].nbytes)
+    table = planner.table(step, y.stored(step.arrays["table"].astype(np.int32)), step.arrays["table"].nbytes)
     call = Call("look_up", {"x": x.tensor, "y": y.tensor, "count": y.count, "table": table})
     planner.add(step, [call], leads=in_place(y, x))
 

@@ -1,12 +1,14 @@
 """The calls for dense layers, convolutions, embeddings and the LSTM."""
 
 import dataclasses
+from fractions import Fraction
 
 import numpy as np
 
+from ...integer.context import span_of
 from ...integer.program import Step, Value
 from ...quant.codes import code_dtype
-from .byte_layers import byte_layer
+from .byte_layers import byte_layer, has_odd_codes
 from .packing import packed_weights
 from .plan import Call, Codes, Fields, constants
 from .planner import Planner, Rule
@@ -28,10 +30,30 @@ def _scales(step: Step) -> Fields:
     return {"multipliers": constants(step.arrays["multiplier"]), "shifts": constants(shifts, shifts.size)}
 
 
+def _without_zero_weights(step: Step, x: Codes, y: Codes) -> Step:
+    """A dead channel's weights are 0, for which odd codes would need another bit.
+
+    Its result is constant. So it gets weights of 1, and a bias and a shift at which they cannot change that result.
+    """
+    arrays = dict(step.arrays)
+    is_dead = ~arrays["weight"].reshape(-1, y.shape[-1]).any(0)
+    shift = (arrays["weight"][..., 0].size * x.value._max_offset).bit_length() + 1
+    arrays["bias"], (low, high) = arrays["bias"].astype(np.int64), span_of(y.value)
+    for channel in np.flatnonzero(is_dead):
+        bias, multiplier, old_shift = (int(arrays[name][channel]) for name in ("bias", "multiplier", "shift"))
+        nearest = min(max(round(Fraction(bias * multiplier, 2**old_shift)), low), high)
+        arrays["bias"][channel] = ((-1 if bias * multiplier < 0 else 1) if y.value.binary else nearest) << shift
+    for name, value in (("weight", 1), ("multiplier", 1), ("shift", shift)):
+        arrays[name] = np.where(is_dead, value, arrays[name])
+    return dataclasses.replace(step, arrays=arrays)
+
+
 def _layer(planner: Planner, step: Step) -> None:
     (x,), y = planner.inputs(step), planner.result(step)
     window = window_of(x, y, step.arrays["weight"].shape[:-2], step.attrs)
-    if fast := byte_layer(step, planner.nodes[step.node].operands[1].scheme, x, y, window):
+    if has_odd_codes(scheme := planner.nodes[step.node].operands[1].scheme):
+        step = _without_zero_weights(step, x, y)
+    if fast := byte_layer(step, scheme, x, y, window):
         planner.add(step, [fast.call], scratch=[fast.scratch], leads={x.block: fast.lead})
         return
     planner.remarks.setdefault(_SLOW, []).append(step.node)
@@ -66,7 +88,7 @@ def _lstm(planner: Planner, step: Step) -> None:
         ("cell_tanhs", "cell", "tanh"),
     ):
         table = arrays[f"{name}_table"]
-        fields[field] = constants(table.astype(np.int32) - step.attrs[result][0], 2 * table.nbytes)
+        fields[field] = planner.table(step, table.astype(np.int32) - step.attrs[result][0], 2 * table.nbytes)
     planner.add(step, [Call("lstm", fields)], scratch=[gates.block])
 
 

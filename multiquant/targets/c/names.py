@@ -31,8 +31,9 @@ def port_names(prefix: str, names: Mapping[str, str], taken: str) -> dict[str, s
     counts = Counter([*found.values(), *_OWN_FUNCTIONS])
     for default, name in found.items():
         if counts[name] > 1 or re.search(rf"\b{prefix}_{name}\b", taken) or name == "t":  # as in size_t
+            others = [repr(names[key]) for key, other in found.items() if other == name and key != default]
             raise InvalidValue(
-                f"{names[default]!r} would be {prefix}_{name} in C, which is the name of something else. "
+                f"{names[default]!r} would be {prefix}_{name} in C, as {[*others, 'a part of the code'][0]} is. "
                 f"Give {default!r} another name in names."
             )
     return {default: f"{prefix}_{name}" for default, name in found.items()}

@@ -17,8 +17,8 @@ from .planner import Planner, Rule, copy, in_place
 
 RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | reductions.RULES
 _NOT_CARRIED = (
-    "Several outputs have the shape and the quantizer of the state {}, so the C code does not carry it. "
-    "Keep that output, and write it to the input before the next run."
+    "The C code does not carry the state {}: a model does not record which output is fed back, and that one cannot be "
+    "told from the others by its shape and quantizer. docs/c.md says how to carry it yourself."
 )
 
 
@@ -28,6 +28,7 @@ class Network:
 
     Attributes:
         carried: For each input that is carried state, the output that becomes its next value.
+        carrying: The tasks that copy those outputs. They run after all others.
     """
 
     program: Program
@@ -35,13 +36,8 @@ class Network:
     inputs: dict[str, Codes]
     outputs: dict[str, Codes]
     carried: dict[str, str]
+    carrying: Sequence[Task]
     remarks: Mapping[str, Sequence[str]]
-
-    @property
-    def carrying(self) -> list[Task]:
-        """They run after all other tasks."""
-        pairs = ((f"{end} to {start}", self.outputs[end], self.inputs[start]) for start, end in self.carried.items())
-        return [Task(title, [copy(y, x)], [y.block], [x.block]) for title, y, x in pairs]
 
     @property
     def resetting(self) -> list[Task]:
@@ -72,11 +68,21 @@ def network_for(request: Request) -> Network:
         y = planner.codes[result]
         y = y.transposed(orders[name]) if name in orders else y
         outputs[name] = y if y.is_contiguous and y.block not in state else planner.copied(y, f"{name}: copy")
-    for start, end in list(carried.items()):
-        if (inputs[start].shape, orders.get(start)) != (outputs[end].shape, orders.get(end)):
-            problems[start] = f"is carried from {end!r}, which has another layout or shape. Export without layout"
+    carrying = []
+    for start, end in carried.items():
+        x, y = (
+            _in_model_order(codes, orders.get(name)) for name, codes in ((start, inputs[start]), (end, outputs[end]))
+        )
+        if x.shape != y.shape:
+            problems[start] = f"has shape {x.shape}, but {end!r} feeds it {y.shape}. Give shapes= sizes that agree"
+        order = orders.get(start, range(len(x.shape)))
+        carrying.append(Task(f"{end} to {start}", [copy(y.transposed(order), inputs[start])], [y.block], [x.block]))
     _raise_if_any(problems)
-    return Network(program, planner.tasks, inputs, outputs, carried, planner.remarks)
+    return Network(program, planner.tasks, inputs, outputs, carried, carrying, planner.remarks)
+
+
+def _in_model_order(port: Codes, order: Sequence[int] | None) -> Codes:
+    return port if order is None else port.transposed(np.argsort(order).tolist())
 
 
 def _raise_if_any(problems: dict[str, str]) -> None:
@@ -92,7 +98,7 @@ def _add_input(
     if value.scale is not None and value.qmax - value.qmin < 2 ** (8 * port.width) - 1:
         x = planner.new(value, port.shape)  # the type holds more codes than the model takes
         planner.tasks.append(Task(f"{name}: clamp", [moves.clamp(port, x)], [port.block], [x.block], in_place(x, port)))
-    planner.codes[name] = x.transposed(np.argsort(order).tolist())
+    planner.codes[name] = _in_model_order(x, order)
     return port
 
 

@@ -3,11 +3,16 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+from ...backend_api import Array
 from ...integer.program import Step, Value
 from ...ir.resolved import ResolvedNode, refuse
-from .plan import Block, Call, Codes, Place, Sizes, Task, merged_axes, walking
+from .plan import Block, Call, Codes, Fields, Place, Sizes, Task, constants, merged_axes, walking
 
-_MOST_BYTES = 2**30
+_MOST_BYTES, _LARGE_TABLE = 2**30, 2**13
+_ON_LARGE_TABLES = (
+    "The tables of {} have an entry for each code of their input, and take over 8 KB of flash each. "
+    "To shrink them, give that input fewer bits with an override."
+)
 
 
 class Planner:
@@ -47,6 +52,12 @@ class Planner:
         y = self.new(x.value, x.shape)
         self.tasks.append(Task(title, [copy(x, y)], [x.block], [y.block]))
         return y
+
+    def table(self, step: Step, entries: Array, most_bytes: int) -> Fields:
+        fields = constants(entries, most_bytes)
+        if fields["items"].items.nbytes > _LARGE_TABLE:
+            self.remarks.setdefault(_ON_LARGE_TABLES, []).append(step.node)
+        return fields
 
     def add(
         self,

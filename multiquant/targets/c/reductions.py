@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from ...integer.program import Step
-from .plan import Call, Codes, Fields, constants, merged_axes, strides_of, walking
+from .plan import Call, Codes, Fields, merged_axes, strides_of, walking
 from .planner import Planner, Rule, in_place
 from .windows import window_of
 
@@ -44,7 +44,9 @@ def _softmax(planner: Planner, step: Step) -> None:
     (x,), y, table = planner.inputs(step), planner.result(step), step.arrays["table"]
     axis, powers = step.attrs["axis"] % len(x.shape), table[: np.count_nonzero(table) + 1]
     sizes = {"outer": math.prod(x.shape[:axis]), "length": x.shape[axis], "inner": math.prod(x.shape[axis + 1 :])}
-    fields = _fields(step, x, y) | sizes | {"farthest": len(powers) - 1, "powers": constants(powers, table.nbytes)}
+    fields = (
+        _fields(step, x, y) | sizes | {"farthest": len(powers) - 1, "powers": planner.table(step, powers, table.nbytes)}
+    )
     planner.add(step, [Call("softmax", fields)], leads=in_place(y, x) if sizes["inner"] == 1 else {})
 
 

@@ -40,8 +40,7 @@ class Session:
             flags = ["-O2", "-shared", "-fPIC", "net.c", "-o", "net.so"]
             done = subprocess.run([*compiler, *flags], cwd=folder, capture_output=True, check=False)
             if done.returncode:
-                problem = done.stderr.decode(errors="replace")
-                raise RuntimeError(f"{compiler[0]} failed. If it is not for this machine, set CC. {problem}")
+                raise RuntimeError(f"It ended with status {done.returncode}. {done.stderr.decode(errors='replace')}")
             library = ctypes.CDLL(str(Path(folder, "net.so")))
         memory = np.zeros(int(_macros(header.decode())[f"{macro}_ARENA_BYTES"]) + _ALIGNMENT, np.int8)
         self._arena, self._run = memory[-memory.ctypes.data % _ALIGNMENT :], library[f"{prefix}_run"]

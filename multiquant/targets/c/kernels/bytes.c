@@ -9,6 +9,10 @@
 #endif
 #endif
 
+/* Scratch memory is part of an arena that may be declared as bytes. */
+typedef uint16_t MAY_ALIAS scratch_half;
+typedef int32_t MAY_ALIAS scratch_word;
+
 /* The portable kernels add 128 to each input, since small cores load unsigned numbers faster. */
 #if defined(USES_HELIUM) || defined(USES_DSP)
 #define BIAS(bias, sum_of_weights) (bias)

@@ -24,7 +24,7 @@ HELPER void four_sums(const int8_t *patches, const int8_t *weights, int32_t dept
     } while ((weights += 4) != end);
 #else
     const int8_t *const end = weights + depth;
-    const uint16_t *x = (const uint16_t *)(const void *)patches;
+    const scratch_half *x = (const scratch_half *)(const void *)patches;
     do {
         int32_t w = weights[0];
         a += w * x[0], b += w * x[1], c += w * x[2], d += w * x[3];

@@ -24,7 +24,7 @@ KERNEL void two_sums(const int8_t *patch, const int8_t *first, const int8_t *sec
         b = with_products(with_products(b, x, widened(v.even)), y, widened(v.odd));
     }
 #else
-    const uint16_t *x = (const uint16_t *)(const void *)patch;
+    const scratch_half *x = (const scratch_half *)(const void *)patch;
     do {
         a += x[0] * first[0], b += x[0] * second[0];
         a += x[1] * first[1], b += x[1] * second[1];

@@ -6,7 +6,7 @@
 
 /* Four pixels, four channels at a time. A row of weights has four channels for each tap. `taps` has, for each tap, */
 /* the four pixels' places in the arena. */
-KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const int32_t *taps, int8_t *output, const int32_t places[4]) {
+KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const scratch_word *taps, int8_t *output, const int32_t places[4]) {
     const byte_layer own = *layer; /* a copy, which no store can change */
     int8_t *const spare = arena + own.scratch + 4 * own.depth;
     for (int32_t channel = 0; channel < own.shape.channels; channel += 4) {
@@ -16,7 +16,7 @@ KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const int32
         const int32x4_t zero = vdupq_n_s32(0);
         int32x4_t sums[4] = {zero, zero, zero, zero};
         const int8_t *weights = row;
-        const int32_t *tap = taps;
+        const scratch_word *tap = taps;
         int32_t first, second;
         __asm__("dls lr, %[count]\n"
                 "1: vldrb.s32 q0, [%[weights]], #4\n"
@@ -32,7 +32,7 @@ KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const int32
         int32_t sums[4][4];
         for (int32_t slot = 0; slot < 4; slot++) {
             const int8_t *weights = row, *const end = row + own.depth;
-            const int32_t *tap = taps + slot;
+            const scratch_word *tap = taps + slot;
             int32_t a = 0, b = 0, c = 0, d = 0;
             for (;; tap += 4) {
                 const int8_t *const x = input + *tap;
@@ -47,12 +47,15 @@ KERNEL void depthwise_pixels(int8_t *arena, const byte_layer *layer, const int32
 }
 
 /* Every fourth item of `tap` gets the place of a tap's input, or `padding`. */
-KERNEL void find_taps(const window *w, const pixel *at, int32_t input, int32_t padding, int32_t *tap) {
+KERNEL void find_taps(const window *w, const pixel *at, int32_t input, int32_t padding, scratch_word *tap) {
     const int32_t rows = w->kernel_height, columns = w->kernel_width, gap = w->dilation_across * w->channels;
     const int32_t line = w->dilation_down * w->width * w->channels, corner = under_tap(w, at, 0, 0);
     if (corner >= 0 && under_tap(w, at, rows - 1, columns - 1) >= 0) {
-        for (int32_t start = input + corner, *const end = tap + 4 * rows * columns; tap != end; start += line)
-            for (int32_t place = start, *const stop = tap + 4 * columns; tap != stop; tap += 4, place += gap) *tap = place;
+        const scratch_word *const end = tap + 4 * rows * columns;
+        for (int32_t start = input + corner; tap != end; start += line) {
+            const scratch_word *const stop = tap + 4 * columns;
+            for (int32_t place = start; tap != stop; tap += 4, place += gap) *tap = place;
+        }
         return;
     }
     for (int32_t down = 0; down < rows; down++) {
@@ -67,7 +70,7 @@ KERNEL void find_taps(const window *w, const pixel *at, int32_t input, int32_t p
 KERNEL void depthwise_bytes(int8_t *arena, const byte_layer *layer) {
     const window *const w = &layer->shape;
     const int32_t padding = layer->scratch + 5 * layer->depth;
-    int32_t *const taps = (int32_t *)(void *)(arena + layer->scratch);
+    scratch_word *const taps = (scratch_word *)(void *)(arena + layer->scratch);
     int8_t *output = arena + layer->output;
     pixel at = first_pixel(w);
     memset(arena + padding, layer->input_zero_point, (size_t)w->channels);

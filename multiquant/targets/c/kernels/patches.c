@@ -64,7 +64,7 @@ HELPER void spread(int8_t *patches, int32_t slot, int32_t slots, const int8_t *l
         store_word(patches + 4, h.odd);
     }
 #else
-    uint16_t *to = (uint16_t *)(void *)patches + slot;
+    scratch_half *to = (scratch_half *)(void *)patches + slot;
     const uint8_t *from = (const uint8_t *)line, *const end = from + depth;
     for (; from < end; from += 4, to += 4 * slots) {
         to[0] = from[0] ^ 0x80;

@@ -13,9 +13,9 @@ typedef struct {
 
 /* The input before a position, and the weight of the one after it. */
 HELPER int32_t neighbour(const resize_axis *axis, int32_t index, int32_t *weight) {
-    const int32_t position = clamped(axis->start + index * axis->step, 0, (axis->size - 1) * axis->unit);
-    *weight = position % axis->unit;
-    return position / axis->unit;
+    const int64_t position = axis->start + (int64_t)index * axis->step, before = position / axis->unit;
+    *weight = position < 0 || before >= axis->size - 1 ? 0 : (int32_t)(position - before * axis->unit);
+    return clamped((int32_t)before, 0, axis->size - 1);
 }
 
 KERNEL void resize(int8_t *arena, const resize_step *s) {

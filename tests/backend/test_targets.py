@@ -226,7 +226,8 @@ def test_a_tensor_is_broadcast_to_a_constant_on_micro(activations):
     net = graphs.Lambda(lambda x: (x + rows, ops.zeros_like(x[:, 0, :1]) + rows[0], x[:, :, :1] * np.full(4, 2, "f")))
     q = calibrated(net, x, mq.Config(activations=activations, target="tflite-micro"))
     assert_same_on_micro(q, x)
-    for y, expected in zip(mq.predict(q, x), mq.predict(net, x), strict=True):
+    formulas = x + rows, np.tile(rows[0], (4, 1)), np.repeat(2 * x[:, :, :1], 4, 2)
+    for y, expected in zip(mq.predict(q, x), formulas, strict=True):
         np.testing.assert_allclose(y, expected, atol=0.04, strict=True)
 
 

@@ -5,9 +5,9 @@ FRAMEWORKS := torch tensorflow mindspore
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # A process has one backend, so the tests in tests/backend run once for each.
 SUITES := $(addprefix test-,tensorflow mindspore torch numpy)
-# Two jobs run at a time. The longest start first, so that short ones keep both cores at work to the end.
+# Two jobs run at a time, in an order that keeps both cores at work to the end.
 # MindSpore's comes before the others that need numba's kernels, so that those are compiled only once.
-JOBS := test-tensorflow test-mindspore test-torch test-project test-numpy lint docs
+JOBS := test-tensorflow test-mindspore test-project test-torch test-numpy lint docs
 # The frameworks spend much of their time in malloc, so glibc is told to keep and reuse what they free.
 MALLOC := glibc.malloc.tcache_count=65535:glibc.malloc.mxfast=0:glibc.malloc.top_pad=67108864:glibc.malloc.hugetlb=1
 # Thread pools that spin would slow both jobs. Without bytecode, each of some hundred processes would compile the package.

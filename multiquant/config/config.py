@@ -27,8 +27,8 @@ class Config:
             stops updating them. None means never.
         overrides: Maps a glob over node and module names to "float", or to a dict of `weights`,
             `activations` and `delay`. Later entries win, key by key.
-        target: The runtime that the model is for: "onnxruntime", "openvino", "litert", "tflite-micro" or "ethos-u".
-            Eval mode then has that runtime's arithmetic, and `quantize` refuses what it cannot run.
+        target: The runtime that the model is for: "onnxruntime", "openvino", "litert", "tflite-micro", "ethos-u"
+            or "c". Eval mode then has that runtime's arithmetic, and `quantize` refuses what it cannot run.
     """
 
     weights: Any = "int8/channel"

@@ -11,7 +11,6 @@ transformers, and the extras of all targets. Exits with 1 if a target is missed.
 import argparse
 import contextlib
 import functools
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -23,6 +22,7 @@ from reference import medians, on, show
 
 import multiquant as mq
 from multiquant.targets.runtimes.process import opened, started
+from multiquant.workflow.export_check import _arena_of
 
 LARGE = ("resnet18", "resnet50", "mobilenet")
 SUFFIXES = {"onnxruntime": "onnx", "openvino": "onnx", "litert": "tflite"}
@@ -44,8 +44,7 @@ def calibrated(model, x, *specs, target):
 
 def arena_of(path):
     with opened("micro", path.read_bytes()) as session:
-        session.process.call("ask_session", "print_allocations")
-        return int(re.search(r"total (\d+) bytes", session.process.printed())[1])
+        return _arena_of(session)
 
 
 def on_cpu(path):

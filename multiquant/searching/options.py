@@ -50,9 +50,12 @@ def _is_for_c(model: Model) -> bool:
 
 def stored_bytes(model: Model) -> int:
     """The size of the weights and their scales, as `summary` counts them, and of the biases, unless the target is C."""
+    weights = sum(row["bytes"] for row in graph_rows(model, quantized=True))
+    if _is_for_c(model):
+        return weights
     storage = Storage(model.graph, target := own_target(model.graph))
     nodes, activations, biases = model.graph.by_name(), model.graph.activations(), dict[Any, int]()
-    for node in () if _is_for_c(model) else model.graph.main_nodes:
+    for node in model.graph.main_nodes:
         op = node.operation
         if op.has_bias and node.name in activations and node.inputs[1] not in activations:
             norm = next((nodes[name] for name in node.fused if nodes[name].operation.folds), None)
@@ -62,7 +65,7 @@ def stored_bytes(model: Model) -> int:
                 biases[node.name, None] = 4 * outputs * (storage.code_bytes(node) if target.format == "tflite" else 1)
             elif norm is not None or bias is not None:
                 biases[bias, norm and norm.inputs[1:]] = 4 * outputs
-    return sum(row["bytes"] for row in graph_rows(model, quantized=True)) + sum(biases.values())
+    return weights + sum(biases.values())
 
 
 class Options:

@@ -16,6 +16,11 @@ def stream_bytes(count: int, bits: int) -> int:
     return LANES * math.ceil(math.ceil(count / LANES) * bits / 8) + OVERREAD
 
 
+def has_depthwise_rows(shape: tuple[int, ...], groups: int) -> bool:
+    """Whether C stores these weights four channels to a row. Any others have a row for each output, in whole words."""
+    return shape[-2:] == (1, groups) and groups % LANES == 0
+
+
 def packed_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
     """The size of the codes at their width, and of their scales and zero points."""
     if scheme is None:
@@ -37,9 +42,7 @@ class Storage:
         if target is None or scheme is None:
             return packed_bytes(shape, scheme)
         if target.format == "c":  # only the codes: c/flash.py counts all else
-            is_depthwise = (
-                len(shape) > 2 and shape[-2] == 1 and shape[-1] == node.attrs["groups"] and not shape[-1] % LANES
-            )
+            is_depthwise = has_depthwise_rows(shape, node.attrs.get("groups", 1))
             padding = 0 if is_depthwise or looks_up else shape[-1] * (-math.prod(shape[:-1]) % LANES)
             return stream_bytes(count + padding, scheme.bits)
         if target.format == "tflite" and looks_up:  # the table is stored at the result's scale

@@ -9,7 +9,7 @@ from ...integer.multipliers import sum_bound
 from ...integer.program import Step
 from ...quant.scheme import Scheme
 from ..memory_plan import aligned
-from ..storage import LANES
+from ..storage import LANES, has_depthwise_rows
 from .packing import streams
 from .plan import Block, Call, Codes, Fields, Place, Table
 from .windows import Window
@@ -41,7 +41,7 @@ def byte_layer(step: Step, scheme: Scheme, x: Codes, y: Codes, window: Window) -
     if x.width > 1 or y.width > 1 or y.value.binary or scheme.has_zero_point or scheme.qmin >= 0 or excess < 0:
         return None
 
-    is_depthwise = window.groups == window.channels == window.out_channels and window.channels % LANES == 0
+    is_depthwise = has_depthwise_rows(step.arrays["weight"].shape, window.groups)
     if is_depthwise:
         rows, sums = numbers.reshape(len(numbers), -1, LANES).transpose(1, 0, 2).reshape(-1, LANES * len(numbers)), None
     else:
@@ -79,8 +79,8 @@ def _scaling(step: Step, bias: Array, reach: Array, scheme: Scheme) -> tuple[Fie
     if multipliers.min() < 0 or shifts.max() > _MOST_SHIFT or np.ldexp(np.abs(bias) + reach, left).max() >= _INT32:
         return None
     pairs = np.stack([multipliers << raised, np.where(left > 0, -left, shifts + missing - 32)])
-    most = 1 if scheme.granularity == "tensor" and step.op == "linear" and (pairs[:, 0] == pairs.T).all() else len(bias)
     pairs = pairs[:, :1] if (pairs[:, 0] == pairs.T).all() else pairs
+    most = pairs.shape[1] if scheme.granularity == "tensor" and step.op == "linear" else len(bias)
     fields = {
         "multipliers": Table(pairs[0].astype(np.int32), 4 * most),
         "shifts": Table(pairs[1].astype(np.int8), most),

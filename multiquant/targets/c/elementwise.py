@@ -1,5 +1,7 @@
 """The calls for steps that work value by value."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ...integer.program import Step
@@ -10,20 +12,24 @@ from .planner import Planner, Rule, in_place
 _LEAST_SUM_SHIFT = 10
 
 
-def _add_pairwise(planner: Planner, step: Step, kernel: str, fields: Fields, third: tuple[int, ...] = ()) -> None:
+def _pairwise(kernel: str, inputs: list[Codes], y: Codes, fields: Fields, third: tuple[int, ...] = ()) -> Call:
     """`third` is the shape of the constants. A step with one input reads it twice."""
-    inputs, y = planner.inputs(step), planner.result(step)
     a, b = inputs[0], inputs[-1]
     axes = merged_axes(y.shape, *(broadcast_strides(shape, y.shape) for shape in (a.shape, b.shape, third)))
-    call = walking(kernel, {"a": a.tensor, "b": b.tensor, "y": y.tensor} | fields, places=axes)
-    planner.add(step, [call], leads=in_place(y, a, b))
+    return walking(kernel, {"a": a.tensor, "b": b.tensor, "y": y.tensor} | fields, places=axes)
 
 
-def _affine(planner: Planner, step: Step) -> None:
-    inputs, y = planner.inputs(step), planner.result(step)
+def _working_in_place(call_for: Callable[[Step, list[Codes], Codes], Call]) -> Rule:
+    def rule(planner: Planner, step: Step) -> None:
+        inputs, y = planner.inputs(step), planner.result(step)
+        planner.add(step, [call_for(step, inputs, y)], leads=in_place(y, *inputs))
+
+    return rule
+
+
+def _affine(step: Step, inputs: list[Codes], y: Codes) -> Call:
     if call := _sum_of_bytes(step, inputs, y):
-        planner.add(step, [call], leads=in_place(y, *inputs))
-        return
+        return call
     multipliers, offset, shift = (step.arrays[name] for name in ("multiplier", "offset", "shift"))
     fields = {
         "first": constants(multipliers[0]),
@@ -31,7 +37,7 @@ def _affine(planner: Planner, step: Step) -> None:
         "offset": constants(offset),
         "shift": constants(shift, np.size(shift)),
     }
-    _add_pairwise(planner, step, "affine", fields, np.shape(offset))
+    return _pairwise("affine", inputs, y, fields, np.shape(offset))
 
 
 def _sum_of_bytes(step: Step, inputs: list[Codes], y: Codes) -> Call | None:
@@ -49,12 +55,12 @@ def _sum_of_bytes(step: Step, inputs: list[Codes], y: Codes) -> Call | None:
     return Call("add_bytes", fields | {"output_zero_point": y.zero_point} | y.limits)
 
 
-def _multiply(planner: Planner, step: Step) -> None:
-    _add_pairwise(planner, step, "multiply", {name: step.arrays[name].item() for name in ("multiplier", "shift")})
+def _multiply(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    return _pairwise("multiply", inputs, y, {name: step.arrays[name].item() for name in ("multiplier", "shift")})
 
 
-def _choose(planner: Planner, step: Step) -> None:
-    _add_pairwise(planner, step, "choose", {"takes_larger": step.op == "maximum"})
+def _choose(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    return _pairwise("choose", inputs, y, {"takes_larger": step.op == "maximum"})
 
 
 def _look_up(planner: Planner, step: Step) -> None:
@@ -65,8 +71,8 @@ def _look_up(planner: Planner, step: Step) -> None:
 
 
 RULES: dict[str, Rule] = {
-    "affine": _affine,
-    "multiply": _multiply,
-    **dict.fromkeys(("maximum", "minimum"), _choose),
+    "affine": _working_in_place(_affine),
+    "multiply": _working_in_place(_multiply),
+    **dict.fromkeys(("maximum", "minimum"), _working_in_place(_choose)),
     "table": _look_up,
 }

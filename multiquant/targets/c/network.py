@@ -9,6 +9,7 @@ from ...integer.builder import Builder
 from ...integer.lowering import lower_all
 from ...integer.program import Program
 from ...ir.resolved import ResolvedGraph, collecting
+from ..agreement import grids_of
 from ..file_formats import Request, cannot_express
 from ..interface import output_names
 from . import elementwise, layers, moves, reductions
@@ -104,10 +105,9 @@ def _add_input(
 
 def _carried(resolved: ResolvedGraph, results: Sequence[str], program: Program, planner: Planner) -> dict[str, str]:
     """The graph does not name the output that is fed back. It is the one with the state's quantizer and shape."""
-    nodes, found = resolved.graph.by_name(), {}
+    nodes, grids, found = resolved.graph.by_name(), grids_of(resolved), {}
     ends = list(zip(output_names(len(results)), results, program.outputs, strict=True))
     for node in (node for node in resolved.graph.inputs if node.rounding == "stored"):
-        grids = {result: grid for x in resolved.nodes for result, grid in zip(x.results, x.grids, strict=True)}
         fitting = {
             value: name
             for name, result, value in reversed(ends)

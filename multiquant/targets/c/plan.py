@@ -9,6 +9,7 @@ import numpy as np
 
 from ...backend_api import Array
 from ...integer.program import Value
+from ...quant.codes import code_dtype
 
 Sizes = tuple[int, ...]
 # By the field names of a struct in `kernels/`: numbers, Places, Tables, and the Fields of inner structs.
@@ -132,9 +133,9 @@ def constants(values: Any, most_bytes: int | None = None) -> Fields:
     """The narrowest type that holds the values, and only one of them if all are equal."""
     given = np.asarray(values).ravel()
     items = given[:1] if (given == given[0]).all() else given
-    width = next(width for width in (1, 2, 4, 8) if max(~int(items.min()), int(items.max())) < 2 ** (8 * width - 1))
-    table = Table(items.astype(f"i{width}"), given.nbytes if most_bytes is None else most_bytes)
-    return {"items": table, "bytes": width, "step": len(items) > 1}
+    items = items.astype(code_dtype(min(int(items.min()), -1), int(items.max())))  # the kernels read only signed ones
+    table = Table(items, given.nbytes if most_bytes is None else most_bytes)
+    return {"items": table, "bytes": items.itemsize, "step": len(items) > 1}
 
 
 def merged_axes(shape: Sequence[int], *strides: Sequence[int]) -> list[list[int]]:

@@ -4,8 +4,7 @@ from multiquant import nn, ops, quant
 from multiquant.conformance import graphs
 
 _FUNCTIONS = {
-    "comparisons": lambda x: ops.where(((x < 0.3) & (x >= -1)) | ~(x != x * x), x, -2.0),
-    "log_softmax": ops.log_softmax,
+    "resize_cubic": lambda x: ops.resize(x[..., None], (5, 4), mode="bicubic"),
     "matmul": lambda x: x @ ops.transpose(x, (0, 2, 1)),
     "straight_through": lambda x: ops.straight_through(ops.sign(x), x),
     "fake_quant": lambda x: quant.fake_quant(x, 0.11, 1, -8, 7),

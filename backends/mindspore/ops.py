@@ -98,7 +98,7 @@ _UNARY = {
     "gelu": _gelu,
     "sign": _sign,
     "silu": _silu,
-    **{name: getattr(native, name) for name in ("sigmoid", "exp", "log", "sqrt", "abs")},
+    **{name: getattr(native, name) for name in ("sigmoid", "exp", "log", "sin", "cos", "erf", "sqrt", "abs")},
     **{name: getattr(native, name) for name in ("round", "floor", "isnan", "isfinite")},
 }
 _BITWISE = {"and": native.BitwiseAnd(), "xor": native.BitwiseXor(), "shift_right": native.RightShift()}

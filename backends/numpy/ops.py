@@ -46,19 +46,22 @@ def arange(size: Any, like: Tensor) -> Tensor:
     return np.arange(size, dtype=np.int64)
 
 
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
 def _gelu(x: Tensor) -> Tensor:
-    erf = np.vectorize(math.erf, otypes=[np.float64])
-    return (x * (1 + erf(x / math.sqrt(2))) / 2).astype(x.dtype)
+    return (x * (1 + _erf(x / math.sqrt(2))) / 2).astype(x.dtype)
 
 
 _UNARY: dict[str, Function] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
     "gelu": _gelu,
+    "erf": lambda x: _erf(x).astype(x.dtype),
     "silu": lambda x: x / (1 + np.exp(-x)),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "round": np.rint,
-    **{name: getattr(np, name) for name in ("tanh", "exp", "log", "sqrt", "abs", "sign", "floor")},
+    **{name: getattr(np, name) for name in ("tanh", "exp", "log", "sin", "cos", "sqrt", "abs", "sign", "floor")},
     "isnan": np.isnan,
     "isfinite": np.isfinite,
 }

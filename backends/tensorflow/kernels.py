@@ -42,6 +42,9 @@ class Kernels(contract.Kernels):
         size = x.shape.num_elements()
         return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
 
+    def cumsum(self, x: Tensor, axis: int) -> Tensor:
+        return tf.cumsum(x, axis)
+
     def with_logits(self, y: Tensor, logits: Tensor, op: str, training: Flag) -> Tensor:
         """Without the logits, Keras's cross-entropy clips `y`, and a confident mistake gets no gradient."""
         if training is False:  # eval mode is scored on the rounded probabilities that ship

@@ -65,6 +65,7 @@ _UNARY: dict[str, Function] = {
     "isnan": tf.math.is_nan,
     "isfinite": tf.math.is_finite,
     **{name: getattr(tf.math, name) for name in ("sigmoid", "tanh", "exp", "log", "sqrt", "abs", "floor")},
+    **{name: getattr(tf.math, name) for name in ("sin", "cos", "erf")},
 }
 _BITWISE = {"and": tf.bitwise.bitwise_and, "xor": tf.bitwise.bitwise_xor, "shift_right": tf.bitwise.right_shift}
 

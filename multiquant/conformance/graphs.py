@@ -10,6 +10,8 @@ from .. import nn, ops
 from ..backend_api import Array, Function
 from ..config.config import Config
 from ..nn.state import load_state_dict, state_dict
+from ..ops.elementwise import erf
+from ..ops.picking import take_along
 from ..ptq.calibrate import calibrate_unchecked
 from ..workflow.quantize import quantize
 
@@ -96,6 +98,54 @@ def _lstm(x: Any, *rest: Any) -> Any:
     return outputs, c
 
 
+def _conv_transpose(g: Generator, axes: int, groups: int, dilation: int = 1) -> Recipe:
+    layer = (nn.ConvTranspose1d, nn.ConvTranspose2d)[axes - 1](
+        2 * groups,
+        groups * _whole(g, 1, 3),
+        _pair(g, 1, 4)[:axes],
+        stride=_pair(g, 1, 3)[:axes] if g.random() < 0.4 else 2,
+        padding=_padding(g, axes),
+        output_padding=_pair(g, 0, 1)[:axes],
+        dilation=dilation,
+        groups=groups,
+    )
+    return nn.Sequential(layer, nn.ReLU()), [_image(g, 2 * groups)[2 - axes :]]
+
+
+def _blocks(g: Generator, function: Function) -> Recipe:
+    block, order = ((2, 2), (2, 3), (3,))[_whole(g, 0, 2)], ("CRD", "DCR")[_whole(g, 0, 1)]
+    return Lambda(functools.partial(function, block=block, order=order)), [(4, 6, 12)[2 - len(block) :]]
+
+
+def _nearest(g: Generator) -> Recipe:
+    options = ({"mode": "nearest"}, {"mode": "nearest-exact"}, {"mode": "nearest", "align_corners": True})
+    return _on_image(functools.partial(ops.resize, size=_pair(g, 2, 20), **options[_whole(g, 0, 2)]))(g)
+
+
+def _masks(a: Any, b: Any) -> Any:
+    mask = ((a < 0.3) & (a >= b)) | ~(b != 0.0)
+    return ops.where(mask, a, -2.0), ops.where(a > 0.5, b, a)
+
+
+def _at_the_largest(x: Any, axis: int) -> Any:
+    """Picks by computed indices: from a second tensor, and from a constant."""
+    places = ops.argmax(x, axis, keepdims=True)
+    table = np.linspace(-1, 2, 12, dtype=np.float32)
+    return take_along(ops.flip(x, 1), places, axis=axis), ops.take(table, 11 - places)
+
+
+def _along_an_axis(function: Function) -> Callable[[Generator], Recipe]:
+    return lambda g: _on_image(functools.partial(function, axis=_whole(g, 1, 3)))(g)
+
+
+def _group_norm(g: Generator) -> Recipe:
+    return nn.GroupNorm(int(g.choice([1, 2, 6])), 6), [_image(g, 6)[_whole(g, 0, 1) :]]
+
+
+def _gru(g: Generator) -> Recipe:
+    return Lambda(lambda x, *rest: rest[-1](x, *rest[:-1])[0], nn.GRU(3, 4)), [(_whole(g, 1, 5), 3), (4,)][: _whole(g, 1, 2)]
+
+
 OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "dense": lambda g: (nn.Linear(17, _whole(g, 1, 9)), [(*_pair(g, 1, 4)[: _whole(g, 0, 2)], 17)]),
     "dense with ReLU6": lambda g: (nn.Sequential(nn.Linear(9, 8), nn.BatchNorm(8), nn.ReLU6()), [(9,)]),
@@ -140,6 +190,28 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "softmax": lambda g: (Lambda(functools.partial(ops.softmax, axis=_whole(g, 1, 3))), [_image(g)]),
     "embedding": lambda g: (nn.Embedding(_ROWS, _whole(g, 2, 9)), [(5,)]),
     "lstm": lambda g: (Lambda(_lstm, nn.LSTM(3, 4)), [(_whole(g, 1, 5), 3), (4,), (4,)][: 1 + 2 * _whole(g, 0, 1)]),
+    "gru": _gru,
+    "conv_transpose1d": lambda g: _conv_transpose(g, 1, _whole(g, 1, 2), _whole(g, 1, 2)),
+    "conv_transpose2d": lambda g: _conv_transpose(g, 2, 1),
+    "grouped conv_transpose2d": lambda g: _conv_transpose(g, 2, 2, _whole(g, 1, 2)),
+    "depth_to_space": lambda g: _blocks(g, ops.depth_to_space),
+    "space_to_depth": lambda g: _blocks(g, ops.space_to_depth),
+    "channel_shuffle": lambda g: (Lambda(lambda x: ops.channel_shuffle(x, 2)), [_image(g, 6)]),
+    "resize_nearest": _nearest,
+    "flip": _along_an_axis(ops.flip),
+    "take": _along_an_axis(functools.partial(ops.take, indices=np.array([[1, 0, 1], [0, 0, 1]]))),
+    "take by computed indices": _on_image(functools.partial(_at_the_largest, axis=3)),
+    "argmax": _along_an_axis(ops.argmax),
+    "cumsum": _along_an_axis(ops.cumsum),
+    "log_softmax": _along_an_axis(ops.log_softmax),
+    "normalize": _along_an_axis(ops.normalize),
+    "group_norm": _group_norm,
+    "prelu": lambda g: (nn.PReLU(int(g.choice([1, 5]))), [_image(g, 5)[_whole(g, 0, 2) :]]),
+    "comparisons and where": lambda g: (Lambda(_masks), [(2, 3, 4), (1, 1, 4)]),
+    "divide": _on_two(lambda a, b: a / ops.sqrt(ops.abs(b) + 0.5)),
+    "maximum with a constant": _with_constant(ops.maximum),
+    "sin and cos": _on_image(lambda x: (ops.sin(x), ops.cos(x), erf(x))),
+    "chain": _on_image(lambda x: x * ops.tanh(ops.log(ops.exp(x) + 1.0))),
 }
 
 

@@ -1,20 +1,24 @@
 """The state of a lowering: the values and steps made so far, and the methods that add a step."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from ..backend_api import Array
+from ..backend_api import Array, is_float
 from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import capped, fixed_point, sum_bound
 from .program import InputRounding, Step, Value
+from .tables import table_of
 
 # Up to this shift, a product that does not saturate an 8-bit output is exact in float64, which is faster.
 _NARROW_SHIFT, _WIDE_SHIFT = 44, 61
 _LINEAR_SHIFT = 32
+MOST_WHOLE = 2**31 - 1
+_NO_SCALE = "has no integer form on masks or whole numbers, which have no scale. Convert them to floats first"
 
 
 def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
@@ -22,9 +26,16 @@ def value_on(grid: Grid, name: str, shape: tuple[int | None, ...]) -> Value:
     return Value(name, shape, code_dtype(low, high), float(grid.scale), int(grid.zero_point), low, high, grid.is_binary)
 
 
+def unscaled(name: str, shape: tuple[int | None, ...], dtype: str) -> Value:
+    """A mask if the dtype is "bool", and otherwise whole numbers."""
+    if dtype == "bool":
+        return Value(name, shape, "bool", None, 0, 0, 1)
+    return Value(name, shape, "int64", None, 0, -MOST_WHOLE, MOST_WHOLE)
+
+
 def scale_of(value: Value) -> float:
     if value.scale is None:
-        refuse("computes with whole numbers that have no scale. Pass that input as floats")
+        refuse(_NO_SCALE)
     return value.scale
 
 
@@ -34,6 +45,17 @@ def limits(value: Value) -> dict[str, Any]:
 
 def most_shift(result: Value, bound: Any) -> int:
     return _NARROW_SHIFT if result._max_offset < 256 and np.max(bound) < 2**31 else _WIDE_SHIFT
+
+
+def masked_scores(resolved: ResolvedGraph) -> set[str]:
+    """The nodes without a quantizer whose results reach a softmax."""
+    found, reached = set[str](), set[str]()
+    for node in reversed(resolved.nodes):
+        if is_float_score := node.results[0] in reached and node.grids == (None,):
+            found.add(node.name)
+        if is_float_score or node.operation.mask == "ends":
+            reached.update(node.sources)
+    return found
 
 
 class Builder:
@@ -48,6 +70,7 @@ class Builder:
         self.override_hint = resolved.override_hint
         self.permanently_refused: set[str] = set()  # nodes that no other weights or ranges would help
         self._float_advice = 'Remove "float" from the config' if resolved.graph.target else "Call mq.quantize"
+        self.masked_scores = masked_scores(resolved)
         self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
         self.values: dict[str, Value] = {}  # by result name; a no-op's result maps to its input's value
@@ -61,6 +84,8 @@ class Builder:
 
     def grid(self, node: ResolvedNode, grid: Grid | None) -> Grid:
         fix = self.override_hint(node.name, "activations", "uint8")
+        if not is_float(node.dtype):
+            refuse(_NO_SCALE)
         if grid is None:
             refuse(f"has a float output. {self._float_advice}, or use {fix}")
         if not grid.is_static_per_tensor:
@@ -76,6 +101,19 @@ class Builder:
                 refuse(f"is followed by a {op.name} that cannot be joined to it. Quantize its weights, or remove that")
         low, high = node.limits(grid)
         return dataclasses.replace(value_on(grid, node.results[0], node.shape), qmin=low, qmax=high)
+
+    def any_result(self, node: ResolvedNode) -> Value:
+        """Like `result`, for a node that may also give a mask or whole numbers."""
+        return self.result(node) if is_float(node.dtype) else unscaled(node.results[0], node.shape, node.dtype)
+
+    @contextlib.contextmanager
+    def inner_steps(self) -> Iterator[list[Step]]:
+        """Collect the steps of a loop's body."""
+        outer, self.steps = self.steps, []
+        try:
+            yield self.steps
+        finally:
+            self.steps = outer
 
     def add(
         self,
@@ -93,6 +131,26 @@ class Builder:
         self.values[result.name] = result
         return result
 
+    def stored(self, name: str, codes: Array, like: Value) -> Value:
+        """Add a step that gives constant codes, with the scale and zero point of `like`."""
+        result = dataclasses.replace(like, name=name, shape=codes.shape)
+        return self.add(name, "constant", [], result, {"shape": codes.shape}, {"codes": codes.astype(like.dtype)})
+
+    def reals(self, name: str, inputs: Sequence[Value], reach: float) -> list[Value]:
+        """The inputs, with a scale for each that has none. Whole numbers beyond `reach` may be clipped."""
+        found = []
+        for index, x in enumerate(inputs):
+            label = f"{name}:real{index}"
+            if x.dtype == "bool":  # a large code for 1 keeps the fraction in a runtime that rounds twice
+                real = Value(label, x.shape, "uint8", 1 / 128, 0, 0, 128)
+                ends = [self.stored(f"{label}:{code}", np.array(code), real) for code in (128, 0)]
+                x = self.add(label, "where", [x, *ends], real, {})
+            elif x.scale is None:
+                scale = 2.0 ** np.ceil(np.log2(max(reach / (2**15 - 1), 2**-7)))
+                x = self.affine(label, [x], [1.0], 0.0, Value(label, x.shape, "int16", float(scale), 0, -(2**15), 2**15 - 1))
+            found.append(x)
+        return found
+
     def check_finite(self, *constants: Any) -> None:
         if not all(np.isfinite(x).all() for x in constants):
             refuse("has a constant that is NaN or infinite, or divides by 0. Use a finite one", permanent=False)
@@ -101,12 +159,22 @@ class Builder:
         """Add a step that computes sum(inputs[i] * factors[i]) + offset. The factors and offset are real numbers."""
         self.check_finite(*factors, offset)
         unit = scale_of(result)
-        ratios = [np.float64(factor) * scale_of(x) / unit for x, factor in zip(inputs, factors, strict=True)]
+        ratios = [np.float64(factor) * (x.scale or 1.0) / unit for x, factor in zip(inputs, factors, strict=True)]
         bounds = [x._max_offset for x in inputs]
         usable, offset = capped(ratios, bounds, np.float64(offset) / unit, result.qmax - result.qmin)
         multiplier, addend, shift = fixed_point(usable, bounds, offset, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)
+
+    def table(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
+        """Add a step that looks up the node's result, which is `function` of the real values of `x`."""
+        result, maker = self.result(node), next((step for step in self.steps if x.name in step.outputs), None)
+        # A table's results may cover only a part of their range, as those of abs do.
+        seen = maker.arrays["table"] if maker is not None and maker.op == "table" else None
+        if (table := table_of(function, x, self.grid(node, node.grids[0]), result, seen)) is None:
+            advice = "Put ops.relu, ops.abs or ops.clip before it"
+            refuse(f"is not defined for all of {x.name!r}'s range. {advice}", permanent=False)
+        self.add(node.name, "table", [x], result, {"first": x.qmin}, {"table": table})
 
     def rescaled(self, name: str, x: Value, like: Value) -> Value:
         """Requantize `x` to the scale and zero point of `like`. A step called `name` is added only if one is needed."""

@@ -26,7 +26,7 @@ class Context:
     """A step, its input and result values, and the device to run on."""
 
     def __init__(self, device: Device, step: Step, values: Mapping[str, Value]) -> None:
-        self.device, self.step, self.arrays = device, step, step.arrays
+        self.device, self.step, self.arrays, self.values = device, step, step.arrays, values
         self.inputs, self.result = [values[name] for name in step.inputs], values[step.outputs[0]]
         self.attrs = {key: value for key, value in step.attrs.items() if key not in _COMMON_ATTRS}
         self.layer = f"Layer {step.name!r}"

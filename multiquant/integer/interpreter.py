@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..backend_api import Array, Tensor, backend_of
+from .. import ops
+from ..backend_api import Array, Function, Tensor, backend_of
+from ..ops.layers import check_input
+from ..ops.recurrent import check_sequence, check_state
 from .arithmetic import Device, clipped, signs, wide
 from .arithmetics.kernels import KERNELS as RUNTIME_KERNELS
 from .context import Context, Kernel, Record
@@ -52,7 +55,29 @@ class Interpreter:
         return {f"{label}_{i}": as_codes(self._program.values[name], live[name]) for i, name in enumerate(names)}
 
 
+def _loop_kernel(context: Context) -> Function:
+    attrs, values = context.attrs, context.values
+    ends = (attrs["frame"], *attrs["state"]), (attrs["result"], *attrs["next_state"])
+    body = Interpreter(Program(context.step.body, dict(values), *ends), context.device)
+    features, size = (values[name].shape[-1] for name in ends[0][:2])
+
+    def run(record: Record | None, x: Tensor, *state: Tensor) -> tuple[Tensor, ...]:
+        check_sequence(tuple(x.shape), context.layer)
+        check_input(tuple(x.shape), None, features, context.layer)
+        now = list(state) or [context.device.constant(np.zeros((x.shape[0], size or 1)))] * len(attrs["state"])
+        check_state(tuple(tuple(item.shape) for item in now), (x.shape[0], size), context.layer)
+        outputs = []
+        for time in range(x.shape[1]):
+            result, *now = body.run([x[:, time], *now])
+            outputs.append(result)
+        return ops.stack(outputs, 1), *now[1:]
+
+    return run
+
+
 def _kernel_for(step: Step) -> Kernel:
+    if step.body:
+        return _loop_kernel
     return RUNTIME_KERNELS.get((step.op, step.attrs.get("rounding"))) or KERNELS[step.op]
 
 

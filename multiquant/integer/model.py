@@ -110,7 +110,7 @@ def _is_numeric(x: Any) -> bool:
 
 
 def _centred(value: Value, codes: Array) -> Array:
-    if codes.dtype.kind not in "iu":
+    if codes.dtype.kind not in "iu" and not codes.dtype == value.dtype == "bool":
         raise InvalidType(
             f"{value.name!r} is {codes.dtype}, not integer codes. For floats, call the model, or leave out --codes."
         )
@@ -120,7 +120,7 @@ def _centred(value: Value, codes: Array) -> Array:
         is_from_file = codes.dtype == np.int8 and value.dtype == "uint8"
         fix = "Add 128 to the codes of an exported file" if is_from_file else "Quantize it by its scale"
         raise InvalidValue(f"{value.name!r} takes the codes {span}, but got {wrong[0]}. {fix}.")
-    return codes if value.scale is None else codes.astype(np.float32) - value.zero_point
+    return codes.astype(value.dtype) if value.scale is None else codes.astype(np.float32) - value.zero_point
 
 
 def _keeps_samples_apart(program: Program) -> bool:

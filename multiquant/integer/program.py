@@ -13,7 +13,7 @@ InputRounding: TypeAlias = Literal["multiply", "divide", "divide, ties away"]
 class Value:
     """A tensor of codes from `qmin` to `qmax`, which stand for (code - zero_point) * scale.
 
-    Indices for an embedding have no scale. `shape` is the example's, with None for the batch.
+    Masks, indices and other whole numbers have no scale. `shape` is the example's, with None for the batch.
     """
 
     name: str
@@ -44,6 +44,7 @@ class Step:
     node: str = ""  # the name of the graph node that this step was lowered from
     # What only an exporter needs, such as the weight scales from which its runtime derives the multipliers.
     _hints: dict[str, Any] = dataclasses.field(default_factory=dict)
+    body: tuple["Step", ...] = ()  # of a loop
 
     def __repr__(self) -> str:
         arrays = {name: f"{x.dtype}{list(x.shape)}" for name, x in self.arrays.items()}

@@ -29,6 +29,8 @@ Operand: TypeAlias = str | float | int | bool | None
 Rounding: TypeAlias = Literal["own", "eval", "stored", "shared", "kept", "deferred"]
 
 COUNTER = "training_calls"
+# Raise this whenever tracing or placement gives a model other nodes or quantizers than the last release did.
+REVISION = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +136,10 @@ class Graph:
     freeze_bn_delay: int | None = None
     size_limits: Limits = ()  # the sizes at which the graph is right, unless those are all or only the example's
     target: str | None = None  # the runtime whose arithmetic eval mode has
+    # The fields below are None in a graph from an earlier release.
+    carried: dict[str, int] | None = None  # for each input that is a recurrent state, the output that is fed back
+    fixed_by: str | None = None  # with `fixed_size`, the module that computes differently at other sizes
+    revision: int | None = None  # of the tracing that made the graph
 
     @property
     def inputs(self) -> list[Node]:
@@ -155,7 +161,8 @@ class Graph:
         moved: dict[str, str | None] = {}
         for node in (node for node in self.nodes if node.former_names):
             moved |= dict.fromkeys(f"{name}.output_quant" for name in node.former_names)
-            moved[f"{node.former_names[-1]}.output_quant"] = f"{node.name}.output_quant"
+            for slot in ("output_quant", "weight_quant")[: 1 + bool(node.weight_quant)]:
+                moved[f"{node.former_names[-1]}.{slot}"] = f"{node.name}.{slot}"
         return moved
 
     def by_name(self) -> dict[str, Node]:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from ..backend_api import Tensor
-from ..ops import attributes, elementwise, layers, noise, operators, recurrent, reductions, resizing, shapes
+from ..ops import attributes, blocks, elementwise, layers, noise, norms, operators, picking, recurrent, reductions, resizing, shapes, transposed
 from ..ops.record import Op, Scale
 from ..quant import affine, low_bit, min_max, stochastic
 
 
-def _input() -> Tensor:
+def _input(*, holds_bytes: bool = False) -> Tensor:
     raise AssertionError("inputs are given, not computed")
 
 
@@ -22,11 +22,11 @@ def _item(results: Sequence[Tensor], *, index: int) -> Tensor:
 
 # These ops compute nothing. Passes detect them by `Node.is_input`, `Node.quantizer` and `Node.result_index`.
 _STRUCTURE = (
-    Op("input", _input),
+    Op("input", _input, attrs={"holds_bytes": attributes.flag}, optional_attrs=("holds_bytes",)),
     Op("quantize", _quantize, attrs={"quantizer": lambda x: isinstance(x, str)}, is_identity=True),
     Op("item", _item, Scale.KEEP, attrs={"index": attributes.whole(0)}),
 )
 _FAMILIES = [elementwise, layers, noise, operators, recurrent, reductions, resizing, shapes]
-_FAMILIES += [affine, low_bit, min_max, stochastic]
+_FAMILIES += [blocks, norms, picking, transposed, affine, low_bit, min_max, stochastic]
 
 OPERATIONS: dict[str, Op] = {op.name: op for ops in (_STRUCTURE, *(file.RECORDS for file in _FAMILIES)) for op in ops}

@@ -80,6 +80,7 @@ class ResolvedNode:
     shape: tuple[int | None, ...]  # of the first result
     dtype: str
     inner: dict[str, Grid]  # the grids of the activations inside the op, keyed as in `Node.inner_quant`
+    origin: str = ""  # if this is one of several that stand for a node of the graph, that node's name
 
     @property
     def operation(self) -> Op:
@@ -88,6 +89,11 @@ class ResolvedNode:
     @property
     def is_input(self) -> bool:
         return not self.operands
+
+    @property
+    def graph_name(self) -> str:
+        """The name by which users know the node."""
+        return self.origin or self.name
 
     @property
     def sources(self) -> list[str]:
@@ -117,12 +123,14 @@ class ResolvedGraph:
 
     def override_hint(self, name: str, role: str, spec: str) -> str:
         """Advice for an error message on how to give a node `spec`: an override, or editing a user-placed quantizer."""
+        while name not in self._by_name:  # a part that the lowering made
+            name = name.rpartition(":")[0]
         node = self._by_name[name]
         holders = node.grids if role == "activations" else node.operands
         for path in (x.path for x in holders if isinstance(x, (Grid, Weights))):
             if self.graph.quantizers[path].user_placed:
                 return f'"{spec}" for the model\'s own quantizer {path!r}'
-        return f'overrides={{"{name.partition("@")[0]}": {{"{role}": "{spec}"}}}}'
+        return f'overrides={{"{node.graph_name}": {{"{role}": "{spec}"}}}}'
 
     def highest_indices(self) -> dict[str, int]:
         """For each value that feeds an embedding's indices, the highest index that all the tables it reaches have."""
@@ -131,6 +139,7 @@ class ResolvedGraph:
             highest = found.get(node.results[0])
             if node.operation.takes_indices and not isinstance(node.operands[1], str):
                 highest = len(getattr(node.operands[1], "codes", node.operands[1])) - 1
-            if highest is not None:
-                found |= {name: min(highest, found.get(name, highest)) for name in node.sources}
+            if highest is not None and not node.operation.ranks and not node.operation.compares:
+                sources = node.sources[:1] if node.operation.picks_by_index else node.sources
+                found |= {name: min(highest, found.get(name, highest)) for name in sources}
         return found

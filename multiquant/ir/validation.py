@@ -94,7 +94,7 @@ def _check_node(node: Node, shapes: dict[Any, Any]) -> None:
     for key, value in node.attrs.items():
         if key not in op.attrs or not op.attrs[key](value):
             raise InvalidValue(f"node {node.name!r} has {key}={value!r:.60}, which its op does not take")
-    if missing := op.attrs.keys() - node.attrs.keys():
+    if missing := op.attrs.keys() - {*node.attrs, *op.optional_attrs}:
         raise InvalidValue(f"node {node.name!r} lacks the attrs {sorted(missing)}")
 
 
@@ -108,7 +108,7 @@ def _check_operands(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
     for index, ndim in enumerate([1] if op.normalizes else [weight.ndim for weight in op.weights], 1):
         if len(shapes.get(node.inputs[index], ())) != ndim:
             raise InvalidValue(f"node {node.name!r} lacks a weight of {ndim} axes")
-    state = node.inputs[len(op.weights) + 2 :] if op.results else ()
+    state = node.inputs[-len(op.results) :] if op.results else ()
     if {type(operand) for operand in state} not in (set(), {str}, {type(None)}):
         raise InvalidValue(f"node {node.name!r} has only half of a state")
     if op.state and not all(operand in graph.state for operand in node.inputs[1:]):

@@ -1,5 +1,6 @@
-"""Layers without weights."""
+"""Layers without weights to quantize."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import numpy as np
 
 from .. import ops
 from .._base import InvalidValue, checks, rng
-from ..backend_api import Tensor, backend_of, may_be_true, record, traced
+from ..backend_api import Array, Tensor, backend_of, may_be_true, record, traced
 from ..ops import layers, noise
-from .module import RUNTIME, Buffer, Module
+from ..ops.elementwise import prelu
+from .module import RUNTIME, Buffer, Module, Parameter
 
 
 def parse_padding(padding: Any, axes: int) -> layers.Padding:
@@ -38,6 +40,22 @@ class ReLU6(Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.relu6(x)
+
+
+class PReLU(Module):
+    """x where x > 0, and weight * x elsewhere. It learns one slope, or one for each channel of the last axis."""
+
+    def __init__(self, num_parameters: int = 1, *, init: float = 0.25) -> None:
+        super().__init__()
+        self.num_parameters = checks.whole(num_parameters, "num_parameters")
+        self.init = checks.real(init, "PReLU's init", -math.inf)
+        self.weight = Parameter(self._fresh_state()["weight"])
+
+    def _fresh_state(self) -> dict[str, Array]:
+        return {"weight": np.full(self.num_parameters, self.init)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return prelu(x, self.weight)
 
 
 class Flatten(Module):

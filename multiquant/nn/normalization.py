@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._base import checks
+from .._base import InvalidValue, checks
 from ..backend_api import Array, Flag, Tensor, may_be_true, record, static, traced
 from ..ops import layers
+from ..ops.norms import group_norm
 from .module import RUNTIME, TOOLS, Buffer, Module, Parameter
 from .state import write
 
@@ -33,6 +34,23 @@ class LayerNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         return layers.layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class GroupNorm(_Norm):
+    """Gives each sample's groups of channels mean 0 and variance 1, then scales and shifts each channel.
+
+    It takes (batch, ..., channels). With a group for each channel, it is instance norm.
+    """
+
+    def __init__(self, num_groups: int, num_channels: int, *, eps: float = 1e-5) -> None:
+        groups, channels = checks.whole(num_groups, "num_groups"), checks.whole(num_channels, "num_channels")
+        if channels % groups:
+            raise InvalidValue(f"num_groups={groups} must divide num_channels={channels}.")
+        super().__init__(channels, eps)
+        self.num_groups, self.num_channels = groups, channels
+
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm(x, self.weight, self.bias, groups=self.num_groups, eps=self.eps)
 
 
 class RunningStatistics(Module):

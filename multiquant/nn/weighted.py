@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidValue, checks, rng
-from ..backend_api import Array, Tensor
+from ..backend_api import Array, Pairs, Shape, Tensor, static
 from ..ops import layers
+from ..ops.transposed import conv_transpose
 from .layer_adapters import corrected
 from .layers import parse_padding
 from .module import Module, Parameter
@@ -121,6 +122,78 @@ class Conv2d(_Conv):
     """A convolution over (batch, height, width, channels). The weight is (kh, kw, in / groups, out).
 
     `padding` is "valid", "same" (TensorFlow's rule, at any stride), or numbers.
+    """
+
+    _axes = 2
+
+
+class _ConvTranspose(_Conv):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        *,
+        stride: int | Sequence[int] = 1,
+        padding: Any = "valid",
+        output_padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        weight_quant: QuantizerSource = None,
+        input_quant: QuantizerSource = None,
+    ) -> None:
+        super().__init__(
+            in_channels,
+            out_channels,
+            kernel_size,
+            stride=stride,
+            padding=padding,
+            dilation=dilation,
+            groups=groups,
+            bias=bias,
+            weight_quant=weight_quant,
+            input_quant=input_quant,
+        )
+        self.output_padding = checks.per_axis(output_padding, "output_padding", self._axes, minimum=0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return conv_transpose(
+            self._quantized_input(x),
+            self._quantized_weight(),
+            corrected(self, self.bias),
+            stride=self.stride,
+            padding=_crops(self.padding, self.output_padding, self.kernel_size, self.stride, self.dilation),
+            dilation=self.dilation,
+            groups=self.groups,
+            layer="ConvTranspose1d" if self._axes == 1 else "ConvTranspose2d",
+        )
+
+
+@static
+def _crops(padding: layers.Padding, added: Shape, size: Shape, stride: Shape, dilation: Shape) -> Pairs:
+    pairs = ((0, 0),) * len(size) if isinstance(padding, str) else padding
+    if padding == "same":
+        totals = [(length - 1) * gap + 1 - step for length, gap, step in zip(size, dilation, stride, strict=True)]
+        pairs = tuple([(max(total, 0) // 2, total - max(total, 0) // 2) for total in totals])
+    return tuple([(before, after - more) for (before, after), more in zip(pairs, added, strict=True)])
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """A transposed convolution over (batch, length, channels). The weight is (size, in / groups, out).
+
+    The length becomes (n - 1) * stride + (size - 1) * dilation + 1, less the `padding` at both ends, plus
+    `output_padding`. With padding="same" it becomes n * stride, as in Keras.
+    """
+
+    _axes = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """A transposed convolution over (batch, height, width, channels). The weight is (kh, kw, in / groups, out).
+
+    Each size becomes (n - 1) * stride + (kernel_size - 1) * dilation + 1, less the `padding` at both ends, plus
+    `output_padding`. With padding="same" it becomes n * stride, as in Keras.
     """
 
     _axes = 2

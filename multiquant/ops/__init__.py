@@ -1,8 +1,10 @@
 """Tensor operations with NumPy-style names. Each runs on the framework that its input tensors belong to."""
 
+from .blocks import depth_to_space, space_to_depth
 from .elementwise import (
     abs,
     clip,
+    cos,
     exp,
     floor,
     gelu,
@@ -17,24 +19,34 @@ from .elementwise import (
     sigmoid,
     sign,
     silu,
+    sin,
     sqrt,
     stop_gradient,
     straight_through,
     tanh,
     where,
 )
-from .losses import cross_entropy, mse
-from .reductions import log_softmax, matmul, max, mean, min, softmax, sum
+from .losses import binary_cross_entropy, cross_entropy, mse
+from .norms import normalize
+from .picking import argmax, channel_shuffle, flip, take
+from .reductions import cumsum, log_softmax, matmul, max, mean, min, softmax, sum
 from .resizing import resize
 from .shapes import concat, flatten, pad, reshape, roll, split, stack, transpose, upsample, zeros_like
 
 __all__ = [
     "abs",
+    "argmax",
+    "binary_cross_entropy",
+    "channel_shuffle",
     "clip",
     "concat",
+    "cos",
     "cross_entropy",
+    "cumsum",
+    "depth_to_space",
     "exp",
     "flatten",
+    "flip",
     "floor",
     "gelu",
     "hardswish",
@@ -48,6 +60,7 @@ __all__ = [
     "min",
     "minimum",
     "mse",
+    "normalize",
     "pad",
     "relu",
     "relu6",
@@ -58,13 +71,16 @@ __all__ = [
     "sigmoid",
     "sign",
     "silu",
+    "sin",
     "softmax",
+    "space_to_depth",
     "split",
     "sqrt",
     "stack",
     "stop_gradient",
     "straight_through",
     "sum",
+    "take",
     "tanh",
     "transpose",
     "upsample",

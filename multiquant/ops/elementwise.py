@@ -39,6 +39,16 @@ def _checked_slope(slope: float) -> float:
     return checks.real(slope, "The slope of ops.leaky_relu", -math.inf)
 
 
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    """x where x > 0, and weight * x elsewhere. The weight broadcasts to the shape of `x`."""
+    if traced(x, weight):
+        return record("prelu", x, weight)
+    x, weight = as_pair(as_float(x), weight)
+    b = backend_of(x)
+    check_broadcast(b.shape(x), b.shape(weight), "PReLU, for its input and its slopes,")
+    return b.where(x > 0.0, x, x * weight)
+
+
 def gelu(x: Tensor) -> Tensor:
     """x * (1 + erf(x / sqrt(2))) / 2."""
     return _unary("gelu", x)
@@ -75,6 +85,20 @@ def exp(x: Tensor) -> Tensor:
 def log(x: Tensor) -> Tensor:
     """The natural logarithm."""
     return _unary("log", x)
+
+
+def sin(x: Tensor) -> Tensor:
+    """The sine."""
+    return _unary("sin", x)
+
+
+def cos(x: Tensor) -> Tensor:
+    """The cosine."""
+    return _unary("cos", x)
+
+
+def erf(x: Tensor) -> Tensor:
+    return _unary("erf", x)
 
 
 def sqrt(x: Tensor) -> Tensor:
@@ -188,10 +212,15 @@ _LEAKY_FORMS = (
     Pattern(("minimum", "x", ("multiply", "x", "slope")), lambda slope: 1 <= slope < math.inf),
     Pattern(("add", ("relu", "x"), ("multiply", ("minimum", "x", 0), "slope")), lambda slope: math.isfinite(slope)),
 )
+_PRELU_FORMS = (
+    Pattern(("add", ("relu", "x"), ("multiply", ("minimum", "x", 0), "weight"))),
+    Pattern(("add", ("relu", "x"), ("multiply", ("negative", "weight"), ("relu", ("negative", "x"))))),
+)
 RECORDS = (
     Op("relu", relu, Scale.KEEP, ELEMENTWISE, clamp=(0, math.inf), makes_zeros=True),
     Op("relu6", relu6, Scale.NEW, ELEMENTWISE, clamp=(0, 6)),
     Op("leaky_relu", leaky_relu, Scale.NEW, ELEMENTWISE, {"slope": attributes.finite()}, patterns=_LEAKY_FORMS),
+    Op("prelu", prelu, Scale.NEW, ELEMENTWISE, patterns=_PRELU_FORMS),
     Op("gelu", gelu, Scale.NEW, ELEMENTWISE),
     Op("silu", silu, Scale.NEW, ELEMENTWISE),
     Op("hardswish", hardswish, Scale.NEW, ELEMENTWISE),
@@ -199,6 +228,9 @@ RECORDS = (
     Op("tanh", tanh, Scale.NEW, ELEMENTWISE),
     Op("exp", exp, Scale.NEW, ELEMENTWISE),
     Op("log", log, Scale.NEW, ELEMENTWISE),
+    Op("sin", sin, Scale.NEW, ELEMENTWISE),
+    Op("cos", cos, Scale.NEW, ELEMENTWISE),
+    Op("erf", erf, Scale.NEW, ELEMENTWISE),
     Op("sqrt", sqrt, Scale.NEW, ELEMENTWISE),
     Op("abs", abs, Scale.NEW, ELEMENTWISE),
     Op("sign", sign, Scale.NEW, ELEMENTWISE),

@@ -129,8 +129,48 @@ def check_probabilities(labels: Array) -> None:
     raise InvalidValue(
         f"Labels in the shape of the scores must be probabilities, from 0 to 1 and with a sum of 1, but those{place} "
         f"{problem}. Give class numbers (labels.argmax(-1)), or divide each row by its sum. If a sample can have "
-        "several classes or none, use another loss, such as ops.mse."
+        "several classes or none, use ops.binary_cross_entropy."
     )
+
+
+def binary_cross_entropy(logits: Tensor, labels: Tensor, *, from_logits: bool = True) -> Tensor:
+    """The mean of -(y log p + (1 - y) log(1 - p)) over all values, where p is the sigmoid of the logit.
+
+    Args:
+        logits: Scores, or probabilities if `from_logits` is False. Those are kept 1e-7 away from 0 and 1.
+        labels: Numbers from 0 to 1, in the shape of `logits`, of which a last axis of size 1 may be left out. Other
+            labels are an error, or in a compiled graph or on a GPU give NaN.
+    """
+    b = backend_of(logits, labels)
+    x = b.cast(b.asarray(logits), "float32")
+    y = b.cast(b.asarray(labels, x), "float32")
+    y = y[..., None] if y.ndim == x.ndim - 1 else y
+    check_same_shape(b.shape(x), b.shape(y), "ops.binary_cross_entropy, for scores and labels,")
+    y = _within_unit(y, "label", "Use 0 and 1, and divide a mask of bytes by 255.")
+    if from_logits:
+        # Both sides are selected by `where`, so that the gradient at 0 is 1/2 - y. A zero weight hides an infinity.
+        is_positive, zero = x > 0.0, b.zeros_like(x)
+        size, wrong = b.where(is_positive, x, -x), b.where(is_positive, 1.0 - y, y)
+        return reductions.mean(wrong * b.where(wrong == 0.0, zero, size) + b.unary("log", b.unary("exp", -size) + 1.0))
+    p = _within_unit(x, "probability", "For scores, leave from_logits=True.")
+    logs = b.unary("log", clip(p, _LEAST_PROBABILITY)), b.unary("log", clip(1.0 - p, _LEAST_PROBABILITY))
+    return -reductions.mean(y * logs[0] + (1.0 - y) * logs[1])
+
+
+def _within_unit(x: Tensor, what: str, fix: str) -> Tensor:
+    b = backend_of(x)
+    if b.is_concrete(x):
+        _check_within_unit(b.to_numpy(x), what, fix)
+        return x
+    return b.where((x >= _BELOW_ZERO) & (x <= 1.0 - _BELOW_ZERO), x, b.asarray(math.nan, x))
+
+
+def _check_within_unit(x: Array, what: str, fix: str) -> None:
+    if (is_wrong := (x < _BELOW_ZERO) | (x > 1 - _BELOW_ZERO)).any():
+        index = int(np.argmax(is_wrong))
+        raise InvalidValue(
+            f"ops.binary_cross_entropy got the {what} {x.flat[index]:g} (at index {index}), outside 0..1. {fix}"
+        )
 
 
 def mse(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -108,12 +108,12 @@ def _is_index(index: Any) -> bool:
 
 
 RECORDS = (
-    Op("add", add, Scale.NEW, ELEMENTWISE, commutes=True, adds=True, mask="carries"),
-    Op("subtract", subtract, Scale.NEW, ELEMENTWISE, mask="carries"),
-    Op("multiply", multiply, Scale.NEW, ELEMENTWISE, commutes=True, mask="makes"),
-    Op("divide", divide, Scale.NEW, ELEMENTWISE),
+    Op("add", add, Scale.NEW, ELEMENTWISE, is_arithmetic=True, commutes=True, adds=True, mask="carries"),
+    Op("subtract", subtract, Scale.NEW, ELEMENTWISE, is_arithmetic=True, mask="carries"),
+    Op("multiply", multiply, Scale.NEW, ELEMENTWISE, is_arithmetic=True, commutes=True, mask="makes"),
+    Op("divide", divide, Scale.NEW, ELEMENTWISE, is_arithmetic=True),
     Op("power", power, Scale.NEW, ELEMENTWISE),
-    Op("negative", negative, Scale.NEW, ELEMENTWISE),
+    Op("negative", negative, Scale.NEW, ELEMENTWISE, is_arithmetic=True),
     Op(
         "compare",
         compare,

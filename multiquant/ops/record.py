@@ -25,6 +25,7 @@ class Scale(enum.Enum):
     JOIN = enum.auto()  # from one quantizer that all the inputs share
     PROBABILITY = enum.auto()  # from the fixed range 0..1
     SIGNED_UNIT = enum.auto()  # from the fixed range -1..1
+    LOG_PROBABILITY = enum.auto()  # from the fixed range -16..0
 
 
 class Axes:
@@ -62,7 +63,7 @@ class _AlongAxis(Axes):
         return {**attrs, "axis": order[axis] if isinstance(axis, int) else tuple(sorted(order[i] for i in axis))}
 
     def dropped(self, attrs: Attrs) -> tuple[int, ...]:
-        return attrs["axis"] if attrs.get("keepdims") is False else ()
+        return tuple(np.ravel(attrs["axis"]).tolist()) if attrs.get("keepdims") is False else ()
 
 
 OPAQUE = Axes()
@@ -111,12 +112,16 @@ class Pattern:
     """A decomposition of an op into simpler ops, as frameworks or earlier releases record it.
 
     Attributes:
-        tree: `(op, *operands)`. An operand is another tree, a number, "x" for the input, or the name of an attr.
-        holds: Takes the attrs as keywords, and tells whether the tree equals the op for them.
+        tree: `(op, *operands)`, or `(op, attrs, *operands)`. An operand is another tree, a number, None, "x" for the
+            input, "weight" for a second operand that does not depend on the model's inputs, or any other word for a
+            number. A value in `attrs` may be a word too.
+        holds: Takes those other words as keywords, and tells whether the tree equals the op for them.
+        attrs: Takes them too, and gives the op's attrs.
     """
 
     tree: tuple[Any, ...]
-    holds: Callable[..., bool] = lambda **attrs: True
+    holds: Callable[..., bool] = lambda **words: True
+    attrs: Callable[..., dict[str, Any]] = dict
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -137,28 +142,36 @@ class Op:
         state: What training updates: the "statistics" in the last two operands, which fold into the
             weights of a layer before it, or a "counter" of random draws in the last operand.
         takes_indices: Whether the input holds row numbers, which must not be quantized.
+        picks_by_index: Whether the second operand holds indices into the first.
+        ranks: Whether the result is the place of the input's largest value, which ties would spoil.
         multiplies_matrices: Whether it is the product of two matrices, neither of which counts as a weight.
         compares: Whether the op compares its two operands by the attr `relation`.
         results: The results, if there are several.
         inner: The activation quantizers inside the op, other than those of its results.
-        run_rounded: For an op with inner quantizers: `run_rounded(operands, layer, rounding, context)`,
+        run_rounded: For an op with inner quantizers: `run_rounded(operands, attrs, rounding, context)`,
             which calls `rounding(context, place, x)` at each inner quantizer.
         clamp: The bounds, for an op that only clips, such as ReLU. Such an op is fused into the preceding node.
         makes_zeros: Whether a KEEP op can output zeros, which binary codes cannot represent.
         is_identity: Whether the op returns its input unchanged in eval mode.
         is_random: Whether the op draws random numbers in eval mode too.
+        is_arithmetic: Whether it is a sum, a difference, a product, a quotient or a negation, which need no table.
         commutes: Whether its two operands can be swapped.
         adds: Whether the result is the sum of its two operands, so that an error in one can cancel that in the other.
         mask: The op's role in attention masking. It "makes" a mask from a huge constant, "carries" a mask on
             (and can also make one), or "ends" the mask, as softmax does.
         patterns: Decompositions of the op that occur in imported models. Each match is merged into one node.
+        decomposed_as: The ops that earlier releases imported in its place, where no pattern fits. Their names stay
+            taken, so that other nodes keep theirs, and they select this node in overrides.
+        deployed_shape: For a transposed convolution: takes the attrs and the weight's shape, and gives that of the
+            ordinary convolution's weight which files hold.
         infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have side effects.
         least_sizes: Takes the attrs and the operands' shapes, and returns the minimum size of each axis of the
             result. This stops a damaged file from allocating more memory than it declares.
         generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
             and returns attrs that are valid for all those sizes, or None.
-        follows_aspect: Whether models may compute its attrs from the input's aspect ratio. A graph with such an op
-            is traced at other ratios too before its sizes count as free.
+        follows_aspect: Takes the attrs, and tells whether they may depend on the input's aspect ratio. A graph with
+            such a node is traced at other ratios too before its sizes count as free.
+        optional_attrs: The attrs that a node may lack.
     """
 
     name: str
@@ -172,6 +185,8 @@ class Op:
     normalizes: bool = False
     state: Literal["statistics", "counter"] | None = None
     takes_indices: bool = False
+    picks_by_index: bool = False
+    ranks: bool = False
     multiplies_matrices: bool = False
     compares: bool = False
     results: tuple[Result, ...] = ()
@@ -181,14 +196,18 @@ class Op:
     makes_zeros: bool = False
     is_identity: bool = False
     is_random: bool = False
+    is_arithmetic: bool = False
     commutes: bool = False
     adds: bool = False
     mask: Literal["makes", "carries", "ends"] | None = None
     patterns: tuple[Pattern, ...] = ()
+    decomposed_as: tuple[str, ...] = ()
+    deployed_shape: Callable[[Attrs, Shape], Shape] | None = None
     infer: Callable[..., tuple[Shape, Any]] | None = None
     least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None
     generalize: Callable[[Sequence[Attrs], Sequence[Shape], Sequence[Shape]], Attrs | None] | None = None
-    follows_aspect: bool = False
+    follows_aspect: Callable[[Attrs], bool] = lambda attrs: False
+    optional_attrs: tuple[str, ...] = ()
 
     @property
     def is_layer(self) -> bool:
@@ -198,6 +217,10 @@ class Op:
     @property
     def has_parameters(self) -> bool:
         return bool(self.weights) or self.normalizes
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.deployed_shape is not None
 
     @property
     def folds(self) -> bool:

@@ -1,13 +1,14 @@
-"""The LSTM's arithmetic."""
+"""The arithmetic of the LSTM and the GRU."""
 
 from typing import Any
 
 from .._base import InvalidValue
 from ..backend_api import Function, Shape, Tensor, backend_of, record, static, traced
+from . import attributes
 from .arguments import as_float, differ, show
 from .elementwise import sigmoid, tanh
 from .layers import check_input, linear
-from .record import PER_SAMPLE, Inner, Op, Result, Scale, Weight
+from .record import PER_SAMPLE, Attrs, Inner, Op, Result, Scale, Weight
 from .shapes import stack
 
 
@@ -17,27 +18,24 @@ def lstm(
     """Returns the hidden state of every time step, and the last cell state. `h` and `c` may be None, for zeros."""
     if traced(x):
         return record("lstm", x, weight_ih, weight_hh, bias, h, c)
-    return run_lstm((x, weight_ih, weight_hh, bias, h, c), layer, _unrounded, None)
+    return run_lstm((x, weight_ih, weight_hh, bias, h, c), {"layer": layer}, _unrounded, None)
 
 
 def _unrounded(context: Any, place: str, x: Tensor) -> Tensor:
     return x
 
 
-def run_lstm(operands: tuple[Tensor, ...], layer: str, rounding: Function, context: Any) -> tuple[Tensor, Tensor]:
+def run_lstm(operands: tuple[Tensor, ...], attrs: Attrs, rounding: Function, context: Any) -> tuple[Tensor, Tensor]:
     """The LSTM, with a call of `rounding(context, place, x)` wherever an integer runtime would requantize."""
     x, weight_ih, weight_hh, bias, h, c = operands
-    b, size = backend_of(x, weight_ih), weight_hh.shape[0]
-    x = as_float(b.asarray(x, weight_ih))
-    check_sequence(b.shape(x), layer)
-    check_input(b.shape(x), None, weight_ih.shape[0], layer)
-    from_inputs = linear(x, weight_ih, bias)
+    b, size, layer = backend_of(x, weight_ih), weight_hh.shape[0], attrs["layer"]
+    from_inputs = _from_inputs(x, weight_ih, bias, layer)
     if h is None:
         h = b.zeros_like(from_inputs[:, 0, :size])
         c = h
-    check_state(b.shape(b.asarray(h)), b.shape(b.asarray(c)), (b.shape(x)[0], size), layer)
+    check_state((b.shape(b.asarray(h)), b.shape(b.asarray(c))), (b.shape(from_inputs)[0], size), layer)
     outputs: tuple[Tensor, ...] = ()
-    for step in range(x.shape[1]):
+    for step in range(from_inputs.shape[1]):
         gates = rounding(context, "gates", from_inputs[:, step] + linear(h, weight_hh))
         opened = rounding(context, "sigmoid", sigmoid(gates))
         candidate = rounding(context, "tanh", tanh(gates[:, 2 * size : 3 * size]))
@@ -45,6 +43,52 @@ def run_lstm(operands: tuple[Tensor, ...], layer: str, rounding: Function, conte
         h = rounding(context, "output", opened[:, 3 * size :] * rounding(context, "tanh", tanh(c)))
         outputs = outputs + (h,)
     return stack(outputs, 1), c
+
+
+def _from_inputs(x: Tensor, weight: Tensor, bias: Tensor, layer: str) -> Tensor:
+    b = backend_of(x, weight)
+    x = as_float(b.asarray(x, weight))
+    check_sequence(b.shape(x), layer)
+    check_input(b.shape(x), None, weight.shape[0], layer)
+    return linear(x, weight, bias)
+
+
+def gru(
+    x: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor,
+    bias_hh: Tensor,
+    h: Tensor,
+    *,
+    update_first: bool,
+    layer: str = "GRU",
+) -> tuple[Tensor]:
+    """Returns the hidden state of every time step. The gates are in the order r, z, n, or if `update_first` z, r, n."""
+    if traced(x):
+        return record("gru", x, weight_ih, weight_hh, bias_ih, bias_hh, h, update_first=update_first)
+    attrs = {"layer": layer, "update_first": update_first}
+    return run_gru((x, weight_ih, weight_hh, bias_ih, bias_hh, h), attrs, _unrounded, None)
+
+
+def run_gru(operands: tuple[Tensor, ...], attrs: Attrs, rounding: Function, context: Any) -> tuple[Tensor]:
+    x, weight_ih, weight_hh, bias_ih, bias_hh, h = operands
+    b, size = backend_of(x, weight_ih), weight_hh.shape[0]
+    from_inputs = _from_inputs(x, weight_ih, bias_ih, attrs["layer"])
+    h = b.zeros_like(from_inputs[:, 0, :size]) if h is None else as_float(b.asarray(h, from_inputs))
+    check_state((b.shape(h),), (b.shape(from_inputs)[0], size), attrs["layer"])
+    outputs: tuple[Tensor, ...] = ()
+    for step in range(from_inputs.shape[1]):
+        now, fed_back = from_inputs[:, step], linear(h, weight_hh, bias_hh)
+        gates = rounding(context, "gates", now[:, : 2 * size] + fed_back[:, : 2 * size])
+        opened = rounding(context, "sigmoid", sigmoid(gates))
+        halves = (opened[:, :size], opened[:, size:])
+        reset, update = (halves[1], halves[0]) if attrs["update_first"] else halves
+        total = rounding(context, "candidate", now[:, 2 * size :] + reset * fed_back[:, 2 * size :])
+        candidate = rounding(context, "tanh", tanh(total))
+        h = rounding(context, "output", candidate + update * (h - candidate))
+        outputs = outputs + (h,)
+    return (stack(outputs, 1),)
 
 
 @static
@@ -57,12 +101,14 @@ def check_sequence(shape: Shape, layer: str) -> None:
 
 
 @static
-def check_state(h: Shape, c: Shape, wanted: Shape, layer: str) -> None:
-    for shape in (h, c):
+def check_state(shapes: tuple[Shape, ...], wanted: Shape, layer: str) -> None:
+    for shape in shapes:
         if len(shape) != 2 or differ(shape[0], wanted[0]) or differ(shape[1], wanted[1]):
-            raise InvalidValue(f"{layer} takes a state (h, c), each of shape {show(wanted)}, but got {show(shape)}.")
+            state = "(h, c), each" if len(shapes) > 1 else "h"
+            raise InvalidValue(f"{layer} takes a state {state} of shape {show(wanted)}, but got {show(shape)}.")
 
 
+_SQUASHED = (Inner("sigmoid", Scale.PROBABILITY), Inner("tanh", Scale.SIGNED_UNIT))
 RECORDS = (
     Op(
         "lstm",
@@ -71,7 +117,18 @@ RECORDS = (
         weights=(Weight(2), Weight(2, "recurrent")),
         has_bias=True,
         results=(Result("outputs", "output"), Result("cell", "cell")),
-        inner=(Inner("gates", width=4), Inner("sigmoid", Scale.PROBABILITY), Inner("tanh", Scale.SIGNED_UNIT)),
+        inner=(Inner("gates", width=4), *_SQUASHED),
         run_rounded=run_lstm,
+    ),
+    Op(
+        "gru",
+        gru,
+        axes=PER_SAMPLE,
+        attrs={"update_first": attributes.flag},
+        weights=(Weight(2), Weight(2, "recurrent")),
+        has_bias=True,
+        results=(Result("outputs", "output"),),
+        inner=(Inner("gates", width=2), Inner("candidate"), Inner("sigmoid", Scale.PROBABILITY, 2), _SQUASHED[1]),
+        run_rounded=run_gru,
     ),
 )

@@ -52,6 +52,31 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _reduce("max", x, axis, keepdims)
 
 
+def cumsum(x: Tensor, axis: int = -1) -> Tensor:
+    """The running sum along an axis, by default the last. Output i includes input i."""
+    if traced(x):
+        return record("cumsum", x, axis=one_axis(axis, x.ndim, "ops.cumsum"))
+    b = backend_of(x)
+    x = b.asarray(x)
+    x = x if is_float(b.dtype(x)) else b.cast(x, "int64")
+    axis = one_axis(axis, x.ndim, "ops.cumsum")
+    native = b.cumsum(x, axis)
+    if native is not None:
+        return native
+    for index, widths in _doublings(b.shape(x), axis):
+        x = x + b.pad(b.index(x, index), widths, 0)
+    return x
+
+
+@static
+def _doublings(shape: Shape, axis: int) -> tuple[Any, ...]:
+    """The index and the padding that move values up by 1, 2, 4, ... places."""
+    shifts, whole = [2**bit for bit in range((shape[axis] - 1).bit_length()) if shape[axis]], (slice(None),) * axis
+    return tuple(
+        [((*whole, slice(None, -n)), tuple([(n * (i == axis), 0) for i in range(len(shape))])) for n in shifts]
+    )
+
+
 def _softmax(name: str, x: Tensor, axis: int) -> Tensor:
     if traced(x):
         return record(name, x, axis=one_axis(axis, x.ndim, "ops." + name))
@@ -105,6 +130,7 @@ RECORDS = (
     Op("mean", mean, Scale.NEW, ALONG_AXIS, _REDUCED),
     Op("min", min, Scale.KEEP, ALONG_AXIS, _REDUCED),
     Op("max", max, Scale.KEEP, ALONG_AXIS, _REDUCED),
+    Op("cumsum", cumsum, Scale.NEW, ALONG_AXIS, _AXIS),
     Op("softmax", softmax, Scale.PROBABILITY, ALONG_AXIS, _AXIS, mask="ends"),
     Op("log_softmax", log_softmax, Scale.NEW, ALONG_AXIS, _AXIS, mask="ends"),
     Op("matmul", matmul, multiplies_matrices=True, infer=_product_like),

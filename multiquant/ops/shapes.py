@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 from .._base import InvalidType, InvalidValue, checks
@@ -33,10 +34,17 @@ def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     return b.reshape(x, _resolve_shape(b.shape(x), target))
 
 
+def size_terms(target: Shape) -> Shape:
+    """A graph's reshape target, with (axis, times, over) for each size that follows the input's size on an axis.
+
+    None stands for the input's size on the same axis.
+    """
+    return tuple([(axis, 1, 1) if size is None else size for axis, size in enumerate(target)])
+
+
 @static
 def _resolve_shape(shape: Shape, target: Shape) -> Shape:
-    # A size of None keeps the input's size on that axis. Only graphs use this.
-    sizes = [shape[axis] if size is None else size for axis, size in enumerate(target)]
+    sizes = [shape[term[0]] * term[1] // term[2] if isinstance(term, tuple) else term for term in size_terms(target)]
     if any([framework_of(size) for size in (*shape, *sizes)]):
         return tuple(sizes)
     sizes = [checks.whole(size, "Each size for ops.reshape", minimum=-1) for size in sizes]
@@ -232,14 +240,36 @@ def _concat_operands(*tensors: Tensor, axis: int) -> Tensor:
 
 
 def _open_shape(attrs: Sequence[Attrs], inputs: Sequence[Shape], results: Sequence[Shape]) -> Attrs | None:
-    """A reshape target that fits all traces. Each size is a number, None to keep the input's, or -1 to infer it."""
-    wanted, sizes = attrs[0]["shape"], []
+    """A reshape target that fits all traces. Each size is a number, -1 to infer it, or as in `size_terms`."""
+    wanted, sizes = attrs[0]["shape"], list[Any]()
     for axis, found in enumerate(zip(*results, strict=True)):
         kept = all(shape[axis : axis + 1] == (size,) for shape, size in zip(inputs, found, strict=True))
         sizes.append(found[0] if len(set(found)) == 1 else None if kept else -1)
     if -1 in wanted and -1 not in sizes:
         sizes[wanted.index(-1)] = -1
+    if sizes.count(-1) > 1:
+        columns, used = zip(sizes, zip(*results, strict=True), strict=True), set[int]()
+        sizes = [_following(inputs, found, used) if size == -1 else size for size, found in columns]
     return None if sizes.count(-1) > 1 else {"shape": tuple(sizes)}
+
+
+def _following(inputs: Sequence[Shape], sizes: Shape, used: set[int]) -> Any:
+    """The first unused axis of the input that the sizes are a fixed multiple or part of, or else -1."""
+    for axis, given in enumerate(zip(*inputs, strict=True)):
+        ratios = {Fraction(size, old) for size, old in zip(sizes, given, strict=True) if old}
+        if axis not in used and len(ratios) == 1 and 0 not in (*given, *sizes):
+            used.add(axis)
+            return axis, *ratios.pop().as_integer_ratio()
+    return -1
+
+
+def _is_size(size: Any) -> bool:
+    is_term = attributes.each(attributes.whole(0), 3)(size) and size[0] < attributes.MOST_AXES and 0 not in size[1:]
+    return is_term or attributes.optional(attributes.whole(-1))(size)
+
+
+def _has_terms(attrs: Attrs) -> bool:
+    return any(isinstance(size, tuple) for size in attrs["shape"])
 
 
 class _PadAxes(Axes):
@@ -250,12 +280,12 @@ class _PadAxes(Axes):
         return {**attrs, "pad_width": tuple(attrs["pad_width"][order.index(axis)] for axis in range(len(order)))}
 
 
-_SHAPE = {"shape": attributes.each(attributes.optional(attributes.whole(-1)))}
+_SHAPE = {"shape": attributes.each(_is_size)}
 _PAD = {"pad_width": attributes.pairs(), "constant_values": attributes.number}
 _FACTOR = {"factor": attributes.each(attributes.whole(1))}
 _ROLL = {"shift": attributes.whole(-_MOST_SHIFT, _MOST_SHIFT), "axis": attributes.whole(0, attributes.MOST_AXES - 1)}
 RECORDS = (
-    Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape),
+    Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape, follows_aspect=_has_terms),
     Op("flatten", flatten, Scale.KEEP),
     Op("transpose", transpose, Scale.KEEP, OPAQUE, {"axes": attributes.each(attributes.axis)}),
     Op("concat", _concat_operands, Scale.JOIN, ALONG_AXIS, {"axis": attributes.axis}),

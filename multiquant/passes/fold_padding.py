@@ -25,7 +25,7 @@ def fold_padding(resolved: ResolvedGraph) -> ResolvedGraph:
 
 
 def _takes_padding(node: ResolvedNode) -> bool:
-    is_convolution = node.operation.is_layer and "padding" in node.attrs
+    is_convolution = node.operation.is_layer and "padding" in node.attrs and not node.operation.is_transposed
     return is_convolution and node.attrs["padding"] != "same" and isinstance(node.operands[0], str)
 
 

@@ -54,7 +54,7 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
 
 def _at_another_aspect(graph: Graph, free: Graph, resize: Resize, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
     """A square example has only been traced at square sizes, where its height and width cannot be told apart."""
-    if not any(node.operation.follows_aspect for node in graph.nodes):
+    if not any(node.operation.follows_aspect(node.attrs) for node in free.nodes):
         return free
     try:
         for stretched in (-1, -2):

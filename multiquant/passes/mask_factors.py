@@ -7,6 +7,7 @@ from collections.abc import Container
 
 from ..ir.graph import Graph
 from .exact_values import compared_indices
+from .function_chains import placed_chains
 
 
 def mask_factors(graph: Graph, products: Container[str]) -> set[str]:
@@ -36,4 +37,7 @@ def former_quantizers(graph: Graph) -> dict[str, str | None]:
     is_masked = graph.quantizers and any(node.operation.mask == "ends" for node in graph.nodes)
     factors = mask_factors(graph, products) & bare.keys() if is_masked else ()
     indices = compared_indices(graph) & bare.keys() if graph.quantizers else ()
-    return graph.moved_quantizers() | dict.fromkeys(f"{name}.output_quant" for name in (*factors, *indices))
+    names = {node.result: node.name for node in graph.main_nodes}
+    inside = [names[result] for chain in placed_chains(graph) for result in chain.members if names[result] in bare]
+    gone = dict.fromkeys(f"{name}.output_quant" for name in (*factors, *indices, *inside))
+    return {old: None if new in gone else new for old, new in graph.moved_quantizers().items()} | gone

@@ -14,6 +14,7 @@ from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
+from .function_chains import graph_chains
 from .mask_factors import mask_factors
 from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
@@ -41,11 +42,14 @@ class Conventions:
         fixed_ranges: The ops, other than softmax, whose kernels give only a fixed range.
         fills_storage: Whether int8 and int16 use their lowest code, as kernels do unless a further op clips it.
         is_signed_if_wide: Whether codes of more than 8 bits have no zero point.
+        with_operators: The elementwise ops that it runs better one by one than as one table. If it has any, it has no
+            tables of more than 8 bits.
     """
 
     fixed_ranges: Mapping[str, Scale] = dataclasses.field(default_factory=dict)
     fills_storage: bool = False
     is_signed_if_wide: bool = False
+    with_operators: frozenset[str] = frozenset()
 
     def adapted(self, source: Any) -> Any:
         """The activation spec that stands for `source` on this runtime."""
@@ -58,10 +62,19 @@ class Conventions:
 
     def fixed_spec(self, node: Node, source: Any) -> Any:
         """The spec for a node with a fixed output range; for any other, `source`."""
-        scale = self.fixed_ranges.get(node.op, node.operation.scale)
-        if self.is_signed_if_wide and scale in _FIXED and _is_wide(source) and source.bits > 8:
-            return _for_scale(Scale.SIGNED_UNIT, dataclasses.replace(source, bits=16))
+        return self.spec_for(self.fixed_ranges.get(node.op, node.operation.scale), source)
+
+    def spec_for(self, scale: Scale, source: Any) -> Any:
+        if self.is_signed_if_wide and _is_wide(source) and source.bits > 8:
+            return _for_scale(Scale.SIGNED_UNIT, dataclasses.replace(source, bits=16)) if scale in _FIXED else source
         return _for_scale(scale, source)
+
+    def prefers_table(self, nodes: Sequence[Node], source: Any) -> bool:
+        """Whether a chain with these nodes, whose result has the spec `source`, is better as one table."""
+        computing = [node for node in nodes if not node.keeps_grid]
+        if isinstance(source, Spec) and source.bits > 8:  # such a table takes 128 KB
+            return not self.with_operators and not all(node.operation.is_arithmetic for node in computing)
+        return any(node.op not in self.with_operators for node in computing)
 
 
 def remove_quantizers(model: Model) -> Model:
@@ -128,6 +141,8 @@ def _for_scale(scale: Scale, source: Any) -> Any:
     bits = source.bits if _is_wide(source) else 8
     if scale is Scale.PROBABILITY:
         return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
+    if scale is Scale.LOG_PROBABILITY:
+        return Spec("uint", 8, range="fixed", range_args=(-255 / 16, 0.0))
     if scale is Scale.SIGNED_UNIT:
         return Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True)
     return source
@@ -176,8 +191,9 @@ class _Placer:
                 fused = self._with_weights(node)
                 members.update(fused.fused)
                 self.placed[fused.result] = fused
+        inside = self._inside_chains()
         for result, node in self.placed.items():
-            self.placed[result] = self._with_output(node)
+            self.placed[result] = node if result in inside and not node.keeps_grid else self._with_output(node)
         for name, fed_back in self.carried.items():
             self._close_loop(name, self._grid_of(fed_back))
         on_grid: dict[str | None, list[str]] = defaultdict(list)
@@ -192,6 +208,28 @@ class _Placer:
         quantizers = {path: info for path, info in self.quantizers.items() if info.user_placed or path in used}
         graph = dataclasses.replace(self.graph, nodes=nodes, quantizers=quantizers)
         return Model(graph, self.model.values, {path: self.custom[path] for path in self.custom if path in quantizers})
+
+    def _inside_chains(self) -> set[str]:
+        """The results that need no quantizer, since a later node's table includes them."""
+        uses, placed = self.uses, {node.name: node for node in self.placed.values()}
+        unrounded = uses.indices | uses.masked | uses.requantized | self.mask_factors
+
+        def can_end(node: Node) -> bool:
+            is_rounded = self.choices[node.name].activations != _FLOAT and node.result not in unrounded
+            return is_rounded and is_float(node.dtype) and not node.keeps_grid
+
+        def can_join(end: Node, node: Node) -> bool:
+            own, last = self.choices[node.name], self.choices[end.name]
+            is_alike = last.overridden and _identity(own.activations) == _identity(last.activations)
+            return (is_alike or not own.overridden) and not zeroes_unseen(node)
+
+        graph = dataclasses.replace(self.graph, nodes=tuple(placed.get(x.name, x) for x in self.graph.nodes))
+        inside = set[str]()
+        for chain in graph_chains(graph, can_end, can_join):
+            nodes = [self.placed[name] for name in chain.members]
+            if self.conventions.prefers_table(nodes, self.choices[nodes[-1].name].activations):
+                inside.update(chain.members[:-1])
+        return inside
 
     def _only_user(self, name: str) -> Node | None:
         return self.users[name][0] if len(self.users[name]) == 1 else None
@@ -242,7 +280,7 @@ class _Placer:
             for index, weight in enumerate(op.weights[1:], 2):
                 inner[str(weight.place)] = self._for_weight(node, index, f"{weight.place}_quant", choice, False)
         spec = choice.activations
-        places = {x.place: (_for_scale(x.scale, spec), choice.delay, x.width) for x in op.inner if spec != _FLOAT}
+        places = {x.place: (self.conventions.spec_for(x.scale, spec), choice.delay, x.width) for x in op.inner if spec != _FLOAT}
         for index, result in enumerate(op.results):  # an override can name the node that picks one result
             items = [user.name for user in self.users[node.name] if user and user.result_index == index]
             own = self.choose([name for member in (node.name, *items) for name in self.names[member]])
@@ -335,7 +373,7 @@ class _Placer:
             and source != _FLOAT
             and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
         )
-        if node.keeps_grid and not asks_for_another:
+        if node.keeps_grid and not asks_for_another and node.inputs[0] in self.activations:
             return dataclasses.replace(node, output_quant=incoming, rounding="kept" if incoming else None)
         if source == _FLOAT or node.result in self.uses.requantized:
             return node
@@ -362,6 +400,8 @@ class _Placer:
         spec = choice.activations
         if choice.overridden or spec == _FLOAT:
             return spec
+        if node.attrs.get("holds_bytes"):
+            return Spec("uint", 8, range="fixed", range_args=(0.0, 255.0))
         if not node.fused and (fixed := self.conventions.fixed_spec(node, spec)) is not spec:
             return fixed
         return _for_edge(spec) if node.result in self.uses.edges else spec

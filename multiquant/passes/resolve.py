@@ -18,6 +18,7 @@ from ..quant.codes import Grid, activation_grid, deployed_weights, rounded
 from ..quant.formats import FORMATS
 from ..quant.refinement import BIAS_OFFSET
 from ..quant.scheme import Scheme
+from .sub_pixel import in_sub_pixel_form
 
 
 def resolve(model: Model) -> ResolvedGraph:
@@ -39,7 +40,8 @@ def resolve(model: Model) -> ResolvedGraph:
                 resolver.add_constant(node)
             elif node.result_index is None:
                 resolver.add_node(node)
-    return ResolvedGraph(graph, tuple(_rounded_early(resolver.nodes, graph)))
+    nodes = _rounded_early(resolver.nodes, graph)
+    return ResolvedGraph(graph, tuple(part for node in nodes for part in in_sub_pixel_form(node)))
 
 
 def waiting_quantizers(model: Model) -> list[str]:
@@ -178,6 +180,7 @@ def _rounded_early(nodes: list[ResolvedNode], graph: Graph) -> list[ResolvedNode
                     operands=operands,
                     results=(versions.get((result, grid), result), *node.results[1:]),
                     grids=(grid, *node.grids[1:]),
+                    origin=node.name,
                 )
             )
     return placed

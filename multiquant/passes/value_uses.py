@@ -64,7 +64,8 @@ class ValueUses:
         for name in self._graph.outputs:
             while node := nodes.get(name):
                 found.add(name)
-                name = str(node.inputs[0]) if node.keeps_grid or node.operation.scale is Scale.REROUND else ""
+                op = node.operation
+                name = str(node.inputs[0]) if node.keeps_grid or op.scale is Scale.REROUND or op.ranks else ""
         return found
 
     def _is_huge(self, operand: Operand) -> bool:

@@ -193,7 +193,7 @@ def _recurrent(model: Any, step: PlanStep, run_rounded: Function, operands: Oper
         operands = _with(_with(operands, 1, weight), at, bias)
     for index in range(1, len(places)):
         operands = _with(operands, index + 1, _round_inner(context, places[index], operands[index + 1]))
-    return run_rounded(operands, step.call.attrs["layer"], _round_inner, context)
+    return run_rounded(operands, step.call.attrs, _round_inner, context)
 
 
 def _round_inner(context: tuple[Any, PlanStep, Clock], place: Any, x: Tensor) -> Tensor:

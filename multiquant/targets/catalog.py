@@ -25,6 +25,8 @@ class Support(enum.Enum):
     NEAR = "within a step"
     CPU = "same bits, on the CPU"
     SOME = "same bits, on the NPU at some sizes"
+    LOOSE = "near"
+    ISLAND = "within a step, in float"
     FLOAT = "in float"
 
 
@@ -69,6 +71,7 @@ class Target:
         on_indices: The ops that it takes on whole numbers without a scale, or None for all.
         only_8_bits: The ops whose results can have at most 8 bits.
         kept_in_float: The ops that the runtime gets wrong if it moves them onto codes, so that the file prevents it.
+        has_int64: Whether it computes with 64-bit integers.
         has_fixed_sizes: Whether all sizes are fixed in the file, the batch at 1 by default.
         most_joined: The most tensors that one concatenation takes.
         most_sliced_axes: The most axes that a sliced tensor can have.
@@ -89,6 +92,7 @@ class Target:
     on_indices: tuple[str, ...] | None = None
     only_8_bits: tuple[str, ...] = ()
     kept_in_float: tuple[str, ...] = ()
+    has_int64: bool = True
     has_fixed_sizes: bool = False
     most_joined: int | None = None
     most_sliced_axes: int | None = None
@@ -104,57 +108,61 @@ def _layers(ops: tuple[str, ...], *granularities: str) -> frozenset[tuple[str, s
     return frozenset((op, granularity) for op in ops for granularity in granularities)
 
 
-_CONVOLUTIONS = ("conv1d", "conv2d")
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
+_RECURRENT = ("lstm", "gru")
 _STRUCTURE = ("input", "item", *(name for name, op in OPERATIONS.items() if op.is_identity))
 _MOVES = ("reshape", "flatten", "transpose", "slice", "concat", "pad", "roll", "upsample", "zeros_like")
+_REARRANGING = ("depth_to_space", "space_to_depth", "channel_shuffle", "flip", "resize_nearest")
+_PICKING = ("take", "take_along", "argmax")
+_MASKS = ("compare", "where", "logical_and", "logical_or", "logical_not")
 _SELECTIONS = ("relu", "max_pool2d", "min", "max")
-_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "batch_norm", "mean", "sum", "avg_pool2d")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative")
+_AVERAGES = ("batch_norm", "mean", "sum", "avg_pool2d", "resize")
 _CLIPS = ("relu6", "clip", "maximum", "minimum")
-_ACTIVATIONS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "abs")
+_ACTIVATIONS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "prelu", "abs")
 # TFLite has no integer operator for these, so they are looked up by GATHER. A square is a product.
-_LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor")
-_FLOAT_ONLY = (
-    *("matmul", "layer_norm", "log_softmax", "straight_through"),
-    *("compare", "where", "logical_and", "logical_or", "logical_not"),
-)
-_EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_SELECTIONS)
-_COMPUTED = (
-    "linear",
-    *_CONVOLUTIONS,
-    "embedding",
-    *_ARITHMETIC,
-    *_CLIPS,
-    *_ACTIVATIONS,
-    *_LOOKED_UP,
-    "resize",
-    "softmax",
-)
+_LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor", "sin", "cos", "erf")
+# Nor for these, or only one that overflows or has a fixed range.
+_NOT_IN_TFLITE = ("group_norm", "normalize", "cumsum")
+_FLOAT_ONLY = ("matmul", "layer_norm", "resize_cubic", "straight_through")
 
-_ONNX_OPS = _EXACT | _each(Support.NEAR, *_COMPUTED) | _each(Support.FLOAT, *_FLOAT_ONLY)
+_EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_REARRANGING, *_PICKING, *_MASKS, *_SELECTIONS)
+_COMPUTED = (
+    *("linear", *_CONVOLUTIONS, "embedding", "softmax"),
+    *(*_ARITHMETIC, *_AVERAGES, *_CLIPS, *_ACTIVATIONS, *_LOOKED_UP),
+)
+_ONNX_OPS = _EXACT | _each(Support.NEAR, *_COMPUTED, "where") | _each(Support.FLOAT, *_FLOAT_ONLY)
+_ONNX_OPS |= _each(Support.ISLAND, *_NOT_IN_TFLITE, "log_softmax")
 _ONNX_RUNTIME = Target(
     "onnxruntime",
     "onnx",
     ("onnx_runtime",),
     MlasBuilder,
-    _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, "lstm", "add", "multiply", "mean"),
+    _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, *_RECURRENT, "add", "multiply", "mean"),
     Specs(),
     Specs(),
     Conventions(fills_storage=True),
-    _layers(("linear", *_CONVOLUTIONS, "embedding", "lstm"), "tensor", "channel", "group"),
+    _layers(("linear", *_CONVOLUTIONS, "embedding", *_RECURRENT), "tensor", "channel", "group"),
 )
+_ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like")
 _MICRO = Target(
     "tflite-micro",
     "tflite",
     ("micro", "litert_reference"),
     MicroBuilder,
-    _EXACT | _each(Support.SAME, *_COMPUTED),
+    _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT) | _each(Support.NEAR, "log_softmax"),
     Specs(most_code=127, is_static=True, takes_float=False),
     Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
-    Conventions({"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, fills_storage=True, is_signed_if_wide=True),
+    Conventions(
+        {"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT, "log_softmax": Scale.LOG_PROBABILITY},
+        fills_storage=True,
+        is_signed_if_wide=True,
+        with_operators=frozenset((*_ARITHMETIC, *_CLIPS, *_ACTIVATIONS)),
+    ),
     _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
     most_ram_to_unpack=2**13,
-    on_indices=(*_STRUCTURE, "reshape", "flatten", "slice", "concat", "pad", "roll"),
-    only_8_bits=(*_LOOKED_UP, "embedding", "resize", "min", "max"),
+    on_indices=(*_ON_ANY_INDICES, "reshape", "flatten", "slice", "concat", "pad", "roll", "maximum", "minimum", "clip"),
+    only_8_bits=(*_LOOKED_UP, *_PICKING, "embedding", "resize", "min", "max", "log_softmax"),
     has_fixed_sizes=True,
     most_joined=10,
     most_sliced_axes=4,
@@ -166,22 +174,26 @@ _ALL = (
         _ONNX_RUNTIME,
         name="openvino",
         runtimes=("open_vino", "onnx_runtime"),
-        ops=_ONNX_OPS,
+        ops=_ONNX_OPS | _each(Support.LOOSE, *_RECURRENT),
         weights=Specs(is_static=True),
         activations=Specs(most_code=255),  # it loads 16-bit ones, but its results are far off
         kept_in_float=("sum", *_CLIPS),
+        has_int64=False,
     ),
     Target(
         "litert",
         "tflite",
         ("litert",),
         XnnpackBuilder,
-        dict(_MICRO.ops) | _each(Support.NEAR, "sigmoid", "tanh", "silu", "softmax"),
+        dict(_MICRO.ops)
+        | _each(Support.NEAR, "sigmoid", "tanh", "silu", "softmax")
+        | _each(Support.LOOSE, *_RECURRENT)
+        | _each(Support.ISLAND, *_NOT_IN_TFLITE, "log_softmax"),
         _MICRO.weights,
         _MICRO.activations,
-        _MICRO.conventions,
+        dataclasses.replace(_MICRO.conventions, fixed_ranges={"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}),
         _layers(("linear",), "tensor", "channel"),
-        on_indices=(*_STRUCTURE, *(op for op in _MOVES if op != "zeros_like"), "min", "max"),
+        on_indices=(*_ON_ANY_INDICES, *_MOVES, *_PICKING, "flip", "min", "max", "maximum", "minimum", "clip"),
         only_8_bits=_LOOKED_UP,
     ),
     _MICRO,
@@ -199,7 +211,7 @@ _ALL = (
         "c",
         ("host_c",),
         Builder,
-        _EXACT | _each(Support.SAME, *_COMPUTED, "lstm"),
+        _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT, *_NOT_IN_TFLITE, "log_softmax"),
         Specs(is_static=True, takes_float=False),
         Specs(is_static=True, takes_float=False),
         Conventions(),

@@ -4,6 +4,7 @@ import functools
 import math
 
 from ..ir.graph import Graph, Node
+from ..passes.sub_pixel import with_zero
 from ..quant.scheme import Scheme, scale_shape
 from .catalog import Target
 
@@ -38,9 +39,13 @@ class Storage:
 
     def bytes(self, node: Node, shape: tuple[int, ...], scheme: Scheme | None) -> int:
         """The size of the codes and their scales. A file repeats each scale for the bias."""
-        target, count, looks_up = self._target, math.prod(shape), node.operation.takes_indices
+        target, looks_up, deployed = self._target, node.operation.takes_indices, node.operation.deployed_shape
         if target is None or scheme is None:
             return packed_bytes(shape, scheme)
+        if deployed is not None and scheme.granularity != "group":
+            given, shape = shape, deployed(node.attrs, shape)
+            scheme = with_zero(scheme) if math.prod(shape) > math.prod(given) else scheme
+        count = math.prod(shape)
         if target.format == "c":  # only the codes: c/flash.py counts all else
             is_depthwise = has_depthwise_rows(shape, node.attrs.get("groups", 1))
             padding = 0 if is_depthwise or looks_up else shape[-1] * (-math.prod(shape[:-1]) % LANES)

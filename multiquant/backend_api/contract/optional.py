@@ -43,6 +43,10 @@ class Kernels(Part):
         """Whether the four `fused_` methods can take this float32 tensor, and are worth calling for it."""
         return False
 
+    def cumsum(self, x: Tensor, axis: int) -> Tensor | None:
+        """The running sum. It is needed only where the size of an axis can be unknown."""
+        return None
+
     def fused_fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
     ) -> Tensor:

@@ -45,7 +45,7 @@ class RequiredOps(Protocol):
         """The numbers 0 to size - 1 as int64, on the device of `like`."""
 
     def unary(self, name: str, x: Tensor) -> Tensor:
-        """One of relu, relu6, gelu (by erf), silu, sigmoid, tanh, exp, log, sqrt, abs, sign,
+        """One of relu, relu6, gelu (by erf), silu, sigmoid, tanh, exp, log, sin, cos, erf, sqrt, abs, sign,
         round (ties to even), floor, isnan and isfinite.
 
         NaN stays NaN. The gradients of relu, relu6 and abs are 0 at their corners.

@@ -21,11 +21,6 @@ def _recorded(record: Record | None, accumulator: Tensor) -> Tensor:
     return accumulator
 
 
-def _constant(context: Context) -> Function:
-    code = context.device.constant(np.full(context.attrs["shape"], context.attrs["code"]))
-    return lambda record: code
-
-
 def _scale(context: Context) -> Function:
     """Also converts between widths, where there is neither a weight nor a bias."""
     weight, bias = context.arrays.get("weight", 1), context.arrays.get("bias", 0)
@@ -35,7 +30,18 @@ def _scale(context: Context) -> Function:
         ops.arguments.check_broadcast(tuple(x.shape), np.shape(weight), repr(context.step.name))
         if record is not None:
             record["accumulator"] = x.astype(np.int64) * weight + bias
-        return requantize(x * factor)
+        return requantize(wide(x) if context.inputs[0].scale is None else x * factor)
+
+    return run
+
+
+def _prelu_twice(context: Context) -> Function:
+    arrays, slopes = context.arrays, context.device.constant(context.weights(), "float64")
+    above, below = (twice(context.device, *pair) for pair in zip(arrays["multiplier"], arrays["shift"], strict=True))
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        ops.arguments.check_broadcast(tuple(x.shape), arrays["weight"].shape, repr(context.step.name))
+        return as_result(ops.where(x < 0.0, below(wide(x) * slopes), above(wide(x))), span_of(context.result))
 
     return run
 
@@ -212,7 +218,7 @@ def _softmax_up(context: Context) -> Function:
 
 # A step that is not listed has its op's usual kernel, whose requantizer follows the rounding.
 KERNELS: dict[tuple[str, str | None], Kernel] = {
-    ("constant", None): _constant,
+    ("prelu", "twice"): _prelu_twice,
     ("convert", "twice"): _scale,
     **{("scale", rounding): _scale for rounding in ("twice", "up", "float32")},
     ("add", "twice"): _add_twice,

@@ -10,38 +10,47 @@ import numpy as np
 
 from ...ir.resolved import ResolvedNode, refuse
 from ..builder import Lowering, scale_of
+from ..ops.elementwise import factors_of, slopes_of
 from ..program import InputRounding, Value
-from . import tflite_functions
+from . import tflite_functions, tflite_recurrent
 from .tflite_builder import TfliteBuilder
-from .tflite_limits import check_resize, check_sum, fitted_layer, has_fixed_grid, is_wide, stored_zero_point
+from .tflite_limits import WIDENING, check_resize, check_sum, has_fixed_grid, is_wide, stored_zero_point
 
 
 def _lower_layer(builder: TfliteBuilder, node: ResolvedNode) -> None:
     weights, result = builder.weights(node, 1), builder.result(node)
     x = builder.source(node.operands[0])
-    input_scale = scale_of(x)
+    scale_of(x)
     if weights.bias_codes is None:
         refuse("")  # its input has no stored range, and has been refused for that
-
-    def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
-        rows = weights.centred.reshape(-1, weights.codes.shape[-1])
-        bias = np.asarray(weights.bias_codes, np.float64) * (input_scale / scale_of(inputs[0]))
-        codes, scale, bias = fitted_layer(rows, weights.scale, bias, inputs[0], result)
-        rounding, arrays = builder.layer_rounding(inputs[0], scale, result, is_dense=node.op == "linear")
-        arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(bias), np.int32)}
-        attrs = node.attrs | {"accumulator_bits": 8 * bias.itemsize, "rounding": rounding}
-        hints = {"weight_scale": scale, "scheme": weights.scheme}
-        return builder.add(name, node.op, inputs, result, attrs, arrays | {"bias": bias}, hints)
-
-    builder.at_one_width(node.name, [x], result, emit)
+    builder.layer(node.name, node.op, node.attrs, x, weights, weights.bias_codes, result)
 
 
 def _lower_multiply(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    result, inputs = builder.result(node), list(map(builder.source, node.sources))
-    if len(inputs) == 1:
-        builder.affine(node.name, inputs, [next(x for x in node.operands if not isinstance(x, str))], 0.0, result)
-    else:
-        builder.at_one_width(node.name, inputs, result, builder.product)
+    if (found := factors_of(builder, node)) is not None:
+        builder.at_one_width(node.name, *found, builder.product)
+
+
+def _lower_prelu(builder: TfliteBuilder, node: ResolvedNode) -> None:
+    """The operator takes the slopes as 8-bit codes."""
+    result, x, slopes = builder.result(node), builder.source(node.operands[0]), slopes_of(builder, node)
+    if is_wide(x) or is_wide(result) or len(x.shape) > 4:
+        fine = Value("", x.shape, "int16", scale_of(x) / (1 if is_wide(x) else WIDENING), 0, -(2**15), 2**15 - 1)
+        above, below, scaled = (dataclasses.replace(fine, name=f"{node.name}:{part}") for part in ("above", "below", "scaled"))
+        above = builder.affine(above.name, [x], [1.0], 0.0, dataclasses.replace(above, qmin=0))
+        below = builder.affine(below.name, [x], [1.0], 0.0, dataclasses.replace(below, qmax=0))
+        scaled = dataclasses.replace(scaled, scale=float(np.float32(scale_of(fine) * (np.abs(slopes).max() or 1))))
+        builder.affine(node.name, [above, builder.affine(scaled.name, [below], [slopes], 0.0, scaled)], [1, 1], 0.0, result)
+        return
+    low, high = min(slopes.min(), 0), max(slopes.max(), 0)
+    unit = np.float32(max((high - low) / 255, 2.0**-24))
+    zero_point = int(np.rint(-low / unit)) - 128
+    ratios = np.float32(x.scale) * np.array([1, unit], np.float32) / np.float32(result.scale)
+    sides = builder.twice(ratios[0], x._max_offset), builder.twice(ratios[1], 255 * x._max_offset)
+    arrays = {name: np.array([side[name] for side in sides]) for name in sides[0]}
+    arrays["weight"] = np.clip(np.rint(slopes / unit) + zero_point, -128, 127).astype(np.int8)
+    arrays["weight_zero_point"] = np.array(zero_point, np.int32)
+    builder.add(node.name, "prelu", [x], result, {"rounding": "twice"}, arrays, {"weight_scale": unit})
 
 
 def _lower_reduction(builder: TfliteBuilder, node: ResolvedNode) -> None:
@@ -90,6 +99,8 @@ class MicroBuilder(TfliteBuilder):
     INPUT_ROUNDING: ClassVar[InputRounding] = "divide, ties away"
     lowerings: ClassVar[Mapping[str, Lowering]] = {
         **tflite_functions.LOWERINGS,
+        **tflite_recurrent.LOWERINGS,
+        "prelu": _lower_prelu,
         **dict.fromkeys(("linear", "conv1d", "conv2d"), _lower_layer),
         **dict.fromkeys(("mean", "sum"), _lower_reduction),
         **dict.fromkeys(("avg_pool2d", "resize"), _lower_on_input_grid),

@@ -40,6 +40,8 @@ def _lower(builder: Builder, node: ResolvedNode) -> None:
     LOWERINGS[node.op](builder, node)
     step = builder.steps[-1]
     values = [builder.values[name] for name in (*step.inputs, *step.outputs)]
+    if any(x.scale is None for x in (*values, *map(builder.source, node.sources))):
+        return
     scales = [_F32(x.scale) for x in values]
     if _are_bytes(values) and (changes := _KERNELS[node.op](node, step, values, scales)):
         op, attrs, arrays = changes

@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ...backend_api import Array
 from ...ir.resolved import ResolvedNode, refuse
+from ...quant.codes import Weights
 from ..builder import Builder, scale_of
 from ..multipliers import capped
 from ..program import Value
@@ -24,6 +25,9 @@ _WEIGHT_TOP = 127
 
 class TfliteBuilder(Builder):
     """A subclass has the lowerings, and may change how the operators round."""
+
+    # Whether the file may compute a step in float, if the runtime has no integer operator for it.
+    HAS_FLOATS: ClassVar[bool] = False
 
     def refuse_dead(self) -> None:
         fix = self.override_hint(self.node, "activations", "uint8/fixed(0,1)")
@@ -61,6 +65,38 @@ class TfliteBuilder(Builder):
         arrays = self.twice(scale_of(x) / scale_of(result), x._max_offset)
         return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
 
+    def _from_whole(self, name: str, x: Value, result: Value) -> Value:
+        """The operator multiplies in int32, so the numbers are first limited to those that the result can tell apart."""
+        reach = math.ceil((result._max_offset + 1) * scale_of(result))
+        if reach < x._max_offset:
+            for op, bound in (("maximum", -reach), ("minimum", reach)):
+                limit = self.stored(f"{name}:{op}:constant", np.array(bound), x)
+                x = self.add(f"{name}:{op}", op, [x, limit], dataclasses.replace(x, name=f"{name}:{op}"), {})
+        arrays = self.twice(1 / scale_of(result), min(reach, x._max_offset))
+        return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
+
+    def table(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
+        if is_wide(self.result(node)):
+            refuse(f"needs a table, which TFLite has only for 8 bits. Use {self.override_hint(node.name, 'activations', 'uint8')}")
+        super().table(node, self.narrowed(f"{node.name}:narrow", x), function)
+
+    def layer(
+        self, name: str, op: str, attrs: dict[str, Any], x: Value, weights: Weights, bias: Any, result: Value
+    ) -> Value:
+        """`bias` is in steps of the accumulator."""
+
+        def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
+            rows = weights.centred.reshape(-1, weights.codes.shape[-1])
+            steps = np.asarray(bias, np.float64) * (scale_of(x) / scale_of(inputs[0]))
+            codes, scale, steps = fitted_layer(rows, weights.scale, steps, inputs[0], result)
+            rounding, arrays = self.layer_rounding(inputs[0], scale, result, is_dense=op == "linear")
+            arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(steps), np.int32)}
+            settings = attrs | {"accumulator_bits": 8 * steps.itemsize, "rounding": rounding}
+            hints = {"weight_scale": scale, "scheme": weights.scheme}
+            return self.add(name, op, inputs, result, settings, arrays | {"bias": steps}, hints)
+
+        return self.at_one_width(name, [x], result, emit)
+
     def constant(self, name: str, number: float, like: Value, shape: tuple[int, ...] = ()) -> Value:
         """A number as a large code, so that the first of two roundings keeps its fraction."""
         size = 2**14 if is_wide(like) else 2**6
@@ -75,6 +111,11 @@ class TfliteBuilder(Builder):
         if len(inputs) == 2:
             return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
         (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
+        if x.scale is None:
+            if x.dtype != "bool" and x.shape == result.shape and (factor == 1).all() and not offset.any():
+                return self._from_whole(name, x, result)
+            reach = (result._max_offset * scale_of(result) + np.abs(offset)) / np.where(factor, np.abs(factor), np.inf)
+            inputs = (x,) = self.reals(name, [x], min(reach.max(), x._max_offset))
         if len(x.shape) != len(result.shape) or x.shape[1:] != result.shape[1:]:
             inputs = [x := self._broadcast(f"{name}:broadcast", x, factor.shape, result)]
         gain, shift, is_uniform = factor.flat[0], offset.flat[0], not (np.ptp(factor) or np.ptp(offset))

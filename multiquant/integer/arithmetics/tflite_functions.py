@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...backend_api import is_float
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, refuse
 from ..builder import Lowering, scale_of
 from ..ops import LOWERINGS as PLAIN
-from ..ops.elementwise import lower_table
+from ..ops.elementwise import is_function_of_one, lower_table
 from ..program import Value
 from .tflite_builder import TfliteBuilder
 from .tflite_limits import FIXED_GRIDS, HAVE_OPERATORS, WIDENING, has_operator, is_wide
@@ -41,9 +42,7 @@ def _by_gather(builder: TfliteBuilder, node: ResolvedNode) -> None:
             text = f"has an input in steps of {scale:.2g}, or a range of its own, which the 16-bit operator cannot take"
             refuse(f"{text}. Calibrate on other data, or use {fix}", permanent=False)
         refuse(f"is a {node.op}, for which TFLite has no 16-bit operator. Use {fix}")
-    sources = {name: builder.narrowed(f"{node.name}:narrow", builder.source(name)).name for name in node.sources[:1]}
-    operands = tuple(sources.get(x, x) if isinstance(x, str) else x for x in node.operands)
-    lower_table(builder, dataclasses.replace(node, operands=operands))
+    lower_table(builder, node)
 
 
 def _lower_function(builder: TfliteBuilder, node: ResolvedNode) -> None:
@@ -84,8 +83,11 @@ def _lower_power(builder: TfliteBuilder, node: ResolvedNode) -> None:
 
 def _lower_clip(builder: TfliteBuilder, node: ResolvedNode) -> None:
     """A clip to numbers is a requantization with narrower limits."""
-    if len(node.sources) > 1 or any(np.ndim(x) for x in node.operands) or node.fused:
-        (_by_gather if len(node.sources) == 1 else PLAIN[node.op])(builder, node)
+    if len(node.sources) > 1 or not is_function_of_one(node) or not is_float(node.dtype):
+        PLAIN[node.op](builder, node)
+        return
+    if any(np.ndim(x) for x in node.operands) or node.fused:
+        _by_gather(builder, node)
         return
     ends = np.array([-np.inf, np.inf], np.float32)
     ends = node.operation.run(*(ends if isinstance(x, str) else x for x in node.operands), **node.attrs)
@@ -98,7 +100,10 @@ def _lower_clip(builder: TfliteBuilder, node: ResolvedNode) -> None:
 
 
 def _lower_divide(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    (_by_gather if isinstance(node.operands[1], str) else PLAIN["divide"])(builder, node)
+    is_table = isinstance(node.operands[1], str) and is_function_of_one(node)
+    if isinstance(node.operands[1], str) and not is_table and not builder.HAS_FLOATS:
+        refuse("divides by a tensor, for which the runtime has no safe integer operator. Use the target 'c' or 'litert'")
+    (_by_gather if is_table else PLAIN["divide"])(builder, node)
 
 
 LOWERINGS: dict[str, Lowering] = {

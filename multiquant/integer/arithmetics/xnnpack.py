@@ -23,6 +23,7 @@ _ADD_RATIOS, _MULTIPLY_RATIOS = (2.0**-10, 255.0), (2.0**-16, 255.0)
 class XnnpackBuilder(MicroBuilder):
     ARITHMETIC = "litert"
     INPUT_ROUNDING = "multiply"
+    HAS_FLOATS = True
 
     def layer_rounding(self, x: Value, scale: Array, result: Value, is_dense: bool) -> tuple[str, dict[str, Array]]:
         if is_wide(x):

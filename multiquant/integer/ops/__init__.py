@@ -5,12 +5,11 @@ from ...ir.resolved import Unsupported
 from ...ops.record import ELEMENTWISE
 from ..builder import Lowering
 from ..context import Kernel
-from . import elementwise, layers, lstm, moves, reductions
+from . import elementwise, layers, masks, moves, norms, recurrent, reductions
 
-_FAMILIES = (elementwise, layers, lstm, moves, reductions)
+_FAMILIES = (elementwise, layers, masks, moves, norms, recurrent, reductions)
 _FLOAT_ONLY = (
-    *("compare", "logical_and", "logical_or", "logical_not", "where", "straight_through"),
-    *("log_softmax", "matmul", "layer_norm"),
+    *("straight_through", "matmul", "layer_norm"),
     *(
         "fake_quant",
         "fake_quant_min_max",
@@ -27,6 +26,9 @@ LOWERINGS: dict[str, Lowering] = {
     # An elementwise op becomes a look-up table, unless an entry below says otherwise.
     **{name: elementwise.lower_table for name, op in OPERATIONS.items() if op.axes is ELEMENTWISE},
     **{name: Unsupported(f"is a {name}, which has no integer form. {_ADVICE}") for name in _FLOAT_ONLY},
+    "resize_cubic": Unsupported(
+        "is a bicubic resize, which has no integer form. Use bilinear, or export to ONNX, which runs it in float"
+    ),
     **{name: lowering for family in _FAMILIES for name, lowering in family.LOWERINGS.items()},
 }
 KERNELS: dict[str, Kernel] = {name: kernel for family in _FAMILIES for name, kernel in family.KERNELS.items()}

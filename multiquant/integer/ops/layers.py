@@ -83,6 +83,17 @@ def _embedding_kernel(context: Context) -> Function:
     return run
 
 
+def _refuse_transposed(builder: Builder, node: ResolvedNode) -> None:
+    """One that can have an integer form has been resolved to an ordinary convolution."""
+    builder.weights(node, 1)
+    builder.result(node)
+    refuse("has a bias that depends on the input. Add that after the layer")
+
+
 _LAYERS = ("linear", "conv1d", "conv2d")
-LOWERINGS: dict[str, Lowering] = {**dict.fromkeys(_LAYERS, _lower_layer), "embedding": _lower_embedding}
+LOWERINGS: dict[str, Lowering] = {
+    **dict.fromkeys(_LAYERS, _lower_layer),
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d"), _refuse_transposed),
+    "embedding": _lower_embedding,
+}
 KERNELS: dict[str, Kernel] = {**dict.fromkeys(_LAYERS, _layer_kernel), "embedding": _embedding_kernel}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api import Function, Tensor
+from ...backend_api import Array, Function, Tensor, to_numpy
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
 from ...ops.resizing import interpolate
@@ -16,10 +16,12 @@ from ..builder import Builder, Lowering, scale_of
 from ..context import Context, Kernel, Record, span_of
 from ..multipliers import fixed_point
 from ..program import Value
+from ..roots import LOG_BITS, logarithm
 from ..tables import SOFTMAX_ONE
 
 # The multiplier is the inverse of this step, and has to fit int32.
 _FINEST_PROBABILITY = 2.0**-30
+_MOST_LOG = 32 << LOG_BITS
 
 
 def lower_average(builder: Builder, node: ResolvedNode) -> None:
@@ -40,6 +42,19 @@ def _reduction_kernel(context: Context, averages: bool) -> Function:
         if record is not None:
             record["accumulator"] = np.asarray(sums, np.int64)
         return requantize(sums, divisor=context.device.constant(count if averages else 1, "int64"))
+
+    return run
+
+
+def _cumsum_kernel(context: Context) -> Function:
+    requantize, axis = context.requantizer([0], divides=True), context.attrs["axis"]
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        context.check_count(x.shape[axis], context.inputs[0]._max_offset)
+        sums = ops.cumsum(wide(x), axis)
+        if record is not None:
+            record["accumulator"] = sums.astype(np.int64)
+        return requantize(sums)
 
     return run
 
@@ -94,18 +109,46 @@ def _resize_kernel(context: Context) -> Function:
 
 
 def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
-    result = builder.result(node)
-    if node.sources[0] not in builder.values:
-        refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
+    result, x = builder.result(node), _scores(builder, node)
     if scale_of(result) < _FINEST_PROBABILITY:
         refuse(f"has probabilities in steps of {scale_of(result):.2g}, below 2^-30. Give them fewer bits")
-    add_softmax(builder, node.name, builder.source(node.operands[0]), result, node.attrs["axis"])
+    add_softmax(builder, node.name, x, result, node.attrs["axis"])
+
+
+def _scores(builder: Builder, node: ResolvedNode) -> Value:
+    if node.sources[0] not in builder.values:
+        refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
+    return builder.source(node.operands[0])
+
+
+def _powers(x: Value) -> Array:
+    return np.rint(np.exp(-np.arange(x.qmax - x.qmin + 1) * scale_of(x)) * SOFTMAX_ONE).astype(np.int32)
+
+
+def _lower_log_softmax(builder: Builder, node: ResolvedNode) -> None:
+    result, x = builder.result(node), _scores(builder, node)
+    factors = [-step / scale_of(result) for step in (scale_of(x), math.log(2) / 2**LOG_BITS)]
+    multiplier, _, shift = fixed_point(factors, [x.qmax - x.qmin, _MOST_LOG], most_shift=48)
+    arrays = {"table": _powers(x), "multiplier": multiplier, "shift": shift}
+    builder.add(node.name, "log_softmax", [x], result, node.attrs, arrays)
+
+
+def _log_softmax_kernel(context: Context) -> Function:
+    lookup, axis = context.lookup("table", 0, 0, "float64"), context.attrs["axis"]
+    requantize = context.requantizer([len(context.arrays["table"]), _MOST_LOG], list(context.arrays["multiplier"]))
+
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        distances = ops.max(x, axis, keepdims=True) - x
+        total = to_numpy(ops.sum(lookup(distances), axis, keepdims=True)).astype(np.int64)
+        logs = logarithm(total) - logarithm(np.array(SOFTMAX_ONE))
+        return requantize(distances, context.device.constant(logs, "float64"))
+
+    return run
 
 
 def add_softmax(builder: Builder, name: str, x: Value, result: Value, axis: int) -> Value:
-    table = np.rint(np.exp(-np.arange(x.qmax - x.qmin + 1) * scale_of(x)) * SOFTMAX_ONE).astype(np.int32)
     (multiplier,), _, shift = fixed_point([1 / scale_of(result)], [SOFTMAX_ONE], most_shift=16, divides=True)
-    arrays = {"table": table, "multiplier": multiplier, "shift": shift}
+    arrays = {"table": _powers(x), "multiplier": multiplier, "shift": shift}
     return builder.add(name, "softmax", [x], result, {"axis": axis}, arrays)
 
 
@@ -125,7 +168,8 @@ def _softmax_kernel(context: Context) -> Function:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("avg_pool2d", "resize", "mean", "sum"), lower_average),
+    **dict.fromkeys(("avg_pool2d", "resize", "mean", "sum", "cumsum"), lower_average),
+    "log_softmax": _lower_log_softmax,
     "softmax": _lower_softmax,
 }
 KERNELS: dict[str, Kernel] = {
@@ -134,4 +178,6 @@ KERNELS: dict[str, Kernel] = {
     "avg_pool2d": _avg_pool_kernel,
     "resize": _resize_kernel,
     "softmax": _softmax_kernel,
+    "log_softmax": _log_softmax_kernel,
+    "cumsum": _cumsum_kernel,
 }

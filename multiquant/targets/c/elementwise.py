@@ -1,9 +1,11 @@
 """The calls for steps that work value by value."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
+from ...integer.ops.masks import RELATIONS
 from ...integer.program import Step
 from .plan import Call, Codes, Fields, Place, broadcast_strides, constants, merged_axes, walking
 from .planner import Planner, Rule, in_place
@@ -60,7 +62,36 @@ def _multiply(step: Step, inputs: list[Codes], y: Codes) -> Call:
 
 
 def _choose(step: Step, inputs: list[Codes], y: Codes) -> Call:
-    return _pairwise("choose", inputs, y, {"takes_larger": step.op == "maximum"})
+    return _pairwise("choose", inputs, y, {"takes_larger": step.op in ("maximum", "logical_or")})
+
+
+def _whole(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    return _affine(dataclasses.replace(step, arrays=step.arrays | {"shift": np.zeros((), np.int32)}), inputs, y)
+
+
+def _divide(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    return _pairwise("quotient", inputs, y, {name: step.arrays[name].item() for name in ("multiplier", "shift")})
+
+
+def _prelu(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    (above, below), shift = step.arrays["multiplier"], step.arrays["shift"]
+    fields = {"above": constants(above), "below": constants(below), "shift": constants(shift, np.size(shift))}
+    return _pairwise("prelu", inputs, y, fields, np.shape(shift))
+
+
+def _compare(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    """A mask's negation is its comparison with 0."""
+    holds, threshold = RELATIONS[step.attrs.get("relation", "==")], step.arrays.get("threshold", np.int32(0))
+    first, second = (*step.arrays.get("multiplier", [1]), 0)[:2]
+    truths = sum(holds(side, 0) << bit for bit, side in enumerate((-1, 0, 1)))
+    fields = {"first": first, "second": second, "truths": truths, "threshold": constants(threshold)}
+    return _pairwise("compare", inputs, y, fields, np.shape(threshold))
+
+
+def _where(step: Step, inputs: list[Codes], y: Codes) -> Call:
+    axes = merged_axes(y.shape, *(broadcast_strides(x.shape, y.shape) for x in inputs))
+    tensors = {name: x.tensor for name, x in zip(("mask", "a", "b", "y"), (*inputs, y), strict=True)}
+    return walking("either", tensors, places=axes)
 
 
 def _look_up(planner: Planner, step: Step) -> None:
@@ -73,6 +104,11 @@ def _look_up(planner: Planner, step: Step) -> None:
 RULES: dict[str, Rule] = {
     "affine": _working_in_place(_affine),
     "multiply": _working_in_place(_multiply),
-    **dict.fromkeys(("maximum", "minimum"), _working_in_place(_choose)),
+    "whole": _working_in_place(_whole),
+    "divide": _working_in_place(_divide),
+    "prelu": _working_in_place(_prelu),
+    **dict.fromkeys(("maximum", "minimum", "logical_or", "logical_and"), _working_in_place(_choose)),
+    **dict.fromkeys(("compare", "logical_not"), _working_in_place(_compare)),
+    "where": _working_in_place(_where),
     "table": _look_up,
 }

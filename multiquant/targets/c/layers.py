@@ -1,4 +1,4 @@
-"""The calls for dense layers, convolutions, embeddings and the LSTM."""
+"""The calls for dense layers, convolutions and embeddings."""
 
 import dataclasses
 from fractions import Fraction
@@ -6,8 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from ...integer.context import span_of
-from ...integer.program import Step, Value
-from ...quant.codes import code_dtype
+from ...integer.program import Step
 from .byte_layers import byte_layer, has_odd_codes
 from .packing import packed_weights
 from .plan import Call, Codes, Fields, constants
@@ -20,7 +19,7 @@ _SLOW = (
 )
 
 
-def _by_output(step: Step, name: str = "weight") -> Fields:
+def by_output(step: Step, name: str = "weight") -> Fields:
     codes = step.arrays[name]
     return packed_weights(codes.reshape(-1, codes.shape[-1]).T, step.arrays[f"{name}_zero_point"])
 
@@ -57,7 +56,7 @@ def _layer(planner: Planner, step: Step) -> None:
         planner.add(step, [fast.call], scratch=[fast.scratch], leads={x.block: fast.lead})
         return
     planner.remarks.setdefault(_SLOW, []).append(step.node)
-    fields = {"x": x.tensor, "y": y.tensor, "shape": dataclasses.asdict(window), "kernel": _by_output(step)}
+    fields = {"x": x.tensor, "y": y.tensor, "shape": dataclasses.asdict(window), "kernel": by_output(step)}
     call = Call("convolve", fields | {"bias": constants(step.arrays["bias"])} | _scales(step))
     planner.add(step, [call], leads={x.block: window.lead(x, y)})
 
@@ -69,31 +68,7 @@ def _embedding(planner: Planner, step: Step) -> None:
     planner.add(step, [Call("embed", fields | _scales(step))])
 
 
-def _lstm(planner: Planner, step: Step) -> None:
-    (x, *given), h, c, arrays = planner.inputs(step), planner.result(step), planner.result(step, 1), step.arrays
-    (batch, length, features), size, (zero_point, low, high) = x.shape, h.shape[-1], step.attrs["gates"]
-    gates = Codes.new(Value("gates", (), code_dtype(low, high), 1.0, zero_point, low, high), (4 * size,))
-    tensors = zip(("x", "first_h", "first_c", "h", "c", "gates"), (x, *(given or (h, c)), h, c, gates), strict=True)
-    fields: Fields = {name: codes.tensor for name, codes in tensors}
-    fields |= {"batch": batch, "length": length, "features": features, "size": size, "has_state": bool(given)}
-    fields |= {"kernel": _by_output(step), "recurrent": _by_output(step, "recurrent")}
-    fields |= {"bias": constants(arrays["bias"]), "gate_shifts": constants(arrays["gates_shift"], 4 * size)}
-    fields |= zip(("from_x", "from_h", "from_first_h"), map(constants, arrays["gates_multiplier"]), strict=True)
-    fields |= zip(("from_gates", "from_c", "from_first_c"), arrays["cell_multiplier"].tolist(), strict=True)
-    fields |= {name: arrays[name].item() for name in ("cell_shift", "output_shift")}
-    fields["to_h"] = arrays["output_multiplier"].item()
-    for field, name, result in (
-        ("sigmoids", "sigmoid", "sigmoid"),
-        ("tanhs", "tanh", "tanh"),
-        ("cell_tanhs", "cell", "tanh"),
-    ):
-        table = arrays[f"{name}_table"]
-        fields[field] = planner.table(step, table.astype(np.int32) - step.attrs[result][0], 2 * table.nbytes)
-    planner.add(step, [Call("lstm", fields)], scratch=[gates.block])
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("linear", "conv1d", "conv2d"), _layer),
     "embedding": _embedding,
-    "lstm": _lstm,
 }

@@ -12,14 +12,14 @@ from ...ir.resolved import ResolvedGraph, collecting
 from ..agreement import grids_of
 from ..file_formats import Request, cannot_express
 from ..interface import output_names
-from . import elementwise, layers, moves, reductions
+from . import elementwise, layers, moves, recurrent, reductions
 from .plan import Codes, Task
 from .planner import Planner, Rule, copy, in_place
 
-RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | reductions.RULES
+RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | recurrent.RULES | reductions.RULES
 _NOT_CARRIED = (
-    "The C code does not carry the state {}: a model does not record which output is fed back, and that one cannot be "
-    "told from the others by its shape and quantizer. docs/c.md says how to carry it yourself."
+    "The C code does not carry the state {}: this model was saved without a record of which output is fed back. "
+    "Quantize it again with state=, or carry it yourself as docs/c.md says."
 )
 
 
@@ -61,7 +61,7 @@ def network_for(request: Request) -> Network:
             inputs[name] = _add_input(planner, program, name, shapes[name], orders.get(name))
     for step in program.steps:
         _raise_if_any(problems)
-        with collecting(problems, step.node):
+        with collecting(problems, planner.nodes[step.node].graph_name):
             RULES[step.op](planner, step)
     _raise_if_any(problems)
     state = {inputs[name].block for name in carried}
@@ -104,7 +104,10 @@ def _add_input(
 
 
 def _carried(resolved: ResolvedGraph, results: Sequence[str], program: Program, planner: Planner) -> dict[str, str]:
-    """The graph does not name the output that is fed back. It is the one with the state's quantizer and shape."""
+    """An older graph does not name the output that is fed back. It is the one with the state's quantizer and shape."""
+    if resolved.graph.carried and tuple(results) == resolved.graph.outputs:
+        names = output_names(len(results))
+        return {start: names[index] for start, index in resolved.graph.carried.items()}
     nodes, grids, found = resolved.graph.by_name(), grids_of(resolved), {}
     ends = list(zip(output_names(len(results)), results, program.outputs, strict=True))
     for node in (node for node in resolved.graph.inputs if node.rounding == "stored"):

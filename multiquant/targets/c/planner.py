@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from ...backend_api import Array
 from ...integer.program import Step, Value
 from ...ir.resolved import ResolvedNode, refuse
@@ -30,9 +32,11 @@ class Planner:
         return codes
 
     def shape_of(self, step: Step, index: int = 0) -> Sizes:
-        """A step that only rescales an input of its node has that input's shape."""
+        """A step that comes before its node's last one is a constant, or works value by value."""
         name = step.outputs[index]
-        return self._shapes[name] if name in self._shapes else self.codes[step.inputs[0]].shape
+        if name in self._shapes:
+            return self._shapes[name]
+        return np.broadcast_shapes(step.attrs.get("shape", ()), *(self.codes[x].shape for x in step.inputs))
 
     def result(self, step: Step, index: int = 0) -> Codes:
         name = step.outputs[index]

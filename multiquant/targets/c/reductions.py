@@ -1,4 +1,4 @@
-"""The calls for sums, extremes, pools, softmax and resizing."""
+"""The calls for sums, extremes, pools, softmax, norms and resizing."""
 
 import dataclasses
 import math
@@ -6,13 +6,13 @@ import math
 import numpy as np
 
 from ...integer.program import Step
-from .plan import Call, Codes, Fields, merged_axes, strides_of, walking
+from .plan import Call, Codes, Fields, constants, merged_axes, strides_of, walking
 from .planner import Planner, Rule, in_place
 from .windows import window_of
 
 
 def _fields(step: Step, x: Codes, y: Codes) -> Fields:
-    scaling = {name: step.arrays[name].item() for name in ("multiplier", "shift") if name in step.arrays}
+    scaling = {name: step.arrays[name].item() for name in ("multiplier", "shift") if np.size(step.arrays.get(name, ())) == 1}
     return {"x": x.tensor, "y": y.tensor} | scaling
 
 
@@ -40,14 +40,33 @@ def _pool(planner: Planner, step: Step) -> None:
     planner.add(step, [call], leads={x.block: window.lead(x, y)})
 
 
-def _softmax(planner: Planner, step: Step) -> None:
-    (x,), y, table = planner.inputs(step), planner.result(step), step.arrays["table"]
-    axis, powers = step.attrs["axis"] % len(x.shape), table[: np.count_nonzero(table) + 1]
-    sizes = {"outer": math.prod(x.shape[:axis]), "length": x.shape[axis], "inner": math.prod(x.shape[axis + 1 :])}
-    fields = (
-        _fields(step, x, y) | sizes | {"farthest": len(powers) - 1, "powers": planner.table(step, powers, table.nbytes)}
-    )
-    planner.add(step, [Call("softmax", fields)], leads=in_place(y, x) if sizes["inner"] == 1 else {})
+def _along_axis(planner: Planner, step: Step) -> None:
+    (x,), y, arrays = planner.inputs(step), planner.result(step), step.arrays
+    axis, kernel = step.attrs["axis"] % len(x.shape), {"cumsum": "running_sum", "argmax": "arg_max"}.get(step.op, step.op)
+    fields = _fields(step, x, y) | {"length": x.shape[axis]}
+    fields |= {"outer": math.prod(x.shape[:axis]), "inner": math.prod(x.shape[axis + 1 :])}
+    if "table" in arrays:
+        powers = arrays["table"][: np.count_nonzero(arrays["table"]) + 1]
+        fields |= {"farthest": len(powers) - 1, "powers": planner.table(step, powers, arrays["table"].nbytes)}
+    if step.op == "log_softmax":
+        fields |= zip(("from_distance", "from_log"), arrays["multiplier"].tolist(), strict=True)
+    planner.add(step, [Call(kernel, fields)], leads=in_place(y, x) if fields["inner"] == 1 else {})
+
+
+def _norm(planner: Planner, step: Step) -> None:
+    (x,), y, shift = planner.inputs(step), planner.result(step), step.arrays["shift"]
+    shape, axes, by_channel = x.shape, step.attrs.get("axis"), (0,) * len(x.shape)
+    if step.op == "group_norm":
+        width = x.shape[-1] // step.attrs["groups"]
+        shape, axes = (x.shape[0], math.prod(x.shape[1:-1]), step.attrs["groups"], width), (1, 3)
+        by_channel = (0, 0, width, 1)
+    is_reduced = np.isin(range(len(shape)), np.mod(axes, len(shape)))
+    sizes = [np.where(which, shape, 1).tolist() for which in (~is_reduced, is_reduced)]
+    groups, terms = (merged_axes(part, strides_of(shape), by_channel) for part in sizes)
+    fields = {"x": x.tensor, "y": y.tensor, "count": math.prod(sizes[1]), "centres": step.op == "group_norm"}
+    fields |= {name: constants(step.arrays[name]) for name in ("multiplier", "offset")}
+    fields |= {"eps": constants(step.attrs["eps"]), "shift": constants(shift, shift.size)}
+    planner.add(step, [walking("normalize", fields, groups=groups, terms=terms)])
 
 
 def _resize(planner: Planner, step: Step) -> None:
@@ -66,6 +85,7 @@ def _resize(planner: Planner, step: Step) -> None:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
-    "softmax": _softmax,
+    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "argmax"), _along_axis),
+    **dict.fromkeys(("group_norm", "normalize"), _norm),
     "resize": _resize,
 }

@@ -28,7 +28,7 @@ def write(request: Request) -> Written:
     writer = Writer(request, steps, set(map(request.interface.name, (*request.sizes.inputs, *names))))
     problems, inputs, outputs = dict[str, str](), list[Port](), list[Port]()
     for node in resolved.nodes:
-        with collecting(problems, node.name):
+        with collecting(problems, node.graph_name):
             writer.scope = node.name
             if node.is_input:
                 inputs.append(add_input(writer, node))

@@ -113,6 +113,24 @@ def conv(writer: Writer, node: ResolvedNode) -> TensorRef:
     return TensorRef(writer.add("Conv", *inputs, *_bias(writer, node), **attributes), channels_first(rank), "float32")
 
 
+def conv_transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
+    """For weights that are float or have groups of scales. Any others have been resolved to a convolution's."""
+    (x, weights, bias), attrs, rank = node.operands, node.attrs, len(node.shape)
+    shape = writer.shape(weights) if isinstance(weights, str) else np.shape(getattr(weights, "codes", weights))
+    groups, (*size, inputs, outputs) = attrs["groups"], shape
+    kernel = writer.add("Reshape", tensor(writer, weights), writer.integers([-1, inputs, groups, outputs // groups]))
+    kernel = writer.add("Transpose", kernel, perm=(2, 1, 3, 0))
+    kernel = writer.add("Reshape", kernel, writer.integers([groups * inputs, outputs // groups, *size]))
+    before, after = zip(*attrs["padding"], strict=True)
+    options = {"strides": attrs["stride"], "dilations": attrs["dilation"], "group": groups}
+    order = channels_first(rank)
+    y = writer.add("ConvTranspose", tensor(writer, x, order), kernel, pads=[*before, *np.maximum(after, 0).tolist()], **options)
+    if min(after) < 0:
+        y = writer.add("Pad", y, writer.integers([0] * (rank + 2) + np.maximum(np.negative(after), 0).tolist()))
+    bias = float_bias(weights) if isinstance(weights, Weights) else bias
+    return TensorRef(y if bias is None else writer.add("Add", y, tensor(writer, bias, order)), order, "float32")
+
+
 def pool(writer: Writer, node: ResolvedNode) -> TensorRef:
     (source,), order, size = node.operands, channels_first(4), node.attrs["size"]
     x, window, channels = tensor(writer, source, order), _window(writer, node, size), writer.shape(source)[-1]

@@ -13,9 +13,9 @@ from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, Unsupported
 from ...ops.layers import norm_factor
 from ...ops.record import Scale
-from . import layers
-from .lstm import add_lstm
+from . import layers, moves
 from .operands import common_order, tensor
+from .recurrent import add_recurrent
 from .rounding import moved, pair, rounded
 from .writer import TensorRef, Writer, channels_first, natural
 
@@ -151,12 +151,8 @@ def _transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
 def _reshape(writer: Writer, node: ResolvedNode) -> TensorRef:
     shape = [0 if size is None else size for size in node.attrs.get("shape", (None, -1))]
     x = TensorRef(tensor(writer, node.sources[0], None, node.dtype), (), node.dtype)
-    is_static = _first(writer, node).grid is not None
-    name = (
-        writer.add("Reshape", x.name, writer.integers(shape))
-        if is_static
-        else moved(writer, x, "Reshape", writer.integers(shape))
-    )
+    is_static, target = _first(writer, node).grid is not None, moves.shape_from(writer, x.name, shape)
+    name = writer.add("Reshape", x.name, target) if is_static else moved(writer, x, "Reshape", target)
     return TensorRef(name, natural(len(shape)), node.dtype)
 
 
@@ -202,8 +198,8 @@ def _pad(writer: Writer, node: ResolvedNode) -> TensorRef:
 def _roll(writer: Writer, node: ResolvedNode) -> TensorRef:
     x = _first(writer, node)
     axis = x.order.index(node.attrs["axis"])
-    size = writer.add("Squeeze", writer.sizes_of(x.name, axis, axis + 1))
-    places = writer.add("Range", writer.integers(0), size, writer.integers(1))
+    size = moves.size_of(writer, x.name, axis)
+    places = moves.counted(writer, size)
     places = writer.add("Mod", writer.add("Sub", places, writer.integers(node.attrs["shift"])), size)
     return TensorRef(writer.add("Gather", x.name, places, axis=axis), x.order, x.dtype)
 
@@ -222,7 +218,11 @@ def _resize(writer: Writer, node: ResolvedNode) -> TensorRef:
         target = [writer.constant((1, 1, *node.attrs["factor"]))]
     else:
         target = ["", writer.add("Concat", writer.sizes_of(x, 0, 2), writer.integers(size), axis=0)]
-    name = writer.add("Resize", x, "", *target, mode="linear", coordinate_transformation_mode=node.attrs["coordinates"])
+    options = {"mode": "linear", "coordinate_transformation_mode": node.attrs["coordinates"]}
+    if node.op == "resize_cubic":
+        like_keras = node.attrs["like_keras"]
+        options |= {"mode": "cubic", "cubic_coeff_a": -0.5 if like_keras else -0.75, "exclude_outside": int(like_keras)}
+    name = writer.add("Resize", x, "", *target, **options)
     return TensorRef(name, channels_first(4), "float32")
 
 
@@ -257,6 +257,43 @@ def _softmax(writer: Writer, node: ResolvedNode) -> TensorRef:
     return TensorRef(name, x.order, "float32")
 
 
+def _cumsum(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x = _first(writer, node)
+    axis = writer.integers(x.order.index(node.attrs["axis"]))
+    return TensorRef(writer.add("CumSum", tensor(writer, x, x.order, node.dtype), axis), x.order, node.dtype)
+
+
+def _argmax(writer: Writer, node: ResolvedNode) -> TensorRef:
+    x, axis, keepdims = _first(writer, node), node.attrs["axis"], node.attrs["keepdims"]
+    name = writer.add("ArgMax", tensor(writer, x, x.order), axis=x.order.index(axis), keepdims=int(keepdims))
+    return TensorRef(name, x.order if keepdims else _without(x.order, [axis]), "int64")
+
+
+def _divide(writer: Writer, node: ResolvedNode) -> TensorRef:
+    (x, divisor), order = _operands(writer, node)
+    grid = writer.values[node.operands[1]].grid if isinstance(node.operands[1], str) else None
+    if grid is not None and node.name in writer.steps:  # 0 / 0 is then 0, as in the integer program
+        divisor = writer.add("Add", divisor, writer.constant(grid.scale * 2.0**-40))
+    return TensorRef(writer.add("Div", x, divisor), order, node.dtype)
+
+
+def _normalize(writer: Writer, node: ResolvedNode) -> TensorRef:
+    order = _first(writer, node).order
+    x, axes = tensor(writer, node.sources[0], order), writer.integers([order.index(i) for i in node.attrs["axis"]])
+    length = writer.add("Sqrt", writer.add("ReduceSum", writer.add("Mul", x, x), axes, noop_with_empty_axes=1))
+    length = writer.add("Max", length, writer.constant(max(node.attrs["eps"], np.finfo(np.float32).tiny)))
+    return TensorRef(writer.add("Div", x, length), order, "float32")
+
+
+def _group_norm(writer: Writer, node: ResolvedNode) -> TensorRef:
+    (source, gain, offset), groups, order = node.operands, node.attrs["groups"], channels_first(len(node.shape))
+    x, state = tensor(writer, source, order), [writer.constant(np.full(groups, value)) for value in (1, 0)]
+    rows = writer.add("Reshape", x, writer.integers([0, groups, -1]))
+    rows = writer.add("InstanceNormalization", rows, *state, epsilon=float(node.attrs["eps"]))
+    y = writer.add("Mul", writer.add("Reshape", rows, writer.add("Shape", x)), tensor(writer, gain, order))
+    return TensorRef(y if offset is None else writer.add("Add", y, tensor(writer, offset, order)), order, "float32")
+
+
 def _in_natural_order(op: str, **names: str) -> Rule:
     def convert(writer: Writer, node: ResolvedNode) -> TensorRef:
         inputs = [tensor(writer, x, None, node.dtype) for x in node.operands if x is not None]
@@ -266,12 +303,13 @@ def _in_natural_order(op: str, **names: str) -> Rule:
     return convert
 
 
-_SAME_NAME = ("relu", "gelu", "sigmoid", "tanh", "exp", "sqrt", "abs", "sign", "round", "floor", "add")
+_SAME_NAME: tuple[str, ...] = ("relu", "gelu", "sigmoid", "tanh", "exp", "sqrt", "abs", "sign", "round", "floor", "add")
+_SAME_NAME += ("sin", "cos", "erf")
 _RENAMED = {
     "hardswish": "HardSwish",
     "subtract": "Sub",
     "multiply": "Mul",
-    "divide": "Div",
+    "prelu": "PRelu",
     "power": "Pow",
     "negative": "Neg",
     "maximum": "Max",
@@ -285,7 +323,7 @@ _QUANT_FUNCTIONS = (
     *("dorefa_weight", "dorefa_activation", "stochastic_round"),
 )
 _USE_A_QUANTIZER = "of a computed value. Use an nn.Quantizer, or leave the rounding to the config"
-_ROUND_THEMSELVES = ("linear", "lstm")
+_ROUND_THEMSELVES = ("linear", "lstm", "gru")
 RULES: dict[str, Rule] = {
     **{name: Unsupported(f"is mq.quant.{name} {_USE_A_QUANTIZER}") for name in _QUANT_FUNCTIONS},
     **{name: _first for name, op in OPERATIONS.items() if op.is_identity},
@@ -306,7 +344,18 @@ RULES: dict[str, Rule] = {
     "pad": _pad,
     "roll": _roll,
     "upsample": _upsample,
-    "resize": _resize,
+    **dict.fromkeys(("resize", "resize_cubic"), _resize),
+    "resize_nearest": moves.resize_nearest,
+    **dict.fromkeys(("depth_to_space", "space_to_depth"), moves.blocks),
+    "channel_shuffle": moves.channel_shuffle,
+    "flip": moves.flip,
+    **dict.fromkeys(("take", "take_along"), moves.take),
+    "divide": _divide,
+    "cumsum": _cumsum,
+    "argmax": _argmax,
+    "normalize": _normalize,
+    "group_norm": _group_norm,
+    **dict.fromkeys(("conv_transpose1d", "conv_transpose2d"), layers.conv_transpose),
     "zeros_like": _zeros_like,
     **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
@@ -317,5 +366,5 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), layers.pool),
     "embedding": layers.embedding,
     "linear": lambda writer, node: layers.linear(writer, node, functools.partial(_finish, writer, node)),
-    "lstm": add_lstm,
+    **dict.fromkeys(("lstm", "gru"), add_recurrent),
 }

@@ -169,8 +169,8 @@ def scaled(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activati
     spanned = len(np.trim_zeros(np.array(factor.shape) - 1, "f"))
     is_image = len(type_.shape) == 4 and spanned <= 1 and type_.shape[-1] is not None
     tail = type_.shape[len(type_.shape) - (1 if is_image else spanned) :]
-    if x.type.trials != type_.trials or None in tail:
-        refuse("is broadcast to the larger shape of a constant. Quantize for a target, such as 'litert'")
+    if None in tail:
+        refuse("has a constant along an axis of free size. Fix that size in shapes=")
     factor, offset = (np.broadcast_to(a.reshape(a.shape[a.ndim - spanned :]), tail).ravel() for a in (factor, offset))
     # Steps of the output for one unit of the accumulator.
     unit = np.maximum(np.maximum(np.abs(factor) / _TOP, np.abs(offset) / _BIAS_TOP), 2.0**-30)

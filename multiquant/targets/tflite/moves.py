@@ -9,10 +9,11 @@ import numpy as np
 from ...backend_api import Pairs, Shape
 from ...integer.program import Step
 from ...ir.resolved import refuse
+from ...ops.shapes import size_terms
 from .writer import TensorRef, TensorType, Writer
 
 
-def _is_fixed(writer: Writer) -> bool:
+def is_fixed(writer: Writer) -> bool:
     """If so, RESHAPE stands for the operators that add or drop an axis, since it alone needs no copy."""
     return writer.target is not None and writer.target.has_fixed_sizes
 
@@ -25,7 +26,7 @@ def reshaped(writer: Writer, x: TensorRef, shape: Shape) -> TensorRef:
 
 def expanded(writer: Writer, x: TensorRef, axis: int) -> TensorRef:
     type_ = x.type.reshaped(lambda shape: (*shape[:axis], 1, *shape[axis:]))
-    if _is_fixed(writer):
+    if is_fixed(writer):
         return reshaped(writer, x, type_.shape)
     return writer.add("EXPAND_DIMS", [x, writer.constant(axis)], type_)
 
@@ -37,7 +38,7 @@ def as_image(writer: Writer, x: TensorRef) -> TensorRef:
 def from_image(writer: Writer, y: TensorRef, type_: TensorType) -> TensorRef:
     if len(type_.shape) == 4:
         return y
-    if _is_fixed(writer):
+    if is_fixed(writer):
         return reshaped(writer, y, type_.shape)
     return writer.add("SQUEEZE", [y], type_, "Squeeze", squeezeDims=[1])
 
@@ -52,15 +53,37 @@ def reshaped_like(writer: Writer, y: TensorRef, x: TensorRef) -> TensorRef:
     return writer.add("RESHAPE", [y, target], dataclasses.replace(y.type, trials=x.type.trials))
 
 
-def reshape(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> TensorRef:
+def sizes_of(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
+    return writer.add("GATHER", [_shape_of(writer, x), writer.constant(axes)], TensorType(((len(axes),),), "int32"), "Gather", 1)
+
+
+def reshaped_by(writer: Writer, x: TensorRef, type_: TensorType, like: TensorRef, terms: Sequence[Any]) -> TensorRef:
+    """Each term is a size, or (axis, times, over) for a multiple or part of a size of `like`."""
     if type_.shape.count(None) < 2:
         return writer.add("RESHAPE", [x, writer.constant([size or -1 for size in type_.shape])], type_)
-    wanted, vector = step.attrs.get("shape", (None, -1)), TensorType(((len(type_.shape),),), "int32")
-    places = writer.constant([axis if size is None else 0 for axis, size in enumerate(wanted)])
-    kept = writer.add("GATHER", [_shape_of(writer, x), places], vector, "Gather", 1)
-    kept = writer.add("MUL", [kept, writer.constant([size is None for size in wanted])], vector, "Mul", 1)
-    target = writer.add("ADD", [kept, writer.constant([size or 0 for size in wanted])], vector, "Add", 1)
-    return writer.add("RESHAPE", [x, target], type_)
+    axes, times, over = zip(*(term if isinstance(term, tuple) else (0, 0, 1) for term in terms), strict=True)
+    sizes = sizes_of(writer, like, axes)
+    sizes = writer.add("MUL", [sizes, writer.constant(times)], sizes.type, "Mul", 1)
+    sizes = writer.add("FLOOR_DIV", [sizes, writer.constant(over)], sizes.type) if max(over) > 1 else sizes
+    fixed = writer.constant([0 if isinstance(term, tuple) else term for term in terms])
+    return writer.add("RESHAPE", [x, writer.add("ADD", [sizes, fixed], sizes.type, "Add", 1)], type_)
+
+
+def reshape(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> TensorRef:
+    return reshaped_by(writer, x, type_, x, size_terms(step.attrs.get("shape", (None, -1))))
+
+
+def joined(writer: Writer, inputs: Sequence[TensorRef], axis: int) -> TensorRef:
+    most = (writer.target and writer.target.most_joined) or len(inputs)
+    if len(inputs) > most:
+        return joined(writer, [joined(writer, inputs[i : i + most], axis) for i in range(0, len(inputs), most)], axis)
+    count = max(len(x.type.trials) for x in inputs)  # a constant has one
+    trials = (
+        (*shapes[0][:axis], sum(shape[axis] or 0 for shape in shapes), *shapes[0][axis + 1 :])
+        for shapes in zip(*((x.type.trials * count)[:count] for x in inputs), strict=True)
+    )
+    type_ = dataclasses.replace(inputs[0].type, trials=tuple(trials))
+    return inputs[0] if len(inputs) == 1 else writer.add("CONCATENATION", inputs, type_, "Concatenation", axis=axis)
 
 
 def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
@@ -71,7 +94,7 @@ def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
         return x
     type_ = x.type.reshaped(lambda shape: [shape[axis] for axis in axes])
     moved = [axis for axis in axes if x.type.shape[axis] != 1]
-    if _is_fixed(writer) and moved == sorted(moved):
+    if is_fixed(writer) and moved == sorted(moved):
         y = reshaped(writer, x, type_.shape)
     else:
         y = writer.add("TRANSPOSE", [x, writer.constant(axes)], type_)
@@ -134,18 +157,17 @@ def upsample(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> Ten
         refuse("upsamples more than two axes. Reshape it to (batch, height, width, channels) first")
     x, factors = as_image(writer, x), (1, *step.attrs["factor"])[-2:]
     image = x.type.reshaped(lambda shape: (shape[0], shape[1] * factors[0], shape[2] * factors[1], shape[3]))
-    target = _new_size(writer, x, image, factors)
+    target = new_size(writer, x, image, factors)
     # With half-pixel centres, float32 rounding cannot move a position into the previous pixel.
     y = writer.add("RESIZE_NEAREST_NEIGHBOR", [x, target], image, "ResizeNearestNeighbor", halfPixelCenters=True)
     return from_image(writer, y, type_)
 
 
-def _new_size(writer: Writer, x: TensorRef, image: TensorType, factors: Sequence[int]) -> TensorRef:
+def new_size(writer: Writer, x: TensorRef, image: TensorType, factors: Sequence[int]) -> TensorRef:
     if None not in image.shape[1:3]:
         return writer.constant(image.shape[1:3])
-    pair = TensorType(((2,),), "int32")
-    sizes = writer.add("GATHER", [_shape_of(writer, x), writer.constant([1, 2])], pair, "Gather", 1)
-    return writer.add("MUL", [sizes, writer.constant(factors)], pair, "Mul", 1)
+    sizes = sizes_of(writer, x, [1, 2])
+    return writer.add("MUL", [sizes, writer.constant(factors)], sizes.type, "Mul", 1)
 
 
 def resize(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
@@ -157,5 +179,5 @@ def resize(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activati
         refuse("resizes at a free size by a ratio that is no power of two. Fix the size in shapes=")
     options = {"alignCorners": coordinates == "align_corners", "halfPixelCenters": coordinates == "half_pixel"}
     return writer.add(
-        "RESIZE_BILINEAR", [x, _new_size(writer, x, type_, factors)], type_, "ResizeBilinear", 3, **options
+        "RESIZE_BILINEAR", [x, new_size(writer, x, type_, factors)], type_, "ResizeBilinear", 3, **options
     )

@@ -1,6 +1,7 @@
 """The steps of a TFLite target's program. Each is one of the runtime's own operators."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from ...backend_api import Array
 from ...integer.program import Step
 from ...ir.resolved import refuse
-from . import layers, moves, operations, remarks
+from . import layers, loops, moves, operations, remarks
 from .operations import Rule, requantizing
 from .writer import TensorRef, TensorType, Writer
 
@@ -21,7 +22,7 @@ _FUNCTIONS = {
     "abs": "ABS",
 }
 _FLOAT_FUNCTIONS = _FUNCTIONS | {
-    name: name.upper() for name in ("gelu", "exp", "log", "sqrt", "sign", "round", "floor")
+    name: name.upper() for name in ("gelu", "exp", "log", "sqrt", "sign", "round", "floor", "sin", "cos")
 }
 
 
@@ -40,7 +41,7 @@ def _packs(writer: Writer, step: Step, x: TensorRef) -> bool:
     codes, scheme, node = (
         step.arrays["weight"],
         step._hints["scheme"],
-        writer.graph_nodes.get(step.node) or writer.graph_nodes[step.node.rpartition("@")[0]],
+        writer.graph_nodes[writer.nodes[step.node].graph_name],
     )
     packed = writer.target.packs if writer.target else frozenset()
     packs = x.type.dtype == "int8" and writer.storage.is_packed(node, codes.shape, scheme)
@@ -80,8 +81,15 @@ def _scale(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activati
     return layers.by_channel(writer, x, type_, codes, _parameters(writer, spread, x, packs=False), activation)
 
 
-def _constant(writer: Writer, step: Step, *, type_: TensorType) -> TensorRef:
-    return writer.constant(np.full(step.attrs["shape"], step.attrs["code"]), type_.dtype, type_.scale)
+def _prelu(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    codes, zero_point = step.arrays["weight"], int(step.arrays["weight_zero_point"])
+    codes = np.atleast_1d(codes.reshape(np.trim_zeros(np.array(codes.shape, int) - 1, "f") + 1))
+    return writer.add("PRELU", [x, writer.constant(codes, "int8", step._hints["weight_scale"], zero_point)], type_)
+
+
+def _loop(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+    rules = FLOAT_RULES if writer.in_float else RULES
+    return loops.loop(writer, step, *inputs, type_=type_, add_step=functools.partial(operations.add_step, rules=rules))
 
 
 def _add(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
@@ -90,6 +98,10 @@ def _add(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, acti
 
 
 def _convert(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+    if x.type.scale is None:  # whole numbers
+        if writer.in_float:
+            return writer.add("CAST", [x], type_)
+        x = moves.reshaped_like(writer, TensorRef(x.index, dataclasses.replace(x.type, scale=1.0)), x)
     return TensorRef(x.index, type_) if writer.in_float else writer.add("QUANTIZE", [x], type_)
 
 
@@ -110,6 +122,8 @@ def _table(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Te
 
 def _float_function(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
     node = writer.nodes[step.node]
+    if "function" not in step._hints and writer.values.get(node.sources[0]) is None:
+        refuse("ends a chain of functions, which has no float operator")
     op = _FLOAT_FUNCTIONS.get(step._hints.get("function", node.op)) or refuse("has no float operator")
     return _operator(writer, op, x, type_, node.attrs)
 
@@ -128,22 +142,6 @@ def _clamp(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Te
     if type_.scale is None or value.qmin != value.zero_point or type_.zero_point == type_.limits[0]:
         return operations.RULES["clamp"](writer, step, x, type_=type_)
     return operations.clamped(writer, writer.add("RELU", [x], type_), value, (type_.zero_point, type_.limits[1]))
-
-
-def _joined(writer: Writer, inputs: list[TensorRef], axis: int) -> TensorRef:
-    most = (writer.target and writer.target.most_joined) or len(inputs)
-    if len(inputs) > most:
-        return _joined(writer, [_joined(writer, inputs[i : i + most], axis) for i in range(0, len(inputs), most)], axis)
-    trials = (
-        (*shapes[0][:axis], sum(shape[axis] or 0 for shape in shapes), *shapes[0][axis + 1 :])
-        for shapes in zip(*(x.type.trials for x in inputs), strict=True)
-    )
-    type_ = TensorType(tuple(trials), inputs[0].type.dtype, inputs[0].type.scale, inputs[0].type.zero_point)
-    return inputs[0] if len(inputs) == 1 else writer.add("CONCATENATION", inputs, type_, "Concatenation", axis=axis)
-
-
-def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
-    return _joined(writer, list(inputs), step.attrs["axis"])
 
 
 def _cut(writer: Writer, x: TensorRef, axis: int, cut: tuple[int | None, ...]) -> TensorRef:
@@ -174,7 +172,7 @@ def _roll(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Ten
     axis = step.attrs["axis"]
     if not (split := -step.attrs["shift"] % type_.trials[0][axis]):
         return x
-    return _joined(writer, [_cut(writer, x, axis, cut) for cut in ((split, None, 1), (0, split, 1))], axis)
+    return moves.joined(writer, [_cut(writer, x, axis, cut) for cut in ((split, None, 1), (0, split, 1))], axis)
 
 
 RULES: dict[str, Rule] = {
@@ -184,11 +182,11 @@ RULES: dict[str, Rule] = {
     "scale": requantizing(_scale, fuses_relu=True),
     "add": requantizing(_add, fuses_relu=True),
     "convert": requantizing(_convert),
-    "constant": _constant,
+    "prelu": requantizing(_prelu),
+    "loop": _loop,
     "table": _table,
     "avg_pool2d": _avg_pool,
     "clamp": _clamp,
-    "concat": _concat,
     "slice": _slice,
     "roll": _roll,
 }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from ...backend_api import Array
+from ...backend_api import Array, Shape
 from ...integer.arithmetic import host_device
 from ...integer.arithmetics.tflite_limits import is_wide, stored_zero_point
 from ...integer.context import Context
@@ -14,7 +14,7 @@ from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
 from ...ir.resolved import Unsupported, refuse
 from ..catalog import MOST_TFLITE_AXES
-from . import layers, moves
+from . import in_float, layers, masks, moves, picking
 from .writer import TensorRef, TensorType, Writer
 
 _ACTIVATIONS = schema.ActivationFunctionType
@@ -24,6 +24,9 @@ _MOST_ADD_RATIO = 2**18
 # From about this ratio, XNNPACK leaves an ADD to LiteRT's own kernel, whose result wraps around. Its SUB saturates.
 _MOST_XNNPACK_RATIO = 255
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
+# A file without a target has no form for these steps, so it is then written as for LiteRT.
+ONLY_FOR_A_TARGET = ("lstm", "gru", "prelu")
+
 # Takes (writer, step, *inputs, type_=the result's type), and gives the result.
 Rule = Callable[..., TensorRef]
 
@@ -48,10 +51,13 @@ def type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef
     # A requantization step inserted before a node has no shape in `sizes`, so it takes its input's.
     trials = tuple(trial.get(like) for trial in writer.sizes.trials)
     trials = trials if None not in trials else sources[0].type.trials if sources else ((),)
+    return stored_type(value, trials)  # type: ignore[arg-type]
+
+
+def stored_type(value: Value, trials: tuple[Shape, ...]) -> TensorType:
     if value.scale is None:
-        return TensorType(trials, "int32")  # type: ignore[arg-type]
-    dtype = "int16" if is_wide(value) else "int8"
-    return TensorType(trials, dtype, value.scale, stored_zero_point(value))  # type: ignore[arg-type]
+        return TensorType(trials, "bool" if value.dtype == "bool" else "int32")
+    return TensorType(trials, "int16" if is_wide(value) else "int8", value.scale, stored_zero_point(value))
 
 
 def clamped(writer: Writer, x: TensorRef, value: Value, known: tuple[int, int] | None = None) -> TensorRef:
@@ -65,13 +71,12 @@ def clamped(writer: Writer, x: TensorRef, value: Value, known: tuple[int, int] |
     return x
 
 
-def add_step(writer: Writer, step: Step, rules: Mapping[str, Rule]) -> None:
-    if isinstance(rule := rules[step.op], Unsupported):
-        rule()
+def add_step(writer: Writer, step: Step, type_: TensorType | None = None, *, rules: Mapping[str, Rule]) -> None:
     value, writer.scope, writer.node = writer.values[step.outputs[0]], step.name, step.node
     inputs = [writer.tensors[name] for name in step.inputs if name in writer.tensors]
     if len(inputs) == len(step.inputs):  # else an earlier node has been refused
-        writer.tensors[value.name] = rule(writer, step, *inputs, type_=type_of(writer, value, step.node, inputs))
+        type_ = type_ or type_of(writer, value, step.node, inputs)
+        writer.tensors[value.name] = rules[step.op](writer, step, *inputs, type_=type_)
 
 
 def _fused_activation(writer: Writer, value: Value, type_: TensorType) -> tuple[int, tuple[int, int]]:
@@ -175,7 +180,12 @@ def _extreme(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) 
 
 
 def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
-    return writer.add("CONCATENATION", inputs, type_, "Concatenation", axis=step.attrs["axis"])
+    return moves.joined(writer, inputs, step.attrs["axis"])
+
+
+def _constant(writer: Writer, step: Step, *, type_: TensorType) -> TensorRef:
+    codes = np.broadcast_to(np.int64(step.arrays.get("codes", step.attrs.get("code"))), step.attrs["shape"])
+    return writer.constant(codes + _offset(writer.values[step.outputs[0]]), type_.dtype, type_.scale, type_.zero_point)
 
 
 def _clamp(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
@@ -193,9 +203,13 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("mean", "sum"), requantizing(_reduce)),
     "resize": requantizing(moves.resize),
     "softmax": requantizing(_softmax),
-    "lstm": Unsupported(
-        "is an LSTM. Export to ONNX, or write its cell with mq.ops and carry the state by mq.quantize(state=)"
-    ),
+    **dict.fromkeys(ONLY_FOR_A_TARGET, Unsupported("needs the operators of a target")),
+    **{op: requantizing(getattr(in_float, op)) for op in ("group_norm", "normalize", "divide", "cumsum", "log_softmax")},
+    **{op: getattr(masks, op) for op in ("compare", "where", "whole")},
+    **dict.fromkeys(("logical_and", "logical_or", "logical_not"), masks.logic),
+    **{op: getattr(picking, op) for op in ("channel_shuffle", "flip", "take", "take_along", "resize_nearest", "argmax")},
+    **dict.fromkeys(("depth_to_space", "space_to_depth"), picking.blocks),
+    "constant": _constant,
     "table": _table,
     "embedding": _embedding,
     "clamp": _clamp,

@@ -18,6 +18,7 @@ UNPACKED_BY_CHANNEL = (
     "The low-bit weights of {} take a byte each, since TFLite Micro has no packed dense layer with scales by channel. "
     'Weights with one scale, such as "int4", can be packed.'
 )
+IN_FLOAT = "TFLite has no integer operator for {}, so the file computes that in float, between two quantizers."
 _BY_OPERATOR = (*HAVE_OPERATORS, "relu6", "clip", "maximum", "minimum")
 _MOST_EXACT_SCORES = 511
 

@@ -1,20 +1,21 @@
 """From a writer's tensors and operators to the bytes of the file."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from ...ir.graph import numbered
 from ...version import __version__
 from ..memory_plan import Buffer, offsets_for
 
 _SCHEMA_VERSION = 3
 # The schema requires this alignment of buffers, because microcontrollers read weights in place.
 _ALIGNMENT = 16
-_BYTES = {schema.TensorType.INT8: 1, schema.TensorType.UINT8: 1, schema.TensorType.INT16: 2}
+_BYTES = {schema.TensorType.BOOL: 1, schema.TensorType.INT8: 1, schema.TensorType.UINT8: 1, schema.TensorType.INT16: 2}
 # The runtime does not copy for these if the result lies where the input does.
 _ALIASING = (schema.BuiltinOperator.RESHAPE,)
 
@@ -56,30 +57,41 @@ class _Builder(flatbuffers.Builder):
         return self._vectors[key]
 
 
-def serialized(
-    tensors: Sequence[Any], operators: Sequence[Any], inputs: Mapping[str, int], outputs: Mapping[str, int], plans: bool
-) -> bytes:
-    """Tensors have their content as `buffer`, and operators have (code, version) as `opcodeIndex`. Both are used up."""
-    needed, kept = {*inputs.values(), *outputs.values()}, list[Any]()
-    for operator in reversed(operators):
-        if operator.outputs[0] in needed:
-            needed.update(operator.inputs)
-            kept.insert(0, operator)
+class Parts(NamedTuple):
+    """A graph. Its tensors have their content as `buffer`, and its operators have (code, version) as `opcodeIndex`."""
+
+    tensors: Sequence[Any]
+    operators: Sequence[Any]
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+def _subgraph(parts: Parts, name: str) -> Any:
+    """Without what no output needs."""
+    needed, kept = {*parts.inputs, *parts.outputs}, list[Any]()
+    for operator in reversed(parts.operators):
+        if needed.intersection(operator.outputs):
+            needed.update(operator.inputs, operator.outputs)
+            kept.append(operator)
     places = {index: place for place, index in enumerate(sorted(needed))}
-    for name, index in (*inputs.items(), *outputs.items()):
-        tensors[index].name = name
     for operator in kept:
         operator.inputs, operator.outputs = ([places[i] for i in part] for part in (operator.inputs, operator.outputs))
-    ends = {key: [places[index] for index in part.values()] for key, part in (("inputs", inputs), ("outputs", outputs))}
-    graph = made(schema.SubGraphT, name="main", tensors=[tensors[index] for index in places], operators=kept, **ends)
+    ends = {key: [places[index] for index in getattr(parts, key)] for key in ("inputs", "outputs")}
+    tensors = [parts.tensors[index] for index in places]
+    return made(schema.SubGraphT, name=name, tensors=tensors, operators=kept[::-1], **ends)
 
+
+def serialized(all_parts: Sequence[Parts], plans: bool) -> bytes:
+    """The first graph is the main one. The tensors and operators are used up."""
+    graphs = [_subgraph(parts, numbered("main", index)) for index, parts in enumerate(all_parts)]
+    graph, ends = graphs[0], {"inputs": graphs[0].inputs, "outputs": graphs[0].outputs}
     buffers, codes, metadata = {b"": 0}, dict[tuple[int, int], int](), None  # buffer 0 means no data
     if plans:
-        index = buffers.setdefault(_memory_plan(graph), len(buffers))
+        index = buffers.setdefault(_memory_plan(graph, sum(len(x.tensors) for x in graphs)), len(buffers))
         metadata = [made(schema.MetadataT, name="OfflineMemoryAllocation", buffer=index)]
-    for tensor in graph.tensors:
+    for tensor in (tensor for x in graphs for tensor in x.tensors):
         tensor.buffer = buffers.setdefault(tensor.buffer, len(buffers))
-    for operator in kept:
+    for operator in (operator for x in graphs for operator in x.operators):
         operator.opcodeIndex = codes.setdefault(operator.opcodeIndex, len(codes))
     maps = {
         key: [made(schema.TensorMapT, name=graph.tensors[index].name, tensorIndex=index) for index in indices]
@@ -90,7 +102,7 @@ def serialized(
         schema.ModelT,
         version=_SCHEMA_VERSION,
         description=f"multiquant {__version__}",
-        subgraphs=[graph],
+        subgraphs=graphs,
         signatureDefs=[made(schema.SignatureDefT, signatureKey="serving_default", **maps)],
         operatorCodes=[
             made(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=min(code, greater), version=version)
@@ -107,8 +119,11 @@ def serialized(
     return bytes(builder.Output())
 
 
-def _memory_plan(graph: Any) -> bytes:
-    """The format's version, the subgraph, the number of tensors, and each tensor's offset or -1."""
+def _memory_plan(graph: Any, count: int) -> bytes:
+    """The format's version, the subgraph, the number of tensors, and each tensor's offset or -1.
+
+    `count` includes the tensors of loops, which the runtime places by itself.
+    """
     buffers: list[Buffer] = []
     homes: dict[int, int] = {}
 
@@ -124,8 +139,9 @@ def _memory_plan(graph: Any) -> bytes:
         if operator.opcodeIndex[0] in _ALIASING and operator.inputs[0] in homes:
             homes[operator.outputs[0]] = homes[operator.inputs[0]]
         else:
-            add(operator.outputs[0], time)
-    for index in graph.outputs:
+            for index in operator.outputs:
+                add(index, time)
+    for index in homes.keys() & graph.outputs:
         buffers[homes[index]].last = len(graph.operators)
-    offsets, count = offsets_for(buffers), len(graph.tensors)
+    offsets = offsets_for(buffers)
     return np.array([0, 0, count, *(offsets[homes[i]] if i in homes else -1 for i in range(count))], "<i4").tobytes()

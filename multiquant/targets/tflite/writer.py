@@ -1,8 +1,9 @@
 """Collects a TFLite file's tensors and operators."""
 
+import contextlib
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ...ir.graph import unique
 from ...quant.codes import Weights, packed_halves
 from ..file_formats import Request
 from ..storage import Storage
-from .serializing import SharingQuantization, made, serialized
+from .serializing import Parts, SharingQuantization, made, serialized
 
 # The operator version that introduced int8 support, where that is not 1.
 _VERSIONS = {
@@ -34,6 +35,7 @@ _VERSIONS_16 = {
     **dict.fromkeys(("ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM", "CONV_2D", "GATHER"), 4),
     **dict.fromkeys(("RESIZE_NEAREST_NEIGHBOR", "RESIZE_BILINEAR"), 4),
     **dict.fromkeys(("DEPTHWISE_CONV_2D", "TRANSPOSE", "STRIDED_SLICE"), 5),
+    "SLICE": 4,
     "FULLY_CONNECTED": 7,
 }
 
@@ -65,6 +67,22 @@ class TensorRef:
     type: TensorType
 
 
+def broadcast(a: TensorType, b: TensorType) -> TensorType:
+    """The type of `a`, in the shape of an elementwise result. A constant has one trial, which stands for all."""
+    pairs = (a.trials * len(b.trials), b.trials * len(a.trials))
+    count = max(len(a.trials), len(b.trials))
+    return dataclasses.replace(a, trials=tuple(map(np.broadcast_shapes, *pairs))[:count])
+
+
+@dataclasses.dataclass
+class Inner:
+    """A subgraph that is being written."""
+
+    index: int
+    inputs: list[TensorRef]
+    outputs: list[TensorRef]
+
+
 class Writer:
     """With `in_float`, each quantized tensor is written as float32, which gives the float model's operators."""
 
@@ -86,10 +104,29 @@ class Writer:
         self._taken = reserved
         self._tensors: list[Any] = []
         self._operators: list[Any] = []
+        self._subgraphs: list[Parts] = []
+
+    @property
+    def has_floats(self) -> bool:
+        """Whether a step without an integer operator may run in float."""
+        return self.target is None or not self.target.has_fixed_sizes
+
+    @contextlib.contextmanager
+    def subgraph(self, types: Sequence[TensorType]) -> Iterator[Inner]:
+        """Write another graph, whose inputs have these types. The block adds its outputs."""
+        outer = self._tensors, self._operators, self.transposes
+        self._tensors, self._operators, self.transposes = [], [], {}
+        try:
+            inner = Inner(len(self._subgraphs) + 1, [self.tensor(type_, "carried") for type_ in types], [])
+            yield inner
+            ends = ([x.index for x in part] for part in (inner.inputs, inner.outputs))
+            self._subgraphs.append(Parts(self._tensors, self._operators, next(ends), next(ends)))
+        finally:
+            self._tensors, self._operators, self.transposes = outer
 
     def remark(self, text: str) -> None:
         """Note something about the current node, whose name stands for {} in `text`."""
-        self.remarks[text].append(self.node)
+        self.remarks[text].append(self.nodes[self.node].graph_name if self.node in self.nodes else self.node)
 
     def tensor(self, type_: TensorType, label: str, content: bytes = b"", axis: int = 0) -> TensorRef:
         name = unique(f"{self.scope}/{label}", self._taken)
@@ -136,7 +173,19 @@ class Writer:
         version: int = 0,
         **fields: Any,
     ) -> TensorRef:
-        result, types = self.tensor(type_, op.lower()), [type_, *(x.type for x in inputs)]
+        return self.add_with([type_], op, inputs, options, version, **fields)[0]
+
+    def add_with(
+        self,
+        result_types: Sequence[TensorType],
+        op: str,
+        inputs: Sequence[TensorRef],
+        options: str = "",
+        version: int = 0,
+        **fields: Any,
+    ) -> list[TensorRef]:
+        results = [self.tensor(type_, op.lower()) for type_ in result_types]
+        types = [x.type for x in (*results, *inputs)]
         version = version or (max(len(x.shape) for x in types) > 4 and _VERSIONS_5D.get(op)) or _VERSIONS.get(op, 1)
         if any(x.dtype == "int16" for x in types):
             version = max(version, _VERSIONS_16.get(op, 1))
@@ -144,15 +193,18 @@ class Writer:
             schema.OperatorT,
             opcodeIndex=(getattr(schema.BuiltinOperator, op), version),
             inputs=[x.index for x in inputs],
-            outputs=[result.index],
+            outputs=[x.index for x in results],
         )
         if options:
             entry.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
             entry.builtinOptions = made(getattr(schema, f"{options}OptionsT"), **fields)
         self._operators.append(entry)
-        return result
+        return results
 
     def finish(self, inputs: Mapping[str, TensorRef], outputs: Mapping[str, TensorRef]) -> bytes:
         ends = [{self.interface.name(name): x.index for name, x in ports.items()} for ports in (inputs, outputs)]
         plans = self.target is not None and self.target.plans_memory
-        return serialized(self._tensors, self._operators, ends[0], ends[1], plans)
+        for name, index in (*ends[0].items(), *ends[1].items()):
+            self._tensors[index].name = name
+        main = Parts(self._tensors, self._operators, list(ends[0].values()), list(ends[1].values()))
+        return serialized([main, *self._subgraphs], plans)

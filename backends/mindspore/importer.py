@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
-from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native import elementwise, layers, picking, recurrent, shapes
 from multiquant.frontends.native.arguments import knowing, no_effect
+from multiquant.frontends.native.assignment import assigned
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import ACTIVATION_HOOK, Session, patched
 
 from ..scoped import temporarily
 from . import runtime
 from .framework import ms, nn
-from .importer_rules import changed_attrs, rule_for
+from .importer_rules import attrs_of, changed_attrs, rule_for
 
 _SMALL = 2**14
 _READS = ("asnumpy", "numpy", "item", "tolist", "__bool__", "__float__", "__int__")
@@ -46,7 +47,7 @@ class _Watcher(ms.MsDispatchMode):
             # Indexing bypasses the dispatcher.
             stack.enter_context(patched(ms.Tensor, "__getitem__", self._reading))
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
-            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from erf, which graphs lack
+            stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from several
             stack.enter_context(patched(ms.Tensor, "register_hook", self._hooking))
             for name in ("__enter__", "__exit__"):
                 stack.enter_context(patched(ms._no_grad, name, functools.partial(self._no_grad, name)))
@@ -91,7 +92,7 @@ class _Watcher(ms.MsDispatchMode):
 
     def _reading(self, original: Function) -> Function:
         return lambda x, index: self._session.operation(
-            "indexing", shapes.index, (x, index), {}, lambda: original(x, index)
+            "indexing", picking.indexed, (x, index), {}, lambda: original(x, index)
         )
 
     def _writing(self, original: Function) -> Function:
@@ -99,14 +100,16 @@ class _Watcher(ms.MsDispatchMode):
             self._session.check_write(x)
             if not self._session.is_live((x, index, value)):
                 return original(x, index, value)
-            return self._session.operation("item assignment", None, (x, index, value), {}, lambda: x)
+            return self._session.operation(
+                "item assignment", assigned, (x, index, value), {}, lambda: x, may_skip=False
+            )
 
         return write
 
     def __ms_dispatch__(self, func: Any, args: Sequence[Any], kwargs: Any = None) -> Any:
         session, run = self._session, functools.partial(func, *args, **(kwargs or {}))
         is_primitive = len(args) == 3 and isinstance(args[0], ms.ops.Primitive)
-        attrs, operands = (args[0].attrs, args[2]) if is_primitive else ({}, args)
+        attrs, operands = (attrs_of(args[0]), args[2]) if is_primitive else ({}, args)
         in_place = func.name.startswith(("Inplace", "Assign"))
         if in_place:
             session.check_write(operands[0])
@@ -115,9 +118,13 @@ class _Watcher(ms.MsDispatchMode):
         if func.name == "Cast":
             return session.cast("Cast", operands[0], run())
         known = rule_for(func.name.removeprefix("Inplace"), attrs, changed_attrs(args[0]) if is_primitive else ())
-        return session.operation(
-            func.name, known, operands, kwargs or {}, (lambda: operands[0]) if in_place else run, not in_place
-        )
+        compute = (lambda: operands[0]) if in_place else (lambda: _with_own_memory(run()))
+        return session.operation(func.name, known, operands, kwargs or {}, compute, not in_place)
+
+
+def _with_own_memory(result: Any) -> Any:
+    """Some operations copy a view before the dispatcher shows it, and the copy would have no mark."""
+    return result.copy() if isinstance(result, ms.Tensor) else result
 
 
 def _key(tensor: Tensor) -> Any:
@@ -151,21 +158,22 @@ def _dropout(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
-    return layers.gather(session.lift(layer.embedding_table), x)
+    return picking.gather(session.lift(layer.embedding_table), x)
 
 
-def _lstm(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: Any = None) -> Any:
-    if not isinstance(layer, nn.LSTM):
+def _recurrent(session: Session, layer: Any, x: Tensor, hx: Any = None, seq_length: Any = None) -> Any:
+    if not isinstance(layer, (nn.LSTM, nn.GRU)):
         raise Missing
     if seq_length is not None:
         session.refuse(
-            "it is given seq_length, but a graph's LSTM runs all steps of every sample. Leave seq_length out and mask "
+            "it is given seq_length, but a graph runs all steps of every sample. Leave seq_length out and mask "
             "the outputs, or use mq.quantize_layers, which needs no graph"
         )
     lists = (layer.w_ih_list, layer.w_hh_list, *((layer.b_ih_list, layer.b_hh_list) if layer.has_bias else ()))
     weights, directions = session.lift(list(zip(*lists, strict=True))), 1 + layer.bidirectional
-    outputs, h, c = layers.stacked_lstm(x, hx or (None, None), weights, directions, layer.dropout, layer.batch_first)
-    return outputs, (h, c)
+    state = (hx or (None, None)) if isinstance(layer, nn.LSTM) else (hx,)
+    outputs, *last = recurrent.stacked(x, state, weights, directions, layer.dropout, layer.batch_first)
+    return outputs, tuple(last) if len(last) > 1 else last[0]
 
 
 _OF_WEIGHTS = "in_channels out_channels has_bias weight_init bias_init"
@@ -190,7 +198,7 @@ class Importer(contract.Importer):
             (nn.Embedding, _embedding, "vocab_size embedding_size use_one_hot embedding_table padding_idx"),
             (
                 nn.LSTM.__base__,
-                _lstm,
+                _recurrent,
                 "mode input_size hidden_size num_layers has_bias batch_first dropout bidirectional",
             ),
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
-from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native import elementwise, layers, picking, resizing, shapes
 from multiquant.frontends.native.arguments import Attrs, no_effect, require, with_attrs, without_attrs
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
@@ -19,6 +19,7 @@ from .framework import ms
 
 # The dispatcher passes these choices as numbers.
 _PAD_MODES, _NHWC = ("pad", "same", "valid"), 1
+_CORNERS, _HALF_PIXEL = 1, 2
 # Attrs that the operands' shapes already tell, or that concern a result which the rules do not give.
 _NO_EFFECT = ("out_channel", "num", "argmax_type")
 
@@ -29,6 +30,12 @@ def rule_for(name: str, attrs: dict[str, Any], changed: Collection[str] = ()) ->
     plain = _PLAIN.get(base) or COMMON.get(elementwise.key(base))
     rule = _WITH_ATTRS.get(name) or (plain and without_attrs(plain))
     return rule and with_attrs(rule, attrs, changed)
+
+
+def attrs_of(primitive: Any) -> dict[str, Any]:
+    """Some primitives forget their attrs when they initialize their base class, and keep them only as members."""
+    members = vars(primitive)
+    return {name: members[name] for name in _defaults(type(primitive)) if name in members} | primitive.attrs
 
 
 def changed_attrs(primitive: Any) -> list[str]:
@@ -67,14 +74,12 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _conv_transpose(attrs: Attrs, x: Tensor, weight: Tensor, sizes: Any) -> Tensor:
-    if attrs["group"] != 1 or max(attrs["dilation"]) > 1:
-        raise Missing("with groups or dilation")
     no_effect(attrs["kernel_size"], attrs["pad"])  # the weight's; zeros in other modes than "pad"
-    stride, mode = layers.per_axis(attrs["stride"], 2), str(attrs["pad_mode"]).lower()
-    excess = np.multiply(np.subtract(x.shape[2:], 1), stride) + weight.shape[2:] - shapes.whole_numbers(sizes)[2:]
-    before = np.maximum(excess, 0) // 2 if mode == "same" else np.array(attrs["pad"][::2])
-    crops = tuple(zip(before.tolist(), (excess - before).tolist(), strict=True))
-    return layers.conv_transpose(x, layers.outputs_last(shapes.swap_axes(weight, 0, 1)), None, stride, crops, 1)
+    stride, dilation = (layers.per_axis(attrs[name], 2) for name in ("stride", "dilation"))
+    before = None if str(attrs["pad_mode"]).lower() == "same" else attrs["pad"][::2]
+    crops = layers.crops_to(x.shape[2:], shapes.whole_numbers(sizes)[2:], weight.shape[2:], stride, dilation, before)
+    weight = layers.transposed_weight(weight, attrs["group"])
+    return layers.conv_transpose(x, weight, None, stride, crops, dilation, attrs["group"], 1)
 
 
 def _max_pool(attrs: Attrs, x: Tensor) -> Tensor:
@@ -159,20 +164,43 @@ def _reduce_mean(x: Tensor, axes: Any, keepdims: bool) -> Tensor:
     return shapes.reduction(ops.mean)(x, axes, keepdims)
 
 
-def _upsample(x: Tensor, sizes: Any, align_corners: bool = False, half_pixel: bool = False) -> Tensor:
-    no_effect(half_pixel)  # at a whole factor
-    return layers.upsample(x, sizes, 1, align_corners)
+def _nearest(x: Tensor, sizes: Any, corners: bool = False, half_pixel: bool = False) -> Tensor:
+    return resizing.resize(x, sizes, (), 1, "nearest-exact" if half_pixel else "nearest", align_corners=corners)
 
 
-def _upsample_by(x: Tensor, sizes: Any, factors: Any) -> Tensor:
-    if not sizes and np.mod(factors, 1).any():
-        raise Missing("by a factor that is no whole number")
-    return layers.upsample(x, sizes or layers.scaled_sizes(x, factors), 1)
+def _resize(mode: str, x: Tensor, sizes: Any, corners: bool, half_pixel: bool) -> Tensor:
+    return resizing.resize(x, sizes, (), 1, mode, align_corners=corners, half_pixel=half_pixel)
+
+
+def _upsample(mode: str, x: Tensor, sizes: Any, factors: Any, corners: bool = False) -> Tensor:
+    return resizing.resize(x, sizes or None, factors, 1, mode, align_corners=corners)
 
 
 def _gather(table: Tensor, indices: Tensor, axis: Any, batch_dims: int = 0) -> Tensor:
     require("batch_dims", batch_dims, 0)
-    return layers.gather(table, indices, axis)
+    return picking.gather(table, indices, axis)
+
+
+def _blocks(function: Function, attrs: Attrs, x: Tensor) -> Tensor:
+    channels = _channels(attrs["data_format"])
+    return layers.with_channels_last(lambda x: function(x, attrs["block_size"], order="DCR"), x, channels)
+
+
+def _place(function: Function, x: Tensor, axis: int, dtype: Any) -> Tensor:
+    no_effect(dtype)  # a graph has one type of integers
+    return function(x, axis)
+
+
+def _normalize(attrs: Attrs, x: Tensor) -> Tensor:
+    return x * (1.0 / ops.sqrt(ops.maximum(shapes.reduction(ops.sum)(x * x, attrs["axis"], True), attrs["epsilon"])))
+
+
+def _norm(attrs: Attrs, x: Tensor) -> Tensor:
+    return ops.maximum(shapes.norm(x, attrs["p"], attrs["axis"], attrs["keep_dims"]), attrs["epsilon"])
+
+
+def _spread(x: Tensor, axes: Any, unbiased: bool, keepdims: bool) -> Any:
+    return ops.sqrt(shapes.variance(x, axes, unbiased, keepdims)), shapes.reduction(ops.mean)(x, axes, keepdims)
 
 
 def _pad(attrs: Attrs, x: Tensor, widths: Any, value: Any = 0) -> Tensor:
@@ -187,7 +215,14 @@ def _each(names: str, rule: Function) -> dict[str, Function]:
 
 _WITH_ATTRS: dict[str, Function] = {
     "Conv2D": _conv,
-    "Conv2DTranspose": _conv_transpose,
+    **_each("Conv2DTranspose Conv2DBackpropInput", _conv_transpose),
+    "DepthToSpace": functools.partial(_blocks, ops.depth_to_space),
+    "SpaceToDepth": functools.partial(_blocks, ops.space_to_depth),
+    "ChannelShuffle": lambda attrs, x: layers.with_channels_last(
+        lambda x: ops.channel_shuffle(x, attrs["group"]), x, 1
+    ),
+    "L2Normalize": _normalize,
+    "LpNorm": _norm,
     "MaxPool": _max_pool,
     **_each("MaxPoolWithArgmaxV2 MaxPool3DWithArgmax", _padded_max_pool),
     "AvgPool3D": _padded_avg_pool,
@@ -216,10 +251,15 @@ _PLAIN: dict[str, Function] = {
     "AvgPool": lambda x, size, stride, mode, form: layers.pool(
         "avg", x, size, stride, _PAD_MODES[mode], _channels(form)
     ),
-    **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", _upsample),
-    "UpsampleNearest2D": _upsample_by,
-    "ResizeBilinearV2": lambda x, sizes, corners, half_pixel: layers.resize(x, sizes, None, corners, half_pixel, 1),
-    "UpsampleBilinear2D": lambda x, sizes, factors, corners: layers.resize(x, sizes or None, factors, corners, True, 1),
+    **_each("ResizeNearestNeighbor ResizeNearestNeighborV2", _nearest),
+    "ResizeBilinearV2": functools.partial(_resize, "bilinear"),
+    **_each("UpsampleNearest1D UpsampleNearest2D", functools.partial(_upsample, "nearest")),
+    **_each("UpsampleLinear1D UpsampleBilinear2D", functools.partial(_upsample, "bilinear")),
+    "ResizeLinear1D": lambda x, sizes, mode: _resize("bilinear", x, sizes, mode == _CORNERS, mode == _HALF_PIXEL),
+    "ResizeBicubic": lambda x, sizes, corners, half_pixel: _resize(
+        "bicubic-keras" if half_pixel else "bicubic", x, sizes, corners, half_pixel
+    ),
+    "UpsampleBicubic2D": functools.partial(_upsample, "bicubic"),
     "Gather": _gather,
     "Dropout": lambda x, keep, seed, offset: _dropout(x, 1 - keep, seed, offset),
     "DropoutExt": _dropout,
@@ -241,8 +281,20 @@ _PLAIN: dict[str, Function] = {
     "ReduceSum": _reduce_sum,
     **_each("Max ReduceMax", shapes.reduction(ops.max)),
     **_each("Min ReduceMin", shapes.reduction(ops.min)),
-    "MaxDim": lambda x, axis, keepdims: (ops.max(x, axis, keepdims=keepdims), None),
-    "MinDim": lambda x, axis, keepdims: (ops.min(x, axis, keepdims=keepdims), None),
+    "MaxDim": lambda x, axis, keepdims: (ops.max(x, axis, keepdims=keepdims), picking.argmax(x, axis, keepdims)),
+    "MinDim": lambda x, axis, keepdims: (ops.min(x, axis, keepdims=keepdims), picking.argmin(x, axis, keepdims)),
+    "ArgMaxWithValue": lambda *arguments: _PLAIN["MaxDim"](*arguments)[::-1],
+    "ArgMinWithValue": lambda *arguments: _PLAIN["MinDim"](*arguments)[::-1],
+    "Argmax": functools.partial(_place, picking.argmax),
+    "Argmin": functools.partial(_place, picking.argmin),
+    **_each("ReduceAny AnyExt", picking.any_of),
+    "ReduceAll": picking.all_of,
+    "ReduceStd": _spread,
+    "CumSum": shapes.cumsum,
+    "GatherD": picking.gather_along,
+    "OneHot": picking.one_hot,
+    "HShrink": COMMON["hardshrink"],
+    "FastGeLU": lambda x: x * ops.sigmoid(x * 1.702),
     **_each("Reshape View", shapes.reshape),
     "Flatten": ops.flatten,
     "Transpose": shapes.transpose,

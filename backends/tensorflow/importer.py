@@ -112,6 +112,14 @@ class Importer(contract.Importer):
         }
         return model(*inputs, training=training) if takes_each else model(list(inputs), training=training)
 
+    def refusal(self, module: Any) -> str | None:
+        if not getattr(module, "stateful", False):
+            return None
+        return (
+            "it is stateful, but a graph keeps nothing between calls. Build it with return_state=True, and make its "
+            "initial_state an input of the model and its new state an output"
+        )
+
     def is_buffer(self, module: Any, variable: Variable) -> bool:
         # A frozen layer still lists its parameters in `_trainable_variables`.
         return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
@@ -139,6 +147,7 @@ class Importer(contract.Importer):
             "dropout's noise_shape": getattr(module, "noise_shape", None),
             "dropout by whole channels": type(module).call is keras.layers.SpatialDropout2D.call,
             "an LSTM's dropout": isinstance(module, keras.layers.LSTM) and (module.dropout or module.recurrent_dropout),
+            "a GRU's dropout": isinstance(module, keras.layers.GRU) and (module.dropout or module.recurrent_dropout),
             "batch renormalization": getattr(module, "renorm", False),
         }
         return [what for what, holds in found.items() if holds]

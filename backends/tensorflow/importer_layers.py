@@ -5,7 +5,7 @@ from typing import Any
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
-from multiquant.frontends.native import elementwise, layers
+from multiquant.frontends.native import elementwise, layers, picking, recurrent, shapes
 from multiquant.frontends.native.arguments import knowing, no_effect
 from multiquant.frontends.native.recorder import Missing
 from multiquant.frontends.native.session import Session
@@ -59,6 +59,21 @@ def _separable(session: Session, layer: Any, x: Tensor) -> Tensor:
     return _activation(session, layer, layers.conv(y, second, bias, 1, "valid", 1, 1, _channels(layer)))
 
 
+def _conv_transpose(session: Session, layer: Any, x: Tensor) -> Tensor:
+    (weight, bias), channels = session.lift((layer.kernel, layer.bias)), _channels(layer)
+    sizes = [shape[2:] if channels == 1 else shape[1:-1] for shape in (x.shape, layer.compute_output_shape(x.shape))]
+    window, before = (layer.strides, layer.dilation_rate), None if layer.padding == "same" else 0
+    crops = layers.crops_to(sizes[0], sizes[1], layer.kernel_size, *window, before)
+    y = layers.conv_transpose(x, shapes.swap_axes(weight), bias, window[0], crops, window[1], 1, channels)
+    return _activation(session, layer, y)
+
+
+def _group_norm(session: Session, layer: Any, x: Tensor, mask: Tensor = None) -> Tensor:
+    if mask is not None or layer.axis % x.ndim not in (1, x.ndim - 1):
+        raise Missing
+    return layers.group_norm(x, layer.groups, *session.lift((layer.gamma, layer.beta)), layer.epsilon, layer.axis)
+
+
 def _is_switched_off(session: Session, training: Any) -> bool:
     """Whether a layer was called with training=False while the model trains, as a pretrained base often is."""
     return session.recorder.training and training is False
@@ -80,7 +95,7 @@ def _layer_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
 
 
 def _embedding(session: Session, layer: Any, x: Tensor) -> Tensor:
-    return layers.gather(session.lift(layer.embeddings), x)
+    return picking.gather(session.lift(layer.embeddings), x)
 
 
 def _dropout(session: Session, layer: Any, x: Tensor, training: Any = None) -> Tensor:
@@ -95,19 +110,25 @@ def _upsample(session: Session, layer: Any, x: Tensor) -> Tensor:
     return layers.with_channels_last(lambda x: ops.upsample(x, layer.size), x, channels)
 
 
-def _lstm(
+def _recurrent(
     session: Session, layer: Any, x: Tensor, initial_state: Any = None, mask: Tensor = None, training: Any = None
 ) -> Any:
     no_effect(training)  # but on its dropout, of whose loss the importer warns
     cell, activations = layer.cell, (keras.activations.tanh, keras.activations.sigmoid)
-    if mask is not None or layer.stateful or (cell.activation, cell.recurrent_activation) != activations:
+    if mask is not None or (cell.activation, cell.recurrent_activation) != activations:
         raise Missing
-    weights = session.lift((cell.kernel, cell.recurrent_kernel, cell.bias))
-    h, c = initial_state or (None, None)
-    outputs, c = layers.lstm(x, weights, h, c, layer.go_backwards)
-    h = outputs[:, -1]
-    result = outputs if layer.return_sequences else h
-    return (result, h, c) if layer.return_state else result
+    *weights, bias = session.lift((cell.kernel, cell.recurrent_kernel, cell.bias))
+    if isinstance(cell, keras.layers.LSTMCell):
+        found = recurrent.one_direction("lstm", x, [*weights, bias], initial_state or (None, None), layer.go_backwards)
+    elif cell.reset_after:
+        weights += [None, None] if bias is None else [bias[0], bias[1]]
+        state = initial_state if isinstance(initial_state, (list, tuple)) else [initial_state]
+        found = recurrent.one_direction("gru", x, weights, state, layer.go_backwards, update_first=True)
+    else:
+        raise Missing
+    h = found[0][:, -1]
+    result = found[0] if layer.return_sequences else h
+    return (result, h, *found[1:]) if layer.return_state else result
 
 
 # A layer's variables follow from these options, or else the importer warns that a graph does not keep them.
@@ -131,7 +152,9 @@ LAYERS: Mapping[Function, Function] = {
         ("Dropout SpatialDropout2D", _dropout, "rate noise_shape data_format"),
         ("Activation", _activation, "activation"),
         ("UpSampling1D UpSampling2D", _upsample, "size data_format interpolation"),
-        ("LSTM", _lstm, f"{_OF_LSTM} return_sequences return_state go_backwards stateful"),
+        ("Conv1DTranspose Conv2DTranspose", _conv_transpose, f"{_OF_CONVS} output_padding"),
+        ("GroupNormalization", _group_norm, "groups axis epsilon center scale"),
+        ("LSTM GRU", _recurrent, f"{_OF_LSTM} return_sequences return_state go_backwards stateful reset_after"),
     )
     for name in names.split()
 }

@@ -8,15 +8,21 @@ from tensorflow.python.framework import op_def_registry
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
-from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native import elementwise, layers, picking, resizing, shapes
 from multiquant.frontends.native.arguments import Attrs, no_effect, with_attrs, without_attrs
+from multiquant.frontends.native.assignment import assigned
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
+from multiquant.frontends.symbol import Symbol
+from multiquant.ops.picking import take_along
 
 from .framework import tf
 
 # Attrs that choose a kernel or a check, or that the inputs' shapes already tell.
 _NO_EFFECT = {"use_cudnn_on_gpu", "validate_indices", "grad_a", "grad_b", "grad_x", "grad_y", "message", "shape"}
+
+# Keras puts this in place of -0.0 before an argmax, by way of the bits. A quantized tensor has only one zero.
+_FOR_NEGATIVE_ZERO = -np.finfo(np.float32).tiny
 
 
 def rule_for(name: str, attrs: dict[str, Any]) -> Function | None:
@@ -77,14 +83,11 @@ def _conv(attrs: Attrs, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _conv_transpose(attrs: Attrs, sizes: Any, weight: Tensor, x: Tensor) -> Tensor:
-    if max(_spatial(attrs, "dilations")) > 1 or attrs["padding"] == "EXPLICIT":
-        raise Missing("with dilation or explicit padding")
-    stride = _spatial(attrs, "strides")
-    full = np.multiply(np.subtract(_of_image(attrs, x.shape), 1), stride) + weight.shape[:2]
-    excess = full - _of_image(attrs, shapes.whole_numbers(sizes))
-    before = np.maximum(excess, 0) // 2 * (attrs["padding"] == "SAME")
-    crops = tuple(zip(before.tolist(), (excess - before).tolist(), strict=True))
-    return layers.conv_transpose(x, shapes.swap_axes(weight), None, stride, crops, _channels(attrs))
+    padding, window = _padding(attrs), (_spatial(attrs, "strides"), _spatial(attrs, "dilations"))
+    before = None if padding == "SAME" else 0 if padding == "VALID" else [pair[0] for pair in padding]
+    given, wanted = (_of_image(attrs, shape) for shape in (x.shape, shapes.whole_numbers(sizes)))
+    crops = layers.crops_to(given, wanted, weight.shape[:2], *window, before)
+    return layers.conv_transpose(x, shapes.swap_axes(weight), None, window[0], crops, window[1], 1, _channels(attrs))
 
 
 def _pool(kind: str, attrs: Attrs, x: Tensor) -> Tensor:
@@ -114,17 +117,62 @@ def _strided_slice(attrs: Attrs, x: Tensor, starts: Any, stops: Any, steps: Any)
 
 def _cast(attrs: Attrs, x: Tensor) -> Tensor:
     dtype = tf.as_dtype(attrs["DstT"])
+    if dtype == tf.uint8:
+        return elementwise.as_bytes(x)
     return elementwise.cast(x, "f" if dtype.is_floating else "b" if dtype.is_bool else "i")
 
 
 def _gather_of_variable(attrs: Attrs, table: Tensor, indices: Tensor) -> Tensor:
     no_effect(attrs["dtype"])  # the variable's
-    return layers.gather(table, indices)
+    return picking.gather(table, indices)
 
 
-def _upsample(attrs: Attrs, x: Tensor, sizes: Any) -> Tensor:
-    no_effect(attrs.get("half_pixel_centers"))  # at a whole factor
-    return layers.upsample(x, sizes, -1, bool(attrs.get("align_corners")))
+def _gather(attrs: Attrs, x: Tensor, indices: Tensor, axis: Any) -> Tensor:
+    if not (paired := attrs.get("batch_dims")):
+        return picking.gather(x, indices, axis)
+    if paired != int(axis) % x.ndim or indices.ndim not in (paired, paired + 1):
+        raise Missing("with batch_dims other than its axis")
+    column = ops.reshape(indices, (*indices.shape, *[1] * (x.ndim - indices.ndim)))
+    y = take_along(x, column, axis=paired) if isinstance(column, Symbol) else _by_fixed_indices(x, paired, column)
+    return y if indices.ndim > paired else shapes.along(y, paired, 0)
+
+
+def _by_fixed_indices(x: Tensor, axis: int, column: Any) -> Tensor:
+    return picking.gather_along(x, axis, np.broadcast_to(column, (*column.shape[: axis + 1], *x.shape[axis + 1 :])))
+
+
+def _resize(modes: tuple[str, str], attrs: Attrs, x: Tensor, sizes: Any) -> Tensor:
+    """`modes` has the mode without half-pixel centres, and the one with them."""
+    half_pixel = bool(attrs.get("half_pixel_centers"))
+    if not modes[half_pixel]:
+        raise Missing("without half_pixel_centers")
+    options = {"align_corners": bool(attrs.get("align_corners")), "half_pixel": half_pixel}
+    return resizing.resize(x, sizes, (), -1, modes[half_pixel], **options)
+
+
+def _blocks(function: Function, attrs: Attrs, x: Tensor) -> Tensor:
+    return layers.with_channels_last(lambda x: function(x, attrs["block_size"], order="DCR"), x, _channels(attrs))
+
+
+def _place(function: Function, attrs: Attrs, x: Tensor, axis: Any) -> Tensor:
+    no_effect(attrs.get("output_type"))  # a graph has one type of integers
+    r: Any = x.tracer
+    if (picked := r.maker(x, "where")) is not None:
+        _, stand_in, values = r.operands(picked)
+        if np.array_equal(getattr(stand_in, "value", stand_in), _FOR_NEGATIVE_ZERO):
+            x = values
+    return function(x, axis)
+
+
+def _one_hot(attrs: Attrs, indices: Tensor, depth: Any, on: Any, off: Any) -> Tensor:
+    return picking.one_hot(indices, depth, on, off, -1 if attrs.get("axis") is None else attrs["axis"])
+
+
+def _update_block(x: Tensor, values: Tensor, starts: Any) -> Tensor:
+    corner = np.clip(shapes.whole_numbers(starts), 0, np.subtract(x.shape, values.shape)).tolist()
+    return assigned(
+        x, tuple(slice(start, start + size) for start, size in zip(corner, values.shape, strict=True)), values
+    )
 
 
 def _equality(compare: Function, attrs: Attrs, a: Tensor, b: Tensor) -> Tensor:
@@ -147,12 +195,20 @@ _WITH_ATTRS: dict[str, Function] = {
     "Max": functools.partial(_reduce, ops.max),
     "Min": functools.partial(_reduce, ops.min),
     "LeakyRelu": lambda attrs, x: elementwise.leaky_relu(x, 0.2 if attrs.get("alpha") is None else attrs["alpha"]),
-    "ResizeBilinear": lambda attrs, x, sizes: layers.resize(
-        x, sizes, None, attrs.get("align_corners"), attrs.get("half_pixel_centers"), -1
-    ),
+    "ResizeBilinear": functools.partial(_resize, ("bilinear", "bilinear")),
+    "ResizeNearestNeighbor": functools.partial(_resize, ("nearest", "nearest-exact")),
+    "ResizeBicubic": functools.partial(_resize, ("", "bicubic-keras")),
+    "DepthToSpace": functools.partial(_blocks, ops.depth_to_space),
+    "SpaceToDepth": functools.partial(_blocks, ops.space_to_depth),
+    "ArgMax": functools.partial(_place, picking.argmax),
+    "ArgMin": functools.partial(_place, picking.argmin),
+    "Any": functools.partial(_reduce, picking.any_of),
+    "All": functools.partial(_reduce, picking.all_of),
+    "Cumsum": lambda attrs, x, axis: shapes.cumsum(x, axis, attrs.get("exclusive"), attrs.get("reverse")),
+    "OneHot": _one_hot,
+    "GatherV2": _gather,
     "Cast": _cast,
     "ResourceGather": _gather_of_variable,
-    "ResizeNearestNeighbor": _upsample,
     "Equal": functools.partial(_equality, COMMON["equal"]),
     "NotEqual": functools.partial(_equality, COMMON["notequal"]),
     "StridedSlice": _strided_slice,
@@ -165,6 +221,7 @@ _WITH_ATTRS: dict[str, Function] = {
 _PLAIN: dict[str, Function] = {
     "AddV2": COMMON["add"],
     "AddN": lambda first, *rest: sum(rest, first),
+    "DivNoNan": lambda a, b: ops.where(b == 0, 0.0, a / ops.where(b == 0, 1.0, b)),
     "Rint": ops.round,
     "ClipByValue": ops.clip,
     "SelectV2": ops.where,
@@ -182,7 +239,7 @@ _PLAIN: dict[str, Function] = {
     "Roll": shapes.roll,
     "Pad": shapes.pad,
     "PadV2": shapes.pad,
-    "GatherV2": layers.gather,
+    "XlaDynamicUpdateSlice": _update_block,
     "EnsureShape": elementwise.identity,
     "CheckNumerics": elementwise.identity,
 }

@@ -18,6 +18,7 @@ from multiquant.frontends.native.session import Session, patched
 from .importer_gradients import are_switched_off, watching_gradients
 from .importer_rules import rule_for
 from .importer_sizes import watching_sizes
+from .importer_views import Views
 
 _READS = ("item", "_local_scalar_dense", "is_nonzero", "equal", "allclose")
 _CASTS = ("to", "_to_copy", "type_as")
@@ -39,7 +40,7 @@ class _Watcher(TorchDispatchMode):
         super().__init__()
         self._session, self._marks = session, torch.utils.weak.WeakTensorKeyDictionary()
         self._outer: list[str] = []
-        self._views = torch.utils.weak.WeakTensorKeyDictionary()  # for each tensor, all that share its memory
+        self._views = Views(session, self._marks)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -66,6 +67,7 @@ class _Watcher(TorchDispatchMode):
         self._marks[tensor] = mark
 
     def mark_of(self, tensor: Tensor) -> Any:
+        self._views.refresh(tensor)
         return self._marks.get(tensor)
 
     def stand_in(self, shape: Shape, like: Tensor) -> Tensor:
@@ -74,16 +76,16 @@ class _Watcher(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         in_place = name.endswith("_") and func._schema.is_mutable
-        shared = self._views.get(args[0], [args[0]]) if in_place or (func.is_view and name not in _MAY_COPY) else []
-        for tensor in shared if in_place else ():
-            self._session.check_write(tensor)
+        written = trees.leaves(args[0] if in_place else (kwargs or {}).get("out", ()))
+        for tensor in written:
+            for base in self._views.bases(tensor):
+                self._session.check_write(base)
         result = self._translate(func, name, in_place, args, kwargs or {})
-        for tensor in shared if in_place else ():
-            if tensor is not args[0]:
-                self._session.outdate(tensor)
-        if shared and not in_place:
-            shared += trees.leaves(result)
-            self._views.update((tensor, shared) for tensor in (args[0], *trees.leaves(result)))
+        for tensor in written:
+            self._views.wrote(tensor)
+        if func.is_view and not in_place and name not in _MAY_COPY:
+            for view in trees.leaves(result):
+                self._views.add(view, name, args, functools.partial(self._translate, func, name, False, args, {}))
         return result
 
     def _translate(self, func: Any, name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -170,6 +172,6 @@ class Importer(contract.Importer):
             found["track_running_stats=False"] = module.running_mean is not None and not tracks
         if isinstance(module, torch.nn.Embedding):
             found["the zero gradient at padding_idx"] = module.padding_idx is not None
-        if isinstance(module, (torch.nn.GRU, torch.nn.RNN)):
+        if isinstance(module, torch.nn.RNN):
             found["the dropout between stacked layers"] = module.num_layers > 1 and module.dropout > 0
         return [what for what, holds in found.items() if holds]

@@ -9,8 +9,9 @@ import torch
 
 from multiquant import ops
 from multiquant.backend_api import Function, Tensor
-from multiquant.frontends.native import elementwise, layers, shapes
+from multiquant.frontends.native import elementwise, layers, picking, recurrent, resizing, shapes
 from multiquant.frontends.native.arguments import no_effect, require
+from multiquant.frontends.native.assignment import assigned, overwritten
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
 
@@ -63,11 +64,9 @@ def _convolution(
     no_effect(benchmark, deterministic, cudnn, tf32)
     if not transposed:
         return _conv(x, weight, bias, stride, padding, dilation, groups)
-    if groups != 1 or max(dilation) > 1:
-        raise Missing("that is transposed, with groups or dilation")
     sides = zip(layers.per_axis(padding, x.ndim - 2), layers.per_axis(output_padding, x.ndim - 2), strict=True)
-    weight = layers.outputs_last(shapes.swap_axes(weight, 0, 1))
-    return layers.conv_transpose(x, weight, bias, stride, tuple((crop, crop - extra) for crop, extra in sides), 1)
+    crops = tuple((crop, crop - extra) for crop, extra in sides)
+    return layers.conv_transpose(x, layers.transposed_weight(weight, groups), bias, stride, crops, dilation, groups, 1)
 
 
 def _max_pool(
@@ -96,22 +95,24 @@ def _factors(first: Any, second: float | None) -> list[float]:
     return list(first) if isinstance(first, (list, tuple)) else [x for x in (first, second) if x is not None]
 
 
-def _upsample(mode: str, x: Tensor, sizes: Any, first: Any = None, second: float | None = None) -> Tensor:
+def _nearest(mode: str, x: Tensor, sizes: Any, first: Any = None, second: float | None = None) -> Tensor:
     factors = _factors(first, second)
-    sizes = sizes or layers.scaled_sizes(x, factors)
-    y = layers.upsample(x, sizes, 1)
-    if factors and not np.array_equal(np.multiply(x.shape[2:], factors), sizes):
-        # The pixels that torch then picks depend on the kernel that it chooses, so let it show them.
-        places = torch.arange(np.prod(x.shape[2:]), dtype=torch.float32).reshape(1, 1, *x.shape[2:])
-        picked = torch.nn.functional.interpolate(places, scale_factor=factors, mode=mode)
-        if not torch.equal(picked, torch.nn.functional.interpolate(places, list(sizes), mode=mode)):
-            raise Missing(f"by the factors {factors}, which give no whole size (pass size= instead)")
-    return y
+    if not factors or not np.mod(factors, 1).any():
+        return resizing.resize(x, None if factors else sizes, factors, 1, mode)
+    sizes = sizes or resizing.scaled_sizes(x, factors)
+    # The pixels that torch picks by such a factor depend on the kernel that it chooses, so let it show them.
+    places = torch.arange(np.prod(x.shape[2:]), dtype=torch.float32).reshape(1, 1, *x.shape[2:])
+    picked = torch.nn.functional.interpolate(places, scale_factor=factors, mode=mode)
+    if not torch.equal(picked, torch.nn.functional.interpolate(places, list(sizes), mode=mode)):
+        raise Missing(f"by the factors {factors}, which give no whole size (pass size= instead)")
+    return resizing.resize(x, sizes, (), 1, mode)
 
 
-def _bilinear(x: Tensor, sizes: Any, align_corners: bool, first: Any = None, second: float | None = None) -> Tensor:
+def _smooth(mode: str, x: Tensor, sizes: Any, corners: bool, first: Any = None, second: float | None = None) -> Tensor:
     factors = _factors(first, second)
-    return layers.resize(x, None if factors else sizes, factors, align_corners, True, 1)
+    if corners and factors:  # the factors then do not place the pixels
+        sizes, factors = sizes or resizing.scaled_sizes(x, factors), []
+    return resizing.resize(x, None if factors else sizes, factors, 1, mode, align_corners=corners)
 
 
 def _batch_norm(
@@ -150,10 +151,7 @@ def _rms_norm(x: Tensor, sizes: Any, weight: Tensor = None, eps: float | None = 
 
 
 def _norm(x: Tensor, order: float | None = 2, axes: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    if order not in (None, 1, 2):
-        raise Missing(f"of order {order}")
-    total = shapes.reduction(ops.sum)(ops.abs(x) if order == 1 else x * x, axes, keepdim, _kind(dtype))
-    return total if order == 1 else ops.sqrt(total)
+    return shapes.norm(x, order, axes, keepdim, _kind(dtype))
 
 
 def _weight_norm(v: Tensor, g: Tensor, axis: int = 0) -> Tensor:
@@ -187,7 +185,7 @@ def _filled_like(
 
 def _embedding(table: Tensor, indices: Tensor, padding: int = -1, by_count: bool = False, sparse: bool = False) -> Any:
     no_effect(padding, by_count, sparse)  # on the result; the importer warns that the gradient changes
-    return layers.gather(table, indices)
+    return picking.gather(table, indices)
 
 
 def _einsum(equation: str, operands: Sequence[Tensor], *, path: Any = None) -> Tensor:
@@ -221,7 +219,8 @@ def _variance(
 
 def _extreme(reduce: Function, pairwise: Function, x: Tensor, other: Any = None, keepdim: bool = False) -> Any:
     if isinstance(other, int):
-        return reduce(x, other, keepdims=keepdim), None
+        place = picking.argmax if reduce is ops.max else picking.argmin
+        return reduce(x, other, keepdims=keepdim), place(x, other, keepdim)
     return reduce(x) if other is None else pairwise(x, other)
 
 
@@ -247,7 +246,7 @@ def _attention(
     return y if mask is None or elementwise.kind_of(mask) == "f" else layers.zeros_where_unseen(y, mask)
 
 
-def _lstm(
+def _recurrent(
     x: Tensor,
     state: Any,
     flat: Any,
@@ -258,27 +257,26 @@ def _lstm(
     bidirectional: bool,
     batch_first: bool,
 ) -> Any:
-    if not isinstance(state, (list, tuple)):
+    if not isinstance(flat, (list, tuple)) or isinstance(has_biases, (list, tuple)):
         raise Missing("on a packed sequence")
+    state = state if isinstance(state, (list, tuple)) else [state]
     directions, each = 1 + bidirectional, 4 if has_biases else 2
     if len(flat) != count * directions * each:
         raise Missing("with projections")
     weights = [flat[start : start + each] for start in range(0, len(flat), each)]
-    return layers.stacked_lstm(x, state, weights, directions, p if training else 0, batch_first)
+    return recurrent.stacked(x, state, weights, directions, p if training else 0, batch_first)
 
 
 def _index(x: Tensor, indices: Any) -> Tensor:
     chosen = [axis for axis, item in enumerate(indices) if item is not None]
-    if len(chosen) == x.ndim > 1:
+    if len(chosen) == x.ndim > 1 and all(isinstance(item, np.ndarray) for item in indices):
         return _whole_grid(x, indices)
-    if len(chosen) > 1 or getattr(indices[chosen[0]], "dtype", None) == np.bool_:
-        raise Missing("by a mask, or along several axes")
-    return layers.gather(x, indices[chosen[0]], chosen[0])
+    return picking.indexed(x, tuple(slice(None) if item is None else item for item in indices))
 
 
 def _whole_grid(x: Tensor, indices: Any) -> Tensor:
     """Indices that list every value in order only change the shape, as in Hugging Face's attention masks."""
-    if all(isinstance(item, np.ndarray) and item.dtype.kind == "i" for item in indices):
+    if all(item.dtype.kind == "i" for item in indices):
         places = np.ravel_multi_index(indices, x.shape, mode="wrap")
         if np.array_equal(places.ravel(), np.arange(x.value.size)):
             return ops.reshape(x, places.shape)
@@ -294,13 +292,33 @@ def _flatten(x: Tensor, start: int = 0, end: int = -1) -> Tensor:
     return ops.reshape(x, (*x.shape[: start % x.ndim], -1, *x.shape[end % x.ndim + 1 :]))
 
 
-def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
-    def shuffled(x: Tensor) -> Tensor:
-        batch, height, width, _ = x.shape
-        blocks = ops.transpose(ops.reshape(x, (batch * height, width, -1, factor, factor)), (0, 3, 1, 4, 2))
-        return ops.reshape(blocks, (batch, height * factor, width * factor, -1))
+def _on_channels(function: Function) -> Function:
+    return lambda x, size: layers.with_channels_last(lambda x: function(x, size), x, 1)
 
-    return layers.with_channels_last(shuffled, x, 1)
+
+def _gather(x: Tensor, axis: int, indices: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    no_effect(sparse_grad)
+    return picking.gather_along(x, axis, indices)
+
+
+def _cumsum(x: Tensor, axis: int, *, dtype: Any = None) -> Tensor:
+    return ops.cumsum(elementwise.cast(x, _kind(dtype) or elementwise.kind_of(x)), axis)
+
+
+def _copy_into(x: Tensor, value: Any, non_blocking: bool = False) -> Tensor:
+    no_effect(non_blocking)
+    return overwritten(x, value)
+
+
+def _index_put(x: Tensor, indices: Any, value: Any, accumulate: bool = False) -> Tensor:
+    require("accumulate", accumulate, False)
+    return assigned(x, tuple(slice(None) if item is None else item for item in indices), value)
+
+
+def _rrelu(x: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, generator: Any = None) -> Tensor:
+    require("training", training, False)
+    no_effect(generator)
+    return elementwise.leaky_relu(x, (low + high) / 2)
 
 
 def _each(names: str, rule: Function) -> dict[str, Function]:
@@ -319,11 +337,11 @@ RULES: dict[str, Function] = {
     **_each("linear", lambda x, weight, bias=None: layers.linear(x, ops.transpose(weight), bias)),
     **_each("addmm", lambda bias, x, weight: layers.linear(x, weight, bias)),
     **_each("baddbmm", lambda bias, a, b, beta=1, alpha=1: bias * beta + ops.matmul(a, b) * alpha),
-    **_each("matmul mm bmm", ops.matmul),
+    **_each("matmul mm bmm mv dot vdot", ops.matmul),
     **_each("einsum", _einsum),
     **_each("embedding", _embedding),
     **_each("scaled_dot_product_attention", _attention),
-    **_each("lstm", _lstm),
+    **_each("lstm gru", _recurrent),
     **_each("batch_norm", _batch_norm),
     **_each("layer_norm", _layer_norm),
     **_each("group_norm", _group_norm),
@@ -334,9 +352,11 @@ RULES: dict[str, Function] = {
     **_each("avg_pool1d avg_pool2d", _avg_pool),
     **_each("adaptive_avg_pool1d adaptive_avg_pool2d", functools.partial(layers.adaptive_pool, "avg")),
     **_each("adaptive_max_pool1d adaptive_max_pool2d", lambda x, size: (layers.adaptive_pool("max", x, size), None)),
-    **_each("upsample_nearest1d upsample_nearest2d", functools.partial(_upsample, "nearest")),
-    **_each("upsample_nearest_exact2d", functools.partial(_upsample, "nearest-exact")),
-    **_each("upsample_bilinear2d", _bilinear),
+    **_each("upsample_nearest1d upsample_nearest2d", functools.partial(_nearest, "nearest")),
+    **_each("upsample_nearest_exact1d upsample_nearest_exact2d", functools.partial(_nearest, "nearest-exact")),
+    **_each("upsample_linear1d upsample_bilinear2d", functools.partial(_smooth, "bilinear")),
+    **_each("upsample_bicubic2d", functools.partial(_smooth, "bicubic")),
+    **_each("rrelu", _rrelu),
     **_each("gelu", lambda x, approximate="none": elementwise.gelu(x, approximate == "tanh")),
     **_each("hardtanh", lambda x, low=-1.0, high=1.0: ops.clip(x, low, high)),
     **_each("clamp clip clamp_min", ops.clip),
@@ -381,13 +401,24 @@ RULES: dict[str, Function] = {
     **_each("select", shapes.along),
     **_each("slice", lambda x, axis=0, start=None, stop=None, step=1: shapes.along(x, axis, slice(start, stop, step))),
     **_each("index", _index),
-    **_each("index_select", lambda x, axis, indices: layers.gather(x, indices, axis)),
+    **_each("index_select", lambda x, axis, indices: picking.gather(x, indices, axis)),
     **_each("split split_with_sizes unsafe_split", shapes.split),
     **_each("chunk unsafe_chunk", shapes.chunk),
     **_each("unbind", shapes.unstack),
     **_each("cat", shapes.concat),
     **_each("stack", shapes.stack),
-    **_each("pixel_shuffle", _pixel_shuffle),
+    **_each("pixel_shuffle", _on_channels(ops.depth_to_space)),
+    **_each("pixel_unshuffle", _on_channels(ops.space_to_depth)),
+    **_each("channel_shuffle native_channel_shuffle", _on_channels(ops.channel_shuffle)),
+    **_each("gather", _gather),
+    **_each("argmax", picking.argmax),
+    **_each("argmin", picking.argmin),
+    **_each("any", picking.any_of),
+    **_each("all", picking.all_of),
+    **_each("cumsum", _cumsum),
+    **_each("copy fill", _copy_into),
+    **_each("zero", lambda x: overwritten(x, 0)),
+    **_each("index_put", _index_put),
     **_each("flip", shapes.flip),
     **_each("roll", shapes.roll),
     **_each("pad", shapes.pad_last_first),

@@ -143,7 +143,9 @@ def _group_norm(g: Generator) -> Recipe:
 
 
 def _gru(g: Generator) -> Recipe:
-    return Lambda(lambda x, *rest: rest[-1](x, *rest[:-1])[0], nn.GRU(3, 4)), [(_whole(g, 1, 5), 3), (4,)][: _whole(g, 1, 2)]
+    return Lambda(lambda x, *rest: rest[-1](x, *rest[:-1])[0], nn.GRU(3, 4)), [(_whole(g, 1, 5), 3), (4,)][
+        : _whole(g, 1, 2)
+    ]
 
 
 OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {

@@ -12,7 +12,7 @@ from .. import nn
 from .._base import Error, InvalidValue, trees
 from ..backend_api import Array, Shape, framework_of, numeric_array
 from ..ir import signature
-from ..ir.graph import Graph, Node, Operand, QuantizerInfo, StateInfo
+from ..ir.graph import REVISION, Graph, Node, Operand, QuantizerInfo, StateInfo
 from ..ir.names import join
 from ..ir.operations import OPERATIONS
 from ..ir.shapes import placeholder, result_like
@@ -74,6 +74,7 @@ class Tracer(Owner):
             packing=packing_of(result, self.refuse),
             state=self._inventory.state | constants,
             quantizers=self._quantizers,
+            revision=REVISION,
         )
         values, shapes = self._inventory.values | self._constants, {node.name: node.shape for node in self._nodes}
         return Trace(graph, values, tuple(constants), read_sizes=self.read_sizes, shapes=shapes)
@@ -153,7 +154,9 @@ class Tracer(Owner):
         # Values mean nothing here: ones and zeros pass every check, and only shapes and dtypes are kept.
         from_input = any(item.from_input for item in items if isinstance(item, Symbol))
         result = result_like(op, values, attrs)
-        if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim == 2:
+        if op == "matmul" and items[0].from_input and not items[1].from_input and items[1].ndim <= 2:
+            if items[1].ndim == 1:
+                return (items[0] @ items[1][:, None])[..., 0]
             op, items = "linear", [*items, None]
         inputs = tuple(item.name if isinstance(item, Symbol) else item for item in items)
         if not OPERATIONS[op].results:

@@ -20,7 +20,10 @@ Batch = tuple[Inputs, Any]
 
 
 class Batches:
-    """Iterates over (inputs, labels) batches, from whole arrays or a data loader. `keywords` allows dict inputs."""
+    """Iterates over (inputs, labels) batches, from whole arrays or a data loader. `keywords` allows dict inputs.
+
+    `count` is the number of inputs in a batch, if it is not the model's.
+    """
 
     def __init__(
         self,
@@ -32,10 +35,15 @@ class Batches:
         what: str,
         passes: int = 1,
         keywords: bool = False,
+        count: int | None = None,
     ) -> None:
         self._keywords = keywords
         self._batch_size = checks.whole(batch_size, "batch_size")
-        self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = labelled, what, input_count(model)
+        self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = (
+            labelled,
+            what,
+            (count, count) if count else input_count(model),
+        )
         self._source: Iterable[Any] = ()
         self._length: int | None = None
         self.arrays: Batch | None = None

@@ -28,8 +28,8 @@ def input_count(model: Any) -> tuple[int, int | None]:
 
 def call(model: Any, inputs: Any, training: bool = False) -> Any:
     """Call a model on a tuple of tensors, or on a dict of keywords."""
-    # Keras layers store no mode, and take `training` at each call.
-    mode = {"training": True} if training and _method_name(model) == "call" else {}
+    # Keras layers store no mode, and take `training` at each call. For some, such as RandomFlip, the default is True.
+    mode = {"training": training} if _method_name(model) == "call" else {}
     if not isinstance(inputs, dict):
         return model(*_arguments(model, inputs), **mode)
     signature = _signature(model)

@@ -82,6 +82,10 @@ class Builder:
             refuse("has a constant where an integer runtime needs a computed tensor. Export to ONNX, which has float")
         return self.values.get(operand) or refuse("")
 
+    def others(self, node: ResolvedNode) -> list[Value]:
+        """The image whose size a resize follows, if it has one."""
+        return list(map(self.source, node.operands[1:]))
+
     def grid(self, node: ResolvedNode, grid: Grid | None) -> Grid:
         fix = self.override_hint(node.name, "activations", "uint8")
         if not is_float(node.dtype):
@@ -147,7 +151,9 @@ class Builder:
                 x = self.add(label, "where", [x, *ends], real, {})
             elif x.scale is None:
                 scale = 2.0 ** np.ceil(np.log2(max(reach / (2**15 - 1), 2**-7)))
-                x = self.affine(label, [x], [1.0], 0.0, Value(label, x.shape, "int16", float(scale), 0, -(2**15), 2**15 - 1))
+                x = self.affine(
+                    label, [x], [1.0], 0.0, Value(label, x.shape, "int16", float(scale), 0, -(2**15), 2**15 - 1)
+                )
             found.append(x)
         return found
 

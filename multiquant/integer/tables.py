@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..backend_api import Array, Function
-from ..quant.codes import Grid
 from ..ir.resolved import refuse
+from ..quant.codes import Grid
 from .program import Value
 
 # The softmax table's entry for exp(0). float32 represents every integer up to this exactly.

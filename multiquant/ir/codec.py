@@ -15,7 +15,12 @@ _NOT_FINITE = {"inf": math.inf, "-inf": -math.inf, "nan": math.nan}
 
 # A file's keys are the field names. A field that was renamed after a release keeps its old key, listed here.
 _KEYS = {"user_placed": "written"}
-_LEFT_OUT_IF_NONE = ("target", "carried", "fixed_by", "revision")  # so that a file of an earlier format version has no trace of it
+_LEFT_OUT_IF_NONE = (
+    "target",
+    "carried",
+    "fixed_by",
+    "revision",
+)  # so that a file of an earlier format version has no trace of it
 
 
 def _fields_by_key(kind: Any) -> dict[str, dataclasses.Field[Any]]:

@@ -3,7 +3,21 @@
 from collections.abc import Sequence
 
 from ..backend_api import Tensor
-from ..ops import attributes, blocks, elementwise, layers, noise, norms, operators, picking, recurrent, reductions, resizing, shapes, transposed
+from ..ops import (
+    attributes,
+    blocks,
+    elementwise,
+    layers,
+    noise,
+    norms,
+    operators,
+    picking,
+    recurrent,
+    reductions,
+    resizing,
+    shapes,
+    transposed,
+)
 from ..ops.record import Op, Scale
 from ..quant import affine, low_bit, min_max, stochastic
 

@@ -45,6 +45,10 @@ def check(graph: Graph) -> None:
         raise InvalidValue("it lacks an input or an output")
     size_limits.validate(graph.size_limits, [node.shape for node in inputs])
     _check_links(graph)
+    shape_of = {node.name: node.shape for node in inputs}
+    for name, index in (graph.carried or {}).items():
+        if index not in range(len(graph.outputs)) or shape_of.get(name) != shapes[graph.outputs[index]]:
+            raise InvalidValue(f"its state {name!r:.60} is no input, or is fed by no output of its shape")
     if _packed(graph.packing) != list(range(len(graph.outputs))):
         raise InvalidValue("its packing does not list each output once")
 
@@ -111,6 +115,8 @@ def _check_operands(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
     state = node.inputs[-len(op.results) :] if op.results else ()
     if {type(operand) for operand in state} not in (set(), {str}, {type(None)}):
         raise InvalidValue(f"node {node.name!r} has only half of a state")
+    if op.following and (len(node.inputs) > 1) + sum(node.attrs[key] is not None for key in op.following) != 1:
+        raise InvalidValue(f"node {node.name!r} needs exactly one of a size, a factor and a second operand")
     if op.state and not all(operand in graph.state for operand in node.inputs[1:]):
         raise InvalidValue(f"node {node.name!r} keeps its state in something that is no variable")
 

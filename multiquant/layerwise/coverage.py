@@ -5,7 +5,7 @@ from typing import Any
 from ..backend_api import Description, Layout, Product, QuantizerSite, Window
 from ..nn.layer_adapters import backend_layers, sites_in_use, weight_site
 from ..nn.module import Module
-from ..nn.weighted import Conv1d, Conv2d, Embedding, Linear
+from ..nn.weighted import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, Linear
 
 
 def describe(module: Any) -> Description | None:
@@ -21,7 +21,7 @@ def describe(module: Any) -> Description | None:
 
 
 def _describe_ours(module: Module) -> Description | None:
-    if not isinstance(module, (Linear, Conv1d, Conv2d, Embedding)):
+    if not isinstance(module, (Linear, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding)):
         return None
     weight = weight_site(module, "weight", Layout())
     if isinstance(module, Embedding):
@@ -29,7 +29,10 @@ def _describe_ours(module: Module) -> Description | None:
     channels = module.in_features if isinstance(module, Linear) else module.in_channels
     window = None
     if not isinstance(module, Linear):
-        window = Window(module.kernel_size, module.stride, module.dilation, module.padding, module.groups)
+        is_transposed = isinstance(module, (ConvTranspose1d, ConvTranspose2d))
+        window = Window(
+            module.kernel_size, module.stride, module.dilation, module.padding, module.groups, is_transposed
+        )
     return Description(
         (weight, QuantizerSite("x", "input_quant", (channels,), Layout(), 0)),
         products={"weight_quant": Product(("x",), window, module.bias is not None)},

@@ -81,5 +81,5 @@ def rearrangement(op: str, shape: Shape, block: Shape, order: str) -> tuple[Shap
 _ATTRS = {"block": attributes.each(attributes.whole(1)), "order": attributes.one_of(*_ORDERS)}
 RECORDS = (
     Op("depth_to_space", depth_to_space, Scale.KEEP, PER_SAMPLE, _ATTRS, decomposed_as=("reshape", "reshape")),
-    Op("space_to_depth", space_to_depth, Scale.KEEP, PER_SAMPLE, _ATTRS),
+    Op("space_to_depth", space_to_depth, Scale.KEEP, PER_SAMPLE, _ATTRS, decomposed_as=("reshape", "reshape")),
 )

@@ -168,6 +168,13 @@ RECORDS = (
     Op("take", take, Scale.KEEP, _TakeAxes(), _AXIS, picks_by_index=True, infer=_taken_like),
     Op("take_along", take_along, Scale.KEEP, _TakeAxes(), _AXIS, picks_by_index=True),
     Op("flip", flip, Scale.KEEP, ALONG_AXIS, _AXIS, decomposed_as=("concat",)),
-    Op("channel_shuffle", channel_shuffle, Scale.KEEP, PER_SAMPLE, {"groups": attributes.whole(1)}),
+    Op(
+        "channel_shuffle",
+        channel_shuffle,
+        Scale.KEEP,
+        PER_SAMPLE,
+        {"groups": attributes.whole(1)},
+        decomposed_as=("reshape", "reshape"),
+    ),
     Op("argmax", argmax, Scale.NEW, ALONG_AXIS, _AXIS | {"keepdims": attributes.flag}, ranks=True),
 )

@@ -59,10 +59,19 @@ def _checked(size: Any, factor: Any, mode: str, align_corners: bool, half_pixel:
     return checks.per_axis(size, "The size for ops.resize", 2), None, coordinates
 
 
-def _resize(x: Tensor, *, size: Any, factor: Any, mode: str, coordinates: str) -> Tensor:
+def _resize(x: Tensor, like: Tensor = None, *, size: Any, factor: Any, mode: str, coordinates: str) -> Tensor:
     if traced(x):
         return record("resize", x, size=size, factor=factor, mode=mode, coordinates=coordinates)
-    return interpolate(as_float(x), size, factor, coordinates, True)[0]
+    return interpolate(as_float(x), size_from(like, size), factor, coordinates, True)[0]
+
+
+def size_from(like: Tensor, size: Any) -> Any:
+    """In a graph, the size may be that of a second operand, as where a decoder follows a skip connection."""
+    if like is None:
+        return size
+    shape = backend_of(like).shape(like)
+    check_input(shape, 4, None, "ops.resize")
+    return shape[1:3]
 
 
 def interpolate(x: Tensor, size: Any, factor: Any, coordinates: str, normalize: bool) -> tuple[Tensor, Tensor]:
@@ -108,13 +117,13 @@ def _along_rows(x: Tensor, length: Any, coordinates: str, normalize: bool) -> tu
     return below * b.cast(first, b.dtype(x)) + above * b.cast(second, b.dtype(x)), divisor
 
 
-def resize_nearest(x: Tensor, *, size: Any, factor: Any, coordinates: str) -> Tensor:
+def resize_nearest(x: Tensor, like: Tensor = None, *, size: Any, factor: Any, coordinates: str) -> Tensor:
     if traced(x):
         return record("resize_nearest", x, size=size, factor=factor, coordinates=coordinates)
     b = backend_of(x)
     x = b.asarray(x)
     shape = b.shape(x)
-    sizes = new_sizes(shape, size, factor)
+    sizes = new_sizes(shape, size_from(like, size), factor)
     for axis in (1, 2):
         x = picked(x, nearest_places(shape[axis], sizes[axis - 1], coordinates, x), axis)
     return x
@@ -132,11 +141,13 @@ def nearest_places(old: Any, new: Any, coordinates: str, like: Tensor) -> Tensor
     return b.cast(clip(b.cast(b.unary("floor", position), "float32"), None, n - 1.0), "int64")
 
 
-def resize_cubic(x: Tensor, *, size: Any, factor: Any, coordinates: str, like_keras: bool) -> Tensor:
+def resize_cubic(
+    x: Tensor, like: Tensor = None, *, size: Any, factor: Any, coordinates: str, like_keras: bool
+) -> Tensor:
     if traced(x):
         return record("resize_cubic", x, size=size, factor=factor, coordinates=coordinates, like_keras=like_keras)
     x = as_float(x)
-    sizes = new_sizes(backend_of(x).shape(x), size, factor)
+    sizes = new_sizes(backend_of(x).shape(x), size_from(like, size), factor)
     return _cubic(_cubic(x, 1, sizes[0], coordinates, like_keras), 2, sizes[1], coordinates, like_keras)
 
 
@@ -149,6 +160,8 @@ def _cubic(x: Tensor, axis: int, length: Any, coordinates: str, like_keras: bool
         position = i * (n - 1.0) / b.where(m > 1.0, m - 1.0, m)
     else:
         position = (i + 0.5) * n / m - 0.5 if coordinates == "half_pixel" else i * n / m
+    if like_keras:  # TensorFlow has a table of the weights, for 1024 places between two pixels
+        position = b.unary("round", position * 1024.0) / 1024.0
     places = b.unary("floor", position)[:, None] + (b.cast(b.arange(4, x), "float64") - 1.0)
     t, inside = b.unary("abs", position[:, None] - places), clip(places, 0.0, n - 1.0)
     weights = b.where(t <= 1.0, (t * (a + 2.0) - (a + 3.0)) * t * t + 1.0, (((t - 5.0) * t + 8.0) * t - 4.0) * a)
@@ -159,8 +172,8 @@ def _cubic(x: Tensor, axis: int, length: Any, coordinates: str, like_keras: bool
     return b.reduce("sum", picked(x, b.cast(inside, "int64"), axis) * weights, (axis + 1,), False)
 
 
-def _result_like(x: Tensor, *, size: Any, factor: Any, **others: Any) -> tuple[Shape, Any]:
-    sizes, keeps_dtype = new_sizes(x.shape, size, factor), others.keys() == {"coordinates"}
+def _result_like(x: Tensor, like: Tensor = None, *, size: Any, factor: Any, **others: Any) -> tuple[Shape, Any]:
+    sizes, keeps_dtype = new_sizes(x.shape, size_from(like, size), factor), others.keys() == {"coordinates"}
     return (x.shape[0], *sizes, x.shape[3]), x.dtype if keeps_dtype or x.dtype.kind == "f" else "float32"
 
 
@@ -188,10 +201,12 @@ RECORDS = tuple(
         scale,
         PER_SAMPLE,
         _ATTRS | attrs,
-        least_sizes=lambda attrs, shapes: (0, *(attrs["size"] or attrs["factor"] or ()), 0),
+        least_sizes=lambda attrs, shapes: (0, *(attrs["size"] or attrs["factor"] or (0, 0)), 0),
         infer=_result_like,
         generalize=_as_factor,
+        following={"size": None, "factor": None},
         follows_aspect=lambda attrs: True,
+        decomposed_as=("upsample",) * (scale is Scale.KEEP),
     )
     for name, function, scale, attrs in _KINDS
 )

@@ -21,7 +21,11 @@ def indices(graph: Graph, may_be_compared: bool = True) -> set[str]:
         if not uses and node.keeps_grid:
             only_compared.add(node.name)
         if uses and all(
-            x and ((x.name in found and not x.operation.ranks) or (x.operation.takes_indices and x.inputs[0] == node.name)) for x in uses
+            x
+            and (
+                (x.name in found and not x.operation.ranks) or (x.operation.takes_indices and x.inputs[0] == node.name)
+            )
+            for x in uses
         ):
             found.add(node.name)
     return found

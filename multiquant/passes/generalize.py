@@ -6,7 +6,6 @@ differ only in attrs that their op can generalize, such as the sizes of a reshap
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from .._base import Error, InvalidValue
 from ..backend_api import Array, Shape, is_float
 from ..ir.channels import channel_axes
 from ..ir.graph import Graph, Node
+from ..ir.shapes import placeholder, result_like
 
 Resize = Callable[[int], int]
 
@@ -45,11 +45,33 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
                 free = merge_in(shapes)
             except CannotTake:
                 pass  # a model may need even sizes; its graph then fails just as clearly on odd ones
-            except (Mismatch, Error):
-                return dataclasses.replace(graph, fixed_size=True)
+            except (Mismatch, Error) as problem:
+                return fixed(graph, getattr(problem, "node", None))
         if free is not None:
             return _at_another_aspect(graph, free, resizes[0], merge_in)
-    return dataclasses.replace(graph, fixed_size=True)
+    return fixed(graph, None)
+
+
+def fixed(graph: Graph, cause: Node | None) -> Graph:
+    """The graph for the example's sizes alone. Without a known cause, it is the first node to fail on larger ones."""
+    cause = cause or first_failing(graph, _resized(graph, lambda size: 2 * size))
+    return dataclasses.replace(graph, fixed_size=True, fixed_by=(cause.module or cause.name) if cause else "")
+
+
+def first_failing(graph: Graph, shapes: Sequence[Shape]) -> Node | None:
+    """The first node that refuses its operands, for inputs with these per-sample shapes."""
+    values = {name: placeholder(info.shape, info.dtype) for name, info in graph.state.items()}
+    values |= {
+        node.name: placeholder((2, *shape), node.dtype) for node, shape in zip(graph.inputs, shapes, strict=True)
+    }
+    for node in graph.nodes[len(shapes) :]:
+        try:
+            with np.errstate(all="ignore"):
+                operands = [values[x] if isinstance(x, str) else x for x in node.inputs]
+                values[node.name] = result_like(node.op, operands, node.attrs)
+        except (Error, IndexError, ValueError):
+            return node
+    return None
 
 
 def _at_another_aspect(graph: Graph, free: Graph, resize: Resize, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
@@ -65,8 +87,8 @@ def _at_another_aspect(graph: Graph, free: Graph, resize: Resize, merge_in: Call
             free = merge_in(list(map(tuple, shapes)))
     except CannotTake:
         pass  # the model takes only this aspect ratio, and its graph then fails just as clearly on others
-    except (Mismatch, Error):
-        return dataclasses.replace(graph, fixed_size=True)
+    except (Mismatch, Error) as problem:
+        return fixed(graph, getattr(problem, "node", None))
     return free
 
 
@@ -92,7 +114,7 @@ def check_constants(graph: Graph, first: Mapping[str, Array], other: Mapping[str
 def merge(traces: Sequence[Graph]) -> Graph:
     """Merge traces into one graph. The first two differ in batch size, which shows the axes that follow the batch."""
     shapes = [{name: info.shape for name, info in g.state.items()} | {n.name: n.shape for n in g.nodes} for g in traces]
-    nodes = []
+    nodes: list[Node] = []
     for versions in zip(*(trace.nodes for trace in traces), strict=False):
         node = versions[0]
         if len({(item.name, item.op, repr(item.inputs), len(item.shape)) for item in versions}) > 1:
@@ -100,20 +122,26 @@ def merge(traces: Sequence[Graph]) -> Graph:
         operands = [name for name in node.inputs if name in traces[0].state]
         if any(sizes[name] != shapes[0][name] for sizes in shapes for name in operands):
             raise Mismatch(node)
-        attrs = node.attrs
-        if any(repr(item.attrs) != repr(attrs) for item in versions):
-            attrs = _general_attrs(versions, [sizes.get(str(node.inputs[0]), ()) for sizes in shapes])
+        if any(repr(item.attrs) != repr(node.attrs) for item in versions):
+            node = _general(versions, shapes, nodes)
         shape = tuple(a if a == b else None for a, b in zip(node.shape, versions[1].shape, strict=True))
-        nodes.append(dataclasses.replace(node, attrs=attrs, shape=shape))
+        nodes.append(dataclasses.replace(node, shape=shape))
     if len({(len(trace.nodes), trace.outputs, trace.packing) for trace in traces}) > 1:
         longest = max(traces, key=lambda trace: len(trace.nodes)).nodes
         raise Mismatch(longest[len(nodes)] if len(longest) > len(nodes) else None)
     return dataclasses.replace(traces[0], nodes=tuple(nodes))
 
 
-def _general_attrs(versions: Sequence[Node], inputs: Sequence[Shape]) -> dict[str, Any]:
-    generalize = versions[0].operation.generalize
-    attrs = generalize and generalize([node.attrs for node in versions], inputs, [node.shape for node in versions])
-    if attrs is None:
-        raise Mismatch(versions[0])
-    return dict(attrs)
+def _general(versions: Sequence[Node], shapes: Sequence[Mapping[str, Shape]], earlier: Sequence[Node]) -> Node:
+    """One node for all the versions. `shapes` has those of each trace's values."""
+    node, op, results = versions[0], versions[0].operation, [item.shape for item in versions]
+    inputs = [sizes.get(str(node.inputs[0]), ()) for sizes in shapes]
+    if attrs := op.generalize and op.generalize([item.attrs for item in versions], inputs, results):
+        return dataclasses.replace(node, attrs=dict(attrs))
+    settings = {repr(item.attrs | dict(op.following)) for item in versions if op.following}
+    for other in reversed(earlier) if len(settings) == 1 else ():
+        found = [sizes[other.name] for sizes in shapes]
+        is_image = is_float(other.dtype) and len(other.shape) == 4 and not other.operation.results
+        if is_image and [x[1:3] for x in found] == [y[1:3] for y in results]:
+            return dataclasses.replace(node, inputs=(*node.inputs, other.name), attrs=node.attrs | dict(op.following))
+    raise Mismatch(node)

@@ -16,6 +16,7 @@ from ..ir.operations import OPERATIONS
 
 # The values bound to a pattern's variables, and the names of the matched nodes.
 Match = tuple[dict[str, Any], frozenset[str]]
+_TENSORS = ("x", "weight")
 
 
 def merge_patterns(model: Model) -> Model:
@@ -25,17 +26,17 @@ def merge_patterns(model: Model) -> Model:
     taken = {scope for name in (*nodes, *graph.state, *graph.quantizers) for scope in scopes_of(name)}
     renamed: dict[Any, str] = {}
     for root in graph.nodes:
-        for op, (attrs, parts) in _candidates(root, nodes):
-            x = attrs.pop("x")
+        for op, (x, *weights), attrs, parts in _candidates(root, nodes):
             is_closed = all(user and user.name in parts for name in parts - {root.name} for user in users[name])
-            if is_closed and x in activations and is_float(nodes[x].dtype):
+            fits = x in activations and is_float(nodes[x].dtype) and activations.isdisjoint(weights)
+            if is_closed and fits and nodes[x].shape == root.shape:
                 # A layer keeps its own name, and any other node is named after its op.
                 is_named_by_op = root.name.startswith(join(root.module, root.op))
                 name = unique(join(root.module, op), taken) if is_named_by_op else root.name
                 taken.add(name)
                 former = [old for part in sorted(parts - {root.name}) for old in (part, *nodes.pop(part).former_names)]
                 renamed |= dict.fromkeys(parts, name)
-                merged = dataclasses.replace(root, name=name, op=op, inputs=(x,), attrs=attrs)
+                merged = dataclasses.replace(root, name=name, op=op, inputs=(x, *weights), attrs=attrs)
                 nodes[root.name] = dataclasses.replace(merged, former_names=(*former, *root.former_names, root.name))
                 break
 
@@ -47,29 +48,36 @@ def merge_patterns(model: Model) -> Model:
     return model.with_graph(nodes=kept, outputs=tuple(renamed.get(name, name) for name in graph.outputs))
 
 
-def _candidates(root: Node, nodes: Mapping[str, Node]) -> Iterator[tuple[str, Match]]:
+def _candidates(
+    root: Node, nodes: Mapping[str, Node]
+) -> Iterator[tuple[str, list[str], dict[str, Any], frozenset[str]]]:
+    """For each match: the op, its operands and attrs, and the nodes that it replaces."""
     for op in OPERATIONS.values():
         for pattern in op.patterns:
             for words, parts in _matches(pattern.tree, root.name, nodes, ({}, frozenset())):
-                attrs = {key: value for key, value in words.items() if key != "x"}
-                if pattern.holds(**attrs) and {nodes[part].module for part in parts} == {root.module}:
-                    yield op.name, (dict(words), parts)
+                others = {key: value for key, value in words.items() if key not in _TENSORS}
+                if pattern.holds(**others) and {nodes[part].module for part in parts} == {root.module}:
+                    yield op.name, [words[key] for key in _TENSORS if key in words], pattern.attrs(**others), parts
 
 
 def _matches(tree: Any, operand: Operand, nodes: Mapping[str, Node], so_far: Match) -> list[Match]:
     """Every way to extend the partial match `so_far` by matching `tree` against `operand`."""
     words, parts = so_far
     if isinstance(tree, str):
-        fits = isinstance(operand, str if tree == "x" else (int, float)) and words.get(tree, operand) == operand
+        fits = isinstance(operand, str if tree in _TENSORS else (int, float)) and words.get(tree, operand) == operand
         return [(words | {tree: operand}, parts)] if fits else []
     if not isinstance(tree, tuple):
         return [so_far] if tree == operand else []
     node, found = nodes.get(str(operand)), []
-    if node is None or node.op != tree[0] or node.attrs:
+    wanted, branches = (tree[1], tree[2:]) if isinstance(tree[1], dict) else ({}, tree[1:])
+    if node is None or node.op != tree[0] or node.attrs.keys() != wanted.keys():
         return []
+    if any(node.attrs[key] != value for key, value in wanted.items() if not isinstance(value, str)):
+        return []
+    words = words | {word: node.attrs[key] for key, word in wanted.items() if isinstance(word, str)}
     for inputs in (node.inputs, node.inputs[::-1])[: 1 + node.operation.commutes]:
         partial = [(words, parts | {node.name})]
-        for branch, item in zip(tree[1:], inputs, strict=True):
+        for branch, item in zip(branches, inputs, strict=True):
             partial = [longer for match in partial for longer in _matches(branch, item, nodes, match)]
         found += partial
     return found

@@ -100,7 +100,14 @@ def remove_quantizers(model: Model) -> Model:
     frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
     return Model(
         dataclasses.replace(
-            graph, nodes=nodes, quantizers=kept, frozen=frozen, held=held, freeze_bn_delay=None, target=None
+            graph,
+            nodes=nodes,
+            quantizers=kept,
+            frozen=frozen,
+            held=held,
+            freeze_bn_delay=None,
+            target=None,
+            carried=None,
         ),
         {name: value for name, value in model.values.items() if name != COUNTER and stays(name)},
         {path: module for path, module in model.custom_quantizers.items() if path in kept},
@@ -280,7 +287,11 @@ class _Placer:
             for index, weight in enumerate(op.weights[1:], 2):
                 inner[str(weight.place)] = self._for_weight(node, index, f"{weight.place}_quant", choice, False)
         spec = choice.activations
-        places = {x.place: (self.conventions.spec_for(x.scale, spec), choice.delay, x.width) for x in op.inner if spec != _FLOAT}
+        places = {
+            x.place: (self.conventions.spec_for(x.scale, spec), choice.delay, x.width)
+            for x in op.inner
+            if spec != _FLOAT
+        }
         for index, result in enumerate(op.results):  # an override can name the node that picks one result
             items = [user.name for user in self.users[node.name] if user and user.result_index == index]
             own = self.choose([name for member in (node.name, *items) for name in self.names[member]])

@@ -163,7 +163,7 @@ def _rounded_early(nodes: list[ResolvedNode], graph: Graph) -> list[ResolvedNode
                 and grid.is_static_per_tensor
                 and not (grid.is_binary and node.operation.makes_zeros)
             )
-            for source in node.sources:
+            for source in node.sources[: 1 if node.operation.following else None]:
                 wanted[source].append(grid if passes else None)
 
     placed, versions = [], dict[tuple[str, Grid | None], str]()

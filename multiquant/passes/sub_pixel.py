@@ -24,7 +24,9 @@ def in_sub_pixel_form(node: ResolvedNode) -> Iterator[ResolvedNode]:
     taps, pairs, gaps, cut = sub_pixel_form(weights.codes.shape[:-2], stride, attrs["padding"], attrs["dilation"])
     spread, blocks = _spread(weights, taps, attrs["groups"], math.prod(stride)), node.shape[1:-1]
     if cut:
-        blocks = tuple(n and n + (start or 0) - (stop or 0) for n, (start, stop, _) in zip(blocks, cut[1:], strict=True))
+        blocks = tuple(
+            n and n + (start or 0) - (stop or 0) for n, (start, stop, _) in zip(blocks, cut[1:], strict=True)
+        )
     coarse = (n and n // step for n, step in zip(blocks, stride, strict=True))
     window = attrs | {"stride": (1,) * len(stride), "padding": pairs, "dilation": gaps}
     parts = [(f"conv{len(stride)}d", window, (node.shape[0], *coarse, spread.codes.shape[-1]))]
@@ -38,7 +40,11 @@ def in_sub_pixel_form(node: ResolvedNode) -> Iterator[ResolvedNode]:
     for index, (op, settings, shape) in enumerate(parts, 1 - len(parts)):
         name, fused = f"{node.name}:{op}", node.fused * (op == parts[0][0])
         part = dataclasses.replace(node, op=op, operands=operands, attrs=settings, fused=fused, shape=shape)
-        yield dataclasses.replace(part, name=name, results=(name,), grids=(early,), origin=node.graph_name) if index else part
+        yield (
+            dataclasses.replace(part, name=name, results=(name,), grids=(early,), origin=node.graph_name)
+            if index
+            else part
+        )
         operands = (name,)  # type: ignore[assignment]
 
 

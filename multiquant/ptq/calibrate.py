@@ -18,11 +18,12 @@ from .graph_check import check_graph
 from .layers_check import check_layers
 from .ranges import measure_ranges, place_of
 from .samples import Samples
+from .sequences import samples_for
 
 _BATCH_SIZE, _NEGLIGIBLE = 128, 1e-12
 
 
-def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
+def calibrate(model: Any, inputs: Any, *, batch_size: int = 128, time_axis: int | None = None) -> Any:
     """Measure every quantizer's range on `inputs` (PTQ), and return the model, changed in place.
 
     Earlier ranges are replaced. The new ones depend on the samples, and not on their order or batches. Weights and
@@ -34,10 +35,12 @@ def calibrate(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
             passed as keywords), or an iterable of such batches.
+        time_axis: For a model that was quantized with `state=`. `inputs` then are whole sequences along this axis,
+            without the state, which starts as zeros and is carried from frame to frame.
     """
     state.check_model(model)
     with turns.shared(model):
-        batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+        batches = samples_for(model, inputs, batch_size, time_axis)
     batches.warn_if_cut_wrongly(model)
     with calibration_turn(model, batches), np.errstate(all="ignore"):
         problem = measure(model, batches)()

@@ -100,7 +100,8 @@ class GraphSweep:
     def _gather(self, path: str, use: WeightUse, values: Array, batch: int, exact: Cursor, rounded: Cursor) -> None:
         attrs, window = use.node.attrs, None
         if "stride" in attrs:
-            window = Window(values.shape[:-2], attrs["stride"], attrs["dilation"], attrs["padding"], attrs["groups"])
+            geometry = (attrs[key] for key in ("stride", "dilation", "padding", "groups"))
+            window = Window(values.shape[:-2], *geometry, is_transposed=use.node.operation.is_transposed)
         if path not in self._gathered:
             sharing = sum(len(uses) > 1 for uses in self.uses.values()) if len(self.uses[path]) > 1 else 0
             groups, calls = attrs.get("groups", 1), len(self.uses[path])
@@ -117,6 +118,8 @@ class GraphSweep:
         """If the layer ends a residual branch: the error of the other branch, in the units of the quantizer."""
         (use, *others), nodes = self.uses[path], self._nodes
         node, (user, *more) = use.node, self._users[use.node.result] or [None]
+        if node.operation.is_transposed:  # its rows include the outputs that are cropped
+            return None
         if others or more or user is None or not user.operation.adds or len(node.fused) > (use.norm is not None):
             return None
         index = 1 - user.inputs.index(node.result)

@@ -12,6 +12,7 @@ from ..inference.batches import Batches
 from ..inference.predict import evaluating
 from ..nn import quantizer_factory, refined_state, state, turns
 from ..ptq.calibrate import calibration_turn, measure
+from ..ptq.sequences import samples_for
 from ..simulate.graph_model import GraphModel
 from . import activations
 from .equalization import equalize
@@ -23,7 +24,9 @@ from .samples import KeptSamples, Split
 _NOTABLE_DB = 3.0
 
 
-def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = True) -> Any:
+def refine(
+    model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = True, time_axis: int | None = None
+) -> Any:
     """Calibrate, and then choose weight codes, scales and biases so that the outputs stay near the float model's.
 
     It needs no labels and no gradients. About 128 typical samples are enough. It holds one in eight of them out, and
@@ -34,12 +37,13 @@ def refine(model: Any, inputs: Any, *, batch_size: int = 32, progress: bool = Tr
         model: What `quantize` or `quantize_layers` returned.
         inputs: Samples, in any form that `calibrate` takes.
         progress: Whether to show a progress bar on a terminal or in a notebook.
+        time_axis: As for `calibrate`.
     """
     state.check_model(model)
     with turns.shared(model):
         _check_quantized(model)
         check_float_weights(model)
-        batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
+        batches = samples_for(model, inputs, batch_size, time_axis)
     batches.warn_if_cut_wrongly(model)
     with share_bar(progress) as show:
         problem = refine_on(model, batches, show)

@@ -1,7 +1,7 @@
 """The rows of a summary, and building them for a graph model: one row per node."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from ..backend_api import Array, is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.model import Model
+from ..passes.function_chains import placed_chains
 from ..passes.value_uses import ValueUses
 from ..quant.refinement import WEIGHT_OFFSET
 from ..quant.scheme import Scheme
@@ -48,10 +49,12 @@ def add_note(row: Row, note: str) -> None:
 def graph_rows(model: Model, quantized: bool) -> list[Row]:
     graph = model.graph
     nodes, activations, uses = graph.by_name(), graph.activations(), ValueUses(model)
-    reasons = [
+    mains = {node.result: node.name for node in graph.main_nodes}
+    reasons: list[tuple[Container[str], str]] = [
         (uses.requantized, "quantized by the model's own quantizer"),
         (uses.indices, "indices"),
         (uses.masked, "masked scores for a softmax"),
+        *((chain.members[:-1], f"part of the table of {mains[chain.members[-1]]}") for chain in placed_chains(graph)),
     ]
     states, storage = states_by_owner(model.values), Storage(graph, own_target(graph))
     counted: dict[tuple[Any, ...], str] = {}
@@ -109,5 +112,7 @@ def _multiply_adds(graph: Graph, node: Node, nodes: dict[str, Node]) -> int:
     op, places = node.operation, math.prod(size or 1 for size in node.shape[:-1])
     if op.multiplies_matrices:
         return places * math.prod(size or 1 for size in (*node.shape[-1:], *shapes[0][-1:]))
+    if op.is_transposed:  # each input takes them
+        places = math.prod(size or 1 for size in shapes[0][:-1])
     weights = () if op.takes_indices else shapes[1 : len(op.weights) + 1]
     return places * sum(math.prod(size or 1 for size in shape) for shape in weights)

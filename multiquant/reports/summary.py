@@ -3,6 +3,7 @@
 import html
 from typing import Any
 
+from ..ir.signature import why_fixed
 from . import tables
 from .rows import COLUMNS, Row, first_cells, graph_rows
 
@@ -18,8 +19,8 @@ class Summary:
     fused into this one); note (why something stays float, and whether weights are refined).
     """
 
-    def __init__(self, rows: list[Row], target: str | None = None) -> None:
-        self.rows, self._target = rows, target
+    def __init__(self, rows: list[Row], target: str | None = None, fixing: str = "") -> None:
+        self.rows, self._target, self._fixing = rows, target, fixing
 
     def _cells(self) -> list[list[str]]:
         return [
@@ -40,10 +41,13 @@ class Summary:
         )
 
     def __repr__(self) -> str:
-        return f"{tables.as_text(COLUMNS, self._cells(), _COUNTS)}\n{self._total()}\n"
+        return f"{tables.as_text(COLUMNS, self._cells(), _COUNTS)}\n{self._total()}\n" + f"{self._fixing}\n" * bool(
+            self._fixing
+        )
 
     def _repr_html_(self) -> str:
-        return f"{tables.as_html(COLUMNS, self._cells(), _COUNTS)}<p>{html.escape(self._total())}</p>"
+        lines = "".join(f"<p>{html.escape(text)}</p>" for text in (self._total(), self._fixing) if text)
+        return tables.as_html(COLUMNS, self._cells(), _COUNTS) + lines
 
 
 def summary(model: Any) -> Summary:
@@ -53,4 +57,5 @@ def summary(model: Any) -> Summary:
 
     if not isinstance(model, GraphModel):
         return Summary(layer_rows(model))
-    return Summary(graph_rows(model._as_data(), quantized=model._config is not None), model._graph.target)
+    rows = graph_rows(model._as_data(), quantized=model._config is not None)
+    return Summary(rows, model._graph.target, why_fixed(model._graph))

@@ -56,7 +56,7 @@ class Sizes:
             self.trials.append(trial(1, 2, 0))
             with contextlib.suppress(Error):  # a model may well need even sizes
                 self.trials.append(trial(1, 2, 1))
-        *_, traced_on, limits = signature.accepted(resolved.graph)
+        *_, traced_on, limits, _ = signature.accepted(resolved.graph)
         size_limits.check(limits, [self.trials[0][name] for name in self.inputs], traced_on)
         self.accepted_trials = [x for x in self.trials if size_limits.allows(limits, [x[name] for name in self.inputs])]
         if not size_limits.allows_all(limits, list(self.inputs.values())):
@@ -102,7 +102,7 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
         return placeholder(shapes[operand], dtypes[operand]) if isinstance(operand, str) else operand
 
     try:
-        names, wanted, examples, _ = signature.accepted(resolved.graph)  # trials may lie outside the size limits
+        names, wanted, examples, *_ = signature.accepted(resolved.graph)  # trials may lie outside the size limits
         signature.check_shapes(list(inputs.values()), names, wanted, examples)
         for node in resolved.nodes:
             place = f" at {node.name!r}"
@@ -115,7 +115,7 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
     except (Error, IndexError) as error:
         problem = str(error).partition(". ")[0].rstrip(".")
         if resolved.graph.fixed_size and not place:
-            problem = "its forward computes with its input's sizes, as ops.split does, so they are those of the example"
+            problem = f"it takes only the example's sizes. {signature.why_fixed(resolved.graph)}".rstrip(". ")
         raise InvalidValue(
             f"The model cannot take the shapes asked for. Trying {inputs} failed{place}: {problem}. "
             "Give shapes= the example's sizes on those axes."

@@ -34,6 +34,8 @@ def quantize(
     config = given_to("quantize", config)
     traced = remove_quantizers(capture(model, example))
     placed = with_config(traced, config, _carried(traced.graph, {} if state is None else state))
+    outputs = [numbered("output", index) for index in range(len(traced.graph.outputs))]
+    placed = placed.with_graph(carried={start: outputs.index(end) for start, end in (state or {}).items()} or None)
     names, layers = names_of(placed.graph), [node for node in placed.graph.nodes if node.operation.weights]
     warn_of_idle_overrides(rules_of(config), (x for node in layers for y in (node.name, *node.fused) for x in names[y]))
     if spoilt := dict(spoilt_by_rounding(placed)):

@@ -479,6 +479,10 @@ class Importer(Part):
         """Override this if `call` switches gradients off. It gets a run of its own, to add to `session.dropped`."""
         return self.call(model, inputs, session.recorder.training)
 
+    def refusal(self, module: Any) -> str | None:
+        """Why no graph can hold this module, and what to do, if that is known without running it."""
+        return None
+
     def dropped(self, module: Any) -> list[str]:
         """The features of this module, but not its children, that a graph loses, such as "a forward hook"."""
         return []

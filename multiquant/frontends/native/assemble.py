@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._base import InvalidValue, quote_names, trees
 from ...backend_api import Array
-from ...ir.graph import Graph, Node, StateInfo, needed_nodes
+from ...ir.graph import REVISION, Graph, Node, StateInfo, needed_nodes
 from ...ir.layout import NativeLayout
 from ...ir.names import scopes_of
 from ..inventory import Inventory
@@ -62,6 +62,7 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
         state=state,
         quantizers={path: info for path, info in session.quantizers.items() if path in quantizers},
         frozen=inventory.frozen,
+        revision=REVISION,
         held=tuple(sorted(held & {"", *scopes})),
     )
     constants, counters = (tuple(renamed[name] for name in made if name in used) for made in (r.constants, r.counters))
@@ -72,12 +73,14 @@ def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:
     places: dict[str, dict[str, None]] = defaultdict(dict)
     for node in nodes:
         if node.op == MISSING:
-            places[node.attrs["what"]][node.module or r.stack[0].label] = None
+            label = r.calls[node.name].label
+            places[node.attrs["what"]][f"{node.module} ({label.partition('.')[0]})" if node.module else label] = None
     if places:
         listed = "".join(f"\n  {what}, in {quote_names(paths)}" for what, paths in places.items())
         raise InvalidValue(
             f"Cannot trace {r.stack[0].label}: a graph has no operation for{listed}\n"
-            "Use mq.quantize_layers(model), which quantizes the layers of any model without a graph."
+            "To reach a file, replace these with operations that docs/native.md lists, or move them out of the model, "
+            "before or after it. mq.quantize_layers(model) takes the model as it is, but cannot export it."
         )
 
 
@@ -111,6 +114,7 @@ def _named(
             chief[call] = max(node, chief.get(call, node), key=_rank)
     named, by_name = [], {node.name: node for node in nodes}
     for node in nodes:
+        former = tuple(names.for_op(node.module, op) for op in node.operation.decomposed_as)
         if node.is_input:
             name = names.for_input()
         elif node.quantizer:
@@ -123,7 +127,8 @@ def _named(
         else:
             name = names.for_op(node.module, node.op)
         inputs = tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs)
-        named.append(dataclasses.replace(node, name=name, inputs=inputs, repeats=renamed.get(node.repeats)))
+        repeats = renamed.get(node.repeats)
+        named.append(dataclasses.replace(node, name=name, inputs=inputs, repeats=repeats, former_names=former))
         renamed[node.name] = name
     return tuple(named)
 

@@ -46,6 +46,9 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
             f"Cannot trace the graph model at {path!r} as a part of a native model. Put the model that "
             "it was traced from in its place."
         )
+    for path, module in state.modules(model).items():
+        if problem := importer.refusal(module):
+            raise InvalidValue(f"Cannot trace {path or type(module).__name__!r}: {problem}.")
     inputs = [_two_samples(x) for x in examples]
     with _IMPORTING, _buffers_kept(model, importer):
         before = _checksums(model, importer)
@@ -74,12 +77,17 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
 
 def _two_samples(x: Array) -> Array:
     """The example's first sample and one that differs, since an example of zeros would hide most faults."""
-    x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" or x.dtype == np.uint8 else x
+    is_bytes = x.dtype == np.uint8
+    x = x.astype(np.float32, copy=False) if x.dtype.kind == "f" or is_bytes else x
     if len(x) == 0:
         raise InvalidValue("The example has no samples. Pass x[:1].")
     x = x[[0, min(1, len(x) - 1)]]
     if x.dtype.kind == "f" and np.array_equal(x[0], x[1]):
-        x[1] = (x[1] + np.random.default_rng(0).random(x.shape[1:])) / 2
+        noise, are_pixels = (
+            np.random.default_rng(0).random(x.shape[1:]),
+            is_bytes or (x.max(initial=0) > 1 and not (x % 1).any()),
+        )
+        x[1] = np.floor((x[1] + noise * x.max(initial=2)) / 2) if are_pixels else (x[1] + noise) / 2
     return x
 
 

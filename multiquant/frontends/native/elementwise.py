@@ -1,5 +1,6 @@
 """The frameworks' elementwise functions, expressed in graph operations."""
 
+import dataclasses
 import math
 import operator
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Function, Tensor
+from ...ops.elementwise import erf
 from ..symbol import Symbol
 from .arguments import require
 from .recorder import Missing
@@ -70,8 +72,23 @@ def gelu(x: Tensor, approximate: bool) -> Tensor:
     return x * ops.sigmoid(near * (near * near * (0.044715 * factor) + factor))
 
 
+def before_cast(x: Any) -> Any:
+    """The whole numbers that `x` was cast from, or else `x`. Keras makes floats of all inputs, tokens too."""
+    r: Any = getattr(x, "tracer", None)
+    if r is not None and (product := r.maker(x, "multiply")) is not None:
+        source, factor = r.operands(product)
+        if kind_of(source) == "i" and isinstance(factor, float) and factor == 1:
+            return source
+    return x
+
+
+def _comparing(relation: Function) -> Function:
+    return lambda a, b: relation(before_cast(a), before_cast(b))
+
+
 def cast(x: Tensor, kind: str) -> Tensor:
     """Cast to the NumPy dtype kind "f", "i" or "b". A graph has only one dtype of each kind."""
+    x = x if kind == "f" else before_cast(x)
     have = x.value.dtype.kind
     if have == kind:
         return x
@@ -107,6 +124,15 @@ def truncating_divide(a: Tensor, b: Tensor) -> Tensor:
     return a / b
 
 
+def as_bytes(x: Tensor) -> Tensor:
+    """A cast of one of the model's inputs to uint8, which tells that the input holds whole numbers from 0 to 255."""
+    r: Any = x.tracer
+    if (node := r.maker(x, "input")) is None or kind_of(x) != "f":
+        return cast(x, "i")
+    r.nodes[node.name] = dataclasses.replace(node, attrs={"holds_bytes": True})
+    return x
+
+
 def identity(x: Tensor) -> Tensor:
     return x
 
@@ -121,6 +147,17 @@ _SAME_NAME = (ops.relu, ops.relu6, ops.silu, ops.sigmoid, ops.tanh, ops.exp, ops
 COMMON: dict[str, Function] = {
     **{function.__name__: function for function in (*_SAME_NAME, ops.floor, ops.maximum, ops.minimum)},
     "round": rounded,
+    "sin": ops.sin,
+    "cos": ops.cos,
+    "erf": erf,
+    "expm1": lambda x: ops.exp(x) - 1.0,
+    "log2": lambda x: ops.log(x) * (1 / math.log(2)),
+    "log10": lambda x: ops.log(x) * (1 / math.log(10)),
+    "logsigmoid": lambda x: -softplus(-x),
+    "celu": lambda x, alpha=1.0: elu(x, alpha, 1.0, 1 / alpha),
+    "hardshrink": lambda x, limit=0.5: ops.where(ops.abs(x) > limit, x, 0.0),
+    "softshrink": lambda x, limit=0.5: x - ops.clip(x, -limit, limit),
+    "threshold": lambda x, limit, value: ops.where(x > limit, x, float(value)),
     "add": lambda a, b, alpha=1: a + b * alpha if alpha != 1 else a + b,
     "sub": lambda a, b, alpha=1: a - b * alpha if alpha != 1 else a - b,
     "mul": operator.mul,
@@ -134,12 +171,12 @@ COMMON: dict[str, Function] = {
     "log1p": lambda x: ops.log(x + 1.0),
     "ceil": lambda x: -ops.floor(-x),
     "squareddifference": lambda a, b: (a - b) ** 2,
-    "greater": operator.gt,
-    "greaterequal": operator.ge,
-    "less": operator.lt,
-    "lessequal": operator.le,
-    "equal": operator.eq,
-    "notequal": operator.ne,
+    "greater": _comparing(operator.gt),
+    "greaterequal": _comparing(operator.ge),
+    "less": _comparing(operator.lt),
+    "lessequal": _comparing(operator.le),
+    "equal": _comparing(operator.eq),
+    "notequal": _comparing(operator.ne),
     "logicaland": lambda a, b: (a != 0) & (b != 0) if _is_not_mask(a, b) else a & b,
     "logicalor": lambda a, b: (a != 0) | (b != 0) if _is_not_mask(a, b) else a | b,
     "logicalnot": lambda x: x == 0 if _is_not_mask(x) else ~x,

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api import Function, Pairs, Tensor, record
+from ...backend_api import Function, Pairs, Shape, Tensor, record
 from ...ir.names import join
-from ...ops import layers
+from ...ops import layers, transposed
 from ...passes import unseen_keys
 from ..symbol import ModuleCall, Symbol
 from . import shapes
@@ -74,21 +74,32 @@ def depthwise_weight(weight: Tensor) -> Tensor:
     return ops.reshape(weight, (*weight.shape[:-2], 1, -1))
 
 
-def conv_transpose(x: Tensor, weight: Tensor, bias: Tensor, stride: Any, crops: Pairs, channels: int) -> Tensor:
-    """A transposed convolution, as a convolution of the zero-stuffed input. `crops` are cut from the full result."""
+def conv_transpose(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: Any, crops: Pairs, dilation: Any, groups: int, channels: int
+) -> Tensor:
+    """`crops` are cut from the full result."""
+    count = _spatial_axes(x)
+    window = {"stride": per_axis(stride, count), "dilation": per_axis(dilation, count), "padding": crops}
+    return with_channels_last(
+        lambda x: transposed.conv_transpose(x, weight, bias, groups=int(groups), **window), x, channels
+    )
 
-    def convolve(x: Tensor) -> Tensor:
-        widths = []
-        for axis, step in enumerate(per_axis(stride, _spatial_axes(x)), 1):
-            before, after = x.shape[:axis], x.shape[axis + 1 :]
-            spaced = [(0, step - 1 if other == axis + 1 else 0) for other in range(x.ndim + 1)]
-            x = ops.reshape(ops.pad(shapes.expand_dims(x, axis + 1), spaced), (*before, -1, *after))
-            reach = weight.shape[axis - 1] - 1
-            widths.append((reach - crops[axis - 1][0], reach - crops[axis - 1][1] - (step - 1)))
-        x = shapes.pad(x, [(0, 0), *np.minimum(widths, 0).tolist(), (0, 0)])
-        return conv(x, shapes.flip(weight, range(x.ndim - 2)), bias, 1, np.maximum(widths, 0), 1, 1, -1)
 
-    return with_channels_last(convolve, x, channels)
+def transposed_weight(weight: Tensor, groups: int) -> Tensor:
+    """Convert a weight from the (in, out / groups, ...) layout of torch and MindSpore to (..., in / groups, out)."""
+    if groups == 1:
+        return outputs_last(shapes.swap_axes(weight, 0, 1))
+    grouped = ops.reshape(weight, (groups, -1, *weight.shape[1:]))
+    return ops.reshape(
+        ops.transpose(grouped, (*range(3, grouped.ndim), 1, 0, 2)), (*weight.shape[2:], grouped.shape[1], -1)
+    )
+
+
+def crops_to(x: Shape, sizes: Shape, window: Shape, stride: Shape, dilation: Shape, before: Any) -> Pairs:
+    """What to cut off a transposed convolution of `x` to get `sizes`. With a `before` of None, it is shared out."""
+    excess = np.multiply(np.subtract(x, 1), stride) + np.multiply(np.subtract(window, 1), dilation) + 1 - sizes
+    before = np.maximum(excess, 0) // 2 if before is None else np.broadcast_to(before, len(excess))
+    return tuple(zip(before.tolist(), (excess - before).tolist(), strict=True))
 
 
 def pool(kind: str, x: Tensor, size: Any, stride: Any, padding: Any, channels: int) -> Tensor:
@@ -149,38 +160,6 @@ def adaptive_pool(kind: str, x: Tensor, target: Any) -> Tensor:
     return x
 
 
-def upsample(x: Tensor, sizes: Any, channels: int, align_corners: bool = False) -> Tensor:
-    """Nearest-neighbour upsampling to the spatial `sizes`."""
-
-    def repeated(x: Tensor) -> Tensor:
-        factors, rest = np.divmod(shapes.whole_numbers(sizes), x.shape[1:-1])
-        if rest.any():
-            raise Missing("by a factor that is no whole number")
-        if align_corners and factors.max() > 2:  # up to a factor of 2, it picks the same pixels
-            raise Missing("with align_corners=True")
-        return ops.upsample(x, factors.tolist())
-
-    return with_channels_last(repeated, x, channels)
-
-
-def scaled_sizes(x: Tensor, factors: Sequence[float]) -> list[int]:
-    """The spatial sizes of a channels-first tensor, times the factors and rounded down."""
-    pairs = zip(shapes.lengths(x)[2:], x.shape[2:], factors, strict=True)
-    return [int((watched if factor % 1 else size) * factor) for watched, size, factor in pairs]
-
-
-def resize(x: Tensor, sizes: Any, factors: Any, align_corners: bool, half_pixel: bool, channels: int) -> Tensor:
-    """Bilinear, to these sizes or, if they are None, by these factors."""
-
-    def resized(x: Tensor) -> Tensor:
-        wanted = np.multiply(x.shape[1:3], factors) if sizes is None else np.array(shapes.whole_numbers(sizes))
-        if (wanted % 1).any():  # the frameworks then place pixels by the factor, and not by the sizes
-            raise Missing(f"by the factors {list(factors)}, which give no whole size (pass size= instead)")
-        return ops.resize(x, wanted.astype(int).tolist(), align_corners=align_corners, half_pixel=half_pixel)
-
-    return with_channels_last(resized, x, channels)
-
-
 def _affine(size: int, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     return np.ones(size, np.float32) if weight is None else weight, np.zeros(size, np.float32) if bias is None else bias
 
@@ -216,11 +195,8 @@ def layer_norm(x: Tensor, axes: Sequence[int], weight: Tensor, bias: Tensor, eps
 
 
 def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float, channels: int) -> Tensor:
-    def normalized(x: Tensor) -> Tensor:
-        grouped = ops.reshape(x, (x.shape[0], -1, groups, x.shape[-1] // groups))
-        return _scaled(ops.reshape(_standardized(grouped, (1, 3), eps), x.shape), weight, bias, (-1,))
-
-    return with_channels_last(normalized, x, channels)
+    state, attrs = _affine(x.shape[channels], weight, bias), {"groups": int(groups), "eps": float(eps)}
+    return with_channels_last(lambda x: record("group_norm", x, *state, **attrs), x, channels)
 
 
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
@@ -231,19 +207,6 @@ def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
 def _scaled(x: Tensor, weight: Tensor, bias: Tensor, shape: Sequence[int]) -> Tensor:
     x = x if weight is None else x * ops.reshape(weight, shape)
     return x if bias is None else x + ops.reshape(bias, shape)
-
-
-def gather(table: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
-    if isinstance(indices, Symbol) or (
-        table.ndim == 2 and np.ndim(indices) and not table.from_input and int(axis) == 0
-    ):
-        if table.ndim != 2 or int(axis) != 0 or getattr(table, "from_input", False):
-            raise Missing("other than of a table's rows")
-        return layers.embedding(indices, table)
-    if np.ndim(indices) > 1:
-        raise Missing("by a table of indices")
-    rows = [shapes.along(table, axis, position) for position in shapes.whole_numbers(indices)]
-    return shapes.stack(rows, int(axis) % table.ndim) if np.ndim(indices) else rows[0]
 
 
 def attention(
@@ -270,38 +233,3 @@ def zeros_where_unseen(y: Tensor, mask: Tensor) -> Tensor:
     with r.inside(ModuleCall(join(call.path, unseen_keys.SCOPE), call.label, False)):
         most = r.emit("max", (mask,), {"axis": (mask.ndim - 1,), "keepdims": True})
         return r.emit("where", (r.emit("compare", (0, most), {"relation": "<"}), y, 0.0), {})
-
-
-def lstm(x: Tensor, weights: Sequence[Tensor], h: Tensor, c: Tensor, backwards: bool) -> tuple[Tensor, Tensor]:
-    """One LSTM direction. Returns every hidden state, in processing order, and the last cell state.
-
-    `weights` is (input weight, recurrent weight, bias).
-    """
-    bias = np.zeros(weights[0].shape[1], np.float32) if weights[2] is None else weights[2]
-    if all(item is None or (isinstance(item, np.ndarray) and not item.any()) for item in (h, c)):
-        h = c = None
-    return record("lstm", shapes.flip(x, 1) if backwards else x, *weights[:2], bias, h, c)
-
-
-def stacked_lstm(
-    x: Tensor,
-    state: Sequence[Tensor],
-    weights: Sequence[Sequence[Tensor]],
-    directions: int,
-    p: float,
-    batch_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The multi-layer LSTM of torch and MindSpore. Each layer and direction has two weights, and two biases or none."""
-    x, last = x if batch_first else shapes.swap_axes(x, 0, 1), []
-    for start in range(0, len(weights), directions):
-        x, results = dropout(x, p) if start else x, []
-        for index in range(start, start + directions):
-            from_input, from_state, *biases = weights[index]
-            own = (outputs_last(from_input), outputs_last(from_state), biases[0] + biases[1] if biases else None)
-            h, c = (None if item is None else item[index] for item in state)
-            outputs, c = lstm(x, own, h, c, backwards=index > start)
-            last.append((outputs[:, -1], c))
-            results.append(shapes.flip(outputs, 1) if index > start else outputs)
-        x = shapes.concat(results, -1)
-    h, c = (shapes.stack(column) for column in zip(*last, strict=True))
-    return x if batch_first else shapes.swap_axes(x, 0, 1), h, c

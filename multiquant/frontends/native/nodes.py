@@ -19,6 +19,7 @@ class NodeList(Owner):
         self.nodes: dict[str, Node] = {}
         self.calls: dict[str, ModuleCall] = {}  # the call in which each node and constant was made
         self.before_broadcast: dict[str, Symbol] = {}
+        self.assembled: dict[str, tuple[int, list[Any]]] = {}  # for a constant that is being filled, the axis and parts
         self._symbols: dict[str, Symbol] = {}
         self._shared: dict[Any, Symbol] = {}
 

@@ -18,6 +18,7 @@ from ...ops.operators import WHOLE_AXIS
 from ...ops.record import ELEMENTWISE, Scale
 from ..symbol import Symbol
 from .nodes import NodeList
+from .shuffles import as_shuffle
 
 Order = tuple[int, ...]
 
@@ -88,6 +89,8 @@ def _into(r: NodeList, x: Any, axes: Order) -> Any:
 
 
 def _reshape(r: NodeList, x: Symbol, shape: Shape) -> Symbol:
+    if (shuffled := as_shuffle(r, x, shape)) is not None:
+        return shuffled
     if (earlier := r.maker(x, "reshape", "flatten")) is not None:
         x = r.operands(earlier)[0]
     if shape == x.shape:
@@ -136,7 +139,9 @@ def _clip(r: NodeList, x: Symbol, low: Any, high: Any = None) -> Symbol | None:
 
 
 def _matmul(r: NodeList, a: Symbol, b: Symbol) -> Symbol | None:
-    return r.record("linear", (a, b, None), {}) if a.from_input and not b.from_input and b.ndim == 2 else None
+    if not a.from_input or b.from_input or b.ndim > 2:
+        return None
+    return r.record("linear", (a, b, None), {}) if b.ndim == 2 else (a @ b[:, None])[..., 0]
 
 
 _BIASED_LAYERS = [name for name, op in OPERATIONS.items() if op.is_layer and op.has_bias]

@@ -96,11 +96,10 @@ class Session:
                 "Use mq.quantize_layers, which needs no graph"
             )
 
-    def outdate(self, tensor: Tensor) -> None:
-        """Make this tensor unusable in the graph, because its memory was changed through another view."""
-        if self.is_live(tensor):
-            what = {"what": "a write through another view of a tensor"}
-            self._watcher.mark(tensor, self.recorder.add(MISSING, [self._symbol(tensor)], what, _like(tensor)))
+    def outdate(self, tensor: Tensor, written: Tensor) -> None:
+        """Make this tensor unusable in the graph, because its memory was changed through the view `written`."""
+        what = {"what": "a write through another view of a tensor"}
+        self._watcher.mark(tensor, self.recorder.add(MISSING, [self._symbol(written)], what, _like(tensor)))
 
     def _symbol(self, value: Any) -> Symbol | None:
         return self._watcher.mark_of(value) if _is_tensor(value) else None

@@ -68,6 +68,10 @@ def index(x: Tensor, items: Any) -> Tensor:
         dots, named = items.index(...), sum(item is not None for item in items) - 1
         items[dots : dots + 1] = [slice(None)] * (x.ndim - named)
     taken = [item for item in items if item is not None]
+    for axis, item in enumerate(taken):
+        if isinstance(item, slice) and item.step is not None and whole_numbers(item.step)[0] < 0:
+            start, stop = (None if end is None else ~whole_numbers(end)[0] for end in (item.start, item.stop))
+            x, taken[axis] = ops.flip(x, axis), slice(start, stop, -whole_numbers(item.step)[0])
     taken = [_open_ended(item, size) for item, size in zip(taken, x.shape, strict=False)]
     y = x[tuple(taken)]
     if 0 in y.shape and isinstance(x, Symbol) and x.tracer.watch is not None:  # `concat` leaves an empty part out
@@ -86,8 +90,6 @@ def _open_ended(item: Any, size: int) -> Any:
     start, stop, step = (
         None if part is None else whole_numbers(part)[0] for part in (item.start, item.stop, item.step)
     )
-    if step is not None and step < 1:
-        raise Missing("with a negative step")
     is_end = stop is None or stop == size or stop >= _ENDLESS
     return slice(start or None, None if is_end else stop, None if step == 1 else step)
 
@@ -130,7 +132,7 @@ def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def flip(x: Tensor, axes: Any) -> Tensor:
     for axis in whole_numbers(axes):
-        x = concat(split(x, 1, axis)[::-1], axis)
+        x = ops.flip(x, axis)
     return x
 
 
@@ -141,6 +143,14 @@ def roll(x: Tensor, shifts: Any, axes: Any = None) -> Tensor:
     for shift, axis in np.broadcast(whole_numbers(shifts), whole_numbers(axes)):
         x = ops.roll(x, shift, axis)
     return x
+
+
+def cumsum(x: Tensor, axis: Any, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    axis, backwards = int(axis) % x.ndim, [axis] if reverse else []
+    y = ops.cumsum(flip(x, backwards), axis)
+    if exclusive:
+        y = pad(y, [(1, -1) if place == axis else (0, 0) for place in range(x.ndim)])
+    return flip(y, backwards)
 
 
 def broadcast(x: Tensor, shape: Any) -> Tensor:
@@ -198,6 +208,13 @@ def reduction(function: Function) -> Function:
     return reduce
 
 
+def norm(x: Tensor, order: float | None, axes: Any, keepdims: bool, kind: str | None = None) -> Tensor:
+    if order not in (None, 1, 2):
+        raise Missing(f"of order {order}")
+    total = reduction(ops.sum)(ops.abs(x) if order == 1 else x * x, axes, keepdims, kind)
+    return total if order == 1 else ops.sqrt(total)
+
+
 def variance(x: Tensor, axes: Any, correction: float, keepdims: bool) -> Tensor:
     mean = reduction(ops.mean)
     result = mean((x - mean(x, axes, True)) ** 2, axes, keepdims)
@@ -206,6 +223,8 @@ def variance(x: Tensor, axes: Any, correction: float, keepdims: bool) -> Tensor:
 
 
 def matmul(a: Tensor, b: Tensor, swap_a: bool = False, swap_b: bool = False) -> Tensor:
+    if isinstance(a, np.ndarray) and not (a.any() or swap_a or swap_b) and b.ndim == 2:
+        return a[..., :1].repeat(b.shape[1], -1)  # as for an unrolled layer's first state: zeros have no range to learn
     return ops.matmul(swap_axes(a) if swap_a else a, swap_axes(b) if swap_b else b)
 
 

@@ -11,9 +11,8 @@ import numpy as np
 from ..._base import Error
 from ...backend_api import Array, Shape
 from ...ir.graph import Graph
-from ...ir.shapes import placeholder, result_like
 from ...ops.record import Scale
-from ...passes.generalize import Mismatch
+from ...passes.generalize import Mismatch, first_failing
 from ..size_watch import Decision, SizeWatch
 from ..tracer import Trace, merged
 
@@ -90,17 +89,7 @@ class Judge:
 
     def runs(self, shapes: Shapes) -> bool:
         """Whether the graph gets through its own checks of shapes."""
-        values = {name: placeholder(info.shape, info.dtype) for name, info in self.graph.state.items()}
-        for node, shape in zip(self.graph.inputs, shapes, strict=True):
-            values[node.name] = placeholder((2, *shape), node.dtype)
-        try:
-            with np.errstate(all="ignore"):
-                for node in self.graph.nodes[len(shapes) :]:
-                    operands = [values[x] if isinstance(x, str) else x for x in node.inputs]
-                    values[node.name] = result_like(node.op, operands, node.attrs)
-        except (Error, IndexError, ValueError):
-            return False
-        return True
+        return first_failing(self.graph, shapes) is None
 
     def _is_right(self, shapes: Shapes, watch: SizeWatch | None) -> bool:
         try:
@@ -113,7 +102,8 @@ class Judge:
         """Whether the graph computes what `trace` does, which was made at these sizes."""
         try:
             general = merged([*self._traces, trace])
-            if all(repr(a.attrs) == repr(b.attrs) for a, b in zip(general.nodes, self.graph.nodes, strict=True)):
+            pairs = zip(general.nodes, self.graph.nodes, strict=True)
+            if all(repr((a.attrs, a.inputs)) == repr((b.attrs, b.inputs)) for a, b in pairs):
                 return True
         except Mismatch:
             pass

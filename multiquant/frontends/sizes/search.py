@@ -17,7 +17,7 @@ from ...backend_api import Shape, is_float
 from ...ir import signature, size_limits
 from ...ir.graph import Graph
 from ...ir.size_limits import Limits, SizeRule, in_ranges
-from ...passes.generalize import with_free_sizes
+from ...passes.generalize import fixed, with_free_sizes
 from ..size_watch import Decision
 from ..tracer import Trace, merged
 from .judge import Judge, Shapes, TraceAt
@@ -115,7 +115,7 @@ class _Search:
         if is_free and False not in judge.verdicts.values():
             return judge.graph
         if all(first == last for found in ranges.values() for first, last, _ in found) and _is_one_size(limits):
-            return dataclasses.replace(judge.graph, fixed_size=True)
+            return fixed(judge.graph, None)
         return dataclasses.replace(judge.graph, size_limits=tuple(limits))
 
     def _can_mix(self, lines: Sequence[Line], own: dict[Any, Decision]) -> bool:

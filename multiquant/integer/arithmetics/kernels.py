@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Array, Function, Tensor, backend_of
+from ...ops.resizing import new_sizes, size_from
 from ..arithmetic import FLOAT32_WHOLE, wide
 from ..context import Context, Kernel, Record, span_of
 from ..ops.reductions import window_sums
@@ -163,8 +164,8 @@ def _resize(context: Context) -> Function:
         y = first * float(whole) + (second - first) * constant(share[:, None], "float64")
         return b.reshape(y, (new, *x.shape[1:])), whole
 
-    def run(record: Record | None, x: Tensor) -> Tensor:
-        b, (rows, columns) = backend_of(x), size or (x.shape[1] * factor[0], x.shape[2] * factor[1])
+    def run(record: Record | None, x: Tensor, like: Tensor = None) -> Tensor:
+        b, (rows, columns) = backend_of(x), new_sizes(tuple(x.shape), size_from(like, size), factor)
         y, whole = along_rows(b.transpose(wide(x), (1, 0, 2, 3)), rows)
         y = along_rows(b.transpose(y, (2, 1, 0, 3)), columns)[0]
         y = _recorded(record, b.transpose(y, (1, 2, 0, 3))) * whole**-2

@@ -36,11 +36,15 @@ def _lower_prelu(builder: TfliteBuilder, node: ResolvedNode) -> None:
     result, x, slopes = builder.result(node), builder.source(node.operands[0]), slopes_of(builder, node)
     if is_wide(x) or is_wide(result) or len(x.shape) > 4:
         fine = Value("", x.shape, "int16", scale_of(x) / (1 if is_wide(x) else WIDENING), 0, -(2**15), 2**15 - 1)
-        above, below, scaled = (dataclasses.replace(fine, name=f"{node.name}:{part}") for part in ("above", "below", "scaled"))
+        above, below, scaled = (
+            dataclasses.replace(fine, name=f"{node.name}:{part}") for part in ("above", "below", "scaled")
+        )
         above = builder.affine(above.name, [x], [1.0], 0.0, dataclasses.replace(above, qmin=0))
         below = builder.affine(below.name, [x], [1.0], 0.0, dataclasses.replace(below, qmax=0))
         scaled = dataclasses.replace(scaled, scale=float(np.float32(scale_of(fine) * (np.abs(slopes).max() or 1))))
-        builder.affine(node.name, [above, builder.affine(scaled.name, [below], [slopes], 0.0, scaled)], [1, 1], 0.0, result)
+        builder.affine(
+            node.name, [above, builder.affine(scaled.name, [below], [slopes], 0.0, scaled)], [1, 1], 0.0, result
+        )
         return
     low, high = min(slopes.min(), 0), max(slopes.max(), 0)
     unit = np.float32(max((high - low) / 255, 2.0**-24))
@@ -74,13 +78,14 @@ def _lower_on_input_grid(builder: TfliteBuilder, node: ResolvedNode) -> None:
     else:
         check_sum(math.prod(node.attrs["size"]), x)
     y = dataclasses.replace(x, shape=result.shape, qmin=min(x.qmin, x.zero_point), qmax=max(x.qmax, x.zero_point))
+    inputs = [x, *builder.others(node)]
     keeps = (y.scale, y.zero_point, y.dtype) == (result.scale, result.zero_point, result.dtype)
     if keeps and result.qmin <= y.qmin and y.qmax <= result.qmax:
-        builder.add(node.name, node.op, [x], dataclasses.replace(y, name=result.name), node.attrs | attrs)
+        builder.add(node.name, node.op, inputs, dataclasses.replace(y, name=result.name), node.attrs | attrs)
         return
     y = dataclasses.replace(y, name=f"{node.name}:0")
     builder.shaped_like[y.name] = result.name
-    builder.affine(node.name, [builder.add(y.name, node.op, [x], y, node.attrs | attrs)], [1.0], 0.0, result)
+    builder.affine(node.name, [builder.add(y.name, node.op, inputs, y, node.attrs | attrs)], [1.0], 0.0, result)
 
 
 def _lower_softmax(builder: TfliteBuilder, node: ResolvedNode) -> None:

@@ -77,7 +77,9 @@ class TfliteBuilder(Builder):
 
     def table(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
         if is_wide(self.result(node)):
-            refuse(f"needs a table, which TFLite has only for 8 bits. Use {self.override_hint(node.name, 'activations', 'uint8')}")
+            refuse(
+                f"needs a table, which TFLite has only for 8 bits. Use {self.override_hint(node.name, 'activations', 'uint8')}"
+            )
         super().table(node, self.narrowed(f"{node.name}:narrow", x), function)
 
     def layer(
@@ -90,7 +92,10 @@ class TfliteBuilder(Builder):
             steps = np.asarray(bias, np.float64) * (scale_of(x) / scale_of(inputs[0]))
             codes, scale, steps = fitted_layer(rows, weights.scale, steps, inputs[0], result)
             rounding, arrays = self.layer_rounding(inputs[0], scale, result, is_dense=op == "linear")
-            arrays |= {"weight": codes.reshape(weights.codes.shape), "weight_zero_point": np.zeros(len(steps), np.int32)}
+            arrays |= {
+                "weight": codes.reshape(weights.codes.shape),
+                "weight_zero_point": np.zeros(len(steps), np.int32),
+            }
             settings = attrs | {"accumulator_bits": 8 * steps.itemsize, "rounding": rounding}
             hints = {"weight_scale": scale, "scheme": weights.scheme}
             return self.add(name, op, inputs, result, settings, arrays | {"bias": steps}, hints)

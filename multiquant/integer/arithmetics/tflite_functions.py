@@ -102,7 +102,9 @@ def _lower_clip(builder: TfliteBuilder, node: ResolvedNode) -> None:
 def _lower_divide(builder: TfliteBuilder, node: ResolvedNode) -> None:
     is_table = isinstance(node.operands[1], str) and is_function_of_one(node)
     if isinstance(node.operands[1], str) and not is_table and not builder.HAS_FLOATS:
-        refuse("divides by a tensor, for which the runtime has no safe integer operator. Use the target 'c' or 'litert'")
+        refuse(
+            "divides by a tensor, for which the runtime has no safe integer operator. Use the target 'c' or 'litert'"
+        )
     (_by_gather if is_table else PLAIN["divide"])(builder, node)
 
 

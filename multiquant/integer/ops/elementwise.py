@@ -138,7 +138,9 @@ def _affine_kernel(context: Context) -> Function:
             record["accumulator"] = (
                 sum(x.astype(np.int64) * m for x, m in zip(terms, multipliers, strict=True)) + offset
             )
-        return requantize(*(wide(x) if value.scale is None else x for x, value in zip(terms, context.inputs, strict=True)))
+        return requantize(
+            *(wide(x) if value.scale is None else x for x, value in zip(terms, context.inputs, strict=True))
+        )
 
     return run
 
@@ -224,7 +226,9 @@ def _lower_clip(builder: Builder, node: ResolvedNode) -> None:
     for (op, _), bound in zip(bounds, others, strict=True):
         name = node.results[0] if bound is others[-1] and op == bounds[-1][0] else f"{node.name}:{op}"
         builder.shaped_like |= {name: result.name} if name != result.name else {}
-        x = builder.add(node.name if name == result.name else name, op, [x, bound], dataclasses.replace(result, name=name), {})
+        x = builder.add(
+            node.name if name == result.name else name, op, [x, bound], dataclasses.replace(result, name=name), {}
+        )
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -32,7 +32,9 @@ def joined(builder: Builder, node: ResolvedNode, operands: Sequence[Any], start:
     for index, x in enumerate(operands, start):
         name = f"{node.name}:{index}"
         if isinstance(x, str):
-            inputs.append(builder.source(x) if result.scale is None else builder.rescaled(name, builder.source(x), result))
+            inputs.append(
+                builder.source(x) if result.scale is None else builder.rescaled(name, builder.source(x), result)
+            )
             continue
         if np.isnan(x).any():
             refuse("has a constant that is NaN, which no integer stands for. Use a number")
@@ -96,7 +98,7 @@ def _lower_move(builder: Builder, node: ResolvedNode) -> None:
         name, arrays = f"{node.name}:0", {"multiplier": np.ones(1, np.int32), "offset": np.zeros((), np.int32)}
         x = builder.add(name, "whole", [x], unscaled(name, x.shape, "int64"), {}, arrays)
         result = builder.any_result(node)
-    builder.add(node.name, node.op, [x], result, node.attrs)
+    builder.add(node.name, node.op, [x, *builder.others(node)], result, node.attrs)
 
 
 def unchanged_kernel(context: Context) -> Function:
@@ -134,7 +136,17 @@ def _clamp_kernel(context: Context) -> Function:
 
 
 _MOVES = (
-    *("reshape", "flatten", "transpose", "slice", "roll", "flip", "channel_shuffle", "depth_to_space", "space_to_depth"),
+    *(
+        "reshape",
+        "flatten",
+        "transpose",
+        "slice",
+        "roll",
+        "flip",
+        "channel_shuffle",
+        "depth_to_space",
+        "space_to_depth",
+    ),
     *("upsample", "resize_nearest", "max_pool2d", "min", "max"),
 )
 _TAKES = ("take", "take_along")

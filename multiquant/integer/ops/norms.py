@@ -52,7 +52,7 @@ def _lower_normalize(builder: Builder, node: ResolvedNode) -> None:
 def _sums(context: Context, x: Tensor, axes: tuple[int, ...]) -> tuple[int, Array, Array]:
     """The number of values, their sum and the sum of their squares."""
     count = math.prod(x.shape[axis] for axis in axes)
-    if not 0 < count <= min(FLOAT64_WHOLE // context.inputs[0]._max_offset**2, _MOST_COUNT):
+    if not 0 < count <= min(FLOAT64_WHOLE // context.inputs[0]._max_offset ** 2, _MOST_COUNT):
         raise InvalidValue(f"{context.layer} cannot normalize {count} values at once. Use another input size.")
     first, second = (to_numpy(ops.sum(terms, axes, keepdims=True)).astype(np.int64) for terms in (x, x * x))
     return count, first, second

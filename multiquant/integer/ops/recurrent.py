@@ -57,7 +57,10 @@ class Cell:
         """The weights' arrays, and the scale and bound of three sums: of the input, of h, and of the initial h."""
         weights: Any = self.weights
         states = self.values["output"], self.first(0)
-        steps = [np.float64(weights.accumulator_scale), *(np.float64(self.recurrent.scale) * scale_of(h) for h in states)]
+        steps = [
+            np.float64(weights.accumulator_scale),
+            *(np.float64(self.recurrent.scale) * scale_of(h) for h in states),
+        ]
         bounds = [self.builder.accumulator(weights, self.inputs[0])]
         bounds += [self.builder.accumulator(self.recurrent, h) for h in states]
         # A dead channel has huge bias codes on a tiny scale, whose multiplier would round to 0 beside the others.

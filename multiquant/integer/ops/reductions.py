@@ -10,7 +10,7 @@ from ... import ops
 from ...backend_api import Array, Function, Tensor, to_numpy
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
-from ...ops.resizing import interpolate
+from ...ops.resizing import interpolate, size_from
 from ..arithmetic import FLOAT32_WHOLE, Product, wide
 from ..builder import Builder, Lowering, scale_of
 from ..context import Context, Kernel, Record, span_of
@@ -29,7 +29,9 @@ def lower_average(builder: Builder, node: ResolvedNode) -> None:
     # The number of values is known only at run time, so the multiplier leaves room for millions.
     ratio = scale_of(x) / scale_of(result)
     (multiplier,), _, shift = fixed_point([ratio], [x._max_offset], most_shift=36, bits=23, divides=True)
-    builder.add(node.name, node.op, [x], result, node.attrs, {"multiplier": multiplier, "shift": shift})
+    builder.add(
+        node.name, node.op, [x, *builder.others(node)], result, node.attrs, {"multiplier": multiplier, "shift": shift}
+    )
 
 
 def _reduction_kernel(context: Context, averages: bool) -> Function:
@@ -98,8 +100,8 @@ def _resize_kernel(context: Context) -> Function:
     size, factor, coordinates = (context.attrs[key] for key in ("size", "factor", "coordinates"))
     requantize = context.requantizer([0], divides=True)
 
-    def run(record: Record | None, x: Tensor) -> Tensor:
-        sums, divisor = interpolate(wide(x), size, factor, coordinates, False)
+    def run(record: Record | None, x: Tensor, like: Tensor = None) -> Tensor:
+        sums, divisor = interpolate(wide(x), size_from(like, size), factor, coordinates, False)
         context.check_count(int(divisor), context.inputs[0]._max_offset)
         if record is not None:
             record["accumulator"] = sums.astype(np.int64)

@@ -85,7 +85,9 @@ def _rearranged(planner: Planner, step: Step) -> None:
     else:
         split, axes, _ = rearrangement(step.op, x.shape, step.attrs["block"], step.attrs["order"])
     moved = dataclasses.replace(x, shape=split, strides=strides_of(split, x.width)).transposed(axes)
-    planner.add(step, [copy(moved, dataclasses.replace(y, shape=moved.shape, strides=strides_of(moved.shape, y.width)))])
+    planner.add(
+        step, [copy(moved, dataclasses.replace(y, shape=moved.shape, strides=strides_of(moved.shape, y.width)))]
+    )
 
 
 def _resize_nearest(planner: Planner, step: Step) -> None:

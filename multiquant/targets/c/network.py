@@ -8,6 +8,7 @@ import numpy as np
 from ...integer.builder import Builder
 from ...integer.lowering import lower_all
 from ...integer.program import Program
+from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedGraph, collecting
 from ..agreement import grids_of
 from ..file_formats import Request, cannot_express
@@ -62,7 +63,8 @@ def network_for(request: Request) -> Network:
     for step in program.steps:
         _raise_if_any(problems)
         with collecting(problems, planner.nodes[step.node].graph_name):
-            RULES[step.op](planner, step)
+            is_resize = step.op in OPERATIONS and OPERATIONS[step.op].following  # all sizes are known here
+            RULES[step.op](planner, dataclasses.replace(step, inputs=step.inputs[:1]) if is_resize else step)
     _raise_if_any(problems)
     state = {inputs[name].block for name in carried}
     for name, result in zip(output_names(len(results)), results, strict=True):

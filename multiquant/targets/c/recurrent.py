@@ -53,7 +53,9 @@ def _gru(planner: Planner, step: Step) -> None:
         shifts, multipliers = arrays[f"{place}_shift"], zip((*_SOURCES, "from_bias"), map(constants, rows), strict=True)
         fields[f"of_{place}"] = dict(multipliers, shifts=constants(shifts, shifts.size))
     names = ("from_n", "from_kept", "from_first_kept", "from_dropped")
-    fields |= dict(zip(names, arrays["output_multiplier"].tolist(), strict=True), update_first=step.attrs["update_first"])
+    fields |= dict(
+        zip(names, arrays["output_multiplier"].tolist(), strict=True), update_first=step.attrs["update_first"]
+    )
     planner.add(step, [Call("gru", fields)], scratch=[codes.block for codes in scratch.values()])
 
 

@@ -12,7 +12,9 @@ from .windows import window_of
 
 
 def _fields(step: Step, x: Codes, y: Codes) -> Fields:
-    scaling = {name: step.arrays[name].item() for name in ("multiplier", "shift") if np.size(step.arrays.get(name, ())) == 1}
+    scaling = {
+        name: step.arrays[name].item() for name in ("multiplier", "shift") if np.size(step.arrays.get(name, ())) == 1
+    }
     return {"x": x.tensor, "y": y.tensor} | scaling
 
 
@@ -42,7 +44,10 @@ def _pool(planner: Planner, step: Step) -> None:
 
 def _along_axis(planner: Planner, step: Step) -> None:
     (x,), y, arrays = planner.inputs(step), planner.result(step), step.arrays
-    axis, kernel = step.attrs["axis"] % len(x.shape), {"cumsum": "running_sum", "argmax": "arg_max"}.get(step.op, step.op)
+    axis, kernel = (
+        step.attrs["axis"] % len(x.shape),
+        {"cumsum": "running_sum", "argmax": "arg_max"}.get(step.op, step.op),
+    )
     fields = _fields(step, x, y) | {"length": x.shape[axis]}
     fields |= {"outer": math.prod(x.shape[:axis]), "inner": math.prod(x.shape[axis + 1 :])}
     if "table" in arrays:

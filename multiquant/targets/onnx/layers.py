@@ -124,7 +124,9 @@ def conv_transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
     before, after = zip(*attrs["padding"], strict=True)
     options = {"strides": attrs["stride"], "dilations": attrs["dilation"], "group": groups}
     order = channels_first(rank)
-    y = writer.add("ConvTranspose", tensor(writer, x, order), kernel, pads=[*before, *np.maximum(after, 0).tolist()], **options)
+    y = writer.add(
+        "ConvTranspose", tensor(writer, x, order), kernel, pads=[*before, *np.maximum(after, 0).tolist()], **options
+    )
     if min(after) < 0:
         y = writer.add("Pad", y, writer.integers([0] * (rank + 2) + np.maximum(np.negative(after), 0).tolist()))
     bias = float_bias(weights) if isinstance(weights, Weights) else bias

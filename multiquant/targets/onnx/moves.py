@@ -27,7 +27,9 @@ def shape_from(writer: Writer, x: str, terms: Sequence[Any]) -> str:
     if not any(isinstance(term, tuple) for term in terms):
         return writer.integers(terms)
     axes, times, over = zip(*(term if isinstance(term, tuple) else (0, 0, 1) for term in terms), strict=True)
-    sizes = writer.add("Mul", writer.add("Gather", writer.add("Shape", x), writer.integers(axes)), writer.integers(times))
+    sizes = writer.add(
+        "Mul", writer.add("Gather", writer.add("Shape", x), writer.integers(axes)), writer.integers(times)
+    )
     fixed = writer.integers([0 if isinstance(term, tuple) else term for term in terms])
     return writer.add("Add", writer.add("Div", sizes, writer.integers(over)), fixed)
 
@@ -54,7 +56,10 @@ def blocks(writer: Writer, node: ResolvedNode) -> TensorRef:
         return _then(writer, _source(writer, node, channels_first(4)), "DepthToSpace", blocksize=block[0], mode=order)
     x, last = _source(writer, node, natural(len(shape))), len(shape) - 1
     area, (down, across) = math.prod(block), (1, *block)[-2:]
-    depth, axes = (last, 1, area) if spreads else (last, 1, 1), rearrangement(node.op, (1,) * len(shape), block, order)[1]
+    depth, axes = (
+        (last, 1, area) if spreads else (last, 1, 1),
+        rearrangement(node.op, (1,) * len(shape), block, order)[1],
+    )
     if spreads:
         split = [-1, (last - 1, 1, 1), *([depth, down, across] if order == "CRD" else [down, across, depth])]
         result = [*((axis, size, 1) for axis, size in enumerate((1, *block))), depth]
@@ -78,7 +83,9 @@ def flip(writer: Writer, node: ResolvedNode) -> TensorRef:
 def channel_shuffle(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, groups = _source(writer, node), node.attrs["groups"]
     axis = len(x.order) - 1
-    places = writer.add("Reshape", counted(writer, size_of(writer, x.name, x.order.index(axis))), writer.integers([groups, -1]))
+    places = writer.add(
+        "Reshape", counted(writer, size_of(writer, x.name, x.order.index(axis))), writer.integers([groups, -1])
+    )
     return _along(writer, x, writer.add("Reshape", writer.add("Transpose", places), writer.integers([-1])), axis)
 
 
@@ -94,16 +101,17 @@ def take(writer: Writer, node: ResolvedNode) -> TensorRef:
 
 def resize_nearest(writer: Writer, node: ResolvedNode) -> TensorRef:
     """Resize divides by the ratio, which picks other pixels at some sizes. So the file computes the places itself."""
-    x, attrs, shape = _source(writer, node), node.attrs, writer.shape(node.sources[0])
+    x, attrs, like = _source(writer, node), node.attrs, writer.values[node.sources[-1]]
     is_free = any(None in sizes[1:] for sizes in writer.sizes.inputs.values())
     for axis in (1, 2):
-        old = size_of(writer, x.name, x.order.index(axis)) if is_free else shape[axis]
-        size, factor = (None if attrs[key] is None else attrs[key][axis - 1] for key in ("size", "factor"))
         if is_free:
-            new = writer.integers(size) if size else writer.add("Mul", old, writer.integers(factor))
+            old, new = (size_of(writer, item.name, item.order.index(axis)) for item in (x, like))
+            new = writer.add("Mul", new, writer.integers(attrs["factor"][axis - 1])) if attrs["factor"] else new
+            new = writer.integers(attrs["size"][axis - 1]) if attrs["size"] else new
             places = _computed_places(writer, old, new, attrs["coordinates"])
         else:
-            places = writer.integers(nearest_places(old, size or old * factor, attrs["coordinates"], np.zeros(0)))
+            sizes = (writer.shape(name)[axis] for name in (node.sources[0], node.results[0]))
+            places = writer.integers(nearest_places(next(sizes), next(sizes), attrs["coordinates"], np.zeros(0)))
         x = _along(writer, x, places, axis)
     return x
 

@@ -214,7 +214,13 @@ def _upsample(writer: Writer, node: ResolvedNode) -> TensorRef:
 def _resize(writer: Writer, node: ResolvedNode) -> TensorRef:
     # All four axes are spelled out, since ONNX Runtime's layout optimizer breaks a Resize that has `axes`.
     x, size = tensor(writer, node.operands[0], channels_first(4)), node.attrs["size"]
-    if size is None:
+    if len(node.operands) > 1:
+        like = writer.values[node.operands[1]]
+        sizes = writer.add(
+            "Gather", writer.add("Shape", like.name), writer.integers(list(map(like.order.index, (1, 2))))
+        )
+        target = ["", writer.add("Concat", writer.sizes_of(x, 0, 2), sizes, axis=0)]
+    elif size is None:
         target = [writer.constant((1, 1, *node.attrs["factor"]))]
     else:
         target = ["", writer.add("Concat", writer.sizes_of(x, 0, 2), writer.integers(size), axis=0)]

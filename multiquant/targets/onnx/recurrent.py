@@ -199,7 +199,9 @@ class _InIntegers(_Cell):
         def advance(now: str, h: str, of_gates: str, of_candidate: str, of_kept: str) -> Sequence[str]:
             from_x, from_h = self.parts(now, 2, 1), self.parts(self.from_h(h), 2, 1)
             terms = times(from_x[0], to_gates[0]), times(from_h[0], of_gates), self.whole(self.arrays["gates_offset"])
-            r, z = self.reset_and_update(self.look_up("sigmoid_table", self.narrow("gates", *terms), "gates", "sigmoid"))
+            r, z = self.reset_and_update(
+                self.look_up("sigmoid_table", self.narrow("gates", *terms), "gates", "sigmoid")
+            )
             terms = times(from_x[1], to_candidate[0]), times(r, from_h[1], of_candidate), times(r, to_candidate[3])
             n = self.look_up("tanh_table", self.narrow("candidate", *terms), "candidate", "tanh")
             terms = times(n, to_output[0]), times(z, h, of_kept), self.add("Neg", times(z, n, to_output[3]))

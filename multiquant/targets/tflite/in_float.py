@@ -52,7 +52,9 @@ def group_norm(writer: Writer, step: Step, x: TensorRef) -> TensorRef:
     variance = _reduced(writer, "MEAN", _binary(writer, "Mul", centred, centred), (1, 3))
     inverse = writer.add("RSQRT", [_binary(writer, "Add", variance, max(step._hints["eps"], _TINY))], variance.type)
     y = _binary(writer, "Mul", centred, _binary(writer, "Mul", inverse, gain.reshape(groups, width)))
-    return moves.reshaped_like(writer, y if offset is None else _binary(writer, "Add", y, offset.reshape(groups, width)), x)
+    return moves.reshaped_like(
+        writer, y if offset is None else _binary(writer, "Add", y, offset.reshape(groups, width)), x
+    )
 
 
 @_between_quantizers
@@ -66,7 +68,9 @@ def normalize(writer: Writer, step: Step, x: TensorRef) -> TensorRef:
 def divide(writer: Writer, step: Step, x: TensorRef, divisor: TensorRef) -> TensorRef:
     # So small a number changes only a divisor of 0, and the limits keep the quantizer from overflowing.
     value = writer.values[step.outputs[0]]
-    y = _binary(writer, "Div", x, _binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40))
+    y = _binary(
+        writer, "Div", x, _binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40)
+    )
     reach = (value._max_offset + 1) * (value.scale or 1)
     return _binary(writer, "Minimum", _binary(writer, "Maximum", y, -reach), reach)
 

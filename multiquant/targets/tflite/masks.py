@@ -23,7 +23,11 @@ def _with(writer: Writer, op: str, x: TensorRef, y: TensorRef) -> TensorRef:
 def _scaled(writer: Writer, x: TensorRef, multiplier: Array) -> TensorRef:
     y = _as_int32(writer, x)
     y = _with(writer, "Add", y, writer.constant(-x.type.zero_point)) if x.type.zero_point else y
-    return y if np.all(multiplier == 1) and np.size(multiplier) == 1 else _with(writer, "Mul", y, writer.constant(multiplier))
+    return (
+        y
+        if np.all(multiplier == 1) and np.size(multiplier) == 1
+        else _with(writer, "Mul", y, writer.constant(multiplier))
+    )
 
 
 def compare(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:

@@ -54,7 +54,9 @@ def reshaped_like(writer: Writer, y: TensorRef, x: TensorRef) -> TensorRef:
 
 
 def sizes_of(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
-    return writer.add("GATHER", [_shape_of(writer, x), writer.constant(axes)], TensorType(((len(axes),),), "int32"), "Gather", 1)
+    return writer.add(
+        "GATHER", [_shape_of(writer, x), writer.constant(axes)], TensorType(((len(axes),),), "int32"), "Gather", 1
+    )
 
 
 def reshaped_by(writer: Writer, x: TensorRef, type_: TensorType, like: TensorRef, terms: Sequence[Any]) -> TensorRef:
@@ -163,21 +165,21 @@ def upsample(writer: Writer, step: Step, x: TensorRef, type_: TensorType) -> Ten
     return from_image(writer, y, type_)
 
 
-def new_size(writer: Writer, x: TensorRef, image: TensorType, factors: Sequence[int]) -> TensorRef:
+def new_size(writer: Writer, like: TensorRef, image: TensorType, factors: Sequence[int] | None) -> TensorRef:
     if None not in image.shape[1:3]:
         return writer.constant(image.shape[1:3])
-    sizes = sizes_of(writer, x, [1, 2])
-    return writer.add("MUL", [sizes, writer.constant(factors)], sizes.type, "Mul", 1)
+    sizes = sizes_of(writer, like, [1, 2])
+    return writer.add("MUL", [sizes, writer.constant(factors)], sizes.type, "Mul", 1) if factors else sizes
 
 
-def resize(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
+def resize(writer: Writer, step: Step, x: TensorRef, *like: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     factors, coordinates = step.attrs["factor"], step.attrs["coordinates"]
     if (x.type.scale, x.type.zero_point) != (type_.scale, type_.zero_point):
         refuse("is a resize whose scale is not its input's. Give its input a uintN spec, and the node no override")
     # A computed size leaves the operator to LiteRT's own kernel, whose 10-bit ratio drifts unless it is exact.
-    if None in type_.shape[1:3] and (coordinates == "align_corners" or any(512 % factor for factor in factors)):
-        refuse("resizes at a free size by a ratio that is no power of two. Fix the size in shapes=")
+    if None in type_.shape[1:3] and (like or coordinates == "align_corners" or any(512 % n for n in factors)):
+        refuse("resizes at a free size by a ratio that need not be a power of two. Fix the size in shapes=")
     options = {"alignCorners": coordinates == "align_corners", "halfPixelCenters": coordinates == "half_pixel"}
     return writer.add(
-        "RESIZE_BILINEAR", [x, new_size(writer, x, type_, factors)], type_, "ResizeBilinear", 3, **options
+        "RESIZE_BILINEAR", [x, new_size(writer, (x, *like)[-1], type_, factors)], type_, "ResizeBilinear", 3, **options
     )

@@ -204,10 +204,14 @@ RULES: dict[str, Rule] = {
     "resize": requantizing(moves.resize),
     "softmax": requantizing(_softmax),
     **dict.fromkeys(ONLY_FOR_A_TARGET, Unsupported("needs the operators of a target")),
-    **{op: requantizing(getattr(in_float, op)) for op in ("group_norm", "normalize", "divide", "cumsum", "log_softmax")},
+    **{
+        op: requantizing(getattr(in_float, op)) for op in ("group_norm", "normalize", "divide", "cumsum", "log_softmax")
+    },
     **{op: getattr(masks, op) for op in ("compare", "where", "whole")},
     **dict.fromkeys(("logical_and", "logical_or", "logical_not"), masks.logic),
-    **{op: getattr(picking, op) for op in ("channel_shuffle", "flip", "take", "take_along", "resize_nearest", "argmax")},
+    **{
+        op: getattr(picking, op) for op in ("channel_shuffle", "flip", "take", "take_along", "resize_nearest", "argmax")
+    },
     **dict.fromkeys(("depth_to_space", "space_to_depth"), picking.blocks),
     "constant": _constant,
     "table": _table,

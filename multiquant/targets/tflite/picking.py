@@ -76,8 +76,8 @@ def take_along(writer: Writer, step: Step, x: TensorRef, indices: TensorRef, *, 
     return moves.transposed(writer, y, np.argsort(order).tolist())
 
 
-def resize_nearest(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
-    coordinates, size = step.attrs["coordinates"], moves.new_size(writer, x, type_, step.attrs["factor"])
+def resize_nearest(writer: Writer, step: Step, x: TensorRef, *like: TensorRef, type_: TensorType) -> TensorRef:
+    coordinates, size = step.attrs["coordinates"], moves.new_size(writer, (x, *like)[-1], type_, step.attrs["factor"])
     options = {"alignCorners": coordinates == "align_corners", "halfPixelCenters": coordinates == "half_pixel"}
     return writer.add("RESIZE_NEAREST_NEIGHBOR", [x, size], type_, "ResizeNearestNeighbor", **options)
 

@@ -1,11 +1,14 @@
 """Applying a `Config` to a graph."""
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Iterable, Sequence
 
+from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import names_of
+from ..ir.operations import OPERATIONS
 from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
 from ..targets.catalog import target_named
@@ -18,6 +21,7 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     defaults, rules, target = defaults_of(config), rules_of(config), target_named(config.target)
     conventions = placement.Conventions() if target is None else target.conventions
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
+    rules = [(pattern if matches(pattern, names) else _once_inside(pattern, traced.graph), x) for pattern, x in rules]
     for pattern, _ in rules:
         check_matches(pattern, names, "The override")
 
@@ -31,6 +35,15 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"], target=config.target)
     check_runs(placed)
     return dataclasses.replace(placed, config=settings)
+
+
+def _once_inside(pattern: str, graph: Graph) -> str:
+    """The layer, if the pattern names one of the nodes that earlier releases unrolled it to. Else the pattern."""
+    for node in (node for node in graph.nodes if node.operation.was_unrolled):
+        inner = rf"{re.escape(node.module + '.' * bool(node.module))}(cell\.)?(cell|{'|'.join(OPERATIONS)})?(_[0-9]+)?"
+        if re.fullmatch(inner, pattern) or re.fullmatch(rf"({re.escape(node.module)}|transpose)(_[0-9]+)?", pattern):
+            return node.name
+    return pattern
 
 
 def warn_of_idle_overrides(rules: Rules, with_weights: Iterable[str]) -> None:

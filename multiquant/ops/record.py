@@ -162,6 +162,7 @@ class Op:
         patterns: Decompositions of the op that occur in imported models. Each match is merged into one node.
         decomposed_as: The ops that earlier releases imported in its place, where no pattern fits. Their names stay
             taken, so that other nodes keep theirs, and they select this node in overrides.
+        was_unrolled: Whether earlier releases imported it step by step. The names of those nodes select it too.
         deployed_shape: For a transposed convolution: takes the attrs and the weight's shape, and gives that of the
             ordinary convolution's weight which files hold.
         infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have side effects.
@@ -203,6 +204,7 @@ class Op:
     mask: Literal["makes", "carries", "ends"] | None = None
     patterns: tuple[Pattern, ...] = ()
     decomposed_as: tuple[str, ...] = ()
+    was_unrolled: bool = False
     deployed_shape: Callable[[Attrs, Shape], Shape] | None = None
     infer: Callable[..., tuple[Shape, Any]] | None = None
     least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None

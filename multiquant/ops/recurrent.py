@@ -130,5 +130,6 @@ RECORDS = (
         results=(Result("outputs", "output"),),
         inner=(Inner("gates", width=2), Inner("candidate"), Inner("sigmoid", Scale.PROBABILITY, 2), _SQUASHED[1]),
         run_rounded=run_gru,
+        was_unrolled=True,
     ),
 )

@@ -48,7 +48,7 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
             except (Mismatch, Error) as problem:
                 return fixed(graph, getattr(problem, "node", None))
         if free is not None:
-            return _at_another_aspect(graph, free, resizes[0], merge_in)
+            return _at_another_aspect(graph, free, resizes, merge_in)
     return fixed(graph, None)
 
 
@@ -74,16 +74,16 @@ def first_failing(graph: Graph, shapes: Sequence[Shape]) -> Node | None:
     return None
 
 
-def _at_another_aspect(graph: Graph, free: Graph, resize: Resize, merge_in: Callable[[list[Shape]], Graph]) -> Graph:
+def _at_another_aspect(graph: Graph, free: Graph, resizes: Sequence[Resize], merge_in: Callable[[list[Shape]], Graph]) -> Graph:
     """A square example has only been traced at square sizes, where its height and width cannot be told apart."""
     if not any(node.operation.follows_aspect(node.attrs) for node in free.nodes):
         return free
     try:
         for stretched in (-1, -2):
-            shapes = [list(shape) for shape in _resized(graph, resize)]
-            for shape, channels in zip(shapes, channel_axes(graph).values(), strict=True):
+            shapes, others = [list(shape) for shape in _resized(graph, resizes[0])], _resized(graph, resizes[-1])
+            for shape, other, channels in zip(shapes, others, channel_axes(graph).values(), strict=True):
                 for axis in [axis for axis in range(len(shape)) if axis + 1 != channels][stretched:][:1]:
-                    shape[axis] = resize(shape[axis])
+                    shape[axis] = other[axis] if len(resizes) > 1 else resizes[0](shape[axis])
             free = merge_in(list(map(tuple, shapes)))
     except CannotTake:
         pass  # the model takes only this aspect ratio, and its graph then fails just as clearly on others

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .._base import AccuracyWarning
+from .._base import AccuracyWarning, quote_names
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
 from ..nn import refined_state, state, turns
 from ..nn.quantizer import Quantizer
+from ..passes.function_chains import placed_chains
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
 from .graph_check import check_graph
@@ -74,7 +75,7 @@ def measure(model: Any, batches: Batches, on_batch: Callable[[Batch], None] | No
         if on_batch is not None:
             on_batch(batch)
 
-    not_finite = _of_not_finite(measure_ranges(model, batches, keep))
+    not_finite = _of_not_finite(model, measure_ranges(model, batches, keep))
 
     def check() -> str | None:
         with evaluating(model):
@@ -94,11 +95,16 @@ def _check_graph(model: GraphModel, samples: Samples) -> str | None:
     return problem
 
 
-def _of_not_finite(path: str | None) -> str | None:
+def _of_not_finite(model: Any, path: str | None) -> str | None:
     if path is None:
         return None
+    place = place_of(path)
+    if isinstance(model, GraphModel):
+        nodes = model._graph.by_name()
+        for chain in (chain for chain in placed_chains(model._graph) if path == nodes[chain.members[-1]].output_quant):
+            place += f", which is one table with {quote_names(chain.members[:-1])},"
     return (
-        f"Some values at {place_of(path)} are NaN or infinite, which no integer stands for. They were left out of the "
+        f"Some values at {place} are NaN or infinite, which no integer stands for. They were left out of the "
         "ranges. Remove them from the inputs, or keep the model from making them, as by clipping before a logarithm."
     )
 

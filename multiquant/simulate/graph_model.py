@@ -11,7 +11,7 @@ import numpy as np
 from .._base import InvalidValue
 from ..backend_api import Tensor, backend_of, static, to_numpy
 from ..ir import signature
-from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo, states_by_owner
+from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo, StateInfo, states_by_owner
 from ..ir.model import Model
 from ..ir.names import join
 from ..nn import state, weight_layouts
@@ -63,31 +63,42 @@ class GraphModel(Holder):
 
     @contextlib.contextmanager
     def _switched_to(self, graph: Graph) -> Iterator[None]:
-        """Take the form that this graph had before a merge, and go back if the block raises.
+        """Take the form that this graph had in an earlier release, and go back if the block raises.
 
-        The quantizers of a merged node's parts start afresh, frozen or not as the node's own is.
+        The quantizers of a merged node's parts start afresh, frozen or not as the node's own is. Variables that are
+        new, or have another shape, start as zeros.
         """
         before, custom, held, added = self._graph, self._as_data().custom_quantizers, state.held(self), {}
         owners = {join(name, "output_quant"): node.output_quant for node in before.nodes for name in node.former_names}
-        for path in graph.quantizers.keys() - before.quantizers.keys():
-            added[path] = _quantizer(graph.quantizers[path], custom.get(owners.get(path) or "")).train(self.training)
+        are_all_held = {node.output_quant for node in before.nodes} <= {None, *held}
+        for path in (path for path, info in graph.quantizers.items() if before.quantizers.get(path) != info):
+            added[path] = _quantizer(graph.quantizers[path], custom.get(owners.get(path) or path)).train(self.training)
             RUNTIME.move(added[path], state.first_variable(self))
-            if owners.get(path) in held:
+            if (owners.get(path) or path) in held or are_all_held:
                 state.set_frozen(added[path], state.variables(added[path]), {""})
-        removed = self._replace_quantizers(graph, dict(sorted(added.items())))
+        frozen, like = state.frozen(self), state.first_variable(self)
+        for name in _unlike(graph, before):
+            info = graph.state[name]
+            is_trainable = not info.buffer and name not in frozen
+            variable = RUNTIME.variable(np.zeros(info.shape, info.dtype), is_trainable, info.buffer, like)
+            added |= dict.fromkeys((name, *info.aliases), variable)
+        removed = self._replace_members(graph, dict(sorted(added.items())))
         try:
             yield
         except BaseException:
-            self._replace_quantizers(before, removed)
+            self._replace_members(before, removed)
             raise
 
-    def _replace_quantizers(self, graph: Graph, added: dict[str, Any]) -> dict[str, Any]:
-        removed = {}
-        for path in sorted(self._graph.quantizers.keys() - graph.quantizers.keys()):
+    def _replace_members(self, graph: Graph, added: dict[str, Any]) -> dict[str, Any]:
+        removed, before = {}, self._graph
+        paths = [path for path, info in before.quantizers.items() if graph.quantizers.get(path) != info]
+        paths += [alias for name in _unlike(before, graph) for alias in (name, *before.state[name].aliases)]
+        for path in sorted(paths):
             *scopes, leaf = path.split(".")
             removed[path] = self._member((*scopes, leaf))
             Module.__delattr__(self._member(tuple(scopes)), leaf)
         self._populate(added, graph)
+        weight_layouts.attach(self, graph)
         self._graph, self._plan = graph, make_plan(graph)
         self._link_parts()
         forget_program(self)
@@ -191,6 +202,15 @@ def _quantizer(info: QuantizerInfo, custom: Any) -> Any:
     if info.spec is None:
         return copy.deepcopy(custom)
     return Quantizer(info.spec, role=info.role, channels=info.shape, delay=info.delay if info.user_placed else 0)
+
+
+def _unlike(graph: Graph, other: Graph) -> list[str]:
+    """The graph's variables that the other lacks, or has in another shape."""
+
+    def kind(info: StateInfo | None) -> Any:
+        return info and (info.shape, info.dtype, info.buffer)
+
+    return [name for name, info in graph.state.items() if kind(info) != kind(other.state.get(name))]
 
 
 def _is_eager(x: Tensor) -> bool:

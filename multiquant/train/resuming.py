@@ -50,8 +50,9 @@ def follow_first(model: Any, optimizer: Optimizer, position: Position) -> Positi
     if workers.count() == 1:
         return position
     run, graph = collectives.first(codec.encode([position, getattr(model, "_graph", None)]))
-    with in_saved_form(model, graph and codec.decode(graph)):
-        optimizer._follow(model)
+    if graph is not None and (first := codec.decode(graph)).revision != model._graph.revision:
+        with model._switched_to(first):
+            optimizer._follow(model)
     return codec.read(Position, run, "run")
 
 
@@ -117,7 +118,7 @@ def resume(path: Path, model: Any, optimizer: Optimizer, fresh: Position, epochs
     if position.epoch < epochs:
         atomic.check_writable(path, path.stat().st_size)
     try:
-        with in_saved_form(model, saved.graph):
+        with in_saved_form(model, saved):
             optimizer._follow(model)
             variables, slots = run_state(optimizer), state.under_merged_names(model, saved.run_state, optimizer._slots)
             before = state.state_dict(model)

@@ -21,6 +21,7 @@ from ..nn.layout_marks import Mark
 from ..nn.module import Module
 from ..nn.quantizer import Quantizer
 from ..passes.older_form import older_form
+from ..passes.retraced import as_form_of, is_earlier_trace
 from ..quant.spec import Spec, scheme_of
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import warn_of_lost_hooks
@@ -74,7 +75,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
     """
     saved, name = checkpoint.read(as_path(path)), repr(str(path))
     if into is not None:
-        with in_saved_form(into, saved.graph) as switched:
+        with in_saved_form(into, saved) as switched:
             restore(into, saved, name)
         if switched:
             warnings.warn(
@@ -102,9 +103,14 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
 
 
 @contextlib.contextmanager
-def in_saved_form(model: Any, saved: Graph | None) -> Iterator[bool]:
+def in_saved_form(model: Any, saved: checkpoint.Checkpoint) -> Iterator[bool]:
     """Switch a graph model to the form that an earlier release saved, unless the block raises. Tells whether it did."""
-    older = older_form(model._graph, saved) if isinstance(model, GraphModel) and saved is not None else None
+    older = None
+    if isinstance(model, GraphModel) and saved.graph is not None:
+        older = older_form(model._graph, saved.graph)
+        if older is None and _program(model._graph) != _program(saved.graph):
+            is_same = is_earlier_trace(model._as_data(), Model(saved.graph, saved.state, config=saved.config))
+            older = as_form_of(model._graph, saved.graph) if is_same else None
     with contextlib.nullcontext() if older is None else model._switched_to(older):
         yield older is not None
 

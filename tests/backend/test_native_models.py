@@ -34,8 +34,8 @@ def torch_kit():
         dropout=nn.Dropout,
         pool=lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten()),
         embedding=nn.Embedding,
-        sin=torch.sin,
-        cumsum=lambda x: x.cumsum(1),
+        atan=torch.atan,
+        cumprod=lambda x: x.cumprod(1),
         ones=torch.ones,
         freeze=lambda layer: layer.requires_grad_(False),
         tie=lambda a, b: setattr(b, "weight", a.weight),
@@ -71,8 +71,8 @@ def tensorflow_kit():
         dropout=layers.Dropout,
         pool=layers.GlobalAveragePooling2D,
         embedding=layers.Embedding,
-        sin=tf.sin,
-        cumsum=lambda x: tf.cumsum(x, 1),
+        atan=tf.atan,
+        cumprod=lambda x: tf.math.cumprod(x, 1),
         ones=tf.ones,
         freeze=lambda layer: setattr(layer, "trainable", False),
         tie=tie,
@@ -101,8 +101,8 @@ def mindspore_kit():
         dropout=lambda p: nn.Dropout(p=p),
         pool=lambda: nn.SequentialCell([nn.AdaptiveAvgPool2d(1), nn.Flatten()]),
         embedding=nn.Embedding,
-        sin=ops.sin,
-        cumsum=lambda x: x.cumsum(1),
+        atan=ops.atan,
+        cumprod=lambda x: x.cumprod(1),
         ones=ops.ones,
         freeze=lambda layer: [setattr(item, "requires_grad", False) for item in layer.trainable_params()],
         tie=lambda a, b: setattr(b, "weight", a.weight),
@@ -297,11 +297,11 @@ def test_quantizers_and_layers_of_the_library_mix_with_native_ones(kit):
 
 
 def test_all_missing_operations_are_named_at_once(kit):
-    wave, total = native(kit, lambda self, x: kit.sin(x)), native(kit, lambda self, x: kit.cumsum(x))
+    wave, total = native(kit, lambda self, x: kit.atan(x)), native(kit, lambda self, x: kit.cumprod(x))
     net = native(kit, lambda self, x: self.total(self.wave(x)), wave=wave, total=total)
-    with pytest.raises(mq.Error, match=r"(?is)sin, in 'wave'.*cumsum, in 'total'.*quantize_layers"):
+    with pytest.raises(mq.Error, match=r"(?is)atan, in 'wave \(Net\)'.*cumprod, in 'total \(Net\)'.*quantize_layers"):
         mq.trace(net, random(1, 3))
-    mq.trace(native(kit, lambda self, x: (kit.sin(x), x * 2)[1]), random(1, 3))  # no output needs it
+    mq.trace(native(kit, lambda self, x: (kit.atan(x), x * 2)[1]), random(1, 3))  # no output needs it
 
 
 def test_what_no_graph_can_hold_is_refused(kit):

@@ -90,22 +90,25 @@ def test_a_size_is_free_only_where_the_graph_is_right():
         return nn.functional.interpolate(self.conv(x), size=x.shape[2:])
 
     pools = nn.Sequential(nn.Conv2d(2, 2, 1), nn.MaxPool2d(2), nn.AvgPool2d(2, ceil_mode=True), nn.AdaptiveAvgPool2d(1))
-    for net, size in ((pools, 10), (torch_net(resized, conv=nn.Conv2d(2, 2, 3, 2, 1)), 9)):
-        traced, x = mq.trace(net, random(1, 2, 8, 8)), random(1, 2, 8, 8, seed=1)
+    for net, size in ((torch_net(resized, conv=nn.Conv2d(2, 2, 3, 2, 1)), 9), (pools, 8)):
+        traced, x = mq.trace(net, random(1, 2, 8, 8)), random(1, 2, size, size, seed=1)
         np.testing.assert_allclose(mq.predict(traced, x), net(torch.tensor(x)).detach(), atol=1e-5)
-        with refused(ValueError, "(None, 2, 8, 8)"):
-            mq.predict(traced, random(1, 2, size, size))
+    with refused(ValueError, "(None, 2, 8, 8)"):
+        mq.predict(traced, random(1, 2, 10, 10))
 
 
 @on_torch
-def test_a_write_through_a_view_is_refused():
+def test_a_write_through_a_view_reaches_the_tensor():
+    import torch
+
     def forward(self, x, mask):
         h = self.fc(x)
         h.transpose(1, 2).masked_fill_(mask[:, None] == 0, 0.0)
         return h.sum(1)
 
-    with refused(ValueError, "another view"):
-        mq.trace(torch_net(forward), (random(1, 3, 4), np.ones((1, 3), int)))
+    net, x, mask = torch_net(forward), random(1, 3, 4), np.array([[1, 0, 1]])
+    found = mq.predict(mq.trace(net, (x, np.ones_like(mask))), (x, mask))
+    np.testing.assert_allclose(found, net(torch.tensor(x), torch.tensor(mask)).detach(), atol=1e-6)
 
 
 @on_torch

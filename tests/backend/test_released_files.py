@@ -5,6 +5,7 @@ import warnings
 import zipfile
 
 import freeze
+import frozen_decoder
 import frozen_runs
 import numpy as np
 import pytest
@@ -145,3 +146,21 @@ def test_released_state_without_a_graph_loads_without_the_quantizers_between_mer
         found = mq.state_dict(mq.load("outer", into=outer).body)
     assert found["leaky_relu.output_quant.max"] == expected["maximum.output_quant.max"]
     assert all(np.array_equal(found[name], expected[name]) for name in found if not name.startswith("leaky_relu"))
+
+
+@pytest.mark.trains
+@pytest.mark.slow
+def test_a_run_with_layers_that_are_now_one_node_each_loads_and_resumes():
+    path = ROOT / f"tests/frozen/decoder/{mq.backend()}.safetensors"
+    recorded, q = np.load(path.with_suffix(".npz")), frozen_decoder.quantized()
+    assert len(rows(q)) < len(recorded["nodes"])
+    with pytest.warns(UserWarning, match="other nodes"):
+        mq.load(path, into=q)
+    np.testing.assert_allclose(mq.predict(q, frozen_decoder.data()[0]), recorded["outputs"], atol=1e-6)
+    losses = frozen_decoder.fit(frozen_decoder.quantized(), shutil.copy(path, "run"))["loss"]
+    np.testing.assert_allclose(losses, recorded["losses"], rtol=1e-3)
+    other = frozen_decoder.quantized(eps=1.0)
+    before = mq.state_dict(other)
+    with refused(ValueError, f"{mq.backend()}.safetensors"):
+        mq.load(path, into=other)
+    assert_same_state(mq.state_dict(other), before)

@@ -137,7 +137,7 @@ def test_tflite_refuses_what_its_kernels_would_get_wrong():
         ((1, 2, 2, 1), {"size": 3, "factor": 2}, ValueError, "exactly one"),
         ((1, 2, 2, 1), {"factor": 1.5}, TypeError, "size="),
         ((1, 2, 2, 1), {"size": (0, 2)}, ValueError, "at least 1"),
-        ((1, 2, 2, 1), {"size": 4, "mode": "nearest"}, ValueError, "ops.upsample"),
+        ((1, 2, 2, 1), {"size": 4, "mode": "lanczos"}, ValueError, "'bicubic'"),
         ((2, 2, 1), {"size": 4}, ValueError, "height, width"),
         ((1, 0, 2, 1), {"size": 4}, ValueError, "no pixels"),
     ],

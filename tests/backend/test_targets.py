@@ -296,7 +296,7 @@ def test_a_target_places_the_quantizers_that_its_kernels_need():
 @pytest.mark.parametrize(
     ("net", "settings", "phrases"),
     [
-        (lambda: nn.LSTM(4, 2), {}, ["'lstm' needs the op lstm", "'onnxruntime'"]),
+        (lambda: nn.GroupNorm(2, 4), {}, ["'group_norm' needs the op group_norm", "'litert'"]),
         (lambda: nn.LayerNorm(4), {}, ["'layer_norm' needs the op", "'openvino'"]),
         (lambda: nn.Linear(4, 2), {"weights": "float"}, ["'linear' has float weights"]),
         (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'int4/group2' weights", '"int4/channel"']),
@@ -305,7 +305,7 @@ def test_a_target_places_the_quantizers_that_its_kernels_need():
         (lambda: nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 2)), {"activations": "binary"}, ["'binary' activations"]),
         (lambda: nn.Linear(4, 2), {"overrides": {"linear": {"activations": "float"}}}, ["'linear' has a float output"]),
         (lambda: graphs.Lambda(ops.gelu), {"activations": "int16"}, ['{"gelu": {"activations": "uint8"}}']),
-        (lambda: graphs.Lambda(lambda x: x / (x + 9)), {}, ["'divide'", "use the target 'onnxruntime'"]),
+        (lambda: graphs.Lambda(lambda x: x / ops.max(x, 1, keepdims=True)), {}, ["'divide'", "'c' or 'litert'"]),
         (lambda: graphs.Lambda(lambda x: ops.mean(ops.upsample(x, 2**15), 1)), {"activations": "int16"}, ["int32"]),
         (lambda: graphs.Lambda(ops.softmax), {"overrides": {"softmax": {"activations": "uint8"}}}, ["1/256"]),
     ],

@@ -238,10 +238,9 @@ def test_a_hook_on_the_gradient_of_an_activation_is_named():
 
 
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("kind", ["GRU", "RNN"])
-def test_the_dropout_of_a_stacked_recurrent_layer_is_named(kind):
+def test_the_dropout_of_a_stacked_recurrent_layer_is_named():
     def net(rate):
-        layer = getattr(framework().nn, kind)(3, 4, 2, dropout=rate, batch_first=True)
+        layer = framework().nn.RNN(3, 4, 2, dropout=rate, batch_first=True)
         return subclassed(lambda self, x: self.layer(x)[0], layer=layer)
 
     with pytest.warns(UserWarning, match="dropout between stacked layers.*'layer'.*quantize_layers"):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+import multiquant as mq
 from multiquant._base import trees
 from multiquant.integer.arithmetic import host_device
 from multiquant.integer.interpreter import Interpreter
@@ -31,7 +32,8 @@ def in_simulation(q, inputs):
 def in_file(q, suffix, inputs):
     """Each value by name, from a file that has them all as outputs."""
     resolved, format = resolved_graph(q, "mq.export"), format_for(Path(f"all.{suffix}"))
-    names = [node.results[0] for node in resolved.nodes]
+    rounded = mq.convert(q).values  # which leaves out those inside a chain
+    names = [node.results[0] for node in resolved.nodes if node.results[0] in rounded]
     with opened(format.RUNTIME, format.write(Request(resolved, Sizes(resolved, None), names)).content) as session:
         return dict(zip(names, session.run(inputs), strict=True))
 

@@ -2,13 +2,18 @@
 
 import itertools
 import math
+import operator
 
 import numpy as np
 
+RELATIONS = dict(
+    zip(("<", "<=", ">", ">=", "==", "!="), map(vars(operator).get, "lt le gt ge eq ne".split()), strict=True)
+)
+
 
 def whole(array):
-    assert np.asarray(array).dtype.kind in "iu"
-    return np.asarray(array).astype(object)
+    assert np.asarray(array).dtype.kind in "iub"
+    return np.asarray(array).astype(np.int64).astype(object)
 
 
 def rounded(total, divisor):
@@ -90,11 +95,102 @@ def lstm(attrs, arrays, x, h=None, c=None):
     return np.stack(outputs, 1) + attrs["output"][0], c + attrs["cell"][0]
 
 
+def gru(attrs, arrays, x, h=None):
+    def narrow(place, total):
+        return narrowed(total, arrays[f"{place}_shift"], *attrs[place]) - attrs[place][0]
+
+    def look_up(name, x, source):
+        return arrays[f"{name}_table"][(x + attrs[source][0] - attrs[source][1]).astype(int)] - attrs[name][0]
+
+    weight, recurrent = (arrays[name] - arrays[f"{name}_zero_point"] for name in ("weight", "recurrent"))
+    h, cut, outputs = np.full((len(x), len(recurrent)), 0, object) if h is None else h, 2 * len(recurrent), []
+    to_gates, to_new, to_output = (arrays[f"{place}_multiplier"] for place in ("gates", "candidate", "output"))
+    for time in range(x.shape[1]):
+        k, a, b = 1 if time else 2, np.dot(x[:, time], weight) + arrays["bias"], np.dot(h, recurrent)
+        gates = narrow("gates", a[:, :cut] * to_gates[0] + b[:, :cut] * to_gates[k] + arrays["gates_offset"])
+        r, z = np.split(look_up("sigmoid", gates, "gates"), 2, -1)[:: -1 if attrs["update_first"] else 1]
+        candidate = narrow("candidate", a[:, cut:] * to_new[0] + r * b[:, cut:] * to_new[k] + r * to_new[3])
+        n = look_up("tanh", candidate, "candidate")
+        outputs.append(h := narrow("output", n * to_output[0] + z * h * to_output[k] - z * n * to_output[3]))
+    return [np.stack(outputs, 1) + attrs["output"][0]]
+
+
+def logarithm(total):
+    result = total.bit_length() - 1
+    m = total * 2**30 >> result
+    for _ in range(20):
+        m, result = m * m >> 30, 2 * result
+        if m >= 2**31:
+            m, result = m // 2, result + 1
+    return result
+
+
+def over_root(deviation, variance):
+    p = (62 - variance.bit_length()) // 2
+    return min(max(rounded(deviation * (2**51 // math.isqrt(variance * 4**p)), 2 ** (31 - p)), -(2**31)), 2**31)
+
+
+def group_normalized(x, attrs):
+    groups = x.reshape(len(x), -1, attrs["groups"], x.shape[-1] // attrs["groups"])
+    n, total = groups.shape[1] * groups.shape[3], groups.sum((1, 3), keepdims=True)
+    c = each(rounded, total, n)
+    f = each(rounded, (total - n * c) * 2**14, n)
+    variance = np.maximum(((groups - c) ** 2).sum((1, 3), keepdims=True) * 2**28 // n - f**2, 0) + attrs["eps"]
+    return each(over_root, (groups - c) * 2**14 - f, variance).reshape(x.shape)
+
+
+def new_size(attrs, inputs, axis):
+    if len(inputs) > 1:
+        return inputs[1].shape[axis]
+    return attrs["size"][axis - 1] if attrs["size"] else attrs["factor"][axis - 1] * inputs[0].shape[axis]
+
+
+def nearest(n, m, coordinates):
+    i, f = np.arange(m, dtype=np.float32), np.float32
+    if coordinates == "align_corners":
+        return np.minimum(np.float64(i * (f(n - 1) / f(max(m - 1, 1)))) + 0.5, n - 1).astype(int)
+    return np.minimum((i + f(coordinates == "half_pixel") / 2) * (f(n) / f(m)), n - 1).astype(int)
+
+
+def block_places(coarse, attrs):
+    """For each value of the fine tensor, its index in the coarse one."""
+    block, area = attrs["block"], math.prod(attrs["block"])
+    depth = coarse[-1] // area
+    batch, *pixel, k = np.indices((coarse[0], *np.multiply(coarse[1:-1], block), depth))
+    inner = np.ravel_multi_index([i % size for i, size in zip(pixel, block, strict=True)], block)
+    channel = k * area + inner if attrs["order"] == "CRD" else inner * depth + k
+    return (batch, *(i // size for i, size in zip(pixel, block, strict=True)), channel)
+
+
 def moved(op, attrs, codes):
     x = codes[0]
     match op:
         case "reshape":
-            return x.reshape([x.shape[axis] if size is None else size for axis, size in enumerate(attrs["shape"])])
+            terms = [(axis, 1, 1) if size is None else size for axis, size in enumerate(attrs["shape"])]
+            return x.reshape([x.shape[t[0]] * t[1] // t[2] if np.ndim(t) else t for t in terms])
+        case "flip":
+            return np.flip(x, attrs["axis"])
+        case "depth_to_space":
+            return x[block_places(x.shape, attrs)]
+        case "space_to_depth":
+            sizes = np.floor_divide(x.shape[1:-1], attrs["block"])
+            y = np.empty((len(x), *sizes, x.shape[-1] * math.prod(attrs["block"])), object)
+            y[block_places(y.shape, attrs)] = x
+            return y
+        case "channel_shuffle":
+            return x[..., np.arange(x.shape[-1]).reshape(attrs["groups"], -1).T.ravel()]
+        case "resize_nearest":
+            for axis in (1, 2):
+                x = x.take(nearest(x.shape[axis], new_size(attrs, codes, axis), attrs["coordinates"]), axis)
+            return x
+        case "take" | "take_along":
+            return (np.take if op == "take" else np.take_along_axis)(x, codes[1].astype(int), attrs["axis"])
+        case "argmax":
+            return whole(x.argmax(attrs["axis"], keepdims=attrs["keepdims"]))
+        case "logical_and" | "logical_or" | "logical_not":
+            return whole(getattr(np, op)(*(item.astype(bool) for item in codes)))
+        case "where":
+            return np.where(x.astype(bool), *codes[1:])
         case "flatten":
             return x.reshape(len(x), -1)
         case "transpose":
@@ -180,6 +276,9 @@ def on_a_target(op, attrs, arrays, centred, weight):
             total = (np.dot(x, weight) if op == "linear" else convolved(x, weight, attrs)) + arrays["bias"]
         case "scale" | "convert", _:
             total = x * arrays.get("weight", 1) + arrays.get("bias", 0)
+        case "prelu", _:
+            total = np.where(x >= 0, x, x * weight)
+            multiplier, shift = (np.where(x >= 0, *pair).astype(object) for pair in (multiplier, shift))
         case "multiply", _:
             total = x * centred[1]
         case "add", "twice":
@@ -207,7 +306,7 @@ def on_a_target(op, attrs, arrays, centred, weight):
         case "resize", _:
             total = x
             for axis in (1, 2):
-                m = attrs["size"][axis - 1] if attrs["size"] else attrs["factor"][axis - 1] * x.shape[axis]
+                m = new_size(attrs, centred, axis)
                 weights, unit = resizing_weights(x.shape[axis], m, attrs)
                 total = np.moveaxis(np.tensordot(weights, total, (1, axis)), 0, axis)
             y = each(away, total + zero * unit**2, unit**2) - zero if rounding == "away" else each(up, total, 1, 22)
@@ -225,7 +324,7 @@ def on_a_target(op, attrs, arrays, centred, weight):
 def run_step(op, attrs, arrays, codes):
     """The output codes, and the accumulator if there is one."""
     if op == "constant":
-        return [np.full(attrs["shape"], attrs["code"], object)], None
+        return [np.broadcast_to(whole(arrays.get("codes", attrs.get("code"))), attrs["shape"])], None
     arrays = {name: array if array.dtype == np.float32 else whole(array) for name, array in arrays.items()}
     centred = [x - zero for x, zero in zip(codes, attrs["input_zero_points"], strict=True)]
     x, divisor, multiplier = centred[0], 1, arrays.get("multiplier")
@@ -235,6 +334,34 @@ def run_step(op, attrs, arrays, codes):
     match op:
         case "lstm":
             return lstm(attrs, arrays, *centred), None
+        case "gru":
+            return gru(attrs, arrays, *centred), None
+        case "compare":
+            sides = [term * m for term, m in zip(centred, multiplier, strict=True)]
+            return [whole(RELATIONS[attrs["relation"]](*[*sides, arrays.get("threshold")][:2]))], None
+        case "whole":
+            total = sum(term * m for term, m in zip(centred, multiplier, strict=True)) + arrays["offset"]
+            return [np.minimum(np.maximum(total, 1 - 2**31), 2**31 - 1)], None
+        case "divide":
+            divisor = abs(centred[1])
+            limits = attrs["zero_point"], attrs["min"], attrs["max"]
+            y = narrowed(x * np.sign(centred[1]) * multiplier, arrays["shift"], *limits, np.maximum(divisor, 1))
+            return [
+                np.where(divisor, y, np.choose(np.sign(x).astype(int) % 3, (limits[0], limits[2], limits[1])))
+            ], None
+        case "prelu":
+            total, multiplier = np.maximum(x, 0) * multiplier[0] + np.minimum(x, 0) * multiplier[1], 1
+        case "cumsum":
+            total = x.cumsum(attrs["axis"])
+        case "log_softmax":
+            distances, table = x.max(attrs["axis"], keepdims=True) - x, arrays["table"]
+            logs = each(logarithm, table[distances.astype(int)].sum(attrs["axis"], keepdims=True)) - logarithm(table[0])
+            total, multiplier = distances * multiplier[0] + logs * multiplier[1], 1
+        case "group_norm":
+            total, multiplier = group_normalized(x, attrs) * multiplier + arrays["offset"], 1
+        case "normalize":
+            squares = np.maximum(((16 * x) ** 2).sum(tuple(attrs["axis"]), keepdims=True), attrs["eps"])
+            total, multiplier = each(over_root, 16 * x, squares) * multiplier + arrays["offset"], 1
         case "table":
             return [arrays["table"][(codes[0] - attrs["first"]).astype(int)]], None
         case "linear" | "conv1d" | "conv2d":
@@ -257,7 +384,7 @@ def run_step(op, attrs, arrays, codes):
         case "resize":
             total = x
             for axis in (1, 2):
-                m = attrs["size"][axis - 1] if attrs["size"] else attrs["factor"][axis - 1] * x.shape[axis]
+                m = new_size(attrs, centred, axis)
                 weights, row_sum = interpolation_weights(x.shape[axis], m, attrs["coordinates"])
                 total, divisor = np.moveaxis(np.tensordot(weights, total, (1, axis)), 0, axis), divisor * row_sum
         case "softmax":
@@ -269,10 +396,25 @@ def run_step(op, attrs, arrays, codes):
     return [narrowed(total * multiplier, arrays["shift"], *limits, divisor, attrs["binary"])], total
 
 
-def run(model, *codes):
-    """Every value of an IntegerModel, by name."""
-    values = {value.name: whole(x) for value, x in zip(model.inputs, codes, strict=True)}
-    for step in model.steps:
-        outputs, _ = run_step(step.op, step.attrs, step.arrays, [values[name] for name in step.inputs])
+def loop(step, described, x, *state):
+    attrs, outputs = step.attrs, []
+    state = state or [np.full((len(x), described[name].shape[-1]), 0, object) for name in attrs["state"]]
+    for time in range(x.shape[1]):
+        given = dict(zip((attrs["frame"], *attrs["state"]), (x[:, time], *state), strict=True))
+        values = run_steps(step.body, described, given)
+        state = [values[name] for name in attrs["next_state"]]
+        outputs.append(values[attrs["result"]])
+    return np.stack(outputs, 1), *state[1:]
+
+
+def run_steps(steps, described, values):
+    for step in steps:
+        codes = [values[name] for name in step.inputs]
+        outputs = loop(step, described, *codes) if step.body else run_step(step.op, step.attrs, step.arrays, codes)[0]
         values |= zip(step.outputs, outputs, strict=True)
     return values
+
+
+def run(model, *codes):
+    """Every value of an IntegerModel, by name."""
+    return run_steps(model.steps, model.values, {x.name: whole(y) for x, y in zip(model.inputs, codes, strict=True)})

@@ -181,7 +181,11 @@ def conv2d(x: Tensor, weight: Tensor, stride: Shape, padding: Pairs, dilation: S
     (top, bottom), (left, right) = padding
     if top != bottom or left != right:
         x, top, left = pad(x, ((0, 0), *padding, (0, 0)), 0.0), 0, 0
-    kernel = nchw(weight.permute(3, 0, 1, 2).contiguous())
+    if groups > 1 and 1 in weight.shape[:2] and torch.compiler.is_compiling():
+        # Inductor gives the copy below a stride of 0 on such an axis, and the grouped kernel then reads it wrongly.
+        kernel = weight.permute(3, 2, 0, 1)
+    else:
+        kernel = nchw(weight.permute(3, 0, 1, 2).contiguous())
     return nhwc(functional.conv2d(nchw(x), kernel, None, stride, (top, left), dilation, groups))
 
 

@@ -5,6 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+# For each BatchNorm. At 0, a deep net with random weights magnifies any noise until it fills the output.
+OFFSET = 1.5
+
 
 @dataclasses.dataclass(frozen=True)
 class Entry:

@@ -3,7 +3,7 @@
 import mindspore
 from mindspore import nn, ops
 
-from . import Entry
+from . import OFFSET, Entry
 
 
 def conv(inputs, outputs, size=1, stride=1, group=1):
@@ -55,7 +55,9 @@ class Crnn(nn.Cell):
 
 
 def with_statistics(model, x):
-    model.set_train(True)
+    for _, cell in model.set_train(True).cells_and_names():
+        if isinstance(cell, nn.BatchNorm2d):
+            cell.beta.set_data(cell.beta + OFFSET)
     for _ in range(50):  # a momentum cannot be changed once the layer is made
         model(mindspore.Tensor(x))
     return model.set_train(False)

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 from keras import layers
 
-from . import Entry
+from . import OFFSET, Entry
 
 
 def application(name, size, values="normal", has_attention=False, **options):
@@ -60,13 +60,13 @@ def text_classifier():
 
 
 def with_statistics(model, x):
-    for layer in model._flatten_layers():
-        if isinstance(layer, layers.BatchNormalization):
-            layer.momentum, before = 0.0, layer.momentum
+    norms = {norm: norm.momentum for norm in model.layers if isinstance(norm, layers.BatchNormalization)}
+    for norm in norms:
+        norm.momentum = 0.0
+        norm.beta.assign(norm.beta + OFFSET)
     model(x, training=True)
-    for layer in model._flatten_layers():
-        if isinstance(layer, layers.BatchNormalization):
-            layer.momentum = before
+    for norm, momentum in norms.items():
+        norm.momentum = momentum
     return model
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from . import Entry
+from . import OFFSET, Entry
 
 
 class Calling(nn.Module):
@@ -97,6 +97,7 @@ def with_statistics(model, x):
     norms = {norm: norm.momentum for norm in model.modules() if isinstance(norm, (nn.BatchNorm1d, nn.BatchNorm2d))}
     for norm in norms:
         norm.train().momentum = 1.0
+        nn.init.constant_(norm.bias, OFFSET)
     with torch.no_grad():
         model(torch.tensor(x))
     for norm, momentum in norms.items():
@@ -123,7 +124,9 @@ MODELS = {
     "PoolFormer": hub(
         "PoolFormerForImageClassification", "PoolFormer", IMAGE, hidden_sizes=[8, 16, 16, 32], depths=[1, 1, 1, 1]
     ),
-    "DeepLabV3": hub("MobileNetV2ForSemanticSegmentation", "MobileNetV2", IMAGE, depth_multiplier=0.35, output_stride=16),
+    "DeepLabV3": hub(
+        "MobileNetV2ForSemanticSegmentation", "MobileNetV2", IMAGE, depth_multiplier=0.35, output_stride=16
+    ),
     "UPerNet": Entry(upernet, IMAGE, "transformers"),
     "HiFi-GAN vocoder": hub(
         "SpeechT5HifiGan",

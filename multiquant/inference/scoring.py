@@ -19,6 +19,13 @@ from ..simulate.graph_model import GraphModel
 from . import class_axis, label_weights
 
 
+def _binary_threshold(loss: Function | None) -> float | None:
+    """For binary cross-entropy, the output above which the answer is yes."""
+    if getattr(loss, "func", loss) is not ops.binary_cross_entropy:
+        return None
+    return 0.0 if getattr(loss, "keywords", {}).get("from_logits", True) else 0.5
+
+
 class Objective:
     """A model's loss function. The first outputs decide whether the default loss takes logits or probabilities."""
 
@@ -27,6 +34,7 @@ class Objective:
             raise InvalidType(f"loss must be a function of (outputs, labels), such as ops.mse, but got {loss!r:.80}.")
         self._model, self._classifies = model, loss is None or loss is ops.cross_entropy
         self._loss = loss if loss is None or self._classifies else RUNTIME.adapted_loss(_outputs_first(loss))
+        self._threshold = _binary_threshold(loss)
         self._class_axis: int | None = None  # as the latest batch showed it
         self._scores_shape: tuple[int, ...] | None = None
         self._label_weights = label_weights.of_loss(loss)
@@ -77,6 +85,8 @@ class Objective:
         if isinstance(labels, tuple) or isinstance(scores, (tuple, list, dict)):
             return Marks()
         scores = to_numpy(scores)
+        if self._threshold is not None:
+            return Marks((scores > self._threshold) == (labels.reshape(scores.shape) > 0.5))
         if scores.ndim < 2:
             return Marks()
         if labels.shape == scores.shape:
@@ -87,7 +97,7 @@ class Objective:
             return Marks()
         axes = class_axis.fitting(scores.shape, labels.shape)
         axis = self._choose_axis(outputs, labels) if len(axes) > 1 else axes[0] if axes else None
-        if axis is None:
+        if axis is None or (scores.shape[axis] == 1 and not self._classifies):
             return Marks()
         self._class_axis, guesses, classes = axis, scores.argmax(axis), scores.shape[axis]
         hits = (guesses.reshape(labels.shape) == labels)[self._label_weights.counted(labels, classes)]

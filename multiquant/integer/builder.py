@@ -182,6 +182,11 @@ class Builder:
             refuse(f"is not defined for all of {x.name!r}'s range. {advice}", permanent=False)
         self.add(node.name, "table", [x], result, {"first": x.qmin}, {"table": table})
 
+    def linear_chain(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
+        """As `table`, for a function that only scales and shifts."""
+        at_zero, at_one = function(np.array([0.0, 1.0]))
+        self.affine(node.name, [x], [at_one - at_zero], at_zero, self.result(node))
+
     def rescaled(self, name: str, x: Value, like: Value) -> Value:
         """Requantize `x` to the scale and zero point of `like`. A step called `name` is added only if one is needed."""
         same = (x.scale, x.zero_point, x.dtype) == (like.scale, like.zero_point, like.dtype)

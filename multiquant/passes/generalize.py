@@ -74,7 +74,9 @@ def first_failing(graph: Graph, shapes: Sequence[Shape]) -> Node | None:
     return None
 
 
-def _at_another_aspect(graph: Graph, free: Graph, resizes: Sequence[Resize], merge_in: Callable[[list[Shape]], Graph]) -> Graph:
+def _at_another_aspect(
+    graph: Graph, free: Graph, resizes: Sequence[Resize], merge_in: Callable[[list[Shape]], Graph]
+) -> Graph:
     """A square example has only been traced at square sizes, where its height and width cannot be told apart."""
     if not any(node.operation.follows_aspect(node.attrs) for node in free.nodes):
         return free
@@ -138,7 +140,9 @@ def _general(versions: Sequence[Node], shapes: Sequence[Mapping[str, Shape]], ea
     inputs = [sizes.get(str(node.inputs[0]), ()) for sizes in shapes]
     if attrs := op.generalize and op.generalize([item.attrs for item in versions], inputs, results):
         return dataclasses.replace(node, attrs=dict(attrs))
-    settings = {repr(item.attrs | dict(op.following)) for item in versions if op.following}
+    # A parameter does not follow, since it could then not be computed beforehand. It has no batch axis.
+    follows = op.following and results[0][:1] != results[1][:1]
+    settings = {repr(item.attrs | dict(op.following)) for item in versions if follows}
     for other in reversed(earlier) if len(settings) == 1 else ():
         found = [sizes[other.name] for sizes in shapes]
         is_image = is_float(other.dtype) and len(other.shape) == 4 and not other.operation.results

@@ -23,7 +23,9 @@ def older_form(current: Graph, saved: Graph) -> Graph | None:
     # The example's sizes may have changed since the file was saved.
     shapes = {name: node.shape for node in current.nodes for name in (node.name, *node.former_names)}
     nodes = tuple(dataclasses.replace(node, shape=shapes.get(node.name, node.shape)) for node in saved.nodes)
-    return dataclasses.replace(current, nodes=nodes, outputs=saved.outputs, quantizers=saved.quantizers, revision=saved.revision)
+    return dataclasses.replace(
+        current, nodes=nodes, outputs=saved.outputs, quantizers=saved.quantizers, revision=saved.revision
+    )
 
 
 def _essence(graph: Graph) -> tuple[Any, ...]:

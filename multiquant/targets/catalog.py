@@ -201,7 +201,9 @@ _ALL = (
     dataclasses.replace(
         _MICRO,
         name="ethos-u",
-        ops=dict(_MICRO.ops) | _each(Support.CPU, *_LOOKED_UP, "embedding") | _each(Support.SOME, "upsample", "resize"),
+        ops=dict(_MICRO.ops)
+        | _each(Support.CPU, *_LOOKED_UP, *_MASKS, "embedding", "flip", "take", "take_along", "log_softmax")
+        | _each(Support.SOME, "upsample", "resize", "resize_nearest", "argmax"),
         packs=frozenset(),
         plans_memory=False,
         compiler="vela",

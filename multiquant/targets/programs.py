@@ -96,13 +96,20 @@ def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
             problems[node.name] = f"has shape {node.shape}. Give it 1 to {MOST_TFLITE_AXES} axes, none of size 0"
         elif target.on_indices is not None and not is_float(node.dtype) and node.op not in target.on_indices:
             problems[node.name] = f"needs the op {node.op} on whole numbers, which it lacks. Do that before the model"
-        elif node.op in target.only_8_bits and _bits_of(graph, node) > 8:
-            fix = f'overrides={{"{node.name}": {{"activations": "uint8"}}}}'
+        elif node.op in target.only_8_bits and _bits_of(graph, wide := _with_codes(graph, node)) > 8:
+            fix = f'overrides={{"{wide.name}": {{"activations": "uint8"}}}}'
             problems[node.name] = f"needs the op {node.op}, which it has only for up to 8 bits. Use {fix}"
         for path in sorted(filter(None, paths)):
             if problem := _spec_problem(node.name, path, graph.quantizers[path], target):
                 problems.setdefault(node.name, problem)
     return problems
+
+
+def _with_codes(graph: Graph, node: Node) -> Node:
+    """The node or, if it gives whole numbers as an argmax does, the one that gives its input."""
+    if is_float(node.dtype):
+        return node
+    return next((other for other in graph.main_nodes if other.result == node.inputs[0]), node)
 
 
 def _bits_of(graph: Graph, node: Node) -> int:

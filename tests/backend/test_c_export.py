@@ -1,5 +1,6 @@
 """`mq.export` to C as users see it: the header, the names, carried state, sizes, and what is refused."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -113,7 +114,7 @@ def test_carried_state_lives_in_the_arena(activations):
 
 
 @host
-def test_an_output_that_is_the_old_state_keeps_it_and_unclear_state_is_left_to_the_caller():
+def test_an_output_that_is_the_old_state_keeps_it_and_an_older_files_unclear_state_is_left_to_the_caller():
     x, config = random(5, 3), mq.Config(activations="int8/fixed(-4,4)")
     options = {"example": (x, x), "state": {"input_1": "output_1"}}
     q = mq.quantize(graphs.Lambda(lambda x, old: (old[:, None], x + old)), config, **options)
@@ -122,6 +123,8 @@ def test_an_output_that_is_the_old_state_keeps_it_and_unclear_state_is_left_to_t
     np.testing.assert_array_equal(before[:, 0], np.vstack([np.zeros((1, 3)), after[:-1]]))
     np.testing.assert_array_equal(after[:2], np.cumsum(codes, 0)[:2])
     q = mq.quantize(graphs.Lambda(lambda x, old: (ops.roll(new := x + old, 1), new)), config, **options)
+    assert "net_reset" in Path(written(q).path).with_suffix(".h").read_text()
+    q._graph = dataclasses.replace(q._graph, carried=None)  # earlier releases did not record it
     assert "does not carry the state" in written(q).notes[-1] and "net_reset" not in Path("net.h").read_text()
 
 

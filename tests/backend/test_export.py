@@ -44,6 +44,7 @@ CONFIGS = [
     mq.Config("ternary/channel", "uint2"),
     mq.Config("uint4/channel", "uint7/narrow"),
 ]
+RECURRENT = ("lstm", "gru")
 ONNX_ONLY = [mq.Config("uint8/channel", "uint8"), mq.Config("int8/full", "uint12"), mq.Config("int12", "int14")]
 
 
@@ -55,18 +56,26 @@ def export(q, path, **options):
 def most_steps_apart(q, path, inputs):
     """Measured here, and not by the report."""
     pairs = zip(mq.convert(q).outputs, from_file(path, *inputs), trees.leaves(mq.predict(q, inputs)), strict=True)
-    return max(np.abs(np.rint((actual - expected) / value.scale)).max() for value, actual, expected in pairs)
+    return max(np.abs(np.rint((actual - expected) / (value.scale or 1))).max() for value, actual, expected in pairs)
 
 
 @host
 @pytest.mark.parametrize(
-    ("name", "suffix"), [(n, s) for n in graphs.OPERATIONS for s in FORMATS if (n, s) != ("lstm", "tflite")]
+    ("name", "suffix"), [(n, s) for n in graphs.OPERATIONS for s in FORMATS if s == "onnx" or n not in RECURRENT]
 )
 def test_each_operation_is_within_a_step(name, suffix):
     for seed, config in enumerate(CONFIGS + ONNX_ONLY * (suffix == "onnx")):
         q, inputs = graphs.quantized(graphs.OPERATIONS[name], seed, config)
         report = export(q, f"op.{suffix}", check=inputs)
-        assert most_steps_apart(q, f"op.{suffix}", inputs) == report.max_lsb <= (name != "lstm"), config
+        assert most_steps_apart(q, f"op.{suffix}", inputs) == report.max_lsb <= (name not in RECURRENT), config
+
+
+@host
+@pytest.mark.parametrize("name", RECURRENT)
+def test_a_recurrent_layer_in_tflite_is_near(name):
+    """The file rounds in more places than eval mode without a target does, and feeds a tipped tie back."""
+    q, inputs = graphs.quantized(graphs.OPERATIONS[name], 1, samples=64)
+    assert export(q, "op.tflite", check=inputs).mean_lsb < 0.2
 
 
 @host
@@ -262,7 +271,6 @@ def test_binary_activations_in_onnx_are_within_a_step():
         (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'linear' has a scale for each group"]),
         (lambda: nn.Linear(4, 2), {"weights": "int12"}, ["'linear'", "-127 to 127", '"int8/channel"']),
         (lambda: nn.Linear(4, 2), {"activations": "uint16"}, ["'input'", "more than 8 bits", '"uint8"']),
-        (lambda: nn.LSTM(4, 2), {}, ["'lstm' is an LSTM", "ONNX"]),
         (lambda: nn.LayerNorm(4), {}, ["'layer_norm'", "ONNX"]),
         (lambda: graphs.Lambda(ops.softmax), {"overrides": {"softmax": {"activations": "uint8"}}}, ["1/256"]),
     ],
@@ -369,7 +377,7 @@ def test_tflite_takes_a_huge_slice_end_and_refuses_empty_or_dead_values():
     )
     with refused(ValueError, "'slice' has no values"):
         mq.export(calibrated(graphs.Lambda(lambda x: ops.concat([x[:, :0], x])), x), "net.tflite")
-    dead = graphs.Lambda(lambda x: ops.relu(-x - x))
+    dead = graphs.Lambda(lambda x: ops.relu(-x - x[:, :1]))
     with refused(ValueError, "'subtract'", "uint8/fixed(0,1)"):
         mq.export(calibrated(dead, x), "net.tflite")
 

@@ -69,9 +69,9 @@ def test_each_operation_is_integer_only_and_within_a_step_of_the_simulation(name
         program = mq.convert(q)
         pairs = zip(program.outputs, trees.leaves(program(*inputs)), trees.leaves(simulated(q, *inputs)), strict=True)
         for value, y, near in pairs:
-            # An LSTM rounds many times, and feeds back a tie that float32 has tipped.
-            steps = 1 if name != "lstm" else 2 * -(-(value.qmax - value.qmin) // 255)
-            assert np.abs(np.rint((y - near) / value.scale)).max() <= steps, config
+            # A recurrent layer rounds many times, and feeds back a tie that float32 has tipped.
+            steps = 1 if name not in ("lstm", "gru") else 2 * -(-(value.qmax - value.qmin) // 255)
+            assert np.abs(np.rint((y - near) / (value.scale or 0.5))).max() <= steps, config
 
 
 @host
@@ -244,7 +244,7 @@ def test_inputs_are_checked():
         (lambda: nn.Linear(4, 2, weight_quant=nn.ReLU()), {}, ["'weight_quant'", "own module"]),
         (lambda: nn.Linear(4, 2, weight_quant="int4/group2"), {}, ["for the model's own quantizer 'weight_quant'"]),
         (lambda: model(lambda self, x: ops.log(x)), {}, ["'log'", "not defined", "ops.relu"]),
-        (lambda: model(lambda self, x: ops.where(x > 0, x, x * x)), {}, ["'compare'", "'where'"]),
+        (lambda: model(lambda self, x: x[:, None] @ x[..., None]), {}, ["'matmul'", "ONNX"]),
     ],
 )
 def test_what_has_no_integer_form_is_refused_by_name(net, overrides, phrases):

@@ -32,8 +32,9 @@ host = pytest.mark.only("numpy")
 FROZEN = ROOT / "tests/frozen"
 # 7-bit weights, since the tests may run on a CPU without VNNI.
 SPECS = [("int7/channel", "uint8"), ("int4/channel", "uint4"), ("int7/pow2", "int8/pow2"), ("ternary/channel", "int5")]
+NOT_ON_MICRO, ON_COMPUTERS = ("cumsum", "normalize", "group_norm", "divide"), ("onnxruntime", "litert", "openvino")
 # On ONNX Runtime, the manual promises the same bits only for two computed tensors.
-WITH_CONSTANTS = ("add a constant", "multiply by a constant")
+WITH_CONSTANTS = [("onnxruntime", "add a constant"), ("onnxruntime", "multiply by a constant")]
 
 
 def export(q, **options):
@@ -64,7 +65,15 @@ def supports(q):
 
 
 def taken_by(*targets):
-    return [(name, x) for x in targets for name in graphs.OPERATIONS if name != "lstm" or "lstm" in TARGETS[x].ops]
+    return [(name, x) for x in targets for name in graphs.OPERATIONS if name not in NOT_ON_MICRO or x in ON_COMPUTERS]
+
+
+@host
+@pytest.mark.parametrize("target", ["tflite-micro", "ethos-u"])
+@pytest.mark.parametrize("name", NOT_ON_MICRO)
+def test_what_micro_lacks_is_refused_with_a_target_that_has_it(name, target):
+    with refused(ValueError, name, "'c'"):
+        graphs.quantized(graphs.OPERATIONS[name], 0, mq.Config(target=target))
 
 
 @host
@@ -80,12 +89,13 @@ def test_each_operation_has_the_bits_of_tflite_micro(name):
 
 
 @host
-@pytest.mark.parametrize(("name", "target"), taken_by("onnxruntime", "litert", "openvino"))
+@pytest.mark.parametrize(("name", "target"), taken_by(*ON_COMPUTERS))
 def test_each_operation_is_as_near_as_the_table_says(name, target):
     for seed, specs in enumerate(SPECS[: 1 if target == "openvino" else 3]):
         q, inputs = graphs.quantized(graphs.OPERATIONS[name], seed, mq.Config(*specs, target=target), 4)
-        is_near = Support.NEAR in supports(q) or (target == "onnxruntime" and name in WITH_CONSTANTS)
-        assert export(q, check=inputs).max_lsb <= is_near, specs
+        is_near = bool({Support.NEAR, Support.ISLAND} & supports(q)) or (target, name) in WITH_CONSTANTS
+        report = export(q, check=inputs)
+        assert report.mean_lsb < 0.2 if Support.LOOSE in supports(q) else report.max_lsb <= is_near, specs
 
 
 @host
@@ -135,18 +145,19 @@ def test_odd_graphs_have_micros_bits_and_stay_near_the_simulation():
 def mixtures():
     wide = {"activations": "int16", "overrides": {"resize": {"activations": "uint8"}}}
     configs = [mq.Config(target=name) for name in ("onnxruntime", "litert", "tflite-micro")]
-    return [graphs.quantized(graphs.mixture, 3, x, 2) for x in (*configs, mq.Config(**wide, target="tflite-micro"))]
+    found = [graphs.quantized(graphs.mixture, 3, x, 2) for x in (*configs, mq.Config(**wide, target="tflite-micro"))]
+    return found + [graphs.quantized(graphs.OPERATIONS[name], 1, configs[2], 2) for name in ("prelu", "lstm", "gru")]
 
 
 @host
 def test_the_manual_defines_each_kind_of_step():
     kinds = set()
-    for q, (x,) in mixtures():
+    for q, inputs in mixtures():
         program = mq.convert(q)
-        (start,) = program.inputs
-        codes = np.int64(np.clip(np.rint(x / start.scale) + start.zero_point, start.qmin, start.qmax))
-        expected = plain_integers.run(program, codes)
-        assert [y.tolist() for y in program.run(codes)] == [
+        ports = zip(inputs, program.inputs, strict=True)
+        codes = [np.int64(np.clip(np.rint(x / at.scale) + at.zero_point, at.qmin, at.qmax)) for x, at in ports]
+        expected = plain_integers.run(program, *codes)
+        assert [y.tolist() for y in trees.leaves(program.run(*codes))] == [
             expected[name].tolist() for name in program._program.outputs
         ]
         kinds |= {(step.op, step.attrs.get("rounding")) for step in program.steps}

@@ -4,7 +4,19 @@ A compiled function has to be a `def` that `mindspore.jit` can read. Each case p
 into one such function, because compiling takes far longer than running.
 """
 
-from . import compat, fixed_point, functions, integers, layers, models, operations, quantizers, refining, training
+from . import (
+    compat,
+    fixed_point,
+    functions,
+    integers,
+    layers,
+    models,
+    operations,
+    quantizers,
+    refining,
+    training,
+    vision_and_audio,
+)
 
 __all__ = [
     "compat",
@@ -17,4 +29,5 @@ __all__ = [
     "quantizers",
     "refining",
     "training",
+    "vision_and_audio",
 ]

@@ -172,7 +172,11 @@ def batch_norm(
     If `held` is true, the running statistics are frozen, and are used in training too.
     """
     if state[2] is None or state[3] is None:
-        raise Missing("without running statistics")
+        if x.from_input:
+            raise Missing("without running statistics")
+        others = [axis for axis in range(x.ndim) if axis != channels % x.ndim]  # as in weight standardization
+        shape = [1 if axis in others else -1 for axis in range(x.ndim)]
+        return _scaled(_standardized(x, others, eps), state[0], state[1], shape)
     computed = any(isinstance(item, Symbol) and item.name in x.tracer.nodes for item in state)
     if computed or not all(isinstance(item, Symbol) for item in state[2:]):
         raise Missing("whose weights or statistics are not variables of the model")

@@ -5,7 +5,7 @@ It runs other nodes in float between their quantizers. Their steps stay as they 
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,3 +98,14 @@ class MlasBuilder(Builder):
     ARITHMETIC = "onnxruntime"
     INPUT_ROUNDING = "divide"
     lowerings = dict.fromkeys(_KERNELS, _lower)
+
+    def linear_chain(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
+        """The runtime computes in float32. That decides ties, and in `pixels / 127.5 - 1` every value is one."""
+        result = self.result(node)
+        if not _are_bytes([x, result]) or x.shape != result.shape:
+            super().linear_chain(node, x, function)
+            return
+        values = function(_F32(np.arange(x.qmin, x.qmax + 1) - x.zero_point) * _F32(x.scale))
+        self.check_finite(values)
+        codes = np.clip(np.rint(_F32(values) / _F32(result.scale)) + result.zero_point, result.qmin, result.qmax)
+        self.add(node.name, "table", [x], result, {"first": x.qmin}, {"table": codes.astype(result.dtype)})

@@ -175,15 +175,14 @@ def lower_table(builder: Builder, node: ResolvedNode) -> None:
 def lower_chain(builder: Builder, nodes: Sequence[ResolvedNode], source: str) -> None:
     """Several nodes as one table, or as one affine step if that does as well."""
     last, function = nodes[-1], functools.partial(_computed, nodes, source)
-    result, x = builder.result(last), builder.source(source)
+    x = builder.source(source)
     is_linear = [
         node.operation.is_identity
         or (node.operation.is_arithmetic and (node is last or not node.fused) and _has_constant_factor(node))
         for node in nodes
     ]
     if all(is_linear):
-        at_zero, at_one = function(np.array([0.0, 1.0]))
-        builder.affine(last.name, [x], [at_one - at_zero], at_zero, result)
+        builder.linear_chain(last, x, function)
     else:
         (x,) = builder.reals(last.name, [x], 2**15 - 1)
         builder.table(last, x, function)

@@ -86,7 +86,7 @@ def argmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Te
     axis = step.attrs["axis"]
     if x.type.dtype == "int16" and not writer.in_float:
         if writer.target is not None and "argmax" in writer.target.only_8_bits:
-            fix = writer.override_hint(step.node, "activations", "uint8")
+            fix = writer.override_hint(step.inputs[0], "activations", "uint8")
             refuse(f"needs the op argmax, which the runtime has only for 8 bits. Give its input those, as with {fix}")
         x = writer.add("CAST", [x], TensorType(x.type.trials, "int32"))
     bare = TensorType(x.type.trials, "int32").reshaped(lambda shape: shape[:axis] + shape[axis + 1 :])

@@ -33,6 +33,7 @@ nav:
       - Quantizers: quantizers.md
       - Quantizing a model: quantizing.md
       - PyTorch, Keras and MindSpore models: native.md
+      - Census of architectures: census.md
       - Moving weights: weights.md
       - The frameworks' own tools: framework-tools.md
       - Quantizing layer by layer: layers.md

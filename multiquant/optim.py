@@ -59,7 +59,8 @@ class Optimizer:
         old, self._state = self._state, {key: scalar for key, scalar in self._state.items() if "." not in key}
         for kind, (name, variable) in itertools.product(self._slots, self._parameters.items()):
             key = f"{kind}.{name}"
-            self._state[key] = old[key] if key in old else self._new_variable(tuple(variable.shape), variable)
+            fits = key in old and tuple(old[key].shape) == tuple(variable.shape)
+            self._state[key] = old[key] if fits else self._new_variable(tuple(variable.shape), variable)
 
     @property
     def lr(self) -> float:

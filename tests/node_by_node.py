@@ -70,6 +70,8 @@ def steps_off(program, values):
     found = {}
     for node in dict.fromkeys(step.node for step in program.steps):
         steps = tuple(step for step in program.steps if step.node == node)
+        if any(step.body for step in steps):  # a loop feeds back each tie, so only its mean error is small
+            continue
         made, result = {name for step in steps for name in step.outputs}, steps[-1].outputs[0]
         sources = tuple({name: None for step in steps for name in step.inputs if name not in made})
         part = Interpreter(Program(steps, program.values, sources, (result,)), host_device())

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 RELATIONS = dict(
-    zip(("<", "<=", ">", ">=", "==", "!="), map(vars(operator).get, "lt le gt ge eq ne".split()), strict=True)
+    zip(("<", "<=", ">", ">=", "==", "!="), map(vars(operator).get, ["lt", "le", "gt", "ge", "eq", "ne"]), strict=True)
 )
 
 

@@ -34,8 +34,9 @@ def rule_for(name: str, attrs: dict[str, Any], changed: Collection[str] = ()) ->
 
 def attrs_of(primitive: Any) -> dict[str, Any]:
     """Some primitives forget their attrs when they initialize their base class, and keep them only as members."""
+    kind: Any = type(primitive)
     members = vars(primitive)
-    return {name: members[name] for name in _defaults(type(primitive)) if name in members} | primitive.attrs
+    return {name: members[name] for name in _defaults(kind) if name in members} | primitive.attrs
 
 
 def changed_attrs(primitive: Any) -> list[str]:

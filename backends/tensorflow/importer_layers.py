@@ -71,7 +71,8 @@ def _conv_transpose(session: Session, layer: Any, x: Tensor) -> Tensor:
 def _group_norm(session: Session, layer: Any, x: Tensor, mask: Tensor = None) -> Tensor:
     if mask is not None or layer.axis % x.ndim not in (1, x.ndim - 1):
         raise Missing
-    return layers.group_norm(x, layer.groups, *session.lift((layer.gamma, layer.beta)), layer.epsilon, layer.axis)
+    gain, offset = session.lift((layer.gamma, layer.beta))
+    return layers.group_norm(x, layer.groups, gain, offset, layer.epsilon, layer.axis)
 
 
 def _is_switched_off(session: Session, training: Any) -> bool:

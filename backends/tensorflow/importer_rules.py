@@ -13,7 +13,6 @@ from multiquant.frontends.native.arguments import Attrs, no_effect, with_attrs, 
 from multiquant.frontends.native.assignment import assigned
 from multiquant.frontends.native.elementwise import COMMON
 from multiquant.frontends.native.recorder import Missing
-from multiquant.frontends.symbol import Symbol
 from multiquant.ops.picking import take_along
 
 from .framework import tf
@@ -133,7 +132,7 @@ def _gather(attrs: Attrs, x: Tensor, indices: Tensor, axis: Any) -> Tensor:
     if paired != int(axis) % x.ndim or indices.ndim not in (paired, paired + 1):
         raise Missing("with batch_dims other than its axis")
     column = ops.reshape(indices, (*indices.shape, *[1] * (x.ndim - indices.ndim)))
-    y = take_along(x, column, axis=paired) if isinstance(column, Symbol) else _by_fixed_indices(x, paired, column)
+    y = _by_fixed_indices(x, paired, column) if isinstance(column, np.ndarray) else take_along(x, column, axis=paired)
     return y if indices.ndim > paired else shapes.along(y, paired, 0)
 
 

@@ -1,6 +1,7 @@
 """Follows torch's views, so that a write through one of them reaches the tensors that share its memory."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from multiquant import ops
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import shapes
 from multiquant.frontends.native.assignment import with_part
+from multiquant.frontends.native.elementwise import identity
 from multiquant.frontends.native.session import Session
 
 
@@ -79,9 +81,8 @@ class Views:
             view = self._views[part]
             if view.name in _INVERSES:
                 inputs = (base, part, *view.arguments)
-                session.operation(
-                    f"a write through {view.name}", _INVERSES[view.name], inputs, {}, lambda x=base: x, False
-                )
+                unchanged = functools.partial(identity, base)
+                session.operation(f"a write through {view.name}", _INVERSES[view.name], inputs, {}, unchanged, False)
             else:
                 session.outdate(base, part)
         self._writes[chain[-1]] = count = self._count(tensor) + 1

@@ -21,7 +21,7 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     defaults, rules, target = defaults_of(config), rules_of(config), target_named(config.target)
     conventions = placement.Conventions() if target is None else target.conventions
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
-    rules = [(pattern if matches(pattern, names) else _once_inside(pattern, traced.graph), x) for pattern, x in rules]
+    rules = [(_once_inside(pattern, traced.graph), settings) for pattern, settings in rules]
     for pattern, _ in rules:
         check_matches(pattern, names, "The override")
 
@@ -42,7 +42,9 @@ def _once_inside(pattern: str, graph: Graph) -> str:
     for node in (node for node in graph.nodes if node.operation.was_unrolled):
         inner = rf"{re.escape(node.module + '.' * bool(node.module))}(cell\.)?(cell|{'|'.join(OPERATIONS)})?(_[0-9]+)?"
         if re.fullmatch(inner, pattern) or re.fullmatch(rf"({re.escape(node.module)}|transpose)(_[0-9]+)?", pattern):
-            return node.name
+            names = names_of(graph)
+            is_current = any(pattern in names[name] for name in graph.activations())
+            return pattern if is_current else node.name
     return pattern
 
 

@@ -30,7 +30,7 @@ def lower(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> Program:
 
 def lower_all(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> tuple[Builder, dict[str, str]]:
     """Lower every node that has an integer form. Returns the builder, and by name why each other node failed."""
-    builder, problems = kind(resolved), {}
+    builder, problems = kind(resolved), dict[str, str]()
     indices = resolved.highest_indices()
     chains = _chains(resolved)
     inside = {node.name for _, nodes in chains.values() for node in nodes[:-1]}

@@ -14,6 +14,8 @@ from .quantizer_factory import QuantizerSource, make_quantizer
 class _Recurrent(Module):
     _gates: int
     _biases: tuple[str, ...]
+    weight_ih: Tensor
+    weight_hh: Tensor
 
     def __init__(self, input_size: int, hidden_size: int, *, weight_quant: QuantizerSource = None) -> None:
         super().__init__()
@@ -47,6 +49,7 @@ class LSTM(_Recurrent):
     """
 
     _gates, _biases = 4, ("bias",)
+    bias: Tensor
 
     def forward(self, x: Tensor, state: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         _check_pair(state is None or (isinstance(state, (tuple, list)) and len(state) == 2))
@@ -67,6 +70,8 @@ class GRU(_Recurrent):
     """
 
     _gates, _biases = 3, ("bias_ih", "bias_hh")
+    bias_ih: Tensor
+    bias_hh: Tensor
 
     def forward(self, x: Tensor, state: Tensor = None) -> tuple[Tensor, Tensor]:
         _check_single(not isinstance(state, tuple))

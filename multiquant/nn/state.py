@@ -155,6 +155,8 @@ def ready_for(model: Any, state: Mapping[str, Any]) -> contextlib.AbstractContex
 
 def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     targets, given, state = variables(model), state, under_merged_names(model, state)
+    if layers := once_decomposed(model, state):
+        state = _with_whole_layers(state, targets, layers)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
         found = {"it lacks": missing, "the model has no": unknown}
@@ -167,7 +169,13 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     runtime = selection.runtime()
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
-    if len(state) < len(given):
+    if layers:
+        warnings.warn(
+            f"This state is from a release in which each of {quote_names(layers)} was many nodes. The weights were "
+            "loaded, but the quantizers between those nodes were left out. Calibrate the model again.",
+            stacklevel=3,
+        )
+    elif len(state) < len(given):
         warnings.warn(
             "This state has quantizers between nodes that are now one node, and they were left out. So the model "
             "rounds less often than the saved one did. Evaluate it again.",
@@ -189,6 +197,34 @@ def under_merged_names(model: Any, entries: Mapping[str, Any], prefixes: Iterabl
         if old is None or moved[old]:
             renamed[name if old is None else f"{moved[old]}{name.removeprefix(old)}"] = entry
     return renamed
+
+
+def once_decomposed(model: Any, names: Iterable[str]) -> list[str]:
+    """The paths of the layers that are one node, but inside which `names` has the quantizers of further nodes."""
+    known = modules(model)
+    layers = [
+        join(path, node.module)
+        for path, module in known.items()
+        if hasattr(module, "_switched_to")
+        for node in module._graph.nodes
+        if node.module and (node.operation.was_unrolled or node.operation.decomposed_as)
+    ]
+    strays = [scope for name in names for scope in scopes_of(str(name)) if scope.endswith("output_quant")]
+    around = {outer for scope in strays if scope not in known for outer in scopes_of(scope)[:-2]}
+    return [layer for layer in dict.fromkeys(layers) if layer in around]
+
+
+def _with_whole_layers(state: Mapping[str, Any], targets: Mapping[str, Variable], layers: list[str]) -> dict[str, Any]:
+    """Inside those layers, the state gets the model's shapes, and its values for the quantizers that it lacks."""
+    inside = tuple(f"{layer}." for layer in layers)
+    fitted = {name: value for name, value in state.items() if not str(name).startswith(inside)}
+    for name, variable in ((name, item) for name, item in targets.items() if name.startswith(inside)):
+        if name in state:
+            is_alike = np.size(state[name]) == np.prod(variable.shape)
+            fitted[name] = np.reshape(state[name], tuple(variable.shape)) if is_alike else state[name]
+        elif "_quant." in name:
+            fitted[name] = to_numpy(variable)
+    return fitted
 
 
 def write(variable: Variable, array: Array) -> None:

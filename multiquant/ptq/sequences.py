@@ -36,7 +36,7 @@ class _Frames:
     def __iter__(self) -> Iterator[tuple[Array, ...]]:
         model, nodes, plan = self._model, self._model._graph.inputs, float_plan(self._model._graph)
         for sequences, _ in self._sequences:
-            states = (node for node in nodes if node.name in self._carried)
+            states: Any = (node for node in nodes if node.name in self._carried)
             now = {node.name: np.zeros((len(sequences[0]), *node.shape[1:]), node.dtype) for node in states}
             for time in range(self._length(sequences)):
                 now |= {node.name: self._frame(node, x, time) for node, x in zip(self._fed, sequences, strict=True)}

@@ -100,8 +100,8 @@ class GraphSweep:
     def _gather(self, path: str, use: WeightUse, values: Array, batch: int, exact: Cursor, rounded: Cursor) -> None:
         attrs, window = use.node.attrs, None
         if "stride" in attrs:
-            geometry = (attrs[key] for key in ("stride", "dilation", "padding", "groups"))
-            window = Window(values.shape[:-2], *geometry, is_transposed=use.node.operation.is_transposed)
+            geometry = {key: attrs[key] for key in ("stride", "dilation", "padding", "groups")}
+            window = Window(values.shape[:-2], **geometry, is_transposed=use.node.operation.is_transposed)
         if path not in self._gathered:
             sharing = sum(len(uses) > 1 for uses in self.uses.values()) if len(self.uses[path]) > 1 else 0
             groups, calls = attrs.get("groups", 1), len(self.uses[path])

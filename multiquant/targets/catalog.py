@@ -24,6 +24,7 @@ class Support(enum.Enum):
     SAME = "same bits"
     NEAR = "within a step"
     CPU = "same bits, on the CPU"
+    NEAR_ON_CPU = "within a step, on the CPU"
     SOME = "same bits, on the NPU at some sizes"
     LOOSE = "near"
     ISLAND = "within a step, in float"
@@ -202,7 +203,8 @@ _ALL = (
         _MICRO,
         name="ethos-u",
         ops=dict(_MICRO.ops)
-        | _each(Support.CPU, *_LOOKED_UP, *_MASKS, "embedding", "flip", "take", "take_along", "log_softmax")
+        | _each(Support.CPU, *_LOOKED_UP, *_MASKS, "embedding", "flip", "take", "take_along")
+        | _each(Support.NEAR_ON_CPU, "log_softmax")
         | _each(Support.SOME, "upsample", "resize", "resize_nearest", "argmax"),
         packs=frozenset(),
         plans_memory=False,

@@ -126,7 +126,8 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> Callable[[st
     )
     _check_layout(model, saved, name)
     saved_specs = saved.specs if saved.graph is not None else state.under_merged_names(model, saved.specs)
-    for path in specs | saved_specs:
+    decomposed = () if saved.graph else tuple(f"{layer}." for layer in state.once_decomposed(model, saved_specs))
+    for path in (path for path in specs | saved_specs if not path.startswith(decomposed)):
         ours, theirs = specs.get(path, "float"), saved_specs.get(path, "float")
         if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
             raise InvalidValue(

@@ -1,4 +1,4 @@
-"""The layers and ops of vision, audio and recurrent models, as each framework spells them. The oracle is the framework."""
+"""The ops of vision, audio and recurrent models, as each framework spells them. The oracle is the framework."""
 
 import importlib
 import warnings

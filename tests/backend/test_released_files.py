@@ -164,3 +164,13 @@ def test_a_run_with_layers_that_are_now_one_node_each_loads_and_resumes():
     with refused(ValueError, f"{mq.backend()}.safetensors"):
         mq.load(path, into=other)
     assert_same_state(mq.state_dict(other), before)
+
+
+@pytest.mark.only("torch", "tensorflow")  # the run of MindSpore has no GRU layer
+def test_released_state_without_a_graph_gives_a_gru_its_weights():
+    old, x = mq.load(unpacked(f"{mq.backend()} sequence")[0]), frozen_runs.data()[0]
+    mq.save(model(None, body=old), "outer")
+    with pytest.warns(UserWarning, match="'body.gru'.*Calibrate"):
+        q = mq.load("outer", into=model(None, body=frozen_runs.quantized("sequence"))).body
+    in_float = [mq.predict(mq.quantize(item, mq.Config("float", "float"), example=x), x) for item in (q, old)]
+    np.testing.assert_allclose(*in_float, atol=1e-5)

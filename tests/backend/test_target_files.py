@@ -143,7 +143,7 @@ def test_the_report_says_where_int8_weights_overflow():
         (lambda: Lambda(lambda x: x[:, None, None][:, :, :, 1:]), "int8", "tflite", ["slices over 4 axes"]),
         (lambda: Lambda(ops.hardswish), "int8", "tflite", ["GATHER stands for 'hardswish'"]),
         (lambda: nn.Linear(8, 4), "int8", "onnx", ["'linear' are stored as uint8", '"onnxruntime"']),
-        (lambda: nn.GroupNorm(2, 8), "int8", "tflite", ["Micro will not load", "'group_norm'"]),
+        (lambda: nn.GroupNorm(2, 8), "int8", "tflite", ["no integer operator for 'group_norm'"]),
     ],
 )
 def test_without_a_target_the_notes_say_where_a_file_will_not_do(net, weights, suffix, phrases):

@@ -106,7 +106,7 @@ def test_vela_leaves_to_the_cpu_what_the_table_says(name):
     report = export(q, check=inputs, io="int8")
     assert report.identical == 1 and "The NPU itself has not been run" in report.notes[-1]
     if Support.SOME not in supports(q):
-        assert ("left no operator" in report.notes[-1]) == (Support.CPU not in supports(q))
+        assert ("left no operator" in report.notes[-1]) == supports(q).isdisjoint((Support.CPU, Support.NEAR_ON_CPU))
 
 
 @host

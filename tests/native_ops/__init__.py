@@ -1,7 +1,13 @@
 """Each framework's own spelling of the ops of vision, audio and recurrent models.
 
-A module's `CASES` maps a name to a function of a random generator. That gives a native model and the shape of one sample.
+A module's `CASES` maps a name to a function of a random generator, which gives a native model and a sample's shape.
 """
+
+from helpers import native
+
+
+def given(argument, function):
+    return native(lambda x: function(x, argument))
 
 
 def whole(g, low, high):

@@ -4,7 +4,7 @@ from helpers import native
 from mindspore import nn, ops
 from native_layers import subclassed
 
-from . import SEQUENCE, VECTOR, one_of, pair, whole
+from . import SEQUENCE, VECTOR, given, one_of, pair, whole
 
 IMAGE = (4, 6, 4)
 
@@ -55,7 +55,7 @@ CASES = {
     "log_softmax": lambda g: (nn.LogSoftmax(whole(g, 1, 2)), SEQUENCE),
     "where": lambda g: (native(lambda x: ops.where((x > 0.2).any(-1, True), x, -x)), SEQUENCE),
     "round": lambda g: (native(lambda x: ops.round(x * 4) + x), VECTOR),
-    "cumsum": lambda g: (native(lambda x, axis=whole(g, 1, 2): x.cumsum(axis)), SEQUENCE),
+    "cumsum": lambda g: (given(whole(g, 1, 2), lambda x, axis: x.cumsum(axis)), SEQUENCE),
     "concat, for slice assignment": lambda g: (native(assigned), SEQUENCE),
     "concat, of a class token": lambda g: (
         with_parameter(lambda self, x: ops.cat([ops.tile(self.p, (len(x), 1, 1)), x], 1), 1, 1, 4),

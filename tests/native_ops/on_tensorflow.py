@@ -3,7 +3,7 @@ import tensorflow as tf
 from helpers import native
 from keras import layers, ops
 
-from . import SEQUENCE, VECTOR, one_of, pair, whole
+from . import SEQUENCE, VECTOR, given, one_of, pair, whole
 
 IMAGE = (6, 4, 4)
 
@@ -57,13 +57,13 @@ CASES = {
         native(lambda x: ops.take_along_axis(x, ops.argmax(x, 1, True), 1)),
         SEQUENCE,
     ),
-    "log_softmax": lambda g: (native(lambda x, axis=whole(g, 1, 2): ops.log_softmax(x, axis)), SEQUENCE),
+    "log_softmax": lambda g: (given(whole(g, 1, 2), lambda x, axis: ops.log_softmax(x, axis)), SEQUENCE),
     "where, for Masking": lambda g: (
         of(layers.ReLU(threshold=0.5), layers.Masking(), layers.GlobalAvgPool1D()),
         SEQUENCE,
     ),
-    "roll": lambda g: (native(lambda x, shifts=pair(g, -7, 7): ops.roll(x, shifts, (1, 2))), SEQUENCE),
-    "cumsum": lambda g: (native(lambda x, flags=g.random(2) < 0.5: tf.cumsum(x, 1, *flags.tolist())), SEQUENCE),
+    "roll": lambda g: (given(pair(g, -7, 7), lambda x, shifts: ops.roll(x, shifts, (1, 2))), SEQUENCE),
+    "cumsum": lambda g: (given(g.random(2) < 0.5, lambda x, flags: tf.cumsum(x, 1, *flags.tolist())), SEQUENCE),
     "concat, of a class token": lambda g: (of(WithTable(with_token, 1, 1, 4)), SEQUENCE),
     "add, for RepeatVector": lambda g: (of(layers.RepeatVector(3)), VECTOR),
     "linear, by a vector": lambda g: (of(WithTable(ops.matmul, 6)), VECTOR),

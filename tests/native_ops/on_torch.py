@@ -4,7 +4,7 @@ from native_layers import subclassed
 from torch import nn
 from torch.nn import functional
 
-from . import SEQUENCE, VECTOR, one_of, pair, whole
+from . import SEQUENCE, VECTOR, given, one_of, pair, whole
 
 IMAGE = (4, 6, 4)
 
@@ -59,13 +59,13 @@ CASES = {
     "prelu": lambda g: (nn.PReLU(one_of(g, 1, 4)), IMAGE),
     "group_norm": lambda g: (nn.GroupNorm(one_of(g, 1, 2), 4, g.uniform(1e-5, 0.1)), IMAGE),
     "group_norm, by instance": lambda g: (nn.InstanceNorm2d(4, affine=one_of(g, True, False)), IMAGE),
-    "normalize": lambda g: (native(lambda x, axis=whole(g, 1, 2): functional.normalize(x, dim=axis)), SEQUENCE),
+    "normalize": lambda g: (given(whole(g, 1, 2), lambda x, axis: functional.normalize(x, dim=axis)), SEQUENCE),
     "take_along, at the argmax": lambda g: (native(lambda x: x.gather(1, x.argmax(1, True))), SEQUENCE),
     "take_along, of each sample": lambda g: (native(lambda x: x[torch.arange(len(x)), x[..., 0].argmax(1)]), SEQUENCE),
     "log_softmax": lambda g: (nn.LogSoftmax(whole(g, 1, 2)), SEQUENCE),
     "where": lambda g: (native(lambda x: torch.where((x > 0.2).any(-1, True), x, -x).masked_fill(x < -9, 1)), SEQUENCE),
-    "roll": lambda g: (native(lambda x, shifts=pair(g, -7, 7): x.roll(shifts, (1, 2))), SEQUENCE),
-    "cumsum": lambda g: (native(lambda x, axis=whole(g, 1, 2): x.cumsum(axis)), SEQUENCE),
+    "roll": lambda g: (given(pair(g, -7, 7), lambda x, shifts: x.roll(shifts, (1, 2))), SEQUENCE),
+    "cumsum": lambda g: (given(whole(g, 1, 2), lambda x, axis: x.cumsum(axis)), SEQUENCE),
     "concat, for slice assignment": lambda g: (native(assigned), SEQUENCE),
     "concat, to fill zeros": lambda g: (native(filled), SEQUENCE),
     "concat, of a class token": lambda g: (

@@ -79,7 +79,11 @@ def conv_transpose(
 ) -> Tensor:
     """`crops` are cut from the full result."""
     count = _spatial_axes(x)
-    window = {"stride": per_axis(stride, count), "dilation": per_axis(dilation, count), "padding": crops}
+    window: dict[str, Any] = {
+        "stride": per_axis(stride, count),
+        "dilation": per_axis(dilation, count),
+        "padding": crops,
+    }
     return with_channels_last(
         lambda x: transposed.conv_transpose(x, weight, bias, groups=int(groups), **window), x, channels
     )

@@ -19,7 +19,7 @@ def resize(x: Tensor, sizes: Any, factors: Sequence[float], channels: int, mode:
         if x.ndim not in (3, 4):
             raise Missing(f"of a tensor with {x.ndim} axes")
         if sizes is None and mode.startswith("nearest") and not np.mod(factors, 1).any():
-            return ops.upsample(x, np.int64(factors).tolist())
+            return ops.upsample(x, list(map(int, factors)))
         wanted = np.multiply(x.shape[1:-1], factors) if sizes is None else np.array(shapes.whole_numbers(sizes))
         if (wanted % 1).any():  # the frameworks then place pixels by the factor, and not by the sizes
             raise Missing(f"by the factors {list(factors)}, which give no whole size (pass size= instead)")

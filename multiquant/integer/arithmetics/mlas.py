@@ -105,7 +105,7 @@ class MlasBuilder(Builder):
         if not _are_bytes([x, result]) or x.shape != result.shape:
             super().linear_chain(node, x, function)
             return
-        values = function(_F32(np.arange(x.qmin, x.qmax + 1) - x.zero_point) * _F32(x.scale))
+        values = function((np.arange(x.qmin, x.qmax + 1, dtype=_F32) - x.zero_point) * _F32(x.scale))
         self.check_finite(values)
         codes = np.clip(np.rint(_F32(values) / _F32(result.scale)) + result.zero_point, result.qmin, result.qmax)
         self.add(node.name, "table", [x], result, {"first": x.qmin}, {"table": codes.astype(result.dtype)})

@@ -66,7 +66,7 @@ class TfliteBuilder(Builder):
         return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
 
     def _from_whole(self, name: str, x: Value, result: Value) -> Value:
-        """The operator multiplies in int32, so the numbers are first limited to those that the result can tell apart."""
+        """The operator multiplies in int32, so the numbers are first limited to the result's range."""
         reach = math.ceil((result._max_offset + 1) * scale_of(result))
         if reach < x._max_offset:
             for op, bound in (("maximum", -reach), ("minimum", reach)):
@@ -77,9 +77,8 @@ class TfliteBuilder(Builder):
 
     def table(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
         if is_wide(self.result(node)):
-            refuse(
-                f"needs a table, which TFLite has only for 8 bits. Use {self.override_hint(node.name, 'activations', 'uint8')}"
-            )
+            fix = self.override_hint(node.name, "activations", "uint8")
+            refuse(f"needs a table, which TFLite has only for 8 bits. Use {fix}")
         super().table(node, self.narrowed(f"{node.name}:narrow", x), function)
 
     def layer(

@@ -5,6 +5,7 @@ The body rounds wherever the layer has a quantizer. Between those places it comp
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,9 @@ def _gru(body: _Body, x: Value, h: Value) -> tuple[Value, ...]:
     return (body.sum(n, body.product(z, change, body.fine("kept", unit, size)), body.at("output", size)),)
 
 
+_BODIES: dict[str, Callable[..., tuple[Value, ...]]] = {"lstm": _lstm, "gru": _gru}
+
+
 def _lower(builder: TfliteBuilder, node: ResolvedNode) -> None:
     body = _Body(builder, node)
     cell, (x, *given) = body.cell, body.cell.inputs
@@ -125,7 +129,7 @@ def _lower(builder: TfliteBuilder, node: ResolvedNode) -> None:
     frame = body.given(x, "frame", len(cell.weights.codes))
     state = [body.given(body.state(index, ""), f"old_{label}", body.size) for index, label in enumerate(labels)]
     with builder.inner_steps() as steps:
-        results = {"lstm": _lstm, "gru": _gru}[node.op](body, frame, *state)
+        results = _BODIES[node.op](body, frame, *state)
         pairs = zip(labels, results, state, strict=True)
         fed_back = [builder.rescaled(f"{node.name}:new_{label}", y, like) for label, y, like in pairs]
     lasts = [dataclasses.replace(item, name=f"{node.name}:last") for item in state[1:]]
@@ -141,4 +145,4 @@ def _lower(builder: TfliteBuilder, node: ResolvedNode) -> None:
         builder.affine(f"{node.name}:last_cell", [last], [1.0], 0.0, cell.values["cell"])
 
 
-LOWERINGS: dict[str, Lowering] = dict.fromkeys(("lstm", "gru"), _lower)
+LOWERINGS: dict[str, Lowering] = dict.fromkeys(_BODIES, _lower)

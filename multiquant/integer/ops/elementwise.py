@@ -198,7 +198,9 @@ def _computed(nodes: Sequence[ResolvedNode], source: str, x: Array) -> Array:
     """The last node's values for those of `source`. A ReLU that is fused into that node is left to its limits."""
     known = {source: x}
     for node in nodes:
-        operands = [known[a] if isinstance(a, str) else a if a is None else np.asarray(a).item() for a in node.operands]
+        operands: Any = [
+            known[a] if isinstance(a, str) else a if a is None else np.asarray(a).item() for a in node.operands
+        ]
         x = operands[0] if node.operation.is_identity else node.operation.run(*operands, **node.attrs)
         for member in node.fused if node is not nodes[-1] else ():
             x = member.operation.run(x)

@@ -59,7 +59,9 @@ def _lower_compare(builder: Builder, node: ResolvedNode) -> None:
         inputs = builder.reals(node.name, inputs, max(x._max_offset * (x.scale or 0) for x in inputs))
         scales = np.array([x.scale for x in inputs])
         multipliers = np.maximum(np.rint(scales * (2**30 / np.max(scales * [x._max_offset for x in inputs]))), 1)
-    builder.add(node.name, "compare", inputs, result, {"relation": relation}, {"multiplier": np.int32(multipliers)})
+    builder.add(
+        node.name, "compare", inputs, result, {"relation": relation}, {"multiplier": multipliers.astype(np.int32)}
+    )
 
 
 def _compare_kernel(context: Context) -> Function:
@@ -102,7 +104,7 @@ def add_whole_sum(builder: Builder, node: ResolvedNode, factors: Sequence[Any], 
     inputs, (*factors, offset) = list(map(builder.source, node.sources)), np.broadcast_arrays(*factors, offset)
     if np.abs([*factors, offset]).max() > MOST_WHOLE or node.dtype == "bool":
         refuse("computes with masks, or with whole numbers beyond 32 bits. Convert them to floats first")
-    arrays = {"multiplier": np.int32(factors), "offset": np.asarray(offset, np.int32)}
+    arrays = {"multiplier": np.array(factors, np.int32), "offset": np.asarray(offset, np.int32)}
     builder.add(node.name, "whole", inputs, builder.any_result(node), {}, arrays)
 
 

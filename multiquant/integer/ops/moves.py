@@ -54,7 +54,7 @@ def lower_join(builder: Builder, node: ResolvedNode) -> None:
 def _constant_kernel(context: Context) -> Function:
     """A runtime's arithmetic has constants of one code, which is then an attr."""
     value, codes = context.result, context.arrays.get("codes", context.attrs.get("code"))
-    centred = np.broadcast_to(np.int64(codes) - value.zero_point, context.attrs["shape"])
+    centred = np.broadcast_to(np.asarray(codes, np.int64) - value.zero_point, context.attrs["shape"])
     constant = context.device.constant(centred, value.dtype if value.scale is None else "float32")
     return lambda record: constant
 

@@ -57,7 +57,7 @@ class Cell:
         """The weights' arrays, and the scale and bound of three sums: of the input, of h, and of the initial h."""
         weights: Any = self.weights
         states = self.values["output"], self.first(0)
-        steps = [
+        steps: list[Any] = [
             np.float64(weights.accumulator_scale),
             *(np.float64(self.recurrent.scale) * scale_of(h) for h in states),
         ]

@@ -79,6 +79,8 @@ def _flip(planner: Planner, step: Step) -> None:
 def _rearranged(planner: Planner, step: Step) -> None:
     """A step that is a reshape, a transpose and another reshape."""
     (x,), y = planner.inputs(step), planner.result(step)
+    split: tuple[int, ...]
+    axes: tuple[int, ...]
     if step.op == "channel_shuffle":
         groups = step.attrs["groups"]
         split, axes = (x.count // x.shape[-1], groups, x.shape[-1] // groups), (0, 2, 1)
@@ -103,7 +105,7 @@ def _take(planner: Planner, step: Step) -> None:
     (x, indices), y, axis = planner.inputs(step), planner.result(step), step.attrs["axis"]
     outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     length = y.count // (outer * inner)
-    strides = (0, 1, 0)
+    strides: tuple[int, ...] = (0, 1, 0)
     if step.op == "take_along":
         strides = broadcast_strides((outer, length, math.prod(indices.shape[axis + 1 :])), (outer, length, inner))
     fields: Fields = {"x": x.tensor, "indices": indices.tensor, "y": y.tensor}

@@ -65,7 +65,7 @@ def _norm(planner: Planner, step: Step) -> None:
         width = x.shape[-1] // step.attrs["groups"]
         shape, axes = (x.shape[0], math.prod(x.shape[1:-1]), step.attrs["groups"], width), (1, 3)
         by_channel = (0, 0, width, 1)
-    is_reduced = np.isin(range(len(shape)), np.mod(axes, len(shape)))
+    is_reduced = np.isin(range(len(shape)), [axis % len(shape) for axis in axes or ()])
     sizes = [np.where(which, shape, 1).tolist() for which in (~is_reduced, is_reduced)]
     groups, terms = (merged_axes(part, strides_of(shape), by_channel) for part in sizes)
     fields = {"x": x.tensor, "y": y.tensor, "count": math.prod(sizes[1]), "centres": step.op == "group_norm"}

@@ -177,17 +177,17 @@ def _roll(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Ten
 
 RULES: dict[str, Rule] = {
     **{op: rule for op, rule in operations.RULES.items() if op != "affine"},
+    **{"loop": _loop},
     "linear": requantizing(_dense, fuses_relu=True),
     **dict.fromkeys(("conv1d", "conv2d"), requantizing(_conv, fuses_relu=True)),
     "scale": requantizing(_scale, fuses_relu=True),
     "add": requantizing(_add, fuses_relu=True),
     "convert": requantizing(_convert),
     "prelu": requantizing(_prelu),
-    "loop": _loop,
     "table": _table,
     "avg_pool2d": _avg_pool,
     "clamp": _clamp,
     "slice": _slice,
     "roll": _roll,
 }
-FLOAT_RULES = RULES | {"table": _float_function}
+FLOAT_RULES: dict[str, Rule] = RULES | {"table": _float_function}

@@ -184,7 +184,7 @@ def _concat(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -
 
 
 def _constant(writer: Writer, step: Step, *, type_: TensorType) -> TensorRef:
-    codes = np.broadcast_to(np.int64(step.arrays.get("codes", step.attrs.get("code"))), step.attrs["shape"])
+    codes = np.broadcast_to(np.asarray(step.arrays.get("codes", step.attrs.get("code")), np.int64), step.attrs["shape"])
     return writer.constant(codes + _offset(writer.values[step.outputs[0]]), type_.dtype, type_.scale, type_.zero_point)
 
 

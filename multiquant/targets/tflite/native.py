@@ -87,9 +87,11 @@ def _prelu(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activati
     return writer.add("PRELU", [x, writer.constant(codes, "int8", step._hints["weight_scale"], zero_point)], type_)
 
 
-def _loop(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
+def _loop(writer: Writer, step: Step, x: TensorRef, *state: TensorRef, type_: TensorType) -> TensorRef:
     rules = FLOAT_RULES if writer.in_float else RULES
-    return loops.loop(writer, step, *inputs, type_=type_, add_step=functools.partial(operations.add_step, rules=rules))
+    return loops.loop(
+        writer, step, x, *state, type_=type_, add_step=functools.partial(operations.add_step, rules=rules)
+    )
 
 
 def _add(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
@@ -177,13 +179,13 @@ def _roll(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> Ten
 
 RULES: dict[str, Rule] = {
     **{op: rule for op, rule in operations.RULES.items() if op != "affine"},
-    **{"loop": _loop},
     "linear": requantizing(_dense, fuses_relu=True),
     **dict.fromkeys(("conv1d", "conv2d"), requantizing(_conv, fuses_relu=True)),
     "scale": requantizing(_scale, fuses_relu=True),
     "add": requantizing(_add, fuses_relu=True),
     "convert": requantizing(_convert),
     "prelu": requantizing(_prelu),
+    "loop": _loop,
     "table": _table,
     "avg_pool2d": _avg_pool,
     "clamp": _clamp,

@@ -341,7 +341,7 @@ def run_step(op, attrs, arrays, codes):
             return [whole(RELATIONS[attrs["relation"]](*[*sides, arrays.get("threshold")][:2]))], None
         case "whole":
             total = sum(term * m for term, m in zip(centred, multiplier, strict=True)) + arrays["offset"]
-            return [np.minimum(np.maximum(total, 1 - 2**31), 2**31 - 1)], None
+            return [total], None
         case "divide":
             divisor = abs(centred[1])
             limits = attrs["zero_point"], attrs["min"], attrs["max"]

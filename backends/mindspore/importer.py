@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from multiquant import ops
+from multiquant._base import trees
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise, layers, picking, recurrent, shapes
 from multiquant.frontends.native.arguments import knowing, no_effect
@@ -37,6 +39,7 @@ class _Watcher(ms.MsDispatchMode):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._marks: dict[Any, tuple[Any, Tensor]] = {}  # holding a tensor keeps its address from being reused
+        self._bases: dict[Any, Tensor] = {}  # of each slice, which shares its memory
         self._nodes_at_entry: list[int] = []  # of each `_no_grad` block that is open
 
     @contextlib.contextmanager
@@ -91,18 +94,26 @@ class _Watcher(ms.MsDispatchMode):
         )
 
     def _reading(self, original: Function) -> Function:
-        return lambda x, index: self._session.operation(
-            "indexing", picking.indexed, (x, index), {}, lambda: original(x, index)
-        )
+        def read(x: Tensor, index: Any) -> Tensor:
+            part = self._session.operation("indexing", picking.indexed, (x, index), {}, lambda: original(x, index))
+            if self._session.is_live(x) and not any(
+                isinstance(item, (list, ms.Tensor)) for item in trees.leaves(index)
+            ):
+                self._bases[_key(part)] = x
+            return part
+
+        return read
 
     def _writing(self, original: Function) -> Function:
         def write(x: Tensor, index: Any, value: Any) -> Any:
             self._session.check_write(x)
             if not self._session.is_live((x, index, value)):
                 return original(x, index, value)
-            return self._session.operation(
-                "item assignment", assigned, (x, index, value), {}, lambda: x, may_skip=False
-            )
+            view = self._session.operation("item assignment", assigned, (x, index, value), {}, lambda: x, False)
+            while (base := self._bases.get(_key(view))) is not None and _key(base) != _key(view):
+                self._session.outdate(base, view)
+                view = base
+            return x
 
         return write
 
@@ -142,6 +153,23 @@ def _conv1d(session: Session, layer: Any, x: Tensor) -> Tensor:
     padding = (layer.padding[2:],) if layer.pad_mode == "pad" else layer.pad_mode
     weight = layers.outputs_last(shapes.squeeze(weight, 2))
     return layers.conv(x, weight, bias, layer.stride, padding, layer.dilation, layer.group, 1)
+
+
+def _conv1d_transpose(session: Session, layer: Any, x: Tensor) -> Tensor:
+    if layer.pad_mode != "pad":
+        step, extent = layer.stride[1], (layer.kernel_size[1] - 1) * layer.dilation[1] + 1
+        excess = extent - step if layer.pad_mode == "same" else min(extent - step, 0)
+        crops = (max(excess, 0) // 2, excess - max(excess, 0) // 2)
+    else:
+        crops = layer.padding[2:]
+    weight, bias = session.lift((layer.weight, layer.bias if layer.has_bias else None))
+    weight = layers.transposed_weight(shapes.squeeze(weight, 2), layer.group)
+    return layers.conv_transpose(x, weight, bias, layer.stride, (crops,), layer.dilation, layer.group, 1)
+
+
+def _channel_shuffle(session: Session, layer: Any, x: Tensor) -> Tensor:
+    no_effect(session)
+    return layers.with_channels_last(lambda x: ops.channel_shuffle(x, layer.groups), x, 1)
 
 
 def _batch_norm(session: Session, layer: Any, x: Tensor) -> Tensor:
@@ -194,6 +222,12 @@ class Importer(contract.Importer):
                 _batch_norm,
                 f"{_OF_STATE} num_features eps momentum affine use_batch_statistics data_format",
             ),
+            (
+                nn.Conv1dTranspose,
+                _conv1d_transpose,
+                f"{_OF_WEIGHTS} kernel_size stride pad_mode padding dilation group",
+            ),
+            (nn.ChannelShuffle, _channel_shuffle, "groups"),
             (nn.Dropout, _dropout, "keep_prob p"),
             (nn.Embedding, _embedding, "vocab_size embedding_size use_one_hot embedding_table padding_idx"),
             (

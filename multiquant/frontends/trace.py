@@ -12,6 +12,7 @@ from ..backend_api import Array, numeric_array, selection
 from ..ir.model import Model
 from ..nn import state, turns
 from ..nn.module import RUNTIME
+from ..ops.picking import NeedsWholeNumbers
 from ..passes.generalize import Mismatch
 from ..passes.merge_patterns import merge_patterns
 from ..passes.simplify import simplify
@@ -93,18 +94,24 @@ def _capture_native(model: Any, example: Any) -> Model:
 
 @turns.alone
 def _capture_neutral(model: Any, example: Any) -> Model:
-    inputs = _examples(model, example)
+    try:
+        return _capture_with(model, _examples(model, example))
+    except NeedsWholeNumbers:
+        return _capture_with(model, _examples(model, example, keeps_integers=True))
+
+
+def _capture_with(model: Any, inputs: list[Array]) -> Model:
     state.build_pending(model, lambda: model(*inputs))
     inventory = Inventory(model)
     if isinstance(model, GraphModel):
         model._check_inputs(inputs)
-        warn_of_dropped(state.modules(model), [], stacklevel=5)
+        warn_of_dropped(state.modules(model), [], stacklevel=6)
         return model._as_data()
 
     first = _trace_at(model, inventory, inputs, batch=2, training=False)
     traces = [first, _second_trace(model, inventory, inputs, first)]
     graph = neutral_graph(inventory, traces)
-    warn_of_dropped(inventory.modules, neutral_batch_dependence(inventory, traces), stacklevel=5)
+    warn_of_dropped(inventory.modules, neutral_batch_dependence(inventory, traces), stacklevel=6)
     data = simplify(inventory.with_quantizers(graph, first.values))
     return data.with_graph(frozen=state.frozen(model), held=state.held(model))
 
@@ -123,7 +130,7 @@ def _arrays(example: Any) -> list[Array]:
     return arrays
 
 
-def _examples(model: Any, example: Any) -> list[Array]:
+def _examples(model: Any, example: Any, keeps_integers: bool = False) -> list[Array]:
     arrays = _arrays(example)
     if not isinstance(model, GraphModel):
         try:
@@ -136,7 +143,7 @@ def _examples(model: Any, example: Any) -> list[Array]:
     looks_up = any(isinstance(module, (nn.Embedding, GraphModel)) for module in state.modules(model).values())
 
     def dtype_for(array: Array) -> str:
-        is_index = looks_up and array.dtype.kind in "iu" and array.dtype != np.uint8
+        is_index = (looks_up or keeps_integers) and array.dtype.kind in "iu" and array.dtype != np.uint8
         return "bool" if array.dtype == bool else "int64" if is_index else "float32"
 
     return [array[:1].astype(dtype_for(array)) for array in arrays]

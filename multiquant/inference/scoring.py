@@ -12,6 +12,7 @@ import numpy as np
 from .. import ops
 from .._base import InvalidType, InvalidValue, trees
 from ..backend_api import Array, Function, Tensor, backend_of, to_numpy
+from ..ir.graph import Node
 from ..nn.module import RUNTIME
 from ..ops.losses import are_soft_labels, check_classes, check_probabilities
 from ..ops.record import Scale
@@ -39,6 +40,12 @@ class Objective:
         self._scores_shape: tuple[int, ...] | None = None
         self._label_weights = label_weights.of_loss(loss)
         self._divides_by_weights: bool | None = None  # None until a batch has shown it
+        last = self._last_node(("reshape", "flatten", "transpose", "slice")) if self._threshold == 0 else None
+        if last is not None and last.op == "sigmoid":
+            raise InvalidValue(
+                f"The model ends in the sigmoid {last.name!r}, and ops.binary_cross_entropy would apply another. "
+                "Remove the sigmoid, or pass loss=functools.partial(ops.binary_cross_entropy, from_logits=False)."
+            )
 
     def prepare(self, outputs: Any) -> None:
         if not self._classifies or self._scores_shape is not None:
@@ -54,12 +61,18 @@ class Objective:
         if self._loss is None:
             self._loss = functools.partial(ops.cross_entropy, from_logits=not self._gives_probabilities(scores))
 
+    def _last_node(self, moves: tuple[str, ...] = ("reshape", "flatten")) -> Node | None:
+        """The node that computes a graph model's first output."""
+        if not isinstance(self._model, GraphModel):
+            return None
+        nodes, name = self._model._graph.by_name(), self._model._graph.outputs[0]
+        while name in nodes and (nodes[name].quantizer or nodes[name].op in moves):
+            name = str(nodes[name].inputs[0])
+        return nodes.get(name)
+
     def _gives_probabilities(self, scores: Array) -> bool:
         if isinstance(self._model, GraphModel):
-            nodes, name = self._model._graph.by_name(), self._model._graph.outputs[0]
-            while name in nodes and (nodes[name].quantizer or nodes[name].op in ("reshape", "flatten")):
-                name = str(nodes[name].inputs[0])
-            return name in nodes and nodes[name].operation.scale is Scale.PROBABILITY
+            return (last := self._last_node()) is not None and last.operation.scale is Scale.PROBABILITY
         return bool(scores.ndim > 1 and (scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=1e-4))
 
     def check_labels(self, labels: Any) -> None:

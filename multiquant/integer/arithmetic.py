@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from .. import ops
+from .._base import InvalidValue
 from ..backend_api import Array, Function, Tensor, backend_of, selection
 from ..backend_api import Exact as Exact
 from .multipliers import sum_bound
@@ -169,3 +171,16 @@ class Requantizer:
         excess = (total - b.cast(guess, "int64") * divisor) * 2
         correction = b.cast(excess + odd - divisor > 0, "float32") - b.cast(excess - odd + divisor < 0, "float32")
         return clipped(guess + correction, self._low, self._high)
+
+
+class TooWide(InvalidValue):
+    """A whole number that the integer program cannot hold."""
+
+
+def within_32_bits(x: Tensor, name: str) -> Tensor:
+    if 0 not in x.shape and (most := float(ops.max(ops.abs(wide(x))))) >= 2**31:
+        raise TooWide(
+            f"{name!r} has a whole number of size {most:.0f}, but the integer program holds them in 32 bits. "
+            "Use smaller numbers, or give them as floats."
+        )
+    return x

@@ -8,7 +8,7 @@ from .. import ops
 from ..backend_api import Array, Function, Tensor, backend_of
 from ..ops.layers import check_input
 from ..ops.recurrent import check_sequence, check_state
-from .arithmetic import Device, clipped, signs, wide
+from .arithmetic import Device, clipped, signs, wide, within_32_bits
 from .arithmetics.kernels import KERNELS as RUNTIME_KERNELS
 from .context import Context, Kernel, Record
 from .ops import KERNELS
@@ -88,7 +88,7 @@ def as_codes(value: Value, centred: Array) -> Array:
 def quantized(value: Value, x: Tensor, rounding: InputRounding) -> Tensor:
     b = backend_of(x)
     if value.scale is None:
-        return x
+        return within_32_bits(x, value.name)
     x = b.cast(x, "float32")
     if value.binary:
         return signs(x)

@@ -219,10 +219,11 @@ def _with_whole_layers(state: Mapping[str, Any], targets: Mapping[str, Variable]
     inside = tuple(f"{layer}." for layer in layers)
     fitted = {name: value for name, value in state.items() if not str(name).startswith(inside)}
     for name, variable in ((name, item) for name, item in targets.items() if name.startswith(inside)):
-        if name in state:
+        is_constant = name.rpartition(".")[2].startswith("constant")
+        if name in state and not is_constant:
             is_alike = np.size(state[name]) == np.prod(variable.shape)
             fitted[name] = np.reshape(state[name], tuple(variable.shape)) if is_alike else state[name]
-        elif "_quant." in name:
+        elif is_constant or "_quant." in name:
             fitted[name] = to_numpy(variable)
     return fitted
 

@@ -86,7 +86,8 @@ def are_soft_labels(scores: Shape, labels: Shape) -> bool:
     if len(scores) == 0 or (isinstance(scores[-1], int) and scores[-1] < 2):
         raise InvalidValue(
             f"Cross-entropy needs two or more classes, but the scores have shape {show(scores)}. "
-            "Give the model one output for each class, or for regression use ops.mse."
+            "Give the model one output for each class. For yes or no use ops.binary_cross_entropy, and for "
+            "regression use ops.mse."
         )
     if matches(scores[:-1]) or matches((*scores[:-1], 1)):
         return False

@@ -24,6 +24,10 @@ def picked(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     return b.reshape(rows, before + places + after)
 
 
+class NeedsWholeNumbers(InvalidType):
+    """Tracing reads integer inputs as floats, unless this shows that they are indices."""
+
+
 def take(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     """Pick entries along an axis, by default the last, as `numpy.take` does. The indices' axes replace that axis.
 
@@ -55,7 +59,7 @@ def _checked_indices(x: Tensor, indices: Any, axis: int, where: str) -> Tensor:
 @static
 def _check_whole(dtype: str, where: str) -> None:
     if is_float(dtype) or dtype == "bool":
-        raise InvalidType(f"{where} takes whole numbers as indices, but got {dtype}. For a mask, use ops.where.")
+        raise NeedsWholeNumbers(f"{where} takes whole numbers as indices, but got {dtype}. For a mask, use ops.where.")
 
 
 def _check_within(indices: Array, size: int, where: str) -> None:

@@ -7,6 +7,13 @@ import numpy as np
 from ..backend_api import is_float
 from ..ir.graph import Graph, Node
 from ..ir.model import Model
+from ..ops.record import ELEMENTWISE
+
+
+def _ignores_a_scale(user: Node) -> bool:
+    """Whether the node only compares its input, or only takes its shape for zeros."""
+    op = user.operation
+    return op.compares or (op.makes_zeros and op.axes is ELEMENTWISE and not op.clamp)
 
 
 def indices(graph: Graph, may_be_compared: bool = True) -> set[str]:
@@ -15,9 +22,7 @@ def indices(graph: Graph, may_be_compared: bool = True) -> set[str]:
     for node in reversed(graph.nodes):
         uses = users[node.name]
         if may_be_compared:
-            uses = [
-                x for x in uses if not x or x.name in found or not (x.operation.compares or x.name in only_compared)
-            ]
+            uses = [x for x in uses if not x or x.name in found or not (_ignores_a_scale(x) or x.name in only_compared)]
         if not uses and node.keeps_grid:
             only_compared.add(node.name)
         if uses and all(

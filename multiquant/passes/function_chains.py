@@ -2,8 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from ..backend_api import Array, is_float
 from ..ir.graph import Graph, Node
 from ..ops.record import ELEMENTWISE
 
@@ -33,6 +36,7 @@ def chains(
     outputs: Iterable[str],
     can_end: Callable[[str], bool],
     can_join: Callable[[str, str], bool],
+    can_start: Callable[[str], bool] = bool,
 ) -> Iterator[Chain]:
     """The longest chains of two or more nodes, from the last one back.
 
@@ -49,7 +53,7 @@ def chains(
         while can_join(end, latest := max(pending, key=places.__getitem__)) and readers[latest].issubset(members):
             members.append(latest)
             pending = pending - {latest} | set(sources[latest])
-            if len(pending) == 1:
+            if len(pending) == 1 and can_start(min(pending)):
                 found = Chain(min(pending), tuple(reversed(members)))
         if found:
             taken.update(found.members)
@@ -57,7 +61,7 @@ def chains(
 
 
 def graph_chains(graph: Graph, can_end: Callable[[Node], bool], can_join: Callable[[Node, Node], bool]) -> list[Chain]:
-    links, activations = links_of(graph), graph.activations()
+    links, activations, dtypes = links_of(graph), graph.activations(), {x.name: x.dtype for x in graph.nodes}
     sources = {
         node.result: [x for x in node.inputs if isinstance(x, str) and x in activations]
         for node in graph.main_nodes
@@ -69,8 +73,30 @@ def graph_chains(graph: Graph, can_end: Callable[[Node], bool], can_join: Callab
             graph.outputs,
             lambda end: end in links and can_end(links[end]),
             lambda end, name: name in links and can_join(links[end], links[name]),
+            lambda source: is_float(dtypes[source]),  # whole numbers have too many values for a table
         )
     )
+
+
+def outside_a_domain(chain: Chain, graph: Graph, values: Mapping[str, Array]) -> list[str]:
+    """The operands of the chain's first node that some real input takes to NaN, as x - 1 does a logarithm.
+
+    They need a quantizer, whose range keeps them where the data was.
+    """
+    nodes, makers, sizes = graph.by_name(), {x.result: x for x in graph.main_nodes}, np.geomspace(1e-3, 300, 200)
+    known: dict[Any, Any] = {chain.source: np.concatenate([-sizes, [0.0], sizes])}
+    is_excused = known[chain.source] == 0  # as in x / x
+    for node in (nodes[name] for member in chain.members for name in (makers[member].name, *makers[member].fused)):
+        operands = [known.get(x, np.ravel(values.get(x, 1.0))) if isinstance(x, str) else x for x in node.inputs]
+        with np.errstate(all="ignore"):
+            known[node.name] = (
+                operands[0] if node.operation.is_identity else node.operation.run(*operands, **node.attrs)
+            )
+        is_new = np.isnan(known[node.name]) & ~is_excused
+        if is_new.any() and (inner := set(node.inputs) & {*chain.members}):
+            return sorted(map(str, inner))
+        is_excused |= is_new  # the chain's input has a range of its own
+    return []
 
 
 def placed_chains(graph: Graph) -> list[Chain]:

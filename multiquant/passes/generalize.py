@@ -36,8 +36,9 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
     # 2^k - 1 stays odd when halved rounding down, and 2^k + 1 when halved rounding up.
     odd: list[Resize] = [lambda size: _power_above(size) - 1, lambda size: _power_above(size) + 1]
     even: list[Resize] = [lambda size: 2 * size]
-    free = None
+    cause = None
     for resizes in (odd, even):
+        free = None
         for resize in resizes:
             if (shapes := _resized(graph, resize)) == [node.shape[1:] for node in graph.inputs]:
                 return graph
@@ -46,10 +47,12 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
             except CannotTake:
                 pass  # a model may need even sizes; its graph then fails just as clearly on odd ones
             except (Mismatch, Error) as problem:
-                return fixed(graph, getattr(problem, "node", None))
+                # It may still be right at multiples of its stride, as a U-Net is that pads its skip connections.
+                free, cause = None, cause or getattr(problem, "node", None)
+                break
         if free is not None:
             return _at_another_aspect(graph, free, resizes, merge_in)
-    return fixed(graph, None)
+    return fixed(graph, cause)
 
 
 def fixed(graph: Graph, cause: Node | None) -> Graph:

@@ -14,7 +14,7 @@ from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
-from .function_chains import graph_chains
+from .function_chains import graph_chains, outside_a_domain
 from .mask_factors import mask_factors
 from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
@@ -228,11 +228,16 @@ class _Placer:
         def can_join(end: Node, node: Node) -> bool:
             own, last = self.choices[node.name], self.choices[end.name]
             is_alike = last.overridden and _identity(own.activations) == _identity(last.activations)
-            return (is_alike or not own.overridden) and not zeroes_unseen(node)
+            return (is_alike or not own.overridden) and not zeroes_unseen(node) and node.result not in bounded
 
         graph = dataclasses.replace(self.graph, nodes=tuple(placed.get(x.name, x) for x in self.graph.nodes))
-        inside = set[str]()
-        for chain in graph_chains(graph, can_end, can_join):
+        inside, bounded = set[str](), set[str]()
+        while True:
+            found = graph_chains(graph, can_end, can_join)
+            if not (more := [x for chain in found for x in outside_a_domain(chain, graph, self.model.values)]):
+                break
+            bounded.update(more)
+        for chain in found:
             nodes = [self.placed[name] for name in chain.members]
             if self.conventions.prefers_table(nodes, self.choices[nodes[-1].name].activations):
                 inside.update(chain.members[:-1])

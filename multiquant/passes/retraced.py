@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from .._base import Error
-from ..backend_api import Array
+from ..backend_api import Array, is_float
 from ..ir.graph import Graph
 from ..ir.model import Model
+from ..ops.record import Op, Scale
 
 _TOLERANCE = 1e-3  # of the largest output
 
@@ -22,13 +23,16 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
     new, old = current.graph, saved.graph
     if (old.revision or 0) >= (new.revision or 0) or _outline(new) != _outline(old):
         return False
+    known = {node.op for node in old.nodes}
+    if not all(_may_be_new(node.operation) for node in new.nodes if node.op not in known):
+        return False
     shared = new.quantizers.keys() & old.quantizers.keys()
     agree = all(_setting(new, path) == _setting(old, path) for path in shared)
     if not (agree or current.config == saved.config) or not old.state.keys() <= saved.values.keys():
         return False
     rng = np.random.default_rng(0)
     shapes = [tuple(2 if size is None else size for size in node.shape) for node in old.inputs]
-    inputs = [(2 * rng.random(shape) - 0.5).astype(x.dtype) for shape, x in zip(shapes, old.inputs, strict=True)]
+    inputs = [_probe(rng, shape, x.dtype) for shape, x in zip(shapes, old.inputs, strict=True)]
     ours, theirs = _comparable_values(current, saved)
     try:
         results = list(zip(_in_float(new, ours, inputs), _in_float(old, theirs, inputs), strict=True))
@@ -40,6 +44,17 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
 def as_form_of(current: Graph, saved: Graph) -> Graph:
     """The saved graph, with what the model was given since it was built."""
     return dataclasses.replace(saved, frozen=current.frozen, held=current.held, carried=current.carried)
+
+
+def _may_be_new(op: Op) -> bool:
+    """Whether the op stands for others of an earlier release, or only moves values."""
+    return bool(op.patterns or op.decomposed_as or op.was_unrolled) or (op.scale is Scale.KEEP and not op.clamp)
+
+
+def _probe(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array:
+    """Floats of several sizes, so that a clip shows, or else zeros and ones."""
+    spread = np.exp(3 * rng.random(shape)) if is_float(dtype) else 1
+    return np.asarray((2 * rng.random(shape) - 0.5) * spread).astype(dtype)
 
 
 def _setting(graph: Graph, path: str) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ from .. import ops
 from .._base import InvalidValue
 from .._base.fingerprints import fingerprint
 from ..backend_api import Function, Tensor, backend_of, is_float, selection, to_numpy
-from ..integer.arithmetic import Device, Exact
+from ..integer.arithmetic import Device, Exact, TooWide
 from ..integer.interpreter import Interpreter
 from ..ir.graph import Graph, Node
 from ..ir.model import Model
@@ -89,7 +89,10 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
     interpreter = cache.interpreter(model, plain[0]) if has_codes else None
     if interpreter is None:
         return simulate(model, inputs)
-    outputs = interpreter.dequantize(interpreter.run(interpreter.quantize(plain)))
+    try:
+        outputs = interpreter.dequantize(interpreter.run(interpreter.quantize(plain)))
+    except TooWide:
+        return simulate(model, inputs)
     if half := next((b.dtype(x) for x in plain if b.dtype(x) in ("float16", "bfloat16")), None):
         outputs = [b.cast(y, half) if is_float(b.dtype(y)) else y for y in outputs]
     if not EXACT.records_gradients():

@@ -145,7 +145,7 @@ _ONNX_RUNTIME = Target(
     Conventions(fills_storage=True),
     _layers(("linear", *_CONVOLUTIONS, "embedding", *_RECURRENT), "tensor", "channel", "group"),
 )
-_ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like")
+_ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like", "transpose")
 _MICRO = Target(
     "tflite-micro",
     "tflite",

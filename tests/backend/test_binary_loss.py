@@ -38,3 +38,9 @@ def test_a_quantized_model_learns_by_it():
         q, (x, x[:, 0] > x[:, 1]), loss=ops.binary_cross_entropy, epochs=8, lr=0.1, batch_size=64, progress=False
     )
     assert history["accuracy"][-1] > 0.9
+
+
+def test_a_second_sigmoid_is_refused():
+    traced = mq.trace(model(lambda self, x: ops.sigmoid(x)[:, 0]), random(2, 1))
+    with refused(ValueError, "'sigmoid'", "from_logits=False"):
+        mq.evaluate(traced, (random(2, 1), np.array([0, 1])), loss=ops.binary_cross_entropy)

@@ -77,3 +77,11 @@ def test_rescaled_pixels_have_onnx_runtimes_bits_although_each_is_a_tie():
         model(lambda self, x: x / 127.5 - 1.0), x, mq.Config(activations="uint8/minmax", target="onnxruntime")
     )
     assert mq.export(q, "net.onnx", check=x).identical == 1
+
+
+@host
+@pytest.mark.parametrize("low", [1.001, 2])
+def test_the_argument_of_a_logarithm_keeps_a_range_that_holds_it_in_the_domain(low):
+    x = np.linspace(low, 5, 64, dtype=np.float32)[:, None]
+    q = calibrated(model(lambda self, x: ops.sqrt(x - 1.0) + ops.log(ops.abs(x) * 2.0)), x)
+    np.testing.assert_allclose(mq.convert(q)(x), np.sqrt(x - 1) + np.log(2 * x), atol=0.1)

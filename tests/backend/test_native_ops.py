@@ -166,3 +166,42 @@ def test_weight_standardization_is_computed_from_the_weight():
     np.testing.assert_allclose(mq.predict(mq.trace(net, x), x), mq.predict(net, x), atol=1e-5)
     with refused(ValueError, "without running statistics"):
         mq.trace(native(lambda x: torch.nn.functional.batch_norm(x, None, None, training=True)), x)
+
+
+@pytest.mark.only("torch")
+def test_a_u_net_that_pads_its_skip_connection_takes_each_size_that_needs_no_padding():
+    nn = framework().nn
+
+    def forward(self, x):
+        y = self.up(self.down(x))
+        rows, columns = x.shape[2] - y.shape[2], x.shape[3] - y.shape[3]
+        return x + nn.functional.pad(y, [columns // 2, columns - columns // 2, rows // 2, rows - rows // 2])
+
+    net = subclassed(forward, down=nn.Conv2d(2, 2, 2, 2), up=nn.ConvTranspose2d(2, 2, 2, 2))
+    traced = mq.trace(net, images(12, 12))
+    for x in (images(16, 16), images(6, 40)):
+        np.testing.assert_allclose(mq.predict(traced, x), mq.predict(net, x), atol=1e-5)
+    with refused(ValueError, "13"):
+        mq.predict(traced, images(13, 12))
+
+
+@pytest.mark.only("mindspore")
+def test_a_write_into_a_slice_is_not_lost():
+    def construct(x):
+        y = x * 2
+        part = y[:, :2]
+        part[part > 7] = 0
+        return y
+
+    with refused(ValueError, "another view"):
+        mq.trace(native(construct), random(2, 4))
+
+
+@pytest.mark.only("tensorflow")
+def test_float_tokens_with_a_mask_stay_whole_before_a_gru():
+    layers, x = framework().layers, np.float32([[1, 499], [2, 0], [250, 3]])
+    gru = layers.GRU(2, bias_initializer="random_normal")
+    net = framework().Sequential([layers.Embedding(500, 2, "random_normal", mask_zero=True), gru])
+    expected, q = mq.predict(net, x), calibrated(net, x, mq.Config(target="tflite-micro"))
+    np.testing.assert_allclose(mq.predict(q, x), expected, atol=0.01)
+    assert mq.export(q, "net.tflite", check=x).identical == 1

@@ -172,3 +172,11 @@ def test_a_model_of_another_framework_is_told_its_backend():
     base = type("Cell" if other == "mindspore" else "Module", (), {"__module__": f"{other}.nn"})
     with refused(TypeError, "Net is a", f"MULTIQUANT_BACKEND={other}"):
         mq.trace(type("Net", (base,), {})(), random(1, 2))
+
+
+def test_an_integer_input_that_picks_values_stays_whole():
+    places = np.array([[3], [1]])
+    traced = mq.trace(
+        model(lambda self, places: ops.take(self.table, places), table=nn.Parameter(np.arange(5.0, 9))), places
+    )
+    assert mq.predict(traced, places).tolist() == [[8], [6]]

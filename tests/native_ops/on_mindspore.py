@@ -32,8 +32,8 @@ def recurrent(kind, g):
 
 CASES = {
     "conv_transpose2d": transposed,
-    "conv_transpose2d, in 1-D": lambda g: (
-        nn.Conv1dTranspose(5, 3, whole(g, 3, 6), whole(g, 1, 3), "pad", 1),
+    "conv_transpose1d": lambda g: (
+        nn.Conv1dTranspose(5, 3, whole(g, 2, 6), whole(g, 1, 4), *one_of(g, ["pad", 1], ["same"], ["valid"])),
         SEQUENCE,
     ),
     "resize": lambda g: (nn.Upsample(pair(g, 2, 13), mode="bilinear", align_corners=one_of(g, True, False)), IMAGE),
@@ -44,7 +44,7 @@ CASES = {
     ),
     "depth_to_space": lambda g: (one_of(g, nn.PixelShuffle(2), native(ops.DepthToSpace(2))), IMAGE),
     "space_to_depth": lambda g: (one_of(g, nn.PixelUnshuffle(2), native(ops.SpaceToDepth(2))), IMAGE),
-    "reshape, for ChannelShuffle": lambda g: (nn.ChannelShuffle(2), IMAGE),
+    "channel_shuffle": lambda g: (nn.ChannelShuffle(2), IMAGE),
     "prelu": lambda g: (nn.PReLU(one_of(g, 1, 4)), IMAGE),
     "group_norm": lambda g: (nn.GroupNorm(one_of(g, 1, 2, 4), 4, g.uniform(1e-5, 0.1)), IMAGE),
     "normalize": lambda g: (native(ops.L2Normalize(whole(g, 1, 2))), SEQUENCE),

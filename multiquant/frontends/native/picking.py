@@ -14,9 +14,6 @@ from . import shapes
 from .elementwise import before_cast, kind_of
 from .recorder import Missing
 
-# Up to this many fixed positions become slices, which every target has at every width.
-_MOST_SLICES = 8
-
 
 def gather(x: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
     """As `numpy.take`."""
@@ -25,8 +22,9 @@ def gather(x: Tensor, indices: Tensor, axis: Any = 0) -> Tensor:
         return layers.embedding(indices, x)
     if is_computed:
         return ops.take(x, indices, axis)
-    if np.ndim(indices) > 1 or np.size(indices) > _MOST_SLICES:
+    if np.ndim(indices) > 1:
         return ops.take(x, np.arange(x.shape[axis])[indices], axis)
+    # Slices, which every target has at every width.
     rows = [shapes.along(x, axis, position) for position in shapes.whole_numbers(indices)]
     return shapes.stack(rows, axis) if np.ndim(indices) else rows[0]
 

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._base import Error
 from ...backend_api import Shape, is_float
 from ...ir import signature, size_limits
 from ...ir.graph import Graph
 from ...ir.size_limits import Limits, SizeRule, in_ranges
-from ...passes.generalize import fixed, with_free_sizes
+from ...passes.generalize import CannotTake, Mismatch, fixed, with_free_sizes
 from ..size_watch import Decision
 from ..tracer import Trace, merged
 from .judge import Judge, Shapes, TraceAt
@@ -28,16 +29,25 @@ _MIXED_TRIALS = 16
 
 def general_graph(traces: Sequence[Trace], trace_at: TraceAt) -> Graph:
     """The graph of the example's traces, for as many sizes as it is right at."""
-    traces = list(traces)
+    traces, count, wrong_at = list(traces), len(traces), list[Any]()
 
     def merge_in(shapes: Sequence[Shape]) -> Graph:
-        traces.append(trace_at(shapes, None))
-        return merged(traces)
+        try:
+            traces.append(trace_at(shapes, None))
+            return merged(traces)
+        except (Mismatch, Error) as problem:
+            if not isinstance(problem, CannotTake):
+                wrong_at.append(tuple(shapes))
+                del traces[count:]
+            raise
 
     graph = with_free_sizes(merged(traces), merge_in)
     if graph.fixed_size:
         return graph
-    search = _Search(Judge(graph, traces, trace_at))
+    search = _Search(judge := Judge(graph, traces, trace_at))
+    if wrong_at:
+        judge.verdicts |= dict.fromkeys(wrong_at, False)
+        return search.limited_graph() if search.axes else fixed(merged(traces[:count]), None)
     return search.limited_graph() if search.axes and search.is_needed() else graph
 
 

@@ -115,6 +115,9 @@ class TfliteBuilder(Builder):
         if len(inputs) == 2:
             return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
         (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
+        if x.scale is None and not x._max_offset and x.shape != result.shape:  # zeros, which any scale holds
+            label = f"{name}:zeros"
+            inputs = [x := self._from_whole(label, x, dataclasses.replace(result, name=label, shape=x.shape))]
         if x.scale is None:
             if x.dtype != "bool" and x.shape == result.shape and (factor == 1).all() and not offset.any():
                 return self._from_whole(name, x, result)

@@ -69,7 +69,10 @@ def _lower_divide(builder: Builder, node: ResolvedNode) -> None:
         lower_table(builder, node)
     else:
         inputs = [builder.source(x) if isinstance(x, str) else _stored_finely(builder, f"{node.name}:0", x)]
-        inputs = builder.reals(node.name, [*inputs, builder.source(divisor)], 2**15 - 1)
+        inputs.append(builder.source(divisor))
+        if any(item.scale is None and item.dtype != "bool" for item in inputs):
+            refuse("divides with whole numbers, which have no range. Convert them to floats first, as in n * 1.0")
+        inputs = builder.reals(node.name, inputs, 1)
         ratio = scale_of(inputs[0]) / scale_of(inputs[1]) / scale_of(result)
         (multiplier,), _, shift = fixed_point([ratio], [inputs[0]._max_offset], most_shift=36, divides=True)
         builder.add(node.name, "divide", inputs, result, {}, {"multiplier": multiplier, "shift": shift})
@@ -184,7 +187,6 @@ def lower_chain(builder: Builder, nodes: Sequence[ResolvedNode], source: str) ->
     if all(is_linear):
         builder.linear_chain(last, x, function)
     else:
-        (x,) = builder.reals(last.name, [x], 2**15 - 1)
         builder.table(last, x, function)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ... import ops
 from ...backend_api import Array, Function, Tensor, backend_of, is_float
 from ...ir.resolved import ResolvedNode, refuse
-from ..arithmetic import clipped, wide
+from ..arithmetic import wide, within_32_bits
 from ..builder import MOST_WHOLE, Builder, Lowering, unscaled
 from ..context import Context, Kernel, Record
 from ..program import Value
@@ -117,14 +117,15 @@ def _whole_kernel(context: Context) -> Function:
         total = offset
         for x, multiplier in zip(inputs, multipliers, strict=True):
             total = ops.operators.add(total, ops.operators.multiply(wide(x), multiplier))
-        return backend_of(total).cast(clipped(total, -MOST_WHOLE, MOST_WHOLE), "int64")
+        return backend_of(total).cast(within_32_bits(total, context.step.name), "int64")
 
     return run
 
 
 def _lower_argmax(builder: Builder, node: ResolvedNode) -> None:
     result = dataclasses.replace(builder.any_result(node), qmin=0)
-    (x,) = builder.reals(node.name, [builder.source(node.operands[0])], 2**15 - 1)
+    x = builder.source(node.operands[0])
+    (x,) = builder.reals(node.name, [x], 1) if x.dtype == "bool" else [x]
     builder.add(node.name, "argmax", [x], result, node.attrs)
 
 

@@ -122,7 +122,7 @@ def _lower_clamp(builder: Builder, node: ResolvedNode, keeps_positive: bool) -> 
     x, result = _moved(builder, node)
     if x.scale is None and not keeps_positive and x.dtype != "bool":
         arrays = {"multiplier": np.zeros(1, np.int32), "offset": np.zeros((), np.int32)}
-        builder.add(node.name, "whole", [x], dataclasses.replace(result, qmin=0, qmax=1), {}, arrays)
+        builder.add(node.name, "whole", [x], dataclasses.replace(result, qmin=0, qmax=0), {}, arrays)
         return
     result = dataclasses.replace(
         result, qmin=x.zero_point, qmax=max(x.qmax, x.zero_point) if keeps_positive else x.zero_point

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ...backend_api import is_float
 from ...integer.lowering import lower_all
 from ...ir.resolved import ResolvedGraph, collecting
-from ...ops.record import ELEMENTWISE
+from ...ops.record import ELEMENTWISE, Scale
 from ..catalog import TARGETS
 from ..file_formats import Request, Written, cannot_express
 from ..interface import Interface, output_names
@@ -32,10 +32,11 @@ def _needs_a_target(request: Request) -> bool:
     for node in request.resolved.nodes:
         is_of_one = node.operation.is_arithmetic and len(node.sources) == 1 and is_float(node.dtype)
         is_spread = is_of_one and shapes[node.sources[0]] != shapes[node.results[0]]
-        converts = is_float(node.dtype) and node.operation.axes is ELEMENTWISE and node.op != "where"
+        converts = is_float(node.dtype) and (node.operation.axes is ELEMENTWISE or node.operation.scale is Scale.JOIN)
+        values = [x for x in node.operands[node.op == "where" :] if isinstance(x, str)]
         if node.op in operations.ONLY_FOR_A_TARGET or is_spread:
             return True
-        if converts and not all(is_float(dtypes.get(name, "float32")) for name in node.sources):
+        if converts and not all(is_float(dtypes.get(name, "float32")) for name in values):
             return True
     return False
 

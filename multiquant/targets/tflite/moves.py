@@ -98,10 +98,23 @@ def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
     moved = [axis for axis in axes if x.type.shape[axis] != 1]
     if is_fixed(writer) and moved == sorted(moved):
         y = reshaped(writer, x, type_.shape)
+    elif x.type.dtype in ("bool", "int32") and writer.target is not None and "take" in writer.target.only_8_bits:
+        y = _by_way_of_floats(writer, x, axes, type_)
     else:
         y = writer.add("TRANSPOSE", [x, writer.constant(axes)], type_)
     writer.transposes[y.index] = x, axes
     return y
+
+
+def _by_way_of_floats(writer: Writer, x: TensorRef, axes: Sequence[int], type_: TensorType) -> TensorRef:
+    """TFLite Micro transposes no masks and no whole numbers."""
+    if x.type.dtype != "bool":
+        refuse("reorders the axes of whole numbers, which the runtime cannot. Convert them to floats before the model")
+    ones = writer.add("CAST", [x], TensorType(x.type.trials, "float32"))
+    moved = writer.add("TRANSPOSE", [ones, writer.constant(axes)], TensorType(type_.trials, "float32"))
+    return writer.add(
+        "NOT_EQUAL", [writer.add("CAST", [moved], TensorType(type_.trials, "int32")), writer.constant(0)], type_
+    )
 
 
 def padded(writer: Writer, x: TensorRef, widths: Pairs, fill: int) -> TensorRef:

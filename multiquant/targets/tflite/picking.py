@@ -84,6 +84,8 @@ def resize_nearest(writer: Writer, step: Step, x: TensorRef, *like: TensorRef, t
 
 def argmax(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
     axis = step.attrs["axis"]
+    if x.type.dtype == "int32" and writer.target is not None and "argmax" in writer.target.only_8_bits:
+        refuse("needs the op argmax on whole numbers, which the runtime lacks. Convert them to floats first")
     if x.type.dtype == "int16" and not writer.in_float:
         if writer.target is not None and "argmax" in writer.target.only_8_bits:
             fix = writer.override_hint(step.inputs[0], "activations", "uint8")

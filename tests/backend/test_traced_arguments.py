@@ -149,7 +149,7 @@ def refusals():
         import tensorflow as tf
 
         return [
-            ("batch_dims=1", lambda x: tf.raw_ops.GatherV2(params=x, indices=[0] * len(x), axis=1, batch_dims=1)),
+            ("batch_dims other than", lambda x: tf.gather(x[:, None], [[0]] * len(x), axis=2, batch_dims=1)),
             ("Truncate=True", lambda x: tf.raw_ops.Cast(x=x, DstT=tf.float16, Truncate=True)),
             ("ksize=[1, 1, 1, 2]", lambda x: tf.nn.max_pool2d(x[:, None, None], [1, 1, 1, 2], [1, 1, 1, 2], "VALID")),
             ("Mean of integers", lambda x: tf.reduce_mean(tf.cast(x > 0, "int32"), 1)),

@@ -238,9 +238,9 @@ class Importer(contract.Importer):
         )
     }
 
-    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
         with temporarily(os.environ, MS_JIT="0"):  # graph mode and `jit` then run the Python
-            return model(*inputs)
+            return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
     def is_buffer(self, module: Any, variable: Variable) -> bool:
         """MindSpore treats frozen parameters and statistics alike, so its own layers' statistics go by name."""

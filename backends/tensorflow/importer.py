@@ -100,7 +100,11 @@ class Importer(contract.Importer):
     PACKAGE = "keras."
     LAYERS = importer_layers.LAYERS
 
-    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
+        if isinstance(inputs, dict):
+            return model(**inputs | {"training": training})
+        if isinstance(inputs[0], dict):
+            return model(inputs[0], training=training)
         structure = getattr(model, "_inputs_struct", None)  # a functional model's: a tensor, a list or a dict
         if structure is not None and len(keras.tree.flatten(structure)) == len(inputs):
             return model(keras.tree.pack_sequence_as(structure, inputs), training=training)

@@ -154,13 +154,13 @@ class Importer(contract.Importer):
         made = torch.from_numpy(array) if like is None else torch.from_numpy(array).to(like.device)
         return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
 
-    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
         with torch.no_grad():
-            return model(*inputs)
+            return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
-    def call_with_gradients(self, session: Session, model: Any, inputs: Sequence[Tensor]) -> Any:
+    def call_with_gradients(self, session: Session, model: Any, inputs: Any) -> Any:
         with watching_gradients(session):
-            return model(*inputs)
+            return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}

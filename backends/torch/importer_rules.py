@@ -235,8 +235,8 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if keys.shape[:-2] != query.shape[:-2] and enable_gqa:
-        raise Missing("with grouped queries")
+    if enable_gqa:
+        keys, values = (layers.for_each_head(x, query.shape[-3]) for x in (keys, values))
     if causal and mask is not None:
         is_open = isinstance(mask, np.ndarray) and (mask if mask.dtype == bool else mask == 0)
         if not np.all(is_open | ~np.tri(query.shape[-2], keys.shape[-2], dtype=bool)):

@@ -1,4 +1,4 @@
-"""The numba kernels on torch's CPU tensors, and torch's own BatchNorm and loss."""
+"""The numba kernels on torch's CPU tensors, and torch's own norms, attention and loss."""
 
 from torch.nn import functional
 
@@ -19,6 +19,15 @@ class Kernels(NumbaKernels):
         rows = ops.nchw(x) if x.ndim == 4 else x.reshape(-1, x.shape[-1])
         y = functional.batch_norm(rows, mean, variance, state[0], state[1], True, momentum, eps)
         return ops.nhwc(y) if x.ndim == 4 else y.reshape(x.shape), mean, variance
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor | None:
+        is_alike = bias is None or getattr(bias, "dtype", None) == x.dtype
+        return functional.layer_norm(x, weight.shape, weight, bias, eps) if is_alike else None
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool, scale: float) -> Tensor | None:
+        if scale <= 0 or (mask is not None and mask.ndim < 2):  # some kernels take the root of the scale
+            return None
+        return functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, scale=scale)
 
     def class_loss(self, log_p: Tensor, labels: Tensor) -> Tensor | None:
         return functional.nll_loss(log_p, labels)

@@ -11,6 +11,7 @@ from ..ir.names import names_of
 from ..ir.operations import OPERATIONS
 from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
+from ..passes.blocks import with_narrowing
 from ..targets.catalog import target_named
 from ..targets.programs import check_runs
 from .config import Config, Rules, as_data, check_matches, defaults_of, matches, overrides_for, rules_of
@@ -20,6 +21,8 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     """Place the config's quantizers in a float graph. `carried` is as for `place_quantizers`."""
     defaults, rules, target = defaults_of(config), rules_of(config), target_named(config.target)
     conventions = placement.Conventions() if target is None else target.conventions
+    wide = conventions.wide_values(traced.graph, conventions.adapted(spec_if_plain(defaults["activations"])))
+    traced = with_narrowing(traced, wide) if wide else traced
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
     rules = [(_once_inside(pattern, traced.graph), settings) for pattern, settings in rules]
     for pattern, _ in rules:
@@ -31,7 +34,8 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
         chosen["activations"] = conventions.adapted(chosen["activations"])
         return placement.Choice(**chosen, overridden="activations" in settings)
 
-    placed, settings = placement.place_quantizers(traced, choose, carried, make_quantizer, conventions), as_data(config)
+    placed = placement.place_quantizers(traced, choose, carried, make_quantizer, conventions, wide)
+    settings = as_data(config)
     placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"], target=config.target)
     check_runs(placed)
     return dataclasses.replace(placed, config=settings)

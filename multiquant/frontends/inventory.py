@@ -11,6 +11,7 @@ from ..ir.names import join, scopes_of
 from ..nn import quantizer_factory, state
 from ..nn.module import RUNTIME
 from ..simulate.graph_model import GraphModel
+from .example import Example
 from .naming import portable
 
 
@@ -20,7 +21,8 @@ class Inventory:
     A native model's names are made valid on every backend, and its floats become float32.
     """
 
-    def __init__(self, model: Any, is_buffer: Callable[[Any, Variable], bool] | None = None) -> None:
+    def __init__(self, model: Any, is_buffer: Callable[[Any, Variable], bool] | None = None, example: Example | None = None) -> None:
+        self.example = example or Example()
         rename = portable if is_buffer else str
         self.modules = {rename(path): module for path, module in state.modules(model).items()}
         self.paths = {id(module): path for path, module in self.modules.items()}

@@ -1,24 +1,26 @@
 """From a model and an example to a graph model."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import nn
-from .._base import Error, InvalidType, InvalidValue, quote_names
-from ..backend_api import Array, numeric_array, selection
+from .._base import Error, InvalidType, InvalidValue
+from ..backend_api import Array, selection
 from ..ir.model import Model
 from ..nn import state, turns
 from ..nn.module import RUNTIME
 from ..ops.picking import NeedsWholeNumbers
 from ..passes.generalize import Mismatch
 from ..passes.merge_patterns import merge_patterns
+from ..passes.recognizing import recognize
 from ..passes.simplify import simplify
 from ..simulate.graph_model import GraphModel
 from ..simulate.scopes import Holder
 from .dropped import warn_of_dropped
+from .example import Example, read_example
 from .inventory import Inventory
 from .naming import portable
 from .sizes.neutral import neutral_batch_dependence, neutral_graph
@@ -32,7 +34,8 @@ def trace(model: Any, example: Any) -> GraphModel:
 
     Args:
         model: An `mq.nn` model, or a native model of the backend, which keeps its layout, such as NCHW.
-        example: An input array, or a tuple of them, batch first. A native model's graph is checked on it.
+        example: An input array, a tuple of them, or a dict of them that is passed as keywords, all batch first.
+            A native model's graph is checked on it.
             The graph accepts any batch size, and other sizes too unless `forward` hard-codes them.
     """
     if not isinstance(model, GraphModel) and isinstance(model, RUNTIME.MODULE_TYPE):
@@ -65,6 +68,11 @@ def build(data: Model, like: Any) -> GraphModel:
 def capture(model: Any, example: Any) -> Model:
     _check_framework(model)
     state.check_model(model)
+    captured = _as_recorded(model, read_example(model, example))
+    return captured if captured.config is not None else recognize(captured)
+
+
+def _as_recorded(model: Any, example: Example) -> Model:
     if not isinstance(model, nn.Module):
         return _capture_native(model, example)
     try:
@@ -86,53 +94,39 @@ def _check_framework(model: Any) -> None:
 
 
 @turns.alone
-def _capture_native(model: Any, example: Any) -> Model:
+def _capture_native(model: Any, example: Example) -> Model:
     from .native.capture import capture_native  # few programs need it
 
-    return merge_patterns(simplify(capture_native(model, _arrays(example))))
+    return example.named(merge_patterns(simplify(capture_native(model, example))))
 
 
 @turns.alone
-def _capture_neutral(model: Any, example: Any) -> Model:
+def _capture_neutral(model: Any, example: Example) -> Model:
     try:
-        return _capture_with(model, _examples(model, example))
+        return _capture_with(model, example, _inputs(model, example))
     except NeedsWholeNumbers:
-        return _capture_with(model, _examples(model, example, keeps_integers=True))
+        return _capture_with(model, example, _inputs(model, example, keeps_integers=True))
 
 
-def _capture_with(model: Any, inputs: list[Array]) -> Model:
-    state.build_pending(model, lambda: model(*inputs))
-    inventory = Inventory(model)
+def _capture_with(model: Any, example: Example, inputs: list[Array]) -> Model:
+    state.build_pending(model, lambda: example.passed_to(model, inputs))
+    inventory = Inventory(model, example=example)
     if isinstance(model, GraphModel):
         model._check_inputs(inputs)
-        warn_of_dropped(state.modules(model), [], stacklevel=6)
+        warn_of_dropped(state.modules(model), [], stacklevel=7)
         return model._as_data()
 
     first = _trace_at(model, inventory, inputs, batch=2, training=False)
     traces = [first, _second_trace(model, inventory, inputs, first)]
-    graph = neutral_graph(inventory, traces)
-    warn_of_dropped(inventory.modules, neutral_batch_dependence(inventory, traces), stacklevel=6)
+    first, graph = neutral_graph(inventory, traces)
+    warn_of_dropped(inventory.modules, neutral_batch_dependence(inventory, traces), stacklevel=7)
     data = simplify(inventory.with_quantizers(graph, first.values))
-    return data.with_graph(frozen=state.frozen(model), held=state.held(model))
+    return example.named(data.with_graph(frozen=state.frozen(model), held=state.held(model)))
 
 
-def _arrays(example: Any) -> list[Array]:
-    if isinstance(example, Mapping):
-        raise InvalidType(
-            f"The example is a dict of {quote_names(map(str, example))}, but a graph model takes its inputs by "
-            "position. Give a tuple of arrays, in the order of the model's arguments."
-        )
-    given = example if isinstance(example, tuple) or _is_list_of_arrays(example) else (example,)
-    check_flat(given, "The example's inputs")
-    arrays = [numeric_array(item, "The example") for item in given]
-    if any(array.ndim == 0 for array in arrays):
-        raise InvalidValue("The example needs a batch axis first. Pass x[:1], not x[0].")
-    return arrays
-
-
-def _examples(model: Any, example: Any, keeps_integers: bool = False) -> list[Array]:
-    arrays = _arrays(example)
-    if not isinstance(model, GraphModel):
+def _inputs(model: Any, example: Example, keeps_integers: bool = False) -> list[Array]:
+    arrays = example.arrays
+    if not isinstance(model, GraphModel) and not example.keywords:
         try:
             inspect.signature(model.forward).bind(*arrays)
         except TypeError as error:
@@ -147,15 +141,6 @@ def _examples(model: Any, example: Any, keeps_integers: bool = False) -> list[Ar
         return "bool" if array.dtype == bool else "int64" if is_index else "float32"
 
     return [array[:1].astype(dtype_for(array)) for array in arrays]
-
-
-def check_flat(items: Sequence[Any], what: str) -> None:
-    if any(isinstance(item, tuple) and item and hasattr(item[0], "shape") for item in items):
-        raise InvalidType(f"{what} are nested in tuples. Give each its own place, as in forward(x, h, c).")
-
-
-def _is_list_of_arrays(example: Any) -> bool:
-    return isinstance(example, list) and all(hasattr(item, "shape") for item in example)
 
 
 def _trace_at(model: Any, inventory: Inventory, inputs: Sequence[Array], batch: int, training: bool) -> Trace:

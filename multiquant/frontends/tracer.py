@@ -62,7 +62,7 @@ class Tracer(Owner):
     def run(self, model: Any, inputs: Sequence[Array]) -> Trace:
         symbols = [self._add(self._names.for_input(), "input", (), {}, x, True) for x in inputs]
         with self._installed(), np.errstate(all="ignore"):
-            result = self.call(model, symbols, {})
+            result = self._inventory.example.passed_to(lambda *args, **named: self.call(model, args, named), symbols)
         outputs = trees.leaves(result)
         if not outputs or not all(isinstance(output, Symbol) for output in outputs):
             self.refuse(f"it returns {result!r:.80}. Return tensors, alone or in a tuple, list or dict")
@@ -105,7 +105,7 @@ class Tracer(Owner):
             with self.sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
                 is_graph = isinstance(module, GraphModel)
                 with self._log.call(path, args, kwargs) as logged:
-                    result = logged(self._inline(path, module, args) if is_graph else module.forward(*args, **kwargs))
+                    result = logged(self._inline(path, module, module._ordered(args, kwargs)) if is_graph else module.forward(*args, **kwargs))
                 returned.update(symbol_names(result))
             return result
         except Exception as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base import InvalidType, InvalidValue, checks, quote_names
 from ..backend_api import Array, framework_of, numeric_array
-from ..frontends.trace import check_flat
+from ..frontends.example import check_flat
 from ..passes.across_samples import first_across_samples
 from ..simulate.graph_model import GraphModel
 from .call_signature import input_count
@@ -37,7 +37,8 @@ class Batches:
         keywords: bool = False,
         count: int | None = None,
     ) -> None:
-        self._keywords = keywords
+        self._ordered = model._ordered if isinstance(model, GraphModel) and count is None else None
+        self._keywords = keywords or self._ordered is not None
         self._batch_size = checks.whole(batch_size, "batch_size")
         self._labelled, self._what, (self._fewest_inputs, self._most_inputs) = (
             labelled,
@@ -110,8 +111,10 @@ class Batches:
                     f"A batch in {self._what} has {len(parts) - 1} more item(s) between its dict of inputs and its "
                     "labels. Put every input in the dict."
                 )
-            named = self._named(parts[0]), labels
-            if self._labelled:
+            named: Batch = self._named(parts[0]), labels
+            if self._ordered is not None:
+                named = self._ordered((), named[0]), labels
+            if self._labelled or self._ordered is not None:
                 self._check_lengths(named)
             return named
         if _is_group(parts[0]):

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..backend_api import Array, is_float
 from ..ir.resolved import ResolvedGraph, ResolvedNode, refuse
+from ..passes.blocks import cores, positional
 from ..quant.codes import Grid, Weights, code_dtype
 from .multipliers import capped, fixed_point, sum_bound
 from .program import InputRounding, Step, Value
@@ -71,8 +72,10 @@ class Builder:
         self.permanently_refused: set[str] = set()  # nodes that no other weights or ranges would help
         self._float_advice = 'Remove "float" from the config' if resolved.graph.target else "Call mq.quantize"
         self.masked_scores = masked_scores(resolved)
+        self.tables, self.has_blocks = positional(resolved.graph), bool(cores(resolved.graph))
         self.node = ""  # the name of the node being lowered
         self.steps: list[Step] = []
+        self.in_float: set[str] = set()  # the nodes that the runtime computes in float, between their quantizers
         self.values: dict[str, Value] = {}  # by result name; a no-op's result maps to its input's value
         # For a value between two steps of a node, a result of the graph with its shape, unless its input has that.
         self.shaped_like: dict[str, str] = {}
@@ -139,6 +142,13 @@ class Builder:
         """Add a step that gives constant codes, with the scale and zero point of `like`."""
         result = dataclasses.replace(like, name=name, shape=codes.shape)
         return self.add(name, "constant", [], result, {"shape": codes.shape}, {"codes": codes.astype(like.dtype)})
+
+    def stored_finely(self, name: str, constant: Any) -> Value:
+        """Add a step that gives real constants in 16 bits, over their own range."""
+        self.check_finite(constant)
+        top = 2**15 - 1
+        scale = float(np.float32(np.abs(constant).max() / top)) or 1.0
+        return self.stored(name, np.rint(np.float64(constant) / scale), Value(name, (), "int16", scale, 0, -top, top))
 
     def reals(self, name: str, inputs: Sequence[Value], reach: float) -> list[Value]:
         """The inputs, with a scale for each that has none. Whole numbers beyond `reach` may be clipped."""

@@ -21,7 +21,7 @@ class Interpreter:
         self._program = program
         self._inputs = [program.values[name] for name in program.inputs]
         self._outputs = [program.values[name] for name in program.outputs]
-        self._kernels = [_kernel_for(step)(Context(device, step, program.values)) for step in program.steps]
+        self._kernels = [kernel_for(step)(Context(device, step, program.values)) for step in program.steps]
         self._last_reads = {x: step for step in program.steps for x in step.inputs if x not in program.outputs}
 
     def quantize(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -75,7 +75,7 @@ def _loop_kernel(context: Context) -> Function:
     return run
 
 
-def _kernel_for(step: Step) -> Kernel:
+def kernel_for(step: Step) -> Kernel:
     if step.body:
         return _loop_kernel
     return RUNTIME_KERNELS.get((step.op, step.attrs.get("rounding"))) or KERNELS[step.op]

@@ -6,7 +6,7 @@ from .._base import listed
 from ..backend_api import is_float
 from ..ir.resolved import NotDeployable, Refusal, ResolvedGraph, ResolvedNode, refuse
 from ..passes.function_chains import placed_chains
-from .builder import Builder, value_on
+from .builder import Builder, unscaled, value_on
 from .ops import LOWERINGS
 from .ops.elementwise import lower_chain
 from .program import Program, Value
@@ -32,7 +32,7 @@ def lower_all(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> tuple[B
     """Lower every node that has an integer form. Returns the builder, and by name why each other node failed."""
     builder, problems = kind(resolved), dict[str, str]()
     indices = resolved.highest_indices()
-    chains = _chains(resolved)
+    chains = chains_of(resolved)
     inside = {node.name for _, nodes in chains.values() for node in nodes[:-1]}
     for node in (node for node in resolved.nodes if node.name not in inside):
         builder.node = node.name
@@ -54,10 +54,12 @@ def lower_all(resolved: ResolvedGraph, kind: type[Builder] = Builder) -> tuple[B
             for name, grid in zip(node.results, node.grids, strict=True):
                 if grid is not None and grid.is_static_per_tensor:
                     builder.values[name] = value_on(grid, name, node.shape)
+                elif not is_float(node.dtype):
+                    builder.values[name] = unscaled(name, node.shape, node.dtype)
     return builder, problems
 
 
-def _chains(resolved: ResolvedGraph) -> dict[str, tuple[str, list[ResolvedNode]]]:
+def chains_of(resolved: ResolvedGraph) -> dict[str, tuple[str, list[ResolvedNode]]]:
     """By the name of its last node, each chain's input and nodes."""
     makers = {node.results[0]: node for node in resolved.nodes}
     found = {}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,7 +57,7 @@ class IntegerModel:
     def __reduce__(self) -> tuple[Any, ...]:
         return IntegerModel, (self._graph, self._program)
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Quantize float inputs, run the program, and return dequantized outputs in the structure of `forward`.
 
         If most of an input is clipped, it gives an `mq.AccuracyWarning`.
@@ -72,19 +72,22 @@ class IntegerModel:
                     raise InvalidValue(f"{value.name!r} holds NaN, which no integer stands for. Clean the data.")
             return self._interpreter.quantize(arrays)
 
-        outputs = self._in_batches(inputs, quantize, self._interpreter.dequantize)
+        outputs = self._in_batches(inputs, named, quantize, self._interpreter.dequantize)
         warn_of_misfit(fits.values())
         return outputs
 
-    def run(self, *codes: Any) -> Any:
+    def run(self, *codes: Any, **named: Any) -> Any:
         """Run on integer codes and return integer codes. `inputs` and `outputs` give their scales and zero points."""
         return self._in_batches(
             codes,
+            named,
             lambda arrays: [_centred(value, x) for value, x in zip(self.inputs, arrays, strict=True)],
             lambda results: [as_codes(value, y) for value, y in zip(self.outputs, results, strict=True)],
         )
 
-    def _in_batches(self, given: Sequence[Any], before: Function, after: Function) -> Any:
+    def _in_batches(self, given: Sequence[Any], named: Mapping[str, Any], before: Function, after: Function) -> Any:
+        given = [dict(x) if isinstance(x, Mapping) else x for x in given]
+        given = signature.ordered(signature.keywords_of(self._graph), tuple(given), named)
         given = given[0] if len(given) == 1 and isinstance(given[0], tuple) else given
         arrays = [x if _is_numeric(x) else numeric_array(x, "An IntegerModel's input") for x in given]
         signature.check_shapes([x.shape for x in arrays], *signature.accepted(self._graph))

@@ -61,6 +61,11 @@ class Node:
         return self.op == "input"
 
     @property
+    def keyword(self) -> str | None:
+        """For an input of a model that takes a dict, its key."""
+        return self.attrs.get("keyword")
+
+    @property
     def quantizer(self) -> str | None:
         """The path of the quantizer, if this node is a call of one that the model's author placed."""
         return self.attrs.get("quantizer")

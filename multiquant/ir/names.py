@@ -23,6 +23,7 @@ def names_of(graph: Graph) -> dict[str, list[str]]:
     for node in graph.nodes:
         first = nodes.get(node.repeats or "", node)
         found[node.name] = [node.name, first.name, *node.former_names, *first.former_names, *scopes_of(node.module)]
+        found[node.name] += filter(None, [node.keyword])
     for index, name in enumerate(graph.outputs):
         while name in nodes:  # walk back through nodes that only pass values on
             found[name].append(numbered("output", index))

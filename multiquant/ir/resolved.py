@@ -136,10 +136,10 @@ class ResolvedGraph:
         """For each value that feeds an embedding's indices, the highest index that all the tables it reaches have."""
         found: dict[str, int] = {}
         for node in reversed(self.nodes):
-            highest = found.get(node.results[0])
+            highest, op = found.get(node.results[0]), node.operation
             if node.operation.takes_indices and not isinstance(node.operands[1], str):
                 highest = len(getattr(node.operands[1], "codes", node.operands[1])) - 1
-            if highest is not None and not node.operation.ranks and not node.operation.compares:
+            if highest is not None and not (op.ranks or op.compares or op.counts_places):
                 sources = node.sources[:1] if node.operation.picks_by_index else node.sources
                 found |= {name: min(highest, found.get(name, highest)) for name in sources}
         return found

@@ -1,22 +1,87 @@
 """What a graph takes, and how it returns its outputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base import InvalidType
+from .._base import InvalidType, quote_names
 from ..backend_api import Shape, Tensor, is_float, static
 from ..ops.arguments import differ, show
 from . import size_limits
 from .channels import channel_axes
-from .graph import Graph, Node
+from .graph import Graph, Node, numbered
 
 
 def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Shape, ...], tuple[Any, ...], str]:
     """The inputs' names, their shapes (None for a free size), the example's shapes, the limits, and `why_fixed`."""
     inputs, channels = graph.inputs, channel_axes(graph)
     shapes = tuple(node.shape if graph.fixed_size else _free_shape(node, channels[node.name]) for node in inputs)
-    names, examples = tuple(node.name for node in inputs), tuple(node.shape for node in inputs)
+    names, examples = tuple(node.keyword or node.name for node in inputs), tuple(node.shape for node in inputs)
     return names, shapes, examples, size_limits.as_tuples(graph.size_limits), why_fixed(graph)
+
+
+def keywords_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The keys of the example's arrays, and its other entries as text. Both are empty unless it was a dict."""
+    return tuple(x.keyword for x in graph.inputs if x.keyword), graph.inputs[0].attrs.get("settings", ())
+
+
+def is_setting(value: Any) -> bool:
+    return value is None or isinstance(value, (bool, int, float, str))
+
+
+def setting_text(key: str, value: Any) -> str:
+    return f"{key}={value!r}"
+
+
+def ordered(keywords: tuple[Any, ...], given: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
+    """A call's arrays in the graph's order. They may come by position, as keywords, or in one dict."""
+    if len(given) == 1 and len(named) == 0 and isinstance(given[0], dict):
+        given, named = (), given[0]
+    if len(named) == 0:
+        return given
+    arrays = tuple([key for key in named if not is_setting(named[key])])
+    settings = tuple([(key, named[key]) for key in named if is_setting(named[key]) and named[key] is not None])
+    _check_keys(keywords[0][len(given) :], keywords[1], arrays, settings)
+    return given + tuple([named[key] for key in keywords[0][len(given) :]])
+
+
+@static
+def _check_keys(wanted: Sequence[str], traced: Sequence[str], arrays: Sequence[str], settings: Sequence[Any]) -> None:
+    if not wanted:
+        raise InvalidType(
+            f"This model takes its inputs by position, but got {quote_names(map(str, arrays), 10)} by name. Pass a "
+            "tuple of arrays, or quantize it with an example that is a dict."
+        )
+    if set(arrays) != set(wanted):
+        raise InvalidType(
+            f"This model takes {quote_names(wanted, 10)}, as its example had, but got "
+            f"{quote_names(map(str, arrays), 10) or 'no array'}. Pass just those, or quantize it with another example."
+        )
+    for text in (setting_text(*item) for item in settings if setting_text(*item) not in traced):
+        raise InvalidType(f"This model was not traced with {text}. Leave it out, or put it in the example's dict.")
+
+
+class Outputs(dict[Any, Any]):
+    """A dict whose entries can also be read as attributes or by position, as those of Hugging Face's models can."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"The outputs are {quote_names(map(str, self), 10)}, and not {name!r}.")
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, (int, slice)):
+            raise KeyError(key)
+        return tuple(self.values())[key]
+
+
+def port_names(graph: Graph) -> dict[str, str]:
+    """For a model that takes a dict: by their default names, the keys of its inputs, and those of its outputs."""
+    names = {node.name: node.keyword for node in graph.inputs if node.keyword}
+    if names and isinstance(graph.packing, tuple) and graph.packing[0] == "dict":
+        for index, key in zip(*graph.packing[1:], strict=True):
+            if isinstance(index, int) and isinstance(key, str) and key not in names.values():
+                names[numbered("output", index)] = key
+    return names
 
 
 def why_fixed(graph: Graph) -> str:

@@ -117,6 +117,8 @@ def _check_operands(graph: Graph, node: Node, shapes: dict[Any, Any]) -> None:
         raise InvalidValue(f"node {node.name!r} has only half of a state")
     if op.following and (len(node.inputs) > 1) + sum(node.attrs[key] is not None for key in op.following) != 1:
         raise InvalidValue(f"node {node.name!r} needs exactly one of a size, a factor and a second operand")
+    if op.attends and not (all(named[:3]) and (node.inputs[-1] in graph.state or not node.attrs["p"])):
+        raise InvalidValue(f"node {node.name!r} lacks its queries, keys or values, or the counter of its dropout")
     if op.state and not all(operand in graph.state for operand in node.inputs[1:]):
         raise InvalidValue(f"node {node.name!r} keeps its state in something that is no variable")
 

@@ -1,5 +1,6 @@
 """Tensor operations with NumPy-style names. Each runs on the framework that its input tensors belong to."""
 
+from .attending import attention
 from .blocks import depth_to_space, space_to_depth
 from .elementwise import (
     abs,
@@ -36,6 +37,7 @@ from .shapes import concat, flatten, pad, reshape, roll, split, stack, transpose
 __all__ = [
     "abs",
     "argmax",
+    "attention",
     "binary_cross_entropy",
     "channel_shuffle",
     "clip",

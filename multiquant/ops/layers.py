@@ -171,8 +171,15 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float, layer: st
     x, weight = as_pair(x, weight)
     b = backend_of(x)
     check_input(b.shape(x), None, weight.shape[0], layer)
+    native = b.layer_norm(x, weight, bias, eps)
+    if native is not None:
+        return native
     mean, variance = moments(x, (x.ndim - 1,), True)
     return add_bias((x - mean) / b.unary("sqrt", variance + eps) * weight, bias)
+
+
+def of_rows(shapes: Any, attrs: Any) -> dict[str, Shape]:
+    return {"rows": (*shapes[0][:-1], 1)}
 
 
 def norm_factor(weight: Tensor, variance: Tensor, eps: float) -> Tensor:
@@ -253,6 +260,6 @@ RECORDS = (
     Op("embedding", embedding, Scale.NEW, PER_SAMPLE, weights=(Weight(2),), takes_indices=True),
     Op("max_pool2d", max_pool2d, Scale.KEEP, PER_SAMPLE, _POOL, least_sizes=_windows_in_padding),
     Op("avg_pool2d", avg_pool2d, Scale.REROUND, PER_SAMPLE, _POOL, least_sizes=_windows_in_padding),
-    Op("layer_norm", layer_norm, Scale.NEW, PER_SAMPLE, _EPS, normalizes=True),
+    Op("layer_norm", layer_norm, Scale.NEW, PER_SAMPLE, _EPS, normalizes=True, scales_rows=True, inner_shapes=of_rows),
     Op("batch_norm", _batch_norm_in_eval, Scale.NEW, PER_SAMPLE, _MOMENTS, normalizes=True, state="statistics"),
 )

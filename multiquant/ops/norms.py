@@ -1,4 +1,4 @@
-"""Norms that measure each sample by itself: group norm, which includes instance norm, and L2 normalization."""
+"""Norms that measure each sample by itself: group norm, which includes instance norm, RMSNorm and L2 normalization."""
 
 import math
 
@@ -6,7 +6,7 @@ from .._base import InvalidValue, checks
 from ..backend_api import Shape, Tensor, backend_of, record, static, traced
 from . import attributes, reductions
 from .arguments import as_float, as_pair, show, some_axes
-from .layers import add_bias, check_input, moments
+from .layers import add_bias, check_input, moments, of_rows
 from .record import ALONG_AXIS, PER_SAMPLE, Op, Pattern, Scale
 from .shapes import count
 
@@ -32,6 +32,17 @@ def _check_groups(shape: Shape, channels: int, groups: int, layer: str) -> None:
             f"{layer} got shape {show(shape)} and has {groups} groups. It takes (batch, ..., channels), with a number "
             "of channels that the groups divide."
         )
+
+
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float, layer: str = "RMSNorm") -> Tensor:
+    if traced(x):
+        return record("rms_norm", x, weight, eps=eps)
+    x, weight = as_pair(as_float(x), weight)
+    b = backend_of(x)
+    check_input(b.shape(x), None, weight.shape[0], layer)
+    wide = b.cast(x, "float32") if b.dtype(x) in ("float16", "bfloat16") else x
+    squares = b.reduce("mean", wide * wide, (x.ndim - 1,), True)
+    return b.cast(wide * (1.0 / b.unary("sqrt", squares + eps)), b.dtype(x)) * weight
 
 
 def normalize(x: Tensor, axis: reductions.Axes = -1, *, eps: float = 1e-12) -> Tensor:
@@ -96,6 +107,7 @@ RECORDS = (
             *("reshape", "multiply", "add"),
         ),
     ),
+    Op("rms_norm", rms_norm, Scale.NEW, PER_SAMPLE, _EPS, normalizes=True, scales_rows=True, inner_shapes=of_rows),
     Op(
         "normalize",
         normalize,

@@ -7,7 +7,7 @@ import numpy as np
 from ..backend_api import Tensor, backend_of, record, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast
-from .record import ELEMENTWISE, Attrs, Axes, Op, Scale
+from .record import ELEMENTWISE, PER_SAMPLE, Attrs, Axes, Op, Scale
 
 
 def _pair(a: Tensor, b: Tensor, symbol: str) -> tuple[Tensor, Tensor]:
@@ -111,6 +111,7 @@ RECORDS = (
     Op("add", add, Scale.NEW, ELEMENTWISE, is_arithmetic=True, commutes=True, adds=True, mask="carries"),
     Op("subtract", subtract, Scale.NEW, ELEMENTWISE, is_arithmetic=True, mask="carries"),
     Op("multiply", multiply, Scale.NEW, ELEMENTWISE, is_arithmetic=True, commutes=True, mask="makes"),
+    Op("narrow", multiply, Scale.NEW, PER_SAMPLE, narrows=True),
     Op("divide", divide, Scale.NEW, ELEMENTWISE, is_arithmetic=True),
     Op("power", power, Scale.NEW, ELEMENTWISE),
     Op("negative", negative, Scale.NEW, ELEMENTWISE, is_arithmetic=True),

@@ -145,11 +145,16 @@ class Op:
         picks_by_index: Whether the second operand holds indices into the first.
         ranks: Whether the result is the place of the input's largest value, which ties would spoil.
         multiplies_matrices: Whether it is the product of two matrices, neither of which counts as a weight.
+        attends: Whether it is attention, whose operands are the queries, keys, values, mask, bias and dropout counter.
+        is_masked: Whether its second operand is a mask, which may have fewer axes than the first.
+        scales_rows: Whether it is a norm of each vector on the last axis, whose input needs more than 8 bits.
+        counts_places: Whether it reads only the length of its operand, and not the values.
+        narrows: Whether placement put it before a layer, to round a value that other readers take at more bits.
         compares: Whether the op compares its two operands by the attr `relation`.
         results: The results, if there are several.
         inner: The activation quantizers inside the op, other than those of its results.
         run_rounded: For an op with inner quantizers: `run_rounded(operands, attrs, rounding, context)`,
-            which calls `rounding(context, place, x)` at each inner quantizer.
+            which calls `rounding(context, place, x)` at each inner quantizer. Attention calls it for dropout.
         clamp: The bounds, for an op that only clips, such as ReLU. Such an op is fused into the preceding node.
         makes_zeros: Whether a KEEP op can output zeros, which binary codes cannot represent.
         is_identity: Whether the op returns its input unchanged in eval mode.
@@ -166,6 +171,7 @@ class Op:
         deployed_shape: For a transposed convolution: takes the attrs and the weight's shape, and gives that of the
             ordinary convolution's weight which files hold.
         infer: Gives the result's shape and dtype, where `axes` cannot and `run` would be slow or have side effects.
+        inner_shapes: Takes the operands' shapes and the attrs, and gives by label those of values between its steps.
         least_sizes: Takes the attrs and the operands' shapes, and returns the minimum size of each axis of the
             result. This stops a damaged file from allocating more memory than it declares.
         generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
@@ -190,6 +196,11 @@ class Op:
     picks_by_index: bool = False
     ranks: bool = False
     multiplies_matrices: bool = False
+    attends: bool = False
+    is_masked: bool = False
+    scales_rows: bool = False
+    counts_places: bool = False
+    narrows: bool = False
     compares: bool = False
     results: tuple[Result, ...] = ()
     inner: tuple[Inner, ...] = ()
@@ -207,6 +218,7 @@ class Op:
     was_unrolled: bool = False
     deployed_shape: Callable[[Attrs, Shape], Shape] | None = None
     infer: Callable[..., tuple[Shape, Any]] | None = None
+    inner_shapes: Callable[[Sequence[Shape], Attrs], Mapping[str, Shape]] | None = None
     least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None
     generalize: Callable[[Sequence[Attrs], Sequence[Shape], Sequence[Shape]], Attrs | None] | None = None
     following: Attrs = dataclasses.field(default_factory=dict)
@@ -217,6 +229,10 @@ class Op:
     def is_layer(self) -> bool:
         """Whether it is a dense, convolution or embedding layer: one weight, and one result."""
         return bool(self.weights) and not self.results
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_layer and self.has_bias and self.weights[0].ndim == 2
 
     @property
     def has_parameters(self) -> bool:

@@ -13,7 +13,7 @@ from ..ops.record import ELEMENTWISE
 def _ignores_a_scale(user: Node) -> bool:
     """Whether the node only compares its input, or only takes its shape for zeros."""
     op = user.operation
-    return op.compares or (op.makes_zeros and op.axes is ELEMENTWISE and not op.clamp)
+    return op.compares or op.counts_places or (op.makes_zeros and op.axes is ELEMENTWISE and not op.clamp)
 
 
 def indices(graph: Graph, may_be_compared: bool = True) -> set[str]:

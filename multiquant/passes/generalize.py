@@ -40,7 +40,7 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
     for resizes in (odd, even):
         free = None
         for resize in resizes:
-            if (shapes := _resized(graph, resize)) == [node.shape[1:] for node in graph.inputs]:
+            if (shapes := resized_inputs(graph, resize)) == [node.shape[1:] for node in graph.inputs]:
                 return graph
             try:
                 free = merge_in(shapes)
@@ -57,7 +57,7 @@ def with_free_sizes(graph: Graph, merge_in: Callable[[list[Shape]], Graph]) -> G
 
 def fixed(graph: Graph, cause: Node | None) -> Graph:
     """The graph for the example's sizes alone. Without a known cause, it is the first node to fail on larger ones."""
-    cause = cause or first_failing(graph, _resized(graph, lambda size: 2 * size))
+    cause = cause or first_failing(graph, resized_inputs(graph, lambda size: 2 * size))
     return dataclasses.replace(graph, fixed_size=True, fixed_by=(cause.module or cause.name) if cause else "")
 
 
@@ -85,7 +85,7 @@ def _at_another_aspect(
         return free
     try:
         for stretched in (-1, -2):
-            shapes, others = [list(shape) for shape in _resized(graph, resizes[0])], _resized(graph, resizes[-1])
+            shapes, others = [list(shape) for shape in resized_inputs(graph, resizes[0])], resized_inputs(graph, resizes[-1])
             for shape, other, channels in zip(shapes, others, channel_axes(graph).values(), strict=True):
                 for axis in [axis for axis in range(len(shape)) if axis + 1 != channels][stretched:][:1]:
                     shape[axis] = other[axis] if len(resizes) > 1 else resizes[0](shape[axis])
@@ -101,7 +101,8 @@ def _power_above(size: int) -> int:
     return 2 ** (size + 1).bit_length()
 
 
-def _resized(graph: Graph, resize: Resize) -> list[Shape]:
+def resized_inputs(graph: Graph, resize: Resize) -> list[Shape]:
+    """The inputs' per-sample shapes, with another size on every axis but that of the channels."""
     shapes, channels = [], channel_axes(graph)
     for node in graph.inputs:
         kept = channels[node.name] if is_float(node.dtype) else None

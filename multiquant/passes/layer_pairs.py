@@ -26,27 +26,68 @@ class LayerPair:
     between: Scheme | None
 
 
-def layer_pairs(graph: Graph) -> Iterator[LayerPair]:
-    users = graph.users()
+@dataclasses.dataclass(frozen=True)
+class SharedInput:
+    """Dense layers that are the only readers of a norm or of a `narrow` node, whose variables are the `gains`."""
 
-    def only_user(name: str) -> Node | None:
-        return users[name][0] if len(users[name]) == 1 else None
+    layers: tuple[Node, ...]
+    gains: tuple[str, ...]
+    scheme: Scheme
 
-    def is_own(name: str | float | None) -> bool:
+
+class _Reach:
+    """What may be scaled in a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.users = graph, graph.users()
+
+    def only_user(self, name: str) -> Node | None:
+        return self.users[name][0] if len(self.users[name]) == 1 else None
+
+    def is_own(self, name: str | float | None) -> bool:
         """Whether this is a parameter with one reader. A constant has no place in the model that was traced."""
-        info = graph.state.get(str(name))
-        return name is None or (info is not None and not info.buffer and len(users[str(name)]) == 1)
+        info = self._graph.state.get(str(name))
+        return name is None or (info is not None and not info.buffer and len(self.users[str(name)]) == 1)
 
-    def is_free(path: str | None) -> bool:
+    def is_free(self, path: str | None) -> bool:
         """Whether a quantizer's range would follow a change of its tensor."""
-        info = graph.quantizers.get(path or "")
+        info = self._graph.quantizers.get(path or "")
         scheme = info and not info.user_placed and info.scheme
         return info is None or bool(scheme and scheme.is_affine and scheme.range_update != "fixed")
 
-    def is_layer(node: Node) -> bool:
+    def is_layer(self, node: Node) -> bool:
         op = node.operation
-        return op.is_layer and op.has_bias and is_own(node.inputs[1]) and is_free(node.weight_quant)
+        return op.is_layer and op.has_bias and self.is_own(node.inputs[1]) and self.is_free(node.weight_quant)
 
+
+def shared_inputs(graph: Graph) -> Iterator[SharedInput]:
+    reach = _Reach(graph)
+
+    def readers(name: str) -> list[Node | None]:
+        """Through the nodes that keep each channel in its place."""
+        return [
+            reader
+            for user in reach.users[name]
+            for reader in (readers(user.name) if user and _keeps_channels(user) else [user])
+        ]
+
+    for node in graph.main_nodes:
+        op, info = node.operation, graph.quantizers.get(node.output_quant or "")
+        can_scale = op.narrows or (op.scales_rows and all(map(reach.is_own, node.inputs[1:])))
+        if can_scale and not node.fused and info and info.scheme and reach.is_free(node.output_quant):
+            layers = [x for x in readers(node.name) if x and x.operation.is_dense and reach.is_layer(x)]
+            if layers == readers(node.name):
+                yield SharedInput(tuple(layers), tuple(str(x) for x in node.inputs[1:] if x), info.scheme)
+
+
+def _keeps_channels(node: Node) -> bool:
+    is_last_kept = node.attrs.get("axes", (None,))[-1] == len(node.shape) - 1
+    return node.rounding == "kept" and (node.operation.is_identity or is_last_kept)
+
+
+def layer_pairs(graph: Graph) -> Iterator[LayerPair]:
+    reach = _Reach(graph)
+    only_user, is_own, is_free, is_layer = reach.only_user, reach.is_own, reach.is_free, reach.is_layer
     for first in filter(is_layer, graph.main_nodes):
         user, gains, path = only_user(first.name), first.inputs[1:], [first]
         if user is not None and user.name in first.fused and user.operation.folds:

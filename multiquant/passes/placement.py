@@ -2,18 +2,20 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 from .._base import Error, InvalidValue
 from ..backend_api import Function, is_float
-from ..ir.graph import COUNTER, Node, Operand, QuantizerInfo, unique
+from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, unique
 from ..ir.model import Model
 from ..ir.names import join, names_of, scopes_of
 from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
+from .blocks import positional, root_of, without_narrowing
+from .blocks import wide_values as wide_values
 from .function_chains import graph_chains, outside_a_domain
 from .mask_factors import mask_factors
 from .unseen_keys import zeroes_unseen
@@ -21,6 +23,7 @@ from .value_uses import ValueUses
 
 _FLOAT = Spec.parse("float")
 _FROM_INPUTS = (Scale.KEEP, Scale.REROUND, Scale.JOIN)
+_WIDE_BITS = 16
 _FIXED = (Scale.PROBABILITY, Scale.SIGNED_UNIT)
 
 
@@ -44,12 +47,36 @@ class Conventions:
         is_signed_if_wide: Whether codes of more than 8 bits have no zero point.
         with_operators: The elementwise ops that it runs better one by one than as one table. If it has any, it has no
             tables of more than 8 bits.
+        only_8_bits: The ops that take and give at most 8 bits, even in a transformer's blocks.
+        in_blocks: If it is better served by floats between the layers of those blocks, the range rule and granularity
+            of the dense layers' inputs there. "" keeps the config's.
     """
 
     fixed_ranges: Mapping[str, Scale] = dataclasses.field(default_factory=dict)
     fills_storage: bool = False
     is_signed_if_wide: bool = False
     with_operators: frozenset[str] = frozenset()
+    only_8_bits: tuple[str, ...] = ()
+    in_blocks: str | None = None
+
+    def wide_values(self, graph: Graph, source: Any) -> set[str]:
+        """The values that get more bits than the config's `source`, which must have one stored range for that."""
+        if not isinstance(source, Spec) or source == _FLOAT or source.bits >= _WIDE_BITS:
+            return set()
+        is_static = scheme_of(source, "activations").is_static_per_tensor
+        return wide_values(graph, self.in_blocks is not None, self.only_8_bits) if is_static else set()
+
+    def widened(self, source: Spec) -> Spec:
+        if self.in_blocks is not None:
+            return _FLOAT
+        # Rules that clip gain nothing at 16 bits, and lose the outliers.
+        rule = {"range": source.range, "range_args": source.range_args} if source.range in ("ema", "minmax") else {}
+        return self.adapted(Spec("int", _WIDE_BITS, pow2=source.pow2, full=True, **rule))
+
+    def narrowed(self, source: Any) -> Any:
+        """The spec for the input of dense layers that floats lie between. A config that names a range rule keeps it."""
+        is_usual = _is_wide(source) and source.bits == 8 and source.range is None and not source.pow2
+        return Spec.parse(f"uint8/{self.in_blocks}") if self.in_blocks and is_usual else source
 
     def adapted(self, source: Any) -> Any:
         """The activation spec that stands for `source` on this runtime."""
@@ -79,6 +106,7 @@ class Conventions:
 
 def remove_quantizers(model: Model) -> Model:
     """The float graph, with only the quantizers that its author placed."""
+    model = without_narrowing(model)
     graph = model.graph
     kept = {path: info for path, info in graph.quantizers.items() if info.user_placed}
     nodes = tuple(
@@ -120,6 +148,7 @@ def place_quantizers(
     carried: dict[str, str],
     make_quantizer: Function,
     conventions: Conventions,
+    wide: Container[str] = (),
 ) -> Model:
     """Insert weight and activation quantizers into a float graph.
 
@@ -127,8 +156,9 @@ def place_quantizers(
         choose: Takes all the names of a node and of the nodes fused with it, and gives the config's choice.
         make_quantizer: Makes a custom quantizer's module from `(source, role, shape, label for errors)`.
         carried: For each input that is a recurrent state, the value that is fed back into it.
+        wide: From `Conventions.wide_values`. The model has their `narrow` nodes.
     """
-    return _Placer(model, choose, carried, make_quantizer, conventions).run()
+    return _Placer(model, choose, carried, make_quantizer, conventions, wide).run()
 
 
 def _identity(source: Any) -> Any:
@@ -170,7 +200,9 @@ class _Placer:
         carried: dict[str, str],
         make_quantizer: Function,
         conventions: Conventions,
+        wide: Container[str],
     ) -> None:
+        self.wide, self.tables = wide, positional(model.graph)
         self.make_quantizer, self.conventions = make_quantizer, conventions
         self.model, self.choose, self.graph = model, choose, model.graph
         self.nodes, self.users = self.graph.by_name(), self.graph.users()
@@ -185,6 +217,9 @@ class _Placer:
         self.mask_factors = mask_factors(self.graph, products)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
+        for node in (node for node in self.graph.nodes if node.operation.narrows):
+            root = root_of(self.nodes, node.inputs[0])  # an override on it sets what its layers read
+            self.names[node.name] += self.names[root.name] if root else []
         for name, fed_back in carried.items():  # an override on a state's input or output applies to both
             while self.nodes[fed_back].passes_on and self.nodes[fed_back].inputs[0] in self.nodes:
                 self.names[fed_back].append(name)
@@ -258,7 +293,16 @@ class _Placer:
         return dataclasses.replace(node, fused=tuple(fused))
 
     def _choice(self, node: Node) -> Choice:
-        return self.choose([name for member in (node.name, *node.fused) for name in self.names[member]])
+        choice = self.choose([name for member in (node.name, *node.fused) for name in self.names[member]])
+        if choice.overridden:
+            return choice
+        if node.name in self.tables:
+            return dataclasses.replace(choice, weights=_FLOAT, activations=_FLOAT)
+        if node.operation.narrows and all(user and user.operation.is_dense for user in self.users[node.name]):
+            return dataclasses.replace(choice, activations=self.conventions.narrowed(choice.activations))
+        if node.result in self.wide:
+            return dataclasses.replace(choice, activations=self.conventions.widened(choice.activations))
+        return choice
 
     def _with_weights(self, original: Node) -> Node:
         op = original.operation

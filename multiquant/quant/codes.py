@@ -56,6 +56,13 @@ class Weights:
     def centred(self) -> Array:
         return self.codes.astype(np.int32) - spread(self.scheme, self.zero_point, self.codes.shape)
 
+    @property
+    def float_bias(self) -> Array:
+        """The bias for a layer that runs in float, rounded as the integer program has it."""
+        if self.accumulator_scale is None or self.bias_codes is None:
+            return np.zeros(self.codes.shape[-1], np.float32) if self.bias is None else self.bias
+        return self.bias_codes.astype(np.float32) * self.accumulator_scale
+
 
 def activation_grid(path: str, scheme: Scheme, stored: Mapping[str, Array]) -> Grid:
     if scheme.range_update == "per_call":

@@ -33,7 +33,7 @@ _LEAST_GAIN = 2.0
 
 
 @dataclasses.dataclass
-class _Channels:
+class Channels:
     """The greatest magnitude and the mean square of each channel of a layer's input."""
 
     peak: Array
@@ -44,7 +44,7 @@ def equalize(model: GraphModel, split: Split) -> None:
     pairs = list(layer_pairs(model._graph))
     if not pairs or has_hooks(model, True):  # a hook would see other values
         return
-    inputs = _measure(model, split, {node.name for pair in pairs for node in (pair.first, pair.second)})
+    inputs = measure_inputs(model, split, {node.name for pair in pairs for node in (pair.first, pair.second)})
     weights = GraphWeights(model._graph)
     for pair in pairs * _ROUNDS:
         noise = _Noise(model, weights, pair, inputs[pair.first.name], inputs[pair.second.name])
@@ -55,8 +55,8 @@ def equalize(model: GraphModel, split: Split) -> None:
             channels.peak, channels.power = channels.peak * factors, channels.power * factors**2
 
 
-def _measure(model: GraphModel, split: Split, names: set[str]) -> dict[str, _Channels]:
-    found: dict[str, _Channels] = {}
+def measure_inputs(model: GraphModel, split: Split, names: set[str]) -> dict[str, Channels]:
+    found: dict[str, Channels] = {}
     plan, left = float_plan(model._graph), _SAMPLES
     for inputs in split.fitted:
         if left <= 0:
@@ -73,8 +73,8 @@ def _measure(model: GraphModel, split: Split, names: set[str]) -> dict[str, _Cha
                 )
                 peak = np.maximum(x.max(axes, initial=0), -x.min(axes, initial=0)).astype(float)
                 power = np.square(x).mean(axes).astype(float) * size_of(batch) / _SAMPLES
-                earlier = found.get(step.name, _Channels(0 * peak, 0 * peak))
-                found[step.name] = _Channels(np.maximum(earlier.peak, peak), earlier.power + power)
+                earlier = found.get(step.name, Channels(0 * peak, 0 * peak))
+                found[step.name] = Channels(np.maximum(earlier.peak, peak), earlier.power + power)
     for channels in found.values():
         channels.power *= _SAMPLES / (_SAMPLES - left)
     return found
@@ -100,7 +100,7 @@ class _Noise:
     """The power of the rounding errors in a pair's outputs, if each error is uniform within its step."""
 
     def __init__(
-        self, model: GraphModel, weights: GraphWeights, pair: LayerPair, given: _Channels, between: _Channels
+        self, model: GraphModel, weights: GraphWeights, pair: LayerPair, given: Channels, between: Channels
     ) -> None:
         graph, nodes, reader = model._graph, model._graph.by_name(), functools.partial(read, model)
 
@@ -128,15 +128,15 @@ class _Noise:
                     yield np.clip(relative**power, 1 / _MOST_FACTOR, _MOST_FACTOR)
 
     def of(self, factors: Array) -> float:
-        errors = _step(self._first, 2 * self._first_peak * factors) ** 2 * self._first_power
-        errors = errors + _step(self._between, self._channels.peak * factors) ** 2
+        errors = step_of(self._first, 2 * self._first_peak * factors) ** 2 * self._first_power
+        errors = errors + step_of(self._between, self._channels.peak * factors) ** 2
         shape = (*self._second_peak.shape[:2], 1)
-        steps = _step(self._second, 2 * (self._second_peak / factors.reshape(shape)).max(1))
+        steps = step_of(self._second, 2 * (self._second_peak / factors.reshape(shape)).max(1))
         powers = (self._channels.power * factors**2).reshape(shape).sum(1) * self._second_taps
         return float(np.sum(errors * self._reach / factors**2) + np.sum(steps**2 * powers))
 
 
-def _step(scheme: Scheme | None, spans: Array) -> Array:
+def step_of(scheme: Scheme | None, spans: Array) -> Array:
     """The step of each channel, given the width of its range."""
     if scheme is None:
         return 0 * spans

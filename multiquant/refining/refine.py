@@ -20,6 +20,7 @@ from .graph_sweep import GraphSweep
 from .layer_sweep import LayerSweep
 from .outputs import FloatOutputs
 from .samples import KeptSamples, Split
+from .smoothing import smooth
 
 _NOTABLE_DB = 3.0
 
@@ -112,6 +113,7 @@ def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) ->
         rivals.insert(0, (outputs.decibels(), earlier))
     refined_state.clear(modules)
     if isinstance(model, GraphModel) and earlier is None:
+        smooth(model, split)
         equalize(model, split)
     activations.measure_again(model, split, outputs)
     sweep = (GraphSweep if isinstance(model, GraphModel) else LayerSweep)(model, split)

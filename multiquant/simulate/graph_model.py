@@ -3,12 +3,12 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from .._base import InvalidValue
+from .._base import InvalidValue, trees
 from ..backend_api import Tensor, backend_of, static, to_numpy
 from ..ir import signature
 from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo, StateInfo, states_by_owner
@@ -178,9 +178,22 @@ class GraphModel(Holder):
         signature.check_shapes(shapes, *self._plan.accepted)
 
     def _pack(self, outputs: Sequence[Tensor]) -> Any:
-        return signature.packed(self._plan.packing, outputs)
+        packed = signature.packed(self._plan.packing, outputs)
+        if len(self._plan.keywords[0]) > 0 and isinstance(packed, dict) and self._tracer is None:
+            return _as_outputs(packed) if _is_eager(outputs[0]) else packed
+        return packed
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def _ordered(self, given: Sequence[Any], named: Mapping[str, Any]) -> tuple[Any, ...]:
+        return signature.ordered(self._plan.keywords, tuple(given), named)
+
+    def _native(self, value: Any) -> Any:
+        """A tokenizer gives a mapping that is no dict."""
+        if isinstance(value, Mapping):
+            return trees.map_leaves(super()._native, dict(value))
+        return super()._native(value)
+
+    def forward(self, *given: Tensor, **named: Tensor) -> Any:
+        inputs = self._ordered(given, named) if len(named) > 0 or isinstance(given[0] if given else None, dict) else given
         self._check_inputs(inputs)
         training = self._mode()
         if len(self._hooked) > 0 and self._watcher is None and has_hooks(self, isinstance(training, bool)):
@@ -218,6 +231,7 @@ def _is_eager(x: Tensor) -> bool:
 
 
 _run_exactly = static(run_exactly)  # compilers never call it, but must not parse it either
+_as_outputs = static(lambda packed: signature.Outputs(packed))
 _fused_step = static(fusion.run_step)
 
 

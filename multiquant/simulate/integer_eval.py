@@ -17,7 +17,7 @@ from ..ir.model import Model
 from ..ir.resolved import NotDeployable
 from ..nn import input_watch, state
 from ..passes.resolve import resolve
-from ..targets.programs import own_program, own_target
+from ..targets.programs import own_program, own_target, takes_float
 
 EXACT: Exact = selection.part("exact")
 
@@ -54,7 +54,7 @@ class _Cache:
         except InvalidValue as error:
             self.has_no_program = isinstance(error, NotDeployable) and error.permanent
             target = own_target(model._graph)
-            if isinstance(error, NotDeployable) and target is not None and not target.activations.takes_float:
+            if isinstance(error, NotDeployable) and target is not None and not takes_float(target, model._graph):
                 text = f"Eval mode runs the float simulation, and not the arithmetic of {target.name!r}. {error}"
                 warnings.warn(text, stacklevel=1)
         # Of the copies, because another thread may have written a variable meanwhile.

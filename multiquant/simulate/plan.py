@@ -64,6 +64,7 @@ class Plan:
     steps: tuple[PlanStep, ...]
     slots: int  # how many values are alive at most; the inputs come first
     accepted: tuple[Any, ...]  # the arguments for `signature.check_shapes`
+    keywords: tuple[Any, ...]  # as `signature.keywords_of` gives them
     input_dtypes: tuple[str, ...]
     outputs: tuple[tuple[str, Any], ...]
     packing: Any
@@ -123,6 +124,7 @@ def make_plan(graph: Graph) -> Plan:
         steps=tuple(steps),
         slots=count,
         accepted=signature.accepted(graph),
+        keywords=signature.keywords_of(graph),
         input_dtypes=tuple(node.dtype for node in inputs),
         outputs=tuple(_operand(graph, name, slots) for name in graph.outputs),
         packing=graph.packing,
@@ -157,7 +159,8 @@ def _call(
     asks_momentum = op.state == "statistics" and str(node.inputs[3]).rpartition(".")[0] in norms
     places = tuple(x.place for x in op.weights)
     run = replaced.get(node.name, op.run)
-    return Call(operands, attrs, run, op.run_rounded, places, op.state, op.clamp, asks_momentum)
+    run_rounded = None if op.attends and not node.attrs["p"] else op.run_rounded
+    return Call(operands, attrs, run, run_rounded, places, op.state, op.clamp, asks_momentum)
 
 
 def _use(graph: Graph, path: str) -> QuantizerUse:

@@ -13,6 +13,7 @@ from ..nn.module import RUNTIME
 from ..nn.quantizer import has_started
 from ..ops import layers
 from ..ops.arguments import as_float
+from ..ops.attending import DROPOUT
 from ..quant import folding
 from ..quant.formats import round_values
 from .plan import Call, Plan, PlanStep, QuantizerUse
@@ -81,7 +82,7 @@ def start(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: Cloc
     if len(step.call.operands) == 0:
         return operands[0]
     if step.call.run_rounded is not None:
-        return _recurrent(model, step, step.call.run_rounded, operands, grid, clock)
+        return _with_inner(model, step, step.call.run_rounded, operands, grid, clock)
     if step.weights is None:
         return _apply(model, step.call, operands, norms_update)
     if step.norm is None:
@@ -185,7 +186,7 @@ def _stored_grid(quantizer: Any, y: Tensor, active: Flag) -> Any:
     return quantizer._grid(backend_of(y).cast(y, "float32"), False) + (active,)
 
 
-def _recurrent(model: Any, step: PlanStep, run_rounded: Function, operands: Operands, grid: Any, clock: Clock) -> Any:
+def _with_inner(model: Any, step: PlanStep, run_rounded: Function, operands: Operands, grid: Any, clock: Clock) -> Any:
     context, places = (model, step, clock), step.call.weight_places
     if step.weights is not None:
         at = len(places) + 1
@@ -198,6 +199,9 @@ def _recurrent(model: Any, step: PlanStep, run_rounded: Function, operands: Oper
 
 def _round_inner(context: tuple[Any, PlanStep, Clock], place: Any, x: Tensor) -> Tensor:
     model, step, clock = context
+    if place == DROPOUT:
+        path = step.call.operands[-1][1]
+        return run_dropout(x, model._member(path[:-1]), path[-1], step.call.attrs["p"])
     return _round_at(model, step.inner[place], x, clock) if place in step.inner else x
 
 

@@ -113,6 +113,7 @@ _CONVOLUTIONS = ("conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
 _RECURRENT = ("lstm", "gru")
 _STRUCTURE = ("input", "item", *(name for name, op in OPERATIONS.items() if op.is_identity))
 _MOVES = ("reshape", "flatten", "transpose", "slice", "concat", "pad", "roll", "upsample", "zeros_like")
+_MOVES += ("reshape_along", "positions")
 _REARRANGING = ("depth_to_space", "space_to_depth", "channel_shuffle", "flip", "resize_nearest")
 _PICKING = ("take", "take_along", "argmax")
 _MASKS = ("compare", "where", "logical_and", "logical_or", "logical_not")
@@ -125,15 +126,16 @@ _ACTIVATIONS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "prelu", "
 _LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor", "sin", "cos", "erf")
 # Nor for these, or only one that overflows or has a fixed range.
 _NOT_IN_TFLITE = ("group_norm", "normalize", "cumsum")
-_FLOAT_ONLY = ("matmul", "layer_norm", "resize_cubic", "straight_through")
+_IN_BLOCKS = ("attention", "matmul", "layer_norm", "rms_norm")
+_FLOAT_ONLY = ("resize_cubic", "straight_through")
 
 _EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_REARRANGING, *_PICKING, *_MASKS, *_SELECTIONS)
 _COMPUTED = (
-    *("linear", *_CONVOLUTIONS, "embedding", "softmax"),
+    *("linear", *_CONVOLUTIONS, "embedding", "softmax", "masked_softmax", "narrow"),
     *(*_ARITHMETIC, *_AVERAGES, *_CLIPS, *_ACTIVATIONS, *_LOOKED_UP),
 )
 _ONNX_OPS = _EXACT | _each(Support.NEAR, *_COMPUTED, "where") | _each(Support.FLOAT, *_FLOAT_ONLY)
-_ONNX_OPS |= _each(Support.ISLAND, *_NOT_IN_TFLITE, "log_softmax")
+_ONNX_OPS |= _each(Support.ISLAND, *_IN_BLOCKS, *_NOT_IN_TFLITE, "log_softmax")
 _ONNX_RUNTIME = Target(
     "onnxruntime",
     "onnx",
@@ -142,16 +144,18 @@ _ONNX_RUNTIME = Target(
     _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, *_RECURRENT, "add", "multiply", "mean"),
     Specs(),
     Specs(),
-    Conventions(fills_storage=True),
+    Conventions(fills_storage=True, in_blocks="dynamic"),
     _layers(("linear", *_CONVOLUTIONS, "embedding", *_RECURRENT), "tensor", "channel", "group"),
 )
 _ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like", "transpose")
+_ON_ANY_INDICES += ("positions", "reshape_along")
+_ONLY_8_BITS_ON_MICRO = (*_LOOKED_UP, *_PICKING, "embedding", "resize", "min", "max", "log_softmax")
 _MICRO = Target(
     "tflite-micro",
     "tflite",
     ("micro", "litert_reference"),
     MicroBuilder,
-    _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT) | _each(Support.NEAR, "log_softmax"),
+    _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT, *_IN_BLOCKS) | _each(Support.NEAR, "log_softmax"),
     Specs(most_code=127, is_static=True, takes_float=False),
     Specs(most_code=2**15, is_static=True, takes_float=False, takes_binary=False),
     Conventions(
@@ -159,11 +163,12 @@ _MICRO = Target(
         fills_storage=True,
         is_signed_if_wide=True,
         with_operators=frozenset((*_ARITHMETIC, *_CLIPS, *_ACTIVATIONS)),
+        only_8_bits=_ONLY_8_BITS_ON_MICRO,
     ),
     _layers(_CONVOLUTIONS, "tensor", "channel") | _layers(("linear",), "tensor"),
     most_ram_to_unpack=2**13,
     on_indices=(*_ON_ANY_INDICES, "reshape", "flatten", "slice", "concat", "pad", "roll", "maximum", "minimum", "clip"),
-    only_8_bits=(*_LOOKED_UP, *_PICKING, "embedding", "resize", "min", "max", "log_softmax"),
+    only_8_bits=_ONLY_8_BITS_ON_MICRO,
     has_fixed_sizes=True,
     most_joined=10,
     most_sliced_axes=4,
@@ -180,6 +185,7 @@ _ALL = (
         activations=Specs(most_code=255),  # it loads 16-bit ones, but its results are far off
         kept_in_float=("sum", *_CLIPS),
         has_int64=False,
+        conventions=Conventions(fills_storage=True, in_blocks=""),
     ),
     Target(
         "litert",
@@ -189,12 +195,12 @@ _ALL = (
         dict(_MICRO.ops)
         | _each(Support.NEAR, "sigmoid", "tanh", "silu", "softmax")
         | _each(Support.LOOSE, *_RECURRENT)
-        | _each(Support.ISLAND, *_NOT_IN_TFLITE, "log_softmax"),
+        | _each(Support.ISLAND, *_IN_BLOCKS, *_NOT_IN_TFLITE, "log_softmax"),
         _MICRO.weights,
         _MICRO.activations,
-        dataclasses.replace(_MICRO.conventions, fixed_ranges={"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}),
+        dataclasses.replace(_MICRO.conventions, fixed_ranges={"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, only_8_bits=("max_pool2d", "avg_pool2d", "resize", "erf"), in_blocks="token/dynamic"),
         _layers(("linear",), "tensor", "channel"),
-        on_indices=(*_ON_ANY_INDICES, *_MOVES, *_PICKING, "flip", "min", "max", "maximum", "minimum", "clip"),
+        on_indices=(*_ON_ANY_INDICES, *_MOVES, *_PICKING, "cumsum", "flip", "min", "max", "maximum", "minimum", "clip"),
         only_8_bits=_LOOKED_UP,
     ),
     _MICRO,
@@ -204,6 +210,7 @@ _ALL = (
         name="ethos-u",
         ops=dict(_MICRO.ops)
         | _each(Support.CPU, *_LOOKED_UP, *_MASKS, "embedding", "flip", "take", "take_along")
+        | _each(Support.SOME, *_IN_BLOCKS, "masked_softmax")
         | _each(Support.NEAR_ON_CPU, "log_softmax")
         | _each(Support.SOME, "upsample", "resize", "resize_nearest", "argmax"),
         packs=frozenset(),
@@ -215,7 +222,7 @@ _ALL = (
         "c",
         ("host_c",),
         Builder,
-        _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT, *_NOT_IN_TFLITE, "log_softmax"),
+        _EXACT | _each(Support.SAME, *_COMPUTED, *_RECURRENT, *_IN_BLOCKS, *_NOT_IN_TFLITE, "log_softmax"),
         Specs(is_static=True, takes_float=False),
         Specs(is_static=True, takes_float=False),
         Conventions(),

@@ -9,6 +9,7 @@ from .._base import InvalidType, InvalidValue, quote_names
 from ..integer.program import Value
 from ..ir.graph import Graph, Node, numbered
 from ..ir.resolved import refuse
+from ..ir.signature import port_names
 from ..ops.record import OPAQUE, PER_SAMPLE
 from .catalog import Target
 
@@ -53,9 +54,9 @@ def interface_for(graph: Graph, target: Target | None, io: Any, names: Any, layo
     if layout is not None and not (isinstance(layout, str) and layout == "channels_last"):
         raise InvalidValue(f'layout must be "channels_last", or None for the model\'s own, but got {layout!r:.80}.')
     defaults = [*(node.name for node in graph.inputs), *output_names(len(graph.outputs))]
-    return Interface(
-        io, _checked_names({} if names is None else names, defaults), _channels_first(graph) if layout else {}
-    )
+    own = {default: port_names(graph).get(default, default) for default in defaults}
+    chosen = _checked_names({} if names is None else names, list(own.values()))
+    return Interface(io, {x: chosen.get(name, name) for x, name in own.items()}, _channels_first(graph) if layout else {})
 
 
 def _checked_names(names: Any, defaults: Sequence[str]) -> dict[str, str]:

@@ -12,6 +12,7 @@ from ..integer.program import Program
 from ..ir.graph import Graph, Node, QuantizerInfo
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable, ResolvedGraph
+from ..passes.blocks import cores, positional
 from ..passes.fold_padding import fold_padding
 from ..passes.resolve import resolve
 from ..quant.scheme import scale_shape
@@ -26,6 +27,15 @@ def own_target(graph: Graph) -> Target | None:
 
 def builder_for(target: Target | None) -> type[Builder]:
     return Builder if target is None else target.builder
+
+
+def takes_float(target: Target, graph: Graph) -> bool:
+    """Whether the target's file may compute some of this graph's nodes in float, without a quantizer."""
+    return target.activations.takes_float or _has_float_blocks(target, graph)
+
+
+def _has_float_blocks(target: Target, graph: Graph) -> bool:
+    return target.conventions.in_blocks is not None and bool(cores(graph))
 
 
 def cannot_run(target: Target, problems: dict[str, str]) -> NotDeployable:
@@ -56,7 +66,7 @@ def check_runs(model: Model) -> None:
     if (target := own_target(model.graph)) is None:
         return
     problems = _not_taken(model.graph, target)
-    if not problems and not target.activations.takes_float:
+    if not problems and not takes_float(target, model.graph):
         builder, problems = lower_all(fold_padding(resolve(with_any_ranges(model))), target.builder)
         problems = {name: text for name, text in problems.items() if name in builder.permanently_refused}
     if problems:
@@ -81,8 +91,10 @@ def with_any_ranges(model: Model) -> Model:
 def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
     """By node, why the target's record does not allow it."""
     problems, activations = {}, graph.activations()
+    # A file of fixed sizes holds what depends only on positions as constants.
+    constants, in_float = positional(graph) if target.has_fixed_sizes else (), _has_float_blocks(target, graph)
     for node in graph.main_nodes:
-        if node.name not in activations:
+        if node.name not in activations or node.name in constants:
             continue
         own = None if node.rounding in ("kept", "shared") else node.result_quantizer
         paths = {*node.weight_quantizers.values(), own, *node.inner_quant.values()}
@@ -96,13 +108,23 @@ def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
             problems[node.name] = f"has shape {node.shape}. Give it 1 to {MOST_TFLITE_AXES} axes, none of size 0"
         elif target.on_indices is not None and not is_float(node.dtype) and node.op not in target.on_indices:
             problems[node.name] = f"needs the op {node.op} on whole numbers, which it lacks. Do that before the model"
-        elif node.op in target.only_8_bits and _bits_of(graph, wide := _with_codes(graph, node)) > 8:
+        elif node.op in target.only_8_bits and not in_float and _bits_of(graph, wide := _with_codes(graph, node)) > 8:
             fix = f'overrides={{"{wide.name}": {{"activations": "uint8"}}}}'
             problems[node.name] = f"needs the op {node.op}, which it has only for up to 8 bits. Use {fix}"
         for path in sorted(filter(None, paths)):
+            if in_float and _needs_no_codes(graph.quantizers[path], target):
+                continue
             if problem := _spec_problem(node.name, path, graph.quantizers[path], target):
                 problems.setdefault(node.name, problem)
     return problems
+
+
+def _needs_no_codes(info: QuantizerInfo, target: Target) -> bool:
+    """Whether it is what placement gives a transformer's blocks: 16 bits, or a range that the runtime measures."""
+    if info.role == "weights" or info.scheme is None or info.user_placed:
+        return False
+    is_wide = info.scheme.bits == 16 and info.scheme.is_static_per_tensor and not target.conventions.is_signed_if_wide
+    return is_wide or info.spec == str(target.conventions.narrowed(Spec.parse("uint8")))
 
 
 def _with_codes(graph: Graph, node: Node) -> Node:

@@ -11,8 +11,10 @@ import numpy as np
 from .._base import Error, InvalidType, InvalidValue, quote_names
 from ..backend_api import Shape
 from ..ir import signature, size_limits
+from ..ir.graph import Graph
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
+from ..ops.lengths import TooLong
 from ..quant.codes import Weights
 from .catalog import Target
 
@@ -29,20 +31,26 @@ class Sizes:
         self, resolved: ResolvedGraph, shapes: Mapping[str, Sequence[int | None]] | None, target: Target | None = None
     ) -> None:
         examples = {node.name: node.shape for node in resolved.graph.inputs}
-        self.inputs, given = dict(examples), _checked(shapes, examples)
+        keys = {node.keyword or node.name: node.name for node in resolved.graph.inputs}
+        asked = _checked(shapes, {key: examples[name] for key, name in keys.items()})
+        self.inputs, given = dict(examples), {keys[key]: shape for key, shape in asked.items()}
         if target is not None and target.has_fixed_sizes:
             self.inputs = {name: tuple(size or 1 for size in shape) for name, shape in examples.items()}
-            if free := [name for name, shape in given.items() if None in shape]:
+            if free := [name for name, shape in asked.items() if None in shape]:
                 raise InvalidValue(
-                    f"shapes has {given[free[0]]} for {free[0]!r}, but the target {target.name!r} takes only fixed "
+                    f"shapes has {asked[free[0]]} for {free[0]!r}, but the target {target.name!r} takes only fixed "
                     "sizes. Give a number for each axis."
                 )
+        elif _has_sequences(resolved.graph):
+            free_shapes = zip(examples, signature.accepted(resolved.graph)[1], strict=True)
+            self.inputs |= {name: shape for name, shape in free_shapes if len(shape) < 4}
         self.inputs |= given
+        self.by_keyword = {key: self.inputs[name] for key, name in keys.items()}
 
-        def trial(batch: int, growth: int, odd: int) -> dict[str, Shape]:
+        def trial(batch: int, growth: float, odd: int) -> dict[str, Shape]:
             sizes = {
                 name: tuple(
-                    size or (batch if example is None else example * growth + odd)
+                    size or (batch if example is None else max(int(example * growth), 1) + odd)
                     for size, example in zip(shape, examples[name], strict=True)
                 )
                 for name, shape in self.inputs.items()
@@ -53,9 +61,13 @@ class Sizes:
         if any(shape[0] is None for shape in self.inputs.values()):
             self.trials.append(trial(2, 1, 0))
         if any(None in shape[1:] for shape in self.inputs.values()):
-            self.trials.append(trial(1, 2, 0))
+            growth = 2.0
+            try:
+                self.trials.append(trial(1, growth, 0))
+            except TooLong:
+                self.trials.append(trial(1, growth := 0.5, 0))
             with contextlib.suppress(Error):  # a model may well need even sizes
-                self.trials.append(trial(1, 2, 1))
+                self.trials.append(trial(1, growth, 1))
         *_, traced_on, limits, _ = signature.accepted(resolved.graph)
         size_limits.check(limits, [self.trials[0][name] for name in self.inputs], traced_on)
         self.accepted_trials = [x for x in self.trials if size_limits.allows(limits, [x[name] for name in self.inputs])]
@@ -70,6 +82,12 @@ class Sizes:
         """The value's shape, with None for each size that depends on a dynamic input size."""
         columns = zip(*(trial[name] for trial in self.trials), strict=True)
         return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in columns)
+
+
+def _has_sequences(graph: Graph) -> bool:
+    """Whether it takes a dict of sequences, as from a tokenizer, whose length then stays free in a file."""
+    reads_sequences = any(node.operation.attends or node.operation.takes_indices for node in graph.nodes)
+    return bool(graph.inputs[0].keyword) and reads_sequences and not graph.fixed_size
 
 
 def _checked(shapes: Any, examples: dict[str, Shape]) -> dict[str, Shape]:
@@ -111,7 +129,12 @@ def _run(resolved: ResolvedGraph, inputs: dict[str, Shape]) -> dict[str, Shape]:
                 with np.errstate(all="ignore"):
                     operands = list(map(stand_in, node.operands))
                     made = operands[0] if node.operation.is_identity else result_like(node.op, operands, node.attrs)
+                if node.operation.inner_shapes is not None:
+                    inner = node.operation.inner_shapes(list(map(np.shape, operands)), node.attrs)
+                    shapes |= {f"{node.name}:{label}": shape for label, shape in inner.items()}
                 shapes |= zip(node.results, map(np.shape, made if isinstance(made, tuple) else [made]), strict=True)
+    except TooLong:
+        raise
     except (Error, IndexError) as error:
         problem = str(error).partition(". ")[0].rstrip(".")
         if resolved.graph.fixed_size and not place:

@@ -4,10 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._base import InvalidType
 from ..backend_api import Array, Variable, to_numpy
 from ..frontends.counterparts import Counterparts
 from ..nn import refined_state, state
+from ..passes.blocks import without_narrowing
 from ..simulate.graph_model import GraphModel
 
 
@@ -33,11 +36,13 @@ def copy_weights(source: Any, destination: Any) -> Any:
             "mq.load_state_dict(destination, mq.state_dict(source))."
         )
     graph_model, model = (destination, source) if into_graph else (source, destination)
-    data = graph_model._as_data()
+    data = without_narrowing(graph_model._as_data())
     counterparts = Counterparts(data, model)
     if into_graph:
         ours = {name: variable for names, variable in state.named_variables(graph_model) for name in names}
         writes = [(ours[p.name], p.layout.to_graph(p.value, data.values[p.name].shape)) for p in counterparts.pairs]
+        gains = [ours[str(node.inputs[1])] for node in graph_model._graph.nodes if node.operation.narrows]
+        writes += [(gain, np.ones(gain.shape, np.float32)) for gain in gains]
     else:
         writes = [(pair.variable, pair.layout.to_native(data.values[pair.name])) for pair in counterparts.pairs]
     with _written(writes):

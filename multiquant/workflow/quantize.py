@@ -14,6 +14,7 @@ from ..nn import refined_state
 from ..nn.state import modules
 from ..passes.exact_values import spoilt_by_rounding
 from ..passes.placement import remove_quantizers
+from ..passes.recognizing import recognize
 from ..simulate.graph_model import GraphModel
 
 
@@ -27,12 +28,13 @@ def quantize(
 
     Args:
         model: An `mq.nn` model, or a native model of the backend's framework.
-        example: An input array, or a tuple of them, batch first, in the layout that the model takes.
+        example: An input array, a tuple of them, or a dict of them that is passed as keywords. Each has the batch
+            first, and the layout that the model takes.
         state: For a model that is called once for each time step, maps each recurrent state input to the output
             that feeds it, as in {"input_1": "output_1"}. The two then share one quantizer.
     """
     config = given_to("quantize", config)
-    traced = remove_quantizers(capture(model, example))
+    traced = recognize(remove_quantizers(capture(model, example)))
     placed = with_config(traced, config, _carried(traced.graph, {} if state is None else state))
     outputs = [numbered("output", index) for index in range(len(traced.graph.outputs))]
     placed = placed.with_graph(carried={start: outputs.index(end) for start, end in (state or {}).items()} or None)

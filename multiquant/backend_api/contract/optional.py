@@ -83,6 +83,12 @@ class Kernels(Part):
         `state` holds the weight, bias, running mean and running variance, and is not changed.
         """
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor | None:
+        """LayerNorm over the last axis. The bias may be None."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool, scale: float) -> Tensor | None:
+        """`ops.attention`. The mask holds booleans, and is None if `causal` is true."""
+
     def class_loss(self, log_p: Tensor, labels: Tensor) -> Tensor | None:
         """The mean negative log-likelihood, for `log_p` of shape (rows, classes) and an int64 label for each row."""
 
@@ -203,6 +209,9 @@ class Exact(Part):
     def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
         """Call a convolution or matmul on whole numbers in float32, avoiding algorithms that round their sums."""
         return function(x, weight)
+
+    def weights_by_distance(self, scores: Tensor, top: Tensor, table: Tensor) -> Tensor | None:
+        """A fast form of `table[min(top - scores, len(table) - 1)]`, or None. `top` has one value for each row."""
 
     def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
         """A fast form of `integer.arithmetic.composed_scale_and_round`, or None to have the core run that."""
@@ -463,8 +472,11 @@ class Importer(Part):
     # `rule(session, layer, *args, **kwargs)` with symbols and arrays for tensors. It returns symbols or raises Missing.
     LAYERS: Mapping[Function, Function] = {}
 
-    def call(self, model: Any, inputs: Sequence[Tensor], training: bool) -> Any:
-        """Run the model eagerly and without gradients. Modules that store a mode have already been put in this one."""
+    def call(self, model: Any, inputs: Any, training: bool) -> Any:
+        """Run the model eagerly and without gradients, on a list of arguments or a dict of keywords.
+
+        Modules that store a mode have already been put in this one.
+        """
         raise NotImplementedError
 
     def tensor(self, model: Any, array: Array) -> Tensor:
@@ -475,7 +487,7 @@ class Importer(Part):
         """Whether a module's variable is state that never trains. A frozen parameter is not a buffer."""
         return self._runtime.is_buffer(variable)
 
-    def call_with_gradients(self, session: Any, model: Any, inputs: Sequence[Tensor]) -> Any:
+    def call_with_gradients(self, session: Any, model: Any, inputs: Any) -> Any:
         """Override this if `call` switches gradients off. It gets a run of its own, to add to `session.dropped`."""
         return self.call(model, inputs, session.recorder.training)
 

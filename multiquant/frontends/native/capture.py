@@ -20,6 +20,7 @@ from ...nn.module import RUNTIME
 from ...passes.generalize import CannotTake, Mismatch
 from ...simulate.graph_model import GraphModel
 from ..dropped import warn_of_dropped
+from ..example import Example
 from ..inventory import Inventory
 from ..size_watch import SizeWatch
 from ..sizes.batch import batch_dependence
@@ -34,7 +35,7 @@ _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
 _IMPORTING = threading.RLock()
 
 
-def capture_native(model: Any, examples: Sequence[Array]) -> Model:
+def capture_native(model: Any, example: Example) -> Model:
     importer: Importer = selection.part("importer")
     if type(importer) is Importer:
         raise InvalidType(
@@ -49,12 +50,12 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     for path, module in state.modules(model).items():
         if problem := importer.refusal(module):
             raise InvalidValue(f"Cannot trace {path or type(module).__name__!r}: {problem}.")
-    inputs = [_two_samples(x) for x in examples]
+    inputs = [_two_samples(x) for x in example.arrays]
     with _IMPORTING, _buffers_kept(model, importer):
         before = _checksums(model, importer)
-        expected, at_ends = _reference(model, importer, inputs)  # first, since it builds layers that wait for an input
+        expected, at_ends = _reference(model, importer, example, inputs)  # first, since it builds lazy layers
         changed = [name for name, now in _checksums(model, importer).items() if before.get(name, now) != now]
-        probes = _Probes(importer, Inventory(model, importer.is_buffer), inputs)
+        probes = _Probes(importer, Inventory(model, importer.is_buffer, example), inputs)
         with _parameters_kept(probes.inventory):
             trace, graph = probes.general_graph()
     inventory = probes.inventory
@@ -62,13 +63,13 @@ def capture_native(model: Any, examples: Sequence[Array]) -> Model:
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
     found = evaluate(graph, trace.values, inventory.quantizers, given)
     check(found, expected, EXACT if is_exact else ROUGH, probes.label)
-    warn_of_dropped(inventory.modules, [*probes.dropped, *at_ends], stacklevel=6)
+    warn_of_dropped(inventory.modules, [*probes.dropped, *at_ends], stacklevel=7)
     if changed:
         warnings.warn(
             f"{type(model).__name__} changed its own {quote_names(changed)} when tracing ran it on two samples, and "
             "both it and its graph keep the new values. If it initializes itself from its first batch, build it "
             "again and call it on a real batch before you trace or quantize it.",
-            stacklevel=6,
+            stacklevel=7,
         )
 
     values = trace.values | {name: np.array(rng.new_stream(), np.int64) for name in trace.counters}
@@ -142,11 +143,11 @@ def _holds(variable: Any, value: Array) -> bool:
     return np.array_equal(now, value) or np.array_equal(now, value, equal_nan=True)  # the first is quicker
 
 
-def _reference(model: Any, importer: Importer, inputs: Sequence[Array]) -> tuple[Any, list[str]]:
+def _reference(model: Any, importer: Importer, example: Example, inputs: Sequence[Array]) -> tuple[Any, list[str]]:
     """The model's outputs as arrays, and what a graph loses of its inputs and outputs."""
     try:
         with state.mode(model, False):
-            result = importer.call(model, [importer.tensor(model, x) for x in inputs], False)
+            result = importer.call(model, example.given([importer.tensor(model, x) for x in inputs]), False)
             arrays = trees.map_leaves(lambda x: to_numpy(x) if framework_of(x) else x, as_tree(result))
             return arrays, importer.dropped_at_ends(model, trees.leaves(as_tree(result)))
     except Exception as error:
@@ -178,8 +179,9 @@ class _Probes:
             self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
         second = self._run(3, training)
         for index, (a, b) in enumerate(zip(made_shapes, self._made_shapes, strict=False)):
-            if a != b and (2, 3) in (pairs := list(zip(a, b, strict=False))):
-                self._batch_axes[index] = pairs.index((2, 3))
+            pairs = list(zip(a, b, strict=False))
+            for axis in sorted((i for i, (m, n) in enumerate(pairs) if 0 < 3 * m == 2 * n), key=pairs.__getitem__)[:1]:
+                self._batch_axes[index] = axis
         if self._batch_axes:
             first, second = self._run(2, training), self._run(3, training)
             in_eval = self._run(2, False) if training else first
@@ -194,7 +196,7 @@ class _Probes:
         firsts = {False: in_eval, training: first}
         lacking = batch_dependence(firsts, lambda mode, batch, watch: self._run(batch, mode, None, watch))
         self.dropped |= dict.fromkeys(lacking)
-        graph = general_graph([first, second], functools.partial(self._run, 2, training))
+        first, graph = general_graph([first, second], functools.partial(self._run, 2, training))
         hides_gradients = type(self._importer).call_with_gradients is not Importer.call_with_gradients
         if hides_gradients and not self._run_with_gradients(training=True):
             self._run_with_gradients(training=False)

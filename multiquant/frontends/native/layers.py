@@ -229,6 +229,11 @@ def attention(
     return ops.matmul(dropout(ops.softmax(scores), p), values)
 
 
+def for_each_head(x: Tensor, heads: int) -> Tensor:
+    """Repeat the keys or values that groups of heads share."""
+    return x if x.shape[-3] == heads else ops.take(x, np.arange(heads) // (heads // x.shape[-3]), x.ndim - 3)
+
+
 def zeros_where_unseen(y: Tensor, mask: Tensor) -> Tensor:
     """Zero the result of attention for each query whose keys are all false in `mask`, as torch does."""
     if not isinstance(mask, Symbol):

@@ -56,9 +56,15 @@ class Recorder(NodeList):
         if value.ndim == 0:
             return value.item()
         axis = self._note(value.shape)
-        if axis is None or not (value == value.take([0], axis)).all():
+        if axis is None or value.shape[axis] % len(self.inputs[0]):
             return self._constant(value)
-        return self._spread(self._constant(value.take([0], axis)), value.shape, axis)
+        # The axis may have several entries for each sample, as the windows of an image are.
+        each = value.shape[axis] // len(self.inputs[0])
+        split = value.reshape(*value.shape[:axis], -1, *[each] * (each > 1), *value.shape[axis + 1 :])
+        if not (split == split.take([0], axis)).all():
+            return self._constant(value)
+        spread = self._spread(self._constant(split.take([0], axis)), split.shape, axis)
+        return spread if each == 1 else ops.reshape(spread, value.shape)
 
     def _constant(self, value: Any) -> Symbol:
         value = np.array(value, "float32" if value.dtype.kind == "f" else bool if value.dtype == bool else "int64")

@@ -43,6 +43,8 @@ def _simplified(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str
 
 def _before_transpose(r: NodeList, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Symbol | None:
     record = OPERATIONS[op]
+    if record.is_masked:
+        return None
     mixes = record.axes is ELEMENTWISE or record.scale is Scale.JOIN
     ndim = max(x.ndim for x in operands if isinstance(x, Symbol))
     found = (_source(r, x)[1] for x in operands[: None if mixes else 1] if getattr(x, "from_input", False))

@@ -56,11 +56,12 @@ class Session:
         for tensor in tensors:
             self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
             self._watcher.mark(tensor, self.recorder.inputs[-1])
+        given = self._inventory.example.given(tensors)
         with self._intercepting_calls(), self._watcher.watching(), np.errstate(all="ignore"):
             if with_gradients:
-                result = self._importer.call_with_gradients(self, self._model, tensors)
+                result = self._importer.call_with_gradients(self, self._model, given)
             else:
-                result = self._importer.call(self._model, tensors, self.recorder.training)
+                result = self._importer.call(self._model, given, self.recorder.training)
         return self.lift(as_tree(result))
 
     def refuse(self, problem: str) -> NoReturn:

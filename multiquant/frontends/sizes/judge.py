@@ -1,6 +1,7 @@
 """Whether a graph is right at one size of its inputs."""
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -108,7 +109,9 @@ class Judge:
         except Mismatch:
             pass
         # A trace may differ and still compute the same, as when it leaves out a transpose of an axis of size 1.
+        # One of a single position may lack its masks and tables too.
         is_alike = _computations(trace, batch) == _computations(self._traces[0], batch)
+        is_alike |= any(node.operation.counts_places for node in self.graph.nodes) and 1 in itertools.chain(*shapes)
         whole = tuple((max(batch // 2, 1), *shape) for shape in shapes)
         return is_alike and self.can_afford(whole, _MOST_COMPUTED) and self._agrees(trace, shapes, batch)
 

@@ -18,10 +18,10 @@ from .batch import batch_dependence
 from .search import general_graph
 
 
-def neutral_graph(inventory: Inventory, traces: Sequence[Trace]) -> Graph:
-    """The graph of the example's traces. A model that never looks at a size is right at all of them."""
+def neutral_graph(inventory: Inventory, traces: Sequence[Trace]) -> tuple[Trace, Graph]:
+    """As `general_graph`. A model that never looks at a size is right at all of them."""
     trace_at = functools.partial(_trace_at, inventory, traces[0], False, 2)
-    return general_graph(traces, trace_at) if traces[0].read_sizes else merged(traces)
+    return general_graph(traces, trace_at) if traces[0].read_sizes else (traces[0], merged(traces))
 
 
 def neutral_batch_dependence(inventory: Inventory, traces: Sequence[Trace]) -> list[str]:

@@ -4,11 +4,12 @@ First, a few traces at larger sizes tell whether one graph can serve them. Then 
 decides anything by its sizes. Most models do not, and their graphs are free. For the others, each axis is searched.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,17 +19,59 @@ from ...backend_api import Shape, is_float
 from ...ir import signature, size_limits
 from ...ir.graph import Graph
 from ...ir.size_limits import Limits, SizeRule, in_ranges
-from ...passes.generalize import CannotTake, Mismatch, fixed, with_free_sizes
+from ...passes.generalize import CannotTake, Mismatch, fixed, resized_inputs, with_free_sizes
 from ..size_watch import Decision
 from ..tracer import Trace, merged
 from .judge import Judge, Shapes, TraceAt
+from .lengths import Lengths, NoTable
 from .lines import Axes, Line, resized
 
 _MIXED_TRIALS = 16
 
 
-def general_graph(traces: Sequence[Trace], trace_at: TraceAt) -> Graph:
-    """The graph of the example's traces, for as many sizes as it is right at."""
+def general_graph(traces: Sequence[Trace], trace_at: TraceAt) -> tuple[Trace, Graph]:
+    """The first of the example's traces as the graph has it, and that graph, for as many sizes as it is right at."""
+    graph = _without_tables(traces, trace_at)
+    ops = [node.operation for node in graph.nodes]
+    if graph.fixed_size and any(op.multiplies_matrices or op.attends or op.scales_rows or op.takes_indices for op in ops):
+        for probes in _other_lengths(graph):
+            with contextlib.suppress(NoTable, Mismatch, Error):
+                tried = [*traces, *(trace_at(shapes, None) for shapes in probes)]
+                if not (found := _with_tables(tried, trace_at))[1].fixed_size:
+                    return found
+    return traces[0], graph
+
+
+def _other_lengths(graph: Graph) -> Iterator[list[Sequence[Shape]]]:
+    """Sets of input shapes to trace at. The later ones are for an example that is near its model's longest."""
+    example = [node.shape[1:] for node in graph.inputs]
+    for first, second in (
+        (lambda size: 2 * size, lambda size: 3 * size + 1),
+        (lambda size: 2 * size, lambda size: 4 * size),
+        (lambda size: max(size // 2, 2), lambda size: max(size - 1, 2)),
+    ):
+        probes = [resized_inputs(graph, resize) for resize in (first, second)]
+        if example not in probes:
+            # An image's last axis is that of the second probe, which tells its height and width apart.
+            grown = [[axis for axis, size in enumerate(new) if size != old[axis]] for old, new in zip(example, probes[0], strict=True)]
+            oblong = [
+                tuple(wide[i] if len(axes) > 1 and i == axes[-1] and is_float(node.dtype) else size for i, size in enumerate(shape))
+                for node, axes, shape, wide in zip(graph.inputs, grown, *probes, strict=True)
+            ]
+            yield [*probes, *[oblong] * (oblong != probes[0])]
+
+
+def _with_tables(traces: Sequence[Trace], trace_at: TraceAt) -> tuple[Trace, Graph]:
+    lengths = Lengths(traces, trace_at)
+    traces = list(map(lengths.rewritten, traces))
+    search = _Search(Judge(graph := merged(traces), traces, lengths.trace_at))
+    apart = search.verdicts_apart()
+    if False in apart or search.is_needed():
+        graph = search.limited_graph(are_tied=apart == {None})
+    return traces[0], graph
+
+
+def _without_tables(traces: Sequence[Trace], trace_at: TraceAt) -> Graph:
     traces, count, wrong_at = list(traces), len(traces), list[Any]()
 
     def merge_in(shapes: Sequence[Shape]) -> Graph:
@@ -98,12 +141,21 @@ class _Search:
         ends = (self._each(lambda size, rank: self._stride * (1 + rank)), self._each(_much_larger))
         return any(judge.verdict(shapes) is False for shapes in ends if judge.can_afford(shapes))
 
-    def limited_graph(self) -> Graph:
-        """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none."""
+    def verdicts_apart(self) -> set[bool | None]:
+        """Those at which one free axis alone is a little shorter than in the example."""
+        judge = self._judge
+        return {judge.verdict(resized(judge.example, (axis,), max(self._size(axis) - 1, 2))) for axis in self.axes}
+
+    def limited_graph(self, are_tied: bool = False) -> Graph:
+        """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none.
+
+        Args:
+            are_tied: Whether the graph itself refuses other sizes on axes that had one size in the example.
+        """
         judge, is_surprising = self._judge, False in self._judge.verdicts.values()
         own = judge.refuse_new_decisions()
         keys = (self._size, lambda axis: (self._size(axis), self._rank(axis)), lambda axis: axis)
-        partitions = list(dict.fromkeys(_grouped(self.axes, key) for key in keys))
+        partitions = list(dict.fromkeys(_grouped(self.axes, key) for key in keys[: 1 if are_tied else None]))
         lines = {axes: Line(judge, axes, self._stride) for axes in dict.fromkeys(itertools.chain(*partitions))}
         are_followed = {place for place, _ in own} <= {place for line in lines.values() for place in line.places}
         for line in lines.values():

@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import ops
 from ...backend_api import Array, Function, Tensor, backend_of
+from ...ops.attending import with_causal
 from ...ops.resizing import new_sizes, size_from
 from ..arithmetic import FLOAT32_WHOLE, wide
 from ..context import Context, Kernel, Record, span_of
@@ -217,9 +218,16 @@ def _softmax_up(context: Context) -> Function:
     return _softmax(context, normalize)
 
 
+def _squares(context: Context) -> Function:
+    requantize = context.requantizer([0])
+    return lambda record, x: requantize(_recorded(record, ops.sum(wide(x) * wide(x), -1, keepdims=True)))
+
+
 # A step that is not listed has its op's usual kernel, whose requantizer follows the rounding.
 KERNELS: dict[tuple[str, str | None], Kernel] = {
     ("prelu", "twice"): _prelu_twice,
+    ("squares", "up"): _squares,
+    ("causal", None): lambda context: lambda record, q, k: with_causal(None, q, k),
     ("convert", "twice"): _scale,
     **{("scale", rounding): _scale for rounding in ("twice", "up", "float32")},
     ("add", "twice"): _add_twice,

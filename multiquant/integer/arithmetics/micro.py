@@ -12,7 +12,7 @@ from ...ir.resolved import ResolvedNode, refuse
 from ..builder import Lowering, scale_of
 from ..ops.elementwise import factors_of, slopes_of
 from ..program import InputRounding, Value
-from . import tflite_functions, tflite_recurrent
+from . import micro_blocks, tflite_functions, tflite_recurrent
 from .tflite_builder import TfliteBuilder
 from .tflite_limits import WIDENING, check_resize, check_sum, has_fixed_grid, is_wide, stored_zero_point
 
@@ -105,6 +105,7 @@ class MicroBuilder(TfliteBuilder):
     lowerings: ClassVar[Mapping[str, Lowering]] = {
         **tflite_functions.LOWERINGS,
         **tflite_recurrent.LOWERINGS,
+        **micro_blocks.LOWERINGS,
         "prelu": _lower_prelu,
         **dict.fromkeys(("linear", "conv1d", "conv2d"), _lower_layer),
         **dict.fromkeys(("mean", "sum"), _lower_reduction),

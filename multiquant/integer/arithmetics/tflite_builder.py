@@ -44,14 +44,17 @@ class TfliteBuilder(Builder):
         """An operator takes 8-bit tensors or 16-bit ones. A mixture is computed at 16 bits."""
         if not any(map(is_wide, (*inputs, result))):
             return emit(name, inputs, result)
-        inputs = [x if is_wide(x) else self._widened(f"{name}:wide{index}", x) for index, x in enumerate(inputs)]
+        inputs = [self.widened(f"{name}:wide{index}", x) for index, x in enumerate(inputs)]
         if is_wide(result):
             return emit(name, inputs, result)
         fine = Value(f"{name}:fine", result.shape, "int16", scale_of(result) / WIDENING, 0, -(2**15), 2**15 - 1)
         self.shaped_like[fine.name] = result.name
         return self._converted(name, emit(fine.name, inputs, fine), result)
 
-    def _widened(self, name: str, x: Value) -> Value:
+    def widened(self, name: str, x: Value) -> Value:
+        """`x` at 16 bits."""
+        if is_wide(x):
+            return x
         return self._converted(name, x, Value(name, x.shape, "int16", scale_of(x) / WIDENING, 0, -(2**15), 2**15 - 1))
 
     def narrowed(self, name: str, x: Value) -> Value:
@@ -75,7 +78,16 @@ class TfliteBuilder(Builder):
         arrays = self.twice(1 / scale_of(result), min(reach, x._max_offset))
         return self.add(name, "convert", [x], result, {"rounding": "twice"}, arrays)
 
+    @property
+    def has_wide_tables(self) -> bool:
+        """Whether a function of 16 bits is computed in float, as it is on LiteRT in a transformer."""
+        return self.HAS_FLOATS and self.has_blocks
+
     def table(self, node: ResolvedNode, x: Value, function: Callable[[Array], Array]) -> None:
+        if self.has_wide_tables and (is_wide(x) or is_wide(self.result(node))):
+            super().table(node, x, function)
+            self.in_float.add(node.name)
+            return
         if is_wide(self.result(node)):
             fix = self.override_hint(node.name, "activations", "uint8")
             refuse(f"needs a table, which TFLite has only for 8 bits. Use {fix}")

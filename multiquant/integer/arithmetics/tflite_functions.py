@@ -35,7 +35,7 @@ def _by_operator(builder: TfliteBuilder, node: ResolvedNode, name: str, x: Value
 
 
 def _by_gather(builder: TfliteBuilder, node: ResolvedNode) -> None:
-    if is_wide(builder.result(node)):
+    if is_wide(builder.result(node)) and not builder.has_wide_tables:
         fix = builder.override_hint(node.name, "activations", "uint8")
         if node.op in HAVE_OPERATORS:
             scale = builder.source(node.sources[0]).scale

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ...backend_api import Array
 from ...ir.resolved import ResolvedNode
-from ..builder import scale_of
+from ..builder import Builder, Lowering, scale_of
+from ..ops import LOWERINGS
 from ..ops.reductions import add_softmax
 from ..program import Value
 from .micro import MicroBuilder
@@ -20,10 +21,20 @@ _F32 = np.float32
 _ADD_RATIOS, _MULTIPLY_RATIOS = (2.0**-10, 255.0), (2.0**-16, 255.0)
 
 
+def _lower_in_float(builder: Builder, node: ResolvedNode) -> None:
+    """LiteRT's float kernels are faster than its 16-bit ones, and within a step of the library's own arithmetic."""
+    LOWERINGS[node.op](builder, node)
+    builder.in_float.add(node.name)
+
+
 class XnnpackBuilder(MicroBuilder):
     ARITHMETIC = "litert"
     INPUT_ROUNDING = "multiply"
     HAS_FLOATS = True
+    lowerings: ClassVar[Mapping[str, Lowering]] = {
+        **MicroBuilder.lowerings,
+        **dict.fromkeys(("attention", "matmul", "layer_norm", "rms_norm"), _lower_in_float),
+    }
 
     def layer_rounding(self, x: Value, scale: Array, result: Value, is_dense: bool) -> tuple[str, dict[str, Array]]:
         if is_wide(x):

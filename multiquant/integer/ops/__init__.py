@@ -5,11 +5,11 @@ from ...ir.resolved import Unsupported
 from ...ops.record import ELEMENTWISE
 from ..builder import Lowering
 from ..context import Kernel
-from . import elementwise, layers, masks, moves, norms, recurrent, reductions
+from . import elementwise, layers, masked_softmax, masks, moves, norms, products, recurrent, reductions
 
-_FAMILIES = (elementwise, layers, masks, moves, norms, recurrent, reductions)
+_FAMILIES = (elementwise, layers, masked_softmax, masks, moves, norms, products, recurrent, reductions)
 _FLOAT_ONLY = (
-    *("straight_through", "matmul", "layer_norm"),
+    "straight_through",
     *(
         "fake_quant",
         "fake_quant_min_max",

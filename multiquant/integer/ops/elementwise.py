@@ -17,7 +17,7 @@ from ..builder import Builder, Lowering, most_shift, scale_of
 from ..context import Context, Kernel, Record, exact_product, span_of
 from ..multipliers import fixed_point
 from ..program import Value
-from .masks import add_whole_sum
+from .masks import add_whole_product, add_whole_sum
 from .moves import joined, lower_join
 
 
@@ -48,6 +48,9 @@ def factors_of(builder: Builder, node: ResolvedNode) -> tuple[list[Value], Value
         else:
             add_whole_sum(builder, node, [factor], 0)
         return None
+    if node.dtype == "int64":
+        add_whole_product(builder, node)
+        return None
     result, inputs = builder.result(node), list(map(builder.source, node.sources))
     return builder.reals(node.name, inputs, _reach(result) / min(x.scale or 1 for x in inputs)), result
 
@@ -61,6 +64,11 @@ def _lower_multiply(builder: Builder, node: ResolvedNode) -> None:
     builder.add(node.name, "multiply", inputs, result, {}, {"multiplier": multiplier, "shift": shift})
 
 
+def _lower_narrow(builder: Builder, node: ResolvedNode) -> None:
+    result, gain = builder.result(node), node.operands[1]
+    builder.affine(node.name, [builder.source(node.operands[0])], [gain if np.ptp(gain) else gain[0]], 0.0, result)
+
+
 def _lower_divide(builder: Builder, node: ResolvedNode) -> None:
     (x, divisor), result = node.operands, builder.result(node)
     if not isinstance(divisor, str):
@@ -68,7 +76,7 @@ def _lower_divide(builder: Builder, node: ResolvedNode) -> None:
     elif is_function_of_one(node):
         lower_table(builder, node)
     else:
-        inputs = [builder.source(x) if isinstance(x, str) else _stored_finely(builder, f"{node.name}:0", x)]
+        inputs = [builder.source(x) if isinstance(x, str) else builder.stored_finely(f"{node.name}:0", x)]
         inputs.append(builder.source(divisor))
         if any(item.scale is None and item.dtype != "bool" for item in inputs):
             refuse("divides with whole numbers, which have no range. Convert them to floats first, as in n * 1.0")
@@ -76,13 +84,6 @@ def _lower_divide(builder: Builder, node: ResolvedNode) -> None:
         ratio = scale_of(inputs[0]) / scale_of(inputs[1]) / scale_of(result)
         (multiplier,), _, shift = fixed_point([ratio], [inputs[0]._max_offset], most_shift=36, divides=True)
         builder.add(node.name, "divide", inputs, result, {}, {"multiplier": multiplier, "shift": shift})
-
-
-def _stored_finely(builder: Builder, name: str, constant: Any) -> Value:
-    builder.check_finite(constant)
-    top = 2**15 - 1
-    scale = float(np.float32(np.abs(constant).max() / top)) or 1.0
-    return builder.stored(name, np.rint(np.float64(constant) / scale), Value(name, (), "int16", scale, 0, -top, top))
 
 
 def _divide_kernel(context: Context) -> Function:
@@ -239,6 +240,7 @@ LOWERINGS: dict[str, Lowering] = {
     "subtract": functools.partial(_lower_add, signs=(1.0, -1.0)),
     "negative": functools.partial(_lower_add, signs=(-1.0,)),
     "multiply": _lower_multiply,
+    "narrow": _lower_narrow,
     "divide": _lower_divide,
     "batch_norm": _lower_batch_norm,
     "prelu": _lower_prelu,

@@ -1,5 +1,6 @@
 """Dense layers, convolutions and embeddings."""
 
+import dataclasses
 import functools
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..arithmetic import Product
 from ..builder import Builder, Lowering, most_shift, scale_of
 from ..context import Context, Kernel, Record, span_of
 from ..multipliers import fixed_point, sum_bound
+from .moves import is_table, lower_take
 
 
 def _lower_layer(builder: Builder, node: ResolvedNode) -> None:
@@ -53,6 +55,9 @@ def _layer_kernel(context: Context) -> Function:
 
 
 def _lower_embedding(builder: Builder, node: ResolvedNode) -> None:
+    if is_table(builder, node) and isinstance(node.operands[1], np.ndarray):
+        lower_take(builder, dataclasses.replace(node, op="take", operands=node.operands[::-1], attrs={"axis": 0}))
+        return
     weights, result = builder.weights(node, 1), builder.result(node)
     x = builder.source(node.operands[0])
     if x.scale is not None:

@@ -76,7 +76,7 @@ def _compare_kernel(context: Context) -> Function:
     return run
 
 
-def _mask(builder: Builder, name: str, operand: Any) -> Value:
+def mask_of(builder: Builder, name: str, operand: Any) -> Value:
     """An operand that is true where it is not 0."""
     if not isinstance(operand, str):
         return builder.stored(name, np.asarray(operand) != 0, unscaled(name, (), "bool"))
@@ -87,7 +87,7 @@ def _mask(builder: Builder, name: str, operand: Any) -> Value:
 def _lower_logic(builder: Builder, node: ResolvedNode) -> None:
     if node.dtype != "bool":
         refuse("works on the bits of whole numbers. Compare those first, as in (a != 0) & (b != 0)")
-    inputs = [_mask(builder, f"{node.name}:{index}", x) for index, x in enumerate(node.operands)]
+    inputs = [mask_of(builder, f"{node.name}:{index}", x) for index, x in enumerate(node.operands)]
     builder.add(node.name, node.op, inputs, builder.any_result(node), {})
 
 
@@ -96,7 +96,7 @@ def _lower_where(builder: Builder, node: ResolvedNode) -> None:
     if is_float(node.dtype) and node.grids == (None,) and node.name in builder.masked_scores:
         refuse("masks the scores of a softmax, which then has no integer form. Export to ONNX, which has float")
     inputs, result = joined(builder, node, branches, start=1)
-    builder.add(node.name, "where", [_mask(builder, f"{node.name}:0", condition), *inputs], result, {})
+    builder.add(node.name, "where", [mask_of(builder, f"{node.name}:0", condition), *inputs], result, {})
 
 
 def add_whole_sum(builder: Builder, node: ResolvedNode, factors: Sequence[Any], offset: Any) -> None:
@@ -106,6 +106,33 @@ def add_whole_sum(builder: Builder, node: ResolvedNode, factors: Sequence[Any], 
         refuse("computes with masks, or with whole numbers beyond 32 bits. Convert them to floats first")
     arrays = {"multiplier": np.array(factors, np.int32), "offset": np.asarray(offset, np.int32)}
     builder.add(node.name, "whole", inputs, builder.any_result(node), {}, arrays)
+
+
+def add_whole_product(builder: Builder, node: ResolvedNode) -> None:
+    builder.add(node.name, "whole_product", list(map(builder.source, node.sources)), builder.any_result(node), {})
+
+
+def _whole_product_kernel(context: Context) -> Function:
+    def run(record: Record | None, a: Tensor, b: Tensor) -> Tensor:
+        return backend_of(a).cast(within_32_bits(ops.operators.multiply(wide(a), wide(b)), context.step.name), "int64")
+
+    return run
+
+
+def lower_whole_cumsum(builder: Builder, node: ResolvedNode) -> None:
+    builder.add(node.name, "whole_cumsum", [builder.source(node.operands[0])], builder.any_result(node), node.attrs)
+
+
+def _whole_cumsum_kernel(context: Context) -> Function:
+    def run(record: Record | None, x: Tensor) -> Tensor:
+        return backend_of(x).cast(within_32_bits(ops.cumsum(wide(x), context.attrs["axis"]), context.step.name), "int64")
+
+    return run
+
+
+def _lower_positions(builder: Builder, node: ResolvedNode) -> None:
+    result = dataclasses.replace(builder.any_result(node), qmin=0)
+    builder.add(node.name, "positions", [builder.source(node.operands[0])], result, node.attrs)
 
 
 def _whole_kernel(context: Context) -> Function:
@@ -135,9 +162,12 @@ LOWERINGS: dict[str, Lowering] = {
     **dict.fromkeys(_LOGIC, _lower_logic),
     "where": _lower_where,
     "argmax": _lower_argmax,
+    "positions": _lower_positions,
 }
 KERNELS: dict[str, Kernel] = {
     "compare": _compare_kernel,
-    **dict.fromkeys((*_LOGIC, "where", "argmax"), unchanged_kernel),
+    **dict.fromkeys((*_LOGIC, "where", "argmax", "positions"), unchanged_kernel),
+    "whole_product": _whole_product_kernel,
+    "whole_cumsum": _whole_cumsum_kernel,
     "whole": _whole_kernel,
 }

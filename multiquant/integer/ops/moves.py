@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api import Function
+from ...backend_api import Function, is_float
 from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, refuse
 from ..arithmetic import clipped
@@ -59,10 +59,18 @@ def _constant_kernel(context: Context) -> Function:
     return lambda record: constant
 
 
-def _lower_take(builder: Builder, node: ResolvedNode) -> None:
+def is_table(builder: Builder, node: ResolvedNode) -> bool:
+    """Whether the node's values come from a table of positions, on whose grid they stay."""
+    return node.graph_name in builder.tables and node.grids == (None,) and is_float(node.dtype)
+
+
+def lower_take(builder: Builder, node: ResolvedNode) -> None:
     table, indices = node.operands
     if isinstance(table, str):
         x, result = _moved(builder, node)
+    elif is_table(builder, node):
+        x = builder.stored_finely(f"{node.name}:0", table)
+        result = dataclasses.replace(x, name=node.results[0], shape=node.shape)
     else:
         (x,), result = joined(builder, node, [table])
     if isinstance(indices, str):
@@ -76,7 +84,7 @@ def _lower_take(builder: Builder, node: ResolvedNode) -> None:
 def _target(builder: Builder, node: ResolvedNode) -> tuple[Value, Value]:
     """Returns the node's input, and a value with the scale and zero point that the result must have."""
     x = builder.source(node.operands[0])
-    return x, x if x.scale is None and node.grids == (None,) else builder.result(node)
+    return x, x if (x.scale is None and node.grids == (None,)) or is_table(builder, node) else builder.result(node)
 
 
 def _lower_identity(builder: Builder, node: ResolvedNode) -> None:
@@ -138,6 +146,7 @@ def _clamp_kernel(context: Context) -> Function:
 _MOVES = (
     *(
         "reshape",
+        "reshape_along",
         "flatten",
         "transpose",
         "slice",
@@ -154,7 +163,7 @@ LOWERINGS: dict[str, Lowering] = {
     "input": _lower_input,
     **{name: _lower_identity for name, op in OPERATIONS.items() if op.is_identity},
     **dict.fromkeys(_MOVES, _lower_move),
-    **dict.fromkeys(_TAKES, _lower_take),
+    **dict.fromkeys(_TAKES, lower_take),
     "concat": lower_join,
     "pad": _lower_pad,
     "relu": functools.partial(_lower_clamp, keeps_positive=True),

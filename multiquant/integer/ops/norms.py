@@ -1,4 +1,4 @@
-"""Group norm and L2 normalization, on one integer reciprocal square root."""
+"""LayerNorm, RMSNorm, group norm and L2 normalization, on one integer reciprocal square root."""
 
 import math
 from typing import Any
@@ -36,12 +36,17 @@ def _add_norm(builder: Builder, node: ResolvedNode, eps: float, gain: Any, offse
     builder.add(node.name, node.op, [x], result, attrs, arrays, {"eps": node.attrs["eps"]})
 
 
-def _lower_group_norm(builder: Builder, node: ResolvedNode) -> None:
-    x, gain, offset = node.operands
+def gain_and_offset(node: ResolvedNode) -> tuple[Any, Any]:
+    _, gain, offset, *_ = *node.operands, None
     if isinstance(gain, str) or isinstance(offset, str):
         refuse("has a gain or an offset that depends on the input. Apply those after the norm")
-    eps = node.attrs["eps"] / (scale_of(builder.source(x)) / 2**CENTRED_BITS) ** 2
-    _add_norm(builder, node, eps, gain, 0.0 if offset is None else offset)
+    return gain, 0.0 if offset is None else offset
+
+
+def _lower_by_variance(builder: Builder, node: ResolvedNode) -> None:
+    state = gain_and_offset(node)
+    eps = node.attrs["eps"] / (scale_of(builder.source(node.operands[0])) / 2**CENTRED_BITS) ** 2
+    _add_norm(builder, node, eps, *state)
 
 
 def _lower_normalize(builder: Builder, node: ResolvedNode) -> None:
@@ -73,21 +78,26 @@ def _scaling(context: Context) -> Function:
     return run
 
 
-def _group_norm_kernel(context: Context) -> Function:
-    scale, groups, channels = _scaling(context), context.attrs["groups"], context.result.shape[-1] or 1
+def _moments(count: int, total: Array, squares: Array) -> tuple[Array, Array]:
+    """The mean and the variance. The mean's whole part is taken out first, which keeps a small variance exact."""
+    centre = nearest_quotient(total, count)
+    fraction = nearest_quotient((total - count * centre) << CENTRED_BITS, count)
+    whole, rest = np.divmod(squares - centre * (2 * total - count * centre), count)
+    variance = (whole << 2 * CENTRED_BITS) + (rest << 2 * CENTRED_BITS) // count - fraction**2
+    return (centre << CENTRED_BITS) + fraction, np.maximum(variance, 0)
+
+
+def _by_variance_kernel(context: Context) -> Function:
+    scale, groups, channels = _scaling(context), context.attrs.get("groups"), context.result.shape[-1] or 1
 
     def run(record: Record | None, x: Tensor) -> Tensor:
         shape = tuple(x.shape)
         check_input(shape, None, channels, context.layer)
-        x = ops.reshape(wide(x), (shape[0], math.prod(shape[1:-1]), groups, channels // groups))
-        count, total, squares = _sums(context, x, (1, 3))
-        # The mean's whole part is taken out first, which keeps a small variance exact.
-        centre = nearest_quotient(total, count)
-        fraction = nearest_quotient((total - count * centre) << CENTRED_BITS, count)
-        whole, rest = np.divmod(squares - centre * (2 * total - count * centre), count)
-        variance = (whole << 2 * CENTRED_BITS) + (rest << 2 * CENTRED_BITS) // count - fraction**2
-        mean = context.device.constant((centre << CENTRED_BITS) + fraction, "float64")
-        return scale(record, x * 2.0**CENTRED_BITS - mean, np.maximum(variance, 0) + context.attrs["eps"], shape)
+        x = ops.reshape(wide(x), (shape[0], math.prod(shape[1:-1]), groups, channels // groups)) if groups else wide(x)
+        count, total, squares = _sums(context, x, (1, 3) if groups else (x.ndim - 1,))
+        mean, variance = _moments(count, total * (context.step.op != "rms_norm"), squares)
+        deviations = x * 2.0**CENTRED_BITS - context.device.constant(mean, "float64")
+        return scale(record, deviations, variance + context.attrs["eps"], shape)
 
     return run
 
@@ -102,5 +112,6 @@ def _normalize_kernel(context: Context) -> Function:
     return run
 
 
-LOWERINGS: dict[str, Lowering] = {"group_norm": _lower_group_norm, "normalize": _lower_normalize}
-KERNELS: dict[str, Kernel] = {"group_norm": _group_norm_kernel, "normalize": _normalize_kernel}
+_BY_VARIANCE = ("group_norm", "layer_norm", "rms_norm")
+LOWERINGS: dict[str, Lowering] = dict.fromkeys(_BY_VARIANCE, _lower_by_variance) | {"normalize": _lower_normalize}
+KERNELS: dict[str, Kernel] = dict.fromkeys(_BY_VARIANCE, _by_variance_kernel) | {"normalize": _normalize_kernel}

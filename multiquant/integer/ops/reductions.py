@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...backend_api import Array, Function, Tensor, to_numpy
+from ...backend_api import Array, Function, Tensor, is_float, to_numpy
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
 from ...ops.resizing import interpolate, size_from
@@ -18,6 +18,7 @@ from ..multipliers import fixed_point
 from ..program import Value
 from ..roots import LOG_BITS, logarithm
 from ..tables import SOFTMAX_ONE
+from .masks import lower_whole_cumsum
 
 # The multiplier is the inverse of this step, and has to fit int32.
 _FINEST_PROBABILITY = 2.0**-30
@@ -32,6 +33,10 @@ def lower_average(builder: Builder, node: ResolvedNode) -> None:
     builder.add(
         node.name, node.op, [x, *builder.others(node)], result, node.attrs, {"multiplier": multiplier, "shift": shift}
     )
+
+
+def _lower_cumsum(builder: Builder, node: ResolvedNode) -> None:
+    (lower_average if is_float(node.dtype) else lower_whole_cumsum)(builder, node)
 
 
 def _reduction_kernel(context: Context, averages: bool) -> Function:
@@ -170,7 +175,8 @@ def _softmax_kernel(context: Context) -> Function:
 
 
 LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("avg_pool2d", "resize", "mean", "sum", "cumsum"), lower_average),
+    **dict.fromkeys(("avg_pool2d", "resize", "mean", "sum"), lower_average),
+    "cumsum": _lower_cumsum,
     "log_softmax": _lower_log_softmax,
     "softmax": _lower_softmax,
 }

@@ -105,6 +105,7 @@ RULES: dict[str, Rule] = {
     "affine": _working_in_place(_affine),
     "multiply": _working_in_place(_multiply),
     "whole": _working_in_place(_whole),
+    "whole_product": _working_in_place(lambda step, xs, y: _pairwise("multiply", xs, y, {"multiplier": 1, "shift": 0})),
     "divide": _working_in_place(_divide),
     "prelu": _working_in_place(_prelu),
     **dict.fromkeys(("maximum", "minimum", "logical_or", "logical_and"), _working_in_place(_choose)),

@@ -12,12 +12,14 @@ from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedGraph, collecting
 from ..agreement import grids_of
 from ..file_formats import Request, cannot_express
+from ..fixed_positions import with_fixed_positions
 from ..interface import output_names
-from . import elementwise, layers, moves, recurrent, reductions
+from . import elementwise, layers, moves, products, recurrent, reductions
 from .plan import Codes, Task
 from .planner import Planner, Rule, copy, in_place
 
 RULES: dict[str, Rule] = elementwise.RULES | layers.RULES | moves.RULES | recurrent.RULES | reductions.RULES
+RULES |= products.RULES
 _NOT_CARRIED = (
     "The C code does not carry the state {}: this model was saved without a record of which output is fed back. "
     "Quantize it again with state=, or carry it yourself as docs/c.md says."
@@ -53,7 +55,8 @@ def network_for(request: Request) -> Network:
     builder, problems = lower_all(resolved, Builder)
     _raise_if_any(problems)
     values, results = {x.name: x for x in builder.values.values()}, [builder.values[x].name for x in request.outputs]
-    program = Program(tuple(builder.steps), values, tuple(request.sizes.inputs), tuple(results))
+    steps = with_fixed_positions(builder, request.sizes.trials[0], request.outputs)
+    program = Program(tuple(steps), values, tuple(request.sizes.inputs), tuple(results))
     shapes = {name: tuple(size or 0 for size in shape) for name, shape in request.sizes.trials[0].items()}
     planner, inputs, outputs = Planner(values, shapes, resolved.nodes), {}, {}
     carried = _carried(resolved, request.outputs, program, planner)

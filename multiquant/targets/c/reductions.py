@@ -46,10 +46,11 @@ def _along_axis(planner: Planner, step: Step) -> None:
     (x,), y, arrays = planner.inputs(step), planner.result(step), step.arrays
     axis, kernel = (
         step.attrs["axis"] % len(x.shape),
-        {"cumsum": "running_sum", "argmax": "arg_max"}.get(step.op, step.op),
+        {"cumsum": "running_sum", "whole_cumsum": "running_sum", "argmax": "arg_max"}.get(step.op, step.op),
     )
     fields = _fields(step, x, y) | {"length": x.shape[axis]}
     fields |= {"outer": math.prod(x.shape[:axis]), "inner": math.prod(x.shape[axis + 1 :])}
+    fields |= {"multiplier": 1, "shift": 0} if step.op == "whole_cumsum" else {}
     if "table" in arrays:
         powers = arrays["table"][: np.count_nonzero(arrays["table"]) + 1]
         fields |= {"farthest": len(powers) - 1, "powers": planner.table(step, powers, arrays["table"].nbytes)}
@@ -65,10 +66,13 @@ def _norm(planner: Planner, step: Step) -> None:
         width = x.shape[-1] // step.attrs["groups"]
         shape, axes = (x.shape[0], math.prod(x.shape[1:-1]), step.attrs["groups"], width), (1, 3)
         by_channel = (0, 0, width, 1)
+    elif step.op != "normalize":
+        axes, by_channel = (-1,), (*by_channel[1:], 1)
     is_reduced = np.isin(range(len(shape)), [axis % len(shape) for axis in axes or ()])
     sizes = [np.where(which, shape, 1).tolist() for which in (~is_reduced, is_reduced)]
     groups, terms = (merged_axes(part, strides_of(shape), by_channel) for part in sizes)
-    fields = {"x": x.tensor, "y": y.tensor, "count": math.prod(sizes[1]), "centres": step.op == "group_norm"}
+    fields = {"x": x.tensor, "y": y.tensor, "count": math.prod(sizes[1])}
+    fields |= {"averages": step.op != "normalize", "centres": step.op in ("group_norm", "layer_norm")}
     fields |= {name: constants(step.arrays[name]) for name in ("multiplier", "offset")}
     fields |= {"eps": constants(step.attrs["eps"]), "shift": constants(shift, shift.size)}
     planner.add(step, [walking("normalize", fields, groups=groups, terms=terms)])
@@ -90,7 +94,7 @@ def _resize(planner: Planner, step: Step) -> None:
 RULES: dict[str, Rule] = {
     **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
     **dict.fromkeys(("max_pool2d", "avg_pool2d"), _pool),
-    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "argmax"), _along_axis),
-    **dict.fromkeys(("group_norm", "normalize"), _norm),
+    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "whole_cumsum", "argmax"), _along_axis),
+    **dict.fromkeys(("group_norm", "layer_norm", "rms_norm", "normalize"), _norm),
     "resize": _resize,
 }

@@ -56,7 +56,7 @@ def write(request: Request) -> Written:
 def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:
     interface = Interface(orders=request.interface.orders)
     with warnings.catch_warnings(action="ignore"):  # they have been given for the quantized graph
-        sizes = Sizes(float_graph, request.sizes.inputs)
+        sizes = Sizes(float_graph, request.sizes.by_keyword)
     return write(Request(float_graph, sizes, float_graph.graph.outputs, interface)).content
 
 

@@ -15,7 +15,7 @@ from ...quant.codes import Weights
 from . import remarks
 from .operands import float_matrix, tensor
 from .rounding import moved, pair
-from .weights import dequantize, float_bias, stored_codes
+from .weights import dequantize, stored_codes
 from .writer import TensorRef, Writer, channels_first, natural
 
 
@@ -60,7 +60,7 @@ def _bias(writer: Writer, node: ResolvedNode) -> list[str]:
     if weights.accumulator_scale is None or weights.bias_codes is None or not _has_integer_sums(writer, node):
         # A binary quantizer treats a sum of exactly 0 as positive, and float rounding must not flip that.
         is_binary = weights.accumulator_scale is not None and node.grids[0] is not None and node.grids[0].is_binary
-        return [writer.constant(float_bias(weights) + (np.float32(weights.accumulator_scale) / 2 if is_binary else 0))]
+        return [writer.constant(weights.float_bias + (np.float32(weights.accumulator_scale) / 2 if is_binary else 0))]
     return [dequantize(writer, writer.constant(weights.bias_codes, "int32"), weights.accumulator_scale, 0, "int32", 0)]
 
 
@@ -129,7 +129,7 @@ def conv_transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
     )
     if min(after) < 0:
         y = writer.add("Pad", y, writer.integers([0] * (rank + 2) + np.maximum(np.negative(after), 0).tolist()))
-    bias = float_bias(weights) if isinstance(weights, Weights) else bias
+    bias = weights.float_bias if isinstance(weights, Weights) else bias
     return TensorRef(y if bias is None else writer.add("Add", y, tensor(writer, bias, order)), order, "float32")
 
 

@@ -13,7 +13,7 @@ from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, Unsupported
 from ...ops.layers import norm_factor
 from ...ops.record import Scale
-from . import layers, moves
+from . import attention, layers, moves
 from .operands import common_order, tensor
 from .recurrent import add_recurrent
 from .rounding import moved, pair, rounded
@@ -365,7 +365,10 @@ RULES: dict[str, Rule] = {
     "zeros_like": _zeros_like,
     **dict.fromkeys(("sum", "mean", "min", "max"), _reduce),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
-    "matmul": _in_natural_order("MatMul"),
+    **{
+        op: getattr(attention, op)
+        for op in ("attention", "masked_softmax", "matmul", "rms_norm", "narrow", "positions", "reshape_along")
+    },
     "layer_norm": _in_natural_order("LayerNormalization", epsilon="eps"),
     "batch_norm": lambda w, node: _normalized(w, _first(w, node), node.operands[1:], node.attrs["eps"]),
     **dict.fromkeys(("conv1d", "conv2d"), layers.conv),

@@ -18,7 +18,7 @@ from ...quant.codes import Weights
 from . import remarks
 from .operands import float_matrix, tensor
 from .rounding import pair, rounded, snapped
-from .weights import float_bias, stored_codes
+from .weights import stored_codes
 from .writer import TensorRef, Writer, natural
 
 # Takes one time step of the products with the input, and the state. Gives the next state.
@@ -83,7 +83,7 @@ class _InFloats(_Cell):
         source, weights, recurrent, bias = node.operands[:4]
         x, is_inside = tensor(writer, source), writer.target is not None and not writer.target.has_int64
         self._matrix = None if is_inside else float_matrix(writer, recurrent)
-        bias = float_bias(weights) if isinstance(weights, Weights) else bias
+        bias = weights.float_bias if isinstance(weights, Weights) else bias
         self.sequence = self.biased(self.add("MatMul", x, float_matrix(writer, weights)), bias)
         self.first = self.start(x, functools.partial(tensor, writer))
 

@@ -13,3 +13,4 @@ SATURATING = (
     "On an x86 CPU without VNNI, the int8 weights of {} can overflow a 16-bit sum inside the kernels, which changes "
     'the results. Weights of 7 bits cannot: give the config weights="int7/channel".'
 )
+UNROUNDED = "The runtime has no 16-bit codes, so the values of {} are clipped to their range, but not rounded."

@@ -45,6 +45,10 @@ def rounded(
     scheme, name = grid.scheme, x.name
     if scheme.range_update == "per_call":
         return TensorRef(_dynamic(writer, x, grid), x.order, "float32")
+    if writer.target is not None and not writer.target.activations.takes(scheme):  # a block's 16 bits
+        writer.remark(remarks.UNROUNDED)
+        ends = (np.array(limits or (scheme.qmin, scheme.qmax)) - grid.zero_point) * grid.scale
+        return TensorRef(_clip(writer, name, *map(writer.constant, ends)), x.order, "float32")
     shape = [-1 if axis == len(x.order) - 1 else 1 for axis in x.order] if grid.scale.ndim else []
     scale, zero_point = grid.scale.reshape(shape), grid.zero_point.reshape(shape)
     if grid.is_binary:

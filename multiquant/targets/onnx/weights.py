@@ -55,9 +55,3 @@ def dequantize(writer: Writer, codes: str, scale: Array, zero_point: Any, dtype:
         scale, zero_point = scale[0], zero_point[0]
     given = [] if dtype == "int32" else [writer.constant(zero_point, dtype)]
     return writer.add("DequantizeLinear", codes, writer.constant(scale), *given, **{"axis": axis} if scale.ndim else {})
-
-
-def float_bias(weights: Weights) -> Array:
-    if weights.accumulator_scale is None or weights.bias_codes is None:
-        return np.zeros(weights.codes.shape[-1], np.float32) if weights.bias is None else weights.bias
-    return weights.bias_codes.astype(np.float32) * weights.accumulator_scale

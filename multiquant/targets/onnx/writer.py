@@ -48,6 +48,7 @@ class Writer:
         self.initializers: list[Any] = []
         self.scope = ""
         self._taken, self._uses = reserved, Counter[str]()
+        self._shared: dict[str, str] = {}
         self._constants: dict[tuple[Any, ...], str] = {}
 
     @staticmethod
@@ -75,6 +76,15 @@ class Writer:
     def add_with(self, outputs: Sequence[str], op: str, *inputs: str, **attributes: Any) -> Sequence[str]:
         self.nodes.append(onnx.helper.make_node(op, inputs, outputs, outputs[0], **attributes))
         return outputs
+
+    def add_once(self, op: str, *inputs: str, **attributes: Any) -> str:
+        """As `add`, for what several layers share, such as a mask."""
+        if (key := repr((op, inputs, attributes))) not in self._shared:
+            self._shared[key] = self.add(op, *inputs, **attributes)
+        return self._shared[key]
+
+    def cast_once(self, x: str, dtype: str) -> str:
+        return self.add_once("Cast", x, to=self.type_of(dtype))
 
     def cast(self, x: str, dtype: str) -> str:
         return self.add("Cast", x, to=self.type_of(dtype))

@@ -12,10 +12,14 @@ from ...ir.resolved import refuse
 from . import moves, remarks
 from .writer import TensorRef, TensorType, Writer, broadcast
 
-_TINY = float(np.finfo(np.float32).tiny)
+TINY = float(np.finfo(np.float32).tiny)
+# By step op, the part of its rule that is in float.
+COMPUTED: dict[str, Callable[..., TensorRef]] = {}
 
 
 def _between_quantizers(compute: Callable[..., TensorRef]) -> Callable[..., TensorRef]:
+    COMPUTED[compute.__name__] = compute
+
     @functools.wraps(compute)
     def rule(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType, activation: int) -> TensorRef:
         if writer.in_float:
@@ -31,13 +35,13 @@ def _float(type_: TensorType) -> TensorType:
     return TensorType(type_.trials, "float32")
 
 
-def _binary(writer: Writer, op: str, x: TensorRef, y: object) -> TensorRef:
+def binary(writer: Writer, op: str, x: TensorRef, y: object) -> TensorRef:
     y = y if isinstance(y, TensorRef) else writer.constant(y, "float32")
     options = "MaximumMinimum" if op in ("Maximum", "Minimum") else op
     return writer.add(op.upper(), [x, y], broadcast(x.type, y.type), options, 1)
 
 
-def _reduced(writer: Writer, op: str, x: TensorRef, axes: tuple[int, ...]) -> TensorRef:
+def reduced(writer: Writer, op: str, x: TensorRef, axes: tuple[int, ...]) -> TensorRef:
     type_ = x.type.reshaped(lambda shape: [1 if axis in axes else size for axis, size in enumerate(shape)])
     return writer.add(op, [x, writer.constant(axes)], type_, "Reducer", 1, keepDims=True)
 
@@ -48,31 +52,31 @@ def group_norm(writer: Writer, step: Step, x: TensorRef) -> TensorRef:
     width = len(gain) // groups
     split = x.type.reshaped(lambda shape: (shape[0], math.prod(shape[1:-1]), groups, width))
     rows = moves.reshaped_by(writer, x, split, x, [(0, 1, 1), -1, groups, width])
-    centred = _binary(writer, "Sub", rows, _reduced(writer, "MEAN", rows, (1, 3)))
-    variance = _reduced(writer, "MEAN", _binary(writer, "Mul", centred, centred), (1, 3))
-    inverse = writer.add("RSQRT", [_binary(writer, "Add", variance, max(step._hints["eps"], _TINY))], variance.type)
-    y = _binary(writer, "Mul", centred, _binary(writer, "Mul", inverse, gain.reshape(groups, width)))
+    centred = binary(writer, "Sub", rows, reduced(writer, "MEAN", rows, (1, 3)))
+    variance = reduced(writer, "MEAN", binary(writer, "Mul", centred, centred), (1, 3))
+    inverse = writer.add("RSQRT", [binary(writer, "Add", variance, max(step._hints["eps"], TINY))], variance.type)
+    y = binary(writer, "Mul", centred, binary(writer, "Mul", inverse, gain.reshape(groups, width)))
     return moves.reshaped_like(
-        writer, y if offset is None else _binary(writer, "Add", y, offset.reshape(groups, width)), x
+        writer, y if offset is None else binary(writer, "Add", y, offset.reshape(groups, width)), x
     )
 
 
 @_between_quantizers
 def normalize(writer: Writer, step: Step, x: TensorRef) -> TensorRef:
-    squares = _reduced(writer, "SUM", _binary(writer, "Mul", x, x), step.attrs["axis"])
-    squares = _binary(writer, "Maximum", squares, max(step._hints["eps"] ** 2, _TINY))
-    return _binary(writer, "Mul", x, writer.add("RSQRT", [squares], squares.type))
+    squares = reduced(writer, "SUM", binary(writer, "Mul", x, x), step.attrs["axis"])
+    squares = binary(writer, "Maximum", squares, max(step._hints["eps"] ** 2, TINY))
+    return binary(writer, "Mul", x, writer.add("RSQRT", [squares], squares.type))
 
 
 @_between_quantizers
 def divide(writer: Writer, step: Step, x: TensorRef, divisor: TensorRef) -> TensorRef:
     # So small a number changes only a divisor of 0, and the limits keep the quantizer from overflowing.
     value = writer.values[step.outputs[0]]
-    y = _binary(
-        writer, "Div", x, _binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40)
+    y = binary(
+        writer, "Div", x, binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40)
     )
     reach = (value._max_offset + 1) * (value.scale or 1)
-    return _binary(writer, "Minimum", _binary(writer, "Maximum", y, -reach), reach)
+    return binary(writer, "Minimum", binary(writer, "Maximum", y, -reach), reach)
 
 
 @_between_quantizers

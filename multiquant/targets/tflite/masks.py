@@ -8,7 +8,7 @@ from ...backend_api import Array
 from ...integer.program import Step
 from .writer import TensorRef, TensorType, Writer, broadcast
 
-_RELATIONS = {"<": "LESS", "<=": "LESS_EQUAL", ">": "GREATER", ">=": "GREATER_EQUAL", "==": "EQUAL", "!=": "NOT_EQUAL"}
+RELATIONS = {"<": "LESS", "<=": "LESS_EQUAL", ">": "GREATER", ">=": "GREATER_EQUAL", "==": "EQUAL", "!=": "NOT_EQUAL"}
 
 
 def _as_int32(writer: Writer, x: TensorRef) -> TensorRef:
@@ -35,7 +35,7 @@ def compare(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -
         sides = [_as_int32(writer, inputs[0]), writer.constant(step.arrays["threshold"] + inputs[0].type.zero_point)]
     else:
         sides = [_scaled(writer, x, m) for x, m in zip(inputs, step.arrays["multiplier"], strict=True)]
-    return writer.add(_RELATIONS[step.attrs["relation"]], sides, type_)
+    return writer.add(RELATIONS[step.attrs["relation"]], sides, type_)
 
 
 def logic(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> TensorRef:
@@ -58,3 +58,11 @@ def whole(writer: Writer, step: Step, *inputs: TensorRef, type_: TensorType) -> 
     terms = [_scaled(writer, x, m) for x, m in zip(inputs, step.arrays["multiplier"], strict=True)]
     terms += [writer.constant(step.arrays["offset"])] * bool(step.arrays["offset"].any())
     return functools.reduce(functools.partial(_with, writer, "Add"), terms)
+
+
+def whole_product(writer: Writer, step: Step, a: TensorRef, b: TensorRef, *, type_: TensorType) -> TensorRef:
+    return _with(writer, "Mul", _as_int32(writer, a), _as_int32(writer, b))
+
+
+def whole_cumsum(writer: Writer, step: Step, x: TensorRef, *, type_: TensorType) -> TensorRef:
+    return writer.add("CUMSUM", [_as_int32(writer, x), writer.constant(step.attrs["axis"])], type_, "Cumsum")

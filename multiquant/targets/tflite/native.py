@@ -10,7 +10,7 @@ import numpy as np
 from ...backend_api import Array
 from ...integer.program import Step
 from ...ir.resolved import refuse
-from . import layers, loops, moves, operations, remarks
+from . import layers, loops, moves, operations, products, remarks
 from .operations import Rule, requantizing
 from .writer import TensorRef, TensorType, Writer
 
@@ -60,6 +60,7 @@ def _packs(writer: Writer, step: Step, x: TensorRef) -> bool:
 
 def _dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:
     parameters = _parameters(writer, step, x, _packs(writer, step, x))
+    type_ = type_.reshaped(lambda shape: (*shape[:-1], step.arrays["weight"].shape[-1]))  # for a layer inside a norm
     return layers.fully_connected(writer, x, type_, parameters(step.arrays["weight"].T, 0), activation)
 
 
@@ -185,6 +186,7 @@ RULES: dict[str, Rule] = {
     "add": requantizing(_add, fuses_relu=True),
     "convert": requantizing(_convert),
     "prelu": requantizing(_prelu),
+    **{op: requantizing(getattr(products, op)) for op in ("matmul", "squares")},
     "loop": _loop,
     "table": _table,
     "avg_pool2d": _avg_pool,

@@ -14,7 +14,7 @@ from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
 from ...ir.resolved import Unsupported, refuse
 from ..catalog import MOST_TFLITE_AXES
-from . import in_float, layers, masks, moves, picking
+from . import in_float, layers, masks, moves, picking, products
 from .writer import TensorRef, TensorType, Writer
 
 _ACTIVATIONS = schema.ActivationFunctionType
@@ -25,7 +25,7 @@ _MOST_ADD_RATIO = 2**18
 _MOST_XNNPACK_RATIO = 255
 _PROBABILITIES = "uint8/fixed(0,0.99609375)"
 # A file without a target has no form for these steps, so it is then written as for LiteRT.
-ONLY_FOR_A_TARGET = ("lstm", "gru", "prelu")
+ONLY_FOR_A_TARGET = ("lstm", "gru", "prelu", "attention", "masked_softmax", "matmul", "layer_norm", "rms_norm")
 
 # Takes (writer, step, *inputs, type_=the result's type), and gives the result.
 Rule = Callable[..., TensorRef]
@@ -207,12 +207,13 @@ RULES: dict[str, Rule] = {
     **{
         op: requantizing(getattr(in_float, op)) for op in ("group_norm", "normalize", "divide", "cumsum", "log_softmax")
     },
-    **{op: getattr(masks, op) for op in ("compare", "where", "whole")},
+    **{op: getattr(masks, op) for op in ("compare", "where", "whole", "whole_product", "whole_cumsum")},
     **dict.fromkeys(("logical_and", "logical_or", "logical_not"), masks.logic),
     **{
         op: getattr(picking, op) for op in ("channel_shuffle", "flip", "take", "take_along", "resize_nearest", "argmax")
     },
     **dict.fromkeys(("depth_to_space", "space_to_depth"), picking.blocks),
+    **{op: getattr(products, op) for op in ("positions", "reshape_along")},
     "constant": _constant,
     "table": _table,
     "embedding": _embedding,

@@ -98,6 +98,8 @@ class Writer:
         }
         self.ports: set[int] = set()
         self.tensors: dict[str, TensorRef] = {}
+        self.dequantized: dict[int, TensorRef] = {}  # by the index of their codes
+        self.dynamic: set[str] = set()  # the values whose ranges the runtime measures
         self.transposes: dict[int, tuple[TensorRef, Sequence[int]]] = {}  # by result, the input and the axes
         self.remarks: dict[str, list[str]] = defaultdict(list)
         self.scope = self.node = ""

@@ -1,9 +1,10 @@
 /* needs: tensor constants divided shifted walk */
 /* A norm. `groups` walks over the groups and `terms` over the values of one, each through x and then the constants. */
-/* With `centres`, the mean is taken out and `eps` is added to the variance. Otherwise `eps` is the least sum of squares. */
+/* With `averages`, `eps` is added to the variance, which is around the mean if `centres` is set and else around 0. */
+/* Otherwise `eps` is the least sum of squares. */
 typedef struct {
     tensor x, y;
-    int32_t count, centres;
+    int32_t count, averages, centres;
     constants eps, multiplier, offset, shift;
     walk groups, terms;
 } normalize_step;
@@ -17,16 +18,16 @@ HELPER int64_t reciprocal_root(uint64_t x, int32_t *shift) {
 }
 
 KERNEL void normalize(int8_t *arena, const normalize_step *s) {
-    const int64_t count = s->count, eps = item(&s->eps, 0), unit = s->centres ? 1 << 14 : 1 << 4;
+    const int64_t count = s->count, eps = item(&s->eps, 0), unit = s->averages ? 1 << 14 : 1 << 4;
     cursor outer = {{0}, {0}}, inner = {{0}, {0}};
     do {
         int64_t total = 0, squares = 0, mean = 0, variance;
         int32_t shift;
         do {
             const int64_t x = load(arena, &s->x, outer.at[0] + inner.at[0]);
-            total += x, squares += x * x;
+            total += s->centres ? x : 0, squares += x * x;
         } while (advance(&s->terms, &inner));
-        if (s->centres) {
+        if (s->averages) {
             const int64_t centre = divided(total, (uint64_t)count, 0);
             const int64_t fraction = divided((total - count * centre) * unit, (uint64_t)count, 0);
             squares -= centre * (2 * total - count * centre);

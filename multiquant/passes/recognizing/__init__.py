@@ -1,0 +1,15 @@
+"""Finding attention and norms among simpler ops, however a model wrote them. These passes know ops by name."""
+
+from ...ir.model import Model
+from ..editing import Edit
+from .attention import merge_attention
+from .masks import merge_masks
+from .norms import merge_norms
+
+
+def recognize(model: Model) -> Model:
+    """The model must not have a config's quantizers yet."""
+    for merge, ops in ((merge_norms, {"mean"}), (merge_masks, {"softmax"}), (merge_attention, {"matmul"})):
+        if any(node.op in ops for node in model.graph.nodes) and merge(edit := Edit(model)):
+            model = edit.finish()
+    return model

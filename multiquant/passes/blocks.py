@@ -62,7 +62,7 @@ def _moves(node: Node) -> bool:
     return node.passes_on or node.operation.scale is Scale.REROUND
 
 
-def _region(graph: Graph, with_hidden: bool) -> set[str]:
+def _region(graph: Graph) -> set[str]:
     """The float values that are linked to a core with no layer in between, and those between two dense layers."""
     activations, nodes = graph.activations(), graph.by_name()
     floats = {name for name in activations if is_float(nodes[name].dtype)}
@@ -83,7 +83,7 @@ def _region(graph: Graph, with_hidden: bool) -> set[str]:
     dense = [x for x in graph.nodes if x.operation.is_dense]
     after = reach([x.name for x in dense if x.inputs[0] in region and x.name in floats])
     before = reach([str(x.inputs[0]) for x in dense if x.name in region and x.inputs[0] in floats])
-    return region | (after & before if with_hidden else set())
+    return region | (after & before)
 
 
 def _uses(graph: Graph, only_8_bits: Container[str]) -> dict[str, Use]:
@@ -96,7 +96,7 @@ def _uses(graph: Graph, only_8_bits: Container[str]) -> dict[str, Use]:
                 continue
             op = user.operation
             use |= Use.BYTES if user.op in only_8_bits else Use(0)
-            if op.counts_places or (op.attends and node.name in user.inputs[:3] and __import__("os").environ.get("QKV","1")=="0"):
+            if op.counts_places or (op.attends and node.name in user.inputs[:3]):  # 8 bits do for those
                 continue
             if op.weights or op.narrows:
                 use |= Use.LAYER
@@ -113,7 +113,7 @@ def wide_values(graph: Graph, in_float: bool, only_8_bits: Container[str]) -> se
     if not cores(graph):
         return set()
     uses, nodes, found = _uses(graph, only_8_bits), graph.by_name(), set[str]()
-    for node in (nodes[name] for name in _region(graph, in_float or __import__("os").environ.get("HID","1")=="1")):
+    for node in (nodes[name] for name in _region(graph)):
         use = uses[node.name]
         is_wanted = Use.STREAM in use or (Use.OUTPUT not in use and (in_float or Use.OTHER in use))
         is_free = not (node.is_input or node.quantizer or node.operation.narrows or node.result_index is not None)

@@ -105,10 +105,21 @@ def resized_inputs(graph: Graph, resize: Resize) -> list[Shape]:
     """The inputs' per-sample shapes, with another size on every axis but that of the channels."""
     shapes, channels = [], channel_axes(graph)
     for node in graph.inputs:
-        kept = channels[node.name] if is_float(node.dtype) else None
+        kept = channels[node.name] if is_float(node.dtype) and not _is_signal(graph, node) else None
         sizes = enumerate((size or 1 for size in node.shape[1:]), 1)
         shapes.append(tuple(size if axis == kept else resize(size) for axis, size in sizes))
     return shapes
+
+
+def _is_signal(graph: Graph, node: Node) -> bool:
+    """Whether an input of shape (batch, n) gets an axis of one channel for a convolution, as raw audio does."""
+    users, pending = graph.users() if len(node.shape) == 2 else {}, [node]
+    for value in pending:
+        for user in filter(None, users.get(value.name, ())):
+            if "stride" in user.attrs and value.shape[1:] == (node.shape[1], 1):
+                return True
+            pending += [user] if user.passes_on and node.shape[1] in user.shape else []
+    return False
 
 
 def check_constants(graph: Graph, first: Mapping[str, Array], other: Mapping[str, Array]) -> None:

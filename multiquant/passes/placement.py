@@ -462,6 +462,8 @@ class _Placer:
             return spec
         if node.attrs.get("holds_bytes"):
             return Spec("uint", 8, range="fixed", range_args=(0.0, 255.0))
+        if node.result in self.wide and node.operation.scale is Scale.PROBABILITY:
+            return _for_scale(Scale.SIGNED_UNIT, spec)  # without a zero point, so that TFLite can take it too
         if not node.fused and (fixed := self.conventions.fixed_spec(node, spec)) is not spec:
             return fixed
         return _for_edge(spec) if node.result in self.uses.edges else spec

@@ -16,6 +16,12 @@ from ..passes.placement import Conventions
 from ..quant.scheme import Scheme
 
 MOST_TFLITE_AXES = 5
+# The ops that take one axis more, as the windows of an image need.
+_WITH_SIX_AXES = ("reshape", "reshape_along", "transpose")
+
+
+def most_tflite_axes(op: str) -> int:
+    return MOST_TFLITE_AXES + (op in _WITH_SIX_AXES)
 
 
 class Support(enum.Enum):

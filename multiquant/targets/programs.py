@@ -18,7 +18,7 @@ from ..passes.resolve import resolve
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec
 from ..quant.state import initial_state
-from .catalog import MOST_TFLITE_AXES, TARGETS, Target, target_named
+from .catalog import MOST_TFLITE_AXES, TARGETS, Target, most_tflite_axes, target_named
 
 
 def own_target(graph: Graph) -> Target | None:
@@ -104,7 +104,7 @@ def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
             problems[node.name] = (
                 f"needs the op {node.op}, which it lacks. Write it with the ops of docs/targets.md{fix}"
             )
-        elif target.format == "tflite" and (len(node.shape) > MOST_TFLITE_AXES or 0 in node.shape):
+        elif target.format == "tflite" and (len(node.shape) > most_tflite_axes(node.op) or 0 in node.shape):
             problems[node.name] = f"has shape {node.shape}. Give it 1 to {MOST_TFLITE_AXES} axes, none of size 0"
         elif target.on_indices is not None and not is_float(node.dtype) and node.op not in target.on_indices:
             problems[node.name] = f"needs the op {node.op} on whole numbers, which it lacks. Do that before the model"

@@ -15,6 +15,7 @@ from ..ir.graph import Graph
 from ..ir.resolved import ResolvedGraph
 from ..ir.shapes import placeholder, result_like
 from ..ops.lengths import TooLong
+from ..passes.generalize import first_failing
 from ..quant.codes import Weights
 from .catalog import Target
 
@@ -87,7 +88,11 @@ class Sizes:
 def _has_sequences(graph: Graph) -> bool:
     """Whether it takes a dict of sequences, as from a tokenizer, whose length then stays free in a file."""
     reads_sequences = any(node.operation.attends or node.operation.takes_indices for node in graph.nodes)
-    return bool(graph.inputs[0].keyword) and reads_sequences and not graph.fixed_size
+    if not graph.inputs[0].keyword or not reads_sequences or graph.fixed_size:
+        return False
+    shapes = zip(graph.inputs, signature.accepted(graph)[1], strict=True)
+    shorter = [tuple(size or max((old or 1) - 1, 1) for old, size in zip(x.shape, free, strict=True))[1:] for x, free in shapes]
+    return first_failing(graph, shorter) is None
 
 
 def _checked(shapes: Any, examples: dict[str, Shape]) -> dict[str, Shape]:

@@ -210,9 +210,6 @@ class Exact(Part):
         """Call a convolution or matmul on whole numbers in float32, avoiding algorithms that round their sums."""
         return function(x, weight)
 
-    def weights_by_distance(self, scores: Tensor, top: Tensor, table: Tensor) -> Tensor | None:
-        """A fast form of `table[min(top - scores, len(table) - 1)]`, or None. `top` has one value for each row."""
-
     def scale_and_round(self, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
         """A fast form of `integer.arithmetic.composed_scale_and_round`, or None to have the core run that."""
         read = self._ops.to_numpy

@@ -97,8 +97,7 @@ def _attention_kernel(context: Context) -> Function:
         top = ops.max(scores, -1, keepdims=True)
         if mask is not None and attrs["unseen"] == "zeros":
             top = ops.where(top < -1.0 * _MOST_SCORE, 0.0, top)
-        fast = context.device.exact.weights_by_distance(scores, top, table)
-        return b.take(table, b.cast(ops.clip(top - scores, None, last), "int64")) if fast is None else fast
+        return b.take(table, b.cast(ops.clip(top - scores, None, last), "int64"))
 
     def run(record: Record | None, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensor:
         check_operands(tuple(q.shape), tuple(k.shape), tuple(v.shape))

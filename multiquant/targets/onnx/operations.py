@@ -13,6 +13,7 @@ from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, Unsupported
 from ...ops.layers import norm_factor
 from ...ops.record import Scale
+from ...quant.codes import Weights
 from . import attention, layers, moves
 from .operands import common_order, tensor
 from .recurrent import add_recurrent
@@ -31,12 +32,15 @@ def add_node(writer: Writer, node: ResolvedNode) -> None:
     writer.values[node.results[0]] = y if node.op in _ROUND_THEMSELVES else _finish(writer, node, y)
 
 
+def _barrier(writer: Writer, x: TensorRef) -> TensorRef:
+    """A leaky ReLU of slope 1, which changes nothing."""
+    return TensorRef(writer.add("LeakyRelu", x.name, alpha=1.0), x.order, x.dtype)
+
+
 def _behind_barriers(writer: Writer, node: ResolvedNode) -> ResolvedNode:
-    """The node, reading its inputs through a leaky ReLU of slope 1, which changes nothing."""
     copies = {name: writer.name("hidden") for name in node.sources if is_float(writer.values[name].dtype)}
     for name, copy in copies.items():
-        x = writer.values[name]
-        writer.values[copy] = TensorRef(writer.add("LeakyRelu", x.name, alpha=1.0), x.order, x.dtype)
+        writer.values[copy] = _barrier(writer, writer.values[name])
     return dataclasses.replace(
         node, operands=tuple(copies.get(x, x) if isinstance(x, str) else x for x in node.operands)
     )
@@ -55,6 +59,9 @@ def _finish(writer: Writer, node: ResolvedNode, y: TensorRef) -> TensorRef:
         else:
             ends = filter(math.isfinite, member.operation.clamp)
             y = dataclasses.replace(y, name=writer.add("Clip", y.name, *map(writer.constant, ends)))
+    if writer.target is not None and writer.target.kept_in_float and any(isinstance(x, Weights) for x in node.operands):
+        # OpenVINO moves a layer's scales on into the ops that read its float result, and gets some of those wrong.
+        y = _barrier(writer, y) if grid is None or not writer.target.activations.takes(grid.scheme) else y
     if grid is None or y.grid is grid:
         return y
     sources = [writer.values[x].grid if isinstance(x, str) else None for x in node.operands]

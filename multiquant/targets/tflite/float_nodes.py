@@ -13,7 +13,7 @@ from ...ir.operations import OPERATIONS
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops.layers import norm_factor
 from ...quant.codes import Weights
-from ..catalog import MOST_TFLITE_AXES
+from ..catalog import MOST_TFLITE_AXES, most_tflite_axes
 from . import in_float, layers, masks, moves, native, operations, products, remarks
 from .in_float import binary, reduced
 from .writer import TensorRef, TensorType, Writer, broadcast
@@ -27,7 +27,7 @@ def add_node(writer: Writer, node: ResolvedNode) -> None:
     writer.scope, writer.node, name = node.name, node.name, node.results[0]
     if any(_find(writer, x) is None for x in node.sources):  # an earlier node has been refused
         return
-    if len(node.shape) > MOST_TFLITE_AXES:
+    if len(node.shape) > most_tflite_axes(node.op):
         refuse(f"has more than {MOST_TFLITE_AXES} axes. Merge some by ops.reshape")
     rule = RULES.get(node.op) or refuse(f"is a {node.op} of floats, which is not written. Give it and its input 8 bits")
     y = rule(writer, node, _type(writer, name, node.dtype))

@@ -1,6 +1,8 @@
 """Operators that only rearrange codes."""
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +12,7 @@ from ...backend_api import Pairs, Shape
 from ...integer.program import Step
 from ...ir.resolved import refuse
 from ...ops.shapes import size_terms
+from ..catalog import MOST_TFLITE_AXES
 from .writer import TensorRef, TensorType, Writer
 
 
@@ -98,12 +101,23 @@ def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
     moved = [axis for axis in axes if x.type.shape[axis] != 1]
     if is_fixed(writer) and moved == sorted(moved):
         y = reshaped(writer, x, type_.shape)
+    elif is_fixed(writer) and len(axes) > MOST_TFLITE_AXES:
+        y = reshaped(writer, _transposed_in_runs(writer, x, axes), type_.shape)
     elif x.type.dtype in ("bool", "int32") and writer.target is not None and "take" in writer.target.only_8_bits:
         y = _by_way_of_floats(writer, x, axes, type_)
     else:
         y = writer.add("TRANSPOSE", [x, writer.constant(axes)], type_)
     writer.transposes[y.index] = x, axes
     return y
+
+
+def _transposed_in_runs(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
+    """With the axes that stay neighbours merged, since TFLite Micro transposes at most five."""
+    shape, starts = x.type.trials[0], [axis for axis, before in zip(axes, (None, *axes), strict=False) if axis - 1 != before]
+    if len(starts) > MOST_TFLITE_AXES:
+        refuse(f"reorders more than {MOST_TFLITE_AXES} axes. Use two transposes")
+    sizes = [math.prod(shape[start:stop]) for start, stop in itertools.pairwise([*sorted(starts), len(shape)])]
+    return transposed(writer, reshaped(writer, x, tuple(sizes)), [sorted(starts).index(start) for start in starts])
 
 
 def _by_way_of_floats(writer: Writer, x: TensorRef, axes: Sequence[int], type_: TensorType) -> TensorRef:

@@ -13,7 +13,7 @@ from ...integer.context import Context
 from ...integer.ops import KERNELS
 from ...integer.program import Step, Value
 from ...ir.resolved import Unsupported, refuse
-from ..catalog import MOST_TFLITE_AXES
+from ..catalog import MOST_TFLITE_AXES, most_tflite_axes
 from . import in_float, layers, masks, moves, picking, products
 from .writer import TensorRef, TensorType, Writer
 
@@ -43,7 +43,7 @@ def type_of(writer: Writer, value: Value, name: str, sources: Sequence[TensorRef
         refuse(f"has {what}. Use {writer.override_hint(name, 'activations', 'uint8')}, or {other}")
     if 0 in value.shape:
         refuse("has no values. Leave it out")
-    if len(value.shape) > MOST_TFLITE_AXES:
+    if len(value.shape) > most_tflite_axes(writer.nodes[name].op if name in writer.nodes else ""):
         refuse(f"has more than {MOST_TFLITE_AXES} axes. Merge some by ops.reshape")
     like = value.name
     while like in writer.shaped_like:

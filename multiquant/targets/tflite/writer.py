@@ -189,6 +189,7 @@ class Writer:
         results = [self.tensor(type_, op.lower()) for type_ in result_types]
         types = [x.type for x in (*results, *inputs)]
         version = version or (max(len(x.shape) for x in types) > 4 and _VERSIONS_5D.get(op)) or _VERSIONS.get(op, 1)
+        version = 6 if op == "TRANSPOSE" and len(types[0].shape) > 5 else version
         if any(x.dtype == "int16" for x in types):
             version = max(version, _VERSIONS_16.get(op, 1))
         entry = made(

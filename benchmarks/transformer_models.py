@@ -11,6 +11,7 @@ stsb-test.csv. FOLDER gets the files. It needs torch and transformers, and exits
 import argparse
 import csv
 import dataclasses
+import functools
 import statistics
 import sys
 import time
@@ -106,15 +107,17 @@ def described(task, found, expected):
     return f"{figure}, {sqnr(expected, found):.1f} dB"
 
 
-def medians(functions, seconds=6.0):
+def medians(functions, seconds=12.0):
     """Of each function's time. They take turns, so that all see the same machine."""
     times, end = [[] for _ in functions], time.perf_counter() + seconds
     while time.perf_counter() < end or len(times[0]) < 5:
         for function, own in zip(functions, times, strict=True):
-            function()  # another runtime's threads may still be spinning
-            start = time.perf_counter()
+            time.sleep(0.1)  # the last one's threads may still be spinning
             function()
-            own.append(time.perf_counter() - start)
+            turn = time.perf_counter() + 0.3
+            while (start := time.perf_counter()) < turn:
+                function()
+                own.append(time.perf_counter() - start)
     return [statistics.median(own) for own in times]
 
 
@@ -172,6 +175,11 @@ def timed_batches(task):
     return {"1 x 16 tokens": {key: x[:1, :16].copy() for key, x in long.items()}, "8 x 128 tokens": long}
 
 
+def run_on(session, batch):
+    """torch's exporter leaves out an input that the model ignores."""
+    return session.run(None, {x.name: batch[x.name] for x in session.get_inputs()})[0]
+
+
 def onnxruntime(name, data, folder):
     from onnxruntime import InferenceSession
     from onnxruntime.quantization import quantize_dynamic
@@ -182,12 +190,12 @@ def onnxruntime(name, data, folder):
     float_onnx(task, paths[2])
     quantize_dynamic(paths[2], paths[1], per_channel=True, op_types_to_quantize=["MatMul", "Gemm", "Gather"])
     sessions = [InferenceSession(path) for path in paths]
-    ours, theirs, expected = (task.results(lambda batch, s=s: s.run(None, batch)[0]) for s in sessions)
+    ours, theirs, expected = (task.results(functools.partial(run_on, session)) for session in sessions)
     gaps = np.float64(task.nearness(ours, expected)) - task.nearness(theirs, expected)
     text = f"{name}: ours {described(task, ours, expected)}; quantize_dynamic {described(task, theirs, expected)}"
     lines = [(text, gaps.mean() >= -2 * gaps.std() / len(gaps) ** 0.5)]
     for label, batch in timed_batches(task).items():
-        own, peer, plain = medians([lambda s=s, batch=batch: s.run(None, batch) for s in sessions])
+        own, peer, plain = medians([functools.partial(run_on, session, batch) for session in sessions])
         text = f"{name}, {label}: {own / peer:.2f} times quantize_dynamic's time, {plain / own:.2f} times float's speed"
         lines.append((text, plain >= 2 * own if name == "vit" else own <= peer))
     return lines

@@ -234,7 +234,7 @@ def quantizer_info(path: str, module: Any) -> QuantizerInfo:
 
 def is_layer(module: Any) -> bool:
     """Whether the module's `forward` is that of a built-in layer, which is traced as one node."""
-    return not isinstance(module, nn.Sequential) and type(module).forward.__module__.startswith("multiquant.nn.")
+    return not isinstance(module, (nn.Sequential, nn.MultiheadAttention)) and type(module).forward.__module__.startswith("multiquant.nn.")
 
 
 def symbol_names(tree: Any) -> set[str]:

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 from .._base.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .attention import MultiheadAttention
     from .containers import ModuleList, Sequential
     from .layers import AvgPool2d, Dropout, Flatten, GlobalAvgPool, MaxPool2d, PReLU, ReLU, ReLU6
     from .module import Buffer, Module, Parameter
-    from .normalization import BatchNorm, GroupNorm, LayerNorm
+    from .normalization import BatchNorm, GroupNorm, LayerNorm, RMSNorm
     from .quantizer import Quantizer
     from .recurrent import GRU, LSTM
     from .weighted import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Embedding, Linear
@@ -33,9 +34,11 @@ __all__ = [
     "MaxPool2d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
     "Parameter",
     "Quantizer",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "Sequential",
@@ -43,10 +46,11 @@ __all__ = [
 
 
 _HOMES = {
+    ".attention": "MultiheadAttention",
     ".containers": "ModuleList Sequential",
     ".layers": "AvgPool2d Dropout Flatten GlobalAvgPool MaxPool2d PReLU ReLU ReLU6",
     ".module": "Buffer Module Parameter",
-    ".normalization": "BatchNorm GroupNorm LayerNorm",
+    ".normalization": "BatchNorm GroupNorm LayerNorm RMSNorm",
     ".quantizer": "Quantizer",
     ".recurrent": "GRU LSTM",
     ".weighted": "Conv1d Conv2d ConvTranspose1d ConvTranspose2d Embedding Linear",

@@ -8,7 +8,7 @@ import numpy as np
 from .._base import InvalidValue, checks
 from ..backend_api import Array, Flag, Tensor, may_be_true, record, static, traced
 from ..ops import layers
-from ..ops.norms import group_norm
+from ..ops.norms import group_norm, rms_norm
 from .module import RUNTIME, TOOLS, Buffer, Module, Parameter
 from .state import write
 
@@ -34,6 +34,21 @@ class LayerNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         return layers.layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class RMSNorm(Module):
+    """Scales each vector on the last axis: x / sqrt(mean(x^2) + eps) * weight. The default eps is torch's."""
+
+    def __init__(self, features: int, *, eps: float = 2.0**-23) -> None:
+        super().__init__()
+        self.features, self.eps = checks.whole(features, "features"), checks.real(eps, "eps", 1e-30)
+        self.weight = Parameter(np.ones(self.features))
+
+    def _fresh_state(self) -> dict[str, Array]:
+        return {"weight": np.ones(self.features)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, eps=self.eps)
 
 
 class GroupNorm(_Norm):

@@ -29,17 +29,11 @@ def attention(
         causal: Whether query i sees only the keys up to i.
         scale: By default 1 / sqrt(features).
     """
-    return attention_with(q, k, v, mask, causal, scale, None, 0.0)
-
-
-def attention_with(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, causal: bool, scale: float | None, draws: Any, p: float
-) -> Tensor:
-    """`attention`, whose node in a graph also has the dropout rate `p` and its counter."""
-    attrs = settings(tuple(np.shape(q) if isinstance(q, (list, tuple)) else q.shape)[-1:], causal, scale, p)
+    mask = None if mask is None else seen(mask)
     if traced(q, k, v, mask):
-        return record("attention", q, k, v, None if mask is None else seen(mask), None, draws, **attrs)
-    return _attention(q, k, v, None if mask is None else seen(mask), None, None, **attrs)
+        return record("attention", q, k, v, mask, None, None, **settings(tuple(q.shape[-1:]), causal, scale, 0.0))
+    q, k, v = _checked(q, k, v)
+    return _attention(q, k, v, mask, None, None, **settings(backend_of(q).shape(q)[-1:], causal, scale, 0.0))
 
 
 @static

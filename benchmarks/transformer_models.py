@@ -66,7 +66,10 @@ def minilm(data):
             return [row[0] for row in csv.reader(file)]
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    batches = tokenized(name, sentences("stsb-dev.csv")[::11][:128], 32), tokenized(name, sentences("stsb-test.csv")[::3], 8)
+    batches = (
+        tokenized(name, sentences("stsb-dev.csv")[::11][:128], 32),
+        tokenized(name, sentences("stsb-test.csv")[::3], 8),
+    )
     return Task(transformers.AutoModel.from_pretrained(name), *batches, mean_pooled, has_classes=False)
 
 
@@ -84,7 +87,10 @@ def vit(data):
 
     images = photographs(data)[0] * 2 - 1
     is_calibration = np.isin(range(len(images)), np.linspace(0, len(images) - 1, 128).round())
-    batches = ([{"pixel_values": x} for x in np.array_split(part, len(part) // 4)] for part in (images[is_calibration], images[~is_calibration]))
+    batches = (
+        [{"pixel_values": x} for x in np.array_split(part, len(part) // 4)]
+        for part in (images[is_calibration], images[~is_calibration])
+    )
     return Task(transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), *batches)
 
 
@@ -140,11 +146,15 @@ def integers(name, data, folder):
     with evaluating(q):
         inputs = native(q, tuple(task.test[0].values()))
         exact, simulated = medians([lambda: q(*inputs), lambda: simulate(q, inputs)])
-    lines.append((f"{name}: eval mode takes {exact / simulated:.2f} times the float simulation's time", exact <= 2 * simulated))
+    lines.append(
+        (f"{name}: eval mode takes {exact / simulated:.2f} times the float simulation's time", exact <= 2 * simulated)
+    )
     mq.save(q, path := folder / f"{name}.safetensors")
     batch = {key: x[:2] for key, x in task.test[0].items()}
     ours = next(iter(mq.convert(q)(batch).values()))
-    same = [np.array_equal(y, ours) for y in (first_output(q)(batch), *(on(x, predicted, path, batch) for x in BACKENDS))]
+    same = [
+        np.array_equal(y, ours) for y in (first_output(q)(batch), *(on(x, predicted, path, batch) for x in BACKENDS))
+    ]
     return [*lines, (f"{name}: {sum(same)} of 4 backends give the integer program's bits", all(same))]
 
 
@@ -230,7 +240,9 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS))
     args = parser.parse_args()
     args.folder.mkdir(parents=True, exist_ok=True)
-    return show(line for name in args.models for line in on("torch", quietly, runs[args.run], name, args.data, args.folder))
+    return show(
+        line for name in args.models for line in on("torch", quietly, runs[args.run], name, args.data, args.folder)
+    )
 
 
 if __name__ == "__main__":

@@ -309,6 +309,7 @@ _PLAIN: dict[str, Function] = {
     "Split": lambda x, axis, parts: shapes.chunk(x, parts, axis),
     **_each("SplitTensor SplitWithSize SplitTensorView", shapes.split),
     "Chunk": shapes.chunk,
+    "EqScalar": elementwise.COMMON["equal"],
     "Concat": shapes.concat,
     "StackExt": shapes.stack,
     "ReverseV2": shapes.flip,

@@ -177,6 +177,26 @@ def activations(
     return y, scale, zero_point
 
 
+@XlaFunction
+def _advanced(scheme: Scheme, stored: Tensors, measured: Tensors) -> Any:
+    return ranges.advance(scheme, (stored[0], stored[1], stored[2]), (measured[0], measured[1], measured[2]))
+
+
+def tracking(scheme: Scheme, kept: Sequence[Variable], x: Tensor) -> bool:
+    """TensorFlow's own reductions are faster than XLA's. They give NaN if any value is."""
+    if scheme.granularity != "tensor":
+        return False
+    x = tf.stop_gradient(x)
+    low, high = tf.minimum(tf.reduce_min(x), 0.0), tf.maximum(tf.reduce_max(x), 0.0)
+    measured = ops.cond(
+        tf.math.is_finite(high - low) & (tf.size(x) > 0),
+        lambda: (low, high, tf.constant(True)),
+        lambda: ranges.measure(scheme, x),
+    )
+    _write(kept, _advanced(scheme, _read(kept), tuple(measured)))
+    return True
+
+
 def _composed(activation: str, x: Tensor, statistics: Any, norm: Norm | None) -> Tensor:
     x = x if norm is None else batch_norm(x, statistics, True, norm.eps, norm.momentum, "BatchNorm")[0]
     return getattr(tf.nn, activation)(x) if activation else x

@@ -3,9 +3,10 @@
 from typing import Any
 
 from multiquant.backend_api import Flag, Function, Shape, Tensor, contract
+from multiquant.ops import noise
 from multiquant.quant import affine, statistics
 
-from . import fused_layers
+from . import fused_blocks, fused_layers
 from .framework import keras, tf
 from .xla_function import XlaFunction, shaped
 
@@ -32,10 +33,12 @@ _forward = XlaFunction(_values_and_mask)
 _input_gradient = XlaFunction(_mask)
 _scale_gradient = XlaFunction(_weighted_slope)
 _finite_range = XlaFunction(statistics.composed_finite_range)
+_stays = XlaFunction(lambda like, draw, p: noise.uniform(like, draw) >= p)
 
 
 class Kernels(contract.Kernels):
     fused_activations = staticmethod(fused_layers.activations)
+    fused_tracking = staticmethod(fused_layers.tracking)
     fused_weights = staticmethod(fused_layers.weights)
 
     def fuses(self, x: Tensor) -> bool:
@@ -82,6 +85,16 @@ class Kernels(contract.Kernels):
         like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])
         low, high, found = _finite_range(blocks)
         return shaped(low, like), shaped(high, like), shaped(found, like)
+
+    def dropout_mask(self, like: Tensor, draw: Tensor, p: float) -> Tensor | None:
+        return shaped(_stays(tf.stop_gradient(like), draw, p), like) if self.fuses(like) else None
+
+    def gelu(self, x: Tensor) -> Tensor | None:
+        return fused_blocks.gelu(x) if x.dtype == tf.float32 and self.fuses(x) else None
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor | None:
+        fits = bias is not None and x.dtype == tf.float32 and self.fuses(x)
+        return fused_blocks.layer_norm(x, weight, tf.convert_to_tensor(bias), eps) if fits else None
 
     def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
         if x.ndim != 4:

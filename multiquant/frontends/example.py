@@ -71,8 +71,14 @@ def _takes_one_dict(model: Any, signature: inspect.Signature, example: Mapping[s
     try:
         signature.bind(**example)
     except TypeError as error:
-        needed = [x for x in signature.parameters.values() if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD]
-        if len(needed) == 1 and (len(example) > 1 or hasattr(model, "inputs")) and not example.keys() & signature.parameters:
+        needed = [
+            x for x in signature.parameters.values() if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD
+        ]
+        if (
+            len(needed) == 1
+            and (len(example) > 1 or hasattr(model, "inputs"))
+            and not example.keys() & signature.parameters
+        ):
             return True
         raise InvalidType(
             f"The example has the keys {quote_names(example, 10)}, which are passed as keywords, but "

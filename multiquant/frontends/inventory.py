@@ -21,7 +21,9 @@ class Inventory:
     A native model's names are made valid on every backend, and its floats become float32.
     """
 
-    def __init__(self, model: Any, is_buffer: Callable[[Any, Variable], bool] | None = None, example: Example | None = None) -> None:
+    def __init__(
+        self, model: Any, is_buffer: Callable[[Any, Variable], bool] | None = None, example: Example | None = None
+    ) -> None:
         self.example = example or Example()
         rename = portable if is_buffer else str
         self.modules = {rename(path): module for path, module in state.modules(model).items()}

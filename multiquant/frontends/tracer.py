@@ -105,7 +105,11 @@ class Tracer(Owner):
             with self.sites.call(path, not is_layer(module), symbol_names((args, kwargs))) as returned:
                 is_graph = isinstance(module, GraphModel)
                 with self._log.call(path, args, kwargs) as logged:
-                    result = logged(self._inline(path, module, module._ordered(args, kwargs)) if is_graph else module.forward(*args, **kwargs))
+                    result = logged(
+                        self._inline(path, module, module._ordered(args, kwargs))
+                        if is_graph
+                        else module.forward(*args, **kwargs)
+                    )
                 returned.update(symbol_names(result))
             return result
         except Exception as error:
@@ -234,7 +238,9 @@ def quantizer_info(path: str, module: Any) -> QuantizerInfo:
 
 def is_layer(module: Any) -> bool:
     """Whether the module's `forward` is that of a built-in layer, which is traced as one node."""
-    return not isinstance(module, (nn.Sequential, nn.MultiheadAttention)) and type(module).forward.__module__.startswith("multiquant.nn.")
+    return not isinstance(module, (nn.Sequential, nn.MultiheadAttention)) and type(
+        module
+    ).forward.__module__.startswith("multiquant.nn.")
 
 
 def symbol_names(tree: Any) -> set[str]:

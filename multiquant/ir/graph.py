@@ -21,7 +21,7 @@ Operand: TypeAlias = str | float | int | bool | None
 
 # How a node's output is quantized by its `output_quant`.
 #   own       The quantizer runs at this node.
-#   eval      Like "own", but only in eval mode, as for a final softmax.
+#   eval      Like "own", but only in eval mode, as for a final softmax or the 16 bits of a residual stream.
 #   stored    The output is rounded with the stored range, and does not update it, as for a recurrent state input.
 #   shared    The output is rounded with the scale and zero point of the node's input.
 #   kept      The output already has the input's scale and zero point, so no rounding is needed.

@@ -67,6 +67,12 @@ class NumbaKernels(Kernels):
         y = b.round(round_pass, values, x, scale if learn else None)
         return b.channels_last(y) if is_nchw else y
 
+    def dropout_mask(self, like: Tensor, draw: Tensor, p: float) -> Tensor | None:
+        b = self.interop
+        if not self.fuses(like) or backend_of(like).dtype(like) != "float32" or not like.ndim:
+            return None
+        return b.tensor(_passes().dropout_mask(b, tuple(like.shape), int(b.view(draw)), p))
+
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         b = self.interop
         low, high, found = _passes().finite_range(b, b.view(blocks))
@@ -114,6 +120,13 @@ class NumbaKernels(Kernels):
             y = b.normalize(fused_pass, values, x, norm.state[0], norm.state[1], step)
         scale, zero_point = b.tensor(fused_pass.grid[0, 0, 0, ...]), b.tensor(fused_pass.grid[1, 0, 0, ...])
         return b.channels_last(y) if is_nchw else y, scale, zero_point
+
+    def fused_tracking(self, scheme: Scheme, kept: Sequence[Variable], x: Tensor) -> bool:
+        if (arrays := self._state(kept, None, tuple(x.shape[-1:]))) is None or kept[0].ndim > 0:
+            return False
+        b = self.interop
+        _passes().pass_for_quantizer(b, scheme, b.view(b.as_stored(x)[0]), arrays[0], "")  # which measures
+        return True
 
     def fused_weights(
         self, scheme: Scheme, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,

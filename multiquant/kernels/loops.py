@@ -332,3 +332,15 @@ def scale_and_round(
         part, out = x[start:stop], y[start:stop]
         for i in range(part.size):
             out[i] = _clip(np.rint((part[i] + bias[i]) * factor[i]), low, high)
+
+
+@parallel_loop
+def draw_mask(first: int, last: int, sizes: Any, draw: int, p: Any, mask: Any) -> None:
+    offset = _mix(np.uint32(draw))
+    for row in range(_rows(sizes, first)[1], _rows(sizes, last - 1)[2]):
+        start, stop = _span(sizes, 0, row)
+        out = mask[start:stop]
+        for i in range(out.size):
+            out[i] = (
+                np.float32(np.int32(_mix(np.uint32(start + i + offset)) >> np.uint32(8))) * np.float32(2.0**-24) >= p
+            )

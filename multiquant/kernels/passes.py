@@ -190,3 +190,9 @@ def scale_and_round(interop: NumpyInterop, x: Array, bias: Array, factor: Array,
     y, tiles = interop.empty(x.shape), tiling(1, 1, x.size, factor.size)
     tiles.run(interop.openmp, loops.scale_and_round, bias, factor, float(low), float(high), x.ravel(), y.ravel())
     return y
+
+
+def dropout_mask(interop: NumpyInterop, shape: Sequence[int], draw: int, p: float) -> Array:
+    mask = np.empty(shape, np.bool_)
+    tiling(1, 1, mask.size, 1).run(interop.openmp, loops.draw_mask, draw & 0xFFFFFFFF, _F(p), mask.ravel())
+    return mask

@@ -250,6 +250,16 @@ class Quantizer(Module):
         y = b.cast(self._round(values, scale, zero_point, both(training, observe)), b.dtype(x))
         return select(active, y, x), scale, zero_point, active
 
+    def _only_tracks(self, x: Tensor) -> bool:
+        """Update a running range as a call would, without rounding. Returns False if a call would do more than that."""
+        if self._scheme.range_update != "running" or self._observer is not None or self._mode() is not True:
+            return False
+        if not self._held:
+            b, names = backend_of(x), ("min", "max", "seen")
+            measured = range_sync.batch_range(self._scheme, b.cast(x, "float32"), True)
+            self._update(names, ranges.advance(self._scheme, self._read(names), measured), True)
+        return True
+
     def _round(self, x: Tensor, scale: Tensor, zero_point: Tensor, training: Flag) -> Tensor:
         if not (self._scheme.stochastic and may_be_true(training)):
             return round_values(self._scheme, x, scale, zero_point, None)

@@ -51,7 +51,8 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 
 def gelu(x: Tensor) -> Tensor:
     """x * (1 + erf(x / sqrt(2))) / 2."""
-    return _unary("gelu", x)
+    fused = None if traced(x) else backend_of(x).gelu(as_float(x))
+    return _unary("gelu", x) if fused is None else fused
 
 
 def silu(x: Tensor) -> Tensor:

@@ -33,7 +33,8 @@ def dropout(x: Tensor, draw: Tensor, live: Flag, p: float) -> Tensor:
     x = as_float(x)
     b = backend_of(x)
     kept = x * (1.0 / (1.0 - p) if p < 1.0 else 0.0)
-    return select(live, b.where(uniform(x, draw) >= p, kept, b.zeros_like(x)), x)
+    stays = b.dropout_mask(x, draw, p)
+    return select(live, b.where(uniform(x, draw) >= p if stays is None else stays, kept, b.asarray(0.0, x)), x)
 
 
 def _dropout_in_eval(x: Tensor, draws: Tensor, *, p: float) -> Tensor:

@@ -68,7 +68,9 @@ class Edit:
         if node.operation.counts_places:
             like = np.broadcast_to(0, [node.attrs["most"] or 1] * (node.attrs["axis"] + 1))
             return node.operation.run(like, **node.attrs)
-        if any(x.is_input or x.quantizer or x.operation.state or x.operation.is_random for x in self.ancestors(operand)):
+        if any(
+            x.is_input or x.quantizer or x.operation.state or x.operation.is_random for x in self.ancestors(operand)
+        ):
             return None
         operands = [x if x is None else self.fixed_value(x) for x in node.inputs]
         if any(value is None and x is not None for value, x in zip(operands, node.inputs, strict=True)):
@@ -132,7 +134,9 @@ class Edit:
 
         def renamed(node: Node) -> Node:
             inputs = tuple(names.get(x, x) if isinstance(x, str) else x for x in node.inputs)
-            return dataclasses.replace(node, name=names[node.name], inputs=inputs, repeats=names.get(node.repeats or ""))
+            return dataclasses.replace(
+                node, name=names[node.name], inputs=inputs, repeats=names.get(node.repeats or "")
+            )
 
         edited = self._model.with_graph(
             nodes=tuple(map(renamed, kept)),

@@ -85,7 +85,10 @@ def _at_another_aspect(
         return free
     try:
         for stretched in (-1, -2):
-            shapes, others = [list(shape) for shape in resized_inputs(graph, resizes[0])], resized_inputs(graph, resizes[-1])
+            shapes, others = (
+                [list(shape) for shape in resized_inputs(graph, resizes[0])],
+                resized_inputs(graph, resizes[-1]),
+            )
             for shape, other, channels in zip(shapes, others, channel_axes(graph).values(), strict=True):
                 for axis in [axis for axis in range(len(shape)) if axis + 1 != channels][stretched:][:1]:
                     shape[axis] = other[axis] if len(resizes) > 1 else resizes[0](shape[axis])

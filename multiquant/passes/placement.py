@@ -69,9 +69,8 @@ class Conventions:
     def widened(self, source: Spec) -> Spec:
         if self.in_blocks is not None:
             return _FLOAT
-        # Rules that clip gain nothing at 16 bits, and lose the outliers.
-        rule = {"range": source.range, "range_args": source.range_args} if source.range in ("ema", "minmax") else {}
-        return self.adapted(Spec("int", _WIDE_BITS, pow2=source.pow2, full=True, **rule))
+        # A rule that clips would gain nothing at 16 bits, and lose the outliers.
+        return Spec("int", _WIDE_BITS, range="minmax", pow2=source.pow2, full=True)
 
     def narrowed(self, source: Any) -> Any:
         """The spec for the input of dense layers that floats lie between. A config that names a range rule keeps it."""
@@ -450,11 +449,12 @@ class _Placer:
                 f"'{source}' would make every output of {result.name!r} positive, since a ReLU gives nothing below 0. "
                 "Remove the ReLU (the sign is the nonlinearity), or use 'dorefa1' for the two values 0 and 1."
             )
-        is_final = op.scale is Scale.PROBABILITY and node.result in self.uses.final
+        only_in_eval = op.scale is Scale.PROBABILITY and node.result in self.uses.final
+        only_in_eval |= node.result in self.wide and not choice.overridden  # training would not notice such fine steps
         if node.repeats or node.name in self.repeated:
             source = _for_all_steps(source)
         path = self._for_output(node, "output_quant", source, result.shape[-1:], choice.delay)
-        return dataclasses.replace(node, output_quant=path, rounding="eval" if is_final else "own")
+        return dataclasses.replace(node, output_quant=path, rounding="eval" if only_in_eval else "own")
 
     def _spec_for(self, node: Node, choice: Choice) -> Any:
         spec = choice.activations

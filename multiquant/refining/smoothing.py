@@ -62,5 +62,7 @@ def _candidates(inputs: Array, weights: Array) -> Iterator[Array]:
         for share in (0.0, 1 - strength):
             exponents = share * np.log2(weights[is_live]) - strength * np.log2(inputs[is_live])
             factors = np.ones(len(inputs), np.float32)
-            factors[is_live] = 2.0 ** np.clip(np.rint(exponents - np.median(exponents)), -_MOST_EXPONENT, _MOST_EXPONENT)
+            factors[is_live] = 2.0 ** np.clip(
+                np.rint(exponents - np.median(exponents)), -_MOST_EXPONENT, _MOST_EXPONENT
+            )
             yield factors

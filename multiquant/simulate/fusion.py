@@ -25,6 +25,8 @@ def run_step(model: Any, step: PlanStep, operands: Operands, grid: Any, clock: C
         y, norm = runner.start(model, step, operands, grid, clock, norms_update), None
     else:
         y = runner.compute(step.call, operands[:1] + weights)
+    if step.output is not None and norm is None and _has_tracked(model, step, step.output, y, clock):
+        return y, None
     if step.output is not None and (fused := _output(model, step, step.output, y, clock, norm)) is not None:
         return fused[0], (fused[1], fused[2], True)
     if step.norm is not None and norm is not None:
@@ -66,6 +68,16 @@ def _weights(
 def _fits(bias: Tensor, weight: Tensor) -> bool:
     b = backend_of(weight)
     return backend_of(bias) is b and b.dtype(bias) == "float32" and b.shape(bias) == b.shape(weight)[-1:]
+
+
+def _has_tracked(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock: Clock) -> bool:
+    """Whether a kernel has updated the range of a value that only eval mode rounds."""
+    if use.is_custom or step.rounding != "eval" or len(step.rest) > 0:
+        return False
+    quantizer = model._member(use.path)
+    kept = quantizer._fused_state(y, runner.delay_at(use, clock))
+    is_running = kept is not None and quantizer._scheme.range_update == "running"
+    return is_running and backend_of(y).fused_tracking(quantizer._scheme, kept, y)
 
 
 def _output(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock: Clock, norm: Norm | None) -> Any:

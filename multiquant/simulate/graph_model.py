@@ -193,7 +193,9 @@ class GraphModel(Holder):
         return super()._native(value)
 
     def forward(self, *given: Tensor, **named: Tensor) -> Any:
-        inputs = self._ordered(given, named) if len(named) > 0 or isinstance(given[0] if given else None, dict) else given
+        inputs = (
+            self._ordered(given, named) if len(named) > 0 or isinstance(given[0] if given else None, dict) else given
+        )
         self._check_inputs(inputs)
         training = self._mode()
         if len(self._hooked) > 0 and self._watcher is None and has_hooks(self, isinstance(training, bool)):

@@ -162,6 +162,8 @@ def quantize_output(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clo
             rounded = round_values(quantizer._scheme, mean, scale, zero_point, None)
             y = select(active, b.cast(rounded, b.dtype(y)), y)
         return y, grid
+    if step.rounding == "eval" and clock[0] is True and not use.is_custom and quantizer._only_tracks(y):
+        return y, None
     if use.is_custom:
         rounded, grid = _round_at(model, use, y, clock), None
     else:

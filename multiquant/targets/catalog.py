@@ -204,7 +204,12 @@ _ALL = (
         | _each(Support.ISLAND, *_IN_BLOCKS, *_NOT_IN_TFLITE, "log_softmax"),
         _MICRO.weights,
         _MICRO.activations,
-        dataclasses.replace(_MICRO.conventions, fixed_ranges={"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT}, only_8_bits=("max_pool2d", "avg_pool2d", "resize", "erf"), in_blocks="token/dynamic"),
+        dataclasses.replace(
+            _MICRO.conventions,
+            fixed_ranges={"sigmoid": Scale.PROBABILITY, "tanh": Scale.SIGNED_UNIT},
+            only_8_bits=("max_pool2d", "avg_pool2d", "resize", "erf"),
+            in_blocks="token/dynamic",
+        ),
         _layers(("linear",), "tensor", "channel"),
         on_indices=(*_ON_ANY_INDICES, *_MOVES, *_PICKING, "cumsum", "flip", "min", "max", "maximum", "minimum", "clip"),
         only_8_bits=_LOOKED_UP,

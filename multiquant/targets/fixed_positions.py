@@ -30,10 +30,16 @@ def with_fixed_positions(program: Builder, shapes: Mapping[str, Shape], outputs:
         name = step.outputs[0]
         if step.op in _READ_ONLY_SHAPES:
             known[name] = run(step, *(np.broadcast_to(np.float32(0), shape_of(x)) for x in step.inputs))
-        elif computed.intersection(step.inputs) and not step.body and all(x in known or _is_constant(makers, x) for x in step.inputs):
+        elif (
+            computed.intersection(step.inputs)
+            and not step.body
+            and all(x in known or _is_constant(makers, x) for x in step.inputs)
+        ):
             known[name] = run(step, *(known[x] if x in known else run(makers[x]) for x in step.inputs))
         elif step.op == "reshape_along":
-            step = dataclasses.replace(step, op="reshape", inputs=step.inputs[:1], attrs=step.attrs | {"shape": shapes[name]})
+            step = dataclasses.replace(
+                step, op="reshape", inputs=step.inputs[:1], attrs=step.attrs | {"shape": shapes[name]}
+            )
         if name in known:
             computed.add(name)
             attrs, codes = step.attrs | {"shape": known[name].shape}, as_codes(program.values[name], known[name])

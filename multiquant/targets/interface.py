@@ -56,7 +56,9 @@ def interface_for(graph: Graph, target: Target | None, io: Any, names: Any, layo
     defaults = [*(node.name for node in graph.inputs), *output_names(len(graph.outputs))]
     own = {default: port_names(graph).get(default, default) for default in defaults}
     chosen = _checked_names({} if names is None else names, list(own.values()))
-    return Interface(io, {x: chosen.get(name, name) for x, name in own.items()}, _channels_first(graph) if layout else {})
+    return Interface(
+        io, {x: chosen.get(name, name) for x, name in own.items()}, _channels_first(graph) if layout else {}
+    )
 
 
 def _checked_names(names: Any, defaults: Sequence[str]) -> dict[str, str]:

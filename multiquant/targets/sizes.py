@@ -91,7 +91,9 @@ def _has_sequences(graph: Graph) -> bool:
     if not graph.inputs[0].keyword or not reads_sequences or graph.fixed_size:
         return False
     shapes = zip(graph.inputs, signature.accepted(graph)[1], strict=True)
-    shorter = [tuple(size or max((old or 1) - 1, 1) for old, size in zip(x.shape, free, strict=True))[1:] for x, free in shapes]
+    shorter = [
+        tuple(size or max((old or 1) - 1, 1) for old, size in zip(x.shape, free, strict=True))[1:] for x, free in shapes
+    ]
     return first_failing(graph, shorter) is None
 
 

@@ -40,7 +40,7 @@ class Kernels(Part):
     """
 
     def fuses(self, x: Tensor) -> bool:
-        """Whether the four `fused_` methods can take this float32 tensor, and are worth calling for it."""
+        """Whether the `fused_` methods can take this float32 tensor, and are worth calling for it."""
         return False
 
     def cumsum(self, x: Tensor, axis: int) -> Tensor | None:
@@ -67,6 +67,10 @@ class Kernels(Part):
         scale and the zero point; the last two have no gradient.
         """
 
+    def fused_tracking(self, scheme: Any, kept: Sequence[Variable], x: Tensor) -> bool:
+        """Update a running range as `fused_activations` does, without rounding. Returns whether it did."""
+        return False
+
     def fused_weights(
         self, scheme: Any, kept: Sequence[Variable], weight: Tensor, bias: Tensor, norm: Norm | None,
         input_scale: Tensor, limit: float,
@@ -82,6 +86,12 @@ class Kernels(Part):
 
         `state` holds the weight, bias, running mean and running variance, and is not changed.
         """
+
+    def dropout_mask(self, like: Tensor, draw: Tensor, p: float) -> Tensor | None:
+        """`ops.noise.uniform(like, draw) >= p` in one pass."""
+
+    def gelu(self, x: Tensor) -> Tensor | None:
+        """GELU, if the primitive takes several passes."""
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor | None:
         """LayerNorm over the last axis. The bias may be None."""

@@ -99,9 +99,18 @@ class Lengths:
     def _note(self, versions: Sequence[Node]) -> None:
         node, source = versions[0], str(versions[0].inputs[0])
         if node.op == "slice" and node.name not in self._activations:
-            cuts = [i for i, items in enumerate(zip(*(x.attrs["index"] for x in versions), strict=False)) if len(set(items)) > 1]
+            cuts = [
+                i
+                for i, items in enumerate(zip(*(x.attrs["index"] for x in versions), strict=False))
+                if len(set(items)) > 1
+            ]
             axes, index = self._growing(node.name), node.attrs["index"]
-            starts = {(x.attrs["index"][cut][0] or 0, x.attrs["index"][cut][2] or 1) for x in versions for cut in cuts if isinstance(index[cut], tuple)}
+            starts = {
+                (x.attrs["index"][cut][0] or 0, x.attrs["index"][cut][2] or 1)
+                for x in versions
+                for cut in cuts
+                if isinstance(index[cut], tuple)
+            }
             if len(axes) != 1 or len(cuts) != 1 or len(starts) != 1 or min(starts)[0] < 0:
                 raise NoTable
             self._slices[node.name] = cuts[0], *axes.values()  # type: ignore[assignment]
@@ -176,7 +185,9 @@ class Lengths:
             if given is None or not shapes.keys() >= {x.name for x in axes.values()}:
                 return False
             table = _as_matrix(table, min(axes)) if table.ndim < len(self._shapes[0][name]) else table
-            part = table[tuple(slice(shapes[axes[i].name][axes[i].axis] if i in axes else None) for i in range(table.ndim))]
+            part = table[
+                tuple(slice(shapes[axes[i].name][axes[i].axis] if i in axes else None) for i in range(table.ndim))
+            ]
             if part.shape != given.shape or not np.allclose(part, given, 1e-6, 1e-6, equal_nan=True):
                 return False
         return True
@@ -199,7 +210,9 @@ class Lengths:
             if length.name not in done:
                 raise NoTable
             attrs = {"axis": length.axis, "most": self._most.get(length), "pairs": pairs}
-            return edit.add("positions", [length.name], attrs, (shapes[length.name][length.axis],) * (1 + pairs), "int64")
+            return edit.add(
+                "positions", [length.name], attrs, (shapes[length.name][length.axis],) * (1 + pairs), "int64"
+            )
 
         for node in trace.graph.nodes:
             edit.anchor = node

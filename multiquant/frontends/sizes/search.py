@@ -33,7 +33,9 @@ def general_graph(traces: Sequence[Trace], trace_at: TraceAt) -> tuple[Trace, Gr
     """The first of the example's traces as the graph has it, and that graph, for as many sizes as it is right at."""
     graph = _without_tables(traces, trace_at)
     ops = [node.operation for node in graph.nodes]
-    if graph.fixed_size and any(op.multiplies_matrices or op.attends or op.scales_rows or op.takes_indices for op in ops):
+    if graph.fixed_size and any(
+        op.multiplies_matrices or op.attends or op.scales_rows or op.takes_indices for op in ops
+    ):
         for probes in _other_lengths(graph):
             with contextlib.suppress(NoTable, Mismatch, Error):
                 tried = [*traces, *(trace_at(shapes, None) for shapes in probes)]
@@ -53,9 +55,15 @@ def _other_lengths(graph: Graph) -> Iterator[list[Sequence[Shape]]]:
         probes = [resized_inputs(graph, resize) for resize in (first, second)]
         if example not in probes:
             # An image's last axis is that of the second probe, which tells its height and width apart.
-            grown = [[axis for axis, size in enumerate(new) if size != old[axis]] for old, new in zip(example, probes[0], strict=True)]
+            grown = [
+                [axis for axis, size in enumerate(new) if size != old[axis]]
+                for old, new in zip(example, probes[0], strict=True)
+            ]
             oblong = [
-                tuple(wide[i] if len(axes) > 1 and i == axes[-1] and is_float(node.dtype) else size for i, size in enumerate(shape))
+                tuple(
+                    wide[i] if len(axes) > 1 and i == axes[-1] and is_float(node.dtype) else size
+                    for i, size in enumerate(shape)
+                )
                 for node, axes, shape, wide in zip(graph.inputs, grown, *probes, strict=True)
             ]
             yield [*probes, *[oblong] * (oblong != probes[0])]

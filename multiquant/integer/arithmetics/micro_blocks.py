@@ -81,10 +81,14 @@ def _lower_attention(builder: TfliteBuilder, node: ResolvedNode) -> None:
     scores = _products(builder, scores.name, "matmul", [q, k], scores, {"is_swapped": True})
     for x in biases:
         builder.shaped_like[f"{name}:biased"] = scores.name
-        scores = builder.affine(f"{name}:biased", [scores, x], [1, 1], 0.0, dataclasses.replace(scores, name=f"{name}:biased"))
+        scores = builder.affine(
+            f"{name}:biased", [scores, x], [1, 1], 0.0, dataclasses.replace(scores, name=f"{name}:biased")
+        )
     seen = None if mask is None else mask_of(builder, f"{name}:mask", mask)
     if attrs["causal"]:
-        earlier = builder.add(f"{name}:causal", "causal", [q, k], unscaled(f"{name}:causal", scores.shape[-2:], "bool"), {})
+        earlier = builder.add(
+            f"{name}:causal", "causal", [q, k], unscaled(f"{name}:causal", scores.shape[-2:], "bool"), {}
+        )
         both = unscaled(f"{name}:seen", scores.shape, "bool")
         seen = earlier if seen is None else builder.add(both.name, "logical_and", [seen, earlier], both, {})
     weights = Value(f"{name}:weights", scores.shape, "int16", 2.0**-15, 0, 0, _TOP)
@@ -97,7 +101,9 @@ def _lower_attention(builder: TfliteBuilder, node: ResolvedNode) -> None:
     _products(builder, name, "matmul", [weights, v], result, {})
 
 
-def _dense(builder: TfliteBuilder, name: str, x: Value, codes: Array, scale: Array, bias: Array, result: Value) -> Value:
+def _dense(
+    builder: TfliteBuilder, name: str, x: Value, codes: Array, scale: Array, bias: Array, result: Value
+) -> Value:
     scheme, zeros = scheme_of(Spec.parse("int8/channel"), "weights"), np.zeros(len(bias), np.int32)
     weights = Weights(name, scheme, codes.astype(np.int8), np.float32(scale), zeros, None)
     return builder.layer(name, "linear", {}, x, weights, bias, result)

@@ -125,7 +125,9 @@ def lower_whole_cumsum(builder: Builder, node: ResolvedNode) -> None:
 
 def _whole_cumsum_kernel(context: Context) -> Function:
     def run(record: Record | None, x: Tensor) -> Tensor:
-        return backend_of(x).cast(within_32_bits(ops.cumsum(wide(x), context.attrs["axis"]), context.step.name), "int64")
+        return backend_of(x).cast(
+            within_32_bits(ops.cumsum(wide(x), context.attrs["axis"]), context.step.name), "int64"
+        )
 
     return run
 

@@ -83,7 +83,11 @@ def _lower_attention(builder: Builder, node: ResolvedNode) -> None:
 
 
 def _attention_kernel(context: Context) -> Function:
-    arrays, attrs, (first, second, third, *others) = context.arrays, context.attrs, [x._max_offset for x in context.inputs]
+    arrays, attrs, (first, second, third, *others) = (
+        context.arrays,
+        context.attrs,
+        [x._max_offset for x in context.inputs],
+    )
     bounds = [first * second * (context.inputs[0].shape[-1] or _MOST_TERMS), *others][: len(arrays["score_multiplier"])]
     limits = (-_MOST_SCORE, _MOST_SCORE, False)
     scored = Requantizer(context.device, list(arrays["score_multiplier"]), arrays["score_shift"], bounds, limits)

@@ -72,7 +72,9 @@ class _Merger:
                     return x, float(number if node.op == "multiply" else 1 / number)
         return None
 
-    def _first_product(self, scores: Operand, parts: list[str]) -> tuple[Node | None, float, list[tuple[Operand, float]]]:
+    def _first_product(
+        self, scores: Operand, parts: list[str]
+    ) -> tuple[Node | None, float, list[tuple[Operand, float]]]:
         """The product of queries and keys, its factor in the scores, and the other terms with theirs."""
         edit, node = self._edit, self._edit.maker(scores)
         if node is None or len(edit.users[node.name]) != 1:
@@ -80,7 +82,9 @@ class _Merger:
         if node.op == "matmul":
             parts.append(node.name)
             return node, 1.0, []
-        choices = [(x, 1.0, [(other, 1.0)]) for x, other in (node.inputs, node.inputs[::-1])] if node.op == "add" else []
+        choices = (
+            [(x, 1.0, [(other, 1.0)]) for x, other in (node.inputs, node.inputs[::-1])] if node.op == "add" else []
+        )
         for x, factor, terms in [(*found, [])] if (found := self._factor(node)) else choices:
             product, scale, biases = self._first_product(x, parts)
             if product is not None:
@@ -121,7 +125,9 @@ class _Merger:
         result = tuple(shape[axis] for axis in axes)
         if earlier:
             x, axes = earlier.inputs[0], tuple(earlier.attrs["axes"][axis] for axis in axes)
-        return x if axes == tuple(range(len(axes))) else edit.add("transpose", [x], {"axes": axes}, result, edit.dtype(x))
+        return (
+            x if axes == tuple(range(len(axes))) else edit.add("transpose", [x], {"axes": axes}, result, edit.dtype(x))
+        )
 
     def _zeroing(self, last: Node, mask: Operand, parts: list[str]) -> tuple[Node, str] | None:
         """The node after attention that zeroes the queries which see no key, as torch's import writes it."""

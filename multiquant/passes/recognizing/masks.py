@@ -178,7 +178,12 @@ class Masks:
             return self._mask(source, factor * signs[0], offset + factor * signs[1] * numbers[0])
         if node.op == "add" or (node.op == "minimum" and factor > 0):
             return self._of_sum(node, factor, offset)
-        if node.passes_on and not node.operation.makes_zeros and not node.operation.state and "keepdims" not in node.attrs:
+        if (
+            node.passes_on
+            and not node.operation.makes_zeros
+            and not node.operation.state
+            and "keepdims" not in node.attrs
+        ):
             inner = self._mask(source, factor, offset)
             return inner and self._moved(node, inner)
         return None
@@ -223,7 +228,9 @@ class Masks:
         if node and node.op == "logical_not" and node.dtype == "bool":
             return self._truth(node.inputs[0], not is_set)
         if edit.dtype(operand) != "bool":
-            return edit.add("compare", [operand, 0], {"relation": "!=" if is_set else "=="}, edit.shape(operand), "bool")
+            return edit.add(
+                "compare", [operand, 0], {"relation": "!=" if is_set else "=="}, edit.shape(operand), "bool"
+            )
         if not is_set and node is None and (value := edit.fixed_value(operand)) is not None:
             return edit.constant(~value)
         return operand if is_set else edit.add("logical_not", [operand], {}, edit.shape(operand), "bool")

@@ -53,7 +53,10 @@ def attention(writer: Writer, node: ResolvedNode) -> TensorRef:
     scores = scores if bias is None else writer.add("Add", scores, tensor(writer, bias))
     seen = None if mask is None else _mask(writer, mask, 1 if _rank(writer, mask) == 0 else _rank(writer, mask))
     if attrs["causal"]:
-        rows, columns = (moves.counted(writer, writer.add("Squeeze", writer.add("Shape", x, **ends))) for x, ends in ((queries, {"start": -2, "end": -1}), (keys, {"start": -1})))
+        rows, columns = (
+            moves.counted(writer, writer.add("Squeeze", writer.add("Shape", x, **ends)))
+            for x, ends in ((queries, {"start": -2, "end": -1}), (keys, {"start": -1}))
+        )
         earlier = writer.add("LessOrEqual", columns, writer.add("Unsqueeze", rows, writer.integers([1])))
         seen = earlier if seen is None else writer.add("And", seen, earlier)
     if seen is None:
@@ -66,7 +69,9 @@ def attention(writer: Writer, node: ResolvedNode) -> TensorRef:
 
 def matmul(writer: Writer, node: ResolvedNode) -> TensorRef:
     first, second = node.operands
-    return TensorRef(writer.add("MatMul", tensor(writer, first), _floats(writer, second)), natural(len(node.shape)), node.dtype)
+    return TensorRef(
+        writer.add("MatMul", tensor(writer, first), _floats(writer, second)), natural(len(node.shape)), node.dtype
+    )
 
 
 def rms_norm(writer: Writer, node: ResolvedNode) -> TensorRef:
@@ -80,7 +85,9 @@ def rms_norm(writer: Writer, node: ResolvedNode) -> TensorRef:
 def narrow(writer: Writer, node: ResolvedNode) -> TensorRef:
     source, gain = node.operands
     x = tensor(writer, source)
-    return TensorRef(x if (gain == 1).all() else writer.add("Mul", x, writer.constant(gain)), natural(len(node.shape)), "float32")
+    return TensorRef(
+        x if (gain == 1).all() else writer.add("Mul", x, writer.constant(gain)), natural(len(node.shape)), "float32"
+    )
 
 
 def positions(writer: Writer, node: ResolvedNode) -> TensorRef:

@@ -64,7 +64,9 @@ def _in_float(request: Request, program: Builder, problems: Mapping[str, str]) -
     may_be_float = request.target is not None and takes_float(request.target, resolved.graph)
     found = {nodes[name].graph_name for name in program.in_float} | set(problems if may_be_float else ())
     chains = (members for _, members in chains_of(resolved).values())
-    return found.union(*({node.graph_name for node in members} for members in chains if members[-1].graph_name in found))
+    return found.union(
+        *({node.graph_name for node in members} for members in chains if members[-1].graph_name in found)
+    )
 
 
 def _written(request: Request, rules: Mapping[str, operations.Rule], in_float: bool) -> Written:

@@ -63,7 +63,11 @@ def _tensor(writer: Writer, operand: Any, dtype: str = "float32") -> TensorRef:
 
 def _clipped(writer: Writer, x: TensorRef, low: Any, high: Any) -> TensorRef:
     for op, end in (("Maximum", low), ("Minimum", high)):
-        x = x if end is None or (isinstance(end, float) and np.isinf(end)) else binary(writer, op, x, _tensor(writer, end))
+        x = (
+            x
+            if end is None or (isinstance(end, float) and np.isinf(end))
+            else binary(writer, op, x, _tensor(writer, end))
+        )
     return x
 
 
@@ -122,9 +126,14 @@ def _narrow(writer: Writer, node: ResolvedNode, type_: TensorType) -> TensorRef:
 
 
 def _row_norm(writer: Writer, node: ResolvedNode, type_: TensorType) -> TensorRef:
-    (x, gain, *offset), last = (_tensor(writer, item) for item in node.operands if item is not None), (len(node.shape) - 1,)
+    (x, gain, *offset), last = (
+        (_tensor(writer, item) for item in node.operands if item is not None),
+        (len(node.shape) - 1,),
+    )
     x = binary(writer, "Sub", x, reduced(writer, "MEAN", x, last)) if node.op == "layer_norm" else x
-    squares = binary(writer, "Add", reduced(writer, "MEAN", binary(writer, "Mul", x, x), last), max(node.attrs["eps"], in_float.TINY))
+    squares = binary(
+        writer, "Add", reduced(writer, "MEAN", binary(writer, "Mul", x, x), last), max(node.attrs["eps"], in_float.TINY)
+    )
     y = binary(writer, "Mul", binary(writer, "Mul", x, writer.add("RSQRT", [squares], squares.type)), gain)
     return functools.reduce(functools.partial(binary, writer, "Add"), offset, y)
 
@@ -133,7 +142,11 @@ def _softmax(writer: Writer, x: TensorRef, axis: int, op: str = "Softmax") -> Te
     order = list(range(len(x.type.shape)))
     order[axis], order[-1] = order[-1], order[axis]
     x = moves.transposed(writer, x, order)
-    y = writer.add("SOFTMAX", [x], x.type, op, 1, beta=1.0) if op == "Softmax" else writer.add("LOG_SOFTMAX", [x], x.type, op)
+    y = (
+        writer.add("SOFTMAX", [x], x.type, op, 1, beta=1.0)
+        if op == "Softmax"
+        else writer.add("LOG_SOFTMAX", [x], x.type, op)
+    )
     return moves.transposed(writer, y, order)
 
 
@@ -210,14 +223,34 @@ def _leaky(writer: Writer, x: TensorRef, slopes: Any) -> TensorRef:
 
 def _pad(writer: Writer, node: ResolvedNode, type_: TensorType) -> TensorRef:
     fill = writer.constant(node.attrs["constant_values"], "float32")
-    return writer.add("PADV2", [_tensor(writer, node.operands[0]), writer.constant(node.attrs["pad_width"]), fill], type_)
+    return writer.add(
+        "PADV2", [_tensor(writer, node.operands[0]), writer.constant(node.attrs["pad_width"]), fill], type_
+    )
 
 
 _UNARY = {name: name.upper() for name in ("relu", "relu6", "gelu", "tanh", "exp", "log", "sqrt", "abs", "sin", "cos")}
 _UNARY |= {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "negative": "NEG", "zeros_like": "ZEROS_LIKE"}
 _UNARY |= {name: name.upper() for name in ("sign", "round", "floor")}
-_BINARY = {"add": "Add", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Maximum", "minimum": "Minimum"}
-_MOVES = ("reshape", "flatten", "transpose", "slice", "roll", "upsample", "flip", "channel_shuffle", "take", "take_along")
+_BINARY = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "maximum": "Maximum",
+    "minimum": "Minimum",
+}
+_MOVES = (
+    "reshape",
+    "flatten",
+    "transpose",
+    "slice",
+    "roll",
+    "upsample",
+    "flip",
+    "channel_shuffle",
+    "take",
+    "take_along",
+)
 _MOVES += ("depth_to_space", "space_to_depth", "resize_nearest", "reshape_along", "positions", "argmax", "min", "max")  # type: ignore[assignment]
 RULES: dict[str, Rule] = {
     **{name: lambda w, node, type_: _tensor(w, node.operands[0]) for name, op in OPERATIONS.items() if op.is_identity},
@@ -225,7 +258,10 @@ RULES: dict[str, Rule] = {
     **{name: _binary(op) for name, op in _BINARY.items()},
     **{name: _as_step(native.RULES[name]) for name in _MOVES},
     **dict.fromkeys(("mean", "sum"), _as_step(native.RULES["max"])),
-    **{name: _of_floats(lambda w, node, x: in_float.COMPUTED[node.op](w, _step(node), x)) for name in ("normalize", "cumsum")},
+    **{
+        name: _of_floats(lambda w, node, x: in_float.COMPUTED[node.op](w, _step(node), x))
+        for name in ("normalize", "cumsum")
+    },
     "group_norm": lambda w, node, type_: in_float.COMPUTED[node.op](w, _step(node), _tensor(w, node.operands[0])),
     "power": _of_floats(lambda w, node, a, b: w.add("POW", [a, b], broadcast(a.type, b.type))),
     "silu": _of_floats(lambda w, node, x: binary(w, "Mul", x, w.add("LOGISTIC", [x], x.type, version=1))),
@@ -236,7 +272,9 @@ RULES: dict[str, Rule] = {
     "concat": _of_floats(lambda w, node, *parts: moves.joined(w, parts, node.attrs["axis"] % len(node.shape))),
     "softmax": _of_floats(lambda w, node, x: _softmax(w, x, node.attrs["axis"])),
     "log_softmax": _of_floats(lambda w, node, x: _softmax(w, x, node.attrs["axis"], "LogSoftmax")),
-    "masked_softmax": _of_floats(lambda w, node, x, mask: _masked(w, x, mask, node.attrs["axis"], node.attrs["unseen"])),
+    "masked_softmax": _of_floats(
+        lambda w, node, x, mask: _masked(w, x, mask, node.attrs["axis"], node.attrs["unseen"])
+    ),
     "matmul": lambda w, node, type_: products.batch_matmul(w, *(_tensor(w, x) for x in node.operands), type_, False),  # type: ignore[call-arg]
     **dict.fromkeys(("layer_norm", "rms_norm"), _row_norm),
     **dict.fromkeys(("conv1d", "conv2d"), _conv),

@@ -72,9 +72,7 @@ def normalize(writer: Writer, step: Step, x: TensorRef) -> TensorRef:
 def divide(writer: Writer, step: Step, x: TensorRef, divisor: TensorRef) -> TensorRef:
     # So small a number changes only a divisor of 0, and the limits keep the quantizer from overflowing.
     value = writer.values[step.outputs[0]]
-    y = binary(
-        writer, "Div", x, binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40)
-    )
+    y = binary(writer, "Div", x, binary(writer, "Add", divisor, (writer.values[step.inputs[1]].scale or 1) * 2.0**-40))
     reach = (value._max_offset + 1) * (value.scale or 1)
     return binary(writer, "Minimum", binary(writer, "Maximum", y, -reach), reach)
 

@@ -113,7 +113,10 @@ def transposed(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
 
 def _transposed_in_runs(writer: Writer, x: TensorRef, axes: Sequence[int]) -> TensorRef:
     """With the axes that stay neighbours merged, since TFLite Micro transposes at most five."""
-    shape, starts = x.type.trials[0], [axis for axis, before in zip(axes, (None, *axes), strict=False) if axis - 1 != before]
+    shape, starts = (
+        x.type.trials[0],
+        [axis for axis, before in zip(axes, (None, *axes), strict=False) if axis - 1 != before],
+    )
     if len(starts) > MOST_TFLITE_AXES:
         refuse(f"reorders more than {MOST_TFLITE_AXES} axes. Use two transposes")
     sizes = [math.prod(shape[start:stop]) for start, stop in itertools.pairwise([*sorted(starts), len(shape)])]

@@ -5,7 +5,7 @@
     python benchmarks/census.py arena FOLDER            the arena on TFLite Micro, beside the TFLite converter's
 
 The weights are random. It needs transformers, the extras of all targets, and a C compiler. Exits with 1 if a model
-without attention or LayerNorm stops before ONNX Runtime and LiteRT, or if a file or a backend gives other results.
+stops before ONNX Runtime and LiteRT, or if a file or a backend gives other results.
 """
 
 import argparse
@@ -127,7 +127,7 @@ def agrees_here(stems):
 def is_met(row):
     cells = [row[key] for key in ("convert", *TARGETS) if key in row]
     reaches = row["convert"] == EXACT and not any(row[key].startswith("lacks") for key in ("onnxruntime", "litert"))
-    return row["trains"] and (reaches or row["has_attention"]) and not any(x.startswith(WRONG) for x in cells)
+    return row["trains"] and reaches and not any(x.startswith(WRONG) for x in cells)
 
 
 def table(folder):

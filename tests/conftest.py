@@ -82,3 +82,9 @@ def quicker_graphs():
 def seeded_in_a_scratch_folder(tmp_path, monkeypatch):
     mq.seed(0)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def unrecognized(monkeypatch):
+    """Attention and masks stay the ops that they were written with, as those do that no pattern fits."""
+    monkeypatch.setattr("multiquant.passes.recognizing._MERGES", ())

@@ -1,11 +1,10 @@
 """Recipes for the ops that have no integer step. `conformance/graphs.py` has those of all other ops."""
 
-from multiquant import nn, ops, quant
+from multiquant import ops, quant
 from multiquant.conformance import graphs
 
 _FUNCTIONS = {
     "resize_cubic": lambda x: ops.resize(x[..., None], (5, 4), mode="bicubic"),
-    "matmul": lambda x: x @ ops.transpose(x, (0, 2, 1)),
     "straight_through": lambda x: ops.straight_through(ops.sign(x), x),
     "fake_quant": lambda x: quant.fake_quant(x, 0.11, 1, -8, 7),
     "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.1, 1.3, bits=4),
@@ -19,4 +18,3 @@ _FUNCTIONS = {
 RECIPES = {
     name: lambda g, function=function: (graphs.Lambda(function), [(2, 3)]) for name, function in _FUNCTIONS.items()
 }
-RECIPES["layer_norm"] = lambda g: (nn.LayerNorm(4), [(2, 4)])

@@ -139,6 +139,25 @@ def group_normalized(x, attrs):
     return each(over_root, (groups - c) * 2**14 - f, variance).reshape(x.shape)
 
 
+def attention_weights(attrs, arrays, q, k, v, *others):
+    terms = np.matmul(q, np.swapaxes(k, -1, -2)), *others
+    scores = sum(term * m for term, m in zip(terms, arrays["score_multiplier"], strict=False))
+    seen = np.broadcast_to(others[-1] != 0 if attrs["has_mask"] else True, scores.shape)
+    seen = seen & np.tri(*scores.shape[-2:], dtype=bool) if attrs["causal"] else seen
+    weights, table = np.zeros(scores.shape, object), arrays["table"]
+    for row in np.ndindex(scores.shape[:-1]):
+        keys = np.flatnonzero(seen[row] | (attrs["unseen"] == "unmasked" and not seen[row].any()))
+        for key in keys:
+            d = rounded(scores[row][keys].max() - scores[row][key], 2 ** int(arrays["score_shift"]))
+            weight = table[min(d // 512 if "fine_table" in arrays else d, len(table) - 1)]
+            weights[(*row, key)] = (
+                rounded(weight * arrays["fine_table"][d % 512], 2**24) if "fine_table" in arrays else weight
+            )
+        if not len(keys) and attrs["unseen"] == "even":
+            weights[row] = table[0]
+    return weights
+
+
 def new_size(attrs, inputs, axis):
     if len(inputs) > 1:
         return inputs[1].shape[axis]
@@ -281,6 +300,10 @@ def on_a_target(op, attrs, arrays, centred, weight):
             multiplier, shift = (np.where(x >= 0, *pair).astype(object) for pair in (multiplier, shift))
         case "multiply", _:
             total = x * centred[1]
+        case "matmul", _:
+            total = np.matmul(x, np.swapaxes(centred[1], -1, -2) if attrs.get("is_swapped") else centred[1])
+        case "squares", _:
+            total = (x * x).sum(-1, keepdims=True)
         case "add", "twice":
             terms = zip(centred, arrays["input_multiplier"], arrays["input_shift"], strict=True)
             a, b = (each(twice, term * 2 ** attrs["headroom"], *pair) for term, *pair in terms)
@@ -359,6 +382,40 @@ def run_step(op, attrs, arrays, codes):
             total, multiplier = distances * multiplier[0] + logs * multiplier[1], 1
         case "group_norm":
             total, multiplier = group_normalized(x, attrs) * multiplier + arrays["offset"], 1
+        case "layer_norm":
+            rows = group_normalized(x.reshape(-1, 1, x.shape[-1]), attrs | {"groups": 1})
+            total, multiplier = rows.reshape(x.shape) * multiplier + arrays["offset"], 1
+        case "rms_norm":
+            variance = (x * x).sum(-1, keepdims=True) * 2**28 // x.shape[-1] + attrs["eps"]
+            total, multiplier = each(over_root, x * 2**14, variance) * multiplier + arrays["offset"], 1
+        case "matmul":
+            total = np.matmul(x, centred[1])
+        case "attention":
+            weights = attention_weights(attrs, arrays, *centred)
+            total = each(
+                rounded,
+                2 ** attrs["mean_bits"] * np.matmul(weights, centred[2]),
+                np.maximum(weights.sum(-1, keepdims=True), 1),
+            )
+        case "masked_softmax":
+            axis, seen = attrs["axis"], np.broadcast_to(centred[1] != 0, x.shape)
+            blind = ~seen.any(axis, keepdims=True)
+            x, seen = np.where(blind & (attrs["unseen"] == "even"), 0, x), seen | (blind & (attrs["unseen"] != "zeros"))
+            distances = np.where(seen, np.where(seen, x, x.min()).max(axis, keepdims=True) - x, 0)
+            total = np.where(seen, arrays["table"][distances.astype(int)], 0)
+            divisor = np.maximum(total.sum(axis, keepdims=True), 1)
+        case "positions":
+            places = whole(np.arange(x.shape[attrs["axis"]]))
+            return [places - places[:, None] + attrs["most"] - 1 if attrs["pairs"] else places], None
+        case "causal":
+            return [whole(np.tri(x.shape[-2], codes[1].shape[-2], dtype=int))], None
+        case "reshape_along":
+            lengths = map(len, codes[1:])
+            return [codes[0].reshape([next(lengths) if size is None else size for size in attrs["shape"]])], None
+        case "whole_product":
+            return [x * centred[1]], None
+        case "whole_cumsum":
+            return [x.cumsum(attrs["axis"])], None
         case "normalize":
             squares = np.maximum(((16 * x) ** 2).sum(tuple(attrs["axis"]), keepdims=True), attrs["eps"])
             total, multiplier = each(over_root, 16 * x, squares) * multiplier + arrays["offset"], 1

@@ -27,6 +27,22 @@ def hub(kind, config, shape, function=lambda model, x: model(x)[0], values="norm
     return Entry(build, shape, "transformers", values, has_attention)
 
 
+BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+DECODER = SPECIAL | {"use_cache": False}
+
+
+def text(kind, config, **options):
+    """The tokens from 40 up count as padding, wherever they stand."""
+
+    def masked(model, x):
+        return model(input_ids=x, attention_mask=x < 40)[0]
+
+    return hub(
+        kind, config, (12,), masked, "tokens", True, **BLOCKS, vocab_size=50, max_position_embeddings=64, **options
+    )
+
+
 def conv(inputs, outputs, size=1, stride=1):
     layer = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.SiLU())
@@ -174,6 +190,87 @@ MODELS = {
         depths=[1, 1, 1, 1],
     ),
     "DINOv2": hub("Dinov2Model", "Dinov2", (3, 56, 56), has_attention=True, **ENCODER, image_size=42),
+    "BERT": text("BertModel", "Bert"),
+    "RoBERTa": text("RobertaModel", "Roberta", pad_token_id=0),
+    "ALBERT": text("AlbertModel", "Albert", embedding_size=16),
+    "DeBERTa-v2": text("DebertaV2Model", "DebertaV2"),
+    "MPNet": text("MPNetModel", "MPNet"),
+    "ModernBERT": text("ModernBertModel", "ModernBert", local_attention=8, **SPECIAL, cls_token_id=1, sep_token_id=2),
+    "T5 encoder": text("T5EncoderModel", "T5", d_kv=8, d_ff=64, use_cache=False),
+    "GPT-2": text("GPT2LMHeadModel", "GPT2", **DECODER),
+    "Llama": text("LlamaForCausalLM", "Llama", **DECODER, num_key_value_heads=2),
+    "Qwen3": text("Qwen3ForCausalLM", "Qwen3", **DECODER, num_key_value_heads=2, head_dim=8),
+    "GPT-NeoX": text("GPTNeoXForCausalLM", "GPTNeoX", **DECODER, rotary_pct=0.5),
+    "ViT": hub("ViTModel", "ViT", (3, 32, 32), has_attention=True, **BLOCKS, image_size=32, patch_size=8),
+    "Swin": hub(
+        "SwinModel",
+        "Swin",
+        (3, 32, 32),
+        has_attention=True,
+        image_size=32,
+        patch_size=2,
+        embed_dim=16,
+        window_size=4,
+        depths=[2, 2],
+        num_heads=[2, 4],
+    ),
+    "SegFormer": hub(
+        "SegformerForSemanticSegmentation",
+        "Segformer",
+        (3, 32, 32),
+        has_attention=True,
+        num_encoder_blocks=2,
+        depths=[1, 1],
+        sr_ratios=[2, 1],
+        hidden_sizes=[16, 32],
+        patch_sizes=[7, 3],
+        strides=[4, 2],
+        num_attention_heads=[1, 2],
+        mlp_ratios=[2, 2],
+        decoder_hidden_size=16,
+    ),
+    "Whisper encoder": hub(
+        "WhisperModel",
+        "Whisper",
+        (16, 32),
+        lambda model, x: model.encoder(x)[0],
+        has_attention=True,
+        d_model=32,
+        encoder_layers=2,
+        decoder_layers=0,
+        encoder_attention_heads=4,
+        encoder_ffn_dim=64,
+        num_mel_bins=16,
+        max_source_positions=16,
+        vocab_size=50,
+        decoder_start_token_id=1,
+        **SPECIAL,
+    ),
+    "wav2vec 2.0": hub(
+        "Wav2Vec2Model",
+        "Wav2Vec2",
+        (200,),
+        has_attention=True,
+        **BLOCKS,
+        conv_dim=(16, 16),
+        conv_stride=(5, 2),
+        conv_kernel=(10, 3),
+        num_conv_pos_embeddings=8,
+        num_conv_pos_embedding_groups=2,
+        mask_time_prob=0.0,
+    ),
+    "Audio spectrogram transformer": hub(
+        "ASTModel",
+        "AST",
+        (32, 16),
+        has_attention=True,
+        **BLOCKS,
+        patch_size=8,
+        frequency_stride=8,
+        time_stride=8,
+        max_length=32,
+        num_mel_bins=16,
+    ),
     "YOLO-style detector": Entry(Detector, IMAGE, LAYERS),
     "NSNet2-style denoiser": Entry(Denoiser, (16, 33), LAYERS),
     "Style transfer": Entry(style_net, (3, 32, 32), LAYERS),

@@ -32,6 +32,17 @@ class Lambda(nn.Module):
         return self.function(*inputs, *self.parts)
 
 
+class Positional(nn.Module):
+    """Adds a table's first rows to what it has normalized, with the batch and the length on one axis."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.table, self.norm = nn.Parameter(np.sin(np.arange(12 * features)).reshape(12, -1)), nn.LayerNorm(features)
+
+    def forward(self, x: Any) -> Any:
+        return ops.reshape(self.norm(ops.reshape(x, (-1, x.shape[2]))), x.shape) + self.table[: x.shape[1]]
+
+
 def _whole(g: Generator, low: int, high: int) -> int:
     return int(g.integers(low, high + 1))
 
@@ -148,6 +159,36 @@ def _gru(g: Generator) -> Recipe:
     ]
 
 
+def _attention(g: Generator) -> Recipe:
+    """As the op, or written out with a bias, and with one of the ways to hide a key."""
+    kind, causal, bias = _whole(g, 0, 3), bool(_whole(g, 0, 1)), np.float32(g.normal(size=(2, 4, 5)))
+
+    def attend(q: Any, k: Any, v: Any, flags: Any) -> Any:
+        if kind < 2:
+            return ops.attention(q, k, v, mask=flags > 0.0 if kind else None, causal=causal)
+        scores = q @ ops.transpose(k, (0, 1, 3, 2)) * 0.3 + bias
+        hidden = ops.where(flags > 0.0, scores, -1e9) if kind == 2 else scores + ops.where(flags > 0.0, 0.0, -1e4)
+        return ops.softmax(hidden) @ v
+
+    return Lambda(attend), [(2, 4, 3), (2, 5, 3), (2, 5, 6), (1, 4, 5)]
+
+
+def _masked_softmax(g: Generator) -> Recipe:
+    axis, low = _whole(g, 1, 3), (-np.inf, -1e9)[_whole(g, 0, 1)]
+    return Lambda(lambda x: ops.softmax(x + ops.where(x < 1.0, 0.0, low), axis)), [_image(g)]
+
+
+def _beside_a_norm(x: Any, dense: Any, norm: Any) -> Any:
+    y = x * 1.3
+    return dense(y), norm(y)
+
+
+def _counts(x: Any, table: Any) -> Any:
+    """Numbers the positive values from 1 up, as some models number the tokens that are no padding."""
+    flags = ops.argmax(ops.stack([-x, x], -1))
+    return table(ops.cumsum(flags, 1) * flags)
+
+
 OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "dense": lambda g: (nn.Linear(17, _whole(g, 1, 9)), [(*_pair(g, 1, 4)[: _whole(g, 0, 2)], 17)]),
     "dense with ReLU6": lambda g: (nn.Sequential(nn.Linear(9, 8), nn.BatchNorm(8), nn.ReLU6()), [(9,)]),
@@ -213,6 +254,14 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "divide": _on_two(lambda a, b: a / ops.sqrt(ops.abs(b) + 0.5)),
     "maximum with a constant": _with_constant(ops.maximum),
     "sin and cos": _on_image(lambda x: (ops.sin(x), ops.cos(x), erf(x))),
+    "layer_norm": lambda g: (nn.LayerNorm(6, eps=float(g.choice([1e-12, 0.1]))), [_image(g, 6)[_whole(g, 0, 2) :]]),
+    "rms_norm": lambda g: (nn.RMSNorm(4, eps=g.uniform(1e-6, 0.1)), [(3, 4)]),
+    "narrow": lambda g: (Lambda(_beside_a_norm, nn.Linear(6, 6), nn.LayerNorm(6)), [(3, 6)]),
+    "matmul": lambda g: (Lambda(ops.matmul), [(2, 3, 4), (_whole(g, 1, 2), 4, 5)]),
+    "attention": _attention,
+    "masked_softmax": _masked_softmax,
+    "positions": lambda g: (Positional(4), [(_whole(g, 2, 12), 4)]),
+    "counting whole numbers": lambda g: (Lambda(_counts, nn.Embedding(_ROWS, 3)), [(7,)]),
     "chain": _on_image(lambda x: x * ops.tanh(ops.log(ops.exp(x) + 1.0))),
 }
 

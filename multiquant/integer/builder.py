@@ -143,12 +143,13 @@ class Builder:
         result = dataclasses.replace(like, name=name, shape=codes.shape)
         return self.add(name, "constant", [], result, {"shape": codes.shape}, {"codes": codes.astype(like.dtype)})
 
-    def stored_finely(self, name: str, constant: Any) -> Value:
-        """Add a step that gives real constants in 16 bits, over their own range."""
+    def stored_finely(self, name: str, constant: Any, bits: int = 15) -> Value:
+        """Add a step that gives real constants over their own range, with this many bits beside the sign."""
         self.check_finite(constant)
-        top = 2**15 - 1
+        top = 2**bits - 1
         scale = float(np.float32(np.abs(constant).max() / top)) or 1.0
-        return self.stored(name, np.rint(np.float64(constant) / scale), Value(name, (), "int16", scale, 0, -top, top))
+        codes = np.clip(np.rint(np.float64(constant) / scale), -top, top)
+        return self.stored(name, np.asarray(codes), Value(name, (), code_dtype(-top, top), scale, 0, -top, top))
 
     def reals(self, name: str, inputs: Sequence[Value], reach: float) -> list[Value]:
         """The inputs, with a scale for each that has none. Whole numbers beyond `reach` may be clipped."""

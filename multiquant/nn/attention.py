@@ -40,7 +40,7 @@ class MultiheadAttention(Module):
         key = query if key is None else key
         q, k = self._heads(self.query(query)), self._heads(self.key(key))
         v = self._heads(self.value(key if value is None else value))
-        seen = None if mask is None else attending.seen(mask)
+        seen = attending.seen(mask, q)
         seen = seen if seen is None or seen.ndim == 4 else seen[_new_axes(seen.ndim)]
         if self.dropout is None:
             y = ops.attention(q, k, v, mask=seen, causal=causal)

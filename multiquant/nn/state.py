@@ -16,7 +16,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import placeholder_scope, refined_state
+from . import older_blocks, placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -155,6 +155,8 @@ def ready_for(model: Any, state: Mapping[str, Any]) -> contextlib.AbstractContex
 
 def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     targets, given, state = variables(model), state, under_merged_names(model, state)
+    if state.keys() != targets.keys():
+        state = older_blocks.fitted_to_blocks(modules(model), given, state, targets)
     if layers := once_decomposed(model, state):
         state = _with_whole_layers(state, targets, layers)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
@@ -175,10 +177,10 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
             "loaded, but the quantizers between those nodes were left out. Calibrate the model again.",
             stacklevel=3,
         )
-    elif len(state) < len(given):
+    elif len(state) < len(given) or (older_blocks.graphs_with_blocks(modules(model)) and state.keys() != given.keys()):
         warnings.warn(
-            "This state has quantizers between nodes that are now one node, and they were left out. So the model "
-            "rounds less often than the saved one did. Evaluate it again.",
+            "This state has quantizers between nodes that are now one node or have more bits, and they were left out "
+            "or moved. So the model rounds less than the saved one did. Evaluate it again.",
             stacklevel=3,
         )
 

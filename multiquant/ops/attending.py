@@ -29,11 +29,11 @@ def attention(
         causal: Whether query i sees only the keys up to i.
         scale: By default 1 / sqrt(features).
     """
-    mask = None if mask is None else seen(mask)
     if traced(q, k, v, mask):
+        mask = seen(mask, q)
         return record("attention", q, k, v, mask, None, None, **settings(tuple(q.shape[-1:]), causal, scale, 0.0))
     q, k, v = _checked(q, k, v)
-    return _attention(q, k, v, mask, None, None, **settings(backend_of(q).shape(q)[-1:], causal, scale, 0.0))
+    return _attention(q, k, v, seen(mask, q), None, None, **settings(backend_of(q).shape(q)[-1:], causal, scale, 0.0))
 
 
 @static
@@ -45,12 +45,14 @@ def settings(features: Shape, causal: bool, scale: float | None, p: float) -> di
     return {"causal": bool(causal), "scale": float(factor), "unseen": "zeros", "p": float(p)}
 
 
-def seen(mask: Tensor) -> Tensor:
-    """A user's mask as booleans."""
+def seen(mask: Tensor, like: Tensor) -> Tensor:
+    """A user's mask, which may be None, as booleans on the device of `like`."""
+    if mask is None:
+        return None
     if traced(mask):
         return mask if mask.value.dtype == bool else mask != 0
-    b = backend_of(mask)
-    mask = b.asarray(mask)
+    b = backend_of(mask) if traced(like) else backend_of(like)
+    mask = b.asarray(mask) if traced(like) else b.asarray(mask, like)
     if b.dtype(mask) == "bool":
         return mask
     if b.is_concrete(mask):
@@ -72,12 +74,19 @@ def masked_softmax(x: Tensor, mask: Tensor, *, axis: int, unseen: str) -> Tensor
     b = backend_of(x)
     axis, mask = one_axis(axis, x.ndim, "A masked softmax"), b.asarray(mask, x)
     _check_mask(b.shape(mask), b.shape(x))
-    if unseen == "unmasked":
-        mask = b.reshape(mask, (1,) * (x.ndim - mask.ndim) + b.shape(mask))
-        mask = mask | (b.reduce("max", b.cast(mask, "float32"), (axis,), True) == 0.0)
+    mask = with_blind_rows(mask, x, axis, unseen == "unmasked")
     lowest = -6e4 if b.dtype(x) == "float16" else _HIDDEN
     weights = b.softmax(b.where(mask, x, b.asarray(lowest, x)), axis, False)
     return weights * b.cast(mask, b.dtype(weights)) if unseen == "zeros" else weights
+
+
+def with_blind_rows(mask: Tensor, x: Tensor, axis: int, opens: bool) -> Tensor:
+    """The mask of `x`. With `opens`, it is true in the rows where it hid everything."""
+    if not opens:
+        return mask
+    b = backend_of(x)
+    mask = b.reshape(mask, (1,) * (x.ndim - mask.ndim) + b.shape(mask))
+    return mask | (b.reduce("max", b.cast(mask, "float32"), (axis % x.ndim,), True) == 0.0)
 
 
 @static

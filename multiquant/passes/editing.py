@@ -110,15 +110,17 @@ class Edit:
         self.nodes[node.name] = dataclasses.replace(self.nodes[node.name], op=op, inputs=tuple(inputs), attrs=attrs)
 
     def replace(
-        self, root: Node, op: str, inputs: Sequence[Operand], attrs: dict[str, Any], parts: Iterable[str] = ()
+        self, root: Node, op: str, inputs: Sequence[Operand], attrs: dict[str, Any], parts: Iterable[str], module: str
     ) -> Node:
         """Let another op give the value of `root`. The names of `parts`, which it stands for too, then select it."""
         root = self.nodes[root.name]
         former = [old for part in parts if part != root.name for old in (part, *self.nodes[part].former_names)]
         if root.name.removeprefix(join(root.module, root.op)).lstrip("_0123456789") == "" or root.name in self._renamed:
-            self._renamed[root.name] = self.new_name(join(root.module, op))  # a layer keeps its own name
+            self._renamed[root.name] = self.new_name(join(module, op))  # a layer keeps its own name
         names = tuple(dict.fromkeys((*former, *root.former_names, root.name)))
-        self.nodes[root.name] = dataclasses.replace(root, op=op, inputs=tuple(inputs), attrs=attrs, former_names=names)
+        self.nodes[root.name] = dataclasses.replace(
+            root, op=op, inputs=tuple(inputs), attrs=attrs, module=module, former_names=names
+        )
         for operand in (x for x in inputs if isinstance(x, str)):
             self.users[operand] = [x for x in self.users[operand] if x is None or x.name not in names] + [root]
         return self.nodes[root.name]

@@ -9,6 +9,7 @@ import numpy as np
 from ..backend_api import Array, is_float
 from ..ir.graph import Graph, Node, states_by_owner
 from ..ir.model import Model
+from ..passes.blocks import positional
 from ..passes.function_chains import placed_chains
 from ..passes.value_uses import ValueUses
 from ..quant.refinement import WEIGHT_OFFSET
@@ -53,6 +54,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
     reasons: list[tuple[Container[str], str]] = [
         (uses.requantized, "quantized by the model's own quantizer"),
         (uses.indices, "indices"),
+        (positional(graph), "read from a table by position"),
         (uses.masked, "masked scores for a softmax"),
         *((chain.members[:-1], f"part of the table of {mains[chain.members[-1]]}") for chain in placed_chains(graph)),
     ]

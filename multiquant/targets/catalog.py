@@ -132,12 +132,12 @@ _ACTIVATIONS = ("sigmoid", "tanh", "silu", "hardswish", "leaky_relu", "prelu", "
 _LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor", "sin", "cos", "erf")
 # Nor for these, or only one that overflows or has a fixed range.
 _NOT_IN_TFLITE = ("group_norm", "normalize", "cumsum")
-_IN_BLOCKS = ("attention", "matmul", "layer_norm", "rms_norm")
+_IN_BLOCKS = ("attention", "masked_softmax", "matmul", "layer_norm", "rms_norm")
 _FLOAT_ONLY = ("resize_cubic", "straight_through")
 
 _EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_REARRANGING, *_PICKING, *_MASKS, *_SELECTIONS)
 _COMPUTED = (
-    *("linear", *_CONVOLUTIONS, "embedding", "softmax", "masked_softmax", "narrow"),
+    *("linear", *_CONVOLUTIONS, "embedding", "softmax", "narrow"),
     *(*_ARITHMETIC, *_AVERAGES, *_CLIPS, *_ACTIVATIONS, *_LOOKED_UP),
 )
 _ONNX_OPS = _EXACT | _each(Support.NEAR, *_COMPUTED, "where") | _each(Support.FLOAT, *_FLOAT_ONLY)
@@ -153,8 +153,8 @@ _ONNX_RUNTIME = Target(
     Conventions(fills_storage=True, in_blocks="dynamic"),
     _layers(("linear", *_CONVOLUTIONS, "embedding", *_RECURRENT), "tensor", "channel", "group"),
 )
-_ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like", "transpose")
-_ON_ANY_INDICES += ("positions", "reshape_along")
+_ON_ANY_INDICES = (*_STRUCTURE, *_MASKS, "argmax", "add", "subtract", "multiply", "negative", "zeros_like")
+_ON_ANY_INDICES += ("transpose", "positions", "reshape_along")
 _ONLY_8_BITS_ON_MICRO = (*_LOOKED_UP, *_PICKING, "embedding", "resize", "min", "max", "log_softmax")
 _MICRO = Target(
     "tflite-micro",
@@ -221,7 +221,7 @@ _ALL = (
         name="ethos-u",
         ops=dict(_MICRO.ops)
         | _each(Support.CPU, *_LOOKED_UP, *_MASKS, "embedding", "flip", "take", "take_along")
-        | _each(Support.SOME, *_IN_BLOCKS, "masked_softmax")
+        | _each(Support.SOME, *_IN_BLOCKS)
         | _each(Support.NEAR_ON_CPU, "log_softmax")
         | _each(Support.SOME, "upsample", "resize", "resize_nearest", "argmax"),
         packs=frozenset(),

@@ -15,7 +15,7 @@ from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
-from ..nn import layout_guard, layout_marks, state, weight_layouts
+from ..nn import layout_guard, older_blocks, layout_marks, state, weight_layouts
 from ..nn.layer_adapters import backend_layers
 from ..nn.layout_marks import Mark
 from ..nn.module import Module
@@ -127,7 +127,8 @@ def restore(model: Any, saved: checkpoint.Checkpoint, name: str) -> Callable[[st
     _check_layout(model, saved, name)
     saved_specs = saved.specs if saved.graph is not None else state.under_merged_names(model, saved.specs)
     decomposed = () if saved.graph else tuple(f"{layer}." for layer in state.once_decomposed(model, saved_specs))
-    for path in (path for path in specs | saved_specs if not path.startswith(decomposed)):
+    in_blocks = () if saved.graph else older_blocks.changed_quantizers(state.modules(model))
+    for path in (path for path in specs | saved_specs if not path.startswith(decomposed) and path not in in_blocks):
         ours, theirs = specs.get(path, "float"), saved_specs.get(path, "float")
         if ours != theirs and not (path in specs and _same_scheme(state.modules(model)[path], theirs)):
             raise InvalidValue(

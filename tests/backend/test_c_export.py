@@ -188,8 +188,9 @@ def test_a_refusal_writes_nothing(path, options, phrases):
 
 @host
 def test_what_has_no_integer_form_is_refused_before_training():
-    with refused(ValueError, "The target 'c' cannot run", "layer_norm"):
-        mq.quantize(nn.LayerNorm(4), mq.Config(target="c"), example=random(1, 4))
+    with refused(ValueError, "The target 'c' cannot run", "resize_cubic"):
+        net = model(lambda self, x: ops.resize(x, (3, 3), mode="bicubic"))
+        mq.quantize(net, mq.Config(target="c"), example=random(1, 2, 2, 1))
     with refused(ValueError, "The target 'c' cannot run", "'int4/group2'"):
         mq.export(calibrated(nn.Linear(4, 2), random(4, 4), mq.Config("int4/group2")), "net.c")
 

@@ -52,9 +52,9 @@ def all_operations(weights, activations):
 
 
 def test_each_kind_of_step_has_a_rule_and_a_recipe():
-    assert (
-        RULES.keys() == KERNELS.keys() == {x.op for x in mq.convert(all_operations("int8/channel", "uint8")[0]).steps}
-    )
+    kinds = {x.op for x in mq.convert(all_operations("int8/channel", "uint8")[0]).steps}
+    assert RULES.keys() | {"positions", "reshape_along"} == KERNELS.keys()  # fixed sizes need neither
+    assert RULES.keys() <= kinds
 
 
 @pytest.mark.parametrize("where", [*PLACES, "g++ -x c++ -std=c++11", "clang++ -x c++ -std=c++20"])

@@ -236,7 +236,7 @@ def test_inputs_are_checked():
 @pytest.mark.parametrize(
     ("net", "overrides", "phrases"),
     [
-        (lambda: nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4)), {}, ["'1' is a layer_norm", "ONNX"]),
+        (lambda: model(lambda self, x: ops.straight_through(-x, x)), {}, ["is a straight_through", "ONNX"]),
         (lambda: nn.Linear(4, 2), {"linear": "float"}, ["'linear' has float weights", '{"weights": "int8/channel"}']),
         (lambda: nn.Linear(4, 2), {"linear": {"weights": "int4/group2"}}, ["'linear'", "each group"]),
         (lambda: nn.Linear(4, 2), {"input": {"activations": "uint8/dynamic"}}, ["'input'", "at each call"]),
@@ -244,7 +244,6 @@ def test_inputs_are_checked():
         (lambda: nn.Linear(4, 2, weight_quant=nn.ReLU()), {}, ["'weight_quant'", "own module"]),
         (lambda: nn.Linear(4, 2, weight_quant="int4/group2"), {}, ["for the model's own quantizer 'weight_quant'"]),
         (lambda: model(lambda self, x: ops.log(x)), {}, ["'log'", "not defined", "ops.relu"]),
-        (lambda: model(lambda self, x: x[:, None] @ x[..., None]), {}, ["'matmul'", "ONNX"]),
     ],
 )
 def test_what_has_no_integer_form_is_refused_by_name(net, overrides, phrases):

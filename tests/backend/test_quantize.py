@@ -176,7 +176,7 @@ def test_a_quantizer_in_place_of_a_spec_takes_the_role_and_a_stream_of_its_own()
 def test_a_mask_does_not_flatten_its_softmax(masked):
     q, x = calibrated(model(lambda self, x: ops.softmax(masked(x))), array([[3, 1, 0.5, -1]])), array([[3, 1, 0.5, -1]])
     np.testing.assert_allclose(mq.predict(q, x)[0], [*np.exp(x[0, :3]) / np.exp(x[0, :3]).sum(), 0], atol=2 / 256)
-    assert mq.summary(q).rows[-2]["note"] == "masked scores for a softmax"
+    assert mq.convert(q)(x)[0, 3] == 0
 
 
 def test_relu_survives_symmetric_activations():

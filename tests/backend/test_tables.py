@@ -38,7 +38,7 @@ def test_a_record_lists_its_functions_keywords_as_attrs(op):
     parameters = inspect.signature(op.run).parameters
     required = {name for name, x in parameters.items() if x.kind is x.KEYWORD_ONLY and x.default is x.empty}
     assert required <= op.attrs.keys() <= parameters.keys()
-    assert bool(op.results) == (op.run_rounded is not None)
+    assert (bool(op.results) or op.attends) == (op.run_rounded is not None)
 
 
 def test_every_op_has_an_entry_in_lowerings():

@@ -32,7 +32,8 @@ host = pytest.mark.only("numpy")
 FROZEN = ROOT / "tests/frozen"
 # 7-bit weights, since the tests may run on a CPU without VNNI.
 SPECS = [("int7/channel", "uint8"), ("int4/channel", "uint4"), ("int7/pow2", "int8/pow2"), ("ternary/channel", "int5")]
-NOT_ON_MICRO, ON_COMPUTERS = ("cumsum", "normalize", "group_norm", "divide"), ("onnxruntime", "litert", "openvino")
+NOT_ON_MICRO = ("cumsum", "counting whole numbers", "normalize", "group_norm", "divide")
+ON_COMPUTERS = ("onnxruntime", "litert", "openvino")
 # On ONNX Runtime, the manual promises the same bits only for two computed tensors.
 WITH_CONSTANTS = [("onnxruntime", "add a constant"), ("onnxruntime", "multiply by a constant")]
 
@@ -146,7 +147,10 @@ def mixtures():
     wide = {"activations": "int16", "overrides": {"resize": {"activations": "uint8"}}}
     configs = [mq.Config(target=name) for name in ("onnxruntime", "litert", "tflite-micro")]
     found = [graphs.quantized(graphs.mixture, 3, x, 2) for x in (*configs, mq.Config(**wide, target="tflite-micro"))]
-    return found + [graphs.quantized(graphs.OPERATIONS[name], 1, configs[2], 2) for name in ("prelu", "lstm", "gru")]
+    return found + [
+        graphs.quantized(graphs.OPERATIONS[name], 1, configs[2], 2)
+        for name in ("prelu", "lstm", "gru", "layer_norm", "attention", "matmul")
+    ]
 
 
 @host
@@ -257,8 +261,8 @@ def test_onnx_runtime_pads_16_bit_codes_and_micro_refuses_to_transpose_indices()
     q, inputs = graphs.quantized(graphs.OPERATIONS["pad"], 0, mq.Config(activations="int16", target="onnxruntime"))
     assert export(q, check=inputs).identical == 1
     net = graphs.Lambda(lambda x, table: table(ops.transpose(x, (0, 2, 1))), nn.Embedding(5, 2))
-    with refused(ValueError, "'transpose' needs the op transpose on whole numbers"):
-        mq.quantize(net, mq.Config(target="tflite-micro"), example=np.ones((1, 2, 3), int))
+    with refused(ValueError, "'transpose' reorders the axes of whole numbers"):
+        export(calibrated(net, np.ones((1, 2, 3), int), mq.Config(target="tflite-micro")))
 
 
 @host
@@ -308,7 +312,6 @@ def test_a_target_places_the_quantizers_that_its_kernels_need():
     ("net", "settings", "phrases"),
     [
         (lambda: nn.GroupNorm(2, 4), {}, ["'group_norm' needs the op group_norm", "'litert'"]),
-        (lambda: nn.LayerNorm(4), {}, ["'layer_norm' needs the op", "'openvino'"]),
         (lambda: nn.Linear(4, 2), {"weights": "float"}, ["'linear' has float weights"]),
         (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'int4/group2' weights", '"int4/channel"']),
         (lambda: nn.Linear(4, 2), {"weights": "uint8"}, ["'uint8' weights"]),

@@ -194,6 +194,7 @@ def test_attention_gives_zeros_under_a_key_mask_that_is_all_false():
 
 
 @on_torch
+@pytest.mark.usefixtures("unrecognized")
 def test_a_checkpoint_from_before_that_zeroing_still_loads_into_the_model(monkeypatch):
     inputs = random(3, 3, 4), KEYS[[0, 2, 0]]
     with monkeypatch.context() as patch:

@@ -303,6 +303,7 @@ def test_an_additive_mask_works_after_calibration_without_padding(name):
     np.testing.assert_allclose(mq.predict(q, (x, mask)), weights / weights.sum(1, keepdims=True), atol=0.02)
 
 
+@pytest.mark.usefixtures("unrecognized")
 def test_a_checkpoint_with_a_quantized_mask_still_loads(tmp_path, monkeypatch):
     net, inputs = Masked(MASKS["ones"][0]), (random(64, 4), (random(64, 6) > -1).astype(np.float32))
     with monkeypatch.context() as patch:
@@ -319,6 +320,7 @@ def test_a_checkpoint_with_a_quantized_mask_still_loads(tmp_path, monkeypatch):
 
 
 @pytest.mark.only("torch")
+@pytest.mark.usefixtures("unrecognized")
 def test_hooks_work_after_loading_attention_that_does_not_zero_unseen_keys(tmp_path):
     attend = framework().nn.functional.scaled_dot_product_attention
     attention = subclassed(lambda self, x, keys: attend(x, x, x, attn_mask=keys[:, None]))

@@ -26,3 +26,14 @@ def test_the_chart_of_the_benchmarks_can_be_drawn(tmp_path):
     (tmp_path / "speed.json").write_text(json.dumps([row]))
     succeeded(python(ROOT / "docs/draw_benchmarks.py", "speed.json", "drawn.png"))
     assert (tmp_path / "drawn.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_transformer_example_learns_moves_and_keeps_its_bits_on_tflite_micro():
+    *stages, report = succeeded(
+        python(ROOT / "examples/transformer.py", "mindspore", MULTIQUANT_BACKEND="torch")
+    ).splitlines()[:4]
+    assert [line.split(",")[0] for line in stages] == ["torch", "mindspore", "mindspore"]
+    trained, loaded, further = (float(line.split()[-1]) for line in stages)
+    assert trained == loaded and min(trained, further) > 0.95
+    assert "On TFLite Micro" in report and "100.00% of outputs are identical" in report

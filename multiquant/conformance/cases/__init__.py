@@ -15,6 +15,7 @@ from . import (
     quantizers,
     refining,
     training,
+    transformers,
     vision_and_audio,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "quantizers",
     "refining",
     "training",
+    "transformers",
     "vision_and_audio",
 ]

@@ -13,11 +13,11 @@ from ...ir.resolved import ResolvedNode, refuse
 from ...quant.codes import Weights
 from ...quant.spec import Spec, scheme_of
 from ..builder import Lowering, scale_of, unscaled
-from ..ops.masked_softmax import add_masked, lower_masked, scores_with_room
 from ..ops.masks import mask_of
 from ..ops.norms import gain_and_offset
 from ..ops.products import factors
 from ..program import Value
+from .micro_masks import add_masked, lower_masked, scores_with_room
 from .tflite_builder import TfliteBuilder
 from .tflite_limits import check_sum, has_fixed_grid, is_wide
 

@@ -33,7 +33,7 @@ class XnnpackBuilder(MicroBuilder):
     HAS_FLOATS = True
     lowerings: ClassVar[Mapping[str, Lowering]] = {
         **MicroBuilder.lowerings,
-        **dict.fromkeys(("attention", "matmul", "layer_norm", "rms_norm"), _lower_in_float),
+        **dict.fromkeys(("attention", "masked_softmax", "matmul", "layer_norm", "rms_norm"), _lower_in_float),
     }
 
     def layer_rounding(self, x: Value, scale: Array, result: Value, is_dense: bool) -> tuple[str, dict[str, Array]]:

@@ -5,9 +5,9 @@ from ...ir.resolved import Unsupported
 from ...ops.record import ELEMENTWISE
 from ..builder import Lowering
 from ..context import Kernel
-from . import elementwise, layers, masked_softmax, masks, moves, norms, products, recurrent, reductions
+from . import elementwise, layers, masks, moves, norms, products, recurrent, reductions
 
-_FAMILIES = (elementwise, layers, masked_softmax, masks, moves, norms, products, recurrent, reductions)
+_FAMILIES = (elementwise, layers, masks, moves, norms, products, recurrent, reductions)
 _FLOAT_ONLY = (
     "straight_through",
     *(

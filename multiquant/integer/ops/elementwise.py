@@ -48,7 +48,7 @@ def factors_of(builder: Builder, node: ResolvedNode) -> tuple[list[Value], Value
         else:
             add_whole_sum(builder, node, [factor], 0)
         return None
-    if node.dtype == "int64":
+    if not is_float(node.dtype):
         add_whole_product(builder, node)
         return None
     result, inputs = builder.result(node), list(map(builder.source, node.sources))

@@ -109,7 +109,8 @@ def add_whole_sum(builder: Builder, node: ResolvedNode, factors: Sequence[Any], 
 
 
 def add_whole_product(builder: Builder, node: ResolvedNode) -> None:
-    builder.add(node.name, "whole_product", list(map(builder.source, node.sources)), builder.any_result(node), {})
+    op = "logical_and" if node.dtype == "bool" else "whole_product"
+    builder.add(node.name, op, list(map(builder.source, node.sources)), builder.any_result(node), {})
 
 
 def _whole_product_kernel(context: Context) -> Function:

@@ -1,6 +1,9 @@
 """Products of two computed tensors, and attention."""
 
+import functools
 import math
+import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +11,7 @@ from ... import ops
 from ..._base import InvalidValue
 from ...backend_api import Function, Tensor, backend_of
 from ...ir.resolved import ResolvedNode
-from ...ops.attending import check_operands, swapped, with_causal
+from ...ops.attending import check_operands, swapped, with_blind_rows, with_causal
 from ..arithmetic import FLOAT32_WHOLE, FLOAT64_WHOLE, Requantizer, wide
 from ..builder import Builder, Lowering, most_shift, scale_of
 from ..context import Context, Kernel, Record
@@ -16,10 +19,11 @@ from ..multipliers import fixed_point
 from ..program import Value
 from .masks import mask_of
 
-# The weight of a row's highest score. Weights are divided by their sum only after the product with the values.
-TOP_WEIGHT = 2**16 - 1
-# Scores are whole multiples of 2^-bits, up to this many. The first is for 8-bit queries and keys.
-_SCORE_BITS, _MOST_SCORE = (8, 10), 2**22
+# A weight is looked up by its score's distance from the highest, in steps of 2^-8. A result of more than 8 bits
+# also gets a factor for the next `FINE_BITS` of that distance, and more bits in each weight.
+_STEP_BITS, FINE_BITS, _FINE_ONE = 8, 9, 2**24
+_TOP_WEIGHTS = (2**16 - 1, 2**22)
+_EXACT_BITS = 23  # of a constant bias, and of the weighted mean of the values, so that float32 holds them
 # A free inner size is known only at run time, so multipliers leave room for this many terms.
 _MOST_TERMS = 2**14
 _BYTE = 256
@@ -67,52 +71,93 @@ def _matmul_kernel(context: Context) -> Function:
 
 def _lower_attention(builder: Builder, node: ResolvedNode) -> None:
     (*operands, mask, bias, _), result = node.operands, builder.result(node)
-    q, k, v, *biases = factors(builder, node, (*operands, *[bias] * (bias is not None)))
-    unit = 2.0 ** -_SCORE_BITS[max(q._max_offset, k._max_offset) > _BYTE]
+    is_fine, (q, k, v, *biases) = (
+        result._max_offset > _BYTE,
+        factors(builder, node, (*operands, *[bias] * isinstance(bias, str))),
+    )
+    if isinstance(bias, np.ndarray):
+        biases = [builder.stored_finely(f"{node.name}:3", bias, _EXACT_BITS if is_fine else 15)]
+    unit, top = 2.0 ** -(_STEP_BITS + FINE_BITS * is_fine), _TOP_WEIGHTS[is_fine]
     ratios = [scale_of(q) * scale_of(k) * node.attrs["scale"] / unit, *(scale_of(x) / unit for x in biases)]
-    bounds = [q._max_offset * k._max_offset * (q.shape[-1] or _MOST_TERMS), *(x._max_offset for x in biases)]
-    # Fewer bits than usual keep the product within float64.
-    score_multiplier, _, score_shift = fixed_point(ratios, bounds, most_shift=44, bits=15)
-    ratio = scale_of(v) / scale_of(result)
-    (multiplier,), _, shift = fixed_point([ratio], [v._max_offset], most_shift=24, bits=17, divides=True)
-    table = np.rint(np.exp(-np.arange(math.ceil(math.log(2 * TOP_WEIGHT) / unit) + 1) * unit) * TOP_WEIGHT)
-    arrays = {"score_multiplier": score_multiplier, "score_shift": score_shift, "table": table.astype(np.uint16)}
-    attrs = {key: node.attrs[key] for key in ("causal", "unseen")} | {"has_mask": mask is not None}
+    score_multiplier, _, score_shift = fixed_point(
+        ratios, _score_bounds([q, k, *biases]), most_shift=48, bits=31 if is_fine else 24
+    )
+    mean_bits = _EXACT_BITS - v._max_offset.bit_length()
+    ratio, bound = scale_of(v) / scale_of(result) / 2**mean_bits, 2**_EXACT_BITS
+    (multiplier,), _, shift = fixed_point([ratio], [bound], most_shift=48, bits=28)
+    distances = np.arange(math.ceil(math.log(2 * top) * 2**_STEP_BITS) + 1) / 2**_STEP_BITS
+    arrays = {
+        "score_multiplier": score_multiplier,
+        "score_shift": score_shift,
+        "multiplier": multiplier,
+        "shift": shift,
+    }
+    arrays["table"] = np.rint(np.exp(-distances) * top).astype(np.int32)
+    if is_fine:
+        arrays["fine_table"] = np.rint(np.exp(-np.arange(2**FINE_BITS) * unit) * _FINE_ONE).astype(np.int32)
+    attrs = {key: node.attrs[key] for key in ("causal", "unseen")} | {
+        "has_mask": mask is not None,
+        "mean_bits": mean_bits,
+    }
     inputs = [q, k, v, *biases, *([] if mask is None else [mask_of(builder, f"{node.name}:mask", mask)])]
-    builder.add(node.name, "attention", inputs, result, attrs, arrays | {"multiplier": multiplier, "shift": shift})
+    builder.add(node.name, "attention", inputs, result, attrs, arrays)
+
+
+def _score_bounds(inputs: Sequence[Value]) -> list[int]:
+    q, k, *biases = inputs
+    return [q._max_offset * k._max_offset * (q.shape[-1] or _MOST_TERMS), *(x._max_offset for x in biases)]
+
+
+def _weighing(context: Context) -> Function:
+    """A function of the products of queries and keys, the bias and the mask, that gives the weights."""
+    arrays, unseen, device = context.arrays, context.attrs["unseen"], context.device
+    multipliers, is_fine = arrays["score_multiplier"].tolist(), "fine_table" in arrays
+    bounds = _score_bounds([*context.inputs[:2], *context.inputs[3:]])
+    reach = sum(abs(multiplier) * bound for multiplier, bound in zip(multipliers, bounds, strict=False))
+    dtype = "float64" if 2 * reach < FLOAT64_WHOLE else "int64"
+    hidden, zero, *factors = (device.constant(x, dtype) for x in (-(2**62), 0, *multipliers))
+    farthest = (len(arrays["table"]) - 1) << FINE_BITS * is_fine
+    in_steps = Requantizer(
+        device, [np.int32(1)], arrays["score_shift"], [2**53 - 1 if dtype == "float64" else 2**62], (0, farthest, False)
+    )
+    coarse = context.lookup("table", 0, 0, "float64")
+    fine = context.lookup("fine_table", 0, 0, "float64") if is_fine else coarse
+
+    def run(terms: Sequence[Tensor], mask: Tensor) -> Tensor:
+        b = backend_of(terms[0])
+        scores = functools.reduce(operator.add, (b.cast(x, dtype) * m for x, m in zip(terms, factors, strict=True)))
+        if mask is not None:
+            scores = b.where(with_blind_rows(mask, scores, -1, unseen == "unmasked"), scores, hidden)
+        top = b.reduce("max", scores, (scores.ndim - 1,), True)
+        distances = in_steps((b.where(top == hidden, zero, top) if unseen == "zeros" else top) - scores)
+        if not is_fine:
+            return coarse(distances)
+        whole = b.unary("floor", distances * 2.0**-FINE_BITS)
+        return b.unary("round", coarse(whole) * fine(distances - whole * 2.0**FINE_BITS) * (1 / _FINE_ONE))
+
+    return run
 
 
 def _attention_kernel(context: Context) -> Function:
-    arrays, attrs, (first, second, third, *others) = (
-        context.arrays,
-        context.attrs,
-        [x._max_offset for x in context.inputs],
+    attrs, (first, second, third) = context.attrs, [x._max_offset for x in context.inputs[:3]]
+    weights_of, top, reach = _weighing(context), int(context.arrays["table"][0]), 2**_EXACT_BITS
+    mean_of = Requantizer(
+        context.device, [np.int32(2 ** attrs["mean_bits"])], np.array(0), [0], (-reach, reach, False), divides=True
     )
-    bounds = [first * second * (context.inputs[0].shape[-1] or _MOST_TERMS), *others][: len(arrays["score_multiplier"])]
-    limits = (-_MOST_SCORE, _MOST_SCORE, False)
-    scored = Requantizer(context.device, list(arrays["score_multiplier"]), arrays["score_shift"], bounds, limits)
-    table, requantize = context.device.constant(arrays["table"], "float64"), context.requantizer([0], divides=True)
-
-    def weights_of(scores: Tensor, mask: Tensor) -> Tensor:
-        b, last = backend_of(scores), float(len(arrays["table"]) - 1)
-        if mask is not None and attrs["unseen"] == "unmasked":
-            mask = mask | (ops.max(b.cast(mask, "float32"), -1, keepdims=True) == 0.0)
-        scores = scores if mask is None else ops.where(mask, scores, -2.0 * _MOST_SCORE)
-        top = ops.max(scores, -1, keepdims=True)
-        if mask is not None and attrs["unseen"] == "zeros":
-            top = ops.where(top < -1.0 * _MOST_SCORE, 0.0, top)
-        return b.take(table, b.cast(ops.clip(top - scores, None, last), "int64"))
+    requantize = context.requantizer([reach])
 
     def run(record: Record | None, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensor:
+        if k.shape[-2] * top * reach >= 2**62:
+            raise InvalidValue(f"{context.layer} cannot attend to {k.shape[-2]} keys in 64 bits. Use a shorter input.")
         check_operands(tuple(q.shape), tuple(k.shape), tuple(v.shape))
-        context.check_count(k.shape[-2] * TOP_WEIGHT, third)
         mask, biases = (rest[-1], rest[:-1]) if attrs["has_mask"] else (None, rest)
-        scores = scored(exact_matmul(context, q, swapped(k), (first, second)), *biases)
-        weights = weights_of(scores, with_causal(mask, q, k) if attrs["causal"] else mask)
-        sums, totals = exact_matmul(context, weights, v, (TOP_WEIGHT, third)), ops.sum(weights, -1, keepdims=True)
+        products = exact_matmul(context, q, swapped(k), (first, second))
+        weights = weights_of([products, *biases], with_causal(mask, q, k) if attrs["causal"] else mask)
+        totals = ops.clip(ops.sum(weights, -1, keepdims=True), 1.0)
+        means = mean_of(exact_matmul(context, weights, v, (top, third)), divisor=totals)
         if record is not None:
-            record["accumulator"] = np.asarray(sums, np.int64)
-        return requantize(sums, divisor=ops.clip(totals, 1.0))
+            record["accumulator"] = np.asarray(means, np.int64)
+        return requantize(means)
 
     return run
 

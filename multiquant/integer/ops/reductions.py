@@ -1,5 +1,6 @@
 """Sums, averages and softmax."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -10,6 +11,7 @@ from ... import ops
 from ...backend_api import Array, Function, Tensor, is_float, to_numpy
 from ...ir.resolved import ResolvedNode, refuse
 from ...ops import layers
+from ...ops.attending import with_blind_rows
 from ...ops.resizing import interpolate, size_from
 from ..arithmetic import FLOAT32_WHOLE, Product, wide
 from ..builder import Builder, Lowering, scale_of
@@ -18,7 +20,7 @@ from ..multipliers import fixed_point
 from ..program import Value
 from ..roots import LOG_BITS, logarithm
 from ..tables import SOFTMAX_ONE
-from .masks import lower_whole_cumsum
+from .masks import lower_whole_cumsum, mask_of
 
 # The multiplier is the inverse of this step, and has to fit int32.
 _FINEST_PROBABILITY = 2.0**-30
@@ -122,6 +124,14 @@ def _lower_softmax(builder: Builder, node: ResolvedNode) -> None:
     add_softmax(builder, node.name, x, result, node.attrs["axis"])
 
 
+def _lower_masked_softmax(builder: Builder, node: ResolvedNode) -> None:
+    mask = mask_of(builder, f"{node.name}:mask", node.operands[1])
+    _lower_softmax(builder, node)
+    step = builder.steps[-1]
+    attrs = step.attrs | node.attrs | {"input_zero_points": (*step.attrs["input_zero_points"], 0)}
+    builder.steps[-1] = dataclasses.replace(step, op=node.op, inputs=(*step.inputs, mask.name), attrs=attrs)
+
+
 def _scores(builder: Builder, node: ResolvedNode) -> Value:
     if node.sources[0] not in builder.values:
         refuse("takes float scores, as masked ones are. Export to ONNX, which has float")
@@ -162,14 +172,19 @@ def add_softmax(builder: Builder, name: str, x: Value, result: Value, axis: int)
 def _softmax_kernel(context: Context) -> Function:
     lookup, axis = context.lookup("table", 0, 0), context.attrs["axis"]
     requantize = context.requantizer([SOFTMAX_ONE], divides=True)
+    unseen, lowest = context.attrs.get("unseen"), float(span_of(context.inputs[0])[0])
 
-    def run(record: Record | None, x: Tensor) -> Tensor:
+    def run(record: Record | None, x: Tensor, mask: Tensor = None) -> Tensor:
         if x.shape[axis] * SOFTMAX_ONE << int(context.arrays["shift"]) >= 2**62:
             context.check_count(x.shape[axis], 2**62)
+        if mask is not None:
+            x = ops.where(with_blind_rows(mask, x, axis, unseen == "unmasked"), x, lowest)
         powers = lookup(ops.max(x, axis, keepdims=True) - x)
+        if mask is not None:
+            powers = ops.where(with_blind_rows(mask, x, axis, unseen != "zeros"), powers, 0.0)
         if record is not None:
             record["accumulator"] = powers.astype(np.int32)
-        return requantize(powers, divisor=ops.sum(wide(powers), axis, keepdims=True))
+        return requantize(powers, divisor=ops.clip(ops.sum(wide(powers), axis, keepdims=True), 1.0))
 
     return run
 
@@ -179,13 +194,14 @@ LOWERINGS: dict[str, Lowering] = {
     "cumsum": _lower_cumsum,
     "log_softmax": _lower_log_softmax,
     "softmax": _lower_softmax,
+    "masked_softmax": _lower_masked_softmax,
 }
 KERNELS: dict[str, Kernel] = {
     "sum": functools.partial(_reduction_kernel, averages=False),
     "mean": functools.partial(_reduction_kernel, averages=True),
     "avg_pool2d": _avg_pool_kernel,
     "resize": _resize_kernel,
-    "softmax": _softmax_kernel,
+    **dict.fromkeys(("softmax", "masked_softmax"), _softmax_kernel),
     "log_softmax": _log_softmax_kernel,
     "cumsum": _cumsum_kernel,
 }

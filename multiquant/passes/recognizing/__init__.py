@@ -6,10 +6,13 @@ from .attention import merge_attention
 from .masks import merge_masks
 from .norms import merge_norms
 
+# Each with an op that it needs.
+_MERGES = ((merge_norms, "mean"), (merge_masks, "softmax"), (merge_attention, "matmul"))
+
 
 def recognize(model: Model) -> Model:
     """The model must not have a config's quantizers yet."""
-    for merge, ops in ((merge_norms, {"mean"}), (merge_masks, {"softmax"}), (merge_attention, {"matmul"})):
-        if any(node.op in ops for node in model.graph.nodes) and merge(edit := Edit(model)):
+    for merge, op in _MERGES:
+        if any(node.op == op for node in model.graph.nodes) and merge(edit := Edit(model)):
             model = edit.finish()
     return model

@@ -40,12 +40,20 @@ class _Merger:
             rows, columns, scale = (x, columns, scale * factor) if index == 0 else (rows, x, scale * factor)
         q, k = (self._swapped(columns), rows) if is_turned else (rows, self._swapped(columns))
         bias = self._sum(biases)
+        parts.append(parts.pop(parts.index(last.name)))  # older state has the result's range under the latest name
         last, unseen = self._zeroing(last, mask, parts) or (last, softmax.attrs.get("unseen", "zeros"))
         mask, bias = (self._swapped(x) if is_turned and x is not None else x for x in (mask, bias))
         mask, causal = self._without_causal(mask, edit.shape(q)[-2], edit.shape(k)[-2])
         attrs = {"causal": causal, "scale": scale, "unseen": "zeros" if mask is None else unseen}
         attrs["p"] = float(dropout.attrs["p"]) if dropout else 0.0
-        edit.replace(last, "attention", [q, k, operands[2], mask, bias, dropout and dropout.inputs[1]], attrs, parts)
+        edit.replace(
+            last,
+            "attention",
+            [q, k, operands[2], mask, bias, dropout and dropout.inputs[1]],
+            attrs,
+            parts,
+            edit.anchor.module,
+        )
         return True
 
     def _last_product(self, softmax: Node, is_turned: bool, parts: list[str]) -> tuple[Node | None, Node | None]:

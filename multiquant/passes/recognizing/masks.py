@@ -43,7 +43,9 @@ class Masks:
         if user and len(masks) == 1 and self._zeroed_by(user, softmax.name) == masks[0]:
             last, unseen = user, "zeros"
         inputs = [scores, functools.reduce(functools.partial(self.joined, "logical_and"), masks)]
-        edit.replace(last, "masked_softmax", inputs, softmax.attrs | {"unseen": unseen}, [*parts, softmax.name])
+        edit.replace(
+            last, "masked_softmax", inputs, softmax.attrs | {"unseen": unseen}, [*parts, softmax.name], last.module
+        )
         return True
 
     def _zeroed_by(self, node: Node, weights: str) -> Operand:

@@ -26,7 +26,7 @@ def _merge(edit: Edit, node: Node) -> bool:
         last, offset = _applied(edit, last, "add", parts) if source else (last, None)
         edit.anchor = last
         operands = [source or x, _vector(edit, gain, rows, 1.0), *[_vector(edit, offset, rows, 0.0)] * bool(source)]
-        edit.replace(last, "layer_norm" if source else "rms_norm", operands, {"eps": eps}, parts)
+        edit.replace(last, "layer_norm" if source else "rms_norm", operands, {"eps": eps}, parts, last.module)
         return True
     return False
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...integer.builder import unscaled
+from ...integer.ops.products import FINE_BITS
 from ...integer.program import Step
 from ...ops.attending import UNSEEN
-from .plan import Sizes, broadcast_strides, merged_axes, walking
+from .plan import Sizes, broadcast_strides, constants, merged_axes, strides_of, walking
 from .planner import Planner, Rule
 
 
@@ -34,15 +35,36 @@ def _attention(planner: Planner, step: Step) -> None:
     others = {"bias": rest[0] if has_bias else None, "mask": rest[-1] if attrs["has_mask"] else None}
     fields = {name: (x or q).tensor for name, x in ({"q": q, "k": k, "v": v, "row": row, "y": y} | others).items()}
     fields |= {"queries": q.shape[-2], "keys": k.shape[-2], "features": q.shape[-1], "width": v.shape[-1]}
-    fields |= {"has_mask": attrs["has_mask"], "causal": attrs["causal"], "unseen": UNSEEN.index(attrs["unseen"])}
+    fields |= {key: attrs[key] for key in ("has_mask", "causal", "mean_bits")} | {
+        "unseen": UNSEEN.index(attrs["unseen"])
+    }
     shapes = [x.shape if x else () for x in others.values()]
     for name, shape in zip(others, shapes, strict=True):
         fields[f"{name}_down"], fields[f"{name}_across"] = broadcast_strides(shape, y.shape)[-2:]
     fields["from_product"], fields["from_bias"] = (*arrays["score_multiplier"].tolist(), 0)[:2]
-    fields |= _scaling(step) | {"score_shift": arrays["score_shift"].item(), "farthest": len(arrays["table"]) - 1}
-    fields["weights"] = planner.table(step, arrays["table"], 2 * arrays["table"].nbytes)
+    fields |= _scaling(step) | {
+        "score_shift": arrays["score_shift"].item(),
+        "fine_bits": FINE_BITS * ("fine_table" in arrays),
+    }
+    fields |= {"farthest": (len(arrays["table"]) - 1) << fields["fine_bits"], "weights": constants(arrays["table"])}
+    fields["fine_weights"] = constants(arrays.get("fine_table", np.int8(0)))
     walks = {"heads": _stacks([x.shape for x in (q, k, v)], y.shape[:-2]), "others": _stacks(shapes, y.shape[:-2])}
     planner.add(step, [walking("attention", fields, **walks)], scratch=[row.block])
 
 
-RULES: dict[str, Rule] = {"matmul": _matmul, "attention": _attention}
+def _masked_softmax(planner: Planner, step: Step) -> None:
+    (x, mask), y, table = planner.inputs(step), planner.result(step), step.arrays["table"]
+    is_along, powers = (
+        np.arange(len(x.shape)) == step.attrs["axis"] % len(x.shape),
+        table[: np.count_nonzero(table) + 1],
+    )
+    rows, terms = (
+        merged_axes(np.where(which, x.shape, 1).tolist(), strides_of(x.shape), broadcast_strides(mask.shape, x.shape))
+        for which in (~is_along, is_along)
+    )
+    fields = {"x": x.tensor, "mask": mask.tensor, "y": y.tensor, "unseen": UNSEEN.index(step.attrs["unseen"])}
+    fields |= _scaling(step) | {"farthest": len(powers) - 1, "powers": planner.table(step, powers, table.nbytes)}
+    planner.add(step, [walking("masked_softmax", fields, rows=rows, terms=terms)])
+
+
+RULES: dict[str, Rule] = {"masked_softmax": _masked_softmax, "matmul": _matmul, "attention": _attention}

@@ -321,7 +321,6 @@ _SAME_NAME += ("sin", "cos", "erf")
 _RENAMED = {
     "hardswish": "HardSwish",
     "subtract": "Sub",
-    "multiply": "Mul",
     "prelu": "PRelu",
     "power": "Pow",
     "negative": "Neg",
@@ -345,6 +344,7 @@ RULES: dict[str, Rule] = {
     "relu6": _elementwise(lambda writer, x: writer.add("Clip", x, writer.constant(0), writer.constant(6))),
     "silu": _elementwise(lambda writer, x: writer.add("Mul", x, writer.add("Sigmoid", x))),
     "straight_through": _elementwise(lambda writer, value, surrogate: value),
+    "multiply": lambda writer, node: _elementwise("And" if node.dtype == "bool" else "Mul")(writer, node),
     "clip": _elementwise(_clip),
     "leaky_relu": _leaky_relu,
     "log": _log,

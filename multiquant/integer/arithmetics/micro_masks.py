@@ -1,4 +1,4 @@
-"""A softmax under a mask, as other steps: hidden scores move far below the rest, where their weights are 0."""
+"""A masked softmax on TFLite Micro: hidden scores move far below the rest, where their weights are 0."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,11 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ...ir.resolved import ResolvedNode
-from ..builder import Builder, Lowering, scale_of, unscaled
-from ..context import Kernel
+from ..builder import Builder, scale_of, unscaled
+from ..ops.masks import add_comparison, mask_of
 from ..program import Value
-from .masks import add_comparison, mask_of
-from .reductions import add_softmax
 
 # exp(-_FAR) is 0 in every table of a softmax.
 _FAR, _TOP = 18.0, 2**15 - 1
@@ -50,17 +48,9 @@ def add_masked(
     return builder.add(name, "where", [mask, weights, zero], result, {})
 
 
-def lower_masked(builder: Builder, node: ResolvedNode, softmax: Softmax, leaks: bool = False) -> None:
+def lower_masked(builder: Builder, node: ResolvedNode, softmax: Softmax, leaks: bool) -> None:
     result, x, unseen = builder.result(node), builder.source(node.operands[0]), node.attrs["unseen"]
     roomy = scores_with_room(f"{node.name}:scores", x.shape, x._max_offset * scale_of(x), unseen)
     mask = mask_of(builder, f"{node.name}:mask", node.operands[1])
     builder.shaped_like[roomy.name] = result.name
     add_masked(builder, node.name, builder.rescaled(roomy.name, x, roomy), mask, result, unseen, softmax, leaks)
-
-
-def _lower(builder: Builder, node: ResolvedNode) -> None:
-    lower_masked(builder, node, lambda name, x, result: add_softmax(builder, name, x, result, node.attrs["axis"]))
-
-
-LOWERINGS: dict[str, Lowering] = {"masked_softmax": _lower}
-KERNELS: dict[str, Kernel] = {}

@@ -39,6 +39,7 @@ nav:
       - Quantizing layer by layer: layers.md
       - Low-bit models without training: refining.md
       - Training and calibration: training.md
+      - Transformers: transformers.md
       - Recurrent models: recurrent.md
       - Distributed training: workers.md
       - Speed: speed.md

@@ -71,7 +71,8 @@ def trains(q, x):
 
 def lacking(error):
     """The ops that a refusal names."""
-    return "lacks " + ", ".join(sorted(set(re.findall(r"(?:needs the op|is an?) (\w+)", str(error))))) + f"|{error}"
+    names = sorted(set(re.findall(r"(?:needs the op|is an?) (\w+)", str(error))))
+    return f"lacks {', '.join(names) or 'support'}|{error}"
 
 
 def on_target(traced, calibration, x, target, path):

@@ -82,7 +82,11 @@ class Judge:
         if self._own is None:
             return self._is_right(shapes, None)
         made, is_right = self.own_decisions(shapes)
-        return is_right and made.keys() <= self._own.keys()
+        return is_right and (made.keys() <= self._own.keys() or self._has_one_position(shapes))
+
+    def _has_one_position(self, shapes: Shapes) -> bool:
+        """Models treat that apart, without their masks and tables, so only the results can be compared."""
+        return any(node.operation.counts_places for node in self.graph.nodes) and 1 in itertools.chain(*shapes)
 
     def can_afford(self, shapes: Shapes, most: int = MOST_TRACED) -> bool:
         growth = max(math.prod(new) / max(math.prod(old), 1) for new, old in zip(shapes, self.example, strict=True))
@@ -109,9 +113,8 @@ class Judge:
         except Mismatch:
             pass
         # A trace may differ and still compute the same, as when it leaves out a transpose of an axis of size 1.
-        # One of a single position may lack its masks and tables too.
         is_alike = _computations(trace, batch) == _computations(self._traces[0], batch)
-        is_alike |= any(node.operation.counts_places for node in self.graph.nodes) and 1 in itertools.chain(*shapes)
+        is_alike |= self._has_one_position(shapes)
         whole = tuple((max(batch // 2, 1), *shape) for shape in shapes)
         return is_alike and self.can_afford(whole, _MOST_COMPUTED) and self._agrees(trace, shapes, batch)
 

@@ -4,10 +4,11 @@ from ...ir.model import Model
 from ..editing import Edit
 from .attention import merge_attention
 from .masks import merge_masks
+from .means import merge_means
 from .norms import merge_norms
 
 # Each with an op that it needs.
-_MERGES = ((merge_norms, "mean"), (merge_masks, "softmax"), (merge_attention, "matmul"))
+_MERGES = ((merge_norms, "mean"), (merge_masks, "softmax"), (merge_attention, "matmul"), (merge_means, "sum"))
 
 
 def recognize(model: Model) -> Model:

@@ -35,7 +35,8 @@ def setting_text(key: str, value: Any) -> str:
 def ordered(keywords: tuple[Any, ...], given: tuple[Any, ...], named: Mapping[str, Any]) -> tuple[Any, ...]:
     """A call's arrays in the graph's order. They may come by position, as keywords, or in one dict."""
     if len(given) == 1 and len(named) == 0 and isinstance(given[0], dict):
-        given, named = (), given[0]
+        named = given[0]
+        given = ()
     if len(named) == 0:
         return given
     arrays = tuple([key for key in named if not is_setting(named[key])])

@@ -1,4 +1,4 @@
-"""Fitting state without a graph to a transformer, if it is from a release that quantized its blocks like other nodes."""
+"""Fitting state without a graph to a transformer, from a release that quantized its blocks like other nodes."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -151,7 +151,8 @@ class Edit:
 
 def boundaries_among(graph: Graph, names: dict[str, str], changed: Iterable[str] = ()) -> tuple[Boundary, ...]:
     """The graph's boundaries, after all nodes but those in `names` are gone, and the `changed` give other values."""
-    places, last, activations = {}, "", graph.activations()
+    places: dict[str, str] = {}
+    last, activations = "", graph.activations()
     for node in graph.nodes:
         last = names[node.name] if node.name in names and node.name in activations else last
         places |= dict.fromkeys((*node.former_names, node.name), names.get(node.name, last))

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -233,7 +233,7 @@ def _is_eager(x: Tensor) -> bool:
 
 
 _run_exactly = static(run_exactly)  # compilers never call it, but must not parse it either
-_as_outputs = static(lambda packed: signature.Outputs(packed))
+_as_outputs: Callable[[dict[str, Any]], Any] = static(lambda packed: signature.Outputs(packed))
 _fused_step = static(fusion.run_step)
 
 

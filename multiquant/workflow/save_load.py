@@ -15,7 +15,7 @@ from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
-from ..nn import layout_guard, older_blocks, layout_marks, state, weight_layouts
+from ..nn import layout_guard, layout_marks, older_blocks, state, weight_layouts
 from ..nn.layer_adapters import backend_layers
 from ..nn.layout_marks import Mark
 from ..nn.module import Module

@@ -6,6 +6,7 @@ import zipfile
 
 import freeze
 import frozen_decoder
+import frozen_encoder
 import frozen_runs
 import numpy as np
 import pytest
@@ -174,3 +175,23 @@ def test_released_state_without_a_graph_gives_a_gru_its_weights():
         q = mq.load("outer", into=model(None, body=frozen_runs.quantized("sequence"))).body
     in_float = [mq.predict(mq.quantize(item, mq.Config("float", "float"), example=x), x) for item in (q, old)]
     np.testing.assert_allclose(*in_float, atol=1e-5)
+
+
+@pytest.mark.trains
+@pytest.mark.slow
+def test_a_run_of_a_transformer_loads_and_resumes_with_its_own_placement():
+    path, x = ROOT / f"tests/frozen/encoder/{mq.backend()}.safetensors", frozen_encoder.data()[0]
+    recorded = np.load(path.with_suffix(".npz"))
+    with pytest.warns(UserWarning, match="other nodes"):
+        loaded = mq.load(path), mq.load(path, into=frozen_encoder.quantized())
+    for q in loaded:
+        np.testing.assert_allclose(mq.predict(q, x), recorded["outputs"], atol=1e-6)
+    losses = frozen_encoder.fit(frozen_encoder.quantized(), shutil.copy(path, "run"))["loss"]
+    np.testing.assert_allclose(losses, recorded["losses"], rtol=1e-3)
+
+    mq.save(model(None, body=loaded[0]), "outer")  # a file without a graph
+    with pytest.warns(UserWarning, match="left out"):
+        q = mq.load("outer", into=model(None, body=frozen_encoder.quantized())).body
+    in_float = [mq.predict(mq.quantize(item, mq.Config("float", "float"), example=x), x) for item in (q, loaded[0])]
+    np.testing.assert_allclose(*in_float, atol=1e-5)
+    np.testing.assert_allclose(mq.predict(q, x), recorded["outputs"], atol=0.05 * np.ptp(recorded["outputs"]))

@@ -82,9 +82,9 @@ class Lengths:
         """The first axis that has these sizes in the traces. A further reader must not keep a layer from fusing."""
         for node in self._first.graph.nodes:
             is_fused = any(x and (x.operation.folds or x.operation.clamp) for x in self._users[node.name])
-            if node.name in self._activations and not node.operation.results and (node.is_input or not is_fused):
-                if sizes[0] == sizes[1] and sizes in (found := self._sizes(node.name)):
-                    return Length(node.name, found.index(sizes))
+            can_tell = node.name in self._activations and not node.operation.results and (node.is_input or not is_fused)
+            if can_tell and sizes[0] == sizes[1] and sizes in (found := self._sizes(node.name)):
+                return Length(node.name, found.index(sizes))
         return None
 
     def _growing(self, name: str) -> dict[int, Length]:

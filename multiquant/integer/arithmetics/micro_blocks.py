@@ -44,7 +44,9 @@ def _products(
     def emit(name: str, inputs: Sequence[Value], result: Value) -> Value:
         if scale_of(inputs[0]) * scale_of(inputs[-1]) / scale_of(result) >= _MOST_RATIO:
             builder.refuse_dead()
-        rounding, arrays = builder.layer_rounding(inputs[0], np.float32([inputs[-1].scale]), result, is_dense=True)
+        rounding, arrays = builder.layer_rounding(
+            inputs[0], np.array([scale_of(inputs[-1])], np.float32), result, is_dense=True
+        )
         arrays = {key: item.reshape(()) for key, item in arrays.items()}
         return builder.add(name, op, inputs, result, attrs | {"rounding": rounding}, arrays)
 
@@ -105,7 +107,7 @@ def _dense(
     builder: TfliteBuilder, name: str, x: Value, codes: Array, scale: Array, bias: Array, result: Value
 ) -> Value:
     scheme, zeros = scheme_of(Spec.parse("int8/channel"), "weights"), np.zeros(len(bias), np.int32)
-    weights = Weights(name, scheme, codes.astype(np.int8), np.float32(scale), zeros, None)
+    weights = Weights(name, scheme, codes.astype(np.int8), np.asarray(scale, np.float32), zeros, None)
     return builder.layer(name, "linear", {}, x, weights, bias, result)
 
 

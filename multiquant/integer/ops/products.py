@@ -117,9 +117,8 @@ def _weighing(context: Context) -> Function:
     dtype = "float64" if 2 * reach < FLOAT64_WHOLE else "int64"
     hidden, zero, *factors = (device.constant(x, dtype) for x in (-(2**62), 0, *multipliers))
     farthest = (len(arrays["table"]) - 1) << FINE_BITS * is_fine
-    in_steps = Requantizer(
-        device, [np.int32(1)], arrays["score_shift"], [2**53 - 1 if dtype == "float64" else 2**62], (0, farthest, False)
-    )
+    bound = 2**53 - 1 if dtype == "float64" else 2**62
+    in_steps = Requantizer(device, [np.array(1, np.int32)], arrays["score_shift"], [bound], (0, farthest, False))
     coarse = context.lookup("table", 0, 0, "float64")
     fine = context.lookup("fine_table", 0, 0, "float64") if is_fine else coarse
 
@@ -141,9 +140,8 @@ def _weighing(context: Context) -> Function:
 def _attention_kernel(context: Context) -> Function:
     attrs, (first, second, third) = context.attrs, [x._max_offset for x in context.inputs[:3]]
     weights_of, top, reach = _weighing(context), int(context.arrays["table"][0]), 2**_EXACT_BITS
-    mean_of = Requantizer(
-        context.device, [np.int32(2 ** attrs["mean_bits"])], np.array(0), [0], (-reach, reach, False), divides=True
-    )
+    factor = np.array(2 ** attrs["mean_bits"], np.int32)
+    mean_of = Requantizer(context.device, [factor], np.array(0), [0], (-reach, reach, False), divides=True)
     requantize = context.requantizer([reach])
 
     def run(record: Record | None, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> Tensor:

@@ -46,14 +46,8 @@ class _Merger:
         mask, causal = self._without_causal(mask, edit.shape(q)[-2], edit.shape(k)[-2])
         attrs = {"causal": causal, "scale": scale, "unseen": "zeros" if mask is None else unseen}
         attrs["p"] = float(dropout.attrs["p"]) if dropout else 0.0
-        edit.replace(
-            last,
-            "attention",
-            [q, k, operands[2], mask, bias, dropout and dropout.inputs[1]],
-            attrs,
-            parts,
-            edit.anchor.module,
-        )
+        inputs = [q, k, operands[2], mask, bias, dropout.inputs[1] if dropout else None]
+        edit.replace(last, "attention", inputs, attrs, parts, edit.anchor.module)
         return True
 
     def _last_product(self, softmax: Node, is_turned: bool, parts: list[str]) -> tuple[Node | None, Node | None]:
@@ -172,5 +166,5 @@ class _Merger:
         value = self._edit.fixed_value(mask)
         if value is None or value.all():
             return "other" if value is None else "open"
-        is_causal = value.ndim > 1 and (value == np.tri(*value.shape[-2:], dtype=bool)).all()
+        is_causal = value.ndim > 1 and (value == np.tri(value.shape[-2], value.shape[-1], dtype=np.bool_)).all()
         return "causal" if is_causal else "other"

@@ -91,7 +91,8 @@ class Masks:
         is_factor = node.op in ("multiply", "divide") and isinstance(node.inputs[1], float) and node.inputs[1] > 0
         for index in (0, 1) if node.op == "add" else (0,) * is_factor:
             if edit.shape(x := node.inputs[index]) == node.shape and not self._is_plain(x):
-                inner = self._unmasked(x, softmax, masks, found := [])
+                found: list[str] = []
+                inner = self._unmasked(x, softmax, masks, found)
                 if len(masks) > count:
                     parts += [*found, node.name]
                     inputs = (inner, node.inputs[1]) if index == 0 else (node.inputs[0], inner)

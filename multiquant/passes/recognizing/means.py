@@ -35,7 +35,7 @@ def _merge(edit: Edit, quotient: Node) -> bool:
         share = edit.add("multiply", [share, 1.0], {}, edit.shape(share), "float32")
     share = edit.add("mean", [share], count.attrs, count.shape, "float32")
     for node in reversed(between):
-        inputs = [share] if node.passes_on else [share, _LEAST]
+        inputs: list[Operand] = [share] if node.passes_on else [share, _LEAST]
         share = edit.add(node.op if node.passes_on else "maximum", inputs, node.attrs, node.shape, "float32")
     edit.change(total, "mean", total.inputs, total.attrs)
     edit.rewire(quotient, quotient.inputs[1], share)
@@ -58,7 +58,9 @@ def _count(edit: Edit, operand: Operand) -> tuple[Node | None, list[Node]]:
 def _flags(edit: Edit, operand: Operand) -> str | None:
     """The mask or the integer input that the operand is a copy of, in another shape or dtype."""
     while node := edit.maker(operand):
-        if node.dtype == "bool" and not node.passes_on or (node.is_input and (node.keyword or node.dtype != "float32")):
+        if (node.dtype == "bool" and not node.passes_on) or (
+            node.is_input and (node.keyword or node.dtype != "float32")
+        ):
             return node.name
         operand, *others = node.inputs or (None,)
         fixed = [edit.fixed_value(x) for x in others] if node.op == "add" else []

@@ -1,6 +1,7 @@
 """The calls for products of two tensors, and for attention."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,11 +34,11 @@ def _attention(planner: Planner, step: Step) -> None:
     (q, k, v, *rest), y, attrs, arrays = planner.inputs(step), planner.result(step), step.attrs, step.arrays
     has_bias, row = len(rest) > attrs["has_mask"], planner.new(unscaled("row", (), "int64"), k.shape[-2:-1])
     others = {"bias": rest[0] if has_bias else None, "mask": rest[-1] if attrs["has_mask"] else None}
-    fields = {name: (x or q).tensor for name, x in ({"q": q, "k": k, "v": v, "row": row, "y": y} | others).items()}
+    tensors = {"q": q, "k": k, "v": v, "row": row, "y": y} | others
+    fields: dict[str, Any] = {name: (x or q).tensor for name, x in tensors.items()}
     fields |= {"queries": q.shape[-2], "keys": k.shape[-2], "features": q.shape[-1], "width": v.shape[-1]}
-    fields |= {key: attrs[key] for key in ("has_mask", "causal", "mean_bits")} | {
-        "unseen": UNSEEN.index(attrs["unseen"])
-    }
+    fields |= {key: attrs[key] for key in ("has_mask", "causal", "mean_bits")}
+    fields["unseen"] = UNSEEN.index(attrs["unseen"])
     shapes = [x.shape if x else () for x in others.values()]
     for name, shape in zip(others, shapes, strict=True):
         fields[f"{name}_down"], fields[f"{name}_across"] = broadcast_strides(shape, y.shape)[-2:]

@@ -160,8 +160,14 @@ def _masked(writer: Writer, scores: TensorRef, mask: TensorRef, axis: int, unsee
     return binary(writer, "Mul", weights, sees) if unseen == "zeros" else weights
 
 
+def _matmul(writer: Writer, node: ResolvedNode, type_: TensorType) -> TensorRef:
+    a, b = (_tensor(writer, x) for x in node.operands)
+    return products.batch_matmul(writer, a, b, type_, False)
+
+
 def _attention(writer: Writer, node: ResolvedNode, type_: TensorType) -> TensorRef:
-    (q, k, v, mask, bias), attrs = (x if x is None else _tensor(writer, x) for x in node.operands[:5]), node.attrs
+    (q, k, v), attrs = (_tensor(writer, x) for x in node.operands[:3]), node.attrs
+    mask, bias = (None if x is None else _tensor(writer, x) for x in node.operands[3:5])
     scores = _type(writer, f"{node.name}:scores")
     y = products.batch_matmul(writer, binary(writer, "Mul", q, attrs["scale"]), k, scores, True)
     y = y if bias is None else binary(writer, "Add", y, bias)
@@ -275,7 +281,7 @@ RULES: dict[str, Rule] = {
     "masked_softmax": _of_floats(
         lambda w, node, x, mask: _masked(w, x, mask, node.attrs["axis"], node.attrs["unseen"])
     ),
-    "matmul": lambda w, node, type_: products.batch_matmul(w, *(_tensor(w, x) for x in node.operands), type_, False),  # type: ignore[call-arg]
+    "matmul": _matmul,
     **dict.fromkeys(("layer_norm", "rms_norm"), _row_norm),
     **dict.fromkeys(("conv1d", "conv2d"), _conv),
     "attention": _attention,

@@ -246,13 +246,14 @@ class Host(keras.layers.Layer):
             raise error from error.__cause__  # without the paragraphs that Keras adds
 
     def _call_through_keras(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Keras refuses *args or **kwargs that mix tensors with other values, so in that case it gets only the
-        tensors.
+        """Keras refuses *args or **kwargs that mix tensors with other values, and takes a `mask` for its own. In those
+        cases it gets only the tensors.
         """
         own = {name: value for name, value in kwargs.items() if name != "training"}
         leaves = [leaf for leaf in tf.nest.flatten((args, own)) if leaf is not None]
         tensors = [leaf for leaf in leaves if tf.is_tensor(leaf)]
-        if len(tensors) in (0, len(leaves)) or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
+        is_plain = len(tensors) == len(leaves) and "mask" not in own
+        if is_plain or not tensors or any(isinstance(leaf, keras.KerasTensor) for leaf in leaves):
             return super().__call__(*args, **kwargs)
         with call_state(arguments=(args, own)):
             return super().__call__(*tensors, **{name: kwargs[name] for name in kwargs.keys() - own.keys()})

@@ -128,7 +128,7 @@ class Importer(contract.Importer):
         # A frozen layer still lists its parameters in `_trainable_variables`.
         return not any(item is variable for item in module._trainable_variables) and runtime.is_buffer(variable)
 
-    def dropped_at_ends(self, model: Any, outputs: Sequence[Any]) -> list[str]:
+    def dropped_at_ends(self, model: Any, outputs: Sequence[Any], has_keys: bool) -> list[str]:
         found = []
         if any(getattr(output, "_keras_mask", None) is not None for output in outputs):
             found.append(
@@ -137,7 +137,7 @@ class Importer(contract.Importer):
             )
         structure = getattr(model, "_inputs_struct", None)
         declared, taken = trees.leaves(structure), keras.tree.flatten(structure)
-        if structure is not None and list(map(id, declared)) != list(map(id, taken)):
+        if structure is not None and not has_keys and list(map(id, declared)) != list(map(id, taken)):
             keys = [".".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
             found.append(f"the order of its dict of inputs (pass them sorted by key: {quote_names(keys, len(keys))})")
         return found

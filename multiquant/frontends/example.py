@@ -74,11 +74,8 @@ def _takes_one_dict(model: Any, signature: inspect.Signature, example: Mapping[s
         needed = [
             x for x in signature.parameters.values() if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD
         ]
-        if (
-            len(needed) == 1
-            and (len(example) > 1 or hasattr(model, "inputs"))
-            and not example.keys() & signature.parameters
-        ):
+        is_functional = hasattr(model, "inputs")  # its inputs may have the names of its arguments, such as "mask"
+        if len(needed) == 1 and (is_functional or (len(example) > 1 and not example.keys() & signature.parameters)):
             return True
         raise InvalidType(
             f"The example has the keys {quote_names(example, 10)}, which are passed as keywords, but "

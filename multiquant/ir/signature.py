@@ -1,5 +1,6 @@
 """What a graph takes, and how it returns its outputs."""
 
+import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,13 @@ def accepted(graph: Graph) -> tuple[tuple[str, ...], tuple[Shape, ...], tuple[Sh
 def keywords_of(graph: Graph) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The keys of the example's arrays, and its other entries as text. Both are empty unless it was a dict."""
     return tuple(x.keyword for x in graph.inputs if x.keyword), graph.inputs[0].attrs.get("settings", ())
+
+
+def as_example(graph: Graph, arrays: Sequence[Any]) -> Any:
+    """The graph's inputs as the example gave them to the model that it was traced from."""
+    keywords, texts = keywords_of(graph)
+    settings = {key: ast.literal_eval(value) for key, _, value in (text.partition("=") for text in texts)}
+    return dict(zip(keywords, arrays, strict=True)) | settings if keywords else tuple(arrays)
 
 
 def is_setting(value: Any) -> bool:

@@ -55,6 +55,12 @@ def fitted_to_blocks(
     return {name: x for name, x in fitted.items() if name in targets or str(name).rpartition(".")[0] not in changed}
 
 
+def has_other_constants(state: Mapping[str, Any], targets: Mapping[str, Any]) -> bool:
+    """Such a release kept only the example's part of a table of positions."""
+    constants = (name for name in targets if _is_constant(name, ""))
+    return any(tuple(getattr(state[name], "shape", ())) != tuple(targets[name].shape) for name in constants)
+
+
 def _is_constant(name: Any, path: str) -> bool:
     leaf = str(name).rpartition(".")[2]
     return str(name).startswith(f"{path}." * bool(path)) and leaf.rstrip("_0123456789") == "constant"

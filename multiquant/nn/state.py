@@ -155,7 +155,7 @@ def ready_for(model: Any, state: Mapping[str, Any]) -> contextlib.AbstractContex
 
 def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     targets, given, state = variables(model), state, under_merged_names(model, state)
-    if state.keys() != targets.keys():
+    if state.keys() != targets.keys() or older_blocks.has_other_constants(state, targets):
         state = older_blocks.fitted_to_blocks(modules(model), given, state, targets)
     if layers := once_decomposed(model, state):
         state = _with_whole_layers(state, targets, layers)

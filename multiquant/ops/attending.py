@@ -73,7 +73,7 @@ def masked_softmax(x: Tensor, mask: Tensor, *, axis: int, unseen: str) -> Tensor
     x = as_float(x)
     b = backend_of(x)
     axis, mask = one_axis(axis, x.ndim, "A masked softmax"), b.asarray(mask, x)
-    _check_mask(b.shape(mask), b.shape(x))
+    check_mask(b.shape(mask), b.shape(x))
     mask = with_blind_rows(mask, x, axis, unseen == "unmasked")
     lowest = -6e4 if b.dtype(x) == "float16" else _HIDDEN
     weights = b.softmax(b.where(mask, x, b.asarray(lowest, x)), axis, False)
@@ -90,12 +90,15 @@ def with_blind_rows(mask: Tensor, x: Tensor, axis: int, opens: bool) -> Tensor:
 
 
 @static
-def _check_mask(mask: Shape, scores: Shape) -> None:
+def check_mask(mask: Shape, scores: Shape) -> None:
     pairs = zip(mask[::-1], scores[::-1], strict=False)
     if len(mask) > len(scores) or any([differ(size, 1) and differ(size, wanted) for size, wanted in pairs]):
+        advice = "Give the mask one entry for each token."
+        if len(mask) < len(scores):
+            advice = "For a mask of shape (batch, keys), add the axes between, as in mask[:, None, None, :]."
         raise InvalidValue(
             f"A mask of shape {show(mask)} does not broadcast to scores of shape {show(scores)}, which end in "
-            "(queries, keys). For a mask of shape (batch, keys), add the axes between, as in mask[:, None, None, :]."
+            f"(queries, keys). {advice}"
         )
 
 
@@ -136,7 +139,7 @@ def weights_of(q: Tensor, k: Tensor, mask: Tensor, bias: Tensor, causal: bool, s
     if mask is None and not causal:
         return b.softmax(scores, scores.ndim - 1, False)
     if mask is not None:
-        _check_mask(b.shape(b.asarray(mask, q)), b.shape(scores))
+        check_mask(b.shape(b.asarray(mask, q)), b.shape(scores))
     hides_rows = "even" if mask is None else unseen  # every query of a causal mask sees the first key
     return masked_softmax(scores, with_causal(mask, q, k) if causal else mask, axis=-1, unseen=hides_rows)
 
@@ -159,7 +162,7 @@ def _attention(
     native = None
     if bias is None and (mask is None or unseen == "zeros"):
         if mask is not None:
-            _check_mask(b.shape(b.asarray(mask, q)), _scores_shape(b.shape(q), b.shape(k)))
+            check_mask(b.shape(b.asarray(mask, q)), _scores_shape(b.shape(q), b.shape(k)))
             mask, causal = with_causal(mask, q, k) if causal else b.asarray(mask, q), False
         native = b.attention(q, k, v, mask, causal, scale)
     return b.matmul(weights_of(q, k, mask, bias, causal, scale, unseen), v) if native is None else native
@@ -182,7 +185,7 @@ def _attended_like(q: Any, k: Any, v: Any, mask: Any, bias: Any, draws: Any, **a
     check_operands(q.shape, k.shape, v.shape)
     scores = _scores_shape(q.shape, k.shape)
     for other in (mask, bias):
-        _check_mask(np.shape(other), scores)
+        check_mask(np.shape(other), scores)
     if mask is not None and np.asarray(mask).dtype != bool:
         raise InvalidValue("The mask of attention must hold booleans.")
     return (*np.broadcast_shapes(scores[:-2], v.shape[:-2]), q.shape[-2], v.shape[-1]), np.float32
@@ -195,7 +198,7 @@ def _inner_shapes(shapes: Any, attrs: Attrs) -> dict[str, Shape]:
 
 
 def _masked_like(x: Any, mask: Any, *, axis: int, unseen: str) -> tuple[Shape, Any]:
-    _check_mask(np.shape(mask), x.shape)
+    check_mask(np.shape(mask), x.shape)
     if np.asarray(mask).dtype != bool:
         raise InvalidValue("The mask of a softmax must hold booleans.")
     one_axis(axis, x.ndim, "A masked softmax")

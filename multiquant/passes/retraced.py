@@ -48,7 +48,10 @@ def as_form_of(current: Graph, saved: Graph) -> Graph:
 
 def _may_be_new(op: Op) -> bool:
     """Whether the op stands for others of an earlier release, or only moves values."""
-    return bool(op.patterns or op.decomposed_as or op.was_unrolled) or (op.scale is Scale.KEEP and not op.clamp)
+    is_of_blocks = op.attends or op.scales_rows or op.narrows or op.counts_places or op.is_masked
+    return bool(op.patterns or op.decomposed_as or op.was_unrolled or is_of_blocks) or (
+        op.scale is Scale.KEEP and not op.clamp
+    )
 
 
 def _probe(rng: np.random.Generator, shape: tuple[int, ...], dtype: str) -> Array:

@@ -17,6 +17,7 @@ from ..config.config import Config
 from ..frontends.trace import trace
 from ..inference.batches import Batches
 from ..inference.predict import evaluating, native, refusing_unseen_ranges
+from ..ir import signature
 from ..ir.graph import states_by_owner
 from ..nn import refined_state, state
 from ..passes.layer_pairs import layer_pairs
@@ -59,7 +60,8 @@ def compare(reference: Any, model: Any, inputs: Any) -> Comparison:
     for batch in _batches(model, inputs):
         if reference is None:
             reference = quantize(model, Config("float", "float"), example=batch)
-        reference = reference if isinstance(reference, GraphModel) else trace(reference, batch)
+        if not isinstance(reference, GraphModel):
+            reference = trace(reference, signature.as_example(model._graph, batch))
         measurement.add(reference, batch)
     if min(measurement.output.relative_error, measurement.drift.relative_error) > _UNRELATED:
         warnings.warn(

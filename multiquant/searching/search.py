@@ -1,9 +1,10 @@
 """`mq.search`: mixed precision, for a budget of bytes or of accuracy."""
 
 import bisect
+import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from .._base import AccuracyWarning, InvalidValue, checks, quote_names
 from .._base.progress import Show, share_bar
 from ..config.config import Config, given_to
+from ..frontends.trace import trace
 from ..inference.batches import Batch, Batches, select, size_of
 from ..inference.predict import evaluating
 from ..ir.weights import GraphWeights
@@ -64,7 +66,7 @@ def search(
     max_drop, max_changed = _shares(max_drop=max_drop, max_changed=max_changed)
     _check_aims(labels, max_bytes, max_drop, max_changed)
     check_float_weights(model)
-    batches = _batches(model, inputs, labels, batch_size)
+    model, batches = _by_position(model, iter(_batches(model, inputs, labels, batch_size)))
     unseen, kept = list[Batch](), KeptSamples()
     if max_drop is not None or max_changed is not None:
         batches, unseen = halves(list(batches))
@@ -115,12 +117,23 @@ def _warn_if_few(samples: int, **limits: float | None) -> None:
 
 
 def _batches(model: Any, inputs: Any, labels: Any, batch_size: int) -> Any:
-    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs")
+    batches = Batches(model, inputs, batch_size, labelled=False, what="inputs", keywords=True)
     if labels is None:
         return batches
     if batches.arrays is None:
         raise InvalidValue("With labels=, inputs must be whole arrays, and not batches. Join the batches first.")
-    return Batches(model, (batches.arrays[0], labels), batch_size, labelled=True, what="inputs and labels")
+    return Batches(
+        model, (batches.arrays[0], labels), batch_size, labelled=True, what="inputs and labels", keywords=True
+    )
+
+
+def _by_position(model: Any, batches: Iterator[Batch]) -> tuple[Any, Any]:
+    """A model that takes dicts is traced here, since only its graph knows the order of their arrays."""
+    first = list(itertools.islice(batches, 1))
+    if not first or not isinstance(first[0][0], dict):
+        return model, itertools.chain(first, batches)
+    traced = trace(model, select(first[0], slice(1))[0])
+    return traced, ((traced._ordered((), given), labels) for given, labels in itertools.chain(first, batches))
 
 
 class _Trial(NamedTuple):

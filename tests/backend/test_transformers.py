@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import calibrated, model, random, refused, rows, with_state
+from helpers import calibrated, model, random, refused, with_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from native_layers import framework, subclassed
 
 import multiquant as mq
 from multiquant import nn, ops
+from multiquant.backend_api import selection
 
 MICRO = mq.Config(target="tflite-micro")
 
@@ -182,7 +183,8 @@ def test_refine_moves_outliers_into_the_weights_and_keeps_the_float_model():
     expected, plain = mq.predict(net, x), mq.predict(calibrated(net, x), x)
     refined = mq.refine(mq.quantize(net, example=x), x)
     assert sqnr(mq.predict(refined, x), expected) > sqnr(plain, expected) + 10
-    assert sqnr(mq.predict(mq.quantize(refined, mq.Config("float", "float"), example=x), x), expected) > 38
+    in_float = mq.quantize(refined, mq.Config("float", "float"), example=x)
+    np.testing.assert_allclose(mq.predict(in_float, x), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("length", [1, 2, 13, 24])
@@ -196,17 +198,131 @@ def test_the_length_is_free_up_to_the_table_of_positions(length):
             run(text(2, 25))
 
 
-def test_a_mean_under_a_mask_is_right_at_lengths_that_calibration_never_saw():
-    def forward(self, x, mask):
-        kept = ops.where(mask, 1.0, 0.0)[..., None]
-        return ops.sum(self.norm(x) * kept, 1) / ops.clip(ops.sum(kept, 1), 1e-9, None)
+MEANS = {
+    "a product": lambda x, kept: ops.sum(x * kept, 1) / ops.clip(ops.sum(kept, 1), 1e-9, None),
+    "where": lambda x, kept: ops.sum(ops.where(kept == 0, 0.0, x), 1) * (1 / ops.sum(kept, 1)),
+}
 
-    net, (short, long) = (
-        model(forward, norm=nn.LayerNorm(8)),
-        ((random(32, n, 8) + np.arange(8), padding(32, n)) for n in (4, 40)),
+
+@pytest.mark.parametrize(("form", "config"), [("a product", None), ("where", None), ("a product", MICRO)])
+def test_a_mean_under_a_mask_is_right_at_any_length_and_with_any_padding(form, config):
+    def forward(self, x, mask):
+        return MEANS[form](self.norm(x), ops.where(mask, 1.0, 0.0)[..., None])
+
+    net, padded = model(forward, norm=nn.LayerNorm(8)), np.pad(padding(512, 4), ((0, 0), (0, 12)))
+    q = calibrated(net, (random(512, 16, 8) + np.arange(8), padded), config)
+    for length in (1, 4, 100):
+        inputs = random(8, length, 8) + np.arange(8), padding(8, length)
+        assert sqnr(mq.predict(q, inputs), mq.predict(net, inputs)) > 30
+
+
+def test_a_mean_with_weights_stays_one():
+    def forward(self, x, weights):
+        return ops.sum(self.norm(x) * weights, 1) / ops.clip(ops.sum(weights, 1), 1.0, None)
+
+    net, x = model(forward, norm=nn.LayerNorm(8)), random(2, 6, 8)
+    traced = mq.trace(net, {"x": x, "weights": np.ones((2, 6, 1), np.float32)})
+    batch = {"x": x, "weights": random(2, 6, 1) * 0.1}
+    np.testing.assert_allclose(mq.predict(traced, batch), mq.predict(net, batch), atol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_16_bit_value_times_whole_numbers_keeps_them(seed):
+    net = model(lambda self, x, n: self.norm(self.dense(x) * n), dense=nn.Linear(8, 8), norm=nn.LayerNorm(8))
+    inputs = random(32, 6, 8, seed=seed), np.int64(padding(32, 6))[..., None]
+    assert sqnr(mq.convert(calibrated(net, inputs))(*inputs), mq.predict(net, inputs)) > 30
+
+
+def scored(function):
+    def forward(self, q, k, v, extra):
+        return ops.softmax(function(self, q @ ops.transpose(k, (0, 2, 1)) * 0.5, extra), -1) @ v
+
+    return forward
+
+
+CAUSAL = np.tri(6, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, scores, kept: scores + (1 - kept * CAUSAL) * -1e9,
+        lambda self, scores, kept: scores + ops.maximum(1 - kept, 1 - CAUSAL) * -1e9,
+        lambda self, scores, kept: scores + self.hiding + (1 - kept) * -1e9,
+    ],
+)
+def test_masks_that_are_joined_or_stored_leave_the_scores_their_bits(function):
+    (q, k, v), kept = random(3, 32, 6, 4), np.float32(padding(32, 6))[:, None]
+    quantized = calibrated(model(scored(function), hiding=nn.Parameter((1 - CAUSAL) * -1e9)), (q, k, v, kept))
+    assert sqnr(mq.convert(quantized)(q, k, v, kept), attended(q, k, v, kept * CAUSAL)) > 30
+
+
+def test_a_bias_that_also_hides_is_refused_and_not_erased():
+    bias, inputs = nn.Parameter(np.where(CAUSAL, random(6, 6), -1e9)), (*random(3, 8, 6, 4), random(8, 1))
+    with refused(ValueError, "bias so large", "mask of booleans"):
+        mq.convert(calibrated(model(scored(lambda self, scores, _: scores + self.bias), bias=bias), inputs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, scores, kept: ops.where(CAUSAL > 0, scores + np.arange(-1003, -997, dtype=np.float32), -1e9),
+        lambda self, scores, kept: ops.where(kept > 0, scores, -1e3) / 512.0,
+    ],
+)
+def test_low_scores_that_hide_nothing_are_no_mask(function):
+    net, inputs = model(scored(function)), (*random(3, 8, 6, 4), np.float32(padding(8, 6))[:, None])
+    np.testing.assert_allclose(mq.predict(mq.trace(net, inputs), inputs), mq.predict(net, inputs), atol=1e-3)
+
+
+def test_a_mask_of_another_length_is_refused():
+    q = calibrated(Encoder(), batch := text(8, 6))
+    with refused(ValueError, "mask of shape (8, 1, 1, 5)", "each token"):
+        mq.predict(q, batch | {"mask": batch["mask"][:, :5]})
+
+
+def test_sequences_that_had_one_length_by_chance_never_share_their_positions():
+    def forward(self, source, target):
+        source, target = (x + self.places[: x.shape[1]] for x in (source, target))
+        return ops.attention(target, source, source)
+
+    net, (source, target) = model(forward, places=nn.Parameter(random(16, 4))), (random(2, n, 4) for n in (9, 1))
+    apart = mq.trace(net, (source[:, :6], source[:, :4]))
+    np.testing.assert_allclose(mq.predict(apart, (source, target)), mq.predict(net, (source, target)), atol=1e-5)
+    with refused(ValueError, "(2, 1, 4)"):
+        mq.predict(mq.trace(net, (source[:, :6], source[:, :6])), (source, target))
+
+
+@pytest.mark.only("torch")
+def test_a_native_model_reaches_the_last_row_of_its_table():
+    torch = framework()
+
+    def forward(self, x):
+        x = self.dense(x) + self.places[:, : x.shape[1]]
+        hiding = torch.full((x.shape[1], x.shape[1]), -torch.inf).triu(1)
+        return (x @ x.mT + hiding).softmax(-1) @ x
+
+    places, x = torch.nn.Parameter(torch.randn(1, 32, 4)), random(2, 32, 4)
+    net = subclassed(forward, places=places, dense=torch.nn.Linear(4, 4))
+    np.testing.assert_allclose(mq.predict(mq.trace(net, x[:, :5]), x), mq.predict(net, x), atol=1e-5)
+
+
+def test_a_written_norm_over_time_keeps_its_length_free():
+    def forward(self, x):
+        return self.conv((x / ops.sqrt(ops.mean(x * x, -1, keepdims=True) + 1e-5))[..., None])
+
+    net = model(forward, conv=nn.Conv1d(1, 2, 3))
+    np.testing.assert_allclose(
+        mq.predict(mq.trace(net, random(2, 8)), x := random(2, 20)), mq.predict(net, x), atol=1e-5
     )
-    long[1][:, :10] = True
-    assert sqnr(mq.predict(calibrated(net, short), long), mq.predict(net, long)) > 30
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_compare_and_search_pass_a_dict_by_its_keys():
+    net, batch = Encoder(), dict(reversed(text(16, 6).items()))
+    assert len(mq.compare(net, calibrated(net, batch), batch).rows) > 5
+    found = mq.search(net, batch, max_bytes=4000, progress=False)
+    assert sqnr(states(found.model, batch), states(net, batch)) > 15
 
 
 def test_inputs_go_by_name_in_any_order_and_a_wrong_name_is_refused():
@@ -228,13 +344,22 @@ def test_inputs_go_by_name_in_any_order_and_a_wrong_name_is_refused():
 
 
 @pytest.mark.trains
-@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.compiles)])
-def test_fit_takes_dicts(compiled):
+def test_fit_takes_dicts():
     net = model(lambda self, tokens, mask: self.body(tokens, mask)["states"][:, 0], body=Encoder())
     batch = text(32, 6)
     data = batch, batch["tokens"][:, 0] % 2
-    losses = mq.fit(mq.quantize(net, example=batch), data, epochs=12, batch_size=32, lr=3e-2, compile=compiled)["loss"]
+    losses = mq.fit(mq.quantize(net, example=batch), data, epochs=12, batch_size=32, lr=3e-2)["loss"]
     assert losses[-1] < 0.5 * losses[0]
+
+
+@pytest.mark.trains
+@pytest.mark.compiles
+def test_a_compiler_takes_the_inputs_by_name():
+    q, batch = calibrated(Encoder(), text(16, 6)), text(4, 9)
+    with nn.state.mode(q, False):
+        compiled = next(iter(selection.runtime().COMPILERS.values()))(lambda a, b: q(mask=b, tokens=a)["states"])
+        found = compiled(*map(mq.tensor, batch.values()))
+    assert sqnr(mq.to_numpy(found), states(q, batch)) > 30
 
 
 def from_named_file(path, batch):

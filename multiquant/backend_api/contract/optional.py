@@ -506,8 +506,11 @@ class Importer(Part):
         """The features of this module, but not its children, that a graph loses, such as "a forward hook"."""
         return []
 
-    def dropped_at_ends(self, model: Any, outputs: Sequence[Any]) -> list[str]:
-        """What a graph loses of the model's inputs, and of the `outputs` of a call, such as a mask that one carries."""
+    def dropped_at_ends(self, model: Any, outputs: Sequence[Any], has_keys: bool) -> list[str]:
+        """What a graph loses of the model's inputs, and of the `outputs` of a call, such as a mask that one carries.
+
+        `has_keys` tells that the example was a dict, whose keys the graph keeps.
+        """
         return []
 
 

@@ -149,7 +149,7 @@ def _reference(model: Any, importer: Importer, example: Example, inputs: Sequenc
         with state.mode(model, False):
             result = importer.call(model, example.given([importer.tensor(model, x) for x in inputs]), False)
             arrays = trees.map_leaves(lambda x: to_numpy(x) if framework_of(x) else x, as_tree(result))
-            return arrays, importer.dropped_at_ends(model, trees.leaves(as_tree(result)))
+            return arrays, importer.dropped_at_ends(model, trees.leaves(as_tree(result)), bool(example.keywords))
     except Exception as error:
         shapes = ", ".join(f"{x.dtype} {x.shape}" for x in inputs)
         raise InvalidValue(

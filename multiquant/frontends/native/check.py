@@ -30,7 +30,8 @@ def check(found: Sequence[Array], expected: Any, tolerance: float, label: str) -
         raise InvalidValue(
             f"Cannot trace {label}: on the example, the graph's {numbered('output', index)!r} {problem}. The model "
             "may draw random numbers in eval mode, compute outside its framework, or change a tensor through a view "
-            "of it. Use mq.quantize_layers(model), which needs no graph."
+            "of it. PyTorch's TransformerEncoder also zeroes padded tokens, unless it has enable_nested_tensor=False. "
+            "Otherwise use mq.quantize_layers(model), which needs no graph."
         )
 
 

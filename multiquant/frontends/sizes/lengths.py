@@ -164,6 +164,16 @@ class Lengths:
         if (longest := found[sizes[max(count - 1, 0)]]) is None:
             raise NoTable
         self._take_tables(longest)
+        if self._slices and min(self._room(longest)) == 1:
+            self._take_last_row(resized_inputs(longest.graph, lambda size: size + 1), longest)
+
+    def _take_last_row(self, shapes: Sequence[Shape], longest: Trace) -> None:
+        """A slice of a whole table is no node, so the trace at the table's own length has another outline."""
+        with contextlib.suppress(Error, NoTable, KeyError):
+            self._take_tables(self._trace_at(shapes, None))
+            if self._fits(longest):
+                return
+        self._take_tables(longest)
 
     def _take_tables(self, trace: Trace) -> None:
         shapes = shapes_of(trace)
@@ -192,6 +202,12 @@ class Lengths:
                 return False
         return True
 
+    def _follow_their_lengths(self, shapes: dict[str, Shape]) -> bool:
+        """Whether each slice and reshape has the length that it had in the first traces by more than chance."""
+        pairs = [(name, *item) for name in self._slices for item in self._growing(name).items()]
+        pairs += [(name, *item) for name, target in self._reshapes.items() for item in enumerate(target)]
+        return all(shapes[name][axis] == shapes[x.name][x.axis] for name, axis, x in pairs if isinstance(x, Length))
+
     def trace_at(self, shapes: Sequence[Shape], watch: SizeWatch | None) -> Trace:
         return self.rewritten(self._trace_at(shapes, watch))
 
@@ -202,7 +218,7 @@ class Lengths:
         shapes = shapes_of(trace)
         if any(shapes[x.name][x.axis] > most for x, most in self._most.items()):
             raise CannotTake("The sequence is longer than the tables of its positions.")
-        if not self._fits(trace):
+        if not (self._fits(trace) and self._follow_their_lengths(shapes)):
             return trace
         edit, done, read = Edit(Model(trace.graph, trace.values)), set[str](), dict[str, str]()
 

@@ -74,7 +74,7 @@ def _with_tables(traces: Sequence[Trace], trace_at: TraceAt) -> tuple[Trace, Gra
     traces = list(map(lengths.rewritten, traces))
     search = _Search(Judge(graph := merged(traces), traces, lengths.trace_at))
     apart = search.verdicts_apart()
-    if False in apart or search.is_needed():
+    if False in apart or search.broadcasts_wrongly(trace_at) or search.is_needed():
         graph = search.limited_graph(are_tied=apart == {None})
     return traces[0], graph
 
@@ -153,6 +153,20 @@ class _Search:
         """Those at which one free axis alone is a little shorter than in the example."""
         judge = self._judge
         return {judge.verdict(resized(judge.example, (axis,), max(self._size(axis) - 1, 2))) for axis in self.axes}
+
+    def broadcasts_wrongly(self, trace_at: TraceAt) -> bool:
+        """Whether inputs that had one length by chance share their positions, which a length of 1 would not refuse."""
+        judge = self._judge
+        for axis in (
+            axis for axis in self.axes if any(x != axis and self._size(x) == self._size(axis) for x in self.axes)
+        ):
+            shorter, single = (resized(judge.example, (axis,), size) for size in (max(self._size(axis) - 1, 2), 1))
+            if judge.verdict(shorter) is None and judge.runs(single):
+                with contextlib.suppress(Error):
+                    trace_at(shorter, None)
+                    if judge.verdict(single) is False:
+                        return True
+        return False
 
     def limited_graph(self, are_tied: bool = False) -> Graph:
         """Search with ever fewer axes tied together: all of one size, those that inputs have in common, and none.

@@ -52,7 +52,9 @@ def factors_of(builder: Builder, node: ResolvedNode) -> tuple[list[Value], Value
         add_whole_product(builder, node)
         return None
     result, inputs = builder.result(node), list(map(builder.source, node.sources))
-    return builder.reals(node.name, inputs, _reach(result) / min(x.scale or 1 for x in inputs)), result
+    # At a 16-bit factor's own step, the whole numbers' scale would be as large as they are.
+    least = min(max(x.scale, _reach(x) / 256) if x.scale else 1 for x in inputs)
+    return builder.reals(node.name, inputs, _reach(result) / least), result
 
 
 def _lower_multiply(builder: Builder, node: ResolvedNode) -> None:

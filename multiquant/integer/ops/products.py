@@ -9,9 +9,9 @@ import numpy as np
 
 from ... import ops
 from ..._base import InvalidValue
-from ...backend_api import Function, Tensor, backend_of
-from ...ir.resolved import ResolvedNode
-from ...ops.attending import check_operands, swapped, with_blind_rows, with_causal
+from ...backend_api import Array, Function, Tensor, backend_of
+from ...ir.resolved import ResolvedNode, refuse
+from ...ops.attending import check_mask, check_operands, swapped, with_blind_rows, with_causal
 from ..arithmetic import FLOAT32_WHOLE, FLOAT64_WHOLE, Requantizer, wide
 from ..builder import Builder, Lowering, most_shift, scale_of
 from ..context import Context, Kernel, Record
@@ -26,6 +26,11 @@ _TOP_WEIGHTS = (2**16 - 1, 2**22)
 _EXACT_BITS = 23  # of a constant bias, and of the weighted mean of the values, so that float32 holds them
 # A free inner size is known only at run time, so multipliers leave room for this many terms.
 _MOST_TERMS = 2**14
+_COARSEST_BIAS = 1 / 8
+_TOO_WIDE = (
+    "has a bias so large that integers cannot hold the scores beside it. If the bias hides keys, "
+    "give that part as a mask of booleans, with `where` or `masked_fill`"
+)
 _BYTE = 256
 
 
@@ -77,11 +82,10 @@ def _lower_attention(builder: Builder, node: ResolvedNode) -> None:
     )
     if isinstance(bias, np.ndarray):
         biases = [builder.stored_finely(f"{node.name}:3", bias, _EXACT_BITS if is_fine else 15)]
+        if scale_of(biases[0]) > _COARSEST_BIAS and np.ptp(bias[bias > bias.max() - scale_of(biases[0])]):
+            refuse(_TOO_WIDE)
     unit, top = 2.0 ** -(_STEP_BITS + FINE_BITS * is_fine), _TOP_WEIGHTS[is_fine]
-    ratios = [scale_of(q) * scale_of(k) * node.attrs["scale"] / unit, *(scale_of(x) / unit for x in biases)]
-    score_multiplier, _, score_shift = fixed_point(
-        ratios, _score_bounds([q, k, *biases]), most_shift=48, bits=31 if is_fine else 24
-    )
+    score_multiplier, score_shift = _score_factors([q, k, *biases], node.attrs["scale"], unit, is_fine)
     mean_bits = _EXACT_BITS - v._max_offset.bit_length()
     ratio, bound = scale_of(v) / scale_of(result) / 2**mean_bits, 2**_EXACT_BITS
     (multiplier,), _, shift = fixed_point([ratio], [bound], most_shift=48, bits=28)
@@ -101,6 +105,20 @@ def _lower_attention(builder: Builder, node: ResolvedNode) -> None:
     }
     inputs = [q, k, v, *biases, *([] if mask is None else [mask_of(builder, f"{node.name}:mask", mask)])]
     builder.add(node.name, "attention", inputs, result, attrs, arrays)
+
+
+def _score_factors(inputs: Sequence[Value], scale: float, unit: float, is_fine: bool) -> tuple[Array, Array]:
+    """The multipliers of the products and of the bias, and the shift that they share."""
+    (q, k, *biases), bounds = inputs, _score_bounds(inputs)
+    step = scale_of(q) * scale_of(k) * scale
+    decisive = 2 * abs(step) * bounds[0] + 32  # a key whose bias is this much lower has no weight
+    ratios = [step / unit, *(min(scale_of(x), decisive) / unit for x in biases)]
+    for bits, tolerance in ((31 if is_fine else 24, 2**-10), (31, 2**-6)):
+        multipliers, _, shift = fixed_point(ratios, bounds, most_shift=48, bits=bits)
+        error = abs(np.ldexp(float(multipliers[0]), -int(shift)) - ratios[0])
+        if not biases or error <= tolerance * abs(ratios[0]) or error * bounds[0] < 1:
+            return multipliers, shift
+    refuse(_TOO_WIDE)
 
 
 def _score_bounds(inputs: Sequence[Value]) -> list[int]:
@@ -150,6 +168,8 @@ def _attention_kernel(context: Context) -> Function:
         check_operands(tuple(q.shape), tuple(k.shape), tuple(v.shape))
         mask, biases = (rest[-1], rest[:-1]) if attrs["has_mask"] else (None, rest)
         products = exact_matmul(context, q, swapped(k), (first, second))
+        if mask is not None:
+            check_mask(tuple(mask.shape), tuple(products.shape))
         weights = weights_of([products, *biases], with_causal(mask, q, k) if attrs["causal"] else mask)
         totals = ops.clip(ops.sum(weights, -1, keepdims=True), 1.0)
         means = mean_of(exact_matmul(context, weights, v, (top, third)), divisor=totals)

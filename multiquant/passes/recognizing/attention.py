@@ -84,9 +84,8 @@ class _Merger:
         if node.op == "matmul":
             parts.append(node.name)
             return node, 1.0, []
-        choices = (
-            [(x, 1.0, [(other, 1.0)]) for x, other in (node.inputs, node.inputs[::-1])] if node.op == "add" else []
-        )
+        orders = {"add": (node.inputs, node.inputs[::-1]), "subtract": (node.inputs,)}.get(node.op, ())
+        choices = [(x, 1.0, [(other, 1.0 if node.op == "add" else -1.0)]) for x, other in orders]
         for x, factor, terms in [(*found, [])] if (found := self._factor(node)) else choices:
             product, scale, biases = self._first_product(x, parts)
             if product is not None:

@@ -4,12 +4,13 @@ import functools
 
 import numpy as np
 
-from ...backend_api import Shape
+from ...backend_api import Array, Shape
 from ...ir.graph import Node, Operand
 from ..editing import Edit
 
 # A score this low hides its key. From the second on, float32 also loses the score that it is added to.
 _HIDING, _ABSORBING = -1000.0, -1e8
+_JOINING = {"multiply": "logical_and", "minimum": "logical_and", "maximum": "logical_or"}
 
 
 def merge_masks(edit: Edit) -> bool:
@@ -23,13 +24,23 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)
 
 
+def _hidden_in(scores: Array) -> Array:
+    """The entries of a bias that hide keys. A slope that only goes as low, as ALiBi's does, has no gap above them."""
+    for level in (_HIDING, _ABSORBING):
+        is_hidden = scores <= level
+        if not is_hidden.all() and scores[~is_hidden].min() > level / 10:
+            return is_hidden
+    return np.zeros(scores.shape, bool)
+
+
 class Masks:
     def __init__(self, edit: Edit) -> None:
         self._edit, self._lows = edit, list[float]()
+        self._fills, self._factor = list[float](), 1.0  # scores that replace others, and what multiplies them later
 
     def merge(self, softmax: Node) -> bool:
         """Take the masks out of the softmax's scores. Nothing is rewired unless one is found."""
-        edit, self._lows = self._edit, []
+        edit, self._lows, self._fills, self._factor = self._edit, [], [], 1.0
         edit.anchor, masks, parts = softmax, list[Operand](), list[str]()
         scores = self._unmasked(softmax.inputs[0], softmax, masks, parts)
         if not masks and not parts:
@@ -38,6 +49,8 @@ class Masks:
             edit.rewire(softmax, softmax.inputs[0], scores)
             return True
         highest = max(self._lows, default=-np.inf)
+        if max([highest, *self._fills]) * self._factor > _HIDING / 16:
+            return False
         unseen = "zeros" if highest == -np.inf else "even" if highest <= _ABSORBING else "unmasked"
         last, user = softmax, edit.only_user(softmax.name)
         if user and len(masks) == 1 and self._zeroed_by(user, softmax.name) == masks[0]:
@@ -51,7 +64,7 @@ class Masks:
     def _zeroed_by(self, node: Node, weights: str) -> Operand:
         """The mask outside which the node makes the weights 0, or None."""
         if node.op == "where" and node.inputs[1:] in ((weights, 0), (0, weights)):
-            return self._truth(node.inputs[0], node.inputs[1] == weights)
+            return self.truth(node.inputs[0], node.inputs[1] == weights)
         if node.op == "multiply":
             lows, other = self._lows[:], node.inputs[node.inputs[0] == weights]
             mask, self._lows = self._mask(other, -_HIDING, _HIDING), lows
@@ -95,6 +108,9 @@ class Masks:
                 inner = self._unmasked(x, softmax, masks, found)
                 if len(masks) > count:
                     parts += [*found, node.name]
+                    self._factor *= (
+                        float(node.inputs[1] or 1) ** (1 if node.op == "multiply" else -1) if is_factor else 1
+                    )
                     inputs = (inner, node.inputs[1]) if index == 0 else (node.inputs[0], inner)
                     return edit.add(node.op, inputs, {}, node.shape, node.dtype)
         return node.name
@@ -115,8 +131,9 @@ class Masks:
         condition, *branches = where.inputs
         for index in (index for index in (0, 1) if self._is_hiding(branches[1 - index])):
             low = float(np.max(self._edit.fixed_value(branches[1 - index])))  # type: ignore[arg-type]
+            self._fills.append(low)
             self._lows.append(min(low, _ABSORBING))  # it replaces the score, however small it is
-            return self._truth(condition, index == 0), branches[index]
+            return self.truth(condition, index == 0), branches[index]
         return None
 
     def _bias(self, term: Operand, sign: float, masks: list[Operand]) -> Operand:
@@ -127,7 +144,7 @@ class Masks:
             return None
         del self._lows[lows:]
         if node is None and isinstance(term, str) and (value := edit.fixed_value(term)) is not None:
-            if (is_hidden := sign * value <= _HIDING).any():
+            if (is_hidden := _hidden_in(sign * value)).any():
                 self._lows.append(float((sign * value)[is_hidden].max()))
                 masks.append(edit.constant(~is_hidden))
                 return edit.constant(np.where(is_hidden, np.float32(0), value))
@@ -164,12 +181,16 @@ class Masks:
         source = next(x for x in (*node.inputs, "") if isinstance(x, str))
         if node.op == "zeros_like":
             return None if offset else edit.add("compare", [node.name, 0], {"relation": "=="}, node.shape, "bool")
+        ends = np.array([offset, factor + offset])
+        takes_flags = ends.max() == 0 and ends.min() <= _HIDING
+        if takes_flags and node.op in _JOINING and not numbers and (flag := self._joined_flags(node)):
+            self._lows.append(float(ends.min()))
+            return self.truth(flag, not ends[1])
         if node.dtype == "bool" or node.is_input:
-            ends = np.array([offset, factor + offset])
-            if ends.max() != 0 or ends.min() > _HIDING:
+            if not takes_flags:
                 return None
             self._lows.append(float(ends.min()))
-            return self._truth(node.name, not ends[1])
+            return self.truth(node.name, not ends[1])
         if node.op == "where":
             return self._chosen(node, factor, offset)
         if node.op == "negative":
@@ -190,6 +211,13 @@ class Masks:
             inner = self._mask(source, factor, offset)
             return inner and self._moved(node, inner)
         return None
+
+    def _joined_flags(self, node: Node) -> Operand:
+        """Where the node gives 1, if both of its operands hold only ones and zeros."""
+        lows = self._lows[:]
+        sides = [self._mask(x, _HIDING, 0.0) and self._mask(x, -_HIDING, _HIDING) for x in node.inputs]
+        self._lows = lows
+        return self.joined(_JOINING[node.op], *sides) if all(isinstance(x, str) for x in sides) else None
 
     def _of_sum(self, node: Node, factor: float, offset: float) -> Operand:
         """Zeros that only spread a value to more axes may be on either side."""
@@ -214,10 +242,10 @@ class Masks:
         if first is None or second is None or (isinstance(first, bool) and first is second):
             return None
         if isinstance(first, bool):
-            return self.joined("logical_or" if first else "logical_and", self._truth(condition, first), second)
+            return self.joined("logical_or" if first else "logical_and", self.truth(condition, first), second)
         if isinstance(second, bool):
-            return self.joined("logical_or" if second else "logical_and", self._truth(condition, not second), first)
-        return self._edit.add("where", [self._truth(condition, True), first, second], {}, node.shape, "bool")
+            return self.joined("logical_or" if second else "logical_and", self.truth(condition, not second), first)
+        return self._edit.add("where", [self.truth(condition, True), first, second], {}, node.shape, "bool")
 
     def joined(self, op: str, first: Operand, second: Operand) -> Operand:
         if isinstance(first, bool) or isinstance(second, bool):
@@ -225,11 +253,11 @@ class Masks:
             return second if first is neutral else first if second is neutral else None
         return self._edit.add(op, [first, second], {}, broadcast(*map(self._edit.shape, (first, second))), "bool")
 
-    def _truth(self, operand: Operand, is_set: bool) -> Operand:
+    def truth(self, operand: Operand, is_set: bool) -> Operand:
         """The mask of where the operand is not 0, or without `is_set`, of where it is."""
         edit, node = self._edit, self._edit.maker(operand)
         if node and node.op == "logical_not" and node.dtype == "bool":
-            return self._truth(node.inputs[0], not is_set)
+            return self.truth(node.inputs[0], not is_set)
         if edit.dtype(operand) != "bool":
             return edit.add(
                 "compare", [operand, 0], {"relation": "!=" if is_set else "=="}, edit.shape(operand), "bool"

@@ -23,12 +23,20 @@ def _merge(edit: Edit, node: Node) -> bool:
         if rows is None or node.dtype != "float32" or not readers.issubset(parts):
             continue
         last, gain = _applied(edit, node, "multiply", parts)
+        if gain is None and not _has_features(edit, x):  # a norm's gain would fix a length that is free
+            continue
         last, offset = _applied(edit, last, "add", parts) if source else (last, None)
         edit.anchor = last
         operands = [source or x, _vector(edit, gain, rows, 1.0), *[_vector(edit, offset, rows, 0.0)] * bool(source)]
         edit.replace(last, "layer_norm" if source else "rms_norm", operands, {"eps": eps}, parts, last.module)
         return True
     return False
+
+
+def _has_features(edit: Edit, x: Operand) -> bool:
+    """Whether a dense layer takes or gives the operand's shape, which fixes its last axis."""
+    layers = (node for node in edit.nodes.values() if node.operation.is_dense)
+    return any(edit.shape(x) in (node.shape, edit.shape(node.inputs[0])) for node in layers)
 
 
 def _base(edit: Edit, operand: Operand, exponent: float, parts: list[str]) -> Operand:

@@ -261,7 +261,7 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "attention": _attention,
     "masked_softmax": _masked_softmax,
     "positions": lambda g: (Positional(4), [(_whole(g, 2, 12), 4)]),
-    "counting whole numbers": lambda g: (Lambda(_counts, nn.Embedding(_ROWS, 3)), [(7,)]),
+    "cumsum of whole numbers": lambda g: (Lambda(_counts, nn.Embedding(_ROWS, 3)), [(7,)]),
     "chain": _on_image(lambda x: x * ops.tanh(ops.log(ops.exp(x) + 1.0))),
 }
 

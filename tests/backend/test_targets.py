@@ -32,7 +32,7 @@ host = pytest.mark.only("numpy")
 FROZEN = ROOT / "tests/frozen"
 # 7-bit weights, since the tests may run on a CPU without VNNI.
 SPECS = [("int7/channel", "uint8"), ("int4/channel", "uint4"), ("int7/pow2", "int8/pow2"), ("ternary/channel", "int5")]
-NOT_ON_MICRO = ("cumsum", "counting whole numbers", "normalize", "group_norm", "divide")
+NOT_ON_MICRO = ("cumsum", "cumsum of whole numbers", "normalize", "group_norm", "divide")
 ON_COMPUTERS = ("onnxruntime", "litert", "openvino")
 # On ONNX Runtime, the manual promises the same bits only for two computed tensors.
 WITH_CONSTANTS = [("onnxruntime", "add a constant"), ("onnxruntime", "multiply by a constant")]
@@ -73,7 +73,7 @@ def taken_by(*targets):
 @pytest.mark.parametrize("target", ["tflite-micro", "ethos-u"])
 @pytest.mark.parametrize("name", NOT_ON_MICRO)
 def test_what_micro_lacks_is_refused_with_a_target_that_has_it(name, target):
-    with refused(ValueError, name, "'c'"):
+    with refused(ValueError, name.split()[0], "'c'"):
         graphs.quantized(graphs.OPERATIONS[name], 0, mq.Config(target=target))
 
 

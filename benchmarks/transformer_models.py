@@ -2,6 +2,7 @@
 
     python benchmarks/transformer_models.py integers DATA FOLDER [MODEL ...]     as integer programs
     python benchmarks/transformer_models.py onnxruntime DATA FOLDER [MODEL ...]  beside quantize_dynamic and float
+    python benchmarks/transformer_models.py refined DATA FOLDER [MODEL ...]      the same, after refine
     python benchmarks/transformer_models.py litert DATA FOLDER [MODEL ...]
 
 The models are minilm, distilbert and vit. DATA has imagenet/NNN.jpg, and text/ with sst2-dev.tsv, stsb-dev.csv and
@@ -190,13 +191,13 @@ def run_on(session, batch):
     return session.run(None, {x.name: batch[x.name] for x in session.get_inputs()})[0]
 
 
-def onnxruntime(name, data, folder):
+def onnxruntime(name, data, folder, prepare=mq.calibrate):
     from onnxruntime import InferenceSession
     from onnxruntime.quantization import quantize_dynamic
 
     task, paths = MODELS[name](data), [folder / f"{name}.{kind}.onnx" for kind in ("ours", "dynamic", "float")]
     q = mq.quantize(task.model, mq.Config(target="onnxruntime"), example=task.calibration[0])
-    mq.export((mq.calibrate if name == "vit" else mq.refine)(q, task.calibration), paths[0], check=task.test[:2])
+    mq.export(prepare(q, task.calibration), paths[0], check=task.test[:2])
     float_onnx(task, paths[2])
     quantize_dynamic(paths[2], paths[1], per_channel=True, op_types_to_quantize=["MatMul", "Gemm", "Gather"])
     sessions = [InferenceSession(path) for path in paths]
@@ -209,6 +210,10 @@ def onnxruntime(name, data, folder):
         text = f"{name}, {label}: {own / peer:.2f} times quantize_dynamic's time, {plain / own:.2f} times float's speed"
         lines.append((text, plain >= 2 * own if name == "vit" else own <= peer))
     return lines
+
+
+def refined(name, data, folder):
+    return onnxruntime(name, data, folder, mq.refine)
 
 
 def litert(name, data, folder):
@@ -232,7 +237,7 @@ def quietly(run, *arguments):
 
 
 def main():
-    runs = {run.__name__: run for run in (integers, onnxruntime, litert)}
+    runs = {run.__name__: run for run in (integers, onnxruntime, refined, litert)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", choices=runs)
     parser.add_argument("data", type=Path)

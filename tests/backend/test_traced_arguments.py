@@ -194,16 +194,23 @@ def test_attention_gives_zeros_under_a_key_mask_that_is_all_false():
 
 
 @on_torch
-@pytest.mark.usefixtures("unrecognized")
 def test_a_checkpoint_from_before_that_zeroing_still_loads_into_the_model(monkeypatch):
     inputs = random(3, 3, 4), KEYS[[0, 2, 0]]
+
+    def without_blocks(patch):
+        patch.setattr("multiquant.passes.recognizing._MERGES", ())
+        patch.setattr("multiquant.passes.blocks.cores", lambda graph: [])
+
     with monkeypatch.context() as patch:
+        without_blocks(patch)
+        patch.setattr("multiquant.frontends.native.assemble.REVISION", None)
         patch.setattr(layers, "zeros_where_unseen", lambda y, mask: y)
         older = calibrated(attending(), inputs)
     mq.save(older, "older.safetensors")
     with pytest.warns(UserWarning, match="now has the file's nodes"):
         q = mq.load("older.safetensors", into=mq.quantize(attending(), example=inputs))
     np.testing.assert_array_equal(mq.predict(q, inputs), mq.predict(older, inputs))
+    without_blocks(monkeypatch)  # with them, state alone keeps today's placement
     q = mq.quantize(attending(), example=inputs)
     mq.load_state_dict(q, mq.state_dict(older))
     np.testing.assert_array_equal(mq.predict(q, inputs), mq.predict(older, inputs))

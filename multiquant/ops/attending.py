@@ -72,7 +72,7 @@ def masked_softmax(x: Tensor, mask: Tensor, *, axis: int, unseen: str) -> Tensor
     """A softmax over the values at which `mask` is true. The others get exactly 0."""
     x = as_float(x)
     b = backend_of(x)
-    axis, mask = one_axis(axis, x.ndim, "A masked softmax"), b.asarray(mask, x)
+    axis, mask = one_axis(axis, x.ndim, "A masked softmax"), b.cast(b.asarray(mask, x), "bool")
     check_mask(b.shape(mask), b.shape(x))
     mask = with_blind_rows(mask, x, axis, unseen == "unmasked")
     lowest = -6e4 if b.dtype(x) == "float16" else _HIDDEN
@@ -117,7 +117,7 @@ def with_causal(mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """`mask`, which may be None, without the keys that come after their query."""
     b = backend_of(q)
     earlier = b.arange(b.shape(k)[-2], q)[None, :] <= b.arange(b.shape(q)[-2], q)[:, None]
-    return earlier if mask is None else b.asarray(mask, q) & earlier
+    return earlier if mask is None else b.cast(b.asarray(mask, q), "bool") & earlier
 
 
 def swapped(x: Tensor) -> Tensor:

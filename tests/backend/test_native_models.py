@@ -318,8 +318,8 @@ def test_what_no_graph_can_hold_is_refused(kit):
         mq.trace(built(lambda self, x: x / x.shape[0]), random(1, 3))
     with refused(ValueError, "itself fails", "(2, 5)"):
         mq.trace(kit.dense(2, 2), random(1, 5))
-    with refused(TypeError, "'x'", "tuple"):
-        mq.trace(kit.dense(2, 2), {"x": random(1, 2)})
+    with refused(TypeError, "'rows'", "tuple"):
+        mq.trace(kit.dense(2, 2), {"rows": random(1, 2)})
 
     factors = iter([3.0])  # only the run on the example sees this one
     with refused(ValueError, "on the example", "'output' is off by"):

@@ -104,7 +104,7 @@ def native_attention():
 
 @pytest.mark.trains
 def test_the_frameworks_attention_is_the_same_node_with_named_inputs_at_any_length():
-    net, batches = native_attention(), [{"x": random(16, n, 8), "mask": padding(16, n)} for n in (6, 1, 2, 19)]
+    net, batches = native_attention(), [{"x": random(128, n, 8), "mask": padding(128, n)} for n in (6, 1, 2, 19)]
     traced, q = mq.trace(net, batches[0]), calibrated(net, batches[0])
     assert nodes(q).count("attention") == 1 and "softmax" not in nodes(q)
     for batch in batches:
@@ -266,7 +266,7 @@ def test_a_bias_that_also_hides_is_refused_and_not_erased():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda self, scores, kept: ops.where(CAUSAL > 0, scores + np.arange(-1003, -997, dtype=np.float32), -1e9),
+        lambda self, scores, kept: ops.where(CAUSAL > 0, scores + mq.tensor(np.arange(-1003.0, -997)), -1e9),
         lambda self, scores, kept: ops.where(kept > 0, scores, -1e3) / 512.0,
     ],
 )
@@ -356,8 +356,12 @@ def test_fit_takes_dicts():
 @pytest.mark.compiles
 def test_a_compiler_takes_the_inputs_by_name():
     q, batch = calibrated(Encoder(), text(16, 6)), text(4, 9)
+
+    def call(tokens, mask):
+        return q(mask=mask, tokens=tokens)["states"]
+
     with nn.state.mode(q, False):
-        compiled = next(iter(selection.runtime().COMPILERS.values()))(lambda a, b: q(mask=b, tokens=a)["states"])
+        compiled = next(iter(selection.runtime().COMPILERS.values()))(call)
         found = compiled(*map(mq.tensor, batch.values()))
     assert sqnr(mq.to_numpy(found), states(q, batch)) > 30
 

@@ -96,7 +96,7 @@ def vit(data):
 
 
 MODELS = {task.__name__: task for task in (minilm, distilbert, vit)}
-# The least share of float's predictions, or mean cosine to its embeddings: after calibrate (0 for none), and after refine.
+# The least share of float's predictions, or mean cosine to its embeddings: after calibrate, and after refine.
 MARKS = {"minilm": (0.985, 0.99), "distilbert": (0, 0.98), "vit": (0, 0.97)}
 
 

@@ -20,6 +20,8 @@ def data():
 
 def quantized():
     f, is_keras = framework(), mq.backend() == "tensorflow"
+    if is_keras:  # it numbers the attention's inner layers through the whole process
+        f.utils.clear_session(free_memory=False)
     attention = f.layers.MultiHeadAttention(2, 2) if is_keras else f.nn.MultiheadAttention(4, 2, batch_first=True)
     norm = f.layers.LayerNormalization() if is_keras else f.nn.LayerNorm((4,))
 

@@ -39,7 +39,8 @@ def call(model: Any, inputs: Any, training: bool = False) -> Any:
         # A model with a single argument may want the dict itself, as Keras models do.
         is_bundle = len(inputs) > 1 or _method_name(model) == "call"
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
-        if is_bundle and takes_one and not isinstance(model, GraphModel) and not inputs.keys() & signature.parameters:
+        has_own_keys = _declared_inputs(model) > 0 or not inputs.keys() & signature.parameters  # one may be "mask"
+        if is_bundle and takes_one and has_own_keys and not isinstance(model, GraphModel):
             return model(inputs, **mode)
         raise InvalidType(
             f"A batch has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "

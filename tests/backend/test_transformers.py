@@ -230,7 +230,8 @@ def test_a_mean_with_weights_stays_one():
 def test_a_16_bit_value_times_whole_numbers_keeps_them(seed):
     net = model(lambda self, x, n: self.norm(self.dense(x) * n), dense=nn.Linear(8, 8), norm=nn.LayerNorm(8))
     inputs = random(32, 6, 8, seed=seed), np.int64(padding(32, 6))[..., None]
-    assert sqnr(mq.convert(calibrated(net, inputs))(*inputs), mq.predict(net, inputs)) > 30
+    expected = mq.predict(net, (inputs[0], np.float32(inputs[1])))
+    assert sqnr(mq.convert(calibrated(net, inputs))(*inputs), expected) > 30
 
 
 def scored(function):

@@ -1,5 +1,6 @@
 """Where a run of `fit` stands, and its way into and out of a checkpoint."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -50,9 +51,9 @@ def follow_first(model: Any, optimizer: Optimizer, position: Position) -> Positi
     if workers.count() == 1:
         return position
     run, graph = collectives.first(codec.encode([position, getattr(model, "_graph", None)]))
-    if graph is not None and (first := codec.decode(graph)).revision != model._graph.revision:
-        with model._switched_to(first):
-            optimizer._follow(model)
+    first = graph and codec.decode(graph)
+    with model._switched_to(first) if first and first.revision != model._graph.revision else contextlib.nullcontext():
+        optimizer._follow(model)  # always, since it also orders the state as the worker that resumed has it
     return codec.read(Position, run, "run")
 
 

@@ -1,6 +1,7 @@
 """Where the calls of a traced model's modules begin and end in its graph. Only hooks need to know."""
 
 import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 # A module's arguments or its result, as one of:
@@ -51,3 +52,25 @@ def with_leaves(layout: Layout, change: Any) -> Layout:
     if layout[0] in ("tuple", "list", "dict"):
         return layout[0], tuple(with_leaves(item, change) for item in layout[1]), *layout[2:]
     return change(layout)
+
+
+def with_names(
+    boundaries: Iterable[Boundary], places: Mapping[str, str], value_for: Callable[[str], str | None]
+) -> tuple[Boundary, ...]:
+    """The calls, with the nodes at their ends moved to `places`. `value_for` gives None for a value that is gone."""
+
+    def moved(leaf: Layout) -> Layout:
+        if leaf[0] != "value":
+            return leaf
+        return ("value", name, leaf[2]) if (name := value_for(leaf[1])) else UNKNOWN
+
+    return tuple(
+        dataclasses.replace(
+            call,
+            after=places.get(call.after, call.after),
+            last=places.get(call.last, call.last),
+            arguments=with_leaves(call.arguments, moved),
+            result=with_leaves(call.result, moved),
+        )
+        for call in boundaries
+    )

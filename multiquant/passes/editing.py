@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backend_api import Array, Shape
-from ..ir.boundaries import UNKNOWN, Boundary, Layout, with_leaves
+from ..ir.boundaries import Boundary, with_names
 from ..ir.graph import Graph, Node, Operand, StateInfo, needed_nodes, unique
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
@@ -158,19 +158,4 @@ def boundaries_among(graph: Graph, names: dict[str, str], changed: Iterable[str]
         places |= dict.fromkeys((*node.former_names, node.name), names.get(node.name, last))
     present = {old: names.get(node.name) for node in graph.nodes for old in (*node.former_names[-1:], node.name)}
     present |= dict.fromkeys(changed)
-
-    def moved(leaf: Layout) -> Layout:
-        if leaf[0] != "value":
-            return leaf
-        return ("value", present[leaf[1]], leaf[2]) if present.get(leaf[1]) else UNKNOWN
-
-    return tuple(
-        dataclasses.replace(
-            call,
-            after=places.get(call.after, call.after),
-            last=places.get(call.last, call.last),
-            arguments=with_leaves(call.arguments, moved),
-            result=with_leaves(call.result, moved),
-        )
-        for call in graph.boundaries
-    )
+    return with_names(graph.boundaries, places, present.get)

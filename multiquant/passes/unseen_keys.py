@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from ..ir.boundaries import UNKNOWN, Boundary, Layout, with_leaves
+from ..ir.boundaries import Boundary, with_names
 from ..ir.graph import Graph, Node, needed_nodes
 
 # In a scope of their own, they leave the other nodes the names that released checkpoints have.
@@ -35,19 +35,4 @@ def _boundaries_among(graph: Graph, kept: set[str], source: dict[str, str]) -> t
             before[node.name] = last
         elif node.name in activations:
             last = node.name
-
-    def moved(leaf: Layout) -> Layout:
-        if leaf[0] != "value" or leaf[1] not in before:
-            return leaf
-        return ("value", source[leaf[1]], leaf[2]) if leaf[1] in source else UNKNOWN
-
-    return tuple(
-        dataclasses.replace(
-            call,
-            after=before.get(call.after, call.after),
-            last=before.get(call.last, call.last),
-            arguments=with_leaves(call.arguments, moved),
-            result=with_leaves(call.result, moved),
-        )
-        for call in graph.boundaries
-    )
+    return with_names(graph.boundaries, before, lambda name: source.get(name) if name in before else name)

@@ -83,7 +83,7 @@ class LayerAdapters(contract.LayerAdapters):
         # Optimizers and compiled graphs tell parameters apart by name.
         for path, module in modules.items():
             for site in layer_adapters.sites_in_use(module) or ():
-                for name, parameter in getattr(module, site.slot).parameters_and_names():
+                for name, parameter in () if site.is_borrowed else getattr(module, site.slot).parameters_and_names():
                     parameter.name = ".".join(filter(None, (path, site.slot, name)))
         if not isinstance(model, Host):
             vars(model)["__deepcopy__"] = types.MethodType(_copy, model)

@@ -14,12 +14,23 @@ from .framework import keras, tf
 from .xla_function import XlaFunction
 
 _scale_and_round = XlaFunction(composed_scale_and_round)
+_FEW = 64  # so few values may be copied on their way to NumPy
 
 
 def _evaluating_model() -> Any:
     """The Keras model whose predict or evaluate is tracing, and so will run the graph before anything can train."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name in ("predict_step", "test_step"))
     return next((model for frame in frames if isinstance(model := frame.f_locals.get("self"), keras.Model)), None)
+
+
+class _Memory:
+    """TensorFlow never writes a buffer that has a second owner, so its address stands for its values."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._held, self._key = x, (np.asarray(x).ctypes.data, tuple(x.shape), x.dtype)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Memory) and self._key == other._key
 
 
 class Exact(contract.Exact):
@@ -57,6 +68,12 @@ class Exact(contract.Exact):
 
     def records_gradients(self) -> bool:
         return record.could_possibly_record()
+
+    def stamp(self, x: Tensor) -> Any:
+        x = tf.convert_to_tensor(x)
+        if "CPU" not in x.device:
+            return None
+        return _Memory(x) if x.shape.num_elements() > _FEW else super().stamp(x)
 
     def constant(self, array: Array, like: Tensor) -> Tensor:
         with tf.device(like.device):

@@ -4,7 +4,8 @@ from typing import Any
 
 from multiquant.backend_api import Flag, Function, Shape, Tensor, contract
 from multiquant.ops import noise
-from multiquant.quant import affine, statistics
+from multiquant.quant import affine, floats, statistics
+from multiquant.quant.elements import Element
 
 from . import fused_blocks, fused_layers
 from .framework import keras, tf
@@ -19,6 +20,16 @@ def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
     return y, tf.cast(inside, tf.uint8)
 
 
+def _floats_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
+    y, inside = floats.values_and_mask(*args)
+    return y, tf.cast(inside, tf.uint8)
+
+
+def _masked(grad: Tensor, inside: Tensor) -> Tensor:
+    # Flat, since XLA vectorises a short last axis poorly.
+    return tf.reshape(_input_gradient(tf.reshape(grad, [-1]), tf.reshape(inside, [-1])), tf.shape(grad))
+
+
 def _mask(grad: Tensor, inside: Tensor) -> Tensor:
     return tf.where(inside > 0, grad, 0.0)
 
@@ -30,6 +41,8 @@ def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Ten
 
 
 _forward = XlaFunction(_values_and_mask)
+_clipped_floats = XlaFunction(_floats_and_mask)
+_floats = XlaFunction(lambda *args: floats.values_and_mask(*args)[0])
 _input_gradient = XlaFunction(_mask)
 _scale_gradient = XlaFunction(_weighted_slope)
 _finite_range = XlaFunction(statistics.composed_finite_range)
@@ -44,6 +57,9 @@ class Kernels(contract.Kernels):
     def fuses(self, x: Tensor) -> bool:
         size = x.shape.num_elements()
         return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
+
+    def power_below(self, x: Tensor, least: float) -> Tensor | None:
+        return tf.maximum(tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), 0x7F800000), tf.float32), least)
 
     def cumsum(self, x: Tensor, axis: int) -> Tensor:
         return tf.cumsum(x, axis)
@@ -73,13 +89,26 @@ class Kernels(contract.Kernels):
 
             def backward(grad: Tensor) -> tuple[Tensor, Tensor]:
                 grad = tf.convert_to_tensor(grad)
-                # Flat, since XLA vectorises a short last axis poorly.
-                x_grad = tf.reshape(_input_gradient(tf.reshape(grad, [-1]), tf.reshape(inside, [-1])), tf.shape(grad))
+                x_grad = _masked(grad, inside)
                 return shaped(x_grad, x), shaped(_scale_gradient(grad, x, *rest), scale) if learn else None
 
             return shaped(y, x), backward
 
         return quantize(x, scale)
+
+    def fused_float_quant(
+        self, element: Element, x: Tensor, scale: Tensor, inverse: Tensor, draw: Tensor, clips: bool
+    ) -> Tensor | None:
+        rest = tf.stop_gradient(scale), tf.stop_gradient(inverse), draw
+
+        @tf.custom_gradient
+        def quantize(x: Tensor) -> tuple[Tensor, Function]:
+            if not clips:
+                return shaped(_floats(element, tf.stop_gradient(x), *rest), x), lambda grad: grad
+            y, inside = _clipped_floats(element, tf.stop_gradient(x), *rest)
+            return shaped(y, x), lambda grad: shaped(_masked(tf.convert_to_tensor(grad), inside), x)
+
+        return quantize(x)
 
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])

@@ -66,6 +66,9 @@ class LayerAdapters(contract.LayerAdapters):
                 vars(module)["__deepcopy__"] = functools.partial(copy_model, module)
         tools.wrap_configs()
 
+    def is_training(self, layer: Any) -> bool:
+        return bool(layer._get_call_context().get_value("training"))
+
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):
             layer._trainable = not held

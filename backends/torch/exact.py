@@ -1,11 +1,13 @@
 """Exact integer arithmetic on torch tensors."""
 
+from typing import Any
+
 import torch
 
 from multiquant.backend_api import Array, Flag, Function, Tensor, Variable, contract
 from multiquant.kernels import fused
 
-from . import numpy_interop, ops
+from . import numpy_interop, ops, stamps
 
 _ABOVE_ZERO = torch.finfo(torch.float32).tiny
 
@@ -33,6 +35,12 @@ class Exact(contract.Exact):
 
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled()
+
+    def stamp(self, x: Tensor) -> Any:
+        return stamps.stamp(x) or (super().stamp(x) if x.is_cpu else None)
+
+    def lasting(self, x: Tensor) -> Tensor:
+        return x if x.untyped_storage().resizable() else x.clone()  # a kernel's result is in NumPy's memory
 
     def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
         # NNPACK and cuDNN may convolve by Winograd's method or by FFT, whose errors only float64 keeps below one half.

@@ -1,5 +1,6 @@
 """The numba kernels on torch's CPU tensors, and torch's own norms, attention and loss."""
 
+import torch
 from torch.nn import functional
 
 from multiquant.backend_api import Shape, Tensor
@@ -13,6 +14,11 @@ class Kernels(NumbaKernels):
 
     def fuses(self, x: Tensor) -> bool:
         return HAS_NUMBA and ops.is_concrete(x) and x.numel() > 0
+
+    def power_below(self, x: Tensor, least: float) -> Tensor | None:
+        if not ops.is_eager() and not torch.compiler.is_compiling():  # tracers and vmap cannot reinterpret bits
+            return None
+        return (x.view(torch.int32) & 0x7F800000).view(torch.float32).clamp(min=least)
 
     def batch_norm(self, x: Tensor, state: Shape, eps: float, momentum: float) -> tuple[Tensor, Tensor, Tensor] | None:
         mean, variance = state[2].clone(), state[3].clone()

@@ -15,6 +15,7 @@ from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import input_site, weight_site
 
 from ..module_copy import rebound
+from . import pretrained
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
@@ -42,7 +43,8 @@ class LayerAdapters(contract.LayerAdapters):
             if type(layer).forward is not nn.MultiheadAttention.forward:
                 return Description(obstacle="has its own forward")
             return layer_adapters.describe_attention(layer)
-        if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or _is_hugging_face_conv(layer)):
+        # GPT-2's Conv1D is a dense layer whose weight is (in, out).
+        if not (isinstance(layer, (nn.Linear, *_CONVOLUTIONS, *_EMBEDDINGS)) or pretrained.is_a(layer, "Conv1D")):
             return None
         if nn.parameter.is_lazy(layer.weight):
             return Description(is_built=False)
@@ -58,6 +60,7 @@ class LayerAdapters(contract.LayerAdapters):
         layer_adapters.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
+        pretrained.warn_when_saved(modules.values())
         # In eval mode, these two classes bypass their layers and pass the float weights to one fused kernel.
         for module in modules.values():
             if isinstance(module, nn.TransformerEncoderLayer):
@@ -82,11 +85,6 @@ def _copy_gradient_hooks(parameter: Any, memo: dict[int, Any]) -> None:
         for hook in (hooks or {}).values():
             register(twin.requires_grad_(), rebound(hook, memo))  # a frozen parameter keeps hooks, but takes none
             twin.requires_grad_(parameter.requires_grad)
-
-
-def _is_hugging_face_conv(layer: Any) -> bool:
-    """GPT-2's Conv1D is a dense layer whose weight is (in, out)."""
-    return any(kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.") for kind in type(layer).mro())
 
 
 def _obstacle(layer: Any) -> str:
@@ -134,7 +132,7 @@ def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if site.position is None:
             weight = changes[site.name] if site.name in changes else getattr(layer, site.name)
             changes[site.name] = _quantized(layer, site.name, weight)
-    if layer_adapters.corrects_bias(layer):
+    if layer_adapters.corrects_bias(layer) and not isinstance(layer, _EMBEDDINGS):  # which may borrow a quantizer
         name = "in_proj_bias" if isinstance(layer, nn.MultiheadAttention) else "bias"
         changes[name] = layer_adapters.corrected(layer, changes[name] if name in changes else getattr(layer, name))
     return layer_adapters.call_stand_in(layer, kind, "forward", changes, args, kwargs)

@@ -87,11 +87,15 @@ class _Normalize(torch.autograd.Function):
         return None, None, *grads[:3], grads[3] if learns else None
 
 
-def replace(values: Array, x: Tensor) -> Tensor:
-    copy = x.clone()  # clone's backward pass saves no values, so they may be overwritten
-    copy.detach().numpy()[...] = values
-    return copy
+class _Replace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Array, x: Tensor) -> Tensor:
+        return tensor(values)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
 
 
 # These skip `Function.apply`'s Python wrapper. It serves only function transforms, which `fuses` has ruled out.
-round, normalize = (super(torch.autograd.Function, function).apply for function in (_Round, _Normalize))
+round, normalize, replace = (super(torch.autograd.Function, kind).apply for kind in (_Round, _Normalize, _Replace))

@@ -111,7 +111,7 @@ def tensor(array: Array, like: Variable = None) -> Tensor:
 
 def variable(array: Array, trainable: bool, buffer: bool, like: Variable = None) -> Variable:
     with torch.inference_mode(False):  # or it could never be written outside that mode
-        value = tensor(array, like)
+        value = tensor(array, like).clone()  # into torch's own memory, which `stamps` can watch
         return torch.nn.Buffer(value) if buffer else torch.nn.Parameter(value, requires_grad=trainable)
 
 

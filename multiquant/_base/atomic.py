@@ -3,14 +3,15 @@
 import contextlib
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .errors import FileError, MissingFile
+from .paths import as_folder, cause_and_fix, mode_of
 from .paths import as_path as as_path
-from .paths import cause_and_fix, mode_of
 
 _BLOCK = 2**20
 
@@ -48,6 +49,35 @@ def write_all(contents: Mapping[Path, bytes]) -> None:
         for path, draft, target in written:
             with _explained(path):
                 draft.replace(target)
+
+
+@contextlib.contextmanager
+def new_files_in(path: Any) -> Iterator[tuple[Path, Path]]:
+    """Gives a folder's path, and an empty draft of it. Unless the block raises, the draft's files go into the folder.
+
+    The folder is made if it does not exist, and its other files stay.
+    """
+    folder = as_folder(path)
+    with _explained(folder):
+        target = Path(os.path.realpath(folder))
+        if target.exists() and not target.is_dir():
+            raise FileError(f"Cannot write {str(folder)!r}: it is a file. Give a folder's name.")
+        if not target.parent.is_dir():
+            raise MissingFile(f"Cannot write {str(folder)!r}: {str(target.parent)!r} does not exist. Create it.")
+        draft = (target if target.exists() else target.parent) / f".draft.{secrets.token_hex(4)}.tmp"
+        draft.mkdir()
+        try:
+            yield folder, draft
+            if not target.exists():
+                draft.rename(target)
+                return
+            files = sorted(draft.iterdir())
+            for file in files:
+                _replaceable(target / file.name)
+            for file in files:
+                file.replace(target / file.name)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 @contextlib.contextmanager

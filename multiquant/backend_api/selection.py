@@ -82,7 +82,12 @@ def require(name: str) -> None:
 
 
 # The packages that each extra installs, other than the frameworks' extras.
-EXTRAS = {"onnx": ("onnx", "onnxruntime"), "tflite": ("ai_edge_litert",), "report": ("jinja2", "tensorboardX")}
+EXTRAS = {
+    "onnx": ("onnx", "onnxruntime"),
+    "tflite": ("ai_edge_litert",),
+    "report": ("jinja2", "tensorboardX"),
+    "compressed-tensors": ("transformers", "compressed_tensors"),
+}
 
 
 def has_extra(name: str) -> bool:

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     data = None if args.data is None else str(paths.as_folder(args.data).resolve())
     out = _made_folder(args.out)
     absent = [name for name in selection.FRAMEWORKS if not selection.is_installed(name)]
-    absent += [name for name in selection.EXTRAS if not selection.has_extra(name)]
+    absent += [name for name in (*FORMATS, "report") if not selection.has_extra(name)]
     with tempfile.TemporaryDirectory() as folder, status_line() as show:
         demo = _Demo(data, y_test, Path(folder), show)
         demo.train(trainers, epochs)

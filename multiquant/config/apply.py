@@ -12,6 +12,7 @@ from ..ir.operations import OPERATIONS
 from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
 from ..passes.blocks import with_narrowing
+from ..passes.product_inputs import is_float_format, with_offers
 from ..targets.catalog import target_named
 from ..targets.programs import check_runs
 from .config import Config, Rules, as_data, check_matches, defaults_of, matches, overrides_for, rules_of
@@ -23,6 +24,8 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
     conventions = placement.Conventions() if target is None else target.conventions
     wide = conventions.wide_values(traced.graph, conventions.adapted(spec_if_plain(defaults["activations"])))
     traced = with_narrowing(traced, wide) if wide else traced
+    has_floats = any(is_float_format(spec_if_plain(x.get("activations"))) for x in (defaults, *(x for _, x in rules)))
+    traced, offers = with_offers(traced) if has_floats else (traced, set())
     names = sorted({name for group in names_of(traced.graph).values() for name in group})
     rules = [(_once_inside(pattern, traced.graph), settings) for pattern, settings in rules]
     for pattern, _ in rules:
@@ -34,7 +37,7 @@ def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model
         chosen["activations"] = conventions.adapted(chosen["activations"])
         return placement.Choice(**chosen, overridden="activations" in settings)
 
-    placed = placement.place_quantizers(traced, choose, carried, make_quantizer, conventions, wide)
+    placed = placement.place_quantizers(traced, choose, carried, make_quantizer, conventions, wide, offers)
     settings = as_data(config)
     placed = placed.with_graph(freeze_bn_delay=settings["freeze_bn_delay"], target=config.target)
     check_runs(placed)

@@ -164,6 +164,17 @@ def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
                 vars(quantizer)["_observer"] = observer
 
 
+def adopt(observers: dict[Any, Any]) -> None:
+    """Give each quantizer the state that its observer has found."""
+    for quantizer, observer in observers.items():
+        found: dict[str, Array] = observer.result()
+        if hasattr(quantizer, "_adopt"):  # such a quantizer stores its state under other names
+            quantizer._adopt(found)
+            continue
+        for name, value in found.items():
+            state.write(getattr(quantizer, name), value)
+
+
 def refusing_unseen_ranges(model: Any) -> contextlib.AbstractContextManager[None]:
     """A context in which calling an uncalibrated quantizer raises. Uncalibrated ones that are never called are fine."""
     return placeholder_scope.allowed(False, lambda: state.modules(model))

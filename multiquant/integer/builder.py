@@ -95,6 +95,8 @@ class Builder:
             refuse(_NO_SCALE)
         if grid is None:
             refuse(f"has a float output. {self._float_advice}, or use {fix}")
+        if grid.scheme.element:
+            refuse(f"has {grid.scheme.format} activations, which are no integers. Use {fix}")
         if not grid.is_static_per_tensor:
             how = "is measured at each call" if grid.scheme.range_update == "per_call" else "differs by channel"
             refuse(f"has an output whose range {how}. For one stored range, use {fix}")
@@ -211,6 +213,8 @@ class Builder:
             refuse("has weights that depend on the input. Export to ONNX, which has float")
         if not isinstance(weights, Weights):
             refuse(f"has float weights. {self._float_advice}, or use {fix}")
+        if weights.scheme.element:
+            refuse(f"has {weights.scheme.format} weights, which are no integers. Use {fix}")
         if weights.scheme.granularity == "group":
             refuse(f"has a scale for each group, and an accumulator can have only one. Use {fix}")
         return weights

@@ -12,15 +12,18 @@ import safetensors.numpy
 
 from .._base import Error, InvalidValue, atomic, paths, quote_names
 from ..backend_api import Array
+from ..quant.formats import FORMATS
 from ..quant.refinement import BIAS_OFFSET, WEIGHT_OFFSET, quantizers_with
 from ..quant.scheme import scale_shape
+from ..quant.spec import Spec, scheme_of
 from ..quant.state import initial_state
 from . import codec, validation
-from .graph import COUNTER, Graph
+from .graph import COUNTER, Graph, states_by_owner
 from .packed import PackedWeight, unpacked
+from .packed_scales import SCALES, expanded
 from .weights import GraphWeights
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # Parsed JSON can take 30 times the memory of its text.
 MOST_HEADER_BYTES = 32 * 2**20
 _LENGTH_BYTES = 8  # a safetensors file starts with its header's length
@@ -49,6 +52,9 @@ class Checkpoint:
     @property
     def version(self) -> int:
         """The oldest format version that can hold it, so that earlier releases read all that they can."""
+        has_floats = any(FORMATS[Spec.parse(spec).format].element for spec in self.specs.values())
+        if has_floats or quantizers_with(SCALES, self.state, self.packed):
+            return 4
         if self.graph is not None and self.graph.target is not None:
             return 3
         return 2 if self.packed or quantizers_with(WEIGHT_OFFSET, self.state, self.specs) else 1
@@ -63,6 +69,10 @@ def as_bytes(checkpoint: Checkpoint) -> bytes:
     parts = {key: getattr(checkpoint, key) for key in _PARTS}
     if checkpoint.graph is not None:
         left_out = {x.variable: np.broadcast_to(0, x.shape) for x in checkpoint.packed.values() if x.variable}
+        stored = states_by_owner(checkpoint.state)
+        for path in quantizers_with(SCALES, checkpoint.state, checkpoint.packed):
+            ranges = expanded(scheme_of(Spec.parse(checkpoint.specs[path]), "weights"), stored[path])
+            left_out |= {f"{path}.{name}": value for name, value in ranges.items()}
         _check_readable(checkpoint.graph, checkpoint.state | left_out)
     metadata = {
         _PREFIX + key: json.dumps(codec.encode(part), separators=(",", ":"), allow_nan=False)

@@ -1,19 +1,20 @@
 """Weights that a checkpoint stores as codes at their real width. docs/checkpoints.md has the format."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from .._base import InvalidValue
 from ..backend_api import Array, Shape
+from ..quant import elements
 from ..quant import state as range_state
 from ..quant.codes import spread
 from ..quant.formats import FORMATS
 from ..quant.refinement import FROM_CODES, WEIGHT_OFFSET
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.spec import Spec, scheme_of
+from . import packed_scales
 from .graph import Graph, states_by_owner
 from .layout import NativeLayout
 from .weights import GraphWeights
@@ -38,20 +39,17 @@ class PackedWeight:
 
 
 def to_bits(scheme: Scheme, codes: Array) -> Array:
-    """Bytes with `scheme.bits` bits for each code, lowest bit first. The lowest code becomes 0."""
-    levels = ((codes.ravel() - scheme.qmin) // FORMATS[scheme.format].weight_spacing).astype("<u2")
-    bits = np.unpackbits(levels.view(np.uint8).reshape(-1, 2), 1, scheme.bits, "little")
-    return np.packbits(bits, bitorder="little")
+    """Bytes with `scheme.bits` bits for each code. The lowest code becomes 0, the next 1, and so on."""
+    if scheme.element is not None:
+        return packed_scales.to_bits(elements.places_of(scheme.element, codes), scheme.bits)
+    return packed_scales.to_bits((codes - scheme.qmin) // FORMATS[scheme.format].weight_spacing, scheme.bits)
 
 
 def from_bits(scheme: Scheme, packed: Array, shape: Shape) -> Array:
-    count = math.prod(shape)
-    if packed.dtype != np.uint8 or packed.shape != (-(-count * scheme.bits // 8),) or min(shape, default=0) < 1:
-        raise InvalidValue(f"its packed codes do not fit {scheme.bits}-bit weights of shape {shape}")
-    bits = np.unpackbits(packed, count=count * scheme.bits, bitorder="little").reshape(count, scheme.bits)
-    parts = np.packbits(bits, 1, "little")
-    levels = parts.view("<u2") if scheme.bits > 8 else parts
-    return levels.reshape(shape).astype(np.float32) * FORMATS[scheme.format].weight_spacing + scheme.qmin
+    levels = packed_scales.from_bits(packed, scheme.bits, shape)
+    if scheme.element is not None:
+        return elements.values_of(scheme.element)[levels]
+    return levels.astype(np.float32) * FORMATS[scheme.format].weight_spacing + scheme.qmin
 
 
 def unpacked(
@@ -72,6 +70,10 @@ def _unpacked(
     for path, weight in packed.items():
         scheme = scheme_of(Spec.parse(specs[path]), "weights")
         codes = from_bits(scheme, state.pop(f"{path}.{CODES}"), weight.shape)
+        if packed_scales.SCALES in stored[path]:
+            compact = {name: state.pop(f"{path}.{name}") for name in packed_scales.NAMES if name in stored[path]}
+            stored[path] = packed_scales.expanded(scheme, compact)
+            state |= {f"{path}.{name}": value for name, value in stored[path].items()}
         scale, zero_point = range_state.stored_grid(scheme, stored[path])
         scale = state.pop(f"{path}.{WIDENED_SCALE}", scale)
         if {np.shape(scale), np.shape(zero_point)} - {(), weight.shape[-1:], scale_shape(scheme, weight.shape)}:

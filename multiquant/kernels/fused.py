@@ -11,6 +11,7 @@ import numpy as np
 
 from ..backend_api import Array, Kernels, Norm, NumpyInterop, Tensor, Variable, backend_of
 from ..ops.layers import moments
+from ..quant.elements import Element
 from ..quant.scheme import Scheme
 from ..quant.state import SETTLED, measured
 
@@ -39,9 +40,9 @@ def composed_norm_gradients(norm_pass: Any, grad: Tensor, x: Tensor, weight: Ten
 
 
 @functools.cache
-def _passes() -> types.ModuleType:
+def _passes(name: str = "passes") -> types.ModuleType:
     """Imported at first use, because numba is slow to load."""
-    return importlib.import_module(".passes", __package__)
+    return importlib.import_module(f".{name}", __package__)
 
 
 def scale_and_round(b: NumpyInterop, x: Tensor, bias: Tensor, factor: Tensor, low: float, high: float) -> Tensor | None:
@@ -66,6 +67,20 @@ class NumbaKernels(Kernels):
         round_pass = _passes().pass_for_scale(b, values.shape, b.view(scale), b.view(zero_point), draw, qmin, qmax)
         y = b.round(round_pass, values, x, scale if learn else None)
         return b.channels_last(y) if is_nchw else y
+
+    def fused_float_quant(
+        self, element: Element, x: Tensor, scale: Tensor, inverse: Tensor, draw: Tensor, clips: bool
+    ) -> Tensor | None:
+        b = self.interop
+        x, is_nchw = b.as_stored(x) if draw is None and scale.ndim == 0 else (x, False)
+        values, passes = b.view(x), _passes("float_passes")
+        float_pass = passes.pass_for_element(b, element, values.shape, b.view(scale), b.view(inverse), draw, clips)
+        y = b.round(float_pass, values, x, None) if clips else b.replace(float_pass.forward(values)[0], x)
+        return b.channels_last(y) if is_nchw else y
+
+    def fused_mx_quant(self, element: Element, blocks: Tensor, draw: Tensor) -> Tensor | None:
+        b = self.interop
+        return b.replace(_passes("float_passes").round_mx_blocks(b, element, b.view(blocks), draw), blocks)
 
     def dropout_mask(self, like: Tensor, draw: Tensor, p: float) -> Tensor | None:
         b = self.interop

@@ -77,10 +77,12 @@ def pass_for_scale(
     grid = np.ones((3, *spread_shape), _F)
     grid[0], grid[1] = scale, zero_point
     tiles = tiling(1, blocks, math.prod(shape[start:]), math.prod(shape[stop:]))
-    number = loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
-    return RoundPass(
-        tiles, interop, grid.reshape(3, blocks, -1), (_F(qmin), _F(qmax)), scale.shape, "", number, spread_shape
-    )
+    codes, number = (_F(qmin), _F(qmax)), draw_number(draw)
+    return RoundPass(tiles, interop, grid.reshape(3, blocks, -1), codes, scale.shape, "", number, spread_shape)
+
+
+def draw_number(draw: Any) -> int:
+    return loops.NO_DRAW if draw is None else int(draw) & 0xFFFFFFFF
 
 
 @functools.cache

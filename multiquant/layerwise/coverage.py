@@ -17,6 +17,8 @@ def describe(module: Any) -> Description | None:
         for site in found.sites:
             if getattr(module, site.slot, None) is not None:
                 return Description(obstacle=f"has a {site.slot} of its own")
+    if found is not None and (borrowed := tuple(site for site in sites_in_use(module) or () if site.is_borrowed)):
+        return Description(borrowed)
     return found
 
 

@@ -2,24 +2,23 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .._base import InvalidType, InvalidValue
+from .._base import AccuracyWarning, InvalidType, InvalidValue
 from ..backend_api import Description, Layout, QuantizerSite
 from ..config.apply import warn_of_idle_overrides
 from ..config.config import Config, check_matches, defaults_of, given_to, overrides_for, rules_of
-from ..inference.predict import observed
+from ..inference.predict import adopt, observed
 from ..ir.names import join, scopes_of
-from ..nn import layer_adapters, quantizer_factory, refined_state, state
+from ..nn import layer_adapters, quantizer_factory, refined_state, state, tied_tables
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
-from ..ptq.ranges import adopt
 from ..quant.observers import WeightObserver
 from ..simulate.graph_model import GraphModel
-from . import coverage
+from . import coverage, heads
 
 _Model = TypeVar("_Model")
 
@@ -41,6 +40,8 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     backend = layer_adapters.backend_layers()
     copy = backend.copy_model(model)
     modules, names = _modules(copy), _names(copy)
+    for module in modules.values():
+        tied_tables.give_back(module)
     layers = {path: found for path, module in modules.items() if (found := coverage.describe(module)) is not None}
     defaults, rules = defaults_of(config), rules_of(config)
     for pattern, _ in rules:
@@ -56,6 +57,8 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
         _check_built(modules[path], path, layer, settings)
         if layer.sites:
             _insert_quantizers(modules[path], path, layer, settings, _mode_at(modules, path))
+    heads.share_quantizers(modules)
+    _warn_of_coarse_head(modules, lambda path: overrides_for(names[path], rules))
     _mark(copy, "_by_layers", True)
     backend.finish(copy, state.modules(copy))
     return copy
@@ -75,6 +78,20 @@ def _check(model: Any, config: Config) -> None:
     if config.freeze_bn_delay is not None:
         warnings.warn(
             "quantize_layers leaves BatchNorm alone, so freeze_bn_delay has no effect. Use mq.freeze.", stacklevel=3
+        )
+
+
+def _warn_of_coarse_head(modules: Mapping[str, Any], overrides_of: Callable[[str], Mapping[str, Any]]) -> None:
+    layers = heads.vocabulary_layers(modules)
+    quantizer = layers[0].quantizer if layers else None
+    if quantizer is not None and quantizer.spec.bits < 8 and "weights" not in overrides_of(layers[0].path):
+        tied = [layer for layer in layers if layer.weight is layers[0].weight]
+        warnings.warn(
+            f"The output head {layers[0].path!r} gets '{quantizer.spec}' weights, and below 8 bits a head can cost a "
+            f"language model more than all its other layers. Add {heads.overrides_for(tied, 'int8/channel')} to the "
+            "config. To keep these bits, name the head in an override, and call mq.refine, which measures the loss.",
+            AccuracyWarning,
+            stacklevel=3,
         )
 
 
@@ -121,6 +138,8 @@ def _insert_quantizers(module: Any, path: str, layer: Description, settings: Map
     else:
         layer_adapters.backend_layers().attach(module, made)
     _mark(module, "_sites", tuple(used))
+    if isinstance(module, Module):
+        module._has_placed_weight = any(site.position is None for site in used)
     for site in used:
         _initialize_step(module, site)
 
@@ -146,7 +165,7 @@ def _quantizer(site: QuantizerSite, path: str, settings: Mapping[str, Any], trai
 
 def _without_needless_transposes(site: QuantizerSite, quantizer: Any) -> QuantizerSite:
     """Drop an input's layout for a per-tensor quantizer. Order matters only to stochastic rounding and to offsets."""
-    is_plain = isinstance(quantizer, Quantizer) and quantizer.spec.granularity == "tensor"
+    is_plain = isinstance(quantizer, Quantizer) and quantizer._scheme.granularity == "tensor"
     if is_plain and site.position is not None and not quantizer.spec.stochastic:
         return dataclasses.replace(site, layout=Layout())
     return site

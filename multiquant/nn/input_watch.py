@@ -44,7 +44,8 @@ class InputWatch:
         if (path, name) not in self.fits:
             scheme, label = quantizer._scheme, repr(name) if name else _name_of(path)
             grid = state.stored_grid(scheme, quantizer._snapshot())
-            self.fits[path, name] = InputFit(label, *grid, scheme.qmin, scheme.qmax)
+            steps = 1 if scheme.element is None else round(1 / (scheme.element.least_step or min(scheme.element.gaps)))
+            self.fits[path, name] = InputFit(label, grid[0] / steps, grid[1], scheme.qmin * steps, scheme.qmax * steps)
         self.fits[path, name].add(_EXACT.view(x))
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from ..backend_api import Description as Description
 from ..backend_api import (
+    Exact,
     Function,
     LayerAdapters,
     Layout,
@@ -26,6 +27,9 @@ from ..backend_api import (
 )
 from ..ir.layout import NativeLayout
 from ..ops.shapes import count
+from . import rounded_weights
+
+_EXACT: Exact = selection.part("exact")
 
 
 def backend_layers() -> LayerAdapters:
@@ -87,8 +91,16 @@ def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
     """Pass the layer's weight or input of this name through its quantizer, if it has one."""
     for site in layer._sites:
         if site.name == name:
+            if site.position is None and _EXACT.place(x) is not None:
+                return _eager_weight(layer, site, x)
             return _through(getattr(layer, site.slot), site.layout, x)
     return x
+
+
+@static
+def _eager_weight(layer: Any, site: QuantizerSite, x: Tensor) -> Tensor:
+    quantizer = getattr(layer, site.slot)
+    return rounded_weights.kept_or_made(layer, quantizer, x, lambda: _through(quantizer, site.layout, x))
 
 
 def corrects_bias(layer: Any) -> bool:

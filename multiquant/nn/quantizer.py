@@ -27,7 +27,7 @@ from ..quant import grids, ranges, refinement, state, weight_ranges
 from ..quant.formats import round_values
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec, scheme_of
-from . import input_watch, placeholders, range_sync
+from . import input_watch, placeholders, range_sync, rounded_weights
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter
 
@@ -88,6 +88,8 @@ class Quantizer(Module):
                 f"Cannot set the {name} of Quantizer('{self.spec}') to {value!r:.80}, because its state was made "
                 "for the first one. Quantize the model again with another Config, or make a new nn.Quantizer."
             )
+        if name == "training" and value:
+            rounded_weights.forget(self)
         super().__setattr__(name, value)
 
     def _is_settled(self, name: str) -> bool:
@@ -132,6 +134,10 @@ class Quantizer(Module):
     def _keeps_grid(self) -> bool:
         """Whether a scale can be stored, or none is needed. It cannot if the number of channels was not given."""
         return self._scale_shape is not None or self._scheme.range_update == "fixed"
+
+    def _repeats_itself(self) -> bool:
+        """Whether a call now depends only on its input and the state, and changes nothing."""
+        return type(self) is Quantizer and not self.training and self._observer is None and self._tracer is None
 
     def _corrected(self, bias: Tensor, clock: tuple[Tensor, int] | None = None) -> Tensor:
         """A layer's bias, or None, plus the offset that `refine` chose for it. `clock` is as for `_quantize`."""
@@ -237,6 +243,8 @@ class Quantizer(Module):
             # Measure again when the delay ends, because the range from the first call is stale by then.
             seen = self._read(("seen",))[0]
             self._store("seen", select(both(moving, clock[0] == clock[1]), seen * state.ONLY_ZEROS, seen))
+        if scheme.block_scale != "" and not self._is_refined:
+            return self._in_blocks(x, values, clock, observe)
         scale, zero_point = self._grid(values, moving)
         # Under a tracer, the call is only being timed or searched for a fault.
         if scheme.needs_data and may_be_true(negate(training)) and self._tracer is None:
@@ -249,6 +257,17 @@ class Quantizer(Module):
         active = has_started(clock, training)
         y = b.cast(self._round(values, scale, zero_point, both(training, observe)), b.dtype(x))
         return select(active, y, x), scale, zero_point, active
+
+    def _in_blocks(
+        self, x: Tensor, values: Tensor, clock: tuple[Tensor, int] | None, observe: bool
+    ) -> tuple[Tensor, Tensor, Tensor, Flag]:
+        """The end of `_quantize` for a block format, which measures as it rounds."""
+        b, training = backend_of(x), self._mode()
+        moving, active = both(training, observe and not self._held), has_started(clock, training)
+        if self._scale_shape is not None and may_be_true(moving):
+            self._grid(values, moving)  # for `range` and `scale` to report
+        y = b.cast(self._round(values, None, None, both(training, observe)), b.dtype(x))
+        return select(active, y, x), None, None, active
 
     def _only_tracks(self, x: Tensor) -> bool:
         """Update a running range as a call would, without rounding. Returns False if a call would do more than that."""
@@ -355,7 +374,7 @@ def _check_shape(shape: Shape, granularity: str, sizes: tuple[int, ...] | None) 
         raise InvalidValue(f"A tensor of shape {show(shape)} has too few axes for a scale for each {granularity}.")
     expected = sizes if granularity == "group" and sizes is not None and len(sizes) > 1 else (sizes or ())[-1:]
     pairs = zip(shape[::-1], expected[::-1], strict=False)
-    if granularity != "token" and (len(shape) < len(expected) or any([differ(a, b) for a, b in pairs])):
+    if granularity not in ("token", "block") and (len(shape) < len(expected) or any([differ(a, b) for a, b in pairs])):
         raise InvalidValue(
             f"This quantizer was made for {expected[-1]} channels on the last axis (shape {show(expected)}), "
             f"but got shape {show(shape)}. Change channels=, or the input."

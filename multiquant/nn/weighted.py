@@ -10,14 +10,16 @@ from .._base import InvalidValue, checks, rng
 from ..backend_api import Array, Pairs, Shape, Tensor, static
 from ..ops import layers
 from ..ops.transposed import conv_transpose
-from .layer_adapters import corrected
+from .layer_adapters import corrected, quantized
 from .layers import parse_padding
-from .module import Module, Parameter
+from .module import RUNTIME, Module, Parameter
 from .quantizer_factory import QuantizerSource, make_quantizer
 
 
 class Weighted(Module):
     """Base of layers with one weight, which has output channels last and starts uniform in +-1 / sqrt(fan-in)."""
+
+    _has_placed_weight = False  # whether `quantize_layers` made the weight's quantizer
 
     def __init__(
         self,
@@ -42,7 +44,11 @@ class Weighted(Module):
         return {"weight": self._draw(tuple(self.weight.shape)), "bias": np.zeros(self.weight.shape[-1])}
 
     def _quantized_weight(self) -> Tensor:
-        return self.weight if self.weight_quant is None else self.weight_quant(self.weight)
+        if self.weight_quant is None:
+            return self.weight
+        if self._has_placed_weight and self._tracer is None:
+            return quantized(self, "weight", RUNTIME.read(self.weight))
+        return self.weight_quant(self.weight)
 
     def _quantized_input(self, x: Tensor) -> Tensor:
         return x if self.input_quant is None else self.input_quant(x)

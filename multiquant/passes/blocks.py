@@ -12,7 +12,7 @@ from collections.abc import Container
 import numpy as np
 
 from ..backend_api import is_float
-from ..ir.graph import Graph, Node, StateInfo, unique
+from ..ir.graph import Graph, Node, Operand, StateInfo, unique
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
 from ..ops.record import Scale
@@ -151,18 +151,21 @@ def with_narrowing(model: Model, wide: set[str]) -> Model:
     return dataclasses.replace(model.with_graph(nodes=tuple(nodes), state=state), values=values)
 
 
-def without_narrowing(model: Model) -> Model:
-    """The reverse of `with_narrowing`. The gains go back into the weights that `refine` took them from."""
+def without_narrowing(model: Model, only: Container[str] | None = None) -> Model:
+    """Remove all `narrow` nodes, or `only` these. The gains go back into the weights that `refine` took them from."""
     graph, values = model.graph, dict(model.values)
-    narrows = {node.name: node for node in graph.nodes if node.operation.narrows}
-    nodes, gains = [], {node.inputs[1] for node in narrows.values()}
-    for node in (node for node in graph.nodes if node.name not in narrows):
+    narrows = {x.name: x for x in graph.nodes if x.operation.narrows and (only is None or x.name in only)}
+    by_name, nodes, gains = graph.by_name(), [], {node.inputs[1] for node in narrows.values()}
+    sources: dict[Operand, Operand] = {name: node.inputs[0] for name, node in narrows.items()}
+    for node in (node for node in graph.nodes if node.passes_on and node.inputs[0] in narrows):
+        before = by_name[str(sources[node.inputs[0]])]  # the transposes of `product_inputs.with_offers`
+        sources[node.name] = sources[before.name] = before.inputs[0]
+    for node in (node for node in graph.nodes if node.name not in sources):
         if node.inputs and (narrow := narrows.get(str(node.inputs[0]))):
             gain, weight = values.get(str(narrow.inputs[1])), str(node.inputs[1])
             if gain is not None and (gain != 1).any():
                 values[weight] = values[weight] * gain[:, None]
-            node = dataclasses.replace(node, inputs=(narrow.inputs[0], *node.inputs[1:]))
-        nodes.append(node)
+        nodes.append(dataclasses.replace(node, inputs=tuple(sources.get(x, x) for x in node.inputs)))
     state = {name: info for name, info in graph.state.items() if name not in gains}
     plain = model.with_graph(nodes=tuple(nodes), state=state)
     return dataclasses.replace(plain, values={name: x for name, x in values.items() if name not in gains})

@@ -53,7 +53,9 @@ class _Reach:
         """Whether a quantizer's range would follow a change of its tensor."""
         info = self._graph.quantizers.get(path or "")
         scheme = info and not info.user_placed and info.scheme
-        return info is None or bool(scheme and scheme.is_affine and scheme.range_update != "fixed")
+        return info is None or bool(
+            scheme and scheme.is_affine and not scheme.element and scheme.range_update != "fixed"
+        )
 
     def is_layer(self, node: Node) -> bool:
         op = node.operation

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any
 
 from .._base import Error, InvalidValue
@@ -18,6 +18,7 @@ from .blocks import positional, root_of, without_narrowing
 from .blocks import wide_values as wide_values
 from .function_chains import graph_chains, outside_a_domain
 from .mask_factors import mask_factors
+from .product_inputs import is_float_format, with_8_bits
 from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
 
@@ -79,7 +80,7 @@ class Conventions:
 
     def adapted(self, source: Any) -> Any:
         """The activation spec that stands for `source` on this runtime."""
-        if not isinstance(source, Spec) or not FORMATS[source.format].is_affine:
+        if not isinstance(source, Spec) or not FORMATS[source.format].is_integer:
             return source
         if self.is_signed_if_wide and source.bits > 8:
             source = dataclasses.replace(source, format="int", narrow=False)
@@ -148,6 +149,7 @@ def place_quantizers(
     make_quantizer: Function,
     conventions: Conventions,
     wide: Container[str] = (),
+    offers: Collection[str] = (),
 ) -> Model:
     """Insert weight and activation quantizers into a float graph.
 
@@ -156,8 +158,11 @@ def place_quantizers(
         make_quantizer: Makes a custom quantizer's module from `(source, role, shape, label for errors)`.
         carried: For each input that is a recurrent state, the value that is fed back into it.
         wide: From `Conventions.wide_values`. The model has their `narrow` nodes.
+        offers: From `product_inputs.with_offers`, if the config has a float format for any activations.
     """
-    return _Placer(model, choose, carried, make_quantizer, conventions, wide).run()
+    placed = _Placer(model, choose, carried, make_quantizer, conventions, wide, offers).run()
+    unused = {node.name for node in placed.graph.nodes if node.name in offers and not node.output_quant}
+    return without_narrowing(placed, unused) if unused else placed
 
 
 def _identity(source: Any) -> Any:
@@ -165,7 +170,7 @@ def _identity(source: Any) -> Any:
 
 
 def _is_wide(source: Any) -> bool:
-    return isinstance(source, Spec) and FORMATS[source.format].is_affine and source.bits >= 8
+    return isinstance(source, Spec) and FORMATS[source.format].is_integer and source.bits >= 8
 
 
 def _for_edge(source: Any) -> Any:
@@ -200,7 +205,10 @@ class _Placer:
         make_quantizer: Function,
         conventions: Conventions,
         wide: Container[str],
+        offers: Container[str],
     ) -> None:
+        self.offers = offers
+        self.deciders: dict[Operand, Node | None] = {}  # by value, the node whose choice goes to products that read it
         self.wide, self.tables = wide, positional(model.graph)
         self.make_quantizer, self.conventions = make_quantizer, conventions
         self.model, self.choose, self.graph = model, choose, model.graph
@@ -216,7 +224,7 @@ class _Placer:
         self.mask_factors = mask_factors(self.graph, products)
         self.carried, self.repeated = carried, {node.repeats for node in self.graph.nodes}
         self.shared_outputs: dict[tuple[Any, ...], str] = {}
-        for node in (node for node in self.graph.nodes if node.operation.narrows):
+        for node in (node for node in self.graph.nodes if node.operation.narrows and node.name not in offers):
             root = root_of(self.nodes, node.inputs[0])  # an override on it sets what its layers read
             self.names[node.name] += self.names[root.name] if root else []
         for name, fed_back in carried.items():  # an override on a state's input or output applies to both
@@ -256,7 +264,9 @@ class _Placer:
         unrounded = uses.indices | uses.masked | uses.requantized | self.mask_factors
 
         def can_end(node: Node) -> bool:
-            is_rounded = self.choices[node.name].activations != _FLOAT and node.result not in unrounded
+            source = self.choices[node.name].activations
+            is_rounded = source != _FLOAT and node.result not in unrounded
+            is_rounded &= not is_float_format(source) and node.name not in self.offers
             return is_rounded and is_float(node.dtype) and not node.keeps_grid
 
         def can_join(end: Node, node: Node) -> bool:
@@ -291,8 +301,11 @@ class _Placer:
             fused.append(follower.name)
         return dataclasses.replace(node, fused=tuple(fused))
 
+    def _names_with_fused(self, node: Node) -> list[str]:
+        return [name for member in (node.name, *node.fused) for name in self.names[member]]
+
     def _choice(self, node: Node) -> Choice:
-        choice = self.choose([name for member in (node.name, *node.fused) for name in self.names[member]])
+        choice = self.choose(self._names_with_fused(node))
         if choice.overridden:
             return choice
         if node.name in self.tables:
@@ -338,13 +351,15 @@ class _Placer:
         places = {
             x.place: (self.conventions.spec_for(x.scale, spec), choice.delay, x.width)
             for x in op.inner
-            if spec != _FLOAT
+            if spec != _FLOAT and not is_float_format(spec)
         }
         for index, result in enumerate(op.results):  # an override can name the node that picks one result
             items = [user.name for user in self.users[node.name] if user and user.result_index == index]
             own = self.choose([name for member in (node.name, *items) for name in self.names[member]])
             is_edge = self.uses.edges.intersection(items) and not own.overridden
-            if own.activations != _FLOAT:
+            if is_float_format(own.activations):  # only the first result is multiplied with a weight
+                places |= {} if index else {result.place: (own.activations, own.delay, 1)}
+            elif own.activations != _FLOAT:
                 places[result.place] = _for_edge(own.activations) if is_edge else own.activations, own.delay, 1
         for place, (source, delay, width) in places.items():
             shape = (width * (node.shape[-1] or 1),)
@@ -385,7 +400,8 @@ class _Placer:
                 raise type(error)(f"At {node.name!r}: {error}") from None
             self.quantizers[path] = QuantizerInfo(None, role, None, delay, user_placed=False)
             return path
-        by_channel = source.granularity in ("channel", "group")
+        has_groups = role == "weights" and FORMATS[source.format].block_size > 0
+        by_channel = has_groups or source.granularity in ("channel", "group")
         if by_channel and (not shape or None in shape):
             raise InvalidValue(
                 f"'{source}' has a scale for each channel, but the last axis of {node.name!r} is not one of channels. "
@@ -408,6 +424,8 @@ class _Placer:
             maker = self.placed[str(node.inputs[0])]
             inner = maker.inner_quant.get(maker.operation.results[node.result_index].place)
             return dataclasses.replace(node, output_quant=inner, rounding="kept" if inner else None)
+        if node.name in self.offers:
+            return self._at_product(node)
         source = self._spec_for(node, choice)
         if not choice.overridden and node.result in self.uses.masked:
             return node
@@ -433,8 +451,12 @@ class _Placer:
             and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
         )
         if node.keeps_grid and not asks_for_another and node.inputs[0] in self.activations:
+            self.deciders[node.result] = self.deciders.get(node.inputs[0])
             return dataclasses.replace(node, output_quant=incoming, rounding="kept" if incoming else None)
+        self.deciders[node.result] = node
         if source == _FLOAT or node.result in self.uses.requantized:
+            return node
+        if is_float_format(source) and not (op.narrows or (choice.overridden and node.result in self.uses.final)):
             return node
         if (
             op.scale is Scale.REROUND
@@ -456,12 +478,29 @@ class _Placer:
         path = self._for_output(node, "output_quant", source, result.shape[-1:], choice.delay)
         return dataclasses.replace(node, output_quant=path, rounding="eval" if only_in_eval else "own")
 
+    def _at_product(self, offer: Node) -> Node:
+        """Round a product's input, if it is in a float format or an override names the `narrow` node."""
+        decider = self.deciders.get(offer.inputs[0])
+        if decider is None:
+            return offer
+        names = self._names_with_fused(decider)
+        before, choice = self.choose(names), self.choose([*names, offer.name])
+        source = choice.activations
+        is_left = is_float_format(source) and self._grid_of(offer.inputs[0]) is None
+        if source == _FLOAT or not (is_left or source != before.activations):
+            return offer
+        source = with_8_bits(source) if decider.is_input and not choice.overridden else source
+        path = self._for_output(offer, "output_quant", source, offer.shape[-1:], choice.delay)
+        return dataclasses.replace(offer, output_quant=path, rounding="own")
+
     def _spec_for(self, node: Node, choice: Choice) -> Any:
         spec = choice.activations
         if choice.overridden or spec == _FLOAT:
             return spec
         if node.attrs.get("holds_bytes"):
             return Spec("uint", 8, range="fixed", range_args=(0.0, 255.0))
+        if is_float_format(spec):
+            return spec
         if node.result in self.wide and node.operation.scale is Scale.PROBABILITY:
             return _for_scale(Scale.SIGNED_UNIT, spec)  # without a zero point, so that TFLite can take it too
         if not node.fused and (fixed := self.conventions.fixed_spec(node, spec)) is not spec:

@@ -15,7 +15,6 @@ from ..ir.resolved import FusedOp, NotDeployable, ResolvedGraph, ResolvedNode
 from ..ops.layers import norm_factor
 from ..quant import folding
 from ..quant.codes import Grid, activation_grid, deployed_weights, rounded
-from ..quant.formats import FORMATS
 from ..quant.refinement import BIAS_OFFSET
 from ..quant.scheme import Scheme
 from .sub_pixel import in_sub_pixel_form
@@ -68,8 +67,6 @@ class _Resolver:
                 f"The quantizer {path!r} has seen no data, so its range is only a placeholder. "
                 "Call mq.calibrate(model, inputs) on finite data first, or mq.fit(model, data)."
             )
-        if not FORMATS[self._schemes[path].format].is_evenly_spaced:
-            raise NotDeployable(f"The quantizer {path!r} has unevenly spaced values. Use an intN or uintN spec.")
         return self._schemes[path]
 
     def _grid(self, path: str) -> Grid:

@@ -17,7 +17,7 @@ from ..quant.spec import Spec, scheme_of
 def in_sub_pixel_form(node: ResolvedNode) -> Iterator[ResolvedNode]:
     """The nodes that stand for `node`. The last has its name, and any others are named NODE:LABEL."""
     weights = node.operands[1] if node.operation.is_transposed else None
-    if not isinstance(weights, Weights) or weights.scheme.granularity == "group" or isinstance(node.operands[2], str):
+    if not isinstance(weights, Weights) or not weights.scheme.has_accumulator or isinstance(node.operands[2], str):
         yield node
         return
     attrs, stride = node.attrs, node.attrs["stride"]

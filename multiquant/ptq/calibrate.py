@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,9 @@ def calibration_turn(model: Any, batches: Batches) -> contextlib.AbstractContext
     return turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
 
 
-def measure(model: Any, batches: Batches, on_batch: Callable[[Batch], None] | None = None) -> Callable[[], str | None]:
+def measure(
+    model: Any, batches: Iterable[Batch], on_batch: Callable[[Batch], None] | None = None
+) -> Callable[[], str | None]:
     """Set the ranges. Returns the check of the model, which gives the text of a warning or None."""
     samples, first, sizes = Samples(), list[Batch](), list[int]()
 

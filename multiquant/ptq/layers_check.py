@@ -12,16 +12,19 @@ from .._base import trees
 from ..accuracy.bisection import bisect
 from ..accuracy.isolation import is_part_of_design
 from ..accuracy.noise import OutputNoise, noise_of, percent
-from ..backend_api import Array, to_numpy
+from ..backend_api import Array, backend_of, to_numpy
 from ..inference.batches import Batch, is_array, select, size_of
 from ..inference.predict import observed, run
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
 from .fixes import without_more_bits
+from .head_check import check_head
 from .ranges import place_of, unrounded
 from .samples import evenly, sample_count
 from .verdict import FAR_OFF
+
+_MOST_VALUES = 2**23
 
 
 def approximating_quantizers(model: Any) -> dict[Quantizer, str]:
@@ -56,6 +59,8 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
         runs = _Runs(model, batch, paths)
     if not all(np.isfinite(y).all() or not np.isnan(y).any() for y in runs.expected):
         return "The model's outputs hold NaN even in float. Check the inputs and the weights."
+    if problem := check_head(model, runs.expected, runs.outputs):
+        return problem
     noise = runs.noise(runs.order)
     # Without a graph, only a second run shows that a model draws random numbers in eval mode.
     if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
@@ -81,7 +86,7 @@ class _Runs:
         self.order = list(called)
 
     def _outputs(self) -> list[Array]:
-        return [to_numpy(y) for y in trees.leaves(run(self._model, self._inputs)) if is_array(y)]
+        return [_some_rows(y) for y in trees.leaves(run(self._model, self._inputs)) if is_array(y)]
 
     def outputs(self, active: Collection[Quantizer]) -> list[Array]:
         with unrounded(set(self._quantizers).difference(active)):
@@ -104,6 +109,14 @@ class _Runs:
 
         spans = bisect(len(self.order), max(4, math.ceil(math.log2(len(self.order))) + 2), error)
         return self.order[max((span for span in spans if span[1] == span[0] + 1), key=lambda span: error(*span))[0]]
+
+
+def _some_rows(y: Any) -> Array:
+    """An output, or if it is as large as a language model's, rows from all over it."""
+    size, b = math.prod(y.shape), backend_of(y)
+    if size <= _MOST_VALUES or y.ndim < 2:
+        return to_numpy(y)
+    return to_numpy(b.reshape(y, (-1, y.shape[-1]))[:: size // _MOST_VALUES | 1])
 
 
 class _Caller:

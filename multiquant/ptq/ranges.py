@@ -10,7 +10,7 @@ import numpy as np
 from .._base import InvalidValue
 from ..backend_api import Array, Function
 from ..inference.batches import Batch, select
-from ..inference.predict import evaluating, observed, run
+from ..inference.predict import adopt, evaluating, observed, run
 from ..nn import state
 from ..quant.observers import ActivationObserver, WeightObserver, observer_for
 from ..simulate.graph_model import GraphModel
@@ -20,7 +20,8 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
     """Replace all ranges, or none if this raises. Returns the path of the first quantizer to get NaN or infinity.
 
     Args:
-        on_batch: Is called with each batch and the model's outputs for it.
+        on_batch: Is called with each batch and the model's outputs for it. Without a graph or a range to measure,
+            those are None.
     """
     batches = iter(batches)
     first = next(batches)
@@ -46,7 +47,7 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
                 adopt(weights)
         for batch in itertools.chain([first], batches):  # between turns, as a loader may wait for another thread
             with _measuring(model, listed):
-                outputs = run(model, batch[0])
+                outputs = run(model, batch[0]) if listed or isinstance(model, GraphModel) else None
                 if on_batch is not None:
                     on_batch(batch, outputs)
         _check_some_finite(in_order)
@@ -103,14 +104,3 @@ def place_of(path: str) -> str:
     if slot == "input_quant":
         return f"the input of {owner!r}" if owner else "the input"
     return repr(owner if slot.endswith("_quant") and owner else path) if path else "the input"
-
-
-def adopt(observers: dict[Any, Any]) -> None:
-    """Give each quantizer the state that its observer has found."""
-    for quantizer, observer in observers.items():
-        found: dict[str, Array] = observer.result()
-        if hasattr(quantizer, "_adopt"):  # such a quantizer stores its state under other names
-            quantizer._adopt(found)
-            continue
-        for name, value in found.items():
-            state.write(getattr(quantizer, name), value)

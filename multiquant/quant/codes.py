@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..backend_api import Array
-from . import affine, folding, grids, refinement, state, weight_ranges
+from . import affine, elements, folding, grids, refinement, state, weight_ranges
 from .formats import round_values
 from .scheme import Scheme
 
@@ -93,13 +93,18 @@ def pinned_range(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> dict[
 
 
 def rounded(scheme: Scheme, stored: Mapping[str, Array], x: Array) -> Array:
-    return round_values(scheme, refinement.with_offset(stored, x), *grid_for(scheme, stored, x), None)
+    return _rounded_on(scheme, stored, x, *grid_for(scheme, stored, x))
+
+
+def _rounded_on(scheme: Scheme, stored: Mapping[str, Array], x: Array, scale: Array, zero_point: Array) -> Array:
+    measures = scheme.block_scale and refinement.WEIGHT_OFFSET not in stored
+    return round_values(scheme, refinement.with_offset(stored, x), None if measures else scale, zero_point, None)
 
 
 def centred_codes(scheme: Scheme, stored: Mapping[str, Array], x: Array, scale: Array, zero_point: Array) -> Array:
     """The codes of weights minus their zero point, as floats."""
-    values = round_values(scheme, refinement.with_offset(stored, x), scale, zero_point, None)
-    return np.rint(values / spread(scheme, scale, x.shape))
+    steps = _rounded_on(scheme, stored, x, scale, zero_point) / spread(scheme, scale, x.shape)
+    return np.rint(steps) if scheme.element is None else elements.snapped(scheme.element, steps)
 
 
 def spread(scheme: Scheme, values: Array, shape: tuple[int, ...]) -> Array:
@@ -133,7 +138,7 @@ def deployed_weights(
     inner, outer, dead = (None, None, None) if factor is None else folding.split_factor(scheme, factor, plain)
     seen = weight if inner is None else weight * inner
     scale, zero_point = grid_for(scheme, stored, seen)
-    if source is not None and (not source.is_static_per_tensor or scheme.granularity == "group"):
+    if source is not None and (not source.is_static_per_tensor or not scheme.has_accumulator):
         source = None
     limit = grids.bias_code_limit(source.scheme.bits, scheme.bits) if source else 0.0
     if source and widen and bias is not None:
@@ -145,7 +150,8 @@ def deployed_weights(
         scale = scale * outer
     shape = (-1, weight.shape[-1]) if np.ndim(scale) > 1 else weight.shape[-1:]
     scale, zero_point = (x.reshape(shape) for x in np.broadcast_arrays(scale, zero_point, np.empty(shape[-1]))[:2])
-    codes = (centred + spread(scheme, zero_point, weight.shape)).astype(code_dtype(scheme.qmin, scheme.qmax))
+    dtype = "float32" if scheme.element else code_dtype(scheme.qmin, scheme.qmax)
+    codes = (centred + spread(scheme, zero_point, weight.shape)).astype(dtype)
     weights = Weights(path, scheme, codes, scale, zero_point.astype(np.int32), bias, own_scale=own_scale)
     if source is None:
         return weights

@@ -21,6 +21,8 @@ def sees_plain_weights(scheme: Scheme, user_placed: bool) -> bool:
 
 
 def can_fold(scheme: Scheme, user_placed: bool) -> bool:
+    if scheme.block_scale != "":  # its scales cannot take any factor
+        return False
     return not sees_plain_weights(scheme, user_placed) or (scheme.is_symmetric and not scheme.pow2)
 
 

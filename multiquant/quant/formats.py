@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Mapping
 
 from ..backend_api import Tensor, backend_of
-from ..ops.shapes import count
-from . import affine, low_bit, statistics
+from . import affine, block_formats, elements, floats, low_bit, statistics
+from .elements import Element
 from .scheme import Scheme
 
 
@@ -19,7 +19,9 @@ class Format:
         codes: The lowest and highest code, from the width, whether `switch` is on, and whether it is for weights.
         measure: Takes `statistics.as_blocks` of a tensor, and returns (min, max, whether any value was finite).
         round: `round(scheme, x, scale, zero_point, draw, whole)`, where `x` is the tensor `whole`, or its groups.
-        is_evenly_spaced: Whether each value is a whole multiple of the scale, which integer programs need.
+        element: A float format's values. Without one, each is a whole multiple of the scale, as integer programs need.
+        block_size: If the format brings its own scales, how many values share one.
+        block_scale: How such a scale is stored: "pow2" (MX), or "e4m3" under one float32 scale (NVFP4).
         is_affine: Whether values go to the nearest code, on a range that any range rule can choose.
         is_binary: Whether the only codes are -1 and 1.
         weight_spacing: The distance between the codes that weights take. With 2, these are the odd ones.
@@ -35,7 +37,9 @@ class Format:
     measure: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
     round: Callable[[Scheme, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
     _: dataclasses.KW_ONLY
-    is_evenly_spaced: bool
+    element: Element | None = None
+    block_size: int = 0
+    block_scale: str = ""
     is_affine: bool = False
     is_binary: bool = False
     weight_spacing: int = 1
@@ -48,6 +52,11 @@ class Format:
     @property
     def is_sized(self) -> bool:
         return self.bits[0] != self.bits[1]
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether it is intN or uintN."""
+        return self.is_affine and self.element is None
 
 
 def _mean_range(blocks: Tensor, threshold: Tensor = None) -> tuple[Tensor, Tensor, Tensor]:
@@ -62,6 +71,13 @@ def _ternary_range(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _round_affine(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
     learn = scheme.range_update == "learned"
     return affine.round_to_grid(x, scale, zero_point, draw, float(scheme.qmin), float(scheme.qmax), learn)
+
+
+def _round_float(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
+    assert scheme.element is not None
+    gradient = "all" if scheme.block_scale != "" else "learned" if scheme.range_update == "learned" else "inside"
+    inverse = affine.reciprocal(backend_of(x).stop_gradient(scale))
+    return floats.round_to_element(scheme.element, x, scale, inverse, draw, gradient)
 
 
 def _round_binary(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, whole: Tensor) -> Tensor:
@@ -99,9 +115,22 @@ def _signs(bits: int, switch: bool, for_weights: bool) -> tuple[int, int]:
     return -1, 1
 
 
-_EVEN = functools.partial(Format, is_evenly_spaced=True)
-_ODD = functools.partial(_EVEN, weight_spacing=2)
-_AFFINE = functools.partial(_EVEN, (2, 16), measure=statistics.finite_range, round=_round_affine, is_affine=True)
+def _float_format(bits: int, element: Element, block_size: int = 0, block_scale: str = "") -> Format:
+    ends = -int(element.largest), int(element.largest)
+    return Format(
+        (bits, bits),
+        lambda *_: ends,
+        statistics.finite_range,
+        _round_float,
+        element=element,
+        block_size=block_size,
+        block_scale=block_scale,
+        is_affine=True,
+    )
+
+
+_ODD = functools.partial(Format, weight_spacing=2)
+_AFFINE = functools.partial(Format, (2, 16), measure=statistics.finite_range, round=_round_affine, is_affine=True)
 _UNIT, _SIGNED_UNIT = {"weights": (-1.0, 1.0), "activations": (0.0, 1.0)}, {"activations": (-1.0, 1.0)}
 _OWN_THRESHOLD = "ternary finds its own threshold. For a fixed one or random rounding, use int2/fixed(-1,1)."
 _WEIGHTS_ONLY = "its threshold is a statistic of a layer's weights. Use int2/fixed(-1,1)."
@@ -111,26 +140,30 @@ FORMATS: dict[str, Format] = {
     "uint": _AFFINE(_unsigned_codes, switch="narrow", has_zero_point=True),
     "dorefa": _ODD((1, 16), _dorefa_codes, _mean_range, _round_dorefa, default_range=_UNIT, takes_options=False),
     "binary": _ODD((1, 1), _signs, _mean_range, _round_binary, default_range=_SIGNED_UNIT, is_binary=True),
-    "ternary": _EVEN((2, 2), _signs, _ternary_range, _round_ternary, refuses=_NOT_TERNARY),
+    "ternary": Format((2, 2), _signs, _ternary_range, _round_ternary, refuses=_NOT_TERNARY),
+    "fp8e4m3": _float_format(8, elements.E4M3),
+    "fp8e5m2": _float_format(8, elements.E5M2),
+    "fp4e2m1": _float_format(4, elements.E2M1),
+    "nf4": _float_format(4, elements.NF4),
+    "mxfp8": _float_format(8, elements.E4M3, 32, "pow2"),
+    "mxfp6": _float_format(6, elements.E2M3, 32, "pow2"),
+    "mxfp4": _float_format(4, elements.E2M1, 32, "pow2"),
+    "mxint8": _float_format(8, elements.MX_INT8, 32, "pow2"),
+    "nvfp4": _float_format(4, elements.E2M1, 16, "e4m3"),
     # A float quantizer returns its input before it measures or rounds. The fixed range leaves it without state.
-    "float": Format(
-        (32, 32),
-        _signs,
-        _mean_range,
-        lambda _, x, *grid: x,
-        is_evenly_spaced=False,
-        default_range=_UNIT,
-        takes_options=False,
-    ),
+    "float": Format((32, 32), _signs, _mean_range, lambda _, x, *grid: x, default_range=_UNIT, takes_options=False),
 }
 
 
 def round_values(scheme: Scheme, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor) -> Tensor:
-    """Fake-quantize float32 `x`. `draw` is the random counter for stochastic rounding, or None to round to nearest."""
+    """Fake-quantize float32 `x`. `draw` is the random counter for stochastic rounding, or None to round to nearest.
+
+    If `scale` is None, the blocks of a block format are measured.
+    """
+    if scale is None:
+        return block_formats.round_blocks(scheme, x, draw)
     rounding = FORMATS[scheme.format].round
     if scheme.granularity != "group":
         return rounding(scheme, x, scale, zero_point, draw, x)
-    b = backend_of(x)
-    shape, blocks = b.shape(x), statistics.as_blocks(x, "group", scheme.group_size, 0.0)
-    rows = b.reshape(rounding(scheme, blocks, scale, zero_point, draw, x), (count(b.shape(blocks)[:2]), shape[-1]))
-    return b.reshape(rows[: count(shape[:-1])], shape)
+    blocks = statistics.as_blocks(x, "group", scheme.group_size, 0.0)
+    return statistics.from_blocks(rounding(scheme, blocks, scale, zero_point, draw, x), x, "group")

@@ -4,7 +4,8 @@ import numpy as np
 
 from ..backend_api import Array, Shape, Tensor, backend_of, static
 from ..ops.shapes import count
-from .affine import nearest_values
+from . import floats
+from .affine import nearest_values, reciprocal
 from .grids import SCALE_FLOOR, grid_of, larger
 from .scheme import Scheme
 from .statistics import finite_or_zero, finite_range
@@ -54,7 +55,11 @@ def _best(scheme: Scheme, values: Tensor, weights: Tensor, low: Tensor, high: Te
     qmin, qmax = float(scheme.qmin), float(scheme.qmax)
     errors = []
     for start, stop in _chunks(factors.shape[0], b.shape(values)):
-        rounded = nearest_values(values, scale[start:stop], zero_point[start:stop], qmin, qmax)
+        tried = scale[start:stop]
+        if scheme.element is None:
+            rounded = nearest_values(values, tried, zero_point[start:stop], qmin, qmax)
+        else:
+            rounded = floats.values_and_mask(scheme.element, values, tried, reciprocal(tried), None)[0]
         error = (rounded - values) / unit
         errors.append(b.reduce("sum", error * error * weights, (2,), True))
     error = b.concat(errors, 0)

@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Literal, TypeAlias
 
+from .elements import Element
+
 # When a quantizer's range changes.
 #   fixed     Never.
 #   per_call  At every call, from that call's tensor alone (dynamic quantization).
@@ -15,7 +17,11 @@ RangeUpdate: TypeAlias = Literal["fixed", "per_call", "running", "once", "learne
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """A quantizer's resolved settings, as plain values that compilers can read. `formats.Format` has the flags."""
+    """A quantizer's resolved settings, as plain values that compilers can read. `formats.Format` has the flags.
+
+    The codes of a float format are the values of its `element`. A block format has the granularity "group" for
+    weights, and "block", along the last axis, for activations.
+    """
 
     format: str
     bits: int
@@ -33,6 +39,8 @@ class Scheme:
     is_binary: bool
     has_zero_point: bool
     is_fusable: bool  # whether the fused training kernels implement it
+    element: Element | None = None
+    block_scale: str = ""
 
     @property
     def is_symmetric(self) -> bool:
@@ -41,8 +49,13 @@ class Scheme:
 
     @property
     def is_static_per_tensor(self) -> bool:
-        """Whether the whole tensor has a single scale that is known before inference."""
-        return self.granularity == "tensor" and self.range_update != "per_call"
+        """Whether the whole tensor has whole-number codes, with a single scale that is known before inference."""
+        return self.granularity == "tensor" and self.range_update != "per_call" and self.element is None
+
+    @property
+    def has_accumulator(self) -> bool:
+        """Whether a layer with such weights can sum whole numbers, with one scale for each output."""
+        return self.granularity != "group" and self.element is None
 
     @property
     def needs_data(self) -> bool:
@@ -56,7 +69,7 @@ def scale_shape(scheme: Scheme, shape: tuple[int, ...] | None) -> tuple[int, ...
     """
     if scheme.granularity == "tensor":
         return ()
-    if shape is None or scheme.granularity == "token":
+    if shape is None or scheme.granularity in ("token", "block"):
         return None
     if scheme.granularity == "channel":
         return shape[-1:]

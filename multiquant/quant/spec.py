@@ -21,7 +21,7 @@ class Spec:
     """How a tensor is quantized. Make one with `Spec.parse`; `str(spec)` parses back to it.
 
     Attributes:
-        format: "int", "uint", "binary", "ternary", "dorefa" or "float".
+        format: "int", "uint", "binary", "ternary", "dorefa", "float", or a float format such as "fp8e4m3".
         bits: The bit width.
         granularity: The values that share one scale: "tensor", "channel", "group" or "token".
         group_size: The number of inputs in a group, or None.
@@ -149,6 +149,11 @@ def _combination_problem(spec: Spec) -> str | None:
     format = FORMATS[spec.format]
     if not format.takes_options and "/" in str(spec):
         return f"{spec.format} has no scale to choose, so it takes no options."
+    if format.block_size and str(spec).removesuffix("/stochastic") != spec.format:
+        return (
+            f"{spec.format} measures a scale for each block of {format.block_size} values, so its only option is "
+            "stochastic. To choose scales, use fp8e4m3, fp4e2m1 or intN."
+        )
     if spec.full and format.switch != "full":
         return "full adds the lowest code to intN, and other formats have no such code. Remove it."
     if spec.narrow and format.switch != "narrow":
@@ -176,12 +181,13 @@ def scheme_of(spec: Spec, role: str) -> Scheme:
     rule_name, args = (spec.range, spec.range_args) if spec.range else _default_rule(format, spec.bits, role)
     rule = RULES[rule_name]
     has_kernel = spec.granularity == "tensor" or (for_weights and spec.granularity == "channel")
+    blocks = "group" if for_weights else "block"
     return Scheme(
         name,
         spec.bits,
         *format.codes(spec.bits, spec.full or spec.narrow, for_weights),
-        granularity=spec.granularity,
-        group_size=spec.group_size or 0,
+        granularity=blocks if format.block_size else spec.granularity,
+        group_size=spec.group_size or format.block_size,
         rule=rule_name,
         rule_args=args or rule.default_args,
         stochastic=spec.stochastic,
@@ -191,7 +197,9 @@ def scheme_of(spec: Spec, role: str) -> Scheme:
         is_affine=format.is_affine,
         is_binary=format.is_binary,
         has_zero_point=format.has_zero_point,
-        is_fusable=has_kernel and format.is_affine and rule.is_fusable and not spec.stochastic,
+        is_fusable=has_kernel and format.is_integer and rule.is_fusable and not spec.stochastic,
+        element=format.element,
+        block_scale=format.block_scale,
     )
 
 
@@ -206,6 +214,8 @@ def _role_problem(spec: Spec, role: str) -> str | None:
 def _default_rule(format: Format, bits: int, role: str) -> tuple[str, tuple[float, ...]]:
     if role in format.default_range:
         return "fixed", format.default_range[role]
-    if format.is_affine and bits <= _WIDEST_LEARNED:
+    if format.block_size:
+        return "dynamic", ()
+    if format.is_integer and bits <= _WIDEST_LEARNED:
         return "learned", ()
     return "last" if role == "weights" else "ema", ()

@@ -1,4 +1,4 @@
-"""Statistics per tensor, channel, group or token. NaN and infinities are ignored.
+"""Statistics per tensor, channel, group, token or block. NaN and infinities are ignored.
 
 The functions take blocks: a view (outer, block, inner) of a tensor, which is reduced over the middle axis.
 """
@@ -20,6 +20,8 @@ def as_blocks(x: Tensor, granularity: str, group_size: int, fill: float = math.n
         return b.reshape(x, (rows, channels, 1))
     if granularity == "channel":
         return b.reshape(x, (1, rows, channels))
+    if granularity == "block":
+        return _along_rows(b.reshape(x, (rows, channels)), group_size, fill)
     size = min(group_size, max(rows, 1))
     missing = -rows % size
     if missing > 0:
@@ -27,10 +29,32 @@ def as_blocks(x: Tensor, granularity: str, group_size: int, fill: float = math.n
     return b.reshape(x, ((rows + missing) // size, size, channels))
 
 
+def _along_rows(x: Tensor, size: int, fill: float) -> Tensor:
+    b = backend_of(x)
+    rows, channels = b.shape(x)
+    size = min(size, max(channels, 1)) if isinstance(channels, int) else size
+    missing = -channels % size
+    if not isinstance(missing, int) or missing > 0:
+        x = b.pad(x, ((0, 0), (0, missing)), fill)
+    return b.reshape(x, (rows * ((channels + missing) // size), size, 1))
+
+
+def from_blocks(blocks: Tensor, x: Tensor, granularity: str) -> Tensor:
+    """The reverse of `as_blocks(x)`, for groups and blocks."""
+    b = backend_of(x)
+    shape, sizes = b.shape(x), b.shape(blocks)
+    if granularity == "group":
+        return b.reshape(b.reshape(blocks, (count(sizes[:2]), shape[-1]))[: count(shape[:-1])], shape)
+    missing = -shape[-1] % sizes[1]
+    if isinstance(missing, int) and missing == 0:
+        return b.reshape(blocks, shape)
+    return b.reshape(b.reshape(blocks, (count(shape[:-1]), shape[-1] + missing))[:, : shape[-1]], shape)
+
+
 def per_scale(statistic: Tensor, x: Tensor, granularity: str) -> Tensor:
     """Reshape a statistic of `as_blocks(x)` to the shape of the scales of `x`."""
     b = backend_of(x)
-    if granularity == "group":
+    if granularity in ("group", "block"):
         return statistic
     if granularity == "token":
         return b.reshape(statistic, b.shape(x)[:-1] + (1,))

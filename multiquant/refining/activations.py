@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..backend_api import Array
-from ..inference.predict import observed, run
+from ..inference.predict import adopt, observed, run
 from ..nn import state
 from ..nn.quantizer import Quantizer
 from ..ptq.layers_check import approximating_quantizers
-from ..ptq.ranges import adopt, unrounded
+from ..ptq.ranges import unrounded
 from ..ptq.verdict import with_logits
 from ..quant import state as range_state
 from ..quant.least_error import least_error_of_histogram

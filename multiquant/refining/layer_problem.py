@@ -126,7 +126,7 @@ class LayerProblem:
 
     def _best_scales(self, loss: Loss, target: Array, first: Levels) -> tuple[Levels, Array]:
         best, (codes, least) = first, loss.round(target, first)
-        for factor in (_POW2_RESCALES if self.scheme.pow2 else _RESCALES) * first.can_rescale:
+        for factor in (_POW2_RESCALES if first.are_powers_of_two else _RESCALES) * first.can_rescale:
             levels = first.scaled(factor)
             found, losses = loss.round(target, levels)
             is_better = self._by_scale(losses) < self._by_scale(least)
@@ -140,7 +140,7 @@ class LayerProblem:
 
     def _refitted(self, loss: Loss, target: Array, levels: Levels, codes: Array) -> Levels:
         """The levels, stretched to the least loss for these codes."""
-        if not levels.can_rescale or self.scheme.pow2:
+        if not levels.can_rescale or self.scheme.pow2 or self.scheme.block_scale:
             return levels
         values = levels.values(codes)
         product = loss.times(values)

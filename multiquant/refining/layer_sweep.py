@@ -85,12 +85,14 @@ class LayerSweep:
     def __init__(self, model: Any, split: Split) -> None:
         self._model, self._split = model, split
         self._in_float = dict.fromkeys(approximating_quantizers(model), Unobserved())
-        slots: list[_Slot] = []
+        slots, self._borrowers = list[_Slot](), list[tuple[Any, QuantizerSite]]()
         for path, layer in state.modules(model).items():
             description = coverage.describe(layer) or Description()
             for site in description.sites:
                 quantizer = getattr(layer, site.slot, None)
-                if site.position is None and isinstance(quantizer, Quantizer) and quantizer in self._in_float:
+                if site.is_borrowed:
+                    self._borrowers.append((layer, site))
+                elif site.position is None and isinstance(quantizer, Quantizer) and quantizer in self._in_float:
                     slots.append(_Slot(path or state.kind_name(layer), layer, quantizer, site, description))
         owners = collections.Counter(slot.quantizer for slot in slots)
         self._slots = [slot for slot in slots if owners[slot.quantizer] == 1 and _can_refine(slot.quantizer)]
@@ -115,6 +117,11 @@ class LayerSweep:
             for slot in self._slots:
                 tap = _Tap(slot.quantizer, functools.partial(self._reach, slot), None)
                 stack.enter_context(_shadowed(slot.layer, slot.site.slot, tap))
+            lenders = {slot.quantizer: slot for slot in self._slots}
+            for layer, site in self._borrowers:  # an embedding's call has no rows to offer
+                if lender := lenders.get(getattr(layer, site.slot)):
+                    tap = _Tap(lender.quantizer, lambda lender=lender: self._on_weight(lender, []), None)  # type: ignore[misc]
+                    stack.enter_context(_shadowed(layer, site.slot, tap))
             for slot in {id(slot.layer): slot for slot in self._slots}.values():
                 sites = slot.description.sites
                 for site in sites:

@@ -1,11 +1,12 @@
 """The values that each weight of a layer can take."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from ..backend_api import Array, Shape
-from ..quant import grids, ranges, statistics
+from ..quant import elements, grids, ranges, statistics
 from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme, scale_shape
 from ..quant.state import stored_grid
@@ -13,6 +14,8 @@ from .rows import by_group, ungrouped
 
 # By how much the range from the least to the greatest weight may shrink.
 _SHRINKS = tuple(2.0 ** (-step / 5) for step in range(20))
+# A wider range costs a float format little, and may put the largest weights where its values are denser.
+_FLOAT_FACTORS = tuple(2.0 ** (-step / 5) for step in range(-5, 11))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +49,16 @@ class Levels:
     def can_rescale(self) -> bool:
         return self.scheme.range_update != "fixed"
 
+    @property
+    def are_powers_of_two(self) -> bool:
+        return self.scheme.pow2 or self.scheme.block_scale == "pow2"
+
     def scaled(self, factor: Array | float) -> "Levels":
         scale = grids.usable_scale(self.scheme, np.asarray(self.scale * factor, np.float32))
+        if self.scheme.block_scale == "e4m3":  # the largest stays, since the tensor's own scale follows from it
+            top = self.scale.max()
+            unit = top / np.float32(elements.E4M3.largest)
+            scale = np.where(self.scale == top, top, np.minimum(unit * grids.block_factors(scale, unit), top))
         return dataclasses.replace(self, scale=scale)
 
     def per_input(self, x: Array) -> Array:
@@ -59,6 +70,8 @@ class Levels:
 
     def round(self, steps: Array, low: Array, high: Array) -> Array:
         """The nearest codes to values that are in units of the scale. It overwrites `steps`."""
+        if self.scheme.element is not None:
+            return elements.snapped(self.scheme.element, steps)
         if FORMATS[self.scheme.format].weight_spacing == 2:
             steps = 2 * np.floor(steps / 2) + 1
         return np.minimum(np.maximum(np.rint(steps, out=steps), low, out=steps), high, out=steps)
@@ -93,14 +106,15 @@ def least_error_levels(scheme: Scheme, weight: Array, energy: Array, importance:
     grouped, best, least = by_group(weight, len(energy)), widest.scale, np.full(widest.scale.shape, np.inf)
     unit = np.maximum(widest.per_input(widest.scale), np.finfo(np.float32).tiny)
     weighting = np.sqrt(energy * importance) if scheme.granularity == "tensor" else np.sqrt(energy)
-    for shrink in _SHRINKS[:: 5 if scheme.pow2 else 1]:
+    factors = _SHRINKS if scheme.element is None else _FLOAT_FACTORS
+    for shrink in (factor for factor in factors if math.log2(factor).is_integer() or not widest.are_powers_of_two):
         levels = widest.scaled(shrink)
         error = levels.values(levels.nearest(grouped))
         error -= grouped
         error /= unit
         error *= weighting
         total = levels.summed(np.square(error, out=error))
-        if np.all(total > 2 * least):
+        if shrink < 1 and np.all(total > 2 * least):
             break
         best, least = np.where(total < least, levels.scale, best), np.minimum(total, least)
     return dataclasses.replace(widest, scale=best)

@@ -7,7 +7,7 @@ from typing import Any
 from .._base import trees
 from ..accuracy.isolation import float_plan, start
 from ..accuracy.noise import OutputNoise
-from ..backend_api import Array, to_numpy
+from ..backend_api import Array, backend_of, to_numpy
 from ..inference.batches import Inputs, is_array
 from ..inference.predict import native, run
 from ..ptq.layers_check import approximating_quantizers
@@ -32,9 +32,9 @@ class FloatOutputs:
                 self._expected = [self._arrays(run(model, inputs)) for inputs in batches]
 
     def _arrays(self, outputs: Any) -> list[Array]:
-        arrays = [to_numpy(y).ravel() for y in trees.leaves(outputs) if is_array(y)]
+        flat = [backend_of(y).reshape(y, (-1,)) for y in trees.leaves(outputs) if is_array(y)]
         # An odd stride, so that it meets every class.
-        return [y[:: y.size * len(self._batches) // _MOST_VALUES | 1].copy() for y in arrays]
+        return [to_numpy(y[:: y.shape[0] * len(self._batches) // _MOST_VALUES | 1]) for y in flat]
 
     def decibels(self) -> float:
         """The lowest SQNR of any output of the model as it is now."""

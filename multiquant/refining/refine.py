@@ -2,15 +2,17 @@
 
 import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._base import AccuracyWarning, InvalidValue
 from .._base.progress import Show, share_bar
+from ..backend_api import selection
 from ..inference.batches import Batches
 from ..inference.predict import evaluating
-from ..nn import quantizer_factory, refined_state, state, turns
+from ..nn import quantizer_factory, refined_state, rounded_weights, state, turns
 from ..ptq.calibrate import calibration_turn, measure
 from ..ptq.sequences import samples_for
 from ..simulate.graph_model import GraphModel
@@ -19,7 +21,7 @@ from .equalization import equalize
 from .graph_sweep import GraphSweep
 from .layer_sweep import LayerSweep
 from .outputs import FloatOutputs
-from .samples import KeptSamples, Split
+from .samples import KeptSamples, Split, in_pieces
 from .smoothing import smooth
 
 _NOTABLE_DB = 3.0
@@ -84,13 +86,13 @@ class _Snapshot:
 
 def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
     """Refine, and return the text of a warning or None."""
-    with calibration_turn(model, batches), np.errstate(all="ignore"):
+    with calibration_turn(model, batches), np.errstate(all="ignore"), _sparing_memory(model):
         with turns.shared(model):
             original, was_refined = _Snapshot(model), bool(refined_state.refined(state.modules(model)))
         try:
             show("Calibrating", 0.0)
             kept = KeptSamples()
-            check = measure(model, batches, kept.add)
+            check = measure(model, batches if isinstance(model, GraphModel) else in_pieces(batches), kept.add)
             with evaluating(model):
                 setback = _improve(model, kept.split(), original if was_refined else None, show)
             show("Checking", 0.97)
@@ -101,6 +103,12 @@ def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
             with turns.exclusive(model):
                 original.restore()
             raise
+
+
+@contextlib.contextmanager
+def _sparing_memory(model: Any) -> Iterator[None]:
+    with rounded_weights.not_kept(), selection.part("pretrained").without_caches(model):
+        yield
 
 
 def _improve(model: Any, split: Split, earlier: _Snapshot | None, show: Show) -> str | None:

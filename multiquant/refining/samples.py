@@ -4,7 +4,7 @@ import dataclasses
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ..inference.batches import Batch, Inputs, input_arrays, select, size_of
 
 # The activations of all kept samples are in memory at once. A token counts for the features that it will become.
 _MOST_VALUES, _MOST_SAMPLES, _VALUES_PER_TOKEN = 2**25, 2048, 512
-_MOST_BATCHES, _ONE_IN = 128, 8
+_MOST_BATCHES, _ONE_IN, _MOST_TOKENS = 128, 8, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +77,17 @@ class KeptSamples:
         size = self._batch_size
         batches = [_stacked(group[at : at + size]) for group in alike.values() for at in range(0, len(group), size)]
         return batches[:: -(-len(batches) // _MOST_BATCHES) or 1]  # samples of many sizes make many batches
+
+
+def in_pieces(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Cut batches of many tokens, for which a language model's scores alone would take gigabytes."""
+    for batch in batches:
+        tokens = max((x.size for x in input_arrays(batch[0]) if x.dtype.kind == "i" and x.ndim == 2), default=0)
+        if tokens <= _MOST_TOKENS or not _is_by_sample(batch[0]):
+            yield batch
+            continue
+        size = max(1, size_of(batch) * _MOST_TOKENS // tokens)
+        yield from (select(batch, slice(start, start + size)) for start in range(0, size_of(batch), size))
 
 
 def one_in(run: int, total: int) -> Array:

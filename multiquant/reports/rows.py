@@ -55,6 +55,7 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
         (uses.requantized, "quantized by the model's own quantizer"),
         (uses.indices, "indices"),
         (positional(graph), "read from a table by position"),
+        (_beside_products(graph), "float formats round only the inputs of products"),
         (uses.masked, "masked scores for a softmax"),
         *((chain.members[:-1], f"part of the table of {mains[chain.members[-1]]}") for chain in placed_chains(graph)),
     ]
@@ -82,6 +83,11 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
             add_note(row, reason or "float by the config")
         rows.append(row)
     return rows
+
+
+def _beside_products(graph: Graph) -> set[str]:
+    has_floats = any(x.scheme and x.scheme.element and x.role == "activations" for x in graph.quantizers.values())
+    return {node.result for node in graph.main_nodes if has_floats and not node.operation.narrows}
 
 
 def _describe_weights(

@@ -4,6 +4,7 @@ import numpy as np
 
 from ..backend_api import Array
 from ..quant.codes import Grid
+from ..quant.elements import places_of, values_of
 
 _BINS = 96
 
@@ -39,7 +40,11 @@ class ActivationHistogram:
         self.counts += np.histogram(np.clip(values, self.edges[0], self.edges[-1]), _BINS, tuple(self.edges[[0, -1]]))[
             0
         ]
-        if (grid := self.grid) is not None:
+        if (grid := self.grid) is not None and (element := grid.scheme.element) is not None:
+            steps = (x / grid.scale)[finite]
+            self._clipped += int((np.abs(steps) > element.reach).sum())
+            self._codes.update(np.unique(places_of(element, steps)).tolist())
+        elif grid is not None:
             with np.errstate(all="ignore"):
                 codes = grid.codes(np.where(finite, x, 0).astype(np.float32))
                 # A value more than half a step from its code has been clipped.
@@ -55,4 +60,6 @@ class ActivationHistogram:
         """How many codes are in use, and how many there are."""
         if self.grid is None:
             return None
+        if self.grid.scheme.element is not None:
+            return len(self._codes), len(values_of(self.grid.scheme.element))
         return len(self._codes), 2 if self.grid.is_binary else self.grid.scheme.qmax - self.grid.scheme.qmin + 1

@@ -32,7 +32,7 @@ class Layer:
 def specs_for(config: Config) -> list[Spec]:
     """The config's spec for weights at each width. Below 8 bits, every code counts, so the lowest is used too."""
     spec = defaults_of(config)["weights"]
-    if not isinstance(spec, Spec) or not FORMATS[spec.format].is_affine:
+    if not isinstance(spec, Spec) or not FORMATS[spec.format].is_integer:
         raise InvalidValue(
             f"search varies the bits of an intN or uintN spec, but the config's weights are {config.weights!r:.80}. "
             "Use one such as 'int8/channel', and keep other formats for overrides."

@@ -95,7 +95,7 @@ def make_plan(graph: Graph) -> Plan:
             grid_bits[node.result] = input_bits
         elif node.rounding != "deferred" and output_scheme and output_scheme.is_static_per_tensor:
             grid_bits[node.result] = output_scheme.bits
-        has_accumulator = bool(weight_scheme and weight_scheme.granularity != "group" and input_bits)
+        has_accumulator = bool(weight_scheme and weight_scheme.has_accumulator and input_bits)
         rest = [_call(graph, nodes[name], slots, norms, replaced) for name in node.fused]
         step = PlanStep(
             name=node.name,

@@ -37,6 +37,10 @@ class Support(enum.Enum):
     FLOAT = "in float"
 
 
+# ONNX defines FP4 and MX scales too, but ONNX Runtime has no CPU kernels for them.
+ONNX_FLOAT_FORMATS = ("fp8e4m3", "fp8e5m2")
+
+
 @dataclasses.dataclass(frozen=True)
 class Specs:
     """The specs that a target takes for weights or for activations.
@@ -50,10 +54,13 @@ class Specs:
     is_static: bool = False
     takes_float: bool = True
     takes_binary: bool = True
+    float_formats: tuple[str, ...] = ()
 
     def takes(self, scheme: Scheme) -> bool:
         if scheme.format == "float":
             return self.takes_float
+        if scheme.element is not None:
+            return scheme.format in self.float_formats
         reach = scheme.qmax - scheme.qmin if scheme.has_zero_point else max(-scheme.qmin, scheme.qmax)
         is_static = scheme.granularity != "group" if scheme.for_weights else scheme.is_static_per_tensor
         if not scheme.for_weights and not is_static and not scheme.is_affine:
@@ -148,8 +155,8 @@ _ONNX_RUNTIME = Target(
     ("onnx_runtime",),
     MlasBuilder,
     _ONNX_OPS | _each(Support.SAME, "linear", *_CONVOLUTIONS, *_RECURRENT, "add", "multiply", "mean"),
-    Specs(),
-    Specs(),
+    Specs(float_formats=ONNX_FLOAT_FORMATS),
+    Specs(float_formats=ONNX_FLOAT_FORMATS),
     Conventions(fills_storage=True, in_blocks="dynamic"),
     _layers(("linear", *_CONVOLUTIONS, "embedding", *_RECURRENT), "tensor", "channel", "group"),
 )

@@ -27,6 +27,8 @@ def packed_bytes(shape: tuple[int, ...], scheme: Scheme | None) -> int:
     if scheme is None:
         return _FLOAT_BYTES * math.prod(shape)
     scales = math.prod(scale_shape(scheme, shape) or ())
+    if scheme.block_scale:
+        return math.ceil(math.prod(shape) * scheme.bits / 8) + scales + _FLOAT_BYTES * (scheme.block_scale != "pow2")
     zero_points = math.ceil(scales * scheme.bits / 8) if scheme.has_zero_point else 0
     return math.ceil(math.prod(shape) * scheme.bits / 8) + _FLOAT_BYTES * scales + zero_points
 
@@ -40,9 +42,9 @@ class Storage:
     def bytes(self, node: Node, shape: tuple[int, ...], scheme: Scheme | None) -> int:
         """The size of the codes and their scales. A file repeats each scale for the bias."""
         target, looks_up, deployed = self._target, node.operation.takes_indices, node.operation.deployed_shape
-        if target is None or scheme is None:
+        if target is None or scheme is None or scheme.element:
             return packed_bytes(shape, scheme)
-        if deployed is not None and scheme.granularity != "group":
+        if deployed is not None and scheme.has_accumulator:
             given, shape = shape, deployed(node.attrs, shape)
             scheme = with_zero(scheme) if math.prod(shape) > math.prod(given) else scheme
         count = math.prod(shape)

@@ -48,6 +48,8 @@ def resolved_graph(model: Any, call: str) -> ResolvedGraph:
         raise InvalidType(
             f"{call} takes a model with a graph, and this {type(model).__name__} has none. "
             "Pass what mq.quantize(model, example=...) returns, after training or calibrating it."
+            + ' For a Hugging Face model from quantize_layers, pass target="compressed-tensors".'
+            * (call == "mq.export" and hasattr(model, "save_pretrained"))
         )
     with turns.shared(model):
         data = model._as_data()

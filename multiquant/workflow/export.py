@@ -18,6 +18,7 @@ from ..targets.file_formats import Request, format_for, implied_target
 from ..targets.interface import interface_for
 from ..targets.programs import fitted, own_target
 from ..targets.sizes import Sizes
+from . import export_folder
 from .convert import resolved_graph
 from .export_check import ExportCheck
 
@@ -47,11 +48,15 @@ def export(
             C code always takes and gives codes.
         shapes: Shapes by input name, with None for a dynamic size. By default the example's, with a dynamic batch, or
             with a batch of 1 for a microcontroller.
-        target: The runtime that the file is for. By default it is the config's.
+        target: The runtime that the file is for. By default it is the config's. With "compressed-tensors", `model`
+            is a Hugging Face model from `quantize_layers`, and `path` is a folder for `from_pretrained`.
         names: Maps the default names of inputs and outputs to the file's, as in {"input": "mfcc"}.
         layout: "channels_last" makes the file of a channels-first model take and give channels-last tensors. `check`
             and `shapes` stay in the model's layout.
     """
+    if isinstance(target, str) and target == export_folder.TARGET:
+        unused = {"io": io != "float", "shapes": shapes is not None, "names": bool(names), "layout": bool(layout)}
+        return export_folder.export_folder(model, path, check, unused)
     place, asked = atomic.check_writable(path), target_named(target)
     format_for(place, asked)  # before the work
     places = [place, c.header_beside(place)] if implied_target(place) else [place]

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base import InvalidValue
 from ..backend_api import Array, backend_of
-from ..ir import packed
+from ..ir import packed, packed_scales
 from ..ir.checkpoint import Checkpoint
 from ..ir.graph import states_by_owner
 from ..ir.model import Model
@@ -43,7 +43,11 @@ def with_packed_weights(model: Any, saved: Checkpoint) -> Checkpoint:
         if not np.isfinite(seen).all():
             raise InvalidValue(f"The weights at {path!r} hold NaN or infinity, which have no code. Save them unpacked.")
         scale, zero_point = codes.grid_for(scheme, stored[path], seen)
-        values |= {join(path, name): x for name, x in codes.pinned_range(scheme, stored[path], seen).items()}
+        pinned = codes.pinned_range(scheme, stored[path], seen)
+        if compact := packed_scales.compact(scheme, stored[path] | pinned):
+            for replaced in packed_scales.expanded(scheme, compact):
+                del values[join(path, replaced)]
+        values |= {join(path, name): x for name, x in (compact or pinned).items()}
         if deployed is not None and (deployed != scale).any():
             scale = values[join(path, packed.WIDENED_SCALE)] = deployed
         centred = codes.centred_codes(scheme, stored[path], seen, scale, zero_point)
@@ -88,6 +92,9 @@ def _of_layers(model: Any, saved: Checkpoint) -> Iterator[_Rounded]:
             quantizer = getattr(layer, site.slot, None)
             variable: Any = getattr(layer, site.name) if site.position is None else None
             if id(variable) not in variables or type(quantizer) is not Quantizer or not quantizer._keeps_grid:
+                continue
+            if site.is_borrowed:
+                places[variables[id(variable)][0]] += len(layer_paths)
                 continue
             is_single = backend_of(variable).dtype(backend_of(variable).asarray(variable)) == "float32"
             is_own = paths[id(quantizer)] == [join(path, site.slot) for path in layer_paths]

@@ -15,7 +15,7 @@ from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
-from ..nn import layout_guard, layout_marks, older_blocks, state, weight_layouts
+from ..nn import layout_guard, layout_marks, older_blocks, state, tied_tables, weight_layouts
 from ..nn.layer_adapters import backend_layers
 from ..nn.layout_marks import Mark
 from ..nn.module import Module
@@ -75,7 +75,7 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
     """
     saved, name = checkpoint.read(as_path(path)), repr(str(path))
     if into is not None:
-        with in_saved_form(into, saved) as switched:
+        with in_saved_form(into, saved) as switched, tied_tables.as_saved(state.modules(into), saved.specs):
             restore(into, saved, name)
         if switched:
             warnings.warn(

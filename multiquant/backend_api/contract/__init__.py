@@ -1,12 +1,13 @@
 """The whole contract between the library and a backend, which is a package `backends/NAME`.
 
 required.py is what every backend provides: tensor primitives, variables, and a base class for modules.
-optional.py is what a backend may add, in parts that each have defaults.
+optional.py and layers.py are what a backend may add, in parts that each have defaults.
 
 A backend holds no quantization policy, and may assume that its arguments have been checked.
 """
 
 from . import optional, required
+from .layers import *  # noqa: F403
 from .optional import *  # noqa: F403
 from .required import *  # noqa: F403
 

@@ -5,23 +5,16 @@ the part. The subclass overrides only what the framework does differently or fas
 """
 
 import contextlib
-import copy
-import dataclasses
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from ..._base import InvalidType, InvalidValue
-from .required import Array, Flag, Function, RequiredOps, RequiredRuntime, Shape, Tensor, Variable
-
-
-class Part:
-    """The base of the optional parts. Their defaults are written with the backend's required part."""
-
-    def __init__(self, backend: str, ops: RequiredOps, runtime: RequiredRuntime) -> None:
-        self._backend, self._ops, self._runtime = backend, ops, runtime
+from ..._base import InvalidValue
+from ..._base.fingerprints import fingerprint
+from .layers import LayerAdapters, Pretrained
+from .required import Array, Flag, Function, Part, Shape, Tensor, Variable
 
 
 class Norm(NamedTuple):
@@ -47,11 +40,22 @@ class Kernels(Part):
         """The running sum. It is needed only where the size of an axis can be unknown."""
         return None
 
+    def power_below(self, x: Tensor, least: float) -> Tensor | None:
+        """`quant.floats.power_below` from the bits of the exponent, which compilers handle far better."""
+
     def fused_fake_quant(
         self, x: Tensor, scale: Tensor, zero_point: Tensor, draw: Tensor, qmin: float, qmax: float, learn: bool
     ) -> Tensor:
         """`quant.affine.composed_fake_quant` in one pass, with the same bits. Needed if `fuses` can be true."""
         raise NotImplementedError
+
+    def fused_float_quant(
+        self, element: Any, x: Tensor, scale: Tensor, inverse: Tensor, draw: Tensor, clips: bool
+    ) -> Tensor | None:
+        """`quant.floats.composed_float_quant` in one pass. With `clips`, clipped values get no gradient."""
+
+    def fused_mx_quant(self, element: Any, blocks: Tensor, draw: Tensor) -> Tensor | None:
+        """Measure and round MX blocks of shape (blocks, size, 1) in one pass, as `quant.block_formats` does."""
 
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`quant.statistics.composed_finite_range` in one pass. Needed if `fuses` can be true."""
@@ -212,6 +216,14 @@ class Exact(Part):
         """Whether a gradient may later be taken of what is computed now. A backend that trains overrides this."""
         return False
 
+    def stamp(self, x: Tensor) -> Any:
+        """A value that equals an earlier one only if the tensor has the same values, or None if that would be slow."""
+        return fingerprint([self.view(x)])
+
+    def lasting(self, x: Tensor) -> Tensor:
+        """The tensor, or a copy of it whose `stamp` is quicker."""
+        return x
+
     def constant(self, array: Array, like: Tensor) -> Tensor:
         """A tensor with the array's dtype, on the device of `like`."""
         return self._runtime.tensor(array, like)
@@ -305,123 +317,6 @@ class Storage(Part):
 
     def fail_later_if(self, wrong: Tensor, message: str, values: Sequence[Tensor]) -> None:
         """Add an assertion that no element of `wrong` is true to the graph being built, if the framework can."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """How to view a native tensor in the library's layout: weights with outputs last, activations with channels last.
-
-    Attributes:
-        tail: The axes that move to the end, in this order.
-        merged: How many of the last axes are then merged into the channel axis.
-        view: A shape to reshape to first, if an axis has to be split.
-    """
-
-    tail: tuple[int, ...] = ()
-    merged: int = 1
-    view: tuple[int, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True)
-class QuantizerSite:
-    """A weight or an input of a layer, at which a quantizer can be inserted.
-
-    Attributes:
-        name: The attribute that holds a weight, or the keyword of an input.
-        slot: The layer's attribute that holds the quantizer.
-        shape: A weight's shape in the library's layout, or (channels,) for an input.
-        position: An input's index among the arguments, or None for a weight.
-    """
-
-    name: str
-    slot: str
-    shape: tuple[int, ...]
-    layout: Layout
-    position: int | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """How a convolution reads its input. Each tuple has an item for each spatial axis.
-
-    `padding` is "valid", "same", or (before, after) for each axis. A transposed convolution ignores it.
-    """
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    padding: str | tuple[tuple[int, int], ...] = "valid"
-    groups: int = 1
-    is_transposed: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """What a weight is multiplied with, so that `refine` can choose its codes.
-
-    Attributes:
-        inputs: The names of input sites. With several, each has an equal share of the weight's outputs.
-        window: None for a dense layer.
-        has_bias: Whether the layer has a bias for each output, which it passes through `layer_adapters.corrected`.
-        after: The slot of another weight of the layer, if this one is multiplied with that one's result.
-    """
-
-    inputs: tuple[str, ...]
-    window: Window | None = None
-    has_bias: bool = False
-    after: str | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Description:
-    """What can be quantized in a dense, convolution, embedding or attention layer, or why it has to stay float.
-
-    `products` is by the slot of a weight. A weight without an entry, such as an embedding, is rounded to nearest.
-    """
-
-    sites: tuple[QuantizerSite, ...] = ()
-    obstacle: str = ""
-    is_built: bool = True
-    products: Mapping[str, Product] = dataclasses.field(default_factory=dict)
-
-
-class LayerAdapters(Part):
-    """What `quantize_layers`, `freeze` and `load` need to work on the framework's own layers."""
-
-    def copy_model(self, model: Any) -> Any:
-        """A deep copy of any model, in which tied weights stay tied."""
-        return copy.deepcopy(model)
-
-    def describe(self, layer: Any) -> Description | None:
-        """Describe a native dense, convolution, embedding or attention layer. Return None for any other module."""
-
-    def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
-        """Put quantizers in a layer's slots, and make it pass its tensors through `layer_adapters.quantized`.
-
-        None empties a slot. A layer may get this call more than once.
-        """
-        raise InvalidType(f"The {self._backend} backend cannot quantize a native {type(layer).__name__}. Use mq.nn.")
-
-    def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
-        """Adjust the whole model after `attach`, for example to switch off fast paths that bypass its layers."""
-
-    def hold_statistics(self, layer: Any, held: bool) -> None:
-        """Freeze or release the running statistics of a native BatchNorm. Ignore other modules."""
-
-    def match_names(
-        self,
-        saved: Iterable[str],
-        own: Iterable[str],
-        modules: Mapping[str, Any],
-        ordered: Container[str] | None = None,
-    ) -> dict[str, str]:
-        """Map a checkpoint's paths to a model's, if the framework names identical models differently.
-
-        `saved` and `own` name their variables, each in its model's order, and `modules` has the model's modules by
-        path. If only some of the saved paths are known to be in order, `ordered` has those. The result also covers
-        the modules that hold the variables. It is empty if no path is to be renamed.
-        """
-        return {}
 
 
 class Tools(Part):
@@ -572,6 +467,7 @@ PARTS: Mapping[str, type[Part]] = {
     "storage": Storage,
     "tools": Tools,
     "layers": LayerAdapters,
+    "pretrained": Pretrained,
     "importer": Importer,
     "state_guard": StateGuard,
 }

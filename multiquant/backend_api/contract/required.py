@@ -180,3 +180,10 @@ class RequiredRuntime(Protocol):
 
     def set_training(self, module: Any, mode: bool) -> None:
         """Set the mode of any native module, but not of its children."""
+
+
+class Part:
+    """The base of the optional parts. Their defaults are written with the backend's required part."""
+
+    def __init__(self, backend: str, ops: RequiredOps, runtime: RequiredRuntime) -> None:
+        self._backend, self._ops, self._runtime = backend, ops, runtime

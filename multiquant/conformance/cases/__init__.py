@@ -7,6 +7,7 @@ into one such function, because compiling takes far longer than running.
 from . import (
     compat,
     fixed_point,
+    float_formats,
     functions,
     integers,
     layers,
@@ -22,6 +23,7 @@ from . import (
 __all__ = [
     "compat",
     "fixed_point",
+    "float_formats",
     "functions",
     "integers",
     "layers",

@@ -7,7 +7,8 @@ from typing import Any
 import onnx
 
 from ...integer.lowering import lower_all
-from ...ir.resolved import ResolvedGraph, collecting
+from ...ir.resolved import ResolvedGraph, ResolvedNode, collecting
+from ...quant.codes import Grid, Weights
 from ...version import __version__
 from ..file_formats import Port, Request, Written, cannot_express
 from ..interface import Interface, output_names
@@ -17,6 +18,7 @@ from ..sizes import Sizes
 from . import remarks
 from .edges import add_input, add_output
 from .operations import add_node
+from .weights import float8_dtype
 from .writer import Writer
 
 RUNTIME = "onnx_runtime"
@@ -30,6 +32,7 @@ def write(request: Request) -> Written:
     for node in resolved.nodes:
         with collecting(problems, node.graph_name):
             writer.scope = node.name
+            _check_formats(node)
             if node.is_input:
                 inputs.append(add_input(writer, node))
             elif all(name in writer.values for name in node.sources):
@@ -58,6 +61,12 @@ def write_in_float(request: Request, float_graph: ResolvedGraph) -> bytes:
     with warnings.catch_warnings(action="ignore"):  # they have been given for the quantized graph
         sizes = Sizes(float_graph, request.sizes.by_keyword)
     return write(Request(float_graph, sizes, float_graph.graph.outputs, interface)).content
+
+
+def _check_formats(node: ResolvedNode) -> None:
+    for holder in (*node.operands, *node.grids, *node.inner.values()):
+        if isinstance(holder, (Grid, Weights)) and holder.scheme.element is not None:
+            float8_dtype(holder.scheme)
 
 
 def _declared(port: Port, first_axis: str | None) -> Any:

@@ -73,7 +73,8 @@ def linear(writer: Writer, node: ResolvedNode, finish: Callable[[TensorRef], Ten
     if writer.target is None and _could_give_floats(writer, node):
         writer.remark(remarks.FLOAT_RESULT)
     # Where only the weights are quantized, the runtime may use its kernels for packed weights.
-    may_fuse = _has_integer_sums(writer, node) or (grid is None and node.grids == (None,))
+    is_in_float8 = isinstance(operand, str) and operand in writer.in_float8
+    may_fuse = _has_integer_sums(writer, node) or (grid is None and node.grids == (None,) and not is_in_float8)
     rows = x if len(shape) == 2 else writer.add("Flatten", x, axis=len(shape) - 1)
     rows = rows if rows == x or grid is None else pair(writer, rows, grid)
     matrix = tensor(writer, weights) if may_fuse else float_matrix(writer, weights)
@@ -114,7 +115,7 @@ def conv(writer: Writer, node: ResolvedNode) -> TensorRef:
 
 
 def conv_transpose(writer: Writer, node: ResolvedNode) -> TensorRef:
-    """For weights that are float or have groups of scales. Any others have been resolved to a convolution's."""
+    """For weights that are no integers or have groups of scales. Any others have been resolved to a convolution's."""
     (x, weights, bias), attrs, rank = node.operands, node.attrs, len(node.shape)
     shape = writer.shape(weights) if isinstance(weights, str) else np.shape(getattr(weights, "codes", weights))
     groups, (*size, inputs, outputs) = attrs["groups"], shape
@@ -150,7 +151,7 @@ def pool(writer: Writer, node: ResolvedNode) -> TensorRef:
 def embedding(writer: Writer, node: ResolvedNode) -> TensorRef:
     operand, weights = node.operands
     indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(node.results[0]))
-    if not isinstance(weights, Weights) or weights.scale.ndim > 1:
+    if not isinstance(weights, Weights) or not weights.scheme.has_accumulator:
         return TensorRef(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
     codes, dtype, offset = stored_codes(writer, weights, weights.codes)
     rows = writer.add("Gather", codes, indices)

@@ -29,6 +29,7 @@ def add_node(writer: Writer, node: ResolvedNode) -> None:
     if writer.target is not None and node.op in writer.target.kept_in_float:
         node = _behind_barriers(writer, node)
     y = RULES[node.op](writer, node)
+    writer.in_float8.update(name for name, x in zip(node.results, node.grids, strict=True) if x and x.scheme.element)
     writer.values[node.results[0]] = y if node.op in _ROUND_THEMSELVES else _finish(writer, node, y)
 
 

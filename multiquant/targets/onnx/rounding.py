@@ -10,6 +10,7 @@ from ...quant import affine
 from ...quant.codes import Grid
 from ...quant.grids import SCALE_FLOOR
 from . import remarks
+from .weights import float8_dtype
 from .writer import TensorRef, Writer
 
 
@@ -43,14 +44,15 @@ def rounded(
             differs near ties, and a runtime may fuse it with the operator before it.
     """
     scheme, name = grid.scheme, x.name
+    if scheme.element is not None:
+        return TensorRef(_in_float8(writer, x, grid), x.order, "float32")
     if scheme.range_update == "per_call":
         return TensorRef(_dynamic(writer, x, grid), x.order, "float32")
     if writer.target is not None and not writer.target.activations.takes(scheme):  # a block's 16 bits
         writer.remark(remarks.UNROUNDED)
         ends = (np.array(limits or (scheme.qmin, scheme.qmax)) - grid.zero_point) * grid.scale
         return TensorRef(_clip(writer, name, *map(writer.constant, ends)), x.order, "float32")
-    shape = [-1 if axis == len(x.order) - 1 else 1 for axis in x.order] if grid.scale.ndim else []
-    scale, zero_point = grid.scale.reshape(shape), grid.zero_point.reshape(shape)
+    scale, zero_point = _along_channels(grid.scale, x), _along_channels(grid.zero_point, x)
     if grid.is_binary:
         is_positive = writer.add("GreaterOrEqual", name, writer.constant(0))
         name = writer.add("Where", is_positive, writer.constant(scale), writer.constant(-scale))
@@ -61,6 +63,25 @@ def rounded(
     if not grid.is_static_per_tensor:
         return TensorRef(name, x.order, "float32")
     return TensorRef(pair(writer, name, grid, limits or (scheme.qmin, scheme.qmax)), x.order, "float32", grid)
+
+
+def _along_channels(values: Array, x: TensorRef) -> Array:
+    return values.reshape([-1 if axis == len(x.order) - 1 else 1 for axis in x.order] if values.ndim else [])
+
+
+def _in_float8(writer: Writer, x: TensorRef, grid: Grid) -> str:
+    """Casts do the rounding, since QuantizeLinear divides. One stored scale also gets the pair that runtimes fuse."""
+    dtype, add = float8_dtype(grid.scheme), writer.add
+    if grid.scheme.range_update == "per_call":
+        scale = _measured(writer, x, grid)[0]
+        inverse = add("Reciprocal", scale)
+    else:
+        scale, inverse = (writer.constant(_along_channels(s, x)) for s in (grid.scale, affine.reciprocal(grid.scale)))
+    name = add("Mul", writer.cast(writer.cast(add("Mul", x.name, inverse), dtype), "float32"), scale)
+    if grid.scale.shape != ():
+        return name
+    zero_point = writer.constant(0, dtype)
+    return add("DequantizeLinear", add("QuantizeLinear", name, scale, zero_point), scale, zero_point)
 
 
 def snapped(writer: Writer, x: str, scale: Array, ends: tuple[Array, Array] | None = None) -> str:
@@ -76,7 +97,7 @@ def _clip(writer: Writer, x: str, low: str, high: str) -> str:
 
 def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
     """Dynamic quantization, as in `quant.grids.grid_of`. DynamicQuantizeLinear covers only per-tensor uint8."""
-    scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
+    scheme, add, constant = grid.scheme, writer.add, writer.constant
     if not scheme.is_affine:
         refuse(f"has {scheme.format} values whose scale is measured at each call. Use a stored range")
     if (scheme.qmin, scheme.qmax, scheme.granularity, scheme.pow2) == (0, 255, "tensor", False):
@@ -84,6 +105,16 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
             results = [writer.name(label) for label in ("codes", "scale", "zero_point")]
             return writer.dequantized(*writer.add_with(results, "DynamicQuantizeLinear", x.name))
         writer.remark(remarks.DYNAMIC)
+    (scale, low), qmin, qmax = _measured(writer, x, grid), constant(scheme.qmin), constant(scheme.qmax)
+    if scheme.has_zero_point:
+        zero_point = add("Min", add("Sub", qmin, add("Round", add("Div", low, scale))), qmax)
+        qmin, qmax = add("Sub", qmin, zero_point), add("Sub", qmax, zero_point)
+    return add("Mul", _clip(writer, add("Round", add("Mul", x.name, add("Reciprocal", scale))), qmin, qmax), scale)
+
+
+def _measured(writer: Writer, x: TensorRef, grid: Grid) -> tuple[str, str]:
+    """The scale of a dynamic range, and its lower end."""
+    scheme, add, constant, last = grid.scheme, writer.add, writer.constant, len(x.order) - 1
     skipped = {"tensor": [], "channel": [last], "token": range(last)}[scheme.granularity]
     axes = writer.integers([index for index, axis in enumerate(x.order) if axis not in skipped])
     low = add("Min", add("ReduceMin", x.name, axes, noop_with_empty_axes=1), constant(0))
@@ -98,10 +129,7 @@ def _dynamic(writer: Writer, x: TensorRef, grid: Grid) -> str:
         exact = writer.cast(scale, "float64")
         shifted = add("Mul", exact, constant(2.0**53, "float64"))
         scale = add("Max", writer.cast(add("Sub", add("Add", shifted, exact), shifted), "float32"), scale)
-    if scheme.has_zero_point:
-        zero_point = add("Min", add("Sub", qmin, add("Round", add("Div", low, scale))), qmax)
-        qmin, qmax = add("Sub", qmin, zero_point), add("Sub", qmax, zero_point)
-    return add("Mul", _clip(writer, add("Round", add("Mul", x.name, add("Reciprocal", scale))), qmin, qmax), scale)
+    return scale, low
 
 
 def arranged(writer: Writer, x: TensorRef, order: tuple[int, ...]) -> str:

@@ -5,17 +5,29 @@ from typing import Any
 import numpy as np
 
 from ...backend_api import Array
+from ...ir.resolved import refuse
 from ...quant.codes import Weights
+from ...quant.scheme import Scheme
 from . import remarks
 from .writer import Writer
 
 # Without VNNI, x86 kernels add two uint8 * int8 products in 16 bits. Weights up to this size cannot saturate that.
 _SAFE_INT8 = 64
+_FLOAT8 = {"fp8e4m3": "float8_e4m3fn", "fp8e5m2": "float8_e5m2"}  # ml_dtypes' names, which onnx makes known to NumPy
+
+
+def float8_dtype(scheme: Scheme) -> str:
+    if scheme.format not in _FLOAT8:
+        role = "weights" if scheme.for_weights else "activations"
+        refuse(f"has {scheme.format} {role}, which ONNX Runtime cannot run. Use fp8e4m3, fp8e5m2 or an integer format")
+    return _FLOAT8[scheme.format]
 
 
 def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, str, int]:
     """Add `codes` as a constant. Returns its name, the dtype that it is read as, and the offset added to each code."""
     scheme = weights.scheme
+    if scheme.element is not None:
+        return writer.constant(codes, float8_dtype(scheme)), float8_dtype(scheme), 0
     # The casts are folded when the file is loaded, which leaves 8-bit kernels to run.
     if scheme.qmax - scheme.qmin < 16:
         if writer.target is None:

@@ -42,6 +42,7 @@ class Writer:
         # For each result of a DequantizeLinear, its codes, scale and zero point.
         self.codes: dict[str, tuple[str, str, str]] = {}
         self.remarks: dict[str, list[str]] = defaultdict(list)
+        self.in_float8: set[str] = set()  # the results that are rounded to FP8
         self.values: dict[str, TensorRef] = {}
         self.rearranged: dict[tuple[str, tuple[int, ...]], str] = {}
         self.nodes: list[Any] = []

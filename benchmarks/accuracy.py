@@ -1,6 +1,6 @@
 """The reference net's test accuracy on Fashion-MNIST, with default settings, against the peers.
 
-Each run has one thread, and several go at once; on 2 cores all take about an hour. It needs Linux, and installs the
+Each run has one thread, and several go at once; on 2 cores all take over an hour. It needs Linux, and installs the
 peers in .peers; docs/benchmarks.md has the method. Exits with 1 if a target is missed.
 """
 
@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from arena import ONE_THREAD, Arena
-from contenders.jobs import Job
+from contenders.jobs import FLOAT_FORMATS, Job
 from reference import FRAMEWORKS, show
 
 SEEDS = {"torch": (0, 1, 2), "tensorflow": (0,), "mindspore": (0,)}
@@ -24,14 +24,16 @@ OTHERS = [
     *(Job("torch", "torch.ao", "8"), Job("tensorflow", "tfmot", "8")),
 ]
 MOST_LOSS_AT_8, LEAST_AT_2, LEAD_AT_2, MOST_GAP = 0.15, 90.8, 1.0, 0.4
+MOST_LOSS_IN_FLOAT_FORMATS = 0.5
 
 
 def measure(args, done):
     """For each (framework, library, setting), the accuracy by seed."""
-    entries = [(name, "multiquant", width) for name in FRAMEWORKS for width in WIDTHS]
+    entries = [(name, "multiquant", width) for name in FRAMEWORKS for width in (*WIDTHS, *FLOAT_FORMATS)]
     entries += [("torch", "brevitas", "4"), ("torch", "brevitas", "2")]
     jobs = [Job(*entry, seed=seed) for entry in entries for seed in SEEDS[entry[0]]] + OTHERS
     jobs = [job for job in jobs if job.framework in args.frameworks]
+    jobs = [job for job in jobs if not args.settings or job.setting in ("float", *args.settings)]
     for job, found in Arena(args.data).ask_all("accuracy", [job for job in jobs if job not in done], **ONE_THREAD):
         done[job] = found
         print(f"{len(done.keys() & jobs)} of {len(jobs)} runs are done", file=sys.stderr)
@@ -47,6 +49,8 @@ def measure(args, done):
 
 def least(framework, setting, means):
     brevitas = means.get(("torch", "brevitas", setting))
+    if setting in FLOAT_FORMATS:
+        return means[framework, "multiquant", "float"] - MOST_LOSS_IN_FLOAT_FORMATS
     if setting == "8":
         return means[framework, "multiquant", "float"] - MOST_LOSS_AT_8
     return max(LEAST_AT_2, (brevitas or 0) + LEAD_AT_2) if setting == "2" else brevitas
@@ -69,6 +73,7 @@ def judge(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS, help="default: all")
+    parser.add_argument("--settings", nargs="+", help="only these, such as 4 or mxfp4, and float")
     parser.add_argument("--data", help="the folder with the IDX files (default: Debian's)")
     parser.add_argument(
         "--resume", type=Path, help="a file that keeps finished runs; delete it after changing the code"

@@ -18,6 +18,7 @@ import multiquant as mq
 SHAPE = (128, 32, 32, 32)  # 4.2M values
 ROUNDS = 60
 OF_RELU, OF_OWN, STOCHASTIC_OF_NEAREST = 1.5, 1.1, 3.0
+FLOAT_FORMATS_OF_RELU = {"fp8e4m3": 2.0, "mxfp4": 3.0}  # quantizers in training, which also measure their scales
 
 
 def torch_setup(x, scales, zeros):
@@ -81,6 +82,10 @@ def milliseconds(runs):
     return {name: 1000 * np.array(values[3:]) for name, values in times.items()}
 
 
+def calling(module):
+    return lambda x: module(x)  # given a module, MindSpore would differentiate by its parameters too
+
+
 def measure():
     x = mq.tensor(np.random.default_rng(0).normal(size=SHAPE))
     scales, zeros = mq.tensor(np.linspace(0.01, 0.03, SHAPE[-1])), mq.tensor(np.full(SHAPE[-1], 128.0))
@@ -90,6 +95,7 @@ def measure():
         "tensor": lambda x: mq.quant.fake_quant(x, 0.02, 128, 0, 255),
         "channel": lambda x: mq.quant.fake_quant(x, scales, zeros, 0, 255, axis=-1),
         "stochastic": lambda x: mq.quant.stochastic_round(x),
+        **{spec: calling(mq.nn.Quantizer(spec)) for spec in FLOAT_FORMATS_OF_RELU},
         **{f"own {name}": function for name, function in own.items()},
     }
     rounds = milliseconds({name: both_passes(function) for name, function in functions.items()})
@@ -97,6 +103,7 @@ def measure():
     checks = [(name, "relu", OF_RELU) for name in ("tensor", "channel")]
     checks += [(name, f"own {name}", OF_OWN) for name in own]
     checks += [("stochastic", "tensor", STOCHASTIC_OF_NEAREST)]
+    checks += [(spec, "relu", most) for spec, most in FLOAT_FORMATS_OF_RELU.items()]
     for name, peer, target in checks:
         ratio = times[name] / times[peer]
         low, high = np.percentile(rounds[name] / rounds[peer], [25, 75])

@@ -20,7 +20,7 @@ os.environ["MULTIQUANT_BACKEND"] = "torch"
 import torch
 import transformers
 from torchao import quantization as ao
-from transformers.pytorch_utils import Conv1D
+from contenders.language import with_linear_layers
 
 import multiquant as mq
 
@@ -48,13 +48,7 @@ def sentences(count):
 
 
 def by_torchao(model, config):
-    """torchao knows only nn.Linear, so GPT-2's Conv1D layers are rewritten as those first."""
-    model = copy.deepcopy(model)
-    for path, module in list(model.named_modules()):
-        if isinstance(module, Conv1D):
-            linear = torch.nn.Linear(*module.weight.shape)
-            linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
-            model.set_submodule(path, linear)
+    model = with_linear_layers(copy.deepcopy(model))
     ao.quantize_(model, config)
     return model
 

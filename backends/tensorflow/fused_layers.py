@@ -182,17 +182,18 @@ def _advanced(scheme: Scheme, stored: Tensors, measured: Tensors) -> Any:
     return ranges.advance(scheme, (stored[0], stored[1], stored[2]), (measured[0], measured[1], measured[2]))
 
 
-def tracking(scheme: Scheme, kept: Sequence[Variable], x: Tensor) -> bool:
+def whole_range(x: Tensor, if_not_finite: Function) -> Any:
     """TensorFlow's own reductions are faster than XLA's. They give NaN if any value is."""
+    low, high = tf.minimum(tf.reduce_min(x), 0.0), tf.maximum(tf.reduce_max(x), 0.0)
+    is_finite = tf.math.is_finite(high - low) & (tf.size(x) > 0)
+    return ops.cond(is_finite, lambda: (low, high, tf.constant(True)), if_not_finite)
+
+
+def tracking(scheme: Scheme, kept: Sequence[Variable], x: Tensor) -> bool:
     if scheme.granularity != "tensor":
         return False
     x = tf.stop_gradient(x)
-    low, high = tf.minimum(tf.reduce_min(x), 0.0), tf.maximum(tf.reduce_max(x), 0.0)
-    measured = ops.cond(
-        tf.math.is_finite(high - low) & (tf.size(x) > 0),
-        lambda: (low, high, tf.constant(True)),
-        lambda: ranges.measure(scheme, x),
-    )
+    measured = whole_range(x, lambda: ranges.measure(scheme, x))
     _write(kept, _advanced(scheme, _read(kept), tuple(measured)))
     return True
 

@@ -112,7 +112,11 @@ class Kernels(contract.Kernels):
 
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])
-        low, high, found = _finite_range(blocks)
+        if like.shape.num_elements() == 1:
+            ends = fused_layers.whole_range(blocks, lambda: tuple(tf.reshape(x, []) for x in _finite_range(blocks)))
+            low, high, found = (tf.reshape(x, like.shape) for x in ends)
+        else:
+            low, high, found = _finite_range(blocks)
         return shaped(low, like), shaped(high, like), shaped(found, like)
 
     def dropout_mask(self, like: Tensor, draw: Tensor, p: float) -> Tensor | None:

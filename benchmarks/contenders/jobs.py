@@ -7,6 +7,7 @@ import numpy as np
 
 LR = 2e-3
 CALIBRATION_IMAGES = 512
+FLOAT_FORMATS = ("fp8e4m3", "mxfp4")
 
 
 def _conv(inputs, outputs, size=3, stride=1, groups=1):

@@ -5,7 +5,7 @@ import math
 import multiquant as mq
 from multiquant import nn
 
-from .jobs import CALIBRATION_IMAGES, LR
+from .jobs import CALIBRATION_IMAGES, FLOAT_FORMATS, LR
 
 # The weights and activations of the settings that are no number of bits.
 _SPECS = {
@@ -31,6 +31,8 @@ def build(layers):
 
 def config_for(net, setting, options=""):
     """Below 8 bits, the first and the last layer's weights stay at 8."""
+    if setting in FLOAT_FORMATS:  # in every layer
+        return mq.Config(setting, setting)
     weights, activations = _SPECS.get(setting, (f"int{setting}/channel", f"uint{setting}"))
     weighted = [str(index) for index, layer in enumerate(net) if isinstance(layer, (nn.Conv2d, nn.Linear))]
     ends = {name: {"weights": f"int8/channel{options}"} for name in (weighted[0], weighted[-1])}

@@ -54,6 +54,8 @@ class Quantizer(Module):
     # The names of the variables that `refine` has added, and for compilers, what follows from them.
     _refinement: tuple[str, ...] = ()
     _is_refined = _corrects_bias = False
+    min: Any
+    max: Any
     seen: Any
 
     def __init__(
@@ -303,6 +305,8 @@ class Quantizer(Module):
                 self._update(("min", "max"), (low, high), both(stores, found))
         elif not may_be_true(training) or (scheme.range_update == "once" and self._has_settled()):
             low, high = self._read(("min", "max"))
+        elif scheme.element is not None and training is True and self._tracks_fused(x):
+            low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
             if scheme.range_update == "running":
@@ -311,6 +315,13 @@ class Quantizer(Module):
                 moved = range_sync.settled_range(scheme, x, self._read(names), training)
             low, high = self._update(names, moved, training)[:2]
         return grids.grid_of(scheme, low, high)
+
+    def _tracks_fused(self, x: Tensor) -> bool:
+        """Update a float format's running range with the kernel of the integer formats, if that applies."""
+        scheme, b = self._scheme, backend_of(x)
+        if scheme.range_update != "running" or scheme.granularity != "tensor" or range_sync.is_synced(scheme, True):
+            return False
+        return b.fuses(x) and b.fused_tracking(scheme, [self.min, self.max, self.seen], b.stop_gradient(x))
 
     def _learned_grid(self, x: Tensor, training: Flag) -> tuple[Tensor, Tensor]:
         scheme, b, names = self._scheme, backend_of(x), ("step", "zero", "seen")

@@ -13,7 +13,7 @@ from ..nn.quantizer import Quantizer
 from ..quant.refinement import NAMES
 from .layer_problem import choose
 from .rounding import Weight
-from .rows import Rows, by_group, joined, patches, rows_wanted
+from .rows import Rows, by_group, joined, no_errors, patches, rows_wanted
 from .samples import Split
 
 # Takes a layer's inputs, the number of rows and a seed. Gives `rows.patches`.
@@ -47,12 +47,12 @@ class Gathered:
         count, seed = math.ceil(self._each * self._shares[batch]), (batch, len(parts))
         inputs = sample(rounded, count, seed)
         if rounded is exact:
-            missing = np.zeros((*inputs.shape[:2], weight.shape[-1] // len(inputs)), np.float32)
+            missing = no_errors((*inputs.shape[:2], weight.shape[-1] // len(inputs)))
         else:
             errors = sample(exact, count, seed)
             missing = np.subtract(errors, inputs, out=errors) @ by_group(weight, len(inputs))
         if owed is not None:
-            missing += by_group(patches(owed, None, count, seed)[0], len(inputs))
+            missing = missing + by_group(patches(owed, None, count, seed)[0], len(inputs))
         parts.append(Rows(inputs, missing).finite())
 
     def take(self) -> tuple[Rows | None, Rows | None]:
@@ -70,7 +70,7 @@ def settle(quantizer: Quantizer, weight: Weight, rows: Sequence[Rows | None], li
     """Choose a rounding and store it in the quantizer. `like` is a variable on the model's device."""
     if not np.isfinite(weight.values).all():
         return  # the check at the end reports it
-    found = choose(weight, *rows).state(weight)
+    found = choose(weight, *rows)
     quantizer._set_refinement(found, like)
     for name in found.keys() - NAMES:
         state.write(getattr(quantizer, name), found[name])

@@ -12,21 +12,39 @@ from .compensation import Loss
 from .damping import DAMPINGS, USUAL, Losses
 from .levels import Levels, least_error_levels
 from .rounding import Rounding, Weight, as_calibrated, weight_error, without_samples
-from .rows import Rows, by_group, ungrouped
+from .rows import Rows, by_group, no_errors, ungrouped
 
 # An input's energy counts with this share of the mean energy, so that one that was always 0 keeps its weights.
 _FLOOR = 0.3
 # Compensation moves weights past their range, so the best scale for nearest rounding is only a first guess.
 _RESCALES, _POW2_RESCALES = (0.9, 1.1, 1.22), (2.0,)
-_TRIAL_OUTPUTS = 64
+_TRIAL_OUTPUTS, _MOST_WEIGHTS = 64, 2**22
 
 
-def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> Rounding:
-    """The best rounding on `held_out`. Without rows, as for an embedding, it is the best on the weight itself."""
-    if fitted is None:
+def choose(weight: Weight, fitted: Rows | None, held_out: Rows | None) -> dict[str, Array]:
+    """The quantizer's state for the best rounding on `held_out`, or without rows, for the best on the weight itself."""
+    problem = None if fitted is None else LayerProblem.of(weight, fitted, held_out or fitted)
+    states = []
+    for outputs in _runs_of_outputs(weight, 1 if fitted is None else len(fitted.inputs)):
+        part = weight.of_outputs(outputs)
+        states.append(_best(part, problem and problem.of_outputs(outputs)).state(part))
+    return {name: np.concatenate([x[name] for x in states], -1) if x.ndim else x for name, x in states[0].items()}
+
+
+def _runs_of_outputs(weight: Weight, groups: int) -> list[slice]:
+    """A matrix as large as a language model's head is solved in parts, if no scale links them."""
+    scheme, outputs = weight.scheme, weight.values.shape[-1]
+    if groups > 1 or scheme.granularity == "tensor" or scheme.block_scale == "e4m3":
+        return [slice(None)]
+    step = -(-outputs // -(-weight.values.size // _MOST_WEIGHTS))
+    return [slice(start, start + step) for start in range(0, outputs, step)]
+
+
+def _best(weight: Weight, problem: "LayerProblem | None") -> Rounding:
+    if problem is None:
         candidates = [as_calibrated(weight, 1), without_samples(weight, weight.scheme)]
         return min(candidates, key=functools.partial(weight_error, weight))
-    problem, calibrated = LayerProblem.of(weight, fitted, held_out or fitted), as_calibrated(weight, len(fitted.inputs))
+    calibrated = as_calibrated(weight, len(problem.weight))
     return min([calibrated, problem.corrected(calibrated), *problem.compensated()], key=problem.error)
 
 
@@ -62,14 +80,20 @@ class LayerProblem:
         energy = np.einsum("gri,gri->gi", inputs, inputs)
         energy += _FLOOR * np.maximum(energy.mean(1, keepdims=True), 1e-6)
         order = np.argsort(energy.sum(0), kind="stable")
-        pull = inputs.swapaxes(1, 2) @ ((fitted.missing - means.missing) / unit)
-        parts = order, energy, Losses(inputs.swapaxes(1, 2) @ inputs, energy, order, fitted.taps), pull[:, order]
+        pull = no_errors(values.shape)
+        if fitted.missing.any():
+            pull = inputs.swapaxes(1, 2) @ ((fitted.missing - means.missing) / unit)
+            pull = pull[:, order]
+        parts = order, energy, Losses(inputs.swapaxes(1, 2) @ inputs, energy, order, fitted.taps), pull
         return cls(weight.scheme, values, weight.importance(groups), *parts, means, held_out)
 
     @functools.cached_property
     def part(self) -> "LayerProblem":
         """The problem of a few of the outputs, on which settings can be tried quickly."""
-        few = np.s_[..., :: max(self.weight.shape[2] // _TRIAL_OUTPUTS, 1)]
+        return self.of_outputs(slice(None, None, max(self.weight.shape[2] // _TRIAL_OUTPUTS, 1)))
+
+    def of_outputs(self, outputs: slice) -> "LayerProblem":
+        few = np.s_[..., outputs]
         means, held_out = (Rows(rows.inputs, rows.missing[few]) for rows in (self.means, self.held_out))
         weight, importance, pull = self.weight[few], self.importance[few], self.pull[few]
         return dataclasses.replace(

@@ -30,6 +30,13 @@ class Weight:
     outer: Array
     has_bias: bool
 
+    def of_outputs(self, outputs: slice) -> "Weight":
+        def part(x: Array) -> Array:
+            return x[..., outputs] if x.ndim else x
+
+        stored = {name: part(x) for name, x in self.stored.items()}
+        return Weight(part(self.values), self.scheme, stored, part(self.inner), part(self.outer), self.has_bias)
+
     def importance(self, groups: int) -> Array:
         """How much an error in each output counts, as (groups, 1, outputs)."""
         outer = np.broadcast_to(self.outer, self.values.shape[-1:])

@@ -40,7 +40,15 @@ class Rows:
 def joined(parts: Sequence[Rows], taps: int) -> Rows | None:
     if not any(map(len, parts)):
         return None
-    return Rows(np.concatenate([x.inputs for x in parts], 1), np.concatenate([x.missing for x in parts], 1), taps)
+    inputs, missing = np.concatenate([x.inputs for x in parts], 1), [x.missing for x in parts]
+    if not any(x.any() for x in missing):
+        return Rows(inputs, no_errors((*inputs.shape[:2], missing[0].shape[2])), taps)
+    return Rows(inputs, np.concatenate(missing, 1), taps)
+
+
+def no_errors(shape: Shape) -> Array:
+    """Zeros that take no memory."""
+    return np.broadcast_to(np.float32(0), shape)
 
 
 def by_group(weight: Array, groups: int) -> Array:

@@ -31,6 +31,7 @@ nav:
   - Building and training:
       - Writing a model: models.md
       - Quantizers: quantizers.md
+      - Float and block formats: float-formats.md
       - Quantizing a model: quantizing.md
       - PyTorch, Keras and MindSpore models: native.md
       - Census of architectures: census.md
@@ -40,6 +41,7 @@ nav:
       - Low-bit models without training: refining.md
       - Training and calibration: training.md
       - Transformers: transformers.md
+      - Shrinking a language model: language-models.md
       - Recurrent models: recurrent.md
       - Distributed training: workers.md
       - Speed: speed.md

@@ -7,16 +7,20 @@ from multiquant.targets.catalog import TARGETS
 from multiquant.targets.runtimes import RUNTIMES
 
 
+def floats(specs):
+    return "; FP8" * bool(specs.float_formats)
+
+
 def weights(specs):
     if specs.most_code is None:
-        return "any, by tensor or by channel" if specs.is_static else "any"
+        return "any integers, by tensor or by channel" if specs.is_static else "any integers" + floats(specs)
     return f"codes within ±{specs.most_code} of the zero point, by tensor or by channel"
 
 
 def activations(specs):
     bits = f"up to {(specs.most_code or 2**15).bit_length()} bits"
     stored = f"{bits}, with one stored range" + ", not `binary`" * (not specs.takes_binary)
-    return stored if specs.is_static else f"{bits}, stored or `dynamic`"
+    return stored if specs.is_static else f"{bits}, stored or `dynamic`{floats(specs)}"
 
 
 def packed(target):

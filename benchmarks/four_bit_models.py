@@ -64,7 +64,9 @@ def refine(model, stem):
     q, samples = model.quantized(load(model.name)), np.load(f"{stem}.npz")["samples"]
     before, start = gigabytes(), time.perf_counter()
     mq.refine(q, samples, progress=False)
-    line = f"refine: {time.perf_counter() - start:.0f} s, and a peak of {gigabytes():.2f} GB, from {before:.2f} before it"
+    line = (
+        f"refine: {time.perf_counter() - start:.0f} s, and a peak of {gigabytes():.2f} GB, from {before:.2f} before it"
+    )
     mq.save(q, f"{stem}.safetensors", packed=True)
     if model.exports:
         line += f"\n{mq.export(q, stem, target='compressed-tensors', check=samples[:1])}"
@@ -102,10 +104,16 @@ def measure(model, stem, args):
     yield f"generate: {slowdown:.2f} of float's time (at most 1.2)", slowdown <= 1.2
     if model.exports:
         loaded = without_us(sys.executable, "loaded", stem, stem)
-        yield f"from_pretrained: {loaded:.2f}, {loaded / ours:.4f} of ours (within 0.5%)", abs(loaded / ours - 1) <= 0.005
+        yield (
+            f"from_pretrained: {loaded:.2f}, {loaded / ours:.4f} of ours (within 0.5%)",
+            abs(loaded / ours - 1) <= 0.005,
+        )
     if args.peer:
         theirs = without_us(args.peer, "gptq", model.name, stem)
-        yield f"llm-compressor's GPTQ: {theirs:.2f}, {theirs / exact:.3f} of float's (no better than ours)", ours <= theirs
+        yield (
+            f"llm-compressor's GPTQ: {theirs:.2f}, {theirs / exact:.3f} of float's (no better than ours)",
+            ours <= theirs,
+        )
 
 
 if __name__ == "__main__":

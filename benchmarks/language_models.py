@@ -19,8 +19,8 @@ os.environ["MULTIQUANT_BACKEND"] = "torch"
 
 import torch
 import transformers
-from torchao import quantization as ao
 from contenders.language import with_linear_layers
+from torchao import quantization as ao
 
 import multiquant as mq
 

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
-from multiquant._base import quote_names, trees
+from multiquant._base import InvalidValue, paths, quote_names, trees
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise
 from multiquant.frontends.native.arguments import no_effect
@@ -99,6 +100,17 @@ class Importer(contract.Importer):
     METHOD = "call"
     PACKAGE = "keras."
     LAYERS = importer_layers.LAYERS
+
+    def read_keras_file(self, path: Path) -> tuple[Any, list[str]]:
+        with paths.reading(path):
+            try:
+                model = keras.saving.load_model(path.absolute(), compile=False)
+            except Exception as error:
+                raise InvalidValue(
+                    f"Keras cannot load {str(path)!r} ({' '.join(str(error).split()):.300}). If it has layers of your "
+                    "own, load it in Python, and pass it to mq.quantize."
+                ) from error
+        return model, [x.name for x in getattr(model, "inputs", None) or ()]
 
     def call(self, model: Any, inputs: Any, training: bool) -> Any:
         if isinstance(inputs, dict):

@@ -138,10 +138,12 @@ def part(module: str, name: str | None = None) -> Any:
     return _new_part(module, name, load(name))
 
 
-def do_without_framework() -> None:
-    """Select NumPy, whatever the environment says, unless a backend is already in use."""
+def prefer(name: str) -> None:
+    """Select this backend, whatever the environment says, unless one is already in use."""
     global _selected
-    _selected = _selected or "numpy"
+    if _selected is None:
+        require(name)
+        _selected = name
 
 
 def wants_gpu(has_gpu: bool) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base import Error
-from . import conformance, demo, export, info, inspect, run
+from . import conformance, demo, export, info, inspect, quantize, run
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -16,7 +16,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"multiquant {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (demo, info, conformance, inspect, run, export):
+    for module in (demo, info, conformance, quantize, inspect, run, export):
         about = module.__doc__ or ""
         command = commands.add_parser(module.__name__.rpartition(".")[2], help=about, description=about)
         command.add_argument("--json", action="store_true", help="print JSON in place of the table")

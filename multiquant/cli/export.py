@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import re
+from typing import Any
 
 from .._base import InvalidValue
 from ..reports import tables
@@ -15,11 +16,16 @@ from . import files
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
     parser.add_argument("out", metavar="OUT", help="a name that ends in .onnx, .tflite or .c")
+    add_options(parser, checked="random ones", target="the model's own")
+
+
+def add_options(parser: argparse.ArgumentParser, checked: str, target: str) -> None:
+    """The arguments say what the defaults are."""
     parser.add_argument(
-        "--check", action="extend", nargs="+", metavar="INPUT.npy", help="an array for each input; else random ones"
+        "--check", action="extend", nargs="+", metavar="INPUT.npy", help=f"an array for each input; else {checked}"
     )
     parser.add_argument("--io", choices=IO_TYPES, default="float", help="the dtype of inputs and outputs, except in C")
-    parser.add_argument("--target", metavar="NAME", help=f"one of {', '.join(TARGETS)}; else the model's own")
+    parser.add_argument("--target", metavar="NAME", help=f"one of {', '.join(TARGETS)}; else {target}")
     parser.add_argument(
         "--name", action="append", metavar="OLD=NEW", help="renames an input or output, as in input=mfcc"
     )
@@ -29,9 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def options_of(args: argparse.Namespace) -> dict[str, Any]:
     shapes, names = dict(map(_shape, args.shape or [])), dict(map(_name, args.name or []))
-    options = {"io": args.io, "shapes": shapes, "target": args.target, "names": names, "layout": args.layout}
+    return {"io": args.io, "shapes": shapes, "target": args.target, "names": names, "layout": args.layout}
+
+
+def run(args: argparse.Namespace) -> int:
+    options = options_of(args)
     files.check_targets([args.out], [args.file, *(args.check or [])])
     model, check = files.open_model(args.file), args.check and files.read_arrays(args.check)
     from ..workflow.export import export  # importing this settles the backend

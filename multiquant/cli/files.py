@@ -14,6 +14,7 @@ import numpy as np
 
 from .._base import InvalidValue, as_path, atomic, paths
 from ..backend_api import Array, selection
+from ..frontends.files import is_onnx
 from ..ir import checkpoint
 
 # What NumPy and zipfile raise for a file that is damaged, encrypted or of another kind.
@@ -32,9 +33,11 @@ NOT_ARRAYS = (
 
 def open_model(path: str) -> Any:
     """A checkpoint's model, on NumPy."""
-    selection.do_without_framework()
+    selection.prefer("numpy")
     from ..workflow.save_load import load  # importing this settles the backend
 
+    if is_onnx(as_path(path)):
+        raise InvalidValue(f"{path!r} is an ONNX file, and this command takes a checkpoint. Run multiquant quantize.")
     if checkpoint.read(as_path(path)).graph is None:
         raise InvalidValue(f"{path!r} holds state but no graph. Save what mq.quantize or mq.trace returns.")
     return load(path)

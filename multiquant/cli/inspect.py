@@ -1,11 +1,14 @@
-"""Show what a checkpoint holds, and whether it converts to integers."""
+"""Show what a checkpoint or a float ONNX file holds, and whether it converts to integers."""
 
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
 from .._base import InvalidValue, as_path
+from ..backend_api import selection
+from ..frontends.files import is_onnx, read_onnx
 from ..integer.model import IntegerModel
 from ..ir import checkpoint
 from ..ir.model import Model
@@ -14,14 +17,16 @@ from ..reports import tables
 from ..reports.rows import graph_rows
 from ..reports.summary import Summary
 from ..targets.programs import own_program
+from . import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote")
+    parser.add_argument("file", metavar="FILE", help="a checkpoint that mq.save wrote, or a float .onnx file")
 
 
 def run(args: argparse.Namespace) -> int:
-    saved = checkpoint.read(as_path(args.file))
+    path = as_path(args.file)
+    saved = _from_onnx(path) if is_onnx(path) else checkpoint.read(path)
     report: dict[str, Any] = {
         "config": saved.config,
         "target": saved.graph and saved.graph.target,
@@ -34,6 +39,13 @@ def run(args: argparse.Namespace) -> int:
         report |= {"nodes": graph_rows(model, quantized=saved.config is not None)} | _integers(model)
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
+
+
+def _from_onnx(path: Path) -> checkpoint.Checkpoint:
+    selection.prefer("numpy")
+    with files.plain_warnings():
+        model = read_onnx(path, None)
+    return checkpoint.Checkpoint(model.values, {}, model.graph)
 
 
 def _integers(saved: Model) -> dict[str, Any]:

@@ -303,9 +303,7 @@ class Quantizer(Module):
             low, high, found = range_sync.batch_range(scheme, x, stores)
             if may_be_true(stores):
                 self._update(("min", "max"), (low, high), both(stores, found))
-        elif not may_be_true(training) or (scheme.range_update == "once" and self._has_settled()):
-            low, high = self._read(("min", "max"))
-        elif scheme.element is not None and training is True and self._tracks_fused(x):
+        elif not may_be_true(training) or self._is_up_to_date(x, training):
             low, high = self._read(("min", "max"))
         else:
             names = ("min", "max", "seen")
@@ -316,10 +314,14 @@ class Quantizer(Module):
             low, high = self._update(names, moved, training)[:2]
         return grids.grid_of(scheme, low, high)
 
-    def _tracks_fused(self, x: Tensor) -> bool:
-        """Update a float format's running range with the kernel of the integer formats, if that applies."""
+    def _is_up_to_date(self, x: Tensor, training: Flag) -> bool:
+        """Whether the stored range serves this training call. A float format's is updated here, if a kernel can."""
         scheme, b = self._scheme, backend_of(x)
-        if scheme.range_update != "running" or scheme.granularity != "tensor" or range_sync.is_synced(scheme, True):
+        if scheme.range_update == "once":
+            return self._has_settled()
+        if scheme.element is None or training is not True or scheme.granularity != "tensor":
+            return False
+        if range_sync.is_synced(scheme, True):
             return False
         return b.fuses(x) and b.fused_tracking(scheme, [self.min, self.max, self.seen], b.stop_gradient(x))
 

@@ -6,11 +6,13 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._base import Error, InvalidType, InvalidValue, as_path, quote_names, rng
+from ..frontends.files import is_onnx, read_onnx
 from ..ir import checkpoint, codec
 from ..ir.graph import Graph
 from ..ir.model import Model
@@ -67,12 +69,19 @@ def _specs(model: Any) -> dict[str, str]:
     return {path: str(module.spec) for path, module in state.modules(model).items() if isinstance(module, Quantizer)}
 
 
-def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
-    """Read a file that `save` wrote, on any backend.
+def load(path: str | os.PathLike[str], *, into: Any = None, example: Any = None) -> Any:
+    """Read a file that `save` wrote, or a float ONNX file, on any backend.
 
     A traced or quantized model comes back by itself, in eval mode, without its source code. Any
     other needs `into`: a model built the same way, which gets the state, keeps its mode and is returned.
+
+    Args:
+        example: For an ONNX file, inputs with the sizes that it leaves free: an array, a tuple or a dict.
     """
+    if is_onnx(as_path(path)):
+        return _from_onnx(as_path(path), into, example)
+    if example is not None:
+        raise InvalidValue(f"example is for ONNX files, and {str(path)!r} is none. Leave it out.")
     saved, name = checkpoint.read(as_path(path)), repr(str(path))
     if into is not None:
         with in_saved_form(into, saved) as switched, tied_tables.as_saved(state.modules(into), saved.specs):
@@ -100,6 +109,12 @@ def load(path: str | os.PathLike[str], *, into: Any = None) -> Any:
             return GraphModel(Model(saved.graph, saved.state, config=saved.config)).eval()
     except Error as error:
         raise InvalidValue(f"{name} is damaged: {error}") from None
+
+
+def _from_onnx(path: Path, into: Any, example: Any) -> GraphModel:
+    if into is not None:
+        raise InvalidValue(f"{str(path)!r} is an ONNX file, which becomes a model of its own. Leave into= out.")
+    return GraphModel(read_onnx(path, example)).eval()
 
 
 @contextlib.contextmanager

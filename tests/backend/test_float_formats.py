@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import calibrated, few_digits, from_file, model, random, refused, rows, small_net
+from helpers import ROOT, calibrated, few_digits, from_file, model, random, refused, rows, small_net
 from hypothesis import given
 from hypothesis import strategies as st
 from native_layers import dense, framework, sequential
@@ -248,3 +248,10 @@ def test_what_cannot_hold_a_format_names_it(spec, role, tmp_path):
         with refused(ValueError, spec, target):
             mq.quantize(small_net(), mq.Config(**{role: spec}, target=target), example=x)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_frozen_checkpoint_of_version_4_predicts_what_it_did():
+    """It is packed, and has each kind of stored scale. Its sums are of floats, so their order may show."""
+    recorded = np.load(ROOT / "tests/frozen/version4.npz")
+    found = mq.predict(mq.load(ROOT / "tests/frozen/version4.safetensors"), recorded["x"])
+    np.testing.assert_allclose(found, recorded["y"], atol=1e-5)

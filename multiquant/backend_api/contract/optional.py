@@ -7,6 +7,7 @@ the part. The subclass overrides only what the framework does differently or fas
 import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -380,6 +381,10 @@ class Importer(Part):
         Modules that store a mode have already been put in this one.
         """
         raise NotImplementedError
+
+    def read_keras_file(self, path: Path) -> tuple[Any, list[str]]:
+        """The model in a `.keras` file, and the names of its inputs if it has any."""
+        raise InvalidValue(f"{str(path)!r} needs the tensorflow backend, and this process has {self._backend}.")
 
     def tensor(self, model: Any, array: Array) -> Tensor:
         """An input for the model, on its device and at its precision."""

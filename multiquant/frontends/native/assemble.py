@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,32 @@ _REARRANGING = ("transpose", "reshape")
 
 
 def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
-    r, leaves = session.recorder, trees.leaves(result)
+    r = session.recorder
+    trace, renamed = trace_of(r, inventory.values, inventory.state, inventory.modules, result, keeps_unused=True)
+    quantizers = {node.quantizer for node in trace.graph.nodes if node.quantizer}
+    scopes = {scope for name in (*trace.graph.state, *quantizers) for scope in scopes_of(name)}
+    held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
+    recorded = {new: old for old, new in renamed.items()}
+    graph = dataclasses.replace(
+        trace.graph,
+        boundaries=session.log.boundaries(r.nodes.values(), [recorded.get(x, x) for x in trace.graph.outputs], renamed),
+        quantizers={path: info for path, info in session.quantizers.items() if path in quantizers},
+        frozen=inventory.frozen,
+        held=tuple(sorted(held & {"", *scopes})),
+    )
+    return dataclasses.replace(trace, graph=graph)
+
+
+def trace_of(
+    r: Recorder,
+    variables: dict[str, Array],
+    infos: Mapping[str, StateInfo],
+    modules: Container[str],
+    result: Any,
+    keeps_unused: bool,
+) -> tuple[Trace, dict[Any, Any]]:
+    """The trace, and the new name of each recorded value. `keeps_unused` keeps the parameters that no node reads."""
+    leaves = trees.leaves(result)
     if wrong := [item for item in leaves if not isinstance(item, (Symbol, np.ndarray))]:
         r.refuse(
             f"it returns {wrong[0]!r:.60}, which is no tensor. Return tensors, alone or in a tuple, list, dict or "
@@ -35,38 +60,26 @@ def assemble(session: Session, inventory: Inventory, result: Any) -> Trace:
     if not any(item.from_input for item in leaves if isinstance(item, Symbol)):
         r.refuse("no output depends on the input. Compute with the framework's own operations, and not with NumPy's")
 
-    values = inventory.values | r.constants | r.counters
+    values = variables | r.constants | r.counters
     layouts = {name: NativeLayout(value.shape) for name, value in values.items()}
     nodes, renamed = _with_weights_rearranged(nodes, outputs, values, layouts), dict[Any, Any]()
     used = {*outputs, *(operand for node in nodes for operand in node.inputs)}
     state = {
         name: dataclasses.replace(info, shape=values[name].shape, native=layouts[name])
-        for name, info in inventory.state.items()
-        if name in used or not info.buffer
+        for name, info in infos.items()
+        if name in used or (keeps_unused and not info.buffer)
     }
-    names = NewNames(inventory.state, inventory.modules)
+    names = NewNames(infos, modules)
     for name in (*r.constants, *r.counters):
         if name in used:
             renamed[name] = names.for_op(r.calls[name].path, "draws" if name in r.counters else "constant")
             values[renamed[name]] = values[name]
             state[renamed[name]] = StateInfo(values[name].shape, values[name].dtype.name, buffer=True)
     named = _named(nodes, r.calls, names, renamed)
-    quantizers = {node.quantizer for node in named if node.quantizer}
-    scopes = {scope for name in (*state, *quantizers) for scope in scopes_of(name)}
-    held = r.held | {path for path, module in inventory.modules.items() if getattr(module, "_held", False)}
-    graph = Graph(
-        boundaries=session.log.boundaries(r.nodes.values(), outputs, renamed),
-        nodes=named,
-        outputs=tuple(renamed.get(name, name) for name in outputs),
-        packing=packing_of(result, r.refuse),
-        state=state,
-        quantizers={path: info for path, info in session.quantizers.items() if path in quantizers},
-        frozen=inventory.frozen,
-        revision=REVISION,
-        held=tuple(sorted(held & {"", *scopes})),
-    )
+    results = tuple(renamed.get(name, name) for name in outputs)
+    graph = Graph(named, results, packing_of(result, r.refuse), state, {}, revision=REVISION)
     constants, counters = (tuple(renamed[name] for name in made if name in used) for made in (r.constants, r.counters))
-    return Trace(graph, {name: values[name] for name in state}, constants, counters)
+    return Trace(graph, {name: values[name] for name in state}, constants, counters), renamed
 
 
 def refuse_missing(r: Recorder, nodes: Iterable[Node]) -> None:

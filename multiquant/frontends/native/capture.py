@@ -28,6 +28,7 @@ from ..sizes.search import general_graph
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
 from .check import EXACT, ROUGH, check, evaluate
+from .recorder import batch_axes
 from .session import Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
@@ -178,10 +179,7 @@ class _Probes:
         if not training:
             self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
         second = self._run(3, training)
-        for index, (a, b) in enumerate(zip(made_shapes, self._made_shapes, strict=False)):
-            pairs = list(zip(a, b, strict=False))
-            for axis in sorted((i for i, (m, n) in enumerate(pairs) if 0 < 3 * m == 2 * n), key=pairs.__getitem__)[:1]:
-                self._batch_axes[index] = axis
+        self._batch_axes = batch_axes(made_shapes, self._made_shapes)
         if self._batch_axes:
             first, second = self._run(2, training), self._run(3, training)
             in_eval = self._run(2, False) if training else first

@@ -17,22 +17,29 @@ EXACT, ROUGH = 1e-3, 5e-2
 
 
 def check(found: Sequence[Array], expected: Any, tolerance: float, label: str) -> None:
-    for index, (ours, theirs) in enumerate(zip(found, trees.leaves(expected), strict=True)):
-        if ours.shape != theirs.shape:
-            problem = f"has shape {ours.shape}, and the model's {theirs.shape}"
-        else:
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-            wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)
-            if not wrong.any():
-                continue
-            problem = f"is off by {np.abs(ours[wrong] - theirs[wrong]).max():.3g}, where the largest is {largest:.3g}"
+    if problem := difference(found, trees.leaves(expected), tolerance):
         raise InvalidValue(
-            f"Cannot trace {label}: on the example, the graph's {numbered('output', index)!r} {problem}. The model "
+            f"Cannot trace {label}: on the example, the graph's {problem}. The model "
             "may draw random numbers in eval mode, compute outside its framework, or change a tensor through a view "
             "of it. PyTorch's TransformerEncoder also zeroes padded tokens, unless it has enable_nested_tensor=False. "
             "Otherwise use mq.quantize_layers(model), which needs no graph."
         )
+
+
+def difference(found: Sequence[Array], expected: Sequence[Array], tolerance: float) -> str | None:
+    """The first output that differs by more than this share of its largest value, and how."""
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        name = repr(numbered("output", index))
+        if ours.shape != theirs.shape:
+            return f"{name} has shape {ours.shape}, and the model's {theirs.shape}"
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        wrong = ~np.isclose(ours, theirs, rtol=0, atol=tolerance * largest + 1e-7, equal_nan=True)
+        if wrong.any():
+            return (
+                f"{name} is off by {np.abs(ours[wrong] - theirs[wrong]).max():.3g}, where the largest is {largest:.3g}"
+            )
+    return None
 
 
 def evaluate(

@@ -1,6 +1,6 @@
 """Recording a native model's operations, with its arrays as constants and its broadcasts as additions."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,16 @@ MISSING = "missing"
 
 class Missing(Exception):
     """Raised when a native op has an option that graphs cannot express. The message names the option."""
+
+
+def batch_axes(at_two: Sequence[Shape], at_three: Sequence[Shape]) -> dict[int, int]:
+    """A `Recorder`'s argument, from its `made_shapes` at batch sizes in the ratio of 2 to 3."""
+    found = {}
+    for index, (a, b) in enumerate(zip(at_two, at_three, strict=False)):
+        pairs = list(zip(a, b, strict=False))
+        for axis in sorted((i for i, (m, n) in enumerate(pairs) if 0 < 3 * m == 2 * n), key=pairs.__getitem__)[:1]:
+            found[index] = axis
+    return found
 
 
 class Recorder(NodeList):

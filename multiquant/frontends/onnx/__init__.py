@@ -1,0 +1,1 @@
+"""Reading a float ONNX file as a graph, without any framework."""

@@ -62,11 +62,18 @@ def write(model: Any, folder: Path) -> list[str]:
     config = json.loads((path := folder / "config.json").read_text())
     config["quantization_config"] = _config(model, schemes)
     path.write_text(json.dumps(config | ({"tie_word_embeddings": False} if is_untied else {}), indent=2) + "\n")
-    return _notes(in_float)
+    return _notes(in_float) + _half_precision_note(packed)
 
 
 def read(model: Any, folder: Path) -> Any:
-    loaded, found = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
+    try:
+        loaded, found = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
+    except (AttributeError, RuntimeError) as error:  # as from a family whose own code expects plain weights
+        raise InvalidValue(
+            f"transformers cannot load a {type(model).__name__} with these weights in the format 'compressed-tensors' "
+            f"({type(error).__name__}: {error!s:.80}), so nothing was written. Try fp8e4m3 weights, which are not "
+            "packed, or call mq.save(model, path, packed=True)."
+        ) from error
     if wrong := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
         raise InvalidValue(
             f"from_pretrained does not find {quote_names(wrong, 3)} where this {type(model).__name__} has them, so "
@@ -167,6 +174,9 @@ def _compressed(layer: _Layer, scheme: Any) -> dict[str, Tensor]:
     weight, quantizer, inputs = layer.module.weight, layer.quantizer("weight_quant"), layer.quantizer("input_quant")
     scale, zero_point = torch.broadcast_tensors(*quantizer._grid(weight.float().T, False))
     shape = (1,) if quantizer.spec.granularity == "tensor" else (-1, len(weight))
+    if scale.numel() == 1 and len(shape) == 2:  # a fixed range
+        groups = weight.shape[1] // (quantizer.spec.group_size or weight.shape[1])
+        scale, zero_point = (x.reshape(1, 1).expand(groups, len(weight)) for x in (scale, zero_point))
     scale, zero_point = (x.reshape(shape).t().contiguous() for x in (scale, zero_point))
     given = {"weight": layer.rounded(), "weight_scale": scale}
     if quantizer._scheme.has_zero_point:  # the package's codes are signed
@@ -207,3 +217,12 @@ def _notes(in_float: list[_Layer]) -> list[str]:
     if unrounded := [layer.path for layer in in_float if layer.quantizer("input_quant") is not None]:
         notes.append(f"The inputs of {quote_names(unrounded, 3)} are not rounded in the exported model.")
     return notes
+
+
+def _half_precision_note(packed: list[_Layer]) -> list[str]:
+    types = {x.module.weight.dtype for x in packed if x.quantizer("input_quant") is not None} - {torch.float32}
+    return [
+        f"transformers rounds the inputs in {str(dtype).removeprefix('torch.')}, and multiquant in float32. The two "
+        "can differ by about as much as the rounding itself, so evaluate the exported model."
+        for dtype in types
+    ]

@@ -34,13 +34,14 @@ class Exact(contract.Exact):
         return str(x.device) if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta else None
 
     def records_gradients(self) -> bool:
-        return torch.is_grad_enabled()
+        return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
 
     def stamp(self, x: Tensor) -> Any:
         return stamps.stamp(x) or (super().stamp(x) if x.is_cpu else None)
 
     def lasting(self, x: Tensor) -> Tensor:
-        return x if x.untyped_storage().resizable() else x.clone()  # a kernel's result is in NumPy's memory
+        # `data` lets go of a view's base, and a kernel's result is in NumPy's memory.
+        return x.data if x.untyped_storage().resizable() else x.clone()
 
     def product(self, function: Function, x: Tensor, weight: Tensor) -> Tensor:
         # NNPACK and cuDNN may convolve by Winograd's method or by FFT, whose errors only float64 keeps below one half.

@@ -17,10 +17,12 @@ _OWNERS = 2  # the tensor, and the storage's Python object
 
 def stamp(x: Tensor) -> Any:
     """A value that equals no later one once `x` has been written, or None if the flag cannot tell."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return None  # sharding frees memory by resizing it, which torch cannot do once the flag is set
     storage = x.untyped_storage()
     if not torch._C._is_cow_tensor(x) or storage not in _epochs:
-        # Memory that NumPy has seen cannot be resized, and a view that is still alive could write it unnoticed.
-        if not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > _OWNERS:
+        # Another owner may be a view for NumPy or DLPack, which could write the memory unnoticed.
+        if torch._C._storage_Use_Count(storage._cdata) > _OWNERS:
             return None
         try:
             x.detach()._lazy_clone()

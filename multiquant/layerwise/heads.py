@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..backend_api import QuantizerSite
-from ..nn import layer_adapters, tied_tables
+from ..nn import layer_adapters, state, tied_tables
 from ..nn.quantizer import Quantizer
 from . import coverage
 
@@ -49,7 +49,8 @@ def share_quantizers(modules: Mapping[str, Any]) -> None:
         own, lent = table.quantizer, head.quantizer
         if table.weight is not head.weight or table.site.layout == head.site.layout or own is None or lent is None:
             continue
-        if own._scheme == lent._scheme and not own.delay and not lent.delay:  # a delay counts calls
+        # A delay counts calls, and the optimizers' state of earlier releases has a learned step size for each layer.
+        if own._scheme == lent._scheme and not (own.delay or lent.delay or state.parameters(own)):
             tied_tables.give_back(table.layer)
             tied_tables.borrow(table.layer, table.site, lent, head.site)
 

@@ -100,7 +100,7 @@ def quantized(layer: Any, name: str, x: Tensor) -> Tensor:
 @static
 def _eager_weight(layer: Any, site: QuantizerSite, x: Tensor) -> Tensor:
     quantizer = getattr(layer, site.slot)
-    return rounded_weights.kept_or_made(layer, quantizer, x, lambda: _through(quantizer, site.layout, x))
+    return rounded_weights.kept_or_made(layer, quantizer, x, functools.partial(_through, quantizer, site.layout))
 
 
 def corrects_bias(layer: Any) -> bool:

@@ -390,5 +390,6 @@ def _check_shape(shape: Shape, granularity: str, sizes: tuple[int, ...] | None) 
     if granularity not in ("token", "block") and (len(shape) < len(expected) or any([differ(a, b) for a, b in pairs])):
         raise InvalidValue(
             f"This quantizer was made for {expected[-1]} channels on the last axis (shape {show(expected)}), "
-            f"but got shape {show(shape)}. Change channels=, or the input."
+            f"but got shape {show(shape)}. If you resized a layer, quantize the model again. Otherwise change "
+            "channels=, or the input."
         )

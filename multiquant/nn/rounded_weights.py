@@ -14,7 +14,7 @@ _TOOLS: Tools = selection.part("tools")
 _is_on = contextvars.ContextVar("keeps_rounded_weights", default=True)
 # By quantizer: the stamps of the weight, of the state and of the result, and the result. Copies and files lack them.
 _kept: weakref.WeakKeyDictionary[Any, tuple[list[Any], Tensor]] = weakref.WeakKeyDictionary()
-_lock = threading.RLock()
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -31,22 +31,27 @@ def forget(quantizer: Any) -> None:
     _kept.pop(quantizer, None)
 
 
-def kept_or_made(layer: Any, quantizer: Any, weight: Tensor, make: Callable[[], Tensor]) -> Tensor:
-    """`make()`, which rounds `weight` in an eager call, or its last result."""
+def kept_or_made(layer: Any, quantizer: Any, weight: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
+    """`make(weight)`, which rounds it in an eager call, or its last result."""
     if not _can_keep(layer, quantizer):
-        return make()
+        return make(weight)
+    known, result = _kept.get(quantizer, ([], None))
+    source = _stamps(weight)  # before the rounding, so that a write by another thread meanwhile is noticed too
+    if result is None or known != source + _stamps(result, *_state_of(quantizer)):
+        forget(quantizer)
+        result = _EXACT.lasting(make(weight * 1.0))  # a kernel that reads the weight itself would spoil its stamp
+        if None not in (stamps := source + _stamps(result, *_state_of(quantizer))):
+            _kept[quantizer] = stamps, result
+    return result
+
+
+def _state_of(quantizer: Any) -> list[Tensor]:
+    return list(quantizer._read(quantizer._stored + quantizer._refinement))
+
+
+def _stamps(*tensors: Tensor) -> list[Any]:
     with _lock:
-        known, result = _kept.get(quantizer, ([], None))
-        if result is None or known != _stamps(quantizer, weight, result):
-            forget(quantizer)
-            result = _EXACT.lasting(make())
-            if None not in (stamps := _stamps(quantizer, weight, result)):
-                _kept[quantizer] = stamps, result
-        return result
-
-
-def _stamps(quantizer: Any, weight: Tensor, result: Tensor) -> list[Any]:
-    return [_EXACT.stamp(x) for x in (weight, result, *quantizer._read(quantizer._stored + quantizer._refinement))]
+        return [_EXACT.stamp(x) for x in tensors]
 
 
 def _can_keep(layer: Any, quantizer: Any) -> bool:

@@ -421,7 +421,7 @@ class _Placer:
         if not is_float(result.dtype) or node.quantizer or op.results or node.result in self.uses.indices:
             return node
         if node.result_index is not None:
-            maker = self.placed[str(node.inputs[0])]
+            maker, self.deciders[node.result] = self.placed[str(node.inputs[0])], node
             inner = maker.inner_quant.get(maker.operation.results[node.result_index].place)
             return dataclasses.replace(node, output_quant=inner, rounding="kept" if inner else None)
         if node.name in self.offers:
@@ -487,6 +487,9 @@ class _Placer:
         before, choice = self.choose(names), self.choose([*names, offer.name])
         source = choice.activations
         is_left = is_float_format(source) and self._grid_of(offer.inputs[0]) is None
+        if is_float_format(source) and decider.result_index is not None and decider.result != offer.inputs[0]:
+            # A recurrent layer has rounded its state along the features, which may no longer be the last axis.
+            is_left |= scheme_of(source, "activations").granularity != "tensor"
         if source == _FLOAT or not (is_left or source != before.activations):
             return offer
         source = with_8_bits(source) if decider.is_input and not choice.overridden else source

@@ -54,7 +54,7 @@ def _spread(weights: Weights, taps: Shape, groups: int, pixels: int) -> Weights:
             return x
         return np.tile(x, pixels) if block_order(groups) == "DCR" else np.repeat(x, pixels)
 
-    fields = ("scale", "zero_point", "bias", "accumulator_scale", "bias_codes", "own_scale")
+    fields = ("scale", "zero_point", "bias", "accumulator_scale", "bias_codes")
     repeated = {name: for_each_pixel(getattr(weights, name)) for name in fields}
     codes = sub_pixel_weight(weights.centred, taps, groups) + repeated["zero_point"]
     scheme = with_zero(weights.scheme) if codes.size > weights.codes.size else weights.scheme

@@ -10,7 +10,7 @@ import numpy as np
 from .._base import AccuracyWarning, quote_names
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
-from ..nn import refined_state, state, turns
+from ..nn import refined_state, state, tied_tables, turns
 from ..nn.quantizer import Quantizer
 from ..passes.function_chains import placed_chains
 from ..simulate.graph_model import GraphModel
@@ -67,6 +67,8 @@ def measure(
     model: Any, batches: Iterable[Batch], on_batch: Callable[[Batch], None] | None = None
 ) -> Callable[[], str | None]:
     """Set the ranges. Returns the check of the model, which gives the text of a warning or None."""
+    with turns.exclusive(model):
+        tied_tables.end_broken_ties(state.modules(model))
     samples, first, sizes = Samples(), list[Batch](), list[int]()
 
     def keep(batch: Batch, outputs: Any) -> None:

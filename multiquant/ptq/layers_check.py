@@ -18,6 +18,7 @@ from ..inference.predict import observed, run
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
+from .bypass_check import check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import place_of, unrounded
@@ -59,6 +60,8 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
         runs = _Runs(model, batch, paths)
     if not all(np.isfinite(y).all() or not np.isnan(y).any() for y in runs.expected):
         return "The model's outputs hold NaN even in float. Check the inputs and the weights."
+    if problem := check_bypassed(model, runs.order, lambda: runs.noise(()).relative_error):
+        return problem
     if problem := check_head(model, runs.expected, runs.outputs):
         return problem
     noise = runs.noise(runs.order)

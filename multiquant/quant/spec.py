@@ -92,6 +92,7 @@ def _parse_format(head: str, text: str) -> dict[str, Any]:
         return {"format": head, "bits": FORMATS[head].bits[0]}
     bits = (re.findall(r"[0-9]+", head) or ["8"])[0]
     choices = [name + bits if name in _sized() else name for name in FORMATS]
+    choices = [name for name in choices if len(head) > 2 and name.startswith(head)][:1] or choices
     raise InvalidValue(
         f"The spec {text!r} starts with {head!r}, which is no format (the closest is {nearest(head, choices)}). "
         f"Start with one of {', '.join(name + 'N' * (name in _sized()) for name in FORMATS)}."

@@ -12,7 +12,7 @@ from .._base.progress import Show, share_bar
 from ..backend_api import selection
 from ..inference.batches import Batches
 from ..inference.predict import evaluating
-from ..nn import quantizer_factory, refined_state, rounded_weights, state, turns
+from ..nn import quantizer_factory, refined_state, rounded_weights, state, tied_tables, turns
 from ..ptq.calibrate import calibration_turn, measure
 from ..ptq.sequences import samples_for
 from ..simulate.graph_model import GraphModel
@@ -87,7 +87,8 @@ class _Snapshot:
 def refine_on(model: Any, batches: Batches, show: Show) -> str | None:
     """Refine, and return the text of a warning or None."""
     with calibration_turn(model, batches), np.errstate(all="ignore"), _sparing_memory(model):
-        with turns.shared(model):
+        with turns.exclusive(model):
+            tied_tables.end_broken_ties(state.modules(model))
             original, was_refined = _Snapshot(model), bool(refined_state.refined(state.modules(model)))
         try:
             show("Calibrating", 0.0)

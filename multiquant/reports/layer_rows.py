@@ -56,7 +56,8 @@ def _describe_layer(
     for site in reversed(layer.sites):  # reversed, so that the row ends up with the first weight and the first input
         quantizer = getattr(module, site.slot, None)
         if quantizer is None:
-            add_note(row, reason)
+            is_partly = any(getattr(module, other.slot, None) is not None for other in layer.sites)
+            add_note(row, f"{'weights' if site.position is None else 'inputs'} {reason}" if is_partly else reason)
         if site.position is not None:
             row["activations"] = _spec(quantizer)
             _describe_quantizer(row, quantizer)

@@ -74,7 +74,8 @@ def implied_target(path: Path) -> Target | None:
 def format_for(path: Path, target: Target | None = None) -> Format:
     name = path.suffix.lower().removeprefix(".")
     if name not in (*FORMATS, "c"):
-        raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx, .tflite or .c.")
+        folder = "" if name else ' For a folder that transformers reads, give target="compressed-tensors".'
+        raise InvalidValue(f"Cannot tell a format from {str(path)!r}. End the name in .onnx, .tflite or .c.{folder}")
     if target is not None and target.format != name:
         others = " or ".join(repr(key) for key, other in TARGETS.items() if other.format == name)
         raise InvalidValue(

@@ -15,7 +15,7 @@ from ..inference.batches import Batches
 from ..inference.call_signature import call
 from ..inference.predict import native
 from ..inference.scoring import Objective
-from ..nn import state
+from ..nn import state, tied_tables
 from . import collectives, replicas, resuming
 from .interrupts import Interrupts
 from .logbook import Logbook
@@ -86,6 +86,7 @@ def fit(
         seed = rng.new_stream() if seed is None else checks.whole(seed, "seed", minimum=0)
         len(batches)  # counting makes a one-shot iterator safe to peek at
         state.build_pending(model, lambda: call(model, native(model, next(iter(batches))[0])))
+        tied_tables.end_broken_ties(state.modules(model))
         optimizer, interrupts = _optimizer(model, optimizer, lr), Interrupts()
         kind = Trainer if workers.count() == 1 else ParallelTrainer
         trainer = kind(model, optimizer, Objective(model, loss), interrupts)

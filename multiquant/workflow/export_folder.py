@@ -32,6 +32,7 @@ def export_folder(model: Any, path: str | os.PathLike[str], check: Any, unused: 
         )
     backend: Pretrained = selection.part("pretrained")
     with atomic.new_files_in(path) as (folder, draft), evaluating(model), rounded_weights.not_kept(), rng.unchanged():
+        _check_no_float_model(folder)
         samples = backend.sample_inputs(model) if check is None else check
         batches = None if samples is None else Batches(model, samples, 1, labelled=False, what="check", keywords=True)
         with refusing_unseen_ranges(model):
@@ -68,3 +69,10 @@ def _check_no_other_weights(folder: Path, draft: Path) -> None:
             f"{str(folder)!r} has other weights ({quote_names(sorted(others), 3)}), which a loader might read in place "
             "of the new ones. Give another folder."
         )
+
+
+def _check_no_float_model(folder: Path) -> None:
+    config = folder / "config.json"
+    has_weights = any(any(folder.glob(name)) for name in _WEIGHT_FILES)
+    if has_weights and config.is_file() and b'"quantization_config"' not in config.read_bytes():
+        raise InvalidValue(f"{str(folder)!r} holds a float model, which the export would replace. Give another folder.")

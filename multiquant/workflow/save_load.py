@@ -40,9 +40,15 @@ def save(model: Any, path: str | os.PathLike[str], *, packed: bool = False) -> N
     state.check_model(model)
     if not isinstance(packed, bool):
         raise InvalidType(f"packed must be True or False, but got {packed!r:.80}.")
-    saved, target = snapshot(model), as_path(path)
-    with np.errstate(all="ignore"):
+    with tied_tables.apart_from_absent_heads(state.modules(model)) as untied, np.errstate(all="ignore"):
+        saved, target = snapshot(model), as_path(path)
         checkpoint.write(with_packed_weights(model, saved) if packed else saved, target)
+    if untied:
+        warnings.warn(
+            f"{quote_names(untied)} is rounded by the quantizer of a tied head that this model lacks, so the file "
+            "gives it scales of its own. Save the whole model, or evaluate this one again after loading.",
+            stacklevel=2,
+        )
     if isinstance(model, GraphModel):
         warn_of_lost_hooks(model, "mq.save", stacklevel=2)
         if averaging := [place for place, momentum in model._momenta().items() if momentum is None]:

@@ -40,9 +40,9 @@ def stored(folder):
 @pytest.mark.parametrize(
     ("weights", "kind", "name", "size"),
     [
-        ("int4/group32", "pack-quantized", "weight_packed", 64 * 64 // 2),
+        ("int4/group32/mse", "pack-quantized", "weight_packed", 64 * 64 // 2),
         ("uint4/group16/last", "pack-quantized", "weight_packed", 64 * 64 // 2),
-        ("int4/channel/full", "pack-quantized", "weight_packed", 64 * 64 // 2),
+        ("int4/channel/full/mse", "pack-quantized", "weight_packed", 64 * 64 // 2),
         ("uint8/channel", "pack-quantized", "weight_packed", 64 * 64),
         ("int8/group32", "pack-quantized", "weight_packed", 64 * 64),
         ("fp8e4m3", "naive-quantized", "weight", 64 * 64),
@@ -144,3 +144,23 @@ def test_other_models_are_told_what_to_call():
         mq.export(mq.quantize_layers(small_net()), "out", target=TARGET)
     with refused(TypeError, "mq.quantize_layers"):
         mq.export(mq.quantize(small_net(), example=few_digits(1)[0]), "out", target=TARGET)
+
+
+@on_torch
+@pytest.mark.parametrize("spec", ["int8/channel/fixed(-0.1,0.1)", "int4/group16/fixed(-0.1,0.1)"])
+def test_a_fixed_range_is_given_to_every_group(spec):
+    mq.export(q := mq.quantize_layers(llama(), mq.Config(spec, "float")), "out", target=TARGET)
+    assert_loads_as(q)
+
+
+@on_torch
+def test_a_float_model_is_not_replaced_and_a_family_that_cannot_load_is_refused(tmp_path):
+    import transformers
+
+    (net := llama()).save_pretrained("source")
+    with refused(ValueError, "holds a float model"):
+        mq.export(mq.quantize_layers(net, mq.Config(activations="float")), "source", target=TARGET)
+    t5 = transformers.T5EncoderModel(transformers.T5Config(vocab_size=9, d_model=8, d_kv=8, d_ff=8, num_layers=1))
+    with refused(ValueError, "cannot load a T5EncoderModel", "packed=True"):
+        mq.export(mq.quantize_layers(t5, mq.Config(activations="float")), "out", target=TARGET)
+    assert not (tmp_path / "out").exists()

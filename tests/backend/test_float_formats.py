@@ -255,3 +255,22 @@ def test_the_frozen_checkpoint_of_version_4_predicts_what_it_did():
     recorded = np.load(ROOT / "tests/frozen/version4.npz")
     found = mq.predict(mq.load(ROOT / "tests/frozen/version4.safetensors"), recorded["x"])
     np.testing.assert_allclose(found, recorded["y"], atol=1e-5)
+
+
+def test_products_after_a_recurrent_layer_are_rounded_along_their_own_axis():
+    def forward(self, x):
+        outputs, (_, cell) = self.lstm(x)
+        return outputs, cell, self.steps(ops.transpose(outputs, (0, 2, 1))), self.head(cell)
+
+    net = model(forward, lstm=nn.LSTM(3, 6), steps=nn.Linear(5, 2, bias=False), head=nn.Linear(6, 2, bias=False))
+    x = random(1, 5, 3) * 3
+    outputs, cell, by_steps, by_cell = mq.predict(mq.quantize(net, mq.Config("float", "mxfp4"), example=x), x)
+    np.testing.assert_allclose(by_steps[0], in_blocks("mxfp4", outputs[0].T) @ mq.to_numpy(net.steps.weight), atol=1e-6)
+    np.testing.assert_allclose(by_cell, in_blocks("mxfp4", cell) @ mq.to_numpy(net.head.weight), atol=1e-6)
+
+
+def test_a_strided_transposed_convolution_is_packed():
+    x = random(4, 3, 3, 2)
+    q = mq.calibrate(mq.quantize(nn.Sequential(nn.ConvTranspose2d(2, 4, 2, stride=2)), example=x), x)
+    mq.save(q, "net.safetensors", packed=True)
+    np.testing.assert_array_equal(mq.predict(mq.load("net.safetensors"), x), mq.predict(q, x))

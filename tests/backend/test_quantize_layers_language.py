@@ -91,6 +91,20 @@ def test_writes_that_torch_does_not_count_are_noticed(roundings):
     assert not roundings
 
 
+@pytest.mark.only("torch")
+def test_a_view_for_dlpack_and_a_write_during_rounding_are_noticed(monkeypatch):
+    q = one_layer(True).eval()
+    view = framework().from_dlpack(q.weight.detach())
+    assert_follows_its_weight(q)
+    view[2, 3] = 7
+    assert_follows_its_weight(q)
+    q, original = one_layer(True).eval(), quantizer.round_values
+    with monkeypatch.context() as patch:
+        patch.setattr(quantizer, "round_values", lambda *args: (original(*args), q.weight.data.mul_(3))[0])
+        mq.predict(q, random(1, 40))
+    assert_follows_its_weight(q)
+
+
 @pytest.mark.only("tensorflow")
 def test_a_keras_call_for_training_measures_the_weights():
     q, x = one_layer(True), mq.tensor(random(2, 40))
@@ -176,3 +190,58 @@ def test_a_head_that_ruins_the_model_is_named_with_an_override_that_works():
             mq.calibrate(q, x)
         mq.calibrate(mq.quantize_layers(loud_head(), CONFIG), x)
         mq.refine(q, x)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("step", [mq.calibrate, mq.refine, lambda q, x: mq.fit(q, (x, x), lr=1e-9)])
+@pytest.mark.parametrize("replaces_head", [False, True])
+def test_a_table_that_is_no_longer_tied_gets_its_own_quantizer(step, replaces_head):
+    q, torch = mq.quantize_layers(tied(), mq.Config("int8/channel/mse", "float")), framework()
+    if replaces_head:
+        q.head = dense(8, 12)
+    else:
+        q.head.weight = torch.nn.Parameter(q.head.weight.detach() * 100)
+    step(q, tokens(count=64))
+    assert "weight_quant" in dict(q.embed.named_children())
+    np.testing.assert_allclose(mq.predict(q.embed, np.arange(12)), mq.to_numpy(q.embed.weight), atol=0.04)
+
+
+@can_tie
+def test_a_table_is_saved_without_its_head():
+    net = tied()
+    q = mq.quantize_layers(net, CONFIG)
+    with pytest.warns(UserWarning, match="scales of its own"):
+        mq.save(sequential(q.embed), "body.safetensors")
+    assert q.embed.weight_quant is q.head.weight_quant
+    body = mq.load("body.safetensors", into=sequential(mq.quantize_layers(tied(), CONFIG).embed))
+    np.testing.assert_allclose(mq.predict(body, np.arange(12)), by_channel(mq.to_numpy(net.head.weight)), atol=1e-7)
+
+
+@can_tie
+def test_tied_layers_keep_a_learned_step_size_each():
+    names = mq.parameters(mq.quantize_layers(tied(), mq.Config("int4/channel", "float")))
+    assert {"embed.weight_quant.step", "head.weight_quant.step"} <= names.keys()
+
+
+def test_a_layer_whose_weight_is_read_without_a_call_is_named():
+    def net():
+        layers = {name: nn.Linear(8, 8) for name in ("called", "read", "unused")}
+        return model(lambda self, x: mq.ops.matmul(self.called(x), self.read.weight), **layers)
+
+    q, x = mq.quantize_layers(net(), CONFIG), random(16, 8)
+    before = mq.to_numpy(q.read.weight)
+    with pytest.warns(mq.AccuracyWarning, match="never calls 'read'.*'read': 'float'"):
+        mq.calibrate(q, x)
+    np.testing.assert_array_equal(mq.to_numpy(q.read.weight), before)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        mq.calibrate(mq.quantize_layers(net(), mq.Config("int8/channel", "float", overrides={"read": "float"})), x)
+
+
+@pytest.mark.parametrize("spec", ["int4/channel", "int4/group8", "uint4/group8/last", "fp8e4m3", "mxfp4", "nf4/group8"])
+def test_weights_of_any_spec_are_rounded_once_after_refine(spec, roundings):
+    q = mq.refine(mq.quantize_layers(nn.Linear(40, 30), mq.Config(spec, "float")), random(64, 40)).eval()
+    mq.predict(q, random(2, 40))
+    roundings.clear()
+    mq.predict(q, random(2, 40))
+    assert not roundings

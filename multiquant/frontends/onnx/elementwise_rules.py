@@ -1,6 +1,7 @@
 """ONNX's elementwise operators and reductions."""
 
 import functools
+import math
 import operator
 from typing import Any
 
@@ -158,6 +159,16 @@ _AS_IN_FRAMEWORKS = (
     "Abs Neg Relu Sigmoid Tanh Exp Log Sin Cos Erf Sqrt Sign Round Floor Ceil Reciprocal HardSwish Softplus Softsign "
     "Mish Sub Div Less Greater Equal Identity"
 )
+
+
+def _softmax(function: Function, call: Call, x: Tensor) -> Tensor:
+    """`flattened_from` is from `tidying`: all axes from that one on count as one."""
+    first = call.get("flattened_from", -1)
+    if first in (-1, x.ndim - 1):
+        return function(x, call.get("axis", -1))
+    return ops.reshape(function(ops.reshape(x, (*x.shape[:first], math.prod(x.shape[first:]))), -1), x.shape)
+
+
 RULES: dict[str, Function] = {
     **{name: _plain(COMMON[name.lower()]) for name in _AS_IN_FRAMEWORKS.split()},
     "Add": _affine(operator.add, "bias"),
@@ -188,8 +199,8 @@ RULES: dict[str, Function] = {
     "Cast": _cast,
     "CastLike": _cast_like,
     "Dropout": _dropout,
-    "Softmax": lambda call, x: ops.softmax(x, call.get("axis", -1)),
-    "LogSoftmax": lambda call, x: ops.log_softmax(x, call.get("axis", -1)),
+    "Softmax": lambda call, x: _softmax(ops.softmax, call, x),
+    "LogSoftmax": lambda call, x: _softmax(ops.log_softmax, call, x),
     "ReduceSum": _reduction(ops.sum),
     "ReduceMean": _on_floats(_reduction(ops.mean)),
     "ReduceMax": _extreme(ops.max, picking.any_of),

@@ -15,6 +15,7 @@ from ...backend_api import Shape
 from ..native.shapes import whole_numbers
 from ..symbol import Symbol
 from .program import Step
+from .shape_rules import takes_all
 
 
 class FixedBatch:
@@ -52,7 +53,14 @@ class FixedBatch:
         if step.op == "Slice" and result[axis] == self._shapes[name][axis]:
             axes = whole_numbers(given[3]) if len(given) > 3 and given[3] is not None else range(len(given[1]))
             return [x, given[1], np.where(np.mod(axes, x.ndim) == axis, x.shape[axis], given[2]), *given[3:]]
-        if step.op == "Concat" and step.attrs["axis"] % x.ndim != axis:  # as for a class token
+        if step.op == "Gather" and x is given[0] and step.attrs.get("axis", 0) % x.ndim == axis:
+            if takes_all(given[1], self._shapes[name][axis]) and given[1].shape[:1] == (self._size,):
+                return [x, np.arange(x.shape[axis]).reshape(-1, *given[1].shape[1:])]
+        elif step.op == "ScatterND" and x is given[0] and isinstance(places := given[1], np.ndarray):
+            if axis < places.shape[-1] == places.ndim - 1 and places.shape[axis] == self._size:
+                shift = (np.arange(places.shape[-1]) == axis) * self._size
+                return [x, np.concatenate([places + shift * i for i in range(self._factor)], axis), given[2]]
+        elif step.op == "Concat" and step.attrs["axis"] % x.ndim != axis:  # as for a class token
             return [self._repeated(item, axis) for item in given]
         return given
 

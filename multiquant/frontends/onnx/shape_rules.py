@@ -8,6 +8,7 @@ import numpy as np
 from ... import ops
 from ...backend_api import Array, Function, Shape, Tensor
 from ..native import layers, picking, resizing, shapes
+from ..native.assignment import assigned
 from ..native.elementwise import kind_of
 from ..native.recorder import Missing
 from ..native.shapes import whole_numbers
@@ -84,7 +85,7 @@ def _tile(call: Call, x: Tensor, counts: Tensor) -> Tensor:
     return shapes.tile(x, counts)
 
 
-def _from_zero(indices: Tensor, size: int) -> Tensor:
+def _from_zero(indices: Tensor, size: int | Array) -> Tensor:
     """Computed indices are checked when the model runs."""
     return indices if isinstance(indices, Symbol) else np.where(indices < 0, indices + size, indices)
 
@@ -95,7 +96,13 @@ def _gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
         return picking.gather(call.variable("weight", x), _from_zero(indices, len(x)))
     if not isinstance(x, Symbol):
         return ops.take(x, indices, axis)
+    if indices.ndim > 1 and takes_all(indices, x.shape[axis]):  # as in Hugging Face's attention masks
+        return ops.reshape(x, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return picking.gather(x, _from_zero(indices, x.shape[axis]) if indices.ndim > 1 else indices, axis)
+
+
+def takes_all(indices: Tensor, size: int) -> bool:
+    return isinstance(indices, np.ndarray) and np.array_equal(indices.ravel(), np.arange(size))
 
 
 def is_table(x: Tensor, axis: int) -> bool:
@@ -103,7 +110,10 @@ def is_table(x: Tensor, axis: int) -> bool:
 
 
 def _gather_elements(call: Call, x: Tensor, indices: Tensor) -> Tensor:
-    x, axis = call.recorder.operand(x), call.get("axis", 0)
+    axis = call.get("axis", 0)
+    if isinstance(indices, Symbol) and isinstance(x, np.ndarray) and x.size == x.shape[axis]:
+        return ops.take(x.ravel(), indices, 0)
+    x = call.recorder.operand(x)
     indices = _from_zero(indices, x.shape[axis])
     try:
         return picking.gather_along(x, axis, indices)
@@ -121,9 +131,39 @@ def _gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
             raise Missing("with computed indices along several axes")
         return picking.gather(x, indices[..., 0], 0)
     places = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), x.shape[:count], mode="wrap")
-    if np.array_equal(places.ravel(), np.arange(math.prod(x.shape[:count]))):  # as in Hugging Face's attention masks
+    if takes_all(places, math.prod(x.shape[:count])):
         return ops.reshape(x, (*places.shape, *x.shape[count:]))
     return ops.take(ops.reshape(x, (-1, *x.shape[count:])), places, 0)
+
+
+def _scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    """What exporters make of an assignment to slices."""
+    call.require("reduction", "none")
+    if isinstance(indices, Symbol):
+        raise Missing("at computed places")
+    count = indices.shape[-1]
+    places = _from_zero(indices.reshape(-1, count), np.array(x.shape[:count]))
+    lists = [np.unique(column) for column in places.T]
+    is_block = len(places) == math.prod(map(len, lists)) and np.array_equal(
+        places, np.stack(np.meshgrid(*lists, indexing="ij"), -1).reshape(-1, count)
+    )
+    if not is_block:
+        raise Missing("at places that are no rising block")
+    items = tuple(_as_slice(picked, size) for picked, size in zip(lists, x.shape, strict=False))
+    return assigned(x, items, ops.reshape(updates, (*map(len, lists), *x.shape[count:])))
+
+
+def _as_slice(places: Array, size: int) -> slice | Array:
+    first, stop = int(places[0]), int(places[-1]) + 1
+    return slice(first or None, None if stop == size else stop) if stop - first == len(places) else places
+
+
+def _reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+    call.ignore("batch_axis")
+    axis = call.get("time_axis", 0)
+    if isinstance(lengths, Symbol) or (lengths != x.shape[axis]).any():
+        raise Missing("of less than the whole axis")
+    return ops.flip(x, axis)
 
 
 def _one_hot(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
@@ -217,6 +257,8 @@ RULES: dict[str, Function] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
+    "ScatterND": _scatter_nd,
+    "ReverseSequence": _reverse_sequence,
     "OneHot": _one_hot,
     "Trilu": _triangle,
     "DepthToSpace": _in_blocks(ops.depth_to_space),

@@ -1,4 +1,4 @@
-"""Undoing what exporters split: a layer's bias and folded BatchNorm, and the guard that torch puts after a softmax."""
+"""Undoing what exporters split: a layer's bias and folded BatchNorm, and what they put around a softmax."""
 
 from collections import defaultdict
 
@@ -20,11 +20,32 @@ def tidied(body: Body) -> Body:
             _absorb_affine(body, step, readers)
         elif step.op == "Where" and _guards_softmax(body, step, makers):
             _pass_on(step, step.inputs[2])
+        elif step.op == "Reshape":
+            _merge_flat_softmax(step, makers)
     return pruned(body)
 
 
 def _pass_on(step: Step, name: str) -> None:
     step.op, step.inputs, step.attrs, step.proto = "Identity", [name], {}, None
+
+
+def _merge_flat_softmax(reshape: Step, makers: dict[str, Step]) -> None:
+    """A softmax from before opset 13 is converted to reshape(softmax(flatten(x)), shape(x)), which hides attention."""
+    softmax, shape = (makers.get(name) for name in (*reshape.inputs, "", "")[:2])
+    if (
+        softmax is None
+        or softmax.op not in ("Softmax", "LogSoftmax")
+        or softmax.attrs not in ({"axis": -1}, {"axis": 1})
+    ):
+        return
+    flatten = makers.get(softmax.inputs[0])
+    if (
+        flatten
+        and shape
+        and (flatten.op, shape.op, shape.attrs, shape.inputs) == ("Flatten", "Shape", {}, flatten.inputs)
+    ):
+        reshape.op, reshape.name, reshape.inputs, reshape.proto = softmax.op, softmax.name, flatten.inputs, None
+        reshape.attrs = {"flattened_from": flatten.attrs.get("axis", 1)}
 
 
 def _guards_softmax(body: Body, where: Step, makers: dict[str, Step]) -> bool:

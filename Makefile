@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 FRAMEWORKS := torch tensorflow mindspore
+# The extra `all`, with the smaller build of TensorFlow.
+EXTRAS := torch,tensorflow-cpu,mindspore,openvino,ethos-u,compressed-tensors,report
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 # A process has one backend, so the tests in tests/backend run once for each.
 SUITES := $(addprefix test-,tensorflow mindspore torch numpy)
@@ -13,7 +15,7 @@ MALLOC := glibc.malloc.tcache_count=65535:glibc.malloc.mxfast=0:glibc.malloc.top
 # Thread pools that spin would slow both jobs. Without bytecode, each of some hundred processes would compile the package.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=$(MALLOC) $(BIN)/python -m pytest -q -rfEs
 
-.PHONY: demo test quick lint bench bench-accuracy docs frameworks test-project $(SUITES)
+.PHONY: demo test test-oldest quick lint bench bench-accuracy docs frameworks test-project $(SUITES)
 
 demo: $(READY)
 	@$(BIN)/python -m multiquant demo
@@ -23,6 +25,9 @@ test: frameworks
 
 quick: $(READY)
 	@$(MAKE) --no-print-directory test PYTEST_ARGS='-m "not slow"'
+
+test-oldest:
+	$(PYTHON) tests/oldest.py $(BACKENDS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -60,8 +65,8 @@ SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync=target)
 $(READY): pyproject.toml setup.py constraints.txt
 	@echo "Setting up .venv: about 5 GB and a few minutes, the first time"
 	@$(PYTHON) -m venv .venv
-	@$(INSTALL) --editable ".[all,dev]" || { \
-		$(INSTALL) --editable ".[dev]" && for name in $(FRAMEWORKS); do \
+	@$(INSTALL) --editable ".[$(EXTRAS),dev]" || { \
+		$(INSTALL) --editable ".[dev]" && for name in $(FRAMEWORKS:tensorflow=tensorflow-cpu); do \
 			$(INSTALL) --editable ".[$$name]" || echo "$$name could not be installed on this platform; going on"; \
 		done; }
 	@touch $@

@@ -5,6 +5,7 @@ import importlib
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import multiquant as mq
 from multiquant import nn
@@ -131,7 +132,7 @@ def check_refined(layer, x, outputs, is_lookup):
 
     def choose(weight, fitted, held_out):
         rows.append(fitted and np.ravel(fitted.inputs @ by_group(weight.values, len(fitted.inputs))))
-        return dataclasses.replace(as_calibrated(weight, 1), bias=np.float32(0.5 * weight.has_bias))
+        return dataclasses.replace(as_calibrated(weight, 1), bias=np.float32(0.5 * weight.has_bias)).state(weight)
 
     before = mq.predict(q, x)
     with evaluating(q), pytest.MonkeyPatch.context() as patch:
@@ -180,3 +181,7 @@ def attention_by_hand(state, query, memory, heads):
     scores = np.exp(q @ k.swapaxes(-1, -2) / np.float32(q.shape[-1] ** 0.5))
     attended = (scores / scores.sum(-1, keepdims=True) @ v).transpose(0, 2, 1, 3).reshape(query.shape)
     return project(attended, state["out_proj.weight"], state["out_proj.bias"])
+
+
+def is_keras_before(version):
+    return mq.backend() == "tensorflow" and Version(framework().__version__) < Version(version)

@@ -262,7 +262,7 @@ class Host(keras.layers.Layer):
         args, kwargs = _call.arguments or (args, kwargs)
         given = _call.training if training is None else bool(training)
         if given is None:  # Keras children, such as Dropout, read the mode from here
-            self._get_call_context().set_value("training", self._training)
+            self._get_call_context().training = self._training
         try:
             with call_state(inside=True, training=given, arguments=None):
                 return _forward(self, args, kwargs)
@@ -271,7 +271,7 @@ class Host(keras.layers.Layer):
             raise
         finally:
             if given is None:
-                self._get_call_context().set_value("training", None)
+                self._get_call_context().training = None
 
 
 def _is_member(value: Any) -> bool:

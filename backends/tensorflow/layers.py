@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from keras.src.backend.common.autocast_scope import AutocastScope
+from keras.src.backend.common import AutocastScope
 
 from multiquant._base import InvalidValue
 from multiquant.backend_api import Description, Layout, Product, QuantizerSite, Tensor, Window, contract
@@ -67,7 +67,7 @@ class LayerAdapters(contract.LayerAdapters):
         tools.wrap_configs()
 
     def is_training(self, layer: Any) -> bool:
-        return bool(layer._get_call_context().get_value("training"))
+        return bool(getattr(layer._get_call_context(), "training", None))
 
     def hold_statistics(self, layer: Any, held: bool) -> None:
         if isinstance(layer, _NATIVE.BatchNormalization):

@@ -138,9 +138,8 @@ def _copy_variable(variable: Any) -> Any:
             variable._value.read_value(),
             dtype=variable.dtype,
             trainable=variable._value.trainable,  # true for a frozen weight, or no tape would see it once it thaws
-            aggregation=variable.aggregation,
-            synchronization=variable.synchronization,
             name=variable.name,
+            **{name: getattr(variable, name) for name in ("aggregation", "synchronization") if hasattr(variable, name)},
         )
     settings = {name: item for name, item in vars(variable).items() if not name.startswith("_self_")}
     vars(twin).update(settings | {"_value": twin._value})

@@ -104,7 +104,11 @@ def _number_of(update: Function, settings: Any) -> int:
 
 
 # A custom op hides this from torch.compile, which is slow to compile a branch that runs once. torch.cond fails on it.
-@torch.library.custom_op("multiquant::update_if", mutates_args=())
+@torch.library.custom_op(
+    "multiquant::update_if",
+    mutates_args=(),
+    schema="(Tensor condition, SymInt number, Tensor x, Tensor[] state) -> Tensor[]",
+)
 def _opaque_update_if(
     condition: torch.Tensor, number: int, x: torch.Tensor, state: list[torch.Tensor]
 ) -> list[torch.Tensor]:
@@ -161,6 +165,10 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def pad(x: Tensor, widths: Pairs, value: float) -> Tensor:
+    if (
+        x.ndim == 2 and isinstance(x.shape[0], int) and x.shape[0] == 0 == sum(widths[0])
+    ):  # torch 2.6 pads no empty tensor
+        return x.reshape(0, x.shape[1] + sum(widths[1]))
     return functional.pad(x, [width for pair in reversed(widths) for width in pair], value=value)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 LR = 2e-3
 CALIBRATION_IMAGES = 512
-FLOAT_FORMATS = ("fp8e4m3", "mxfp4")
+FLOAT_FORMATS = ("fp8e4m3", "mxfp4", "mxfp4+8")  # the last has mxfp8 in the first and the last layer
 
 
 def _conv(inputs, outputs, size=3, stride=1, groups=1):

@@ -31,10 +31,13 @@ def build(layers):
 
 def config_for(net, setting, options=""):
     """Below 8 bits, the first and the last layer's weights stay at 8."""
-    if setting in FLOAT_FORMATS:  # in every layer
-        return mq.Config(setting, setting)
     weights, activations = _SPECS.get(setting, (f"int{setting}/channel", f"uint{setting}"))
     weighted = [str(index) for index, layer in enumerate(net) if isinstance(layer, (nn.Conv2d, nn.Linear))]
+    if setting == "mxfp4+8":
+        ends = {name: {"weights": "mxfp8"} for name in (weighted[0], weighted[-1])}
+        return mq.Config("mxfp4", "mxfp4", overrides=ends | {f"{weighted[-1]}.narrow": {"activations": "mxfp8"}})
+    if setting in FLOAT_FORMATS:  # in every layer
+        return mq.Config(setting, setting)
     ends = {name: {"weights": f"int8/channel{options}"} for name in (weighted[0], weighted[-1])}
     return mq.Config(weights + options, activations + options, overrides=ends)
 

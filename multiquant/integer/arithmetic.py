@@ -125,8 +125,8 @@ class Requantizer:
         divides: bool = False,
     ) -> None:
         self._exact, (self._low, self._high, self._binary) = device.exact, limits
-        terms = [np.abs(np.float64(m)) * bound for m, bound in zip(multipliers, bounds, strict=True)]
-        fits = np.max(sum(terms) + np.abs(np.float64(offset))) < FLOAT64_WHOLE
+        terms = [np.abs(np.asarray(m, np.float64)) * bound for m, bound in zip(multipliers, bounds, strict=True)]
+        fits = np.max(sum(terms) + np.abs(np.asarray(offset, np.float64))) < FLOAT64_WHOLE
         # If so, a product too large to be exact in float64 is clipped anyway.
         saturates = (max(-self._low, self._high) + 1) << int(shift.max()) <= FLOAT64_WHOLE
         is_plain = not (divides or self._binary) and shift.ndim < 2
@@ -135,9 +135,12 @@ class Requantizer:
         dtype = "float64" if self._is_direct or self._in_floats else "int64"
         self._multipliers = [device.constant(m, dtype) for m in multipliers]
         self._bias, self._offset = (device.constant(x, dtype) if np.any(x) else None for x in (bias, offset))
-        self._zero, self._power = device.constant(0, "float64"), device.constant(1 << np.int64(shift), "int64")
+        self._zero, self._power = (
+            device.constant(0, "float64"),
+            device.constant(1 << np.asarray(shift, np.int64), "int64"),
+        )
         self._factor = device.constant(
-            np.ldexp(np.float64(multipliers[0] if self._is_direct else 1), -shift), "float64"
+            np.ldexp(np.asarray(multipliers[0] if self._is_direct else 1, np.float64), -shift), "float64"
         )
 
     def __call__(self, *terms: Tensor, divisor: Tensor = None) -> Tensor:

@@ -150,7 +150,7 @@ class Builder:
         self.check_finite(constant)
         top = 2**bits - 1
         scale = float(np.float32(np.abs(constant).max() / top)) or 1.0
-        codes = np.clip(np.rint(np.float64(constant) / scale), -top, top)
+        codes = np.clip(np.rint(np.asarray(constant, np.float64) / scale), -top, top)
         return self.stored(name, np.asarray(codes), Value(name, (), code_dtype(-top, top), scale, 0, -top, top))
 
     def reals(self, name: str, inputs: Sequence[Value], reach: float) -> list[Value]:
@@ -178,9 +178,11 @@ class Builder:
         """Add a step that computes sum(inputs[i] * factors[i]) + offset. The factors and offset are real numbers."""
         self.check_finite(*factors, offset)
         unit = scale_of(result)
-        ratios = [np.float64(factor) * (x.scale or 1.0) / unit for x, factor in zip(inputs, factors, strict=True)]
+        ratios = [
+            np.asarray(factor, np.float64) * (x.scale or 1.0) / unit for x, factor in zip(inputs, factors, strict=True)
+        ]
         bounds = [x._max_offset for x in inputs]
-        usable, offset = capped(ratios, bounds, np.float64(offset) / unit, result.qmax - result.qmin)
+        usable, offset = capped(ratios, bounds, np.asarray(offset, np.float64) / unit, result.qmax - result.qmin)
         multiplier, addend, shift = fixed_point(usable, bounds, offset, most_shift=_LINEAR_SHIFT)
         arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
         return self.add(name, "affine", inputs, result, {}, arrays)

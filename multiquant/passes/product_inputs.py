@@ -43,9 +43,9 @@ def with_offers(model: Model) -> tuple[Model, set[str]]:
     taken = {scope for name in (*by_name, *state, *graph.quantizers) for scope in scopes_of(name)}
     results, offers = dict[tuple[str, bool], str](), set[str]()
 
-    def add(reader: Node, op: str, x: Node, shape: tuple[int | None, ...], **attrs: Any) -> Node:
+    def add(reader: Node, op: str, x: Node, shape: tuple[int | None, ...], *variables: str, **attrs: Any) -> Node:
         taken.add(name := unique(join(reader.name, op), taken))
-        operands = (x.name, join(name, "gain")) if op == "narrow" else (x.name,)
+        operands = (x.name, *(join(name, variable) for variable in variables))
         nodes.append(Node(name, op, operands, attrs, x.module, shape, x.dtype))
         return nodes[-1]
 
@@ -55,7 +55,7 @@ def with_offers(model: Model) -> tuple[Model, set[str]]:
 
     def offer(reader: Node, x: Node, swaps: bool) -> str:
         x = swapped(reader, x) if swaps else x
-        narrow = add(reader, "narrow", x, x.shape)
+        narrow = add(reader, "narrow", x, x.shape, "gain")
         offers.add(narrow.name)
         size, gain = x.shape[-1] if reader.operation.weights else 1, str(narrow.inputs[1])
         values[gain], state[gain] = np.ones(size or 1, np.float32), StateInfo((size or 1,), "float32", buffer=True)

@@ -15,6 +15,7 @@ on_torch = pytest.mark.only("torch")
 
 
 def llama(tied=True, **options):
+    pytest.importorskip("compressed_tensors", reason="compressed-tensors needs a newer torch")
     import torch
     import transformers
 

@@ -53,7 +53,8 @@ def test_reserved_names_are_refused_on_every_backend(name):
 
 
 def test_every_name_of_this_native_base_is_reserved():
-    assert {name for name in dir(nn.Module()) if not name.startswith("_")} - set(RESERVED) <= {"input", "output"}
+    public = {name for name in dir(nn.Module()) if not name.startswith("_")}
+    assert public - set(RESERVED) <= {"input", "output", "smart_apply"}  # transformers adds the last to torch's class
 
 
 def test_layers_outside_the_module_tree_are_refused():

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import assert_same_state, random, refused
+from native_layers import framework, is_keras_before
 
 import multiquant as mq
 
@@ -143,6 +144,8 @@ def test_a_keras_base_called_with_training_false_stays_in_inference():
     mq.tensor(0)
     import keras
 
+    if is_keras_before("3.16"):
+        pytest.skip("Keras itself trains such a base before 3.16")
     base = keras.Sequential([keras.layers.BatchNormalization(name="norm"), keras.layers.Dropout(0.5)], name="base")
     start = keras.Input((4,))
     net = keras.Model(start, keras.layers.Dense(2)(base(start, training=False)))
@@ -176,3 +179,20 @@ def test_a_suggested_override_leaves_a_keras_layer_s_softmax_alone():
     assert overrides["head"] == {"activations": "uint8/minmax"}
     q = mq.calibrate(mq.quantize(net, mq.Config(activations="uint3", overrides=overrides), example=x), x)
     assert mq.export(q, "net.tflite", io="int8").outputs[0].scale == 1 / 256
+
+
+@pytest.mark.only("tensorflow")
+def test_our_layers_take_the_mode_that_a_keras_model_passes_them():
+    class Net(framework().Model):
+        def __init__(self):
+            super().__init__()
+            self.follows, self.held = mq.nn.BatchNorm(4), mq.nn.BatchNorm(4)
+
+        def call(self, x, training=None):
+            return self.held(self.follows(x, training=training), training=False)
+
+    net, x = Net(), random(8, 4) + 3
+    traced = mq.trace(net, x[:1]).train()
+    np.testing.assert_allclose(mq.to_numpy(traced(x)), net(x, training=True), atol=1e-5)
+    moved = [name for name, value in mq.state_dict(traced).items() if name.endswith("mean") and value.any()]
+    assert moved == ["follows.running_mean"]

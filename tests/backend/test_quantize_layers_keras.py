@@ -4,7 +4,7 @@ import warnings
 import numpy as np
 import pytest
 from helpers import assert_same_state, model, random, refused, rows, span
-from native_layers import check_layer, dense, framework, matrix, rounded, subclassed
+from native_layers import check_layer, dense, framework, is_keras_before, matrix, rounded, subclassed
 
 import multiquant as mq
 
@@ -145,4 +145,6 @@ def test_kerass_own_quantization_cannot_bypass_the_quantizers(keras):
     before = mq.predict(q, x)
     with refused(ValueError, "'head'", "on the float model"):
         q.quantize("int8")
+        assert is_keras_before("3.16")  # which may leave out a layer that has children
+        q.get_layer("head").quantize("int8")
     np.testing.assert_array_equal(mq.predict(q, x), before)

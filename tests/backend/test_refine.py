@@ -15,7 +15,7 @@ from refining import conv_net, correlated, decibels, gain, quietly
 
 import multiquant as mq
 from multiquant import nn, ops
-from multiquant.refining import gathering, lockstep, samples
+from multiquant.refining import gathering, layer_problem, lockstep, samples
 from multiquant.refining.samples import one_in
 from multiquant.simulate import runner
 
@@ -63,8 +63,8 @@ def test_every_format_gains_and_survives_packing(kind, spec):
 
 @on_numpy
 def test_the_chosen_codes_are_those_of_the_program_and_the_files(monkeypatch):
-    chosen, choose = [], gathering.choose
-    monkeypatch.setattr(gathering, "choose", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    chosen, best = [], layer_problem._best
+    monkeypatch.setattr(layer_problem, "_best", lambda *args: chosen.append(best(*args)) or chosen[-1])
     _, q = refined(config=mq.Config("int4/channel/full"))
     stored = [step.arrays["weight"] for step in mq.convert(q).steps if "weight" in step.arrays]
     assert len(stored) == len(chosen) == 3
@@ -414,8 +414,8 @@ def test_equalized_weights_take_effect_under_autocast():
 
 @on_numpy
 def test_codes_that_do_worse_are_dropped_with_a_warning(monkeypatch):
-    choose = gathering.choose
-    monkeypatch.setattr(gathering, "choose", lambda *args: dataclasses.replace(choose(*args), bias=1.0))
+    best = layer_problem._best
+    monkeypatch.setattr(layer_problem, "_best", lambda *args: dataclasses.replace(best(*args), bias=1.0))
     net, config = conv_net(), mq.Config()
     with pytest.warns(mq.AccuracyWarning, match="only calibrated"):
         q = mq.refine(made("graph", net, config), X)

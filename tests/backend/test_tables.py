@@ -1,7 +1,6 @@
 """Each table by op is complete, so an op that is forgotten in one fails here and not for a user."""
 
 import ast
-import dataclasses
 import inspect
 import json
 from pathlib import Path
@@ -19,6 +18,7 @@ from multiquant.integer.ops import KERNELS, LOWERINGS
 from multiquant.ir import operations
 from multiquant.ir.operations import OPERATIONS
 from multiquant.ir.resolved import Unsupported
+from multiquant.quant import elements, formats
 from multiquant.quant.formats import FORMATS
 from multiquant.quant.ranges import RULES
 from multiquant.simulate.cursor import Cursor
@@ -168,15 +168,11 @@ def test_an_unknown_format_or_range_rule_is_an_error():
 
 
 def test_a_format_is_added_by_its_record_alone(monkeypatch):
-    """Signed powers of two up to the scale, which no integer program can hold."""
-
-    def to_powers(scheme, x, scale, zero_point, draw, whole):
-        return np.sign(x) * np.exp2(np.rint(np.log2(np.abs(x) / scale))) * scale
-
-    record = dataclasses.replace(FORMATS["binary"], round=to_powers, is_binary=False, is_evenly_spaced=False)
-    monkeypatch.setitem(FORMATS, "powers", record)
+    """Signed powers of two, which no integer program can hold."""
+    element = elements._small_float(0, -2, 16.0)
+    monkeypatch.setitem(FORMATS, "powers", formats._float_format(4, element))
     assert nn.Quantizer("powers/fixed(-1,1)")(np.float32([0.3, -0.9, 0.11])).tolist() == [0.25, -1, 0.125]
-    with refused(ValueError, "'linear.weight_quant'", "unevenly spaced"):
+    with refused(ValueError, "'linear", "powers"):
         mq.convert(calibrated(nn.Linear(2, 2), random(8, 2), mq.Config("powers")))
 
 

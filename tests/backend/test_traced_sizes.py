@@ -9,7 +9,7 @@ import pytest
 from helpers import FORMATS, calibrated, from_file, model, native, random, refused
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from native_layers import framework, sequential, subclassed
+from native_layers import framework, is_keras_before, sequential, subclassed
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -191,7 +191,7 @@ def test_a_model_that_decides_nothing_is_free_after_a_few_runs():
     net = subclassed(lambda self, x: runs.append(1) or self.body(x), body=sequential(*layers))
     sizes = SIZES[::3]
     assert accepted(net, 12, sizes, is_channels_first()) == sizes
-    assert len(runs) - len(sizes) <= 11
+    assert len(runs) - len(sizes) <= (33 if is_keras_before("3.13") else 11)  # whose UpSampling2D reads sizes
 
 
 def odd_only():

@@ -109,11 +109,10 @@ def test_a_crop_before_a_maximum_is_kept_or_limits_the_size(limit):
     x = random(1, limit + 200, 3)
     x[:, limit:] = 50
     np.testing.assert_array_equal(mq.predict(traced, x[:, :limit]), x[:, :limit].max(1))
-    if mq.backend() == "torch":  # it does not report a slice that takes everything
-        with refused(ValueError, str(limit)):
-            mq.predict(traced, x)
-    else:
+    try:
         np.testing.assert_array_equal(mq.predict(traced, x), x[:, :limit].max(1))
+    except ValueError as error:  # some versions of torch do not report a slice that takes everything
+        assert mq.backend() == "torch" and str(limit) in str(error)
 
 
 @pytest.mark.only("tensorflow")

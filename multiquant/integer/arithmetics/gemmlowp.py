@@ -19,7 +19,7 @@ _INT16 = -(2**15), 2**15 - 1
 
 def quantized_multiplier(real: Any) -> tuple[Array, Array]:
     """A multiplier of 31 bits and a shift, so that multiplier / 2^shift is `real`."""
-    fraction, exponent = np.frexp(np.float64(real))
+    fraction, exponent = np.frexp(np.asarray(real, np.float64))
     multiplier = ties_away(np.asarray(fraction * _ONE))
     carries = multiplier == _ONE
     multiplier, shift = np.where(carries, _ONE / 2, multiplier), HIGH_BITS - exponent - carries
@@ -30,7 +30,9 @@ def quantized_multiplier(real: Any) -> tuple[Array, Array]:
 def short_multiplier(real: Any) -> tuple[Array, Array]:
     """`quantized_multiplier`, cut to 15 bits."""
     multiplier, shift = quantized_multiplier(real)
-    return np.minimum((np.int64(multiplier) + 2**15) >> 16, _INT16[1]).astype(np.int32), np.asarray(shift - 16)
+    return np.minimum((np.asarray(multiplier, np.int64) + 2**15) >> 16, _INT16[1]).astype(np.int32), np.asarray(
+        shift - 16
+    )
 
 
 def scaled(x: Array, real: Any) -> Array:
@@ -125,9 +127,9 @@ def _interpolating(function: Function, scale: float, zero_point: int) -> Array:
     gain = f32(65536) / (unit * f32(_INT16[1]) - unit * f32(_INT16[0]))
     places = low + np.arange(513, dtype=f32) * step
     ends, middles = (function(x).astype(f32) * gain for x in (places, places[:-1] + step / f32(2)))
-    nodes = ties_away(np.float64(ends))
+    nodes = ties_away(np.asarray(ends, np.float64))
     # Each node is moved so that it and the middle of its segment share the error.
-    errors = ties_away(np.float64((ends[1:] + f32(nodes[:-1])) / f32(2))) - ties_away(np.float64(middles))
+    errors = ties_away(np.float64((ends[1:] + f32(nodes[:-1])) / f32(2))) - ties_away(np.asarray(middles, np.float64))
     nodes = np.clip(nodes - np.append(ties_away(errors / 2), 0), *_INT16)
     index, offset = np.divmod(np.arange(2**16), 128)
     return (nodes[index] + (np.diff(nodes)[index] * offset + 64) // 128).astype(np.int32)
@@ -136,7 +138,7 @@ def _interpolating(function: Function, scale: float, zero_point: int) -> Array:
 def wide_softmax_tables(distances: Array, scale: float) -> tuple[Array, Array]:
     """exp by the distance from the largest code, and 1 / (1 + x) by x in 65536ths."""
     f32 = np.float32
-    powers = _interpolating(lambda x: np.exp(np.float64(x)), float(f32(10) / f32(65535)), _INT16[1])
+    powers = _interpolating(lambda x: np.exp(np.asarray(x, np.float64)), float(f32(10) / f32(65535)), _INT16[1])
     places = np.clip(scaled(-distances, scale / (10 / 65535)) + 65535, 0, 65535).astype(np.int64)
     return powers[places], _interpolating(lambda x: 1 / (1 + x), float(f32(1) / f32(65535)), _INT16[0])
 

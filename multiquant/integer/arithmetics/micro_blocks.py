@@ -152,7 +152,7 @@ def _lower_norm(builder: TfliteBuilder, node: ResolvedNode) -> None:
         squares = builder.sum_of_two(f"{name}:total", [squares, share], of_rows("total", 1.21), 1)
     root = _reciprocal_root(builder, f"{name}:fine_root", squares, _FINE_KNOTS, 0.0)
     x = builder.product(f"{name}:unit", [x, root], _wide(f"{name}:unit", x.shape, 1.02))
-    builder.affine(name, [x], [np.float64(gain) * math.sqrt(count)], offset, result)
+    builder.affine(name, [x], [np.asarray(gain, np.float64) * math.sqrt(count)], offset, result)
 
 
 LOWERINGS: dict[str, Lowering] = {

@@ -126,7 +126,10 @@ class TfliteBuilder(Builder):
         self.check_finite(*factors, offset)
         if len(inputs) == 2:
             return self.at_one_width(name, inputs, result, functools.partial(self.sum_of_two, sign=int(factors[1])))
-        (x,), (factor, offset) = inputs, np.broadcast_arrays(np.float64(factors[0]), np.float64(offset))
+        (x,), (factor, offset) = (
+            inputs,
+            np.broadcast_arrays(np.asarray(factors[0], np.float64), np.asarray(offset, np.float64)),
+        )
         if x.scale is None and not x._max_offset and x.shape != result.shape:  # zeros, which any scale holds
             label = f"{name}:zeros"
             inputs = [x := self._from_whole(label, x, dataclasses.replace(result, name=label, shape=x.shape))]
@@ -182,9 +185,9 @@ class TfliteBuilder(Builder):
         """How the runtime requantizes a layer whose weights have `scale`, and the arrays for that."""
         # A dense layer with a single scale multiplies the two scales in float32.
         has_one = is_dense and not np.ptp(scale)
-        real = np.float64(scale * np.float32(x.scale) if has_one else np.float64(scale) * scale_of(x)) / scale_of(
-            result
-        )
+        real = np.asarray(
+            scale * np.float32(x.scale) if has_one else np.asarray(scale, np.float64) * scale_of(x), np.float64
+        ) / scale_of(result)
         multiplier, shift = (gemmlowp.short_multiplier if is_wide(x) else gemmlowp.quantized_multiplier)(real)
         return "up" if is_wide(x) else "twice", {"multiplier": multiplier, "shift": shift}
 

@@ -35,7 +35,7 @@ def fitted_layer(codes: Array, scale: Array, bias: Array, x: Value, result: Valu
     They are the given ones, except in channels that are all but dead or always saturated.
     """
     span, unit = 2**16 if is_wide(x) else 2**8, scale_of(result) / scale_of(x)
-    given, is_uniform = np.float64(scale) / unit, not np.ptp(scale)
+    given, is_uniform = np.asarray(scale, np.float64) / unit, not np.ptp(scale)
     sums = (span - 1.0) * np.abs(codes).sum(0, np.float64)
     # A bias that saturates the output for any input can be smaller.
     reach = sums + np.ceil(span / np.minimum(given, 1))

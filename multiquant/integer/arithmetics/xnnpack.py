@@ -73,7 +73,9 @@ class XnnpackBuilder(MicroBuilder):
     def function(self, node: ResolvedNode, x: Value, result: Value) -> Array:
         steps, ratio = np.arange(x.qmin, x.qmax + 1, dtype=_F32) - x.zero_point, _F32(x.scale) / _F32(result.scale)
         if not is_wide(x) and node.op in ("sigmoid", "tanh"):
-            return np.rint(_F32(node.operation.run(np.float64(steps * _F32(x.scale)))) / _F32(scale_of(result)))
+            return np.rint(
+                _F32(node.operation.run(np.asarray(steps * _F32(x.scale), np.float64))) / _F32(scale_of(result))
+            )
         ratios = ratio * np.array([1, node.attrs.get("slope", 1)], _F32)
         if not is_wide(x) and node.op == "leaky_relu" and all(2.0**-8 <= abs(each) <= 127.99 for each in ratios):
             return (steps * np.where(steps < 0, *np.rint(256 * ratios[::-1])) + 128) // 256

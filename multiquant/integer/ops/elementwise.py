@@ -27,7 +27,7 @@ def _reach(x: Value) -> float:
 
 def _lower_add(builder: Builder, node: ResolvedNode, signs: tuple[float, ...]) -> None:
     terms = list(zip(node.operands, signs, strict=True))
-    offset = sum(np.float64(x) * sign for x, sign in terms if not isinstance(x, str))
+    offset = sum(np.asarray(x, np.float64) * sign for x, sign in terms if not isinstance(x, str))
     factors = [sign for x, sign in terms if isinstance(x, str)]
     if not is_float(node.dtype):
         add_whole_sum(builder, node, factors, offset)
@@ -74,7 +74,7 @@ def _lower_narrow(builder: Builder, node: ResolvedNode) -> None:
 def _lower_divide(builder: Builder, node: ResolvedNode) -> None:
     (x, divisor), result = node.operands, builder.result(node)
     if not isinstance(divisor, str):
-        builder.affine(node.name, [builder.source(x)], [1 / np.float64(divisor)], 0.0, result)
+        builder.affine(node.name, [builder.source(x)], [1 / np.asarray(divisor, np.float64)], 0.0, result)
     elif is_function_of_one(node):
         lower_table(builder, node)
     else:
@@ -128,7 +128,7 @@ def _prelu_kernel(context: Context) -> Function:
 
 def _lower_batch_norm(builder: Builder, node: ResolvedNode) -> None:
     x, gamma, beta, mean, variance = node.operands
-    factor, result = np.float64(norm_factor(gamma, variance, node.attrs["eps"])), builder.result(node)
+    factor, result = np.asarray(norm_factor(gamma, variance, node.attrs["eps"]), np.float64), builder.result(node)
     builder.affine(node.name, [builder.source(x)], [factor], beta - mean * factor, result)
 
 

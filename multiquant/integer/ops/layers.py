@@ -24,7 +24,9 @@ def _lower_layer(builder: Builder, node: ResolvedNode) -> None:
         refuse("")
     bound = builder.accumulator(weights, x)
     (multiplier,), _, shift = fixed_point(
-        [np.float64(weights.accumulator_scale) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
+        [np.asarray(weights.accumulator_scale, np.float64) / scale_of(result)],
+        [bound],
+        most_shift=most_shift(result, bound),
     )
     bits = 32 if bound.max() < 2**31 and max(x._max_offset, np.abs(weights.centred).max()) < 256 else 64
     arrays = {
@@ -41,7 +43,7 @@ def _layer_kernel(context: Context) -> Function:
     weights, bias, span = context.weights(), context.arrays["bias"], span_of(context.inputs[0])
     function = functools.partial(OPERATIONS[context.step.op].run, **context.attrs, layer=context.layer)
     product = Product(context.device, function, weights, *span, context.attrs.get("groups", 1))
-    requantize = context.requantizer([sum_bound(weights, *span) + np.abs(np.int64(bias))], bias=bias)
+    requantize = context.requantizer([sum_bound(weights, *span) + np.abs(np.asarray(bias, np.int64))], bias=bias)
     rank, features = None if weights.ndim == 2 else weights.ndim, weights.shape[-2] * context.attrs.get("groups", 1)
 
     def run(record: Record | None, x: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ def _lower_embedding(builder: Builder, node: ResolvedNode) -> None:
         refuse("looks up rows by a quantized value. Give the indices an input of their own")
     bound = np.abs(weights.centred).max(0)
     (multiplier,), _, shift = fixed_point(
-        [np.float64(weights.scale) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
+        [np.asarray(weights.scale, np.float64) / scale_of(result)], [bound], most_shift=most_shift(result, bound)
     )
     arrays = {
         "weight": weights.codes,

@@ -39,7 +39,9 @@ def joined(builder: Builder, node: ResolvedNode, operands: Sequence[Any], start:
         if np.isnan(x).any():
             refuse("has a constant that is NaN, which no integer stands for. Use a number")
         codes = x if result.scale is None else builder.grid(node, node.grids[0]).codes(np.asarray(x, np.float32))
-        inputs.append(builder.stored(name, np.asarray(np.clip(np.int64(codes), result.qmin, result.qmax)), result))
+        inputs.append(
+            builder.stored(name, np.asarray(np.clip(np.asarray(codes, np.int64), result.qmin, result.qmax)), result)
+        )
     if result.scale is None:
         result = dataclasses.replace(result, qmin=min(x.qmin for x in inputs))
     return inputs, result

@@ -26,10 +26,10 @@ def _add_norm(builder: Builder, node: ResolvedNode, eps: float, gain: Any, offse
     result, x = builder.result(node), builder.source(node.operands[0])
     builder.check_finite(gain, offset)
     # An eps that does not fit dwarfs the variance, so the gain can make up for a smaller one.
-    gain = np.float64(gain) * math.sqrt(min(_MOST_EPS / max(eps, 1), 1))
+    gain = np.asarray(gain, np.float64) * math.sqrt(min(_MOST_EPS / max(eps, 1), 1))
     unit = scale_of(result)
     (multiplier,), addend, shift = fixed_point(
-        [gain / 2**NORMAL_BITS / unit], [_MOST_NORMAL], np.float64(offset) / unit, most_shift=56
+        [gain / 2**NORMAL_BITS / unit], [_MOST_NORMAL], np.asarray(offset, np.float64) / unit, most_shift=56
     )
     arrays = {"multiplier": multiplier, "offset": addend, "shift": shift}
     attrs = node.attrs | {"eps": max(round(min(eps, _MOST_EPS)), 1)}

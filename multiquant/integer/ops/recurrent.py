@@ -58,13 +58,13 @@ class Cell:
         weights: Any = self.weights
         states = self.values["output"], self.first(0)
         steps: list[Any] = [
-            np.float64(weights.accumulator_scale),
-            *(np.float64(self.recurrent.scale) * scale_of(h) for h in states),
+            np.asarray(weights.accumulator_scale, np.float64),
+            *(np.asarray(self.recurrent.scale, np.float64) * scale_of(h) for h in states),
         ]
         bounds = [self.builder.accumulator(weights, self.inputs[0])]
         bounds += [self.builder.accumulator(self.recurrent, h) for h in states]
         # A dead channel has huge bias codes on a tiny scale, whose multiplier would round to 0 beside the others.
-        size = np.abs(np.float64(weights.bias_codes))
+        size = np.abs(np.asarray(weights.bias_codes, np.float64))
         is_dead = (size > 2**24) & ((bounds[0] - size) * steps[0] < finest / 1024)
         coarser = np.where(is_dead, size / 2**16, 1.0)
         steps[0], bounds[0] = steps[0] * coarser, np.where(is_dead, 2**16, bounds[0])
@@ -114,7 +114,7 @@ def _lower_lstm(builder: Builder, node: ResolvedNode) -> None:
 
 def recurrent_bias(builder: Builder, node: ResolvedNode, recurrent: Weights) -> Array:
     """A GRU's second bias, in float."""
-    bias = np.zeros(recurrent.codes.shape[-1]) if node.operands[4] is None else np.float64(node.operands[4])
+    bias = np.zeros(recurrent.codes.shape[-1]) if node.operands[4] is None else np.asarray(node.operands[4], np.float64)
     builder.check_finite(bias)
     return np.asarray(bias)
 

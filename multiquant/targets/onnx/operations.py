@@ -268,6 +268,8 @@ def _reduce(writer: Writer, node: ResolvedNode) -> TensorRef:
 def _softmax(writer: Writer, node: ResolvedNode) -> TensorRef:
     x, op = _first(writer, node), "Softmax" if node.op == "softmax" else "LogSoftmax"
     name = writer.add(op, tensor(writer, x, x.order), axis=x.order.index(node.attrs["axis"]))
+    if node.shape[node.attrs["axis"]] == 1:  # before 1.32, ONNX Runtime's fused kernel gives 0 for a single score
+        name = writer.add("Min", name, writer.constant(np.float32(1)))
     return TensorRef(name, x.order, "float32")
 
 

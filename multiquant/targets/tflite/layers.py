@@ -63,7 +63,7 @@ def _codes(writer: Writer, step: Step) -> Array:
 
 
 def fits_int4_kernels(codes: Array, bias: Array) -> bool:
-    return bool((255 * np.abs(codes).sum(0, np.int64) + np.abs(np.int64(bias))).max() < _MOST_INT4_SUM)
+    return bool((255 * np.abs(codes).sum(0, np.int64) + np.abs(np.asarray(bias, np.int64))).max() < _MOST_INT4_SUM)
 
 
 def dense(writer: Writer, step: Step, x: TensorRef, type_: TensorType, activation: int) -> TensorRef:

@@ -28,32 +28,38 @@ plugins:
             docstring_options: { warnings: false }
 nav:
   - Getting started: index.md
-  - Building and training:
-      - Writing a model: models.md
-      - Quantizers: quantizers.md
-      - Float and block formats: float-formats.md
-      - Quantizing a model: quantizing.md
+  - Deploy a pretrained model:
+      - In one command: deploying.md
+      - Reading ONNX files: onnx-files.md
       - PyTorch, Keras and MindSpore models: native.md
-      - Census of architectures: census.md
-      - Moving weights: weights.md
-      - The frameworks' own tools: framework-tools.md
-      - Quantizing layer by layer: layers.md
       - Low-bit models without training: refining.md
-      - Training and calibration: training.md
-      - Transformers: transformers.md
-      - Shrinking a language model: language-models.md
-      - Recurrent models: recurrent.md
-      - Distributed training: workers.md
-      - Speed: speed.md
-      - Debugging accuracy: accuracy.md
-  - Deployment:
-      - Integer inference: integers.md
       - Targets: targets.md
       - Exporting to ONNX and TFLite: export.md
+      - Debugging accuracy: accuracy.md
+      - Census of architectures: census.md
+  - Train at low bits:
+      - Training and calibration: training.md
+      - Quantizing a model: quantizing.md
+      - Quantizers: quantizers.md
+      - Float and block formats: float-formats.md
+      - Distributed training: workers.md
+      - Speed: speed.md
+  - Fit a microcontroller:
+      - Meeting a budget: microcontrollers.md
       - Plain C: c.md
-      - Checkpoints: checkpoints.md
+      - Recurrent and streaming models: recurrent.md
+      - Integer inference: integers.md
+  - Shrink a transformer:
+      - Encoders and vision transformers: transformers.md
+      - Language models: language-models.md
+      - Quantizing layer by layer: layers.md
+  - Work across frameworks:
+      - Writing a model: models.md
       - Backends and the command line: backends.md
-  - Migrating from other libraries:
+      - Checkpoints: checkpoints.md
+      - Moving weights: weights.md
+      - The frameworks' own tools: framework-tools.md
+  - Migrate:
       - TensorLayer and tf.contrib.quantize: compat.md
       - Fixed-point tensors and quantizeml: fixedpoint.md
   - Reference:

@@ -31,6 +31,14 @@ def python(*arguments, executable=sys.executable, **variables):
     return subprocess.run(command, env=environment(**variables), capture_output=True, text=True)
 
 
+def without_frameworks(*arguments, before="", **variables):
+    """The multiquant command, in a process that cannot import a framework."""
+    blocked = f"import sys; sys.modules.update(dict.fromkeys({(*FRAMEWORKS, 'keras', 'numba')}))"
+    return python(
+        "-c", f"{blocked}\nfrom multiquant.cli import main\n{before}\nsys.exit(main())", *arguments, **variables
+    )
+
+
 def succeeded(result):
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-3000:]
     return result.stdout

@@ -55,9 +55,15 @@ def arange(size: Any, like: Tensor) -> Tensor:
     return tf.range(tf.cast(size, tf.int64))
 
 
+def _relu6(x: Tensor) -> Tensor:
+    if tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22):
+        return tf.nn.relu6(x)
+    return tf.minimum(tf.constant(6, x.dtype), tf.nn.relu(x))  # an older XLA's own turns NaN into 0
+
+
 _UNARY: dict[str, Function] = {
     "relu": tf.nn.relu,
-    "relu6": tf.nn.relu6,
+    "relu6": _relu6,
     "gelu": tf.nn.gelu,
     "silu": lambda x: x * tf.sigmoid(x),
     "round": tf.math.rint,

@@ -24,7 +24,8 @@ def _is_plain(x: Tensor) -> bool:
 
 
 class Training(contract.Training):
-    COMPILERS: Mapping[str, Function] = {"torch.compile": _compile}
+    # Older versions cannot take a model as one graph.
+    COMPILERS: Mapping[str, Function] = {"torch.compile": _compile} if torch.__version__ >= "2.13.dev0" else {}
 
     def gradients(
         self, function: Function, args: Sequence[Tensor], variables: Sequence[Variable] | None

@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         if _RELAY in demo.rows:
             print(f"\nThe relay is one run, handed on by its checkpoint: {', then '.join(trainers)}.")
         if exports:
-            print(f"\nThe last of these, exported and checked on the test set:\n\n{_exports_table(exports)}")
+            print(f"\nThe last of these, exported and checked on each runtime:\n\n{_exports_table(exports)}")
         if page:
             print(f"\nSee what quantization did to it in {tables.printable(page)}")
         for name, hint in missing.items():
@@ -72,7 +72,7 @@ def _made_folder(path: str) -> Path:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise FileError(f"Cannot make the folder {path!r}: {error.strerror}. Give another with --out.") from None
-    for suffix in ("safetensors", "html", *FORMATS):
+    for suffix in ("safetensors", "html", "c", "h", *FORMATS):
         atomic.check_writable(folder / f"demo.{suffix}")
     return folder.resolve()
 
@@ -167,16 +167,15 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def _exports_table(reports: list[dict[str, Any]]) -> str:
-    header = ["file", "target", "run on", "bytes", "identical outputs", "most steps apart", "changed predictions"]
+    header = ["file", "target", "run on", "bytes", "accuracy", "outputs identical to eval mode's"]
     cells = [
         [
             Path(x["path"]).name,
             x["target"],
             x["runtime"],
             f"{x['bytes']:,}",
+            f"{x['accuracy']:.2%}",
             f"{x['identical']:.2%}",
-            str(x["max_lsb"]),
-            str(x["changed"]),
         ]
         for x in reports
     ]

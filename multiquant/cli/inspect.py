@@ -37,6 +37,8 @@ def run(args: argparse.Namespace) -> int:
     if saved.graph is not None:
         model = Model(saved.graph, saved.state, config=saved.config)
         report |= {"nodes": graph_rows(model, quantized=saved.config is not None)} | _integers(model)
+    if is_onnx(path):
+        report["problem"] = "This is a float model. Give it to multiquant quantize."
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0
 
@@ -61,8 +63,6 @@ def _as_text(report: dict[str, Any]) -> str:
     if report["nodes"] is None:
         rows = [[name, x["dtype"], str(x["shape"])] for name, x in report["arrays"].items()]
         return f"{tables.as_text(['name', 'dtype', 'shape'], rows)}\n\nIt has no graph, so it loads only with into=."
-    if report["problem"] is not None and not report["specs"]:
-        return f"{Summary(report['nodes'], None)}\nThis is a float model. Give it to multiquant quantize."
     if report["problem"] is not None:
         return "\n".join(
             [str(Summary(report["nodes"], report["target"])), *map(tables.printable, report["problem"].split("\n"))]

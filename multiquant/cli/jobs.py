@@ -14,12 +14,17 @@ from .. import nn
 from .._base import Error, rng
 from ..backend_api import selection
 from ..conformance.model_check.source import Source
-from ..targets.file_formats import FORMATS
 from .demo_data import load_data
 from .processes import MARK
 
-# These two round the layers of the demo alike.
-_TARGETS = {"onnx": "onnxruntime", "tflite": "litert"}
+_TARGET = "tflite-micro"
+# The demo's files, with their targets and runtimes. LiteRT stands in where TFLite Micro has no package.
+_FILES = (
+    ("onnx", "onnxruntime", "onnx_runtime"),
+    ("tflite", _TARGET, "micro"),
+    ("tflite", "litert", "litert"),
+    ("c", "c", "host_c"),
+)
 
 
 def describe() -> Iterator[Any]:
@@ -59,14 +64,13 @@ def _demo_net(shape: tuple[int, ...], classes: int) -> Any:
 
 def train(data: str | None, epochs: int, path: str, relay: str | None, relay_until: int) -> Iterator[Any]:
     """Train one model from start to end, and then take the model at `relay` on to its next hand-over."""
-    from ..config.config import Config
     from ..inference.predict import predict
     from ..train.fit import fit
     from ..workflow.quantize import quantize
     from ..workflow.save_load import save
 
     (x, y), (x_test, y_test) = load_data(data)
-    config = Config("int7/channel", target=_TARGETS["tflite"])  # 8 bits can overflow on x86 CPUs without VNNI
+    config = _config(_TARGET)
     for checkpoint, until in [(None, epochs)] + [(relay, relay_until)] * (relay is not None):
         rng.seed(0)
         start = time.perf_counter()
@@ -100,18 +104,32 @@ def classify(data: str | None, paths: list[str]) -> Iterator[Any]:
 
 
 def ship(data: str | None, path: str, out: str) -> Iterator[Any]:
-    """Write those files for which the packages are installed."""
+    """Write those files whose runtimes are installed. For another runtime, the ranges are measured again."""
+    from ..inference.predict import predict
+    from ..ptq.calibrate import calibrate
     from ..reports.compare import compare
+    from ..targets.runtimes import RUNTIMES
     from ..workflow.export import export
+    from ..workflow.quantize import quantize
     from ..workflow.save_load import load, save
 
-    model, (_, (x_test, _)), page = load(path), load_data(data), None
+    model, ((x, _), (x_test, y_test)), page = load(path), load_data(data), None
     save(model, f"{out}/demo.safetensors")
-    formats = filter(selection.has_extra, FORMATS)
-    reports = [export(model, f"{out}/demo.{name}", check=x_test, target=_TARGETS[name]) for name in formats]
+    reports = dict[str, Any]()
+    for suffix, target, runtime in _FILES:
+        if suffix not in reports and RUNTIMES[runtime].is_installed and (suffix == "c" or selection.has_extra(suffix)):
+            q = model if target == _TARGET else calibrate(quantize(model, _config(target), example=x[:1]), x[:512])
+            report = dataclasses.asdict(export(q, f"{out}/demo.{suffix}", check=x_test))
+            reports[suffix] = report | {"accuracy": float((predict(q, x_test).argmax(-1) == y_test).mean())}
     if selection.has_extra("report"):
         compare(None, model, x_test[:256]).save(page := f"{out}/demo.html")
-    yield {"exports": list(map(dataclasses.asdict, reports)), "page": page}
+    yield {"exports": list(reports.values()), "page": page}
+
+
+def _config(target: str) -> Any:
+    from ..config.config import Config
+
+    return Config("int7/channel", target=target)  # 8 bits can overflow on x86 CPUs without VNNI
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from typing import Any
 from .._base import InvalidValue, as_path
 from .._base.progress import share_bar
 from ..backend_api import selection
-from ..frontends.files import is_onnx
+from ..frontends.files import is_onnx, onnx_output_names
 from ..targets.catalog import target_named
 from ..targets.file_formats import format_for
 from . import export, files
@@ -49,6 +49,8 @@ def run(args: argparse.Namespace) -> int:
             show("Loading", 0.0)
             model = _float_model(args.model, is_keras, samples)
             show("Loaded", 1.0)
+        if not is_keras and is_onnx(as_path(args.model)):
+            options["names"] = _with_output_name(options["names"], onnx_output_names(as_path(args.model)))
         outcome = _quantized_and_written(args, model, config, samples, options | {"check": check})
     print(json.dumps(dataclasses.asdict(outcome), indent=2) if args.json else outcome)
     return 0 if outcome.export is None or outcome.export.agrees or not outcome.export.samples else 1
@@ -91,6 +93,13 @@ def _float_model(path: str, is_keras: bool, samples: Samples) -> Any:
         return mq.load(path, example=samples.example)
     model = files.open_model(path)
     return mq.quantize(model, mq.Config("float", "float"), example=samples[:1].ordered(_input_names(model)))
+
+
+def _with_output_name(given: dict[str, str], own: list[str]) -> dict[str, str]:
+    """A graph knows the names only of several outputs. A single one keeps its name too, by which --name knows it."""
+    if len(own) > 1:
+        return given
+    return {"output": own[0]} | {"output" if old == own[0] else old: new for old, new in given.items()}
 
 
 def _input_names(model: Any) -> list[str]:

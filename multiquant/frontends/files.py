@@ -26,3 +26,10 @@ def read_onnx(path: Path, example: Any) -> Model:
     from .onnx.importing import import_onnx
 
     return import_onnx(path, example)
+
+
+def onnx_output_names(path: Path) -> list[str]:
+    """Of a file that `read_onnx` has read."""
+    import onnx
+
+    return [output.name for output in onnx.load(path, "protobuf", load_external_data=False).graph.output]

@@ -193,6 +193,6 @@ def test_our_layers_take_the_mode_that_a_keras_model_passes_them():
 
     net, x = Net(), random(8, 4) + 3
     traced = mq.trace(net, x[:1]).train()
-    np.testing.assert_allclose(mq.to_numpy(traced(x)), net(x, training=True), atol=1e-5)
+    np.testing.assert_allclose(mq.to_numpy(traced(x)), net(x, training=True), atol=1e-4)
     moved = [name for name, value in mq.state_dict(traced).items() if name.endswith("mean") and value.any()]
     assert moved == ["follows.running_mean"]

@@ -23,9 +23,12 @@ def command(*arguments, **variables):
 def test_the_demo_trains_on_each_framework_and_opens_on_the_others():
     result = command("demo", "--json")
     runs, exports = (json.loads(succeeded(result))[key] for key in ("runs", "exports"))
-    assert [x["bytes"] for x in exports] == [Path(f"multiquant-demo/demo.{name}").stat().st_size for name in FORMATS]
+    sizes = [Path(f"multiquant-demo/demo.{name}").stat().st_size for name in (*FORMATS, "c")]
+    assert [(x["bytes"], x["target"]) for x in exports] == [
+        *zip(sizes, ("onnxruntime", "tflite-micro", "c"), strict=True)
+    ]
     assert "Worst nodes" in Path("multiquant-demo/demo.html").read_text()
-    assert [x["identical"] >= 0.99 for x in exports] == [True, True]
+    assert [x["identical"] >= 0.99 for x in exports] == [True] * 3
     assert result.stderr == ""
     assert [run["backend"] for run in runs] == [*FRAMEWORKS, "relay"]
     for run in runs:

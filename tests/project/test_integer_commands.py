@@ -7,16 +7,11 @@ from pathlib import Path
 import numpy as np
 import plain_integers
 import pytest
-from helpers import FRAMEWORKS, ROOT, from_file, python, succeeded
+from helpers import ROOT, from_file, python, succeeded, without_frameworks
 
 from multiquant.cli import main
 from multiquant.ir import checkpoint
 
-WITHOUT_FRAMEWORKS = f"""
-import sys
-sys.modules.update(dict.fromkeys({(*FRAMEWORKS, "keras", "numba")}))
-from multiquant.cli import main
-"""
 MAKE = """
 import numpy as np, multiquant as mq
 from multiquant.conformance import graphs
@@ -28,8 +23,7 @@ mq.save(mq.nn.Linear(2, 2), "state.safetensors")
 
 
 def command(*arguments, before=""):
-    script = f"{WITHOUT_FRAMEWORKS}{before}\nsys.exit(main())"
-    return python("-c", script, *arguments, MULTIQUANT_BACKEND="torch")
+    return without_frameworks(*arguments, before=before, MULTIQUANT_BACKEND="torch")
 
 
 @pytest.fixture(scope="module")

@@ -153,7 +153,7 @@ def embedding(writer: Writer, node: ResolvedNode) -> TensorRef:
     indices, rank = tensor(writer, operand, dtype="int64"), len(writer.shape(node.results[0]))
     if not isinstance(weights, Weights) or not weights.scheme.has_accumulator:
         return TensorRef(writer.add("Gather", tensor(writer, weights), indices), natural(rank), "float32")
-    codes, dtype, offset = stored_codes(writer, weights, weights.codes)
+    codes, dtype, offset = stored_codes(writer, weights, weights.codes, is_summed=False)
     rows = writer.add("Gather", codes, indices)
     name = dequantize(writer, rows, weights.scale, weights.zero_point + offset, dtype, rank - 1)
     return TensorRef(name, natural(rank), "float32")

@@ -23,7 +23,7 @@ def float8_dtype(scheme: Scheme) -> str:
     return _FLOAT8[scheme.format]
 
 
-def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, str, int]:
+def stored_codes(writer: Writer, weights: Weights, codes: Array, is_summed: bool = True) -> tuple[str, str, int]:
     """Add `codes` as a constant. Returns its name, the dtype that it is read as, and the offset added to each code."""
     scheme = weights.scheme
     if scheme.element is not None:
@@ -39,7 +39,8 @@ def stored_codes(writer: Writer, weights: Weights, codes: Array) -> tuple[str, s
         odd = writer.add("Sub", writer.add("Add", halves, halves), writer.constant(scheme.qmax, "int32"))
         return writer.cast(odd, "int8"), "int8", 0
     if codes.dtype == np.int8 and -scheme.qmin > _SAFE_INT8:
-        writer.remark(remarks.UNSIGNED_WEIGHTS if writer.target is None else remarks.SATURATING)
+        if is_summed:
+            writer.remark(remarks.UNSIGNED_WEIGHTS if writer.target is None else remarks.SATURATING)
         if writer.target is None:
             return writer.constant(codes.astype(np.int16) + 128, "uint8"), "uint8", 128
     return writer.constant(codes, codes.dtype.name), codes.dtype.name, 0

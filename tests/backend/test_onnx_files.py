@@ -82,7 +82,8 @@ def test_a_file_is_trained_with_quantization():
 def test_decomposed_attention_and_norms_become_single_nodes_at_any_length(opset):
     path = written(
         "(float[N, T, 8] features) => (float[N, T, 8] y)",
-        """x = MatMul(features, w)  m = ReduceMean <axes = [-1]> (x)  c = Sub(x, m)  s = Pow(c, two)  v = ReduceMean <axes = [-1]> (s)
+        """x = MatMul(features, w)
+        m = ReduceMean <axes = [-1]> (x)  c = Sub(x, m)  s = Pow(c, two)  v = ReduceMean <axes = [-1]> (s)
         ve = Add(v, eps)  r = Sqrt(ve)  n = Div(c, r)  g = Mul(n, gain)  h = Add(g, shift)
         q = MatMul(h, w)  k = Transpose <perm = [0, 2, 1]> (h)  qk = MatMul(q, k)  z = Div(qk, two)
         shape = Shape(z)  unknown = Reshape(z, shape)  p = Softmax <axis = 2> (unknown)  y = MatMul(p, h)""",

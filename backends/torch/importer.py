@@ -155,7 +155,7 @@ class Importer(contract.Importer):
         return made.to(like.dtype, copy=True) if like is not None and made.is_floating_point() else made.clone()
 
     def call(self, model: Any, inputs: Any, training: bool) -> Any:
-        with torch.no_grad():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):  # as when it is watched
             return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
     def call_with_gradients(self, session: Session, model: Any, inputs: Any) -> Any:

@@ -25,6 +25,7 @@ def empty(shape: tuple[int, ...]) -> Array:
 
 
 def view(x: Tensor) -> Array:
+    x = x.float() if x.dtype is torch.bfloat16 else x  # which NumPy lacks
     return (x.detach() if x.requires_grad else x).contiguous().numpy()
 
 

@@ -125,3 +125,13 @@ def test_to_float_leaves_compiled_quantizers_in_float32():
     assert ms.jit(run)(mq.tensor(x)).dtype == ms.float16
     assert q.weight_quant.range[1] == pytest.approx(mq.to_numpy(q.weight).max(), rel=1e-3)
     assert q.weight_quant.max.dtype == ms.float32
+
+
+@pytest.mark.only("torch")
+def test_a_model_is_quantized_inside_autocast_and_cast_to_bfloat16_afterwards():
+    torch, x = framework(), random(8, 4)
+    net = native.sequential(native.dense(4, 3))
+    with torch.autocast("cpu", torch.bfloat16):
+        q = mq.quantize(net, example=x[:1])
+    found = mq.calibrate(q, x).bfloat16().eval()(mq.tensor(x).bfloat16())
+    np.testing.assert_allclose(mq.to_numpy(found), mq.predict(net, x), atol=0.05)

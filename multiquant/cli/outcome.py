@@ -37,7 +37,7 @@ class Outcome:
 
         expected, found = (trees.leaves(predict(item, inputs, batch_size=32)) for item in (model, q))
         has_classes = expected[0].ndim == 2 and (labels is not None or has_class_scores(q._graph) is not False)
-        before, after = (_classes(y[0]) if has_classes else None for y in (expected, found))
+        before, after = (_classes(y[0], expected[0]) if has_classes else None for y in (expected, found))
         if labels is not None and (before is None or labels.max() >= max(expected[0].shape[1], 2)):
             raise InvalidValue(
                 f"The labels go up to {labels.max()}, but the model's first output has shape {expected[0].shape}, "
@@ -74,8 +74,8 @@ class Outcome:
         return "\n".join([*map(tables.printable, lines), "", table])
 
 
-def _classes(scores: Array) -> Array:
-    """One score is a probability if all lie in 0..1, and otherwise a logit."""
+def _classes(scores: Array, in_float: Array) -> Array:
+    """One score is a probability if all of the float model's lie in 0..1, and otherwise a logit."""
     if scores.shape[1] > 1:
         return scores.argmax(1)
-    return scores[:, 0] > (0.5 if scores.min() >= 0 and scores.max() <= 1 else 0)
+    return scores[:, 0] > (0.5 if in_float.min() >= 0 and in_float.max() <= 1 else 0)

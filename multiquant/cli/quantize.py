@@ -9,7 +9,7 @@ from typing import Any
 from .._base import InvalidValue, as_path
 from .._base.progress import share_bar
 from ..backend_api import selection
-from ..frontends.files import is_onnx, onnx_output_names
+from ..frontends.files import is_onnx
 from ..targets.catalog import target_named
 from ..targets.file_formats import format_for
 from . import export, files
@@ -50,7 +50,11 @@ def run(args: argparse.Namespace) -> int:
             model = _float_model(args.model, is_keras, samples)
             show("Loaded", 1.0)
         if not is_keras and is_onnx(as_path(args.model)):
-            options["names"] = _with_output_name(options["names"], onnx_output_names(as_path(args.model)))
+            from ..frontends.onnx.reading import outputs_and_data_files
+
+            outputs, data_files = outputs_and_data_files(as_path(args.model))
+            files.check_targets([args.output, args.report], list(map(str, data_files)))
+            options["names"] = _with_output_name(options["names"], outputs)
         outcome = _quantized_and_written(args, model, config, samples, options | {"check": check})
     print(json.dumps(dataclasses.asdict(outcome), indent=2) if args.json else outcome)
     return 0 if outcome.export is None or outcome.export.agrees or not outcome.export.samples else 1

@@ -17,7 +17,7 @@ def is_onnx(path: Path) -> bool:
             f"{str(path)!r} is a TFLite file, which multiquant writes but does not read. Use the Keras model or the "
             "float ONNX file that it was made from."
         )
-    is_checkpoint = start[8:] == b"{"  # its JSON header, after 8 bytes of length
+    is_checkpoint = start[4:] == b"\0\0\0\0{"  # its JSON header, after 8 bytes of length
     return not is_checkpoint and path.suffix.lower() == ".onnx"
 
 
@@ -26,10 +26,3 @@ def read_onnx(path: Path, example: Any) -> Model:
     from .onnx.importing import import_onnx
 
     return import_onnx(path, example)
-
-
-def onnx_output_names(path: Path) -> list[str]:
-    """Of a file that `read_onnx` has read."""
-    import onnx
-
-    return [output.name for output in onnx.load(path, "protobuf", load_external_data=False).graph.output]

@@ -205,3 +205,38 @@ def test_a_file_that_mixes_its_samples_keeps_its_batch_size():
 def test_the_manual_lists_each_operator():
     listed = set(re.findall(r"\w+", (ROOT / "docs/onnx-files.md").read_text()))
     assert not {op for op in RULES if onnx.defs.has(op)} - listed
+
+
+@host
+@pytest.mark.parametrize("statistic", ["ReduceMax(x)", "ReduceMean <axes = [0, 1]> (x)"])
+def test_a_statistic_of_a_whole_batch_of_one_keeps_that_size(statistic):
+    path = written("(uint8[1, 4096] u) => (float[1, 4096] y)", f"x = Cast <to = 1> (u)  s = {statistic}  y = Div(x, s)")
+    with pytest.warns(UserWarning, match="only on a first axis of size 1"):
+        mq.load(path)
+
+
+@host
+@pytest.mark.parametrize(("relation", "size"), [("Equal", 1), ("Greater", 64)])
+def test_a_branch_on_the_batch_size_is_refused(relation, size):
+    body = f"""s = Shape(x)  n = Gather(s, first)  c = {relation}(n, size)
+    y = If <then_branch = a () => (p) {{ p = Neg(x) }}, else_branch = b () => (q) {{ q = Relu(x) }}> (c)"""
+    with refused(ValueError, "another branch"):
+        mq.load(written("(float[N, 4] x) => (float[N, 4] y)", body, first=0, size=size))
+
+
+@host
+def test_a_float_input_is_taken_for_tokens_only_if_it_is_looked_up():
+    table, tokens = random(5, 3), np.array([[4, 0]])
+    path = written("(float[N, 2] x) => (float[N, 2, 3] y)", "i = Cast <to = 7> (x)  y = Gather(table, i)", table=table)
+    np.testing.assert_array_equal(mq.predict(mq.load(path), tokens), table[tokens])
+    with refused(ValueError, "Cast to integers"):
+        mq.load(written("(float[N, 2] x) => (float[N, 2] y)", "i = Cast <to = 7> (x)  y = Cast <to = 1> (i)"))
+
+
+@pytest.mark.trains
+def test_masks_after_a_layer_do_not_train():
+    masks = {"kept": np.float32([1, 0, 1]), "hidden": np.float32([0, 0, -1e4])}
+    body = "a = MatMul(x, w)  b = Mul(a, kept)  y = Add(b, hidden)"
+    net, x = mq.load(written("(float[N, 4] x) => (float[N, 3] y)", body, w=random(4, 3), **masks)), random(8, 4)
+    mq.fit(net, (x, np.ones(8, int)), lr=0.1, progress=False)
+    assert len(mq.parameters(net)) == 1 and not mq.predict(net, x)[:, 1].any()

@@ -73,10 +73,12 @@ def test_a_keras_file_is_read(digits):
 def test_bad_arguments_are_refused_and_nothing_is_written(digits):
     x, y, _ = digits
     np.save("narrow.npy", x[:, :9]), np.savez("hot.npz", x=x, labels=np.eye(10)[y]), np.savez("few.npz", x=x, y=y[:5])
+    onnx.save(onnx.load("net.onnx"), "apart.onnx", save_as_external_data=True, location="data.safetensors")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for arguments, phrase in [
         ("net.onnx x.npy -o out.bin", "must end in"),
         ("net.onnx x.npy -o net.onnx", "would replace"),
+        ("apart.onnx x.npy -o data.safetensors", "would replace"),
         ("net.onnx x.npy -o out.c --max-drop 0.01", "needs labels"),
         ("net.onnx narrow.npy -o out.c", "(None, 9)"),
         ("net.onnx hot.npz -o out.c", "argmax"),

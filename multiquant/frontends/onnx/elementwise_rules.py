@@ -23,7 +23,7 @@ KINDS = {
     **dict.fromkeys((_TYPES.INT32, _TYPES.INT64), "i"),
     _TYPES.BOOL: "b",
 }
-_HIDING = 1000  # a constant this large is a mask, and nothing to train
+HIDING = 1000  # a constant this large is a mask, and nothing to train
 
 
 def _numbers(*operands: Any) -> list[Any]:
@@ -50,7 +50,7 @@ def _affine(function: Function, role: str) -> Function:
 
     def rule(call: Call, *operands: Any) -> Tensor:
         def lifted(x: Any) -> Any:
-            is_vector = call.is_stored(x) and x.size == max(x.shape, default=1) > 1 and np.abs(x).max() < _HIDING
+            is_vector = call.is_stored(x) and x.size == max(x.shape, default=1) > 1 and np.abs(x).max() < HIDING
             return call.variable(role, x) if is_vector and not np.isin(x, (0, 1)).all() else x
 
         return function(*map(lifted, _numbers(*operands)))

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ...backend_api import Shape
+from ..native.recorder import Missing
 from ..native.shapes import whole_numbers
 from ..symbol import Symbol
 from .program import Step
@@ -40,6 +41,8 @@ class FixedBatch:
         if not found:
             return given
         name, x, axis = found[0]
+        if x is given[0] and axis in _combined_axes(step, given):
+            raise Missing("across the samples of a batch")
         self._before |= dict.fromkeys(step.outputs, self._before.get(name, 1))
         result = list(self._shapes.get(step.outputs[0], ()))
         if step.op == "Reshape":
@@ -80,3 +83,16 @@ class FixedBatch:
         place = max((place for place, start in enumerate(starts) if start < outer), default=0)
         self._before[result] = outer // starts[place]
         return place
+
+
+def _combined_axes(step: Step, operands: list[Any]) -> list[int]:
+    """The axes along which a step mixes values. Samples with like statistics would hide that from the check."""
+    rank, attrs, second = operands[0].ndim, step.attrs, (*operands, None)[1]
+    if step.op.startswith("Reduce") or step.op == "CumSum":
+        given = attrs.get("axes", second)
+        axes = () if given is None else whole_numbers(given)
+        return [axis % rank for axis in axes or range(0 if attrs.get("noop_with_empty_axes") else rank)]
+    if "flattened_from" in attrs or step.op in ("LayerNormalization", "RMSNormalization"):
+        return list(range(attrs.get("flattened_from", attrs.get("axis", -1)) % rank, rank))
+    defaults = {"Softmax": -1, "LogSoftmax": -1, "LpNormalization": -1, "ArgMax": 0, "ArgMin": 0}
+    return [attrs.get("axis", defaults[step.op]) % rank] if step.op in defaults else []

@@ -37,6 +37,8 @@ from .program import Body, body_of
 from .tidying import tidied
 from .variables import Variables
 
+_LARGE_BATCH = 1025
+
 
 def import_onnx(path: Path, example: Any) -> Model:
     label, proto = repr(str(path)), reading.read(path)
@@ -110,6 +112,8 @@ class _Tracer:
         if found := batch_axes(made, self._last.recorder.made_shapes):
             self._batch_axes = found
             first, second = trace_at(2), trace_at(3)
+        if self._own_shapes is None:
+            self._check_branches()
         try:
             graph = merged([first, second])
         except Mismatch as mismatch:
@@ -121,6 +125,17 @@ class _Tracer:
         if unit > 1 or not any(None in port.declared[1:] for port in self._ports):
             return first, dataclasses.replace(graph, fixed_size=True)
         return general_graph([first, second], functools.partial(trace_at, 2))
+
+    def _check_branches(self) -> None:
+        usual = self._last.branches
+        for size in (1, _LARGE_BATCH) if usual else ():
+            with contextlib.suppress(Error):  # the branches up to a failure still tell
+                self._at(1, size)
+            if any(a != b for a, b in zip(usual, self._last.branches, strict=False)):
+                raise InvalidValue(
+                    f"Cannot read {self._label}: an If takes another branch for a batch of {size} than for one of 2, "
+                    "and a graph is the same for all. Export the model with a batch of 1."
+                )
 
     def _at(
         self, unit: int, factor: int, shapes: Sequence[Shape] | None = None, watch: SizeWatch | None = None

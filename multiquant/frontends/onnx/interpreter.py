@@ -62,6 +62,7 @@ class Interpreter:
     Attributes:
         example: The small arrays of the example's run, by name, which show what follows the inputs' sizes.
         shapes, arrays: What this run has found, by name.
+        branches: For each If that was run, whether its condition held.
     """
 
     recorder: Recorder
@@ -71,6 +72,7 @@ class Interpreter:
     fixed_batch: FixedBatch | None = None
     shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     arrays: dict[str, Any] = dataclasses.field(default_factory=dict)
+    branches: list[bool] = dataclasses.field(default_factory=list)
     _stored: set[int] = dataclasses.field(default_factory=set)
     _steps: int = 0
 
@@ -156,7 +158,8 @@ class Interpreter:
 
     def _control(self, step: Step, operands: list[Any], values: Mapping[str, Any]) -> Sequence[Any]:
         if step.op == "If":
-            return self.run(step.attrs["then_branch" if _holds(operands[0]) else "else_branch"], [], values)
+            self.branches.append(_holds(operands[0]))
+            return self.run(step.attrs["then_branch" if self.branches[-1] else "else_branch"], [], values)
         (count, goes_on, *state), rows = operands, []
         for index in itertools.count() if count is None else range(shapes.whole_numbers(count)[0]):
             if goes_on is not None and not _holds(goes_on):

@@ -11,7 +11,7 @@ from ..._base import InvalidValue, quote_names
 from ...backend_api import Array, Shape, numeric_array
 from ...ops.arguments import show
 from .elementwise_rules import KINDS
-from .program import Body
+from .program import Body, Step
 
 _TYPES = onnx.TensorProto
 # For sizes that the file leaves free, without an example.
@@ -64,19 +64,35 @@ def _example_arrays(names: Sequence[str], example: Any, label: str) -> Sequence[
     return [numeric_array(x[:2] if np.ndim(x) else x, "The example") for x in given]
 
 
+def _casts_to(kind: str, step: Step) -> bool:
+    return step.op == "Cast" and any(step.attrs.get("to") == type_ for type_ in KINDS if KINDS[type_] == kind)
+
+
+def _holds_tokens(readers: list[Step], body: Body) -> bool:
+    """Keras takes tokens as floats. It casts them to look them up, and may compare them to make a mask."""
+    reached = {name for step in readers if _casts_to("i", step) for name in step.outputs}
+    if not reached or not all(step.op in ("Cast", "Equal", "Less", "Greater", "Shape") for step in readers):
+        return False
+    for step in body.steps:
+        if step.op == "Gather" and reached.intersection(step.inputs[1:]):
+            return True
+        reached.update(step.outputs if reached.intersection(step.reads) else ())
+    return False
+
+
 def _port(info: Any, body: Body, given: Array | None, label: str) -> Port:
     tensor, name = info.type.tensor_type, info.name
     kind = "f" if tensor.elem_type in (_TYPES.FLOAT16, _TYPES.UINT8) else KINDS.get(tensor.elem_type)
     readers = [step for step in body.steps if name in step.reads]
-    is_pixels = all(step.op == "Cast" and KINDS.get(step.attrs["to"]) == "f" for step in readers)
+    is_pixels = all(_casts_to("f", step) for step in readers)
     if kind is None or (tensor.elem_type == _TYPES.UINT8 and not is_pixels):
         what = _TYPES.DataType.Name(tensor.elem_type).lower() if tensor.elem_type in _TYPES.DataType.values() else "?"
         raise InvalidValue(
             f"The input {name!r:.80} of {label} has the type {what}. A graph takes "
             "floats, int32, int64, booleans, and uint8 that is cast to float at once. Export it with one of those."
         )
-    if kind == "f" and any(step.op == "Cast" and KINDS.get(step.attrs["to"]) == "i" for step in readers):
-        kind = "i"  # Keras takes tokens as floats
+    if kind == "f" and _holds_tokens(readers, body):
+        kind = "i"
     declared = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
     declared = declared if tensor.HasField("shape") or given is None else (None,) * given.ndim
     if not declared:

@@ -30,13 +30,13 @@ def read(path: Path) -> Any:
         model = onnx.load_model_from_string(content)
     except DecodeError:
         model = onnx.ModelProto()
-    if not model.graph.output or not opset_of(model):
+    ops = {node.op_type for body in (model.graph, *model.functions) for node in nodes_in(body)}
+    if not model.graph.output or not opset_of(model) or not all(isinstance(op, str) for op in ops):
         raise InvalidValue(
-            f"{name} is cut off, or is no ONNX model. Export or copy it again, as a binary file. "
+            f"{name} is cut off or damaged, or is no ONNX model. Export or copy it again, as a binary file. "
             "If it comes from Git LFS, run git lfs pull."
         )
     _check_extent(model, name)
-    ops = {node.op_type for body in (model.graph, *model.functions) for node in nodes_in(body)}
     if found := sorted(op for op in ops if any(word in op for word in _QUANTIZED)):
         raise InvalidValue(
             f"{name} is already quantized: it has {quote_names(found, 3)}. Load the float file that it was made from."
@@ -51,6 +51,13 @@ def read(path: Path) -> Any:
             f"{name} has opset {opset_of(model)}, and could not be converted ({error!s:.200}). "
             f"Export it again with opset {LEAST_OPSET} or later."
         ) from None
+
+
+def outputs_and_data_files(path: Path) -> tuple[list[str], list[Path]]:
+    """Of a file that `read` has taken."""
+    model = onnx.load(path, "protobuf", load_external_data=False)
+    entries = [entry for body in (model.graph, *model.functions) for x in _tensors(body) for entry in x.external_data]
+    return [x.name for x in model.graph.output], [*{path.parent / x.value for x in entries if x.key == "location"}]
 
 
 def opset_of(model: Any) -> int:

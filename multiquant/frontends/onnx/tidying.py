@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from ...backend_api import Array
+from .elementwise_rules import HIDING
 from .program import Body, Step, pruned
 
 
@@ -99,4 +100,8 @@ def _by_channel(body: Body, step: Step, name: str, axis: int, channels: int, mos
         return None
     x = body.constants.get(step.inputs[step.inputs[0] == name])
     fits = x is not None and -axis <= x.ndim <= most_axes and x.shape[axis] == x.size == channels
-    return x.ravel() if x is not None and fits and np.isfinite(x).all() else None
+    if x is None or not fits:
+        return None
+    # A mask must not become part of something that trains.
+    is_mask = np.isin(x, (0, 1)).all() and not x.all() if step.op == "Mul" else np.abs(x).max() >= HIDING
+    return x.ravel() if np.isfinite(x).all() and not is_mask else None

@@ -58,7 +58,7 @@ def arange(size: Any, like: Tensor) -> Tensor:
 def _relu6(x: Tensor) -> Tensor:
     if tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 22):
         return tf.nn.relu6(x)
-    return tf.minimum(tf.constant(6, x.dtype), tf.nn.relu(x))  # an older XLA's own turns NaN into 0
+    return tf.where(tf.math.is_nan(x), tf.stop_gradient(x), tf.nn.relu6(x))  # an older XLA turns NaN into a number
 
 
 _UNARY: dict[str, Function] = {

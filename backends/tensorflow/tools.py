@@ -28,6 +28,12 @@ class Tools(contract.Tools):
             if isinstance(module, keras.Model):  # or it would go on with the graphs that it has traced
                 module.train_function = module.test_function = module.predict_function = None
 
+    def state_loaded(self, modules: Mapping[str, Any]) -> None:
+        if adapted := [x for x in modules.values() if isinstance(x, keras.layers.Normalization) and x.weights]:
+            for layer in adapted:
+                layer.finalize_state()
+            self.variables_changed(modules)
+
 
 class QuantizedLayer:
     """Stands for such a layer in a config. Keras takes what `from_config` returns as the layer."""

@@ -1,6 +1,7 @@
 """Finding the parts of a tensor that are too small for the range that they share with the rest."""
 
 import dataclasses
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -68,7 +69,7 @@ class Collapses:
 
     def found(self) -> list[Collapse]:
         """The collapses, worst first."""
-        found = [self._of_branch(*key) for key in self._parts]
+        found = [self._of_branch(*key) or self._of_offset_branch(*key) for key in self._parts]
         found += [*(self._of_channels(node) or self._of_offsets(node) for node in self._channels)]
         found += [*map(self._of_softmax, sorted(self._flat))]
         return sorted(filter(None, found), key=lambda collapse: collapse.decibels)
@@ -83,6 +84,17 @@ class Collapses:
             f"but it is concatenated with values up to {peak:.3g}, and all share one range."
         )
         return Collapse(node, decibels, cause, _spec_for(peak / noise.peak))
+
+    def _of_offset_branch(self, node: str, branch: str) -> Collapse | None:
+        """A branch of an output that is large only by its offset."""
+        noise, peak = self._parts[node, branch], self._whole[node].peak
+        if node not in self._branches.final or not 0 < noise.spread * _LARGER**2 < peak or noise.of_spread < 1 / 2:
+            return None
+        cause = (
+            f"At {node!r}, the branch {branch!r} collapses to a few codes: it varies by about {noise.spread:.3g}, "
+            f"but it is concatenated with values up to {peak:.3g}, and all share one range."
+        )
+        return Collapse(node, -20 * math.log10(noise.of_spread), cause, _spec_for(peak / noise.spread))
 
     def _of_channels(self, node: str) -> Collapse | None:
         count, _, signal, error = self._channels[node]

@@ -49,9 +49,14 @@ class Noise:
     @property
     def of_spread(self) -> float:
         """The RMS error, as a share of the values' standard deviation. A common offset hides damage from the SQNR."""
+        return self._share_of(self.spread**2 * self.count or self._signal)
+
+    @property
+    def spread(self) -> float:
+        """The values' standard deviation, or 0 if they are too few or all but equal."""
         variation = self._signal - self._total**2 / max(self.count, 1)
         has_spread = self.count >= _FEWEST_FOR_SPREAD and variation > 1e-10 * self._signal
-        return self._share_of(variation if has_spread else self._signal)
+        return math.sqrt(variation / self.count) if has_spread else 0.0
 
     def _share_of(self, power: float) -> float:
         return math.sqrt(self._error / power) if power else math.inf if self._error else 0.0

@@ -9,11 +9,36 @@ from .._base import InvalidValue, trees
 from ..backend_api import Array
 from ..reports import tables
 from ..targets.agreement import Export, has_class_scores
+from ..targets.interface import output_names
+
+
+class Reference:
+    """The float model's results on the samples that judge. `scores` is the place of the output with class scores."""
+
+    def __init__(self, model: Any, inputs: tuple[Array, ...], labels: Array | None) -> None:
+        self.inputs, self.labels, self.outputs = inputs, labels, _outputs(model, inputs)
+        self.bytes = sum(x.nbytes for x in model._as_data().values.values())
+        names, outputs = list(self.outputs), list(self.outputs.values())
+        self.usual_scores = names.index("logits") if "logits" in names else 0
+        if labels is None:
+            are_scores = self.usual_scores > 0 or has_class_scores(model._graph) is not False
+            self.scores = self.usual_scores if are_scores and outputs[self.usual_scores].ndim == 2 else None
+            return
+        fitting = [i for i, y in enumerate(outputs) if y.ndim == 2 and labels.max() < max(y.shape[1], 2)]
+        if not fitting:
+            raise InvalidValue(
+                f"The labels go from {labels.min()} to {labels.max()}, but no output has a score for each class: "
+                f"{names[0]!r:.80} has shape {outputs[0].shape}. Number the classes from 0, or leave the labels out."
+            )
+        self.scores = max(fitting, key=lambda i: np.mean(_classes(outputs[i], outputs[i]) == labels))
 
 
 @dataclasses.dataclass
 class Outcome:
-    """`float_bytes` counts the float model's variables. `changed` is the share of predictions that are not its."""
+    """`float_bytes` counts the float model's variables. `changed` is the share of predictions that are not its.
+
+    `weight_bytes` is what a search has counted.
+    """
 
     target: str | None
     fitted_samples: int
@@ -26,31 +51,31 @@ class Outcome:
     accuracy: float | None
     path: str = ""
     bytes: int = 0
+    weight_bytes: int | None = None
     export: Export | None = None
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(
-        cls, model: Any, q: Any, inputs: tuple[Array, ...], labels: Array | None, fitted: int, is_held_out: bool
-    ) -> "Outcome":
-        from ..accuracy.noise import noise_of  # importing these settles the backend
-        from ..inference.predict import predict
+    def of(cls, reference: "Reference", q: Any, fitted: int, is_held_out: bool) -> "Outcome":
+        from ..accuracy.noise import noise_of  # importing this settles the backend
 
-        expected, found = (trees.leaves(predict(item, inputs, batch_size=32)) for item in (model, q))
-        has_classes = expected[0].ndim == 2 and (labels is not None or has_class_scores(q._graph) is not False)
-        before, after = (_classes(y[0], expected[0]) if has_classes else None for y in (expected, found))
-        if labels is not None and (before is None or labels.max() >= max(expected[0].shape[1], 2)):
-            raise InvalidValue(
-                f"The labels go up to {labels.max()}, but the model's first output has shape {expected[0].shape}, "
-                "and not a score for each class. Leave the labels out of the data."
-            )
-        was, now = [None if labels is None else float(np.mean(y == labels)) for y in (before, after)]
-        size = sum(x.nbytes for x in model._as_data().values.values())
-        changed, decibels = float(np.mean(before != after)) if has_classes else None, noise_of(expected, found).decibels
-        return cls(q._graph.target, fitted, len(inputs[0]), is_held_out, size, decibels, changed, was, now)
+        found, index, labels = list(_outputs(q, reference.inputs).values()), reference.scores, reference.labels
+        expected, was, now, changed = list(reference.outputs.values()), None, None, None
+        if index is not None:
+            before, after = (_classes(y[index], expected[index]) for y in (expected, found))
+            changed = float(np.mean(before != after))
+            was, now = (None if labels is None else float(np.mean(y == labels)) for y in (before, after))
+        size, decibels = reference.bytes, noise_of(expected, found).decibels
+        outcome = cls(q._graph.target, fitted, len(expected[0]), is_held_out, size, decibels, changed, was, now)
+        if index is not None and len(expected) > 1:
+            outcome.notes.append(f"The predictions are those of {list(reference.outputs)[index]!r}.")
+        return outcome
 
     def __str__(self) -> str:
         report, size = self.export, "Bytes of constants" if self.export and self.export.flash_bytes else "Bytes"
         rows = [[size, f"{self.float_bytes:,}", f"{self.bytes:,}"]]
+        if self.weight_bytes not in (None, self.bytes):
+            rows.append(["Bytes of weights, which --max-bytes limits", "", f"{self.weight_bytes:,}"])
         if self.accuracy is not None:
             rows.append(["Accuracy", f"{self.float_accuracy:.1%}", f"{self.accuracy:.1%}"])
         if self.sqnr_db is not None:
@@ -68,10 +93,18 @@ class Outcome:
         lines = [
             f"{self.path}{f' for {self.target}' * bool(self.target)}: fitted on {self.fitted_samples:,} samples, "
             f"and judged on {judged}.",
-            *(f"- {note}" for note in (report.notes if report else ())),
+            *(f"- {note}" for note in (*self.notes, *(report.notes if report else ()))),
         ]
         table = tables.as_text(["", "float", "quantized"], rows, ["float", "quantized"])
         return "\n".join([*map(tables.printable, lines), "", table])
+
+
+def _outputs(model: Any, inputs: tuple[Array, ...]) -> dict[str, Array]:
+    from ..inference.predict import predict  # importing this settles the backend
+
+    leaves = trees.leaves(found := predict(model, inputs, batch_size=32))
+    is_named = isinstance(found, dict) and len(found) == len(leaves)
+    return dict(zip(found if is_named else output_names(len(leaves)), leaves, strict=True))
 
 
 def _classes(scores: Array, in_float: Array) -> Array:

@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .._base import InvalidValue, as_path
 from .._base.progress import share_bar
 from ..backend_api import selection
@@ -13,11 +15,12 @@ from ..frontends.files import is_onnx
 from ..targets.catalog import target_named
 from ..targets.file_formats import format_for
 from . import export, files
-from .outcome import Outcome
+from .outcome import Outcome, Reference
 from .samples import Samples, read_samples
 
 _CHECKPOINT = ".safetensors"
 _USUAL_TARGETS = {".onnx": "onnxruntime", ".tflite": "litert", ".c": "c"}
+_TAKE_FREE_SIZES = ("onnxruntime", "openvino", "litert")
 # More samples hardly improve the codes. A limit on accuracy is measured on half of those that `search` gets.
 _MOST_FITTED, _MOST_SEARCHED, _MOST_CHECKED = 256, 2048, 64
 
@@ -49,13 +52,15 @@ def run(args: argparse.Namespace) -> int:
             show("Loading", 0.0)
             model = _float_model(args.model, is_keras, samples)
             show("Loaded", 1.0)
+        declared = {}
         if not is_keras and is_onnx(as_path(args.model)):
-            from ..frontends.onnx.reading import outputs_and_data_files
+            from ..frontends.onnx.reading import Outline
 
-            outputs, data_files = outputs_and_data_files(as_path(args.model))
-            files.check_targets([args.output, args.report], list(map(str, data_files)))
-            options["names"] = _with_output_name(options["names"], outputs)
+            outline = Outline(as_path(args.model))
+            files.check_targets([args.output, args.report], outline.data_files)
+            options["names"], declared = _with_output_name(options["names"], outline.outputs), outline.shapes
         outcome = _quantized_and_written(args, model, config, samples, options | {"check": check})
+    outcome.notes += _of_bytes(model, samples) + ([] if args.shape else _of_fixed_sizes(declared, outcome))
     print(json.dumps(dataclasses.asdict(outcome), indent=2) if args.json else outcome)
     return 0 if outcome.export is None or outcome.export.agrees or not outcome.export.samples else 1
 
@@ -106,6 +111,24 @@ def _with_output_name(given: dict[str, str], own: list[str]) -> dict[str, str]:
     return {"output": own[0]} | {"output" if old == own[0] else old: new for old, new in given.items()}
 
 
+def _of_bytes(model: Any, samples: Samples) -> list[str]:
+    pairs = zip(model._graph.inputs, samples[:1].ordered(_input_names(model)), strict=True)
+    if any(x.dtype == np.uint8 and node.dtype == "float32" and "holds_bytes" not in node.attrs for node, x in pairs):
+        return [
+            "The samples are bytes, and were used as 0 to 255. If the model expects another scale, scale them first."
+        ]
+    return []
+
+
+def _of_fixed_sizes(declared: dict[str, list[int | None]], outcome: Outcome) -> list[str]:
+    return [
+        f"The float file left sizes of {port.name!r} free, and this one takes only {port.shape[1:]}. To keep them "
+        f"free, add --shape {port.name}={','.join(map(str, declared[port.name]))}."
+        for port in (outcome.export.inputs if outcome.export and outcome.target in _TAKE_FREE_SIZES else ())
+        if declared.get(port.name, [])[1:].count(None) > port.shape[1:].count(None)
+    ]
+
+
 def _input_names(model: Any) -> list[str]:
     return [node.keyword or node.name for node in model._graph.inputs]
 
@@ -118,6 +141,12 @@ def _quantized_and_written(
     fitted, judged = samples.split(_MOST_FITTED if args.max_drop is None else _MOST_SEARCHED)
     names, found = _input_names(model), None
     x, x_judged = fitted.ordered(names), judged.ordered(names)
+    reference = Reference(model, x_judged, judged.labels)
+    if args.max_drop is not None and reference.scores != reference.usual_scores:
+        raise InvalidValue(
+            f"The labels fit the output {list(reference.outputs)[reference.scores or 0]!r}, but --max-drop judges the "
+            "first one, or one named 'logits'. Export the model so, or use --max-bytes."
+        )
     if args.max_bytes is None and args.max_drop is None:
         q = mq.refine(mq.quantize(model, config, example=tuple(item[:1] for item in x)), x)
     else:
@@ -126,7 +155,8 @@ def _quantized_and_written(
         q = found.model
     with share_bar(True) as show:
         show("Comparing with the float model", 0.0)
-        outcome = Outcome.of(model, q, x_judged, judged.labels, len(fitted), is_held_out=judged is not fitted)
+        outcome = Outcome.of(reference, q, len(fitted), is_held_out=judged is not fitted)
+        outcome.weight_bytes = None if found is None else found.bytes
         page = args.report and (found or mq.compare(model, q, tuple(item[:_MOST_CHECKED] for item in x_judged)))
         show("Writing and checking", 0.5)
         if Path(args.output).suffix.lower() == _CHECKPOINT:

@@ -9,7 +9,7 @@ from .._base import InvalidValue, as_path, paths, quote_names
 from ..backend_api import Array
 from . import files
 
-_LABELS = ("labels", "y")
+_LABELS = ("labels", "label", "y", "Y", "arr_1")  # np.savez(path, x, y) writes the last
 _LEAST_TO_SPLIT, _MOST_JUDGED = 8, 2048
 
 
@@ -78,9 +78,14 @@ def _read_archive(path: str) -> dict[str, Array]:
         with np.load(as_path(path)) as archive:
             arrays = dict(archive)
     except files.NOT_ARRAYS:
-        arrays = {"": np.array("")}
-    if not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in arrays.values()):
+        arrays = {"": None}
+    if not all(isinstance(x, np.ndarray) for x in arrays.values()):
         raise InvalidValue(
             f"{path!r} is not a whole .npz file of numbers. Write it with np.savez(path, x=x, labels=y)."
+        )
+    if others := [name for name, x in arrays.items() if x.dtype.kind not in "biuf"]:
+        raise InvalidValue(
+            f"In {path!r}, {quote_names(others, 3)} holds no numbers. Leave it out, or for labels, give each class "
+            "the place of its score."
         )
     return arrays

@@ -176,6 +176,7 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     runtime = selection.runtime()
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
+    selection.part("tools").state_loaded(modules(model))
     if layers:
         warnings.warn(
             f"This state is from a release in which each of {quote_names(layers)} was many nodes. The weights were "

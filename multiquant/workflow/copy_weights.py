@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidType
-from ..backend_api import Array, Variable, to_numpy
+from ..backend_api import Array, Variable, selection, to_numpy
 from ..frontends.counterparts import Counterparts
 from ..nn import refined_state, state
 from ..passes.blocks import without_narrowing
@@ -50,6 +50,7 @@ def copy_weights(source: Any, destination: Any) -> Any:
     # Offsets that did not come with the weights were chosen for the earlier ones.
     written, modules = {id(variable) for variable, _ in writes}, state.modules(destination)
     refined_state.clear(modules, lambda quantizer: id(quantizer.weight_offset) not in written)
+    selection.part("tools").state_loaded(modules)
     refined_state.warn_if_from_codes(state.modules(source), "the copied weights are rounded", stacklevel=2)
     return destination
 

@@ -195,3 +195,15 @@ def test_a_clone_of_a_layerwise_model_has_its_quantizers(keras, recursive):
         np.testing.assert_array_equal(clone(X), item(X))
     with pytest.warns(UserWarning, match="without the quantizers"):
         keras.models.clone_model(q, clone_function=lambda layer: type(layer).from_config(layer.get_config()))
+
+
+def test_a_normalization_layer_uses_the_statistics_that_are_loaded(keras):
+    layers, x = keras.layers, random(64, 3) * 4 + 9
+    source, *twins = (keras.Sequential([layers.Input((3,)), layers.Normalization(name="n")]) for _ in range(3))
+    source.layers[0].adapt(x)
+    twins[0].predict(x, verbose=0)
+    mq.save(source, "net.safetensors")
+    mq.load("net.safetensors", into=twins[0])
+    mq.load_state_dict(twins[1], mq.state_dict(source))
+    for twin in twins:
+        np.testing.assert_allclose(twin.predict(x, verbose=0), (x - x.mean(0)) / x.std(0), atol=1e-5)

@@ -69,10 +69,11 @@ def test_a_collapsed_branch_is_named_and_the_advice_keeps_it():
         lambda x: ops.concat([ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]), x * 320]),
         lambda x: ops.reshape(ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]), (-1, 3, 1)),
         lambda x: ops.concat([x[:, :1] * 640, ops.sigmoid(x[:, 1:])]) * 2,
+        lambda x: ops.concat([x[:, :1] * 60, x[:, 1:] * 0.06 + 50]),
         lambda x: ops.concat([x[:, :1] * 1e7, ops.sigmoid(x[:, 1:])]),
         lambda x: ops.sigmoid(x) * array([640, 1, 1]),
     ],
-    ids=["nested", "reshaped", "scaled later", "beyond 16 bits", "no concat"],
+    ids=["nested", "reshaped", "scaled later", "offset", "beyond 16 bits", "no concat"],
 )
 def test_other_ways_to_join_unequal_values_are_noticed_and_mended(forward):
     net, x = model(lambda self, x: forward(x)), span(0, 3, 3)

@@ -240,3 +240,11 @@ def test_masks_after_a_layer_do_not_train():
     net, x = mq.load(written("(float[N, 4] x) => (float[N, 3] y)", body, w=random(4, 3), **masks)), random(8, 4)
     mq.fit(net, (x, np.ones(8, int)), lr=0.1, progress=False)
     assert len(mq.parameters(net)) == 1 and not mq.predict(net, x)[:, 1].any()
+
+
+@host
+def test_unsorted_nodes_and_bytes_that_are_moved_before_their_cast_are_read():
+    body = "y = Div(f, top)  f = Cast <to = 1> (t)  t = Transpose <perm = [0, 2, 1]> (x)"
+    x = np.arange(0, 240, 20, np.uint8).reshape(2, 2, 3)
+    net = mq.load(written("(uint8[N, 2, 3] x) => (float[N, 3, 2] y)", body, top=np.float32(255)))
+    np.testing.assert_allclose(mq.predict(net, x), x.transpose(0, 2, 1) / 255, atol=1e-6)

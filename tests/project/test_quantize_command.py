@@ -89,12 +89,32 @@ def test_bad_arguments_are_refused_and_nothing_is_written(digits):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_outputs_keep_their_names_and_their_values(digits):
-    x, _, scores = digits
+def test_outputs_keep_their_names_and_the_labels_find_their_scores(digits):
+    x, y, scores = digits
     model = onnx.load("net.onnx")
-    model.graph.output.append(onnx.helper.make_tensor_value_info("b", onnx.TensorProto.FLOAT, ["N", 48]))
-    onnx.save(model, "net.onnx")
-    succeeded(quantize("net.onnx", "x.npy", "-o", "out.onnx", "--name", "b=hidden", "--weights", "int7/channel"))
+    model.graph.output.insert(0, onnx.helper.make_tensor_value_info("b", onnx.TensorProto.FLOAT, ["N", 48]))
+    onnx.save(model, "net.onnx"), np.savez("plain.npz", x, y)
+    options = "-o", "out.onnx", "--name", "b=hidden", "--weights", "int7/channel", "--json"
+    report = json.loads(succeeded(quantize("net.onnx", "plain.npz", *options)))
+    assert report["accuracy"] > 0.9 and "'scores'" in report["notes"][0]
     found, hidden = onnxruntime.InferenceSession("out.onnx").run(["scores", "hidden"], {"pixels": x})
     np.testing.assert_allclose(found, scores, atol=0.05)
     assert hidden.shape == (400, 48)
+    assert "fit the output 'scores'" in quantize("net.onnx", "data.npz", "-o", "out.c", "--max-drop", "0.01").stderr
+
+
+@pytest.mark.slow
+def test_notes_tell_of_unscaled_bytes_and_of_sizes_that_were_fixed():
+    text = "net (float[N, 2, H, W] x) => (float[N, 3, H, W] y) { y = Conv(x, w) }"
+    model, random = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}'), np.random.default_rng(0)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(random.random((3, 2, 1, 1), np.float32), "w"))
+    onnx.save(model, "conv.onnx"), np.save("bytes.npy", random.integers(256, size=(8, 2, 5, 6), dtype=np.uint8))
+    table = succeeded(quantize("conv.onnx", "bytes.npy", "-o", "out.onnx"))
+    assert "used as 0 to 255" in table and "--shape x=None,2,None,None." in table
+    succeeded(quantize("conv.onnx", "bytes.npy", "-o", "out.onnx", "--shape", "x=None,2,None,None"))
+    assert onnxruntime.InferenceSession("out.onnx").run(None, {"x": np.ones((1, 2, 9, 4), "f")})[0].shape == (
+        1,
+        3,
+        9,
+        4,
+    )

@@ -341,6 +341,9 @@ class Tools(Part):
     def variables_changed(self, modules: Mapping[str, Any]) -> None:
         """Called with a model's modules by path, after quantizers in it have gained or lost variables."""
 
+    def state_loaded(self, modules: Mapping[str, Any]) -> None:
+        """Called with a model's modules by path after loading, for layers that keep copies of their variables."""
+
     def uncompiled(self, function: Function) -> Function:
         """The function in a form that runs as plain Python, also when a compiler meets the call."""
         return function

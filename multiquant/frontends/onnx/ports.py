@@ -68,6 +68,17 @@ def _casts_to(kind: str, step: Step) -> bool:
     return step.op == "Cast" and any(step.attrs.get("to") == type_ for type_ in KINDS if KINDS[type_] == kind)
 
 
+def _holds_pixels(name: str, body: Body) -> bool:
+    """Whether bytes are only moved about until they are cast to float."""
+    held = {name}
+    for step in (step for step in body.steps if held.intersection(step.reads)):
+        if step.op in ("Transpose", "Reshape", "Slice", "Squeeze", "Unsqueeze", "Identity"):
+            held.update(step.outputs)
+        elif step.op != "Shape" and not _casts_to("f", step):
+            return False
+    return True
+
+
 def _holds_tokens(readers: list[Step], body: Body) -> bool:
     """Keras takes tokens as floats. It casts them to look them up, and may compare them to make a mask."""
     reached = {name for step in readers if _casts_to("i", step) for name in step.outputs}
@@ -84,12 +95,12 @@ def _port(info: Any, body: Body, given: Array | None, label: str) -> Port:
     tensor, name = info.type.tensor_type, info.name
     kind = "f" if tensor.elem_type in (_TYPES.FLOAT16, _TYPES.UINT8) else KINDS.get(tensor.elem_type)
     readers = [step for step in body.steps if name in step.reads]
-    is_pixels = all(_casts_to("f", step) for step in readers)
-    if kind is None or (tensor.elem_type == _TYPES.UINT8 and not is_pixels):
+    if kind is None or (tensor.elem_type == _TYPES.UINT8 and not _holds_pixels(name, body)):
         what = _TYPES.DataType.Name(tensor.elem_type).lower() if tensor.elem_type in _TYPES.DataType.values() else "?"
         raise InvalidValue(
             f"The input {name!r:.80} of {label} has the type {what}. A graph takes "
-            "floats, int32, int64, booleans, and uint8 that is cast to float at once. Export it with one of those."
+            "floats, int32, int64, booleans, and uint8 that is cast to float before any arithmetic. "
+            "Export it with one of those."
         )
     if kind == "f" and _holds_tokens(readers, body):
         kind = "i"

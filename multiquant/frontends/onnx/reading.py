@@ -1,7 +1,9 @@
 """Opening an ONNX file: what is refused before any work, and where external data may lie."""
 
 import collections
+import contextlib
 import functools
+import graphlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +44,7 @@ def read(path: Path) -> Any:
             f"{name} is already quantized: it has {quote_names(found, 3)}. Load the float file that it was made from."
         )
     _load_external_data(model, path, len(content))
+    _sort(model.graph)
     model.ir_version = max(model.ir_version, 4)  # from which on weights need not be listed as inputs
     try:
         model = onnx.inliner.inline_local_functions(model) if model.functions else model
@@ -53,11 +56,33 @@ def read(path: Path) -> Any:
         ) from None
 
 
-def outputs_and_data_files(path: Path) -> tuple[list[str], list[Path]]:
-    """Of a file that `read` has taken."""
-    model = onnx.load(path, "protobuf", load_external_data=False)
-    entries = [entry for body in (model.graph, *model.functions) for x in _tensors(body) for entry in x.external_data]
-    return [x.name for x in model.graph.output], [*{path.parent / x.value for x in entries if x.key == "location"}]
+class Outline:
+    """What a file that `read` has taken says of itself, beyond its graph. A free size is None."""
+
+    def __init__(self, path: Path) -> None:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+        tensors = [x for body in (model.graph, *model.functions) for x in _tensors(body)]
+        locations = {entry.value for x in tensors for entry in x.external_data if entry.key == "location"}
+        self.data_files = [str(path.parent / location) for location in locations]
+        self.outputs = [x.name for x in model.graph.output]
+        self.shapes = {
+            x.name: [size.dim_value if size.dim_value > 0 else None for size in x.type.tensor_type.shape.dim]
+            for x in model.graph.input
+        }
+
+
+def _sort(graph: Any) -> None:
+    """The format asks for each node to come after its inputs, but ONNX Runtime does not, nor do all of its tools."""
+    nodes = list(graph.node)
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    reads = [
+        [*node.input, *(x for g in _inner_graphs(node) for inner in nodes_in(g) for x in inner.input)] for node in nodes
+    ]
+    needs = {index: {makers[name] for name in names if name in makers} for index, names in enumerate(reads)}
+    if any(other > index for index, others in needs.items() for other in others):
+        with contextlib.suppress(graphlib.CycleError):  # which the interpreter reports
+            places = {id(nodes[index]): i for i, index in enumerate(graphlib.TopologicalSorter(needs).static_order())}
+            graph.node.sort(key=lambda node: places[id(node)])
 
 
 def opset_of(model: Any) -> int:

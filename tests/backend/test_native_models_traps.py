@@ -1,5 +1,7 @@
 """Native models that do what a check on the example would not show."""
 
+import warnings
+
 import numpy as np
 import pytest
 from helpers import assert_same_state, random, refused
@@ -182,17 +184,18 @@ def test_a_suggested_override_leaves_a_keras_layer_s_softmax_alone():
 
 
 @pytest.mark.only("tensorflow")
-def test_our_layers_take_the_mode_that_a_keras_model_passes_them():
+def test_our_layers_take_the_mode_that_a_keras_model_passes_on():
     class Net(framework().Model):
-        def __init__(self):
+        def __init__(self, holds):
             super().__init__()
-            self.follows, self.held = mq.nn.BatchNorm(4), mq.nn.BatchNorm(4)
+            self.norm, self.holds = mq.nn.BatchNorm(4), holds
 
         def call(self, x, training=None):
-            return self.held(self.follows(x, training=training), training=False)
+            return self.norm(x, training=False if self.holds else training)
 
-    net, x = Net(), random(8, 4) + 3
-    traced = mq.trace(net, x[:1]).train()
-    np.testing.assert_allclose(mq.to_numpy(traced(x)), net(x, training=True), atol=1e-4)
-    moved = [name for name, value in mq.state_dict(traced).items() if name.endswith("mean") and value.any()]
-    assert moved == ["follows.running_mean"]
+    x = random(8, 4) + 3
+    with warnings.catch_warnings(action="error"):
+        traced = mq.trace(Net(False), x[:1]).train()
+    np.testing.assert_allclose(mq.to_numpy(traced(x)), (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5), atol=1e-4)
+    with pytest.warns(UserWarning, match="training=False.*mq.freeze"):
+        mq.trace(Net(True), x[:1])

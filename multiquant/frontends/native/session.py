@@ -17,7 +17,6 @@ from ..._base import Error, trees
 from ...backend_api import Array, Function, Importer, Tensor, backend_of, framework_of, is_float, to_numpy
 from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
-from ...nn import state
 from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
 from ..call_log import CallLog, locate_native
@@ -258,8 +257,10 @@ class Session:
         """Call a quantizer or an `mq.nn` layer inside a native model. These take symbols directly."""
         if "training" in kwargs and "training" not in inspect.signature(module.forward).parameters:  # Keras's mode
             given, rest = kwargs["training"], {name: x for name, x in kwargs.items() if name != "training"}
-            with contextlib.nullcontext() if given is None else state.mode(module, bool(given)):
-                return self.call(module, args, rest)
+            follows_mode = isinstance(module, nn.Dropout) or getattr(module, "_held", None) is False
+            if self.recorder.training and given is False and follows_mode:
+                self.dropped["training=False for an mq.nn layer or a quantizer, for which there is mq.freeze"] = None
+            return self.call(module, args, rest)
         path, own = self._inventory.paths[id(module)], RUNTIME.members(module)[0]
         lifted = self.lift((tuple(args), kwargs))
         with self.recorder.inside(self._call_of(path, module)):

@@ -184,8 +184,9 @@ def _advanced(scheme: Scheme, stored: Tensors, measured: Tensors) -> Any:
 
 def whole_range(x: Tensor, if_not_finite: Function) -> Any:
     """TensorFlow's own reductions are faster than XLA's. They give NaN if any value is."""
-    low, high = tf.minimum(tf.reduce_min(x), 0.0), tf.maximum(tf.reduce_max(x), 0.0)
-    is_finite = tf.math.is_finite(high - low) & (tf.size(x) > 0)
+    least, largest = tf.reduce_min(x), tf.reduce_max(x)  # these may skip NaN, and be in the wrong order if that is all
+    low, high = tf.minimum(least, 0.0), tf.maximum(largest, 0.0)
+    is_finite = tf.math.is_finite(high - low) & (least <= largest)
     return ops.cond(is_finite, lambda: (low, high, tf.constant(True)), if_not_finite)
 
 

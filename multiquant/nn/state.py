@@ -16,7 +16,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import older_blocks, placeholder_scope, refined_state, tied_tables
+from . import older_blocks, placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -151,6 +151,8 @@ def load_state_dict(model: Any, state: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def ready_for(model: Any, state: Mapping[str, Any]) -> Iterator[None]:
     """A block for loading `state`, in which the model has the quantizers and the refined codes that `state` has."""
+    from . import tied_tables  # importing it settles the backend
+
     with (
         tied_tables.as_saved(modules(model), state),
         refined_state.ready_for(modules(model), state, first_variable(model)),

@@ -12,6 +12,7 @@ from ..ir.operations import OPERATIONS
 from ..nn.quantizer_factory import make_quantizer, spec_if_plain
 from ..passes import placement
 from ..passes.blocks import with_narrowing
+from ..passes.conventions import Conventions
 from ..passes.product_inputs import is_float_format, with_offers
 from ..targets.catalog import target_named
 from ..targets.programs import check_runs
@@ -21,7 +22,7 @@ from .config import Config, Rules, as_data, check_matches, defaults_of, matches,
 def with_config(traced: Model, config: Config, carried: dict[str, str]) -> Model:
     """Place the config's quantizers in a float graph. `carried` is as for `place_quantizers`."""
     defaults, rules, target = defaults_of(config), rules_of(config), target_named(config.target)
-    conventions = placement.Conventions() if target is None else target.conventions
+    conventions = Conventions() if target is None else target.conventions
     wide = conventions.wide_values(traced.graph, conventions.adapted(spec_if_plain(defaults["activations"])))
     traced = with_narrowing(traced, wide) if wide else traced
     has_floats = any(is_float_format(spec_if_plain(x.get("activations"))) for x in (defaults, *(x for _, x in rules)))

@@ -18,8 +18,8 @@ from ..nn import state
 from ..nn.layer_adapters import backend_layers
 from ..nn.layout_marks import Mark
 from ..nn.weight_layouts import has_record, mark_for
+from ..passes.float_graph import remove_quantizers
 from ..passes.merge_patterns import merge_patterns
-from ..passes.placement import remove_quantizers
 from .inventory import Inventory
 from .naming import portable
 from .trace import capture

@@ -5,9 +5,9 @@ from typing import Any
 
 from ..ir.graph import Graph
 from ..ir.model import Model
+from .float_graph import remove_quantizers
 from .mask_factors import former_quantizers
 from .merge_patterns import merge_patterns
-from .placement import remove_quantizers
 from .unseen_keys import without_zeroing
 
 

@@ -2,30 +2,27 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any
 
 from .._base import Error, InvalidValue
 from ..backend_api import Function, is_float
-from ..ir.graph import COUNTER, Graph, Node, Operand, QuantizerInfo, unique
+from ..ir.graph import Node, Operand, QuantizerInfo, unique
 from ..ir.model import Model
-from ..ir.names import join, names_of, scopes_of
+from ..ir.names import join, names_of
 from ..ops.record import Scale
 from ..quant import folding
 from ..quant.formats import FORMATS
 from ..quant.spec import Spec, scheme_of
 from .blocks import positional, root_of, without_narrowing
-from .blocks import wide_values as wide_values
+from .conventions import FLOAT, Conventions, for_edge, for_scale
 from .function_chains import graph_chains, outside_a_domain
 from .mask_factors import mask_factors
 from .product_inputs import is_float_format, with_8_bits
 from .unseen_keys import zeroes_unseen
 from .value_uses import ValueUses
 
-_FLOAT = Spec.parse("float")
 _FROM_INPUTS = (Scale.KEEP, Scale.REROUND, Scale.JOIN)
-_WIDE_BITS = 16
-_FIXED = (Scale.PROBABILITY, Scale.SIGNED_UNIT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,110 +33,6 @@ class Choice:
     activations: Any
     delay: int
     overridden: bool  # whether an override set the activations
-
-
-@dataclasses.dataclass(frozen=True)
-class Conventions:
-    """What a runtime's kernels need of activation quantizers.
-
-    Attributes:
-        fixed_ranges: The ops, other than softmax, whose kernels give only a fixed range.
-        fills_storage: Whether int8 and int16 use their lowest code, as kernels do unless a further op clips it.
-        is_signed_if_wide: Whether codes of more than 8 bits have no zero point.
-        with_operators: The elementwise ops that it runs better one by one than as one table. If it has any, it has no
-            tables of more than 8 bits.
-        only_8_bits: The ops that take and give at most 8 bits, even in a transformer's blocks.
-        in_blocks: If it is better served by floats between the layers of those blocks, the range rule and granularity
-            of the dense layers' inputs there. "" keeps the config's.
-    """
-
-    fixed_ranges: Mapping[str, Scale] = dataclasses.field(default_factory=dict)
-    fills_storage: bool = False
-    is_signed_if_wide: bool = False
-    with_operators: frozenset[str] = frozenset()
-    only_8_bits: tuple[str, ...] = ()
-    in_blocks: str | None = None
-
-    def wide_values(self, graph: Graph, source: Any) -> set[str]:
-        """The values that get more bits than the config's `source`, which must have one stored range for that."""
-        if not isinstance(source, Spec) or source == _FLOAT or source.bits >= _WIDE_BITS:
-            return set()
-        is_static = scheme_of(source, "activations").is_static_per_tensor
-        return wide_values(graph, self.in_blocks is not None, self.only_8_bits) if is_static else set()
-
-    def widened(self, source: Spec) -> Spec:
-        if self.in_blocks is not None:
-            return _FLOAT
-        # A rule that clips would gain nothing at 16 bits, and lose the outliers.
-        return Spec("int", _WIDE_BITS, range="minmax", pow2=source.pow2, full=True)
-
-    def narrowed(self, source: Any) -> Any:
-        """The spec for the input of dense layers that floats lie between. A config that names a range rule keeps it."""
-        is_usual = _is_wide(source) and source.bits == 8 and source.range is None and not source.pow2
-        return Spec.parse(f"uint8/{self.in_blocks}") if self.in_blocks and is_usual else source
-
-    def adapted(self, source: Any) -> Any:
-        """The activation spec that stands for `source` on this runtime."""
-        if not isinstance(source, Spec) or not FORMATS[source.format].is_integer:
-            return source
-        if self.is_signed_if_wide and source.bits > 8:
-            source = dataclasses.replace(source, format="int", narrow=False)
-        fills = self.fills_storage and source.bits in (8, 16) and FORMATS[source.format].switch == "full"
-        return dataclasses.replace(source, full=True) if fills else source
-
-    def fixed_spec(self, node: Node, source: Any) -> Any:
-        """The spec for a node with a fixed output range; for any other, `source`."""
-        return self.spec_for(self.fixed_ranges.get(node.op, node.operation.scale), source)
-
-    def spec_for(self, scale: Scale, source: Any) -> Any:
-        if self.is_signed_if_wide and _is_wide(source) and source.bits > 8:
-            return _for_scale(Scale.SIGNED_UNIT, dataclasses.replace(source, bits=16)) if scale in _FIXED else source
-        return _for_scale(scale, source)
-
-    def prefers_table(self, nodes: Sequence[Node], source: Any) -> bool:
-        """Whether a chain with these nodes, whose result has the spec `source`, is better as one table."""
-        computing = [node for node in nodes if not node.keeps_grid]
-        if isinstance(source, Spec) and source.bits > 8:  # such a table takes 128 KB
-            return not self.with_operators and not all(node.operation.is_arithmetic for node in computing)
-        return any(node.op not in self.with_operators for node in computing)
-
-
-def remove_quantizers(model: Model) -> Model:
-    """The float graph, with only the quantizers that its author placed."""
-    model = without_narrowing(model)
-    graph = model.graph
-    kept = {path: info for path, info in graph.quantizers.items() if info.user_placed}
-    nodes = tuple(
-        dataclasses.replace(
-            node,
-            fused=(),
-            weight_quant=node.weight_quant if node.weight_quant in kept else None,
-            output_quant=None,
-            rounding=None,
-            inner_quant={},
-        )
-        for node in graph.nodes
-    )
-    dropped = graph.quantizers.keys() - kept
-
-    def stays(name: str) -> bool:
-        return dropped.isdisjoint(scopes_of(name))
-
-    frozen, held = tuple(filter(stays, graph.frozen)), tuple(filter(stays, graph.held))
-    return Model(
-        dataclasses.replace(
-            graph,
-            nodes=nodes,
-            quantizers=kept,
-            frozen=frozen,
-            held=held,
-            freeze_bn_delay=None,
-            target=None,
-            carried=None,
-        ),
-        {name: value for name, value in model.values.items() if name != COUNTER and stays(name)},
-        {path: module for path, module in model.custom_quantizers.items() if path in kept},
-    )
 
 
 def place_quantizers(
@@ -167,26 +60,6 @@ def place_quantizers(
 
 def _identity(source: Any) -> Any:
     return source if isinstance(source, Spec) else id(source)
-
-
-def _is_wide(source: Any) -> bool:
-    return isinstance(source, Spec) and FORMATS[source.format].is_integer and source.bits >= 8
-
-
-def _for_edge(source: Any) -> Any:
-    return source if _is_wide(source) else Spec("uint", 8, range="ema", pow2=isinstance(source, Spec) and source.pow2)
-
-
-def _for_scale(scale: Scale, source: Any) -> Any:
-    """The spec for an op with a fixed output range, as integer runtimes have it; for any other op, `source`."""
-    bits = source.bits if _is_wide(source) else 8
-    if scale is Scale.PROBABILITY:
-        return Spec("uint", bits, range="fixed", range_args=(0.0, 1 - 2.0**-bits))
-    if scale is Scale.LOG_PROBABILITY:
-        return Spec("uint", 8, range="fixed", range_args=(-255 / 16, 0.0))
-    if scale is Scale.SIGNED_UNIT:
-        return Spec("int", bits, range="fixed", range_args=(-1.0, 1 - 2.0 ** (1 - bits)), full=True)
-    return source
 
 
 def _for_all_steps(source: Any) -> Any:
@@ -265,7 +138,7 @@ class _Placer:
 
         def can_end(node: Node) -> bool:
             source = self.choices[node.name].activations
-            is_rounded = source != _FLOAT and node.result not in unrounded
+            is_rounded = source != FLOAT and node.result not in unrounded
             is_rounded &= not is_float_format(source) and node.name not in self.offers
             return is_rounded and is_float(node.dtype) and not node.keeps_grid
 
@@ -309,7 +182,7 @@ class _Placer:
         if choice.overridden:
             return choice
         if node.name in self.tables:
-            return dataclasses.replace(choice, weights=_FLOAT, activations=_FLOAT)
+            return dataclasses.replace(choice, weights=FLOAT, activations=FLOAT)
         if node.operation.narrows and all(user and user.operation.is_dense for user in self.users[node.name]):
             return dataclasses.replace(choice, activations=self.conventions.narrowed(choice.activations))
         if node.result in self.wide:
@@ -327,7 +200,7 @@ class _Placer:
         self.choices[node.name] = choice
         if op.results:
             return self._with_inner(node, choice)
-        if not is_layer or node.weight_quant is not None or choice.weights == _FLOAT:
+        if not is_layer or node.weight_quant is not None or choice.weights == FLOAT:
             return node
         folded = bool(node.fused) and self.nodes[node.fused[0]].operation.folds
         return dataclasses.replace(node, weight_quant=self._for_weight(node, 1, "weight_quant", choice, folded))
@@ -343,7 +216,7 @@ class _Placer:
     def _with_inner(self, node: Node, choice: Choice) -> Node:
         """Place the quantizers of a recurrent op. All time steps share them."""
         op, inner, first = node.operation, {}, self.nodes.get(str(node.inputs[1]))
-        if op.weights and choice.weights != _FLOAT and not (first and first.quantizer):
+        if op.weights and choice.weights != FLOAT and not (first and first.quantizer):
             node = dataclasses.replace(node, weight_quant=self._for_weight(node, 1, "weight_quant", choice, False))
             for index, weight in enumerate(op.weights[1:], 2):
                 inner[str(weight.place)] = self._for_weight(node, index, f"{weight.place}_quant", choice, False)
@@ -351,7 +224,7 @@ class _Placer:
         places = {
             x.place: (self.conventions.spec_for(x.scale, spec), choice.delay, x.width)
             for x in op.inner
-            if spec != _FLOAT and not is_float_format(spec)
+            if spec != FLOAT and not is_float_format(spec)
         }
         for index, result in enumerate(op.results):  # an override can name the node that picks one result
             items = [user.name for user in self.users[node.name] if user and user.result_index == index]
@@ -359,8 +232,8 @@ class _Placer:
             is_edge = self.uses.edges.intersection(items) and not own.overridden
             if is_float_format(own.activations):  # only the first result is multiplied with a weight
                 places |= {} if index else {result.place: (own.activations, own.delay, 1)}
-            elif own.activations != _FLOAT:
-                places[result.place] = _for_edge(own.activations) if is_edge else own.activations, own.delay, 1
+            elif own.activations != FLOAT:
+                places[result.place] = for_edge(own.activations) if is_edge else own.activations, own.delay, 1
         for place, (source, delay, width) in places.items():
             shape = (width * (node.shape[-1] or 1),)
             inner[place] = self._for_output(node, f"{place}_quant", _for_all_steps(source), shape, delay)
@@ -386,7 +259,7 @@ class _Placer:
             return scheme is not None and folding.can_fold(scheme, user_placed=True)
         if not isinstance(choice.weights, Spec):
             return False
-        return choice.weights == _FLOAT or folding.can_fold(scheme_of(choice.weights, "weights"), user_placed=False)
+        return choice.weights == FLOAT or folding.can_fold(scheme_of(choice.weights, "weights"), user_placed=False)
 
     def _add(self, node: Node, slot: str, source: Any, role: str, shape: tuple[Any, ...], delay: int) -> str:
         path = unique(join(node.name, slot), self.taken)
@@ -447,14 +320,14 @@ class _Placer:
             return node
         asks_for_another = (
             choice.overridden
-            and source != _FLOAT
+            and source != FLOAT
             and not (info and info.spec in (str(source), str(_for_all_steps(source))) and info.delay == choice.delay)
         )
         if node.keeps_grid and not asks_for_another and node.inputs[0] in self.activations:
             self.deciders[node.result] = self.deciders.get(node.inputs[0])
             return dataclasses.replace(node, output_quant=incoming, rounding="kept" if incoming else None)
         self.deciders[node.result] = node
-        if source == _FLOAT or node.result in self.uses.requantized:
+        if source == FLOAT or node.result in self.uses.requantized:
             return node
         if is_float_format(source) and not (op.narrows or (choice.overridden and node.result in self.uses.final)):
             return node
@@ -490,7 +363,7 @@ class _Placer:
         if is_float_format(source) and decider.result_index is not None and decider.result != offer.inputs[0]:
             # A recurrent layer has rounded its state along the features, which may no longer be the last axis.
             is_left |= scheme_of(source, "activations").granularity != "tensor"
-        if source == _FLOAT or not (is_left or source != before.activations):
+        if source == FLOAT or not (is_left or source != before.activations):
             return offer
         source = with_8_bits(source) if decider.is_input and not choice.overridden else source
         path = self._for_output(offer, "output_quant", source, offer.shape[-1:], choice.delay)
@@ -498,17 +371,17 @@ class _Placer:
 
     def _spec_for(self, node: Node, choice: Choice) -> Any:
         spec = choice.activations
-        if choice.overridden or spec == _FLOAT:
+        if choice.overridden or spec == FLOAT:
             return spec
         if node.attrs.get("holds_bytes"):
             return Spec("uint", 8, range="fixed", range_args=(0.0, 255.0))
         if is_float_format(spec):
             return spec
         if node.result in self.wide and node.operation.scale is Scale.PROBABILITY:
-            return _for_scale(Scale.SIGNED_UNIT, spec)  # without a zero point, so that TFLite can take it too
+            return for_scale(Scale.SIGNED_UNIT, spec)  # without a zero point, so that TFLite can take it too
         if not node.fused and (fixed := self.conventions.fixed_spec(node, spec)) is not spec:
             return fixed
-        return _for_edge(spec) if node.result in self.uses.edges else spec
+        return for_edge(spec) if node.result in self.uses.edges else spec
 
     def _defer_to(self, concat: Node, on_grid: dict[str | None, list[str]]) -> None:
         """Give the concat's quantizer to the branches that only it reads, so that joining need not requantize."""

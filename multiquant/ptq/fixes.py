@@ -15,7 +15,7 @@ from ..frontends.trace import build
 from ..inference.predict import native
 from ..ir.resolved import NotDeployable
 from ..nn import refined_state, state
-from ..passes.placement import remove_quantizers
+from ..passes.float_graph import remove_quantizers
 from ..quant.scheme import Scheme
 from ..quant.spec import ROLES
 from ..simulate.graph_model import GraphModel

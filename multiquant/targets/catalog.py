@@ -12,7 +12,7 @@ from ..integer.arithmetics.xnnpack import XnnpackBuilder
 from ..integer.builder import Builder
 from ..ir.operations import OPERATIONS
 from ..ops.record import Scale
-from ..passes.placement import Conventions
+from ..passes.conventions import Conventions
 from ..quant.scheme import Scheme
 
 MOST_TFLITE_AXES = 5

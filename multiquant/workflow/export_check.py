@@ -15,7 +15,7 @@ from ..backend_api import Array, selection, to_numpy
 from ..inference.predict import evaluating, native
 from ..integer.model import IntegerModel
 from ..ir.resolved import NotDeployable, ResolvedGraph
-from ..passes.placement import remove_quantizers
+from ..passes.float_graph import remove_quantizers
 from ..passes.resolve import resolve
 from ..quant.recording import recording
 from ..simulate.cursor import Cursor

@@ -13,7 +13,7 @@ from ..ir.names import names_of
 from ..nn import refined_state
 from ..nn.state import modules
 from ..passes.exact_values import spoilt_by_rounding
-from ..passes.placement import remove_quantizers
+from ..passes.float_graph import remove_quantizers
 from ..passes.recognizing import recognize
 from ..simulate.graph_model import GraphModel
 

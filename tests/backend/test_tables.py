@@ -135,14 +135,14 @@ from pathlib import Path
 from multiquant.integer.lowering import lower
 from multiquant.ir import checkpoint
 from multiquant.ir.model import Model
-from multiquant.passes import merge_patterns, placement, resolve, simplify
+from multiquant.passes import conventions, merge_patterns, placement, resolve, simplify
 from multiquant.quant.spec import Spec
 from multiquant.targets import file_formats, onnx, sizes
 
 saved = checkpoint.read(Path("float"))
 model = merge_patterns.merge_patterns(simplify.simplify(Model(saved.graph, saved.state)))
 choice = placement.Choice(Spec.parse("int8/channel"), Spec.parse("int8/fixed(-4,4)"), delay=0, overridden=False)
-resolved = resolve.resolve(placement.place_quantizers(model, lambda names: choice, {}, None, placement.Conventions()))
+resolved = resolve.resolve(placement.place_quantizers(model, lambda names: choice, {}, None, conventions.Conventions()))
 assert onnx.write(file_formats.Request(resolved, sizes.Sizes(resolved, None), resolved.graph.outputs)).content
 print(*(step.op for step in lower(resolved).steps))
 """

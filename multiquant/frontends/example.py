@@ -1,15 +1,15 @@
 """The example that a model is traced on, and how its arrays are passed."""
 
 import dataclasses
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._base import InvalidType, InvalidValue, quote_names
+from .._base import InvalidType, InvalidValue
 from ..backend_api import Array, Function, numeric_array
 from ..ir.model import Model
 from ..ir.signature import is_setting, setting_text
 from ..simulate.graph_model import GraphModel
+from .call_signature import takes_keyword, takes_one_dict
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,36 +53,11 @@ def read_example(model: Any, example: Any) -> Example:
     keywords = tuple(key for key in example if key not in settings)
     if not keywords or not all(isinstance(key, str) and key.isprintable() and key.strip() for key in example):
         raise InvalidType(f"An example that is a dict must map argument names to arrays, but got {example!r:.80}.")
-    method = next(getattr(model, name) for name in ("forward", "call", "construct") if hasattr(model, name))
-    signature = inspect.signature(method)
-    is_bundle = _takes_one_dict(model, signature, example)
+    is_bundle = takes_one_dict(model, example, "The example")
     # A cache of keys and values is no tensor, and only serves a later call.
-    if hasattr(getattr(model, "config", None), "use_cache") and not is_bundle and _takes(signature, "use_cache"):
+    if hasattr(getattr(model, "config", None), "use_cache") and not is_bundle and takes_keyword(model, "use_cache"):
         settings.setdefault("use_cache", False)
     return Example(_arrays([example[key] for key in keywords]), keywords, settings, is_bundle)
-
-
-def _takes(signature: inspect.Signature, name: str) -> bool:
-    return name in signature.parameters or any(x.kind is x.VAR_KEYWORD for x in signature.parameters.values())
-
-
-def _takes_one_dict(model: Any, signature: inspect.Signature, example: Mapping[str, Any]) -> bool:
-    """Whether the dict is the model's only argument, as it is for a Keras model with named inputs."""
-    try:
-        signature.bind(**example)
-    except TypeError as error:
-        needed = [
-            x for x in signature.parameters.values() if x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD
-        ]
-        is_functional = hasattr(model, "inputs")  # its inputs may have the names of its arguments, such as "mask"
-        if len(needed) == 1 and (is_functional or (len(example) > 1 and not example.keys() & signature.parameters)):
-            return True
-        raise InvalidType(
-            f"The example has the keys {quote_names(example, 10)}, which are passed as keywords, but "
-            f"{type(model).__name__} takes {quote_names(signature.parameters, 10)} ({error}). Change the keys, or "
-            "give a tuple of arrays."
-        ) from None
-    return False
 
 
 def _arrays(given: Sequence[Any]) -> list[Array]:

@@ -8,10 +8,10 @@ import numpy as np
 
 from .._base import InvalidType, InvalidValue, checks, quote_names
 from ..backend_api import Array, framework_of, numeric_array
+from ..frontends.call_signature import input_count
 from ..frontends.example import check_flat
 from ..passes.across_samples import first_across_samples
 from ..simulate.graph_model import GraphModel
-from .call_signature import input_count
 
 # A tuple of arrays, or a dict of keyword arguments, which may also hold values that are not arrays.
 Inputs = Any

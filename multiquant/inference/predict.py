@@ -8,13 +8,13 @@ import numpy as np
 
 from .._base import InvalidValue, trees
 from ..backend_api import Array, Function, backend_of, is_float, to_numpy
+from ..frontends.call_signature import call
 from ..nn import placeholder_scope, state, turns
 from ..nn.input_watch import InputWatch
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
 from ..quant.clipping import warn_of_misfit
 from .batches import Batch, Batches, Inputs, is_array, size_of
-from .call_signature import call
 from .scoring import Objective, Tally
 
 

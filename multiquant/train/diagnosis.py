@@ -6,8 +6,8 @@ import numpy as np
 
 from .._base import trees
 from ..backend_api import Function, framework_of, to_numpy
+from ..frontends.call_signature import call
 from ..inference.batches import Inputs
-from ..inference.call_signature import call
 from ..ir.graph import numbered
 from ..ir.names import join
 from ..nn.module import RUNTIME

@@ -11,8 +11,8 @@ from .. import optim, workers
 from .._base import InvalidType, InvalidValue, as_path, checks, paths, rng
 from .._base.progress import progress_bar
 from ..backend_api import Function
+from ..frontends.call_signature import call
 from ..inference.batches import Batches
-from ..inference.call_signature import call
 from ..inference.predict import native
 from ..inference.scoring import Objective
 from ..nn import state, tied_tables

@@ -10,8 +10,8 @@ import numpy as np
 from .. import optim
 from .._base import InvalidValue, trees
 from ..backend_api import Flag, Function, Tensor, backend_of, framework_of, to_numpy
+from ..frontends.call_signature import call
 from ..inference.batches import Batch, input_arrays, is_array, select, size_of
-from ..inference.call_signature import call
 from ..inference.predict import evaluating, native
 from ..inference.scoring import Marks, Objective, Tally
 from ..nn import state

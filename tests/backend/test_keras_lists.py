@@ -53,3 +53,10 @@ def test_a_model_that_takes_a_dict_asks_for_one():
         mq.calibrate(q, (A, B))
     inputs = {"right": B, "left": A}
     np.testing.assert_allclose(mq.predict(mq.calibrate(q, inputs), inputs), expected, atol=0.05)
+
+
+def test_a_dict_of_one_entry_is_traced_as_one_argument():
+    net = subclassed(lambda self, x: self.a(x["left"]), a=dense(2, 1))
+    expected, inputs = mq.to_numpy(net({"left": A})), {"left": A}
+    q = mq.calibrate(mq.quantize(net, example=inputs), inputs)
+    np.testing.assert_allclose(mq.predict(q, inputs), expected, atol=0.02)

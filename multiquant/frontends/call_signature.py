@@ -1,7 +1,7 @@
 """How a model takes its inputs."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._base import InvalidType, quote_names, trees
@@ -32,21 +32,30 @@ def call(model: Any, inputs: Any, training: bool = False) -> Any:
     mode = {"training": training} if _method_name(model) == "call" else {}
     if not isinstance(inputs, dict):
         return model(*_arguments(model, inputs), **mode)
+    return model(inputs, **mode) if takes_one_dict(model, inputs, "A batch") else model(**inputs | mode)
+
+
+def takes_one_dict(model: Any, inputs: Mapping[str, Any], what: str) -> bool:
+    """Whether the dict is the model's only argument, as for a Keras model with named inputs, and not its keywords."""
     signature = _signature(model)
     try:
         signature.bind(**inputs)
     except TypeError as error:
-        # A model with a single argument may want the dict itself, as Keras models do.
         is_bundle = len(inputs) > 1 or _method_name(model) == "call"
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
         has_own_keys = _declared_inputs(model) > 0 or not inputs.keys() & signature.parameters  # one may be "mask"
         if is_bundle and takes_one and has_own_keys and not isinstance(model, GraphModel):
-            return model(inputs, **mode)
+            return True
         raise InvalidType(
-            f"A batch has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
+            f"{what} has the keys {quote_names(inputs, 10)}, which are passed as keywords, but {type(model).__name__} "
             f"takes {quote_names(signature.parameters, 10)} ({error}). Change the keys, or pass a tuple of arrays."
         ) from None
-    return model(**inputs | mode)
+    return False
+
+
+def takes_keyword(model: Any, name: str) -> bool:
+    parameters = _signature(model).parameters
+    return name in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())
 
 
 def _arguments(model: Any, inputs: Any) -> Any:

@@ -251,4 +251,5 @@ class Importer(contract.Importer):
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name, None) for name in names) for what, names in _HOOKS.items()}
         found["a gradient hook"] = any(item.hooks() for item in module.get_parameters(expand=False))
+        found["a layer that drops whole channels"] = isinstance(module, (nn.Dropout1d, nn.Dropout2d, nn.Dropout3d))
         return [what for what, holds in found.items() if holds]

@@ -9,6 +9,7 @@ import types
 from collections.abc import Mapping
 from typing import Any
 
+from multiquant._base import InvalidValue
 from multiquant.backend_api import Description, Function, Layout, Product, QuantizerSite, Tensor, Window, contract
 from multiquant.nn import layer_adapters
 from multiquant.nn.layer_adapters import corrected, quantized, weight_site
@@ -44,7 +45,13 @@ class LayerAdapters(contract.LayerAdapters):
             if parameter.has_init:  # or the two would draw their values separately
                 parameter.init_data()
         memo: dict[int, Any] = {}
-        twin = _copy(model, memo)
+        try:
+            twin = _copy(model, memo)
+        except TypeError as error:
+            raise InvalidValue(
+                f"quantize_layers works on a copy, but copy.deepcopy fails on this {type(model).__name__} "
+                f"({error!s:.200}). Call recompute(), or set such an attribute, on the quantized model instead."
+            ) from error
         for old, new in zip(model.get_parameters(), twin.get_parameters(), strict=True):
             for hook in old.hooks():
                 new.requires_grad = True  # a frozen parameter keeps hooks, but takes none

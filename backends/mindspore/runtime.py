@@ -219,7 +219,7 @@ def read(variable: Variable) -> Tensor:
     # MindSpore reads a Parameter late, so without a copy the backward pass would see later assignments.
     if is_compiling():
         return variable.value().copy()
-    return variable * 1 if is_buffer(variable) else variable
+    return variable * 1 if is_variable(variable) and is_buffer(variable) else variable
 
 
 def write(variable: Variable, value: Tensor) -> None:

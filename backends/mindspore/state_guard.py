@@ -3,7 +3,7 @@
 from typing import Any
 
 from multiquant.backend_api import Function, contract
-from multiquant.nn import layout_guard, state
+from multiquant.nn import layout_guard, learned_steps, state
 from multiquant.nn.weight_layouts import layouts_of
 
 from ..wrapping import checked_load, wrap
@@ -25,6 +25,7 @@ def _marked_save(original: Function, cell: Any, destination: Any, prefix: str, k
     original(cell, destination, prefix, keep_vars)
     if (layouts := layouts_of(cell)) is not None and layouts.is_recorded:
         layout_guard.mark_entries(cell, destination, prefix)
+    learned_steps.mark_entry(cell, destination, prefix)
 
 
 def _checked_parameters(original: Function, net: Any, parameter_dict: Any) -> None:

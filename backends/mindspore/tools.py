@@ -19,4 +19,14 @@ class Tools(contract.Tools):
         # Compiled graphs and checkpoints tell parameters apart by name.
         for path, module in modules.items():
             for name in getattr(module, "_refinement", ()):
-                getattr(module, name).name = f"{path}.{name}"
+                getattr(module, name).name = f"{_prefix(modules, path)}{path}.{name}"
+
+
+def _prefix(modules: Mapping[str, Any], path: str) -> str:
+    """What the cells around the model have put before the names of the parameters in the layer of this quantizer."""
+    layer = path.rpartition(".")[0]
+    for name, parameter in modules[layer].parameters_and_names():
+        own = f"{layer}.{name}".lstrip(".")
+        if parameter.name.endswith(own):
+            return str(parameter.name.removesuffix(own))
+    return ""

@@ -1,11 +1,18 @@
 """The Keras layer that `nn.Module` derives from."""
 
 import contextlib
+import re
 import threading
+import warnings
 from typing import Any
+
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from tensorflow.python.eager import record
 
 from multiquant._base import Error, InvalidType
 from multiquant.backend_api import Flag, Function, Tensor
+from multiquant.quant.refinement import WEIGHT_OFFSET
 
 from ..module_copy import blank, copy_module
 from ..recomputation import Recomputation, kept_on, load_buffers, save_buffers
@@ -262,6 +269,7 @@ class Host(keras.layers.Layer):
         args, kwargs = _call.arguments or (args, kwargs)
         given = _call.training if training is None else bool(training)
         if given is None:  # Keras children, such as Dropout, read the mode from here
+            self._warn_if_mode_surprises()
             self._get_call_context().training = self._training
         try:
             with call_state(inside=True, training=given, arguments=None):
@@ -272,6 +280,36 @@ class Host(keras.layers.Layer):
         finally:
             if given is None:
                 self._get_call_context().training = None
+
+    def _warn_if_mode_surprises(self) -> None:
+        """Without `training=`, the Keras layers around this module are in eval mode."""
+        if not self._training or isinstance(self._get_call_context().entry_layer, Host):
+            return
+        is_for_results = not (in_symbolic_scope() or in_stateless_scope() or record.could_possibly_record())
+        if is_for_results and any(map(is_buffer, self.variables)):
+            warnings.warn(
+                f"A Keras model was called without training=, but the {type(self).__name__} inside it is in "
+                "training mode. So this call drops values at random and moves statistics and ranges. Pass "
+                "training=False, or call eval() on that module.",
+                stacklevel=2,
+            )
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        """`tf.train.Checkpoint` asks this, with a cache, for each part that it has saved. It skips a missing one."""
+        found = super()._lookup_dependency(name, cached_dependencies)
+        is_skipped = found is None and cached_dependencies is not None
+        if is_skipped and (name == WEIGHT_OFFSET or _stem(name) in map(_stem, self._names)):
+            reason = "codes that refine chose" if name == WEIGHT_OFFSET else f"a layer that Keras named {name!r}"
+            warnings.warn(
+                f"The checkpoint has {reason}, which this model lacks, so it is restored only in part. "
+                "Use mq.save and mq.load, or a .keras file.",
+                stacklevel=2,
+            )
+        return found
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"_[0-9]+$", "", name)
 
 
 def _is_member(value: Any) -> bool:

@@ -2,10 +2,11 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from keras.src.backend.common import AutocastScope
+from keras.src.backend.common import AutocastScope, get_autocast_scope
 
 from multiquant._base import InvalidValue
 from multiquant.backend_api import Description, Layout, Product, QuantizerSite, Tensor, Window, contract
@@ -57,6 +58,7 @@ class LayerAdapters(contract.LayerAdapters):
             variable._is_buffer = False
         layer_adapters.reroute(layer, "call", _call)
         layer_adapters.reroute(layer, "quantize", _quantize_natively)
+        layer_adapters.reroute(layer, "save_own_variables", _save_own_variables)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
         for variable in model.variables:  # or a frozen weight would pass for a buffer
@@ -148,6 +150,16 @@ def _quantize_natively(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     return type(layer).quantize(layer, *args, **kwargs)
 
 
+def _save_own_variables(layer: Any, /, store: Any) -> None:
+    if getattr(layer, "lora_enabled", False) and any(site.position is None for site in layer._sites):
+        warnings.warn(
+            "Keras saves a LoRA layer with its adapter merged into the weight. The quantized layer rounds only the "
+            "weight, so after loading it will round the adapter too, and compute something else. Use mq.save.",
+            stacklevel=2,
+        )
+    type(layer).save_own_variables(layer, store)
+
+
 def _quantized_input(layer: Any, name: str, x: Tensor) -> Tensor:
     return layer_adapters.quantized(layer, name, tf.identity(x))  # drops the Keras mask, which the layer handles
 
@@ -157,7 +169,11 @@ def _quantized_weight(layer: Any, name: str) -> Tensor:
     variable = getattr(layer, name)
     with AutocastScope(None):
         rounded = layer_adapters.quantized(layer, name, tf.convert_to_tensor(variable))
-    return variable._maybe_autocast(rounded)
+    return variable._maybe_autocast(rounded) if isinstance(variable, keras.Variable) else _autocast(rounded)
+
+
+def _autocast(x: Tensor) -> Tensor:
+    return x if (scope := get_autocast_scope()) is None else scope.maybe_cast(x)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -3,10 +3,11 @@
 Such a layer keeps its class, whose config has no place for quantizers. So its config is wrapped in one that has.
 """
 
+import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from keras.src.legacy.saving import legacy_h5_format
@@ -16,7 +17,7 @@ from keras.src.saving import serialization_lib
 from multiquant._base import InvalidValue
 from multiquant.backend_api import Function, Layout, QuantizerSite, contract, selection
 
-from .framework import keras
+from .framework import keras, tf
 from .host import Host, is_buffer
 
 
@@ -27,6 +28,14 @@ class Tools(contract.Tools):
         for module in modules.values():
             if isinstance(module, keras.Model):  # or it would go on with the graphs that it has traced
                 module.train_function = module.test_function = module.predict_function = None
+
+    @contextlib.contextmanager
+    def without_compilers(self, modules: Iterable[Any]) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if any(hasattr(getattr(type(module), "call", None), "get_concrete_function") for module in modules):
+                undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+                tf.config.run_functions_eagerly(True)
+            yield
 
     def state_loaded(self, modules: Mapping[str, Any]) -> None:
         if adapted := [x for x in modules.values() if isinstance(x, keras.layers.Normalization) and x.weights]:

@@ -35,6 +35,10 @@ _HOOKS = {
 }
 
 
+def _is_tiny(session: Session, bound: Any) -> bool:
+    return not session.is_live(bound) and torch.as_tensor(bound).numel() == 1 and 0 <= float(bound) <= 1e-5
+
+
 class _Watcher(TorchDispatchMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -94,7 +98,9 @@ class _Watcher(TorchDispatchMode):
             session.dropped["its own random draws"] = None
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
-        if session.with_gradients and are_switched_off():
+        # cosine_similarity keeps its norms above a tiny number, without gradients.
+        is_floor = name == "clamp_min_" and _is_tiny(session, args[1])
+        if session.with_gradients and are_switched_off() and not is_floor:
             session.dropped[_WITHOUT_GRADIENTS] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None

@@ -1,7 +1,10 @@
 """Quantizers on torch's own layers."""
 
 import copy
+import dis
+import inspect
 import types
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,6 +60,13 @@ class LayerAdapters(contract.LayerAdapters):
     def attach(self, layer: Any, quantizers: Mapping[str, Any]) -> None:
         for slot, quantizer in quantizers.items():
             setattr(layer, slot, quantizer)
+        if quantizers.get("weight_quant") is not None and _assigns_to_weight(layer):
+            warnings.warn(
+                f"{type(layer).__name__}.forward assigns to self.weight.data. In a quantized layer that changes only "
+                "the rounded copy for one call, so the stored weight is not constrained. Compute with the result, as "
+                "in F.linear(x, self.weight * self.mask), or use torch.nn.utils.parametrize.",
+                stacklevel=4,
+            )
         layer_adapters.reroute(layer, "forward", _attend if isinstance(layer, nn.MultiheadAttention) else _forward)
 
     def finish(self, model: Any, modules: Mapping[str, Any]) -> None:
@@ -97,6 +107,13 @@ def _obstacle(layer: Any) -> str:
     return "has sparse gradients" if isinstance(layer, _EMBEDDINGS) and layer.sparse else ""
 
 
+def _assigns_to_weight(layer: Any) -> bool:
+    """Whether the layer's forward has `weight.data = ...`, or an assignment such as `weight.data *= ...`."""
+    code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
+    uses = [(item.opname, item.argval) for item in dis.get_instructions(code)] if code else []
+    return ("STORE_ATTR", "data") in uses and ("LOAD_ATTR", "weight") in uses
+
+
 def _sites(layer: Any) -> tuple[QuantizerSite, ...]:
     shape, forward = tuple(layer.weight.shape), type(layer).forward
     if isinstance(layer, _EMBEDDINGS):
@@ -122,6 +139,10 @@ def _quantized(layer: Any, name: str, x: Tensor) -> Tensor:
     return y if x.ndim < 3 or y.stride() == x.stride() else torch.empty_like(x).copy_(y)
 
 
+def _is_pruned(layer: Any, name: str) -> bool:
+    return f"{name}_mask" in layer._buffers and f"{name}_orig" in layer._parameters
+
+
 def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
     kind = type(layer)
     if "parametrizations" in layer._modules:  # these are properties of a subclass, which cannot be shadowed
@@ -132,6 +153,9 @@ def _run(layer: Any, changes: dict[str, Any], args: Any, kwargs: Any) -> Any:
         if site.position is None:
             weight = changes[site.name] if site.name in changes else getattr(layer, site.name)
             changes[site.name] = _quantized(layer, site.name, weight)
+            if _is_pruned(layer, site.name) and getattr(getattr(layer, site.slot), "_is_refined", False):
+                # Offsets that `refine` chose before the pruning would bring weights back.
+                changes[site.name] = changes[site.name] * getattr(layer, f"{site.name}_mask")
     if layer_adapters.corrects_bias(layer) and not isinstance(layer, _EMBEDDINGS):  # which may borrow a quantizer
         name = "in_proj_bias" if isinstance(layer, nn.MultiheadAttention) else "bias"
         changes[name] = layer_adapters.corrected(layer, changes[name] if name in changes else getattr(layer, name))

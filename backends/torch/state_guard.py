@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from multiquant.backend_api import Function, contract
-from multiquant.nn import layout_guard, layout_marks
+from multiquant.nn import layout_guard, layout_marks, learned_steps
 from multiquant.nn.weight_layouts import layouts_of
 
 from ..wrapping import checked_load, wrap
@@ -23,3 +23,5 @@ def _marked_save(original: Function, module: Any, destination: Any, prefix: str,
     original(module, destination, prefix, keep_vars)
     if (layouts := layouts_of(module)) is not None and layouts.is_recorded and not keep_vars:
         layout_guard.mark_entries(module, destination, prefix, layout_marks.put_lasting)
+    if not keep_vars:
+        learned_steps.mark_entry(module, destination, prefix, is_lasting=True)

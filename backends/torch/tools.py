@@ -1,7 +1,8 @@
 """What torch's hooks and BatchNorm tools need."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +75,10 @@ class Tools(contract.Tools):
 
     def forward_hooks(self, module: Any) -> list[Any]:
         return [*module._forward_pre_hooks, *module._forward_hooks]
+
+    def without_compilers(self, modules: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+        is_compiled = any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in modules)
+        return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
 
     def uncompiled(self, function: Function) -> Function:
         disabled = torch._disable_dynamo(function)

@@ -19,6 +19,7 @@ from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver
 from ..simulate.graph_model import GraphModel
 from . import coverage, heads
+from .closures import rebind_closures
 
 _Model = TypeVar("_Model")
 
@@ -39,6 +40,7 @@ def quantize_layers(model: _Model, config: Config | None = None) -> _Model:
     refined_state.warn_if_from_codes(state.modules(model), "its rounded weights are quantized again", stacklevel=2)
     backend = layer_adapters.backend_layers()
     copy = backend.copy_model(model)
+    rebind_closures(model, copy)
     modules, names = _modules(copy), _names(copy)
     for module in modules.values():
         tied_tables.give_back(module)

@@ -77,7 +77,7 @@ class Quantizer(Module):
             raise InvalidValue(
                 f"Quantizer('{self.spec}') keeps a scale for each {self.spec.granularity}. Pass {need} as channels=."
             )
-        if role == "weights":  # so that the framework's own loaders can bring refined codes
+        if role == "weights" or self._scheme.range_update == "learned":  # for refined codes and step sizes
             selection.part("state_guard").install()
         initial = self._fresh_state()
         self._stored = tuple(initial)

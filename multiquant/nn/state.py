@@ -16,7 +16,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import older_blocks, placeholder_scope, refined_state
+from . import learned_steps, older_blocks, placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -156,6 +156,7 @@ def ready_for(model: Any, state: Mapping[str, Any]) -> Iterator[None]:
     with (
         tied_tables.as_saved(modules(model), state),
         refined_state.ready_for(modules(model), state, first_variable(model)),
+        learned_steps.ready_for(modules(model), state),
     ):
         yield
 

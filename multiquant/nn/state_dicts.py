@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base import InvalidValue, quote_names
 from ..backend_api import Array, numeric_array
-from . import layout_guard
+from . import layout_guard, learned_steps
 from . import state as plain
 from .layer_adapters import backend_layers
 from .module import Module
@@ -17,6 +17,7 @@ def state_dict(model: Any) -> dict[str, Array]:
     entries = plain.state_dict(model)
     for path, module in plain.modules(model).items():
         layout_guard.mark_entries(module, entries, f"{path}." if path else "")
+        learned_steps.mark_entry(module, entries, f"{path}." if path else "")
     return entries
 
 

@@ -11,10 +11,50 @@ from .._base import quote_names
 from ..backend_api import selection, to_numpy
 from ..nn import layer_adapters, state, turns
 from ..nn.quantizer import Quantizer
+from ..nn.taps import Negation, shadowed
+
+_ROUNDING_ERROR = 1e-3
 
 
 def check_bypassed(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
     """The text of a warning, or None. `float_error` runs the model in float, and compares it with an earlier run."""
+    return _of_idle_layers(model, called, float_error) or _of_called_layers(model, called, float_error)
+
+
+def _of_called_layers(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
+    """Each layer shows its weight negated, and negates it back for its own use. So only other readers get a change."""
+    runtime = selection.runtime()
+    sites = [
+        (path, layer, site)
+        for path, layer in state.modules(model).items()
+        for site in layer_adapters.sites_in_use(layer) or ()
+        if site.position is None and getattr(layer, site.slot) in called
+        if runtime.is_variable(getattr(layer, site.name))
+    ]
+
+    def has_reader(some: list[Any]) -> bool:
+        with turns.exclusive(model), contextlib.ExitStack() as undo:
+            for _, layer, site in some:
+                undo.enter_context(shadowed(layer, site.name, -runtime.read(getattr(layer, site.name))))
+                undo.enter_context(shadowed(layer, site.slot, Negation(getattr(layer, site.slot))))
+            try:
+                return float_error() > _ROUNDING_ERROR
+            except Exception:  # any model can be here, also one that needs its weight to be a variable
+                return False
+
+    if not sites or not has_reader(sites) or has_reader([]):
+        return None
+    while half := len(sites) // 2:
+        sites = sites[:half] if has_reader(sites[:half]) else sites[half:]
+    path = sites[0][0]
+    return (
+        f"The model calls {path!r}, but also reads that layer's weight itself. There it computes in float, but it "
+        "would get rounded weights from a packed file. Quantize again with "
+        f"overrides={ {glob.escape(path) or '*': 'float'}!r} added to the config, or use mq.quantize."
+    )
+
+
+def _of_idle_layers(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
     sites = [
         (path, getattr(layer, site.name), getattr(layer, site.slot))
         for path, layer in state.modules(model).items()

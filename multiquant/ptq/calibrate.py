@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from .._base import AccuracyWarning, quote_names
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
 from ..nn import refined_state, state, tied_tables, turns
+from ..nn.module import TOOLS
 from ..nn.quantizer import Quantizer
 from ..passes.function_chains import placed_chains
 from ..simulate.graph_model import GraphModel
@@ -58,9 +59,15 @@ def calibrate_unchecked(model: Any, inputs: Any) -> Any:
     return model
 
 
-def calibration_turn(model: Any, batches: Batches) -> contextlib.AbstractContextManager[None]:
-    """A loader may wait for another thread that needs a turn, so with one the turns are taken batch by batch."""
-    return turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
+@contextlib.contextmanager
+def calibration_turn(model: Any, batches: Batches) -> Iterator[None]:
+    """A block in which observers can read the model's values.
+
+    A loader may wait for another thread that needs a turn, so with one the turns are taken batch by batch.
+    """
+    turn = turns.exclusive(model) if getattr(batches, "arrays", None) is not None else contextlib.nullcontext()
+    with turn, TOOLS.without_compilers(state.modules(model).values()):
+        yield
 
 
 def measure(

@@ -13,6 +13,7 @@ from .scheme import Scheme
 # 0.1% as wide as its values, and no rebinning is needed when the range grows.
 _DROPPED_BITS = 13
 _KEPT_BITS = 32 - _DROPPED_BITS
+_BARELY_SEEN = 2.0**-14
 
 
 class ActivationObserver:
@@ -39,10 +40,14 @@ class ActivationObserver:
         return finite
 
     def _running_state(self, low: Array, high: Array, seen: Array) -> dict[str, Array]:
-        """A moving average counts as fully warmed up, so that training goes on from the range without a jump."""
+        """A moving average counts as fully warmed up, so that training goes on from the range without a jump.
+
+        A range of zeros, as a new branch has, counts for almost nothing. It would clip all that the branch learns.
+        """
         ends = (np.where(seen, x, start) for x, start in ((low, -ranges.START), (high, ranges.START)))
         low, high = (x.astype(np.float32).reshape(self._shape) for x in ends)
-        return state.state_for_range(self._scheme, low, high, seen.reshape(self._shape)) if seen.any() else {}
+        warmth = seen.reshape(self._shape) * np.where(high > low, 1.0, _BARELY_SEEN)
+        return state.state_for_range(self._scheme, low, high, warmth) if seen.any() else {}
 
 
 class ExtremesObserver(ActivationObserver):

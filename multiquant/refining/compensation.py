@@ -43,8 +43,11 @@ class Loss:
     def times(self, x: Array, rows: slice = slice(None)) -> Array:
         return self._gram[:, rows] @ x
 
-    def round(self, target: Array, levels: Levels) -> tuple[Array, Array]:
-        """Round the inputs from last to first, each after taking up the errors so far. Returns codes and losses."""
+    def round(self, target: Array, levels: Levels, pruned: Array | None = None) -> tuple[Array, Array]:
+        """Round the inputs from last to first, each after taking up the errors so far. Returns codes and losses.
+
+        The codes are 0 where `pruned` is true.
+        """
         codes, errors, pivots = np.empty_like(target), np.empty_like(target), diagonal(self._factor)[..., None]
         scale, (low, high) = levels.scale, levels.limits()
         losses = np.zeros_like(target[:, :1], np.float64)
@@ -57,13 +60,15 @@ class Loss:
                 aim = aims[:, row]
                 aim += (spread[:, row : row + 1, row + 1 : stop - start] @ errors[:, i + 1 : stop])[:, 0]
                 codes[:, i] = levels.round(aim / scale[:, at], low[:, at], high[:, at])
+                if pruned is not None:
+                    codes[:, i][pruned[:, i]] = 0
                 errors[:, i] = target[:, i] - codes[:, i] * scale[:, at]
             # What is left of each aim is that input's share of the loss.
             aims -= codes[:, start:stop] * scale[:, levels.block_of[start:stop]]
             losses += np.square(aims * pivots[:, start:stop], dtype=np.float64).sum(1, keepdims=True)
         return codes, losses
 
-    def descend(self, target: Array, levels: Levels, codes: Array) -> Array:
+    def descend(self, target: Array, levels: Levels, codes: Array, pruned: Array | None = None) -> Array:
         """One sweep of coordinate descent: give each input its best code while the others stay."""
         codes, errors = codes.copy(), target - levels.values(codes)
         scale, (low, high) = levels.scale, levels.limits()
@@ -79,6 +84,8 @@ class Loss:
                 move = moves[:, row] - (spread[:, row : row + 1, :row] @ changes[:, :row])[:, 0]
                 old = codes[:, start + row]
                 new = levels.round(old + move / scale[:, at], low[:, at], high[:, at])
+                if pruned is not None:
+                    new[pruned[:, start + row]] = 0
                 changes[:, row] = (new - old) * scale[:, at]
                 old[...] = new
             errors[:, rows] -= changes

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..backend_api import Array
+from ..quant.formats import FORMATS
 from ..quant.scheme import Scheme
 from .compensation import Loss
 from .damping import DAMPINGS, USUAL, Losses
@@ -117,7 +118,13 @@ class LayerProblem:
     def quickly_rounded(self, scheme: Scheme) -> Rounding:
         """Compensated rounding without any search."""
         levels = self._first_levels(scheme)
-        return self._in_own_order(levels, self.losses.for_rounding(USUAL).round(self.weight[:, self.order], levels)[0])
+        codes = self.losses.for_rounding(USUAL).round(self.weight[:, self.order], levels, self._pruned(scheme))[0]
+        return self._in_own_order(levels, codes)
+
+    def _pruned(self, scheme: Scheme) -> Array | None:
+        """The weights that are 0, in `order`. They stay 0, because a mask may keep an output from reading an input."""
+        has_zero = FORMATS[scheme.format].weight_spacing == 1
+        return (self.weight == 0)[:, self.order] if has_zero and not self.weight.all() else None
 
     def compensated(self) -> Iterator[Rounding]:
         damping = self.part._best_damping()
@@ -126,7 +133,7 @@ class LayerProblem:
         levels, codes = self._best_scales(loss, target, self._first_levels(self.scheme))
         yield self._in_own_order(levels, codes)
         levels = self._refitted(loss, target, levels, codes)
-        yield self._in_own_order(levels, loss.descend(target, levels, codes))
+        yield self._in_own_order(levels, loss.descend(target, levels, codes, self._pruned(self.scheme)))
 
     def _best_damping(self) -> int:
         def error(damping: int) -> float:
@@ -149,10 +156,11 @@ class LayerProblem:
         return self.corrected(Rounding(dataclasses.replace(levels, block_of=levels.block_of[back]), codes[:, back]))
 
     def _best_scales(self, loss: Loss, target: Array, first: Levels) -> tuple[Levels, Array]:
-        best, (codes, least) = first, loss.round(target, first)
+        pruned = self._pruned(self.scheme)
+        best, (codes, least) = first, loss.round(target, first, pruned)
         for factor in (_POW2_RESCALES if first.are_powers_of_two else _RESCALES) * first.can_rescale:
             levels = first.scaled(factor)
-            found, losses = loss.round(target, levels)
+            found, losses = loss.round(target, levels, pruned)
             is_better = self._by_scale(losses) < self._by_scale(least)
             best = dataclasses.replace(best, scale=np.where(is_better, levels.scale, best.scale))
             codes, least = np.where(is_better, found, codes), np.where(is_better, losses, least)

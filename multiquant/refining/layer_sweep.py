@@ -18,6 +18,7 @@ from ..layerwise import coverage
 from ..nn import layer_adapters, placeholder_scope, state
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
+from ..nn.taps import Tap, shadowed
 from ..ptq.layers_check import approximating_quantizers
 from ..ptq.ranges import Unobserved
 from .gathering import Gathered, settle, weight_of
@@ -49,6 +50,12 @@ class _Slot:
         weight = on_host(RUNTIME.read(weight) if RUNTIME.is_variable(weight) else weight)
         return np.array(layer_adapters.native_layout(site, weight.shape).to_graph(weight, site.shape), order="C")
 
+    def multiplies(self, inputs: Sequence[Tensor]) -> bool:
+        """False if a subclass must be rearranging its inputs, since they have another number of channels."""
+        channels = {site.name: site.shape[-1] for site in self.description.sites}
+        names = self.product.inputs if self.product else ()
+        return all(x.shape[-1] == channels[name] for name, x in zip(names, inputs, strict=True))
+
     def patches(self, inputs: Sequence[Array], count: int, seed: Any) -> Array:
         product = self.product
         assert product is not None
@@ -59,26 +66,6 @@ class _Slot:
         count = min(count, *(x.size // x.shape[-1] for x in inputs)) if len(inputs) > 1 else count
         parts = [patches(x, product.window, count, seed) for x in inputs]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-
-class _Tap:
-    """Stands in a layer's slot for its quantizer, or for none."""
-
-    def __init__(
-        self, quantizer: Any, before: Callable[[], None] | None, after: Callable[[Tensor], None] | None
-    ) -> None:
-        self._quantizer, self._before, self._after = quantizer, before, after
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if self._before is not None:
-            self._before()
-        y = x if self._quantizer is None else self._quantizer(x)
-        if self._after is not None:
-            self._after(y)
-        return y
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._quantizer, name)
 
 
 class LayerSweep:
@@ -115,21 +102,21 @@ class LayerSweep:
     def _tapped(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for slot in self._slots:
-                tap = _Tap(slot.quantizer, functools.partial(self._reach, slot), None)
-                stack.enter_context(_shadowed(slot.layer, slot.site.slot, tap))
+                tap = Tap(slot.quantizer, functools.partial(self._reach, slot), None)
+                stack.enter_context(shadowed(slot.layer, slot.site.slot, tap))
             lenders = {slot.quantizer: slot for slot in self._slots}
             for layer, site in self._borrowers:  # an embedding's call has no rows to offer
                 if lender := lenders.get(getattr(layer, site.slot)):
-                    tap = _Tap(lender.quantizer, lambda lender=lender: self._on_weight(lender, []), None)  # type: ignore[misc]
-                    stack.enter_context(_shadowed(layer, site.slot, tap))
+                    tap = Tap(lender.quantizer, lambda lender=lender: self._on_weight(lender, []), None)  # type: ignore[misc]
+                    stack.enter_context(shadowed(layer, site.slot, tap))
             for slot in {id(slot.layer): slot for slot in self._slots}.values():
                 sites = slot.description.sites
                 for site in sites:
                     if site.position is not None:
-                        tap = _Tap(getattr(slot.layer, site.slot, None), None, functools.partial(self._see, site.name))
-                        stack.enter_context(_shadowed(slot.layer, site.slot, tap))
+                        tap = Tap(getattr(slot.layer, site.slot, None), None, functools.partial(self._see, site.name))
+                        stack.enter_context(shadowed(slot.layer, site.slot, tap))
                 used = tuple(site for site in sites if getattr(slot.layer, site.slot, None) is not None)
-                stack.enter_context(_shadowed(slot.layer, "_sites", used))
+                stack.enter_context(shadowed(slot.layer, "_sites", used))
             yield
 
     def _see(self, name: str, x: Tensor) -> None:
@@ -167,7 +154,7 @@ class LayerSweep:
                 self._run(inputs)
 
     def _gather(self, slot: _Slot, values: Array, batch: int, exact: list[Tensor], rounded: list[Tensor]) -> None:
-        if slot.product is None or not exact:
+        if slot.product is None or not exact or not slot.multiplies(exact):
             return
         if slot not in self._gathered:
             groups, calls = slot.product.window.groups if slot.product.window else len(exact), self._calls.get(slot, 1)
@@ -222,15 +209,3 @@ def _inputs_at(call: PausedCall, slot: _Slot) -> list[Tensor] | None:
 
 def _can_refine(quantizer: Quantizer) -> bool:
     return quantizer._scheme.for_weights and quantizer._keeps_grid
-
-
-@contextlib.contextmanager
-def _shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute for a block, without the framework's knowledge."""
-    before = {name: vars(layer)[name]} if name in vars(layer) else {}
-    vars(layer)[name] = value
-    try:
-        yield
-    finally:
-        del vars(layer)[name]
-        vars(layer).update(before)

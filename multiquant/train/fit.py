@@ -4,11 +4,12 @@ import functools
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from .. import optim, workers
-from .._base import InvalidType, InvalidValue, as_path, checks, paths, rng
+from .._base import AccuracyWarning, InvalidType, InvalidValue, as_path, checks, paths, rng
 from .._base.progress import progress_bar
 from ..backend_api import Function
 from ..frontends.call_signature import call
@@ -18,6 +19,7 @@ from ..inference.scoring import Objective
 from ..nn import state, tied_tables
 from . import collectives, replicas, resuming
 from .interrupts import Interrupts
+from .lagging_ranges import LaggingRanges
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
 from .resuming import History, Position
@@ -137,12 +139,15 @@ def fit(
                 save()
         return any(collectives.everyones(stop))
 
+    problem = None
     bar = progress_bar(epochs * steps, at.epoch * steps + at.step, progress and workers.index() == 0)
     try:
         with log, training.interruptible(interrupts), bar as advance:
             while at.epoch < epochs:
+                ranges = LaggingRanges(model) if at.epoch == epochs - 1 and not at.step else None
                 with trainer.epoch():
                     train_epoch(advance)
+                problem = None if ranges is None else ranges.check(at.step)
                 if end_epoch():
                     break
     except KeyboardInterrupt:
@@ -150,6 +155,8 @@ def fit(
             if not trainer.is_midway:  # as it can be if a signal handler of the user's has raised
                 save()
         raise
+    if problem and workers.index() == 0:
+        warnings.warn(problem, AccuracyWarning, stacklevel=2)
     return at.lists()
 
 

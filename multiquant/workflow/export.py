@@ -71,7 +71,12 @@ def export(
     checker = ExportCheck(model, resolved, request, format)
     written = format.write(request)
     distance = FloatDistance(model, finds_collapses=check is not None)  # random inputs may miss a branch's large values
-    report = checker.run(written, itertools.chain([first], batches), str(path), distance)
+    try:
+        report = checker.run(written, itertools.chain([first], batches), str(path), distance)
+    except InvalidValue as error:
+        if check is not None or not resolved.highest_indices():
+            raise
+        raise InvalidValue(f"{error} The indices were drawn at random, so give real inputs as check=.") from None
     if check is None and report.float_sqnr_db is not None:
         report.notes.insert(0, "The samples were random, so the SQNR says little. Give real ones to check.")
     if layout and not interface.orders:

@@ -344,6 +344,10 @@ class Tools(Part):
     def state_loaded(self, modules: Mapping[str, Any]) -> None:
         """Called with a model's modules by path after loading, for layers that keep copies of their variables."""
 
+    def without_compilers(self, modules: Iterable[Any]) -> AbstractContextManager[Any]:
+        """A block in which those of the modules that their author has compiled run as plain Python."""
+        return contextlib.nullcontext()
+
     def uncompiled(self, function: Function) -> Function:
         """The function in a form that runs as plain Python, also when a compiler meets the call."""
         return function

@@ -1,6 +1,7 @@
 """The Keras layer that `nn.Module` derives from."""
 
 import contextlib
+import functools
 import re
 import threading
 import warnings
@@ -37,6 +38,19 @@ _FROZEN = "multiquant_frozen"  # the key for what `mq.freeze` holds, which `trai
 
 def call_state(**changes: Any) -> contextlib.AbstractContextManager[None]:
     return temporarily(vars(_call), **changes)
+
+
+@functools.cache
+def _export_in_eval_mode() -> None:
+    """Keras exports a call without `training=`, which would leave a module of ours in its own mode."""
+    export = keras.Model.export
+
+    @functools.wraps(export)
+    def in_eval_mode(*args: Any, **kwargs: Any) -> Any:
+        with call_state(training=False):
+            return export(*args, **kwargs)
+
+    keras.Model.export = in_eval_mode
 
 
 def _log_of_checkpoint(own: Any) -> Any:
@@ -110,6 +124,7 @@ class Host(keras.layers.Layer):
 
     def _reset(self) -> None:
         check_keras()
+        _export_in_eval_mode()
         keras.layers.Layer.__init__(self, autocast=False, dtype="float32")
         self.built = True  # or Keras would run forward twice at first, and then refuse new children
         self._convert_input_args = False
@@ -286,7 +301,7 @@ class Host(keras.layers.Layer):
         if not self._training or isinstance(self._get_call_context().entry_layer, Host):
             return
         is_for_results = not (in_symbolic_scope() or in_stateless_scope() or record.could_possibly_record())
-        if is_for_results and any(map(is_buffer, self.variables)):
+        if is_for_results and any(map(_changes_in_training, self._flatten_layers())):
             warnings.warn(
                 f"A Keras model was called without training=, but the {type(self).__name__} inside it is in "
                 "training mode. So this call drops values at random and moves statistics and ranges. Pass "
@@ -306,6 +321,12 @@ class Host(keras.layers.Layer):
                 stacklevel=2,
             )
         return found
+
+
+def _changes_in_training(layer: Any) -> bool:
+    own = vars(layer).items() if isinstance(layer, Host) else ()
+    buffers = [name for name, value in own if isinstance(value, keras.Variable) and is_buffer(value)]
+    return any(name.endswith("draws") or not (layer._held or name.endswith("calls")) for name in buffers)
 
 
 def _stem(name: str) -> str:

@@ -10,8 +10,7 @@ from multiquant.nn import layout_guard, state
 from multiquant.nn.weight_layouts import is_square, layouts_of, rearranged
 
 from ..wrapping import wrap
-from .framework import keras
-from .host import Host, call_state
+from .host import Host
 
 # An entry in a weights file that is no variable. A native layer counts its entries, and so refuses it.
 _MARKER = "multiquant_layout"
@@ -23,13 +22,6 @@ class StateGuard(contract.StateGuard):
         wrap(Host, "set_weights", _set_weights)
         wrap(Host, "save_own_variables", _save_own_variables)
         wrap(Host, "load_own_variables", _load_own_variables)
-        wrap(keras.Model, "export", _export)
-
-
-def _export(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """Keras exports a call without `training=`, which leaves a module of ours in its own mode."""
-    with call_state(training=False):
-        return original(*args, **kwargs)
 
 
 def _is_from_native(layer: Any) -> bool:

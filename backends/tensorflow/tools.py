@@ -17,8 +17,20 @@ from keras.src.saving import serialization_lib
 from multiquant._base import InvalidValue
 from multiquant.backend_api import Function, Layout, QuantizerSite, contract, selection
 
+from ..scoped import SharedSetting
 from .framework import keras, tf
 from .host import Host, is_buffer
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
+        tf.config.run_functions_eagerly(True)
+        yield
+
+
+_EAGER = SharedSetting(_eagerly)
 
 
 class Tools(contract.Tools):
@@ -29,13 +41,9 @@ class Tools(contract.Tools):
             if isinstance(module, keras.Model):  # or it would go on with the graphs that it has traced
                 module.train_function = module.test_function = module.predict_function = None
 
-    @contextlib.contextmanager
-    def without_compilers(self, modules: Iterable[Any]) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            if any(hasattr(getattr(type(module), "call", None), "get_concrete_function") for module in modules):
-                undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-                tf.config.run_functions_eagerly(True)
-            yield
+    def without_compilers(self, modules: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
+        is_compiled = any(hasattr(getattr(type(x), "call", None), "get_concrete_function") for x in modules)
+        return _EAGER if is_compiled else contextlib.nullcontext()
 
     def state_loaded(self, modules: Mapping[str, Any]) -> None:
         if adapted := [x for x in modules.values() if isinstance(x, keras.layers.Normalization) and x.weights]:

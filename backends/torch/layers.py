@@ -110,8 +110,9 @@ def _obstacle(layer: Any) -> str:
 def _assigns_to_weight(layer: Any) -> bool:
     """Whether the layer's forward has `weight.data = ...`, or an assignment such as `weight.data *= ...`."""
     code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
-    uses = [(item.opname, item.argval) for item in dis.get_instructions(code)] if code else []
-    return ("STORE_ATTR", "data") in uses and ("LOAD_ATTR", "weight") in uses
+    steps = dis.get_instructions(code) if code else ()
+    listing = " ".join(f"{step.opname}:{step.argval}" for step in steps)
+    return "LOAD_ATTR:weight STORE_ATTR:data" in listing or "LOAD_ATTR:weight COPY:1 LOAD_ATTR:data" in listing
 
 
 def _sites(layer: Any) -> tuple[QuantizerSite, ...]:

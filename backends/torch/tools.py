@@ -10,6 +10,10 @@ import torch
 from multiquant._base import InvalidType
 from multiquant.backend_api import Function, contract
 
+from ..scoped import SharedSetting
+
+_EAGER = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
+
 
 class _BatchNorm(torch.nn.modules.batchnorm._BatchNorm):
     """Lets tools such as `update_bn` find one of our BatchNorms, which keeps its own state and computation."""
@@ -78,7 +82,7 @@ class Tools(contract.Tools):
 
     def without_compilers(self, modules: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
         is_compiled = any(hasattr(x, "_orig_mod") or getattr(x, "_compiled_call_impl", None) for x in modules)
-        return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
+        return _EAGER if is_compiled else contextlib.nullcontext()
 
     def uncompiled(self, function: Function) -> Function:
         disabled = torch._disable_dynamo(function)

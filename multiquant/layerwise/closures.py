@@ -21,12 +21,14 @@ def rebind_closures(model: Any, copy: Any) -> None:
 
 def _rebound(value: Any, twins: dict[int, Any]) -> Any:
     """`value` itself, if it holds no function that refers to the original."""
-    if type(value) in (list, tuple, dict):
+    if isinstance(value, (list, dict)) or type(value) is tuple:  # Keras wraps the first two
         old = list(value.values()) if isinstance(value, dict) else value
         new = [_rebound(item, twins) if isinstance(item, types.FunctionType) else item for item in old]
         if all(a is b for a, b in zip(old, new, strict=True)):
             return value
-        return type(value)(zip(value, new, strict=True) if isinstance(value, dict) else new)
+        if isinstance(value, dict):
+            return dict(zip(value, new, strict=True))
+        return new if isinstance(value, list) else tuple(new)
     if not isinstance(value, types.FunctionType):
         return value
     cells, defaults = list(value.__closure__ or ()), value.__defaults__ or ()

@@ -13,7 +13,7 @@ from ..config.apply import warn_of_idle_overrides
 from ..config.config import Config, check_matches, defaults_of, given_to, overrides_for, rules_of
 from ..inference.predict import adopt, observed
 from ..ir.names import join, scopes_of
-from ..nn import layer_adapters, quantizer_factory, refined_state, state, tied_tables
+from ..nn import layer_adapters, learned_steps, quantizer_factory, refined_state, state, tied_tables
 from ..nn.module import RUNTIME, Module
 from ..nn.quantizer import Quantizer
 from ..quant.observers import WeightObserver
@@ -181,3 +181,4 @@ def _initialize_step(module: Any, site: QuantizerSite) -> None:
         with observed(observers), RUNTIME.no_gradients(), np.errstate(all="ignore"):
             layer_adapters.quantized(module, site.name, RUNTIME.read(getattr(module, site.name)))
         adopt(observers)
+        learned_steps.note_first_step(quantizer)

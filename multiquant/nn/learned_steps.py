@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._base import AccuracyWarning, quote_names
+from .._base.fingerprints import fingerprint
 from ..backend_api import selection, to_numpy
 from ..ir.names import join
 from ..quant.state import UNSEEN
@@ -42,7 +43,7 @@ def _are_other_bits(entry: Any, codes: int) -> bool:
 
 @contextlib.contextmanager
 def ready_for(modules: Modules, state: Mapping[str, Any]) -> Iterator[None]:
-    """A block for loading `state`. A layer that gets a weight without a step size searches for a new one."""
+    """A block for loading `state`. An untrained layer that gets a weight without a step size searches again."""
     codes = {path: count for path, module in modules.items() if (count := _codes_of(module))}
     if others := [path for path in codes if _are_other_bits(state.get(join(path, "step")), codes[path])]:
         warnings.warn(
@@ -56,7 +57,7 @@ def ready_for(modules: Modules, state: Mapping[str, Any]) -> Iterator[None]:
         for path, layer in modules.items()
         for site in vars(layer).get("_sites") or ()
         if site.position is None and join(path, site.slot) in codes and join(path, site.name) in state
-        if join(path, f"{site.slot}.step") not in state
+        if join(path, f"{site.slot}.step") not in state and _has_first_step(getattr(layer, site.slot))
     ]
     with contextlib.ExitStack() as undo:
         for quantizer in stale:
@@ -64,6 +65,15 @@ def ready_for(modules: Modules, state: Mapping[str, Any]) -> Iterator[None]:
             _set_seen(quantizer, np.array(UNSEEN, np.float32))
         yield
         undo.pop_all()
+
+
+def note_first_step(quantizer: Any) -> None:
+    """Remember the step size that `quantize_layers` has found, to tell it from a trained or a loaded one."""
+    quantizer._first_step = fingerprint([to_numpy(quantizer.step)])
+
+
+def _has_first_step(quantizer: Any) -> bool:
+    return not quantizer._held and getattr(quantizer, "_first_step", None) == fingerprint([to_numpy(quantizer.step)])
 
 
 def _set_seen(quantizer: Any, value: Any) -> None:

@@ -45,5 +45,5 @@ def shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del vars(layer)[name]
+        vars(layer).pop(name, None)
         vars(layer).update(before)

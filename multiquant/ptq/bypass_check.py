@@ -1,48 +1,36 @@
-"""Finding layers whose weights a model reads without calling them, so that their quantizers never run."""
+"""Finding layers whose weights a model reads itself, which bypasses their quantizers."""
 
 import contextlib
+import functools
 import glob
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 
 from .._base import quote_names
-from ..backend_api import selection, to_numpy
+from ..backend_api import QuantizerSite, selection, to_numpy
 from ..nn import layer_adapters, state, turns
 from ..nn.quantizer import Quantizer
 from ..nn.taps import Negation, shadowed
 
-_ROUNDING_ERROR = 1e-3
+_ROUNDING_ERROR, _FEW_WEIGHTS = 1e-3, 2**25
+_Site = tuple[str, Any, QuantizerSite]
 
 
-def check_bypassed(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
-    """The text of a warning, or None. `float_error` runs the model in float, and compares it with an earlier run."""
-    return _of_idle_layers(model, called, float_error) or _of_called_layers(model, called, float_error)
-
-
-def _of_called_layers(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
-    """Each layer shows its weight negated, and negates it back for its own use. So only other readers get a change."""
-    runtime = selection.runtime()
+def check_also_read(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
+    """As `check_bypassed`, for a layer that is called too."""
     sites = [
         (path, layer, site)
         for path, layer in state.modules(model).items()
         for site in layer_adapters.sites_in_use(layer) or ()
         if site.position is None and getattr(layer, site.slot) in called
-        if runtime.is_variable(getattr(layer, site.name))
+        if selection.runtime().is_variable(getattr(layer, site.name))
     ]
-
-    def has_reader(some: list[Any]) -> bool:
-        with turns.exclusive(model), contextlib.ExitStack() as undo:
-            for _, layer, site in some:
-                undo.enter_context(shadowed(layer, site.name, -runtime.read(getattr(layer, site.name))))
-                undo.enter_context(shadowed(layer, site.slot, Negation(getattr(layer, site.slot))))
-            try:
-                return float_error() > _ROUNDING_ERROR
-            except Exception:  # any model can be here, also one that needs its weight to be a variable
-                return False
-
-    if not sites or not has_reader(sites) or has_reader([]):
+    has_reader = functools.partial(_has_reader, model, float_error)
+    sites = next(filter(has_reader, _groups(sites)), [])
+    if not sites or has_reader([]):  # which a model that draws random numbers has
         return None
     while half := len(sites) // 2:
         sites = sites[:half] if has_reader(sites[:half]) else sites[half:]
@@ -54,7 +42,33 @@ def _of_called_layers(model: Any, called: Collection[Quantizer], float_error: Ca
     )
 
 
-def _of_idle_layers(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
+def _groups(sites: list[_Site]) -> Iterator[list[_Site]]:
+    """A large model's weights are copied a quarter at a time."""
+    ends = np.cumsum([math.prod(site.shape) for _, _, site in sites], dtype=np.int64)
+    group_of = (ends - 1) // max(ends.max(initial=0) // 4 + 1, _FEW_WEIGHTS)
+    return ([sites[index] for index in np.flatnonzero(group_of == group)] for group in np.unique(group_of))
+
+
+def _has_reader(model: Any, float_error: Callable[[], float], sites: list[_Site]) -> bool:
+    """Each layer shows its weight negated, and negates it back for its own use. So only other readers get a change."""
+    shown = []
+    with turns.exclusive(model), contextlib.ExitStack() as undo:
+        try:
+            for _, layer, site in sites:
+                weight = selection.runtime().read(getattr(layer, site.name))
+                undo.enter_context(shadowed(layer, site.name, negated := -weight))
+                if getattr(layer, site.name) is negated:  # a property would hide it
+                    undo.enter_context(shadowed(layer, site.slot, Negation(getattr(layer, site.slot))))
+                    shown.append((layer, site.name, weight))
+            is_changed = float_error() > _ROUNDING_ERROR
+        except Exception:  # any model can be here, also one that needs its weight to be a variable
+            return False
+        # A model that sets or clips its weights in each call has spoiled the test.
+        return is_changed and all(np.array_equal(to_numpy(getattr(x, name)), -to_numpy(w)) for x, name, w in shown)
+
+
+def check_bypassed(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
+    """The text of a warning, or None. `float_error` runs the model in float, and compares it with an earlier run."""
     sites = [
         (path, getattr(layer, site.name), getattr(layer, site.slot))
         for path, layer in state.modules(model).items()

@@ -18,7 +18,7 @@ from ..inference.predict import observed, run
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
-from .bypass_check import check_bypassed
+from .bypass_check import check_also_read, check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import place_of, unrounded
@@ -67,7 +67,7 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
     noise = runs.noise(runs.order)
     # Without a graph, only a second run shows that a model draws random numbers in eval mode.
     if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
-        return None
+        return check_also_read(model, runs.order, lambda: runs.noise(()).relative_error)
     worst = runs.worst()
     fix = _fix(runs, worst, paths[worst], id(worst) in _placed(model))
     if advice := without_more_bits(model, worst.role == "weights", is_low_bit=False):

@@ -74,7 +74,7 @@ def export(
     try:
         report = checker.run(written, itertools.chain([first], batches), str(path), distance)
     except InvalidValue as error:
-        if check is not None or not resolved.highest_indices():
+        if check is not None or "got the index" not in str(error):
             raise
         raise InvalidValue(f"{error} The indices were drawn at random, so give real inputs as check=.") from None
     if check is None and report.float_sqnr_db is not None:

@@ -74,3 +74,12 @@ def test_fit_warns_if_the_values_have_left_a_range_behind(factor, words):
     found = [str(item.message) for item in caught if item.category is mq.AccuracyWarning]
     assert len(found) == (words is not None)
     assert words is None or words in found[0]
+
+
+@pytest.mark.only("torch", "mindspore")
+def test_step_sizes_that_were_loaded_before_their_weights_stay():
+    source, q = (mq.quantize_layers(sequential(dense(8, 4)), mq.Config("int4/channel", "float")) for _ in range(2))
+    mq.load_state_dict(source, {name: x * (1 + ("step" in name)) for name, x in mq.state_dict(source).items()})
+    for is_range in (True, False):
+        q.load_state_dict({k: x for k, x in source.state_dict().items() if ("quant" in k) == is_range}, strict=False)
+    np.testing.assert_array_equal(mq.predict(q, X), mq.predict(source, X))

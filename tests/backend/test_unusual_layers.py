@@ -59,7 +59,9 @@ def test_a_neutral_layer_that_is_called_and_also_read_is_named():
         mq.calibrate(mq.quantize_layers(net), X)
 
 
-@pytest.mark.parametrize("is_native", [False, pytest.param(True, marks=pytest.mark.only("torch", "mindspore"))])
+@pytest.mark.parametrize(
+    "is_native", [False, pytest.param(True, marks=pytest.mark.only("torch", "tensorflow", "mindspore"))]
+)
 def test_a_lambda_of_the_copy_calls_the_copys_layers(is_native):
     make, layer = (subclassed, dense(8, 8)) if is_native else (model, nn.Linear(8, 8))
     net = make(lambda self, x: self.stem(x) + self.steps[0](x), fc=layer)
@@ -133,3 +135,40 @@ def test_export_says_that_an_index_out_of_range_was_a_random_one():
     q = mq.calibrate(mq.quantize(model(lambda self, i: self.table(i + 5), table=nn.Embedding(10, 4)), example=ids), ids)
     with refused(ValueError, "drawn at random", "check="):
         mq.export(q, "table.onnx")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("habit", ["clips", "ties", "drops", "sets its bias"])
+def test_a_model_that_only_tends_its_weights_gives_no_warning(habit):
+    torch = framework()
+
+    class Biased(torch.nn.Linear):
+        def forward(self, x):
+            self.bias.data = self.bias.data.clamp(-1, 1)
+            return torch.nn.functional.linear(x, self.weight, self.bias)
+
+    def forward(self, x):
+        if habit == "clips":
+            self.fc.weight.data.clamp_(min=0)
+        if habit == "ties":
+            self.fc.weight = self.first.weight
+        return self.fc(self.first(x))
+
+    net = subclassed(forward, first=dense(8, 8), fc=Biased(8, 8) if habit == "sets its bias" else dense(8, 8))
+    if habit == "drops":
+        torch.nn.utils.parametrize.register_parametrization(net.fc, "weight", torch.nn.Dropout(0.1).eval())
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        mq.calibrate(mq.quantize_layers(net.eval(), mq.Config(overrides={"first": "float"})), X)
+
+
+@pytest.mark.only("numpy")
+def test_a_shared_setting_lasts_until_its_last_user_leaves():
+    from multiquant.backends.scoped import SharedSetting, temporarily
+
+    values = {"mode": "before"}
+    setting = SharedSetting(lambda: temporarily(values, mode="during"))
+    setting.__enter__()
+    with setting:
+        setting.__exit__()
+        assert values == {"mode": "during"}
+    assert values == {"mode": "before"}

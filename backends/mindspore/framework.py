@@ -15,8 +15,9 @@ with silenced():
     from mindspore import mint, nn, ops
     from mindspore.common._grad_function import _Function as GradientFunction
     from mindspore.common.api import _pynative_executor
+    from mindspore.graph.jit_context import jit_context
 
-__all__ = ["GradientFunction", "is_compiling", "mint", "ms", "nn", "ops", "records_gradients"]
+__all__ = ["GradientFunction", "is_compiling", "jit_context", "mint", "ms", "nn", "ops", "records_gradients"]
 
 _FEW_CORES = 4
 

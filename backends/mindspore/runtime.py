@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from multiquant._base import InvalidValue
 from multiquant.backend_api import Array, Flag, Function, Tensor, Variable
 from multiquant.backend_api.selection import wants_gpu
 
 from ..module_copy import blank, copy_module
 from ..scoped import temporarily
 from . import checkpointing, nchw_views, precision
-from .framework import is_compiling, ms, nn, ops
+from .framework import is_compiling, jit_context, ms, nn, ops
 
 _serial_numbers = itertools.count()
 _BASE = nn.Cell()
@@ -144,6 +145,11 @@ class Host(nn.Cell):
         return all([isinstance(cell, Host) and cell._runs_no_user_code() for cell in self._cells.values()])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if jit_context() is not None:
+            raise InvalidValue(
+                "mindspore.jit(capture_mode='trace') cannot see multiquant's kernels, and would repeat the results of "
+                "its first call. Leave capture_mode out."
+            )
         if self._cells and not nchw_views.scope.tracks_sources and self._runs_no_user_code():
             with temporarily(vars(nchw_views.scope), tracks_sources=True):
                 return nchw_views.without_sources(self._call_cell(args, kwargs))

@@ -1,9 +1,13 @@
 """What MindSpore's hooks need."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from multiquant.backend_api import contract
+
+from ..scoped import temporarily
 
 
 class Tools(contract.Tools):
@@ -14,6 +18,9 @@ class Tools(contract.Tools):
 
     def forward_hooks(self, module: Any) -> list[Any]:
         return [*module._forward_pre_hook, *module._forward_hook]
+
+    def without_compilers(self, modules: Iterable[Any]) -> AbstractContextManager[Any]:
+        return temporarily(os.environ, MS_JIT="0")
 
     def variables_changed(self, modules: Mapping[str, Any]) -> None:
         # Compiled graphs and checkpoints tell parameters apart by name.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._base import InvalidType, quote_names
-from ..backend_api import Shape, Tensor, is_float, static
+from ..backend_api import Shape, Tensor, framework_of, is_float, static
 from ..ops.arguments import differ, show
 from . import size_limits
 from .channels import channel_axes
@@ -136,3 +136,15 @@ def check_shapes(
                 f"or where the example had them. {fixing * differs_in_size}".rstrip()
             )
     size_limits.check(limits, shapes, examples)
+
+
+@static
+def late_misfit(shapes: Sequence[Any], wanted: Sequence[Shape], limits: Sequence[Any]) -> Any:
+    """What `check_shapes` cannot tell of sizes that are tensors: whether they are wrong, as a tensor, or else False."""
+    if not any(framework_of(size) for shape in shapes for size in shape):
+        return False
+    wrong = size_limits.refuses(limits, shapes)
+    for shape, expected in zip(shapes, wanted, strict=True):
+        for size, fixed in zip(shape, expected, strict=True):
+            wrong |= fixed is not None and size != fixed
+    return wrong

@@ -4,6 +4,8 @@ A graph's `size_limits` are alternatives. The inputs must meet all the rules of 
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -54,6 +56,21 @@ def _meets(shapes: Sequence[Shape], axes: Sequence[Any], ranges: Sequence[Any]) 
     sizes: list[Any] = [shapes[index][axis] for index, axis in axes]
     known = [size for size in sizes if isinstance(size, int)]  # in a framework's graph, a size may be unknown
     return all([size == known[0] and in_ranges(size, ranges) for size in known])
+
+
+def refuses(limits: Sequence[Any], shapes: Sequence[Any]) -> Any:
+    """`not allows`, as a tensor if some sizes are tensors, as in a TensorFlow graph."""
+    refused: Any = len(limits) > 0
+    for rules in limits:
+        is_met: Any = True
+        for axes, ranges in rules:
+            size, *others = [shapes[index][axis] for index, axis in axes]
+            fits: Any = False
+            for first, last, step in ranges:
+                fits |= (size >= first) & (size <= (last or size)) & ((size - first) % step == 0)
+            is_met = functools.reduce(operator.and_, [size == other for other in others], is_met & fits)
+        refused &= is_met ^ True
+    return refused
 
 
 def check(limits: Sequence[Any], shapes: Sequence[Shape], examples: Sequence[Shape]) -> None:

@@ -12,6 +12,7 @@ from .._base import AccuracyWarning, quote_names
 from .._base.fingerprints import fingerprint
 from ..backend_api import selection, to_numpy
 from ..ir.names import join
+from ..quant.refinement import WEIGHT_OFFSET
 from ..quant.state import UNSEEN
 
 Modules = Mapping[str, Any]
@@ -46,9 +47,10 @@ def ready_for(modules: Modules, state: Mapping[str, Any]) -> Iterator[None]:
     """A block for loading `state`. An untrained layer that gets a weight without a step size searches again."""
     codes = {path: count for path, module in modules.items() if (count := _codes_of(module))}
     if others := [path for path in codes if _are_other_bits(state.get(join(path, "step")), codes[path])]:
+        fix = "refine" if any(join(path, WEIGHT_OFFSET) in state for path in codes) else "calibrate"
         warnings.warn(
             f"The state has step sizes for another number of bits at {quote_names(others, 3)}, so the ranges there "
-            "are too narrow or too wide for this model. Call mq.calibrate(model, inputs) after loading it.",
+            f"are too narrow or too wide for this model. Call mq.{fix}(model, inputs) after loading it.",
             AccuracyWarning,
             stacklevel=6,
         )

@@ -3,13 +3,14 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from .._base import InvalidValue, trees
-from ..backend_api import Tensor, backend_of, static, to_numpy
+from ..backend_api import Tensor, backend_of, is_float, static, to_numpy
 from ..ir import signature
 from ..ir.graph import COUNTER, Graph, Node, QuantizerInfo, StateInfo, states_by_owner
 from ..ir.model import Model
@@ -27,6 +28,11 @@ from .integer_eval import EXACT, forget_program, run_exactly
 from .plan import make_plan
 from .runner import run
 from .scopes import Holder, Link, Scope, batch_norms, is_norm_attribute, new_scope, with_momentum
+
+_WRONG_SIZE = (
+    "This graph model cannot take an input of this size, because the model that it was traced from computes "
+    "differently there. mq.predict names the sizes that it takes. Pad or crop the input, or trace again."
+)
 
 
 class GraphModel(Holder):
@@ -197,6 +203,10 @@ class GraphModel(Holder):
             self._ordered(given, named) if len(named) > 0 or isinstance(given[0] if given else None, dict) else given
         )
         self._check_inputs(inputs)
+        shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
+        wrong = signature.late_misfit(shapes, self._plan.accepted[1], self._plan.accepted[3])
+        if not isinstance(wrong, bool):
+            return self._pack(_simulate_checked(self, inputs, wrong))
         training = self._mode()
         if len(self._hooked) > 0 and self._watcher is None and has_hooks(self, isinstance(training, bool)):
             return self._pack(run_with_hooks(self, inputs))
@@ -211,6 +221,15 @@ def simulate(model: GraphModel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     b = backend_of(inputs[0])
     fuses = b.fuses(b.asarray(inputs[0])) and isinstance(training, bool) and training and model._watcher is None
     return run(model, model._plan, inputs, training, calls, _fused_step if fuses else None)
+
+
+def _simulate_checked(model: GraphModel, inputs: Sequence[Tensor], wrong: Tensor) -> Sequence[Tensor]:
+    """For sizes that only the run will show. Some compilers drop assertions, so the outputs also become NaN."""
+    b = backend_of(wrong)
+    outputs = simulate(model, tuple([EXACT.asserted(b.asarray(x), wrong, _WRONG_SIZE) for x in inputs]))
+    return tuple(
+        [b.where(wrong, b.cast(b.asarray(math.nan, y), b.dtype(y)), y) if is_float(b.dtype(y)) else y for y in outputs]
+    )
 
 
 def _quantizer(info: QuantizerInfo, custom: Any) -> Any:

@@ -54,6 +54,13 @@ def _forward_hooks(modules: dict[str, Any]) -> set[tuple[str, Any]]:
 
 def warn_of_lost_hooks(model: Any, call: str, stacklevel: int) -> None:
     """Warn that `call` leaves out the model's forward hooks, but not of those that in eval mode have only looked."""
+    # Accelerate's own replacement only adds autocast.
+    if "forward" in vars(model) and not hasattr(model, "_original_forward"):
+        warnings.warn(
+            f"{call} uses the model's graph, and not the forward that was assigned to it. Put that change in the "
+            "float model, and quantize again.",
+            stacklevel=stacklevel + 1,
+        )
     seen, changed = _evaluated.get(model._plan, (set(), False))
     if lost := _forward_hooks(state.modules(model)) - (set() if changed else seen):
         paths = sorted({path or "the model itself" for path, _ in lost})

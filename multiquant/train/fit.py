@@ -19,11 +19,11 @@ from ..inference.scoring import Objective
 from ..nn import state, tied_tables
 from . import collectives, replicas, resuming
 from .interrupts import Interrupts
-from .lagging_ranges import LaggingRanges
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
 from .resuming import History, Position
 from .sharding import Shard
+from .stalled_ranges import check_stalled
 from .trainer import Trainer
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
@@ -139,15 +139,12 @@ def fit(
                 save()
         return any(collectives.everyones(stop))
 
-    problem = None
     bar = progress_bar(epochs * steps, at.epoch * steps + at.step, progress and workers.index() == 0)
     try:
         with log, training.interruptible(interrupts), bar as advance:
             while at.epoch < epochs:
-                ranges = LaggingRanges(model) if at.epoch == epochs - 1 and not at.step else None
                 with trainer.epoch():
                     train_epoch(advance)
-                problem = None if ranges is None else ranges.check(at.step)
                 if end_epoch():
                     break
     except KeyboardInterrupt:
@@ -155,7 +152,7 @@ def fit(
             if not trainer.is_midway:  # as it can be if a signal handler of the user's has raised
                 save()
         raise
-    if problem and workers.index() == 0:
+    if workers.index() == 0 and (problem := check_stalled(model, first, at.epoch * steps)):
         warnings.warn(problem, AccuracyWarning, stacklevel=2)
     return at.lists()
 

@@ -95,3 +95,11 @@ def test_eval_mode_stays_exact_under_mindspores_mixed_precision(level):
     q = mq.calibrate(mq.quantize(sequential(dense(256, 4)), example=x), x)
     expected = mq.convert(q)(x)
     np.testing.assert_array_equal(mq.predict(framework().amp.auto_mixed_precision(q, level), x), expected)
+
+
+@pytest.mark.only("numpy")
+def test_export_warns_of_a_forward_that_was_assigned():
+    q = mq.calibrate(mq.quantize(nn.Linear(8, 4), example=X), X)
+    q.forward = lambda x, forward=q.forward: forward(x) / 2
+    with pytest.warns(UserWarning, match="not the forward that was assigned"):
+        mq.export(q, "net.onnx")

@@ -1,15 +1,16 @@
 """Ranges and step sizes that no longer suit the weights, the bits or the values."""
 
 import io
+import re
 import warnings
 
 import numpy as np
 import pytest
-from helpers import model, random, with_state
+from helpers import random, with_state
 from native_layers import dense, framework, sequential
 
 import multiquant as mq
-from multiquant import nn, ops
+from multiquant import nn
 
 X = random(64, 8)
 
@@ -63,17 +64,45 @@ def test_a_range_that_was_calibrated_on_zeros_follows_the_first_values():
     assert 4.5 < quantizer.range[1] <= 5
 
 
-@pytest.mark.trains
-@pytest.mark.parametrize(("factor", "words"), [(10, "'input' spanned 9."), (1.5, None)])
-def test_fit_warns_if_the_values_have_left_a_range_behind(factor, words):
-    """In 2 steps, the range grows by under 2%."""
-    q = mq.calibrate(mq.quantize(model(lambda self, x: ops.tanh(self.fc(x)), fc=signs()), example=X), X)
-    mq.freeze(q, "fc", weights=False)
+def warnings_of_fit(q, x):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        mq.fit(q, (np.concatenate([X, X]) * factor, np.zeros(128, np.int64)), batch_size=64, lr=0, seed=0)
-    found = [str(item.message) for item in caught if item.category is mq.AccuracyWarning]
-    assert len(found) == (words is not None)
-    assert words is None or words in found[0]
+        mq.fit(q, (x, np.zeros(len(x), np.int64)), epochs=50, batch_size=len(x), lr=0)
+    return " ".join(str(item.message) for item in caught if item.category is mq.AccuracyWarning)
+
+
+@pytest.mark.trains
+@pytest.mark.parametrize("has_graph", [True, False])
+def test_fit_warns_if_the_values_have_left_a_range_behind_and_the_fix_works(has_graph):
+    def calibrated(spec):
+        config = mq.Config(activations=spec)
+        return mq.calibrate(
+            mq.quantize(signs(), config, example=X) if has_graph else mq.quantize_layers(signs(), config), X
+        )
+
+    # In 50 steps, the range grows from 3 to about 10 deviations, which is a fifth of a deviation of the new values.
+    assert re.search(
+        r"[789]\d% of the nonzero activations at .*'/minmax'", warnings_of_fit(calibrated("uint8"), 50 * X)
+    )
+    assert not warnings_of_fit(calibrated("uint8/minmax"), 50 * X)
+
+
+@pytest.mark.trains
+def test_fit_warns_of_weights_that_have_outgrown_their_step():
+    q = mq.quantize_layers(signs(), mq.Config("int4/channel", "float"))
+    mq.load_state_dict(q, mq.state_dict(q) | {"weight": 10 * mq.state_dict(q)["weight"]})
+    assert re.search("100% of the nonzero weights.*'/last'", warnings_of_fit(q, X))
+
+
+@pytest.mark.trains
+def test_fit_warns_of_a_layer_that_zeros_have_cut_off():
+    first = with_state(nn.Linear(8, 8), {"weight": np.zeros((8, 8))})
+    q = mq.quantize(nn.Sequential(first, with_state(nn.Linear(8, 4), {"bias": np.ones(4)})), example=X)
+    assert "all weights of '1' round to 0" in warnings_of_fit(q, X)
+
+
+def test_refined_state_for_other_bits_asks_for_refine():
+    with pytest.warns(mq.AccuracyWarning, match="another number of bits.*mq.refine"):
+        mq.load_state_dict(with_bits("int3/channel"), mq.state_dict(mq.refine(with_bits("int4/channel"), X)))
 
 
 @pytest.mark.only("torch", "mindspore")

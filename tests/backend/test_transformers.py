@@ -383,7 +383,9 @@ def from_named_file(path, batch):
 )
 def test_a_file_keeps_the_names_and_runs_at_any_length(target, path):
     net = Encoder()
-    q = mq.calibrate(mq.quantize(net, mq.Config(target=target), example=text(4, 5)), [text(32, 5), text(32, 24)])
+    # ONNX Runtime's sums of 8-bit weights overflow on a CPU without VNNI.
+    config = mq.Config("int7/channel" if target == "onnxruntime" else "int8/channel", target=target)
+    q = mq.calibrate(mq.quantize(net, config, example=text(4, 5)), [text(32, 5), text(32, 24)])
     assert ("simulation" in str(mq.export(q, path, check=text(8, 5)))) == (target is not None)
     for batch in (text(3, 1), text(2, 9), text(5, 24)):
         assert sqnr(from_named_file(path, batch), states(net, batch)) > 25

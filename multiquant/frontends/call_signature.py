@@ -41,7 +41,8 @@ def takes_one_dict(model: Any, inputs: Mapping[str, Any], what: str) -> bool:
     try:
         signature.bind(**inputs)
     except TypeError as error:
-        is_bundle = len(inputs) > 1 or _method_name(model) == "call"
+        is_built_in = type(model).__module__.startswith("keras.src.layers.")
+        is_bundle = len(inputs) > 1 or (_method_name(model) == "call" and not is_built_in)
         takes_one = input_count(model)[0] == 1 or _declared_inputs(model) > 0
         has_own_keys = _declared_inputs(model) > 0 or not inputs.keys() & signature.parameters  # one may be "mask"
         if is_bundle and takes_one and has_own_keys and not isinstance(model, GraphModel):

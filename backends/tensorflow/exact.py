@@ -34,6 +34,7 @@ class _Memory:
 
 
 class Exact(contract.Exact):
+    HAS_OPEN_SIZES = True
     TRAINING_HINT = (
         "In a training loop of your own, call the model with training=True. "
         "Keras's fit does that only if the model's call method has a training argument."

@@ -12,8 +12,9 @@ from .._base import InvalidValue, as_path
 from .._base.progress import share_bar
 from ..backend_api import selection
 from ..frontends.files import is_onnx
-from ..targets.catalog import target_named
+from ..targets.catalog import TARGETS, target_named
 from ..targets.file_formats import format_for
+from ..targets.runtimes import RUNTIMES, process
 from . import export, files
 from .outcome import Outcome, Reference
 from .samples import Samples, read_samples
@@ -23,6 +24,10 @@ _USUAL_TARGETS = {".onnx": "onnxruntime", ".tflite": "litert", ".c": "c"}
 _TAKE_FREE_SIZES = ("onnxruntime", "openvino", "litert")
 # More samples hardly improve the codes. A limit on accuracy is measured on half of those that `search` gets.
 _MOST_FITTED, _MOST_SEARCHED, _MOST_CHECKED = 256, 2048, 64
+_SEVEN_BITS = (
+    "The weights have 7 bits, because 8 can overflow on this CPU, which has no VNNI. "
+    "For a file that runs only on other CPUs, add --weights int8/channel."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +52,9 @@ def run(args: argparse.Namespace) -> int:
     is_keras = Path(args.model).suffix.lower() == ".keras"
     selection.prefer("tensorflow" if is_keras else "numpy")
     config, check = _config(args, suffix), args.check and files.read_arrays(args.check)
+    is_default = all(option is None for option in (args.weights, args.config, args.max_bytes, args.max_drop))
+    notes = [_SEVEN_BITS] if is_default and suffix == ".onnx" and _overflows_here(config.target) else []
+    config = dataclasses.replace(config, weights="int7/channel") if notes else config
     with files.plain_warnings():
         with share_bar(True) as show:
             show("Loading", 0.0)
@@ -60,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             files.check_targets([args.output, args.report], outline.data_files)
             options["names"], declared = _with_output_name(options["names"], outline.outputs), outline.shapes
         outcome = _quantized_and_written(args, model, config, samples, options | {"check": check})
-    outcome.notes += _of_bytes(model, samples) + ([] if args.shape else _of_fixed_sizes(declared, outcome))
+    outcome.notes += notes + _of_bytes(model, samples) + ([] if args.shape else _of_fixed_sizes(declared, outcome))
     print(json.dumps(dataclasses.asdict(outcome), indent=2) if args.json else outcome)
     return 0 if outcome.export is None or outcome.export.agrees or not outcome.export.samples else 1
 
@@ -89,6 +97,14 @@ def _config(args: argparse.Namespace, suffix: str) -> Any:
     if suffix != _CHECKPOINT:
         format_for(as_path(args.output), target_named(config.target))
     return config
+
+
+def _overflows_here(target: str) -> bool:
+    runtime = TARGETS[target].runtimes[0]
+    if not RUNTIMES[runtime].is_installed:
+        return False
+    with process.started(runtime) as child:
+        return bool(child.call("ask_module", "saturates"))
 
 
 def _float_model(path: str, is_keras: bool, samples: Samples) -> Any:

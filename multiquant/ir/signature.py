@@ -138,7 +138,6 @@ def check_shapes(
     size_limits.check(limits, shapes, examples)
 
 
-@static
 def late_misfit(shapes: Sequence[Any], wanted: Sequence[Shape], limits: Sequence[Any]) -> Any:
     """What `check_shapes` cannot tell of sizes that are tensors: whether they are wrong, as a tensor, or else False."""
     if not any(framework_of(size) for shape in shapes for size in shape):

@@ -29,6 +29,7 @@ from .plan import make_plan
 from .runner import run
 from .scopes import Holder, Link, Scope, batch_norms, is_norm_attribute, new_scope, with_momentum
 
+_HAS_OPEN_SIZES = EXACT.HAS_OPEN_SIZES
 _WRONG_SIZE = (
     "This graph model cannot take an input of this size, because the model that it was traced from computes "
     "differently there. mq.predict names the sizes that it takes. Pad or crop the input, or trace again."
@@ -203,10 +204,11 @@ class GraphModel(Holder):
             self._ordered(given, named) if len(named) > 0 or isinstance(given[0] if given else None, dict) else given
         )
         self._check_inputs(inputs)
-        shapes = tuple([backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs])
-        wrong = signature.late_misfit(shapes, self._plan.accepted[1], self._plan.accepted[3])
-        if not isinstance(wrong, bool):
-            return self._pack(_simulate_checked(self, inputs, wrong))
+        if _HAS_OPEN_SIZES:
+            shapes = [backend_of(x).shape(backend_of(x).asarray(x)) for x in inputs]
+            wrong = signature.late_misfit(shapes, self._plan.accepted[1], self._plan.accepted[3])
+            if not isinstance(wrong, bool):
+                return self._pack(_simulate_checked(self, inputs, wrong))
         training = self._mode()
         if len(self._hooked) > 0 and self._watcher is None and has_hooks(self, isinstance(training, bool)):
             return self._pack(run_with_hooks(self, inputs))

@@ -12,6 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 from helpers import python, succeeded, without_frameworks
 
 import multiquant as mq
+from multiquant.targets.runtimes import onnx_runtime
 
 
 @pytest.fixture(autouse=True)
@@ -111,6 +112,7 @@ def test_notes_tell_of_unscaled_bytes_and_of_sizes_that_were_fixed():
     onnx.save(model, "conv.onnx"), np.save("bytes.npy", random.integers(256, size=(8, 2, 5, 6), dtype=np.uint8))
     table = succeeded(quantize("conv.onnx", "bytes.npy", "-o", "out.onnx"))
     assert "used as 0 to 255" in table and "--shape x=None,2,None,None." in table
+    assert ("weights have 7 bits" in table) == onnx_runtime.saturates()
     succeeded(quantize("conv.onnx", "bytes.npy", "-o", "out.onnx", "--shape", "x=None,2,None,None"))
     assert onnxruntime.InferenceSession("out.onnx").run(None, {"x": np.ones((1, 2, 9, 4), "f")})[0].shape == (
         1,

@@ -187,6 +187,8 @@ class Exact(Part):
 
     # Whether several threads may be inside the framework at once.
     ALLOWS_THREADS = True
+    # Whether a compiled graph may have sizes that are tensors, and take any value of them without compiling again.
+    HAS_OPEN_SIZES = False
     # For error messages: how a call of a model comes to update its ranges.
     TRAINING_HINT = "A call updates ranges only in training mode."
 

@@ -17,10 +17,11 @@ _OWNERS = 2  # the tensor, and the storage's Python object
 
 def stamp(x: Tensor) -> Any:
     """A value that equals no later one once `x` has been written, or None if the flag cannot tell."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return None  # sharding frees memory by resizing it, which torch cannot do once the flag is set
     storage = x.untyped_storage()
-    if not torch._C._is_cow_tensor(x) or storage not in _epochs:
+    epoch = _epochs.get(storage) if torch._C._is_cow_tensor(x) else None
+    if epoch is None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return None  # sharding frees memory by resizing it, which torch cannot do once the flag is set
         # Another owner may be a view for NumPy or DLPack, which could write the memory unnoticed.
         if torch._C._storage_Use_Count(storage._cdata) > _OWNERS:
             return None
@@ -28,5 +29,5 @@ def stamp(x: Tensor) -> Any:
             x.detach()._lazy_clone()
         except RuntimeError:  # the memory is NumPy's, a file's, or shared with other processes
             return None
-        _epochs[storage] = object()
-    return _epochs[storage], x.storage_offset(), x.shape, x.stride(), x.dtype
+        epoch = _epochs[storage] = object()
+    return epoch, x.storage_offset(), x.shape, x.stride(), x.dtype

@@ -8,6 +8,7 @@ site gets.
 import functools
 import inspect
 import math
+import operator
 import types
 from typing import Any
 
@@ -162,6 +163,8 @@ def call_stand_in(layer: Any, kind: type, method: str, changes: dict[str, Any], 
     before = {**vars(layer), **changes}
     vars(twin).update(before)
     result = getattr(kind, method)(twin, *args, **kwargs)
+    if len(vars(twin)) == len(before) and all(map(operator.is_, vars(twin).values(), before.values())):
+        return result
     for name, value in vars(twin).items():
         if name not in changes and (name not in before or before[name] is not value):
             vars(layer)[name] = value

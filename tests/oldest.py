@@ -44,6 +44,8 @@ def passes(backend):
         ["pytest", "-q", "-rfEs", "-m", "not slow", "tests/backend"],
     ]
     settings = {"MULTIQUANT_BACKEND": backend, "NUMBA_CACHE_DIR": str(folder / "kernels"), "OMP_NUM_THREADS": "1"}
+    # TensorFlow 2.18 leaves oneDNN off on some CPUs, and then has no channels-first convolution.
+    settings["TF_ENABLE_ONEDNN_OPTS"] = "1"
     options = {"cwd": ROOT, "env": os.environ | settings}
     return all(subprocess.run([folder / "bin/python", "-m", *x], **options).returncode == 0 for x in commands)
 

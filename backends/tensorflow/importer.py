@@ -20,6 +20,7 @@ from . import host, importer_layers, runtime
 from .framework import keras, tf
 from .importer_rules import rule_for
 from .importer_sizes import SIZE_OPS, SizeTensors
+from .tools import eagerly
 
 
 def _gelu(features: Tensor, approximate: bool = False, name: str | None = None) -> Tensor:
@@ -46,8 +47,7 @@ class _Watcher:
         with contextlib.ExitStack() as stack:
             for name in _WHOLE:
                 stack.enter_context(patched(tf.nn, name, functools.partial(self._as_one, name)))
-            stack.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-            tf.config.run_functions_eagerly(True)
+            stack.enter_context(eagerly())
             op_callbacks.add_op_callback(self._see)
             stack.callback(op_callbacks.remove_op_callback, self._see)
             stack.callback(self._zeros.clear)

@@ -23,14 +23,15 @@ from .host import Host, is_buffer
 
 
 @contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
+def eagerly() -> Iterator[None]:
+    """A block in which each `tf.function` runs as plain Python."""
     with contextlib.ExitStack() as undo:
         undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)
         yield
 
 
-_EAGER = SharedSetting(_eagerly)
+_EAGER = SharedSetting(eagerly)
 
 
 class Tools(contract.Tools):

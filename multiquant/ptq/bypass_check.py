@@ -21,13 +21,7 @@ _Site = tuple[str, Any, QuantizerSite]
 
 def check_also_read(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
     """As `check_bypassed`, for a layer that is called too."""
-    sites = [
-        (path, layer, site)
-        for path, layer in state.modules(model).items()
-        for site in layer_adapters.sites_in_use(layer) or ()
-        if site.position is None and getattr(layer, site.slot) in called
-        if selection.runtime().is_variable(getattr(layer, site.name))
-    ]
+    sites = [(path, layer, site) for path, layer, site in _weight_sites(model) if getattr(layer, site.slot) in called]
     has_reader = functools.partial(_has_reader, model, float_error)
     sites = next(filter(has_reader, _groups(sites)), [])
     if not sites or has_reader([]):  # which a model that draws random numbers has
@@ -40,6 +34,16 @@ def check_also_read(model: Any, called: Collection[Quantizer], float_error: Call
         "would get rounded weights from a packed file. Quantize again with "
         f"overrides={ {glob.escape(path) or '*': 'float'}!r} added to the config, or use mq.quantize."
     )
+
+
+def _weight_sites(model: Any) -> list[_Site]:
+    """The quantized weights that are variables, and not computed."""
+    return [
+        (path, layer, site)
+        for path, layer in state.modules(model).items()
+        for site in layer_adapters.sites_in_use(layer) or ()
+        if site.position is None and selection.runtime().is_variable(getattr(layer, site.name))
+    ]
 
 
 def _groups(sites: list[_Site]) -> Iterator[list[_Site]]:
@@ -69,12 +73,7 @@ def _has_reader(model: Any, float_error: Callable[[], float], sites: list[_Site]
 
 def check_bypassed(model: Any, called: Collection[Quantizer], float_error: Callable[[], float]) -> str | None:
     """The text of a warning, or None. `float_error` runs the model in float, and compares it with an earlier run."""
-    sites = [
-        (path, getattr(layer, site.name), getattr(layer, site.slot))
-        for path, layer in state.modules(model).items()
-        for site in layer_adapters.sites_in_use(layer) or ()
-        if site.position is None and selection.runtime().is_variable(getattr(layer, site.name))
-    ]
+    sites = [(path, getattr(x, site.name), getattr(x, site.slot)) for path, x, site in _weight_sites(model)]
     in_use = {id(weight) for _, weight, q in sites if q in called or not isinstance(q, Quantizer)}
     idle = {path: weight for path, weight, _ in sites if id(weight) not in in_use}
     if not idle or float_error() > 0:

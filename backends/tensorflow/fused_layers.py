@@ -105,10 +105,12 @@ def _round_weights(
         bias = folding.folded_bias(bias, gain, beta, mean)
         _, outer, dead = folding.split_factor(scheme, gain, True)
     if input_scale is not None and bias is not None:
-        least = grids.usable_scale(scheme, folding.least_scale(scheme, bias, input_scale, limit, outer))
+        least = folding.least_scale(scheme, bias, input_scale, limit, outer)
+        least = grids.usable_scale(scheme, folding.unless_dead(input_scale, least, tf.zeros_like(least)))
         factor = None if factor is None else tf.where(scale < least, 0.0, factor)
         scale = tf.where(scale < least, least, scale)
-        whole = folding.quantize_bias(bias, input_scale, scale, limit) if norm is None else None
+        if norm is None:
+            whole = folding.unless_dead(input_scale, folding.quantize_bias(bias, input_scale, scale, limit), bias)
     grid = scale, affine.reciprocal(scale), zero_point
     y, inside = _round(scheme, "", weight, grid)
     if dead is not None:

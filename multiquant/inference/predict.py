@@ -10,9 +10,9 @@ from .._base import InvalidValue, trees
 from ..backend_api import Array, Function, backend_of, is_float, to_numpy
 from ..frontends.call_signature import call
 from ..nn import placeholder_scope, state, turns
-from ..nn.input_watch import InputWatch
 from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
+from ..nn.range_watch import RangeWatch
 from ..quant.clipping import warn_of_misfit
 from .batches import Batch, Batches, Inputs, is_array, size_of
 from .scoring import Objective, Tally
@@ -22,7 +22,7 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """Run the model in eval mode, and return its outputs as NumPy arrays, in the structure that `forward` returns.
 
     An output that is not a tensor, such as a language model's cache, becomes None. Several threads may predict at once.
-    If most of an input is clipped, it gives an `mq.AccuracyWarning`.
+    If most of an input is clipped, or much of a value inside the model, it gives an `mq.AccuracyWarning`.
 
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is
@@ -35,8 +35,8 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     def outputs_of(batch: Batch) -> tuple[int, Any]:
         return size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))
 
-    sizes, results = zip(*_for_each(model, batches, outputs_of, watch := InputWatch()), strict=True)
-    warn_of_misfit(watch.fits.values())
+    sizes, results = zip(*_for_each(model, batches, outputs_of, watch := RangeWatch()), strict=True)
+    warn_of_misfit(watch.fits)
     columns = zip(*map(trees.leaves, results), strict=True)
     return trees.with_leaves(results[0], [_joined(column, sizes) for column in columns])
 
@@ -61,7 +61,7 @@ def _joined(parts: tuple[Array, ...], sizes: tuple[int, ...]) -> Array:
 def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size: int = 128) -> dict[str, float]:
     """Score the model in eval mode. Returns a dict of the mean "loss" and, for class labels, the "accuracy" (0 to 1).
 
-    As with `predict`, several threads may call it at once, and it warns if most of an input is clipped.
+    As with `predict`, several threads may call it at once, and it warns of clipped values.
 
     Args:
         data: `(inputs, labels)`, or an iterable of such batches.
@@ -70,12 +70,12 @@ def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size:
     with turns.shared(model):
         batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
     batches.warn_if_cut_wrongly(model)
-    scores = score(model, batches, Objective(model, loss), watch := InputWatch())
-    warn_of_misfit(watch.fits.values())
+    scores = score(model, batches, Objective(model, loss), watch := RangeWatch())
+    warn_of_misfit(watch.fits)
     return scores.means()
 
 
-def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch | None = None) -> Tally:
+def score(model: Any, batches: Batches, objective: Objective, watch: RangeWatch | None = None) -> Tally:
     tally = Tally()
 
     def add(batch: Batch) -> None:
@@ -90,13 +90,13 @@ def score(model: Any, batches: Batches, objective: Objective, watch: InputWatch 
     return tally
 
 
-def _for_each(model: Any, batches: Batches, work: Callable[[Batch], Any], watch: InputWatch | None) -> list[Any]:
+def _for_each(model: Any, batches: Batches, work: Callable[[Batch], Any], watch: RangeWatch | None) -> list[Any]:
     """The results of `work` on each batch, in eval mode."""
     modules = state.modules(model)
 
     def watched(batch: Batch) -> Any:
-        floats = sum(isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in trees.leaves(batch[0]))
-        with watch.of_batch(modules, floats) if watch else contextlib.nullcontext():
+        arrays = [x for x in trees.leaves(batch[0]) if isinstance(x, np.ndarray)]
+        with watch.of_batch(modules, arrays) if watch else contextlib.nullcontext():
             return work(batch)
 
     if getattr(batches, "arrays", None) is not None:

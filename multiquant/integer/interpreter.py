@@ -1,6 +1,6 @@
 """Runs a program on one backend's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -35,14 +35,24 @@ class Interpreter:
         pairs = zip(self._outputs, outputs, strict=True)
         return [y if value.scale is None else y * value.scale + 0.0 for value, y in pairs]
 
-    def run(self, inputs: Sequence[Tensor], records: dict[str, Record] | None = None) -> list[Tensor]:
-        """Run on centred codes (code - zero point). If given, `records` receives each step's NumPy intermediates."""
+    def run(
+        self,
+        inputs: Sequence[Tensor],
+        records: dict[str, Record] | None = None,
+        see: Callable[[Value, Tensor], None] | None = None,
+    ) -> list[Tensor]:
+        """Run on centred codes (code - zero point).
+
+        If given, `records` receives each step's NumPy intermediates, and `see` each step's first result.
+        """
         program = self._program
         live = dict(zip(program.inputs, inputs, strict=True))
         for step, kernel in zip(program.steps, self._kernels, strict=True):
             record: Record | None = None if records is None else {}
             results = kernel(record, *(live[name] for name in step.inputs))
             live |= zip(step.outputs, results if isinstance(results, tuple) else (results,), strict=True)
+            if see is not None and step.inputs:
+                see(program.values[step.outputs[0]], live[step.outputs[0]])
             if records is not None and record is not None:
                 records[step.name] = self._codes("input", step.inputs, live) | record
                 records[step.name] |= self._codes("output", step.outputs, live)

@@ -30,3 +30,11 @@ def names_of(graph: Graph) -> dict[str, list[str]]:
             source = str(nodes[name].inputs[0]) if nodes[name].passes_on else ""
             name = source if len(users[source]) == 1 else ""
     return found
+
+
+def place_of(path: str) -> str:
+    """The name of the node or layer that has the quantizer at `path`, for messages."""
+    owner, _, slot = path.rpartition(".")
+    if slot == "input_quant":
+        return f"the input of {owner!r}" if owner else "the input"
+    return repr(owner if slot.endswith("_quant") and owner else path) if path else "the input"

@@ -97,6 +97,8 @@ def fold(weight: Any, beta: Any, mean: Any, variance: Any, eps: Any, bias: Any, 
 @kernel
 def round_bias(rule: Any, input_scale: Any, limit: Any, outer: Any, bias: Any, grid: Any) -> None:
     """Widen the scales until the bias's codes are within `limit`, and round the bias in place."""
+    if input_scale <= _FLOOR:  # see `folding.unless_dead`
+        return
     scale, by_channel = grid[0, 0], grid.shape[2] == bias.size
     for i in range(bias.size):
         at, least = i * by_channel, _usable(rule, abs(bias[i]) / (input_scale * limit) / outer[i])

@@ -27,13 +27,13 @@ from ..quant import grids, ranges, refinement, state, weight_ranges
 from ..quant.formats import round_values
 from ..quant.scheme import scale_shape
 from ..quant.spec import Spec, scheme_of
-from . import input_watch, placeholders, range_sync, rounded_weights
+from . import placeholders, range_sync, range_watch, rounded_weights
 from .layers import next_count
 from .module import RUNTIME, Buffer, Module, Parameter
 
 # Compilers never call these, but must not parse them either.
 _remembered_range, _remembered_step = static(weight_ranges.measure), static(weight_ranges.settled)
-_report_input = static(input_watch.see_quantizer)
+_report_values = static(range_watch.see_quantizer)
 _EXACT: Exact = selection.part("exact")
 
 
@@ -251,8 +251,8 @@ class Quantizer(Module):
         # Under a tracer, the call is only being timed or searched for a fault.
         if scheme.needs_data and may_be_true(negate(training)) and self._tracer is None:
             scale = placeholders.checked(self, scale, negate(training))
-        if not scheme.for_weights and not may_be_true(training) and _EXACT.place(values) is not None:
-            _report_input(self, values)
+        if observe and not scheme.for_weights and not may_be_true(training) and _EXACT.place(values) is not None:
+            _report_values(self, values)
         if least_scale is not None:
             least_scale = grids.usable_scale(scheme, least_scale)
             scale = b.where(scale < least_scale, least_scale, scale)

@@ -10,6 +10,7 @@ import numpy as np
 from .._base import AccuracyWarning, quote_names
 from ..inference.batches import Batch, Batches, size_of
 from ..inference.predict import evaluating
+from ..ir.names import place_of
 from ..nn import refined_state, state, tied_tables, turns
 from ..nn.module import TOOLS
 from ..nn.quantizer import Quantizer
@@ -18,7 +19,7 @@ from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
 from .graph_check import check_graph
 from .layers_check import check_layers
-from .ranges import measure_ranges, place_of
+from .ranges import measure_ranges
 from .samples import Samples
 from .sequences import samples_for
 

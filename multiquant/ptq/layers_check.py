@@ -15,13 +15,14 @@ from ..accuracy.noise import OutputNoise, noise_of, percent
 from ..backend_api import Array, backend_of, to_numpy
 from ..inference.batches import Batch, is_array, select, size_of
 from ..inference.predict import observed, run
+from ..ir.names import place_of
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
 from .bypass_check import check_also_read, check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
-from .ranges import place_of, unrounded
+from .ranges import unrounded
 from .samples import evenly, sample_count
 from .verdict import FAR_OFF
 

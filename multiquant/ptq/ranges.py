@@ -11,6 +11,7 @@ from .._base import InvalidValue
 from ..backend_api import Array, Function
 from ..inference.batches import Batch, select
 from ..inference.predict import adopt, evaluating, observed, run
+from ..ir.names import place_of
 from ..nn import state
 from ..quant.observers import ActivationObserver, WeightObserver, observer_for
 from ..simulate.graph_model import GraphModel
@@ -96,11 +97,3 @@ def _check_some_finite(observers: dict[str, ActivationObserver]) -> None:
                 f"Every value at {place_of(path)} is NaN or infinite, so it has no range. No range was changed. "
                 "Check the inputs, and that the float model gives finite results on them."
             )
-
-
-def place_of(path: str) -> str:
-    """The name of the node or layer that has the quantizer at `path`, for messages."""
-    owner, _, slot = path.rpartition(".")
-    if slot == "input_quant":
-        return f"the input of {owner!r}" if owner else "the input"
-    return repr(owner if slot.endswith("_quant") and owner else path) if path else "the input"

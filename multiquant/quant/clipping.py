@@ -1,4 +1,4 @@
-"""Counting how an input's values lie on its quantizer's grid, to notice inputs that are on another scale."""
+"""Counting how values lie on their quantizer's grid, to notice inputs on another scale and ranges that are stale."""
 
 import math
 import warnings
@@ -12,10 +12,12 @@ from ..backend_api import Array
 # A value counts as clipped if it is beyond an end by this share of the range's width, and by a step.
 _MARGIN = 0.05
 # Fewer clipped values may be one unusual sample, unless they are beyond an end by the whole width.
-_FEWEST_CLIPPED = 32
+FEWEST_CLIPPED = 32
 # An input is too small if it has this many nonzero values, all within this share of the range and this many steps of 0.
 _FEWEST_SMALL, _SMALL_SHARE, _SMALL_STEPS = 1024, 0.01, 3
 _COUNTED_AT_ONCE = 2**13
+# Inside a model, a range is too narrow if it clips this share. With fewer steps than these, a good one may.
+MOST_CLIPPED_INSIDE, FEWEST_STEPS_INSIDE = 0.25, 127
 
 
 class InputFit:
@@ -24,6 +26,9 @@ class InputFit:
     Args:
         scale, zero_point: Scalars, or one for each channel on the last axis.
     """
+
+    _MOST_CLIPPED = 0.5
+    _ADVICE = "Scale the inputs as they were scaled in calibration or training, or calibrate on inputs like these."
 
     def __init__(self, name: str, scale: Array | float, zero_point: Array | int, qmin: int, qmax: int) -> None:
         self._name, self._step = name, np.asarray(scale, np.float64)
@@ -50,17 +55,33 @@ class InputFit:
             return None
         low, high = float(self._low.min()), float(self._high.max())
         is_far = max(low - self._least, self._most - high) > high - low
-        small = min(_SMALL_SHARE * max(-low, high), _SMALL_STEPS * float(self._step.min()))
-        if 2 * self._clipped > self._nonzero and (is_far or self._clipped >= _FEWEST_CLIPPED):
+        if self._clipped > self._MOST_CLIPPED * self._nonzero and (is_far or self._clipped >= FEWEST_CLIPPED):
             what = f"{self._clipped / self._nonzero:.0%} of the nonzero values of {self._name} are clipped"
-        elif self._nonzero >= _FEWEST_SMALL and 0 <= max(-self._least, self._most) < small:
+        elif self._is_too_small(max(-low, high)):
             what = f"The values of {self._name} use less than {_SMALL_SHARE:.0%} of its range"
         else:
             return None
         return (
             f"{what}: they span {self._least:.3g}..{self._most:.3g}, and its quantizer covers {low:.3g}..{high:.3g}. "
-            "Scale the inputs as they were scaled in calibration or training, or calibrate on inputs like these."
+            + self._ADVICE
         )
+
+    def _is_too_small(self, reach: float) -> bool:
+        small = min(_SMALL_SHARE * reach, _SMALL_STEPS * float(self._step.min()))
+        return self._nonzero >= _FEWEST_SMALL and 0 <= max(-self._least, self._most) < small
+
+
+class InnerFit(InputFit):
+    """The counts for a value inside the model. A small one is no fault, since a branch may have nothing to add."""
+
+    _MOST_CLIPPED = MOST_CLIPPED_INSIDE
+    _ADVICE = (
+        "The range was measured with other weights, or on inputs of another kind or length. Call mq.calibrate on "
+        "inputs like these. If training has outgrown the range, end its spec in '/minmax', which never lags."
+    )
+
+    def _is_too_small(self, reach: float) -> bool:
+        return False
 
 
 def warn_of_misfit(fits: Iterable[InputFit]) -> None:

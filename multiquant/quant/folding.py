@@ -58,6 +58,14 @@ def least_scale(scheme: Scheme, bias: Tensor, input_scale: Tensor, limit: float,
     return least
 
 
+def unless_dead(input_scale: Tensor, value: Tensor, otherwise: Tensor) -> Tensor:
+    """`value`, or `otherwise` if the layer's input is all zeros.
+
+    Room for the bias beside so small a scale would round every weight to 0, and cut off the gradient.
+    """
+    return backend_of(value).where(input_scale > SCALE_FLOOR, value, otherwise)
+
+
 def accumulator_scale(input_scale: Tensor, weight_scale: Tensor) -> Tensor:
     """The scale of a layer's accumulator: input scale times weight scale, kept finite."""
     b = backend_of(weight_scale)

@@ -15,9 +15,10 @@ from ..integer.interpreter import Interpreter
 from ..ir.graph import Graph, Node
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable
-from ..nn import input_watch, state
+from ..nn import range_watch, state
 from ..passes.resolve import resolve
 from ..targets.programs import own_program, own_target, takes_float
+from .saturation import Saturation
 
 EXACT: Exact = selection.part("exact")
 
@@ -37,6 +38,7 @@ class _Cache:
         self._key: tuple[bytes, str | None] | None = None
         self._interpreter: Interpreter | None = None
         self._lock = threading.Lock()
+        self.saturation = Saturation()
 
     def interpreter(self, model: Any, like: Tensor) -> Interpreter | None:
         variables = {name: model._member(path) for name, path in self._paths.items()}
@@ -80,7 +82,7 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
     """Return the integer program's outputs with the float simulation's gradients; without a program, just simulate."""
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
     ports = zip(model._graph.inputs, cache.input_paths, inputs, strict=True)
-    input_watch.see_graph((node.name, model._member(path), x) for node, path, x in ports if path)
+    range_watch.see_graph((node.name, model._member(path), x) for node, path, x in ports if path)
     if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
     b = backend_of(*inputs)
@@ -90,7 +92,8 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
     if interpreter is None:
         return simulate(model, inputs)
     try:
-        outputs = interpreter.dequantize(interpreter.run(interpreter.quantize(plain)))
+        with cache.saturation.watched(lambda: simulate(model, inputs)) as see:
+            outputs = interpreter.dequantize(interpreter.run(interpreter.quantize(plain), see=see))
     except TooWide:
         return simulate(model, inputs)
     if half := next((b.dtype(x) for x in plain if b.dtype(x) in ("float16", "bfloat16")), None):

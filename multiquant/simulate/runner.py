@@ -291,6 +291,7 @@ def weights_and_bias(
     least = None
     if bias is not None and input_grid is not None and step.bias_limit > 0:
         least = folding.least_scale(scheme, bias, input_grid[0], step.bias_limit, outer)
+        least = folding.unless_dead(input_grid[0], least, b.zeros_like(least))
     result = quantizer._quantize(weight if inner is None else weight * inner, delay, least)
     quantized, scale, active = result[0], result[1], result[3]
     if inner is not None:
@@ -302,6 +303,7 @@ def weights_and_bias(
     scale = scale if outer is None else b.optimization_barrier(scale * outer)
     exact = b.zeros_like(scale) if bias is None else bias
     rounded = folding.quantize_bias(exact, input_grid[0], scale, step.bias_limit)
+    rounded = folding.unless_dead(input_grid[0], rounded, exact)
     if step.feeds_binary:  # a sum of exactly 0 must count as positive, whatever float rounding does
         rounded = rounded + folding.accumulator_scale(input_grid[0], scale) * 0.25
     return quantized, select(both(active, input_grid[2]), rounded, exact)

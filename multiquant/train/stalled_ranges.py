@@ -7,9 +7,9 @@ import numpy as np
 from ..backend_api import Function, to_numpy
 from ..inference.batches import Batch
 from ..inference.predict import evaluating, run
+from ..ir.names import place_of
 from ..nn import state
 from ..nn.quantizer import Quantizer
-from ..ptq.ranges import place_of
 from ..simulate.watching import Watcher, watching
 
 # A shorter run has had no time to stall, and would notice the cost of the check.
@@ -55,11 +55,6 @@ def _judge(path: str, quantizer: Quantizer, x: Any, y: Any, step: float) -> str 
     scheme, count = quantizer._scheme, np.count_nonzero(x)
     if count < _FEWEST_VALUES:
         return None
-    if scheme.for_weights and not y.any():
-        return (
-            f"After training, all weights of {place_of(path)} round to 0, so no gradient reaches the layers before "
-            "it. That happens if its input is all zeros. Start the layer before it with small weights, not with zeros."
-        )
     share = np.count_nonzero(np.abs(x - y) > step * max(1, _MARGIN * (scheme.qmax - scheme.qmin))) / count
     if share <= (0.25 if quantizer.spec.bits >= 8 else 0.5):  # with few bits, the best range clips many values
         return None

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from native_layers import dense, sequential
 
 import multiquant as mq
-from multiquant import nn
+from multiquant import nn, ops
+from multiquant.simulate import graph_model
 
 host = pytest.mark.only("numpy")
 FORMS = {"graph": lambda net, x: mq.quantize(net, example=x), "layers": lambda net, x: mq.quantize_layers(net)}
@@ -125,3 +126,37 @@ def test_each_thread_is_told_of_its_own_inputs(form):
     with warnings.catch_warnings(), ThreadPoolExecutor(4) as pool:
         warnings.simplefilter("error", mq.AccuracyWarning)
         assert list(pool.map(is_warned, [1, 255] * 6)) == [False, True] * 6
+
+
+def summing(form):
+    """Sums 8 features over a length that is free."""
+    net = model(lambda self, x: self.head(ops.sum(self.inner(x), 1)), inner=nn.Linear(8, 8), head=nn.Linear(8, 2))
+    x = np.abs(random(32, 4, 8))
+    return mq.calibrate(FORMS[form](net, x), x), x
+
+
+@pytest.mark.parametrize(("form", "name"), [("graph", "'sum'"), ("layers", "the input of 'head'")])
+def test_a_sum_over_a_longer_sequence_is_noticed_in_any_batch(form, name):
+    q, x = summing(form)
+    longer = np.tile(x, (1, 16, 1))
+    assert f"of the nonzero values of {name} are clipped" in warning_of(mq.predict, q, longer)
+    assert "another kind or length" in warning_of(mq.predict, q, [x, longer])
+    assert not warnings_of(mq.predict, q, x)
+    assert not warnings_of(mq.predict, mq.calibrate(q, longer), longer)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ranges_of_other_weights_are_noticed(form):
+    x = random(64, 8)
+    q = mq.calibrate(FORMS[form](nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2)), x), x)
+    mq.load_state_dict(q, mq.state_dict(q) | {"0.weight": 20 * mq.state_dict(q)["0.weight"]})
+    assert "other weights" in warning_of(mq.evaluate, q, (x, np.zeros(64, np.int64)))
+
+
+def test_values_that_belong_at_the_ends_are_quiet_and_are_simulated_once(monkeypatch):
+    x = 100 * random(64, 8)
+    q = calibrated(nn.Sequential(nn.Linear(8, 8), nn.ReLU6(), nn.Linear(8, 2)), x)
+    runs, simulate = [], graph_model.simulate
+    monkeypatch.setattr(graph_model, "simulate", lambda *args: runs.append(args) or simulate(*args))
+    assert not warnings_of(mq.predict, q, x) and not warnings_of(mq.predict, q, x)
+    assert len(runs) == 1

@@ -10,7 +10,7 @@ from helpers import random, with_state
 from native_layers import dense, framework, sequential
 
 import multiquant as mq
-from multiquant import nn
+from multiquant import nn, ops
 
 X = random(64, 8)
 
@@ -94,10 +94,14 @@ def test_fit_warns_of_weights_that_have_outgrown_their_step():
 
 
 @pytest.mark.trains
-def test_fit_warns_of_a_layer_that_zeros_have_cut_off():
-    first = with_state(nn.Linear(8, 8), {"weight": np.zeros((8, 8))})
-    q = mq.quantize(nn.Sequential(first, with_state(nn.Linear(8, 4), {"bias": np.ones(4)})), example=X)
-    assert "all weights of '1' round to 0" in warnings_of_fit(q, X)
+@pytest.mark.parametrize("weights", ["int8/channel", "int8/channel/percentile(100)"], ids=["fused", "composed"])
+def test_a_layer_of_zeros_gets_its_gradient_through_a_layer_with_a_bias(weights):
+    first = with_state(nn.Linear(8, 8), {"weight": np.zeros((8, 8)), "bias": np.zeros(8)})
+    second = with_state(nn.Linear(8, 4), {"weight": np.ones((8, 4)), "bias": np.full(4, 0.5)})
+    q = mq.quantize(nn.Sequential(first, second), mq.Config(weights), example=X).train()
+    total, gradients = mq.value_and_grad(lambda x: ops.sum(q(x)), q)(mq.tensor(X))
+    np.testing.assert_allclose(mq.to_numpy(total), 0.5 * 4 * len(X), rtol=1e-6)
+    np.testing.assert_allclose(mq.to_numpy(gradients["0.bias"]), 4 * len(X), rtol=1e-6)
 
 
 def test_refined_state_for_other_bits_asks_for_refine():

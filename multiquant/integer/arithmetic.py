@@ -177,7 +177,7 @@ class Requantizer:
 
 
 class TooWide(InvalidValue):
-    """A whole number that the integer program cannot hold."""
+    """A number without a scale that the integer program cannot hold."""
 
 
 def within_32_bits(x: Tensor, name: str) -> Tensor:

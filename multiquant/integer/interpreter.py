@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .. import ops
-from ..backend_api import Array, Function, Tensor, backend_of
+from ..backend_api import Array, Function, Tensor, backend_of, is_float
 from ..ops.layers import check_input
 from ..ops.recurrent import check_sequence, check_state
-from .arithmetic import Device, clipped, signs, wide, within_32_bits
+from .arithmetic import Device, TooWide, clipped, signs, wide, within_32_bits
 from .arithmetics.kernels import KERNELS as RUNTIME_KERNELS
 from .context import Context, Kernel, Record
 from .ops import KERNELS
@@ -95,10 +95,25 @@ def as_codes(value: Value, centred: Array) -> Array:
     return np.asarray(centred + value.zero_point).astype(value.dtype)
 
 
+def _of_its_kind(value: Value, x: Tensor) -> Tensor:
+    """`x`, if it holds only whole numbers, or for a mask only 0 and 1."""
+    b, is_mask = backend_of(x), value.dtype == "bool"
+    if b.dtype(x) == "bool" or 0 in x.shape or not (is_mask or is_float(b.dtype(x))):
+        return x
+    numbers = b.cast(x, "float32")
+    nearest = clipped(b.unary("round", numbers), 0, 1) if is_mask else b.unary("round", numbers)
+    if float(ops.max(ops.abs(numbers - nearest))) > 0:
+        raise TooWide(
+            f"{value.name!r} was traced as {'booleans' if is_mask else 'whole numbers'}, but holds other values. "
+            "Quantize again with floats in the example."
+        )
+    return numbers > 0 if is_mask else x
+
+
 def quantized(value: Value, x: Tensor, rounding: InputRounding) -> Tensor:
     b = backend_of(x)
     if value.scale is None:
-        return within_32_bits(x, value.name)
+        return within_32_bits(_of_its_kind(value, x), value.name)
     x = b.cast(x, "float32")
     if value.binary:
         return signs(x)

@@ -11,6 +11,7 @@ from .._base import InvalidType, InvalidValue
 from ..backend_api import Array, Function, numeric_array
 from ..ir import signature
 from ..ir.graph import Graph, numbered
+from ..ir.mask_inputs import check_masks
 from ..ir.operations import OPERATIONS
 from ..quant.clipping import InputFit, warn_of_misfit
 from ..quant.recording import is_recording
@@ -65,6 +66,7 @@ class IntegerModel:
         fits = {x.name: InputFit(repr(x.name), x.scale, x.zero_point, x.qmin, x.qmax) for x in self._checked if x.scale}
 
         def quantize(arrays: Sequence[Array]) -> list[Array]:
+            check_masks(self._graph, arrays)
             for value, x in zip(self.inputs, arrays, strict=True):
                 if value.name in fits:
                     fits[value.name].add(x)

@@ -36,7 +36,7 @@ def _is_allowed() -> bool:
 def _message(subject: str) -> str:
     return (
         f"{subject} has seen no data, so its range is only a placeholder. Call mq.calibrate(model, inputs) on finite "
-        f"data first, or mq.fit(model, data) with its range not frozen. {_EXACT.TRAINING_HINT}"
+        f"data first, or mq.fit(model, data) with that part neither frozen nor in eval mode. {_EXACT.TRAINING_HINT}"
     )
 
 

@@ -13,6 +13,7 @@ from ..backend_api import Function, Tensor, backend_of, is_float, selection, to_
 from ..integer.arithmetic import Device, Exact, TooWide
 from ..integer.interpreter import Interpreter
 from ..ir.graph import Graph, Node
+from ..ir.mask_inputs import check_masks
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable
 from ..nn import range_watch, state
@@ -80,6 +81,7 @@ def forget_program(model: Any) -> None:
 
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
     """Return the integer program's outputs with the float simulation's gradients; without a program, just simulate."""
+    check_masks(model._graph, inputs)
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
     ports = zip(model._graph.inputs, cache.input_paths, inputs, strict=True)
     range_watch.see_graph((node.name, model._member(path), x) for node, path, x in ports if path)

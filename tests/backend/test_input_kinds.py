@@ -1,0 +1,41 @@
+"""Inputs of another kind than the example's: fractions for whole numbers, or scores for a mask."""
+
+import numpy as np
+import pytest
+from helpers import calibrated, model, random
+from native_layers import subclassed
+
+import multiquant as mq
+
+
+# Only a native model's integers go without a scale.
+@pytest.mark.parametrize(
+    ("dtype", "kind"), [("bool", "booleans"), pytest.param("int64", "whole numbers", marks=pytest.mark.only("torch"))]
+)
+def test_fractions_for_an_input_without_a_scale_are_simulated_or_refused(dtype, kind):
+    x, mask = random(16, 4), (random(16, 4, seed=1) > 0).astype(dtype)
+    q = calibrated((model if dtype == "bool" else subclassed)(lambda self, x, mask: x * mask), (x, mask))
+    halves = mask.astype(np.float32) / 2
+    np.testing.assert_allclose(mq.predict(q, (x, halves)), x * halves, atol=0.04)
+    np.testing.assert_array_equal(mq.convert(q)(x, 2 * halves), mq.predict(q, (x, mask)))
+    with pytest.raises(mq.Error, match=f"traced as {kind}, but holds other values"):
+        mq.convert(q)(x, halves)
+
+
+@pytest.mark.only("torch")
+def test_a_mask_of_the_other_kind_is_refused():
+    import torch
+
+    class Net(torch.nn.Module):
+        def forward(self, x, mask):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask[:, None])
+
+    net = Net()
+    x, seen = random(8, 6, 4), np.tile(np.arange(6) < 4, (8, 1))
+    scores = np.where(seen, 0, -1e9).astype(np.float32)
+    q = calibrated(net, (x, seen))
+    for call in (lambda: mq.predict(q, (x, scores)), lambda: mq.convert(q)(x, scores)):
+        with pytest.raises(mq.Error, match="'input_1' was traced as a mask of booleans, but holds scores"):
+            call()
+    with pytest.raises(mq.Error, match="'input_1' was traced as scores"):
+        mq.predict(mq.trace(net, (x, scores)), (x, seen))

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from typing import Any
 
-from .._base import InvalidType
+from .._base import InvalidType, InvalidValue
 from ..backend_api import Function
 from ..ir.graph import Graph, Node
 from ..ir.names import join
@@ -54,6 +54,17 @@ class Holder(Module):
     def __delattr__(self, name: str) -> None:
         self._check_change(name, None)
         super().__delattr__(name)
+
+    def __getitem__(self, key: int | str) -> Any:
+        """A part by its place in the float model's container. Some may be missing, so there is no last one."""
+        children = RUNTIME.members(self)[1]
+        if str(key) not in children:
+            raise InvalidValue(
+                f"This graph model has no part {self._place(str(key))}. Index it by one of {list(children)}."
+            )
+        return children[str(key)]
+
+    __iter__ = None  # or Python would iterate by index
 
     def _check_change(self, name: str, value: Any) -> None:
         child = getattr(self, name, None)

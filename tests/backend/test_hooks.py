@@ -336,3 +336,13 @@ def test_leaving_out_a_hook_warns_unless_it_has_only_looked(call):
     assert not warns("")
     q.register_forward_pre_hook(lambda _, args: (-args[0],))
     assert warns("the model itself")
+
+
+def test_a_containers_parts_are_found_by_their_place(pair):
+    _, graph = pair
+    assert graph.stem[1] is part(graph, "stem.1")
+    for key in (-1, 3, slice(1)):
+        with refused(ValueError, "Index it by one of", "'2'"):
+            graph.stem[key]
+    with pytest.raises(TypeError, match="not iterable"):
+        list(graph.stem)

@@ -86,12 +86,22 @@ def new_variable(value: Any, trainable: bool, buffer: bool) -> Any:
         made = keras.Variable(
             value, dtype=value.dtype.name, trainable=not buffer, autocast=False, aggregation=aggregation
         )
-    made.trainable, made._is_buffer = trainable, buffer
+    made.trainable, made._is_buffer, made._is_unnamed = trainable, buffer, True
     return made
 
 
 def is_buffer(variable: Any) -> bool:
     return getattr(variable, "_is_buffer", not variable.trainable)
+
+
+def _name_variables(owner: Any, name: str, member: Any) -> None:
+    """Keras's optimizers choose variables by their names and paths. A shared one keeps its first."""
+    if isinstance(member, Host):
+        for variable in member.variables:
+            if hasattr(variable, "_is_unnamed") and variable.path.startswith(f"{member.name}/"):
+                variable._path = f"{owner.name}/{name}{variable.path.removeprefix(member.name)}"
+    elif getattr(member, "_is_unnamed", False):
+        member._name, member._path, member._is_unnamed = name, f"{owner.name}/{name}", False
 
 
 def _copy_variable(value: Any) -> Any:
@@ -216,6 +226,7 @@ class Host(keras.layers.Layer):
         keras.layers.Layer.__setattr__(self, name, value)
         if is_frozen:
             value.trainable = False
+        _name_variables(self, name, value)
         if name in ("input", "output"):  # weight files skip attributes of these names
             own[f"_{name}_child"] = value
 

@@ -38,7 +38,7 @@ class Collapse:
 
 
 class Collapses:
-    """Watches the rounding of concatenations and of outputs. It needs no float model, so it holds after QAT too."""
+    """Watches the rounding of concatenations, softmaxes and outputs. It needs no float model, so QAT may precede."""
 
     def __init__(self, branches: Branches) -> None:
         self._branches = branches
@@ -53,7 +53,7 @@ class Collapses:
             return
         masks, is_final = self._branches.masks(node.result), node.name in self._branches.final
         is_softmax = node.operation.scale is Scale.PROBABILITY
-        if not (masks or (is_final and (is_softmax or _sets_sizes(node)))):
+        if not (masks or is_softmax or (is_final and _sets_sizes(node))):
             return
         x, y = to_numpy(cursor.unrounded), to_numpy(cursor.result)
         self._whole[node.name].add(x, y)

@@ -10,8 +10,9 @@ from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from .branches import Branches
 from .collapse import Collapses
+from .decisions import Decisions, with_scores
 from .isolation import float_plan, outputs_from, start
-from .noise import OutputNoise
+from .noise import OutputNoise, with_lost_channels
 
 _MOST_DB = 200.0  # JSON has no infinity
 
@@ -21,13 +22,15 @@ class FloatDistance:
 
     def __init__(self, model: GraphModel, finds_collapses: bool) -> None:
         self._model, self._plan, self._finds_collapses = model, float_plan(model._graph), finds_collapses
-        self._branches, self._noise = Branches(model._graph), OutputNoise()
-        self.collapses = Collapses(self._branches)
+        self._branches, self._noise = Branches(with_scores(model._graph)), OutputNoise()
+        self.collapses, self.decisions = Collapses(self._branches), Decisions()
 
     def add(self, inputs: Sequence[Tensor], outputs: Sequence[Array]) -> None:
         for _, cursor in self._branches.walk(start(self._model, self._plan, inputs)):
             last = cursor
-        self._noise.add(outputs_from(last), outputs, self._branches.output_masks())
+        expected = outputs_from(last)
+        self._noise.add(expected, outputs, with_lost_channels(self._branches.output_masks(), expected, outputs))
+        self.decisions.add(expected, outputs)
         if self._finds_collapses:
             for node, cursor in self._branches.walk(Cursor.start(self._model, inputs)):
                 self.collapses.add(node, cursor)

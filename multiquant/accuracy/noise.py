@@ -12,6 +12,9 @@ from ..ir.graph import numbered
 # For one output: a mask of the values that came from each branch of a concatenation, by the branch's name.
 Masks = Mapping[str, Array]
 _FEWEST_FOR_SPREAD = 16
+# A channel is lost if its error has this share of its variance. Some are by chance, so it takes a share of them, which
+# is smaller for those that have become constant. They are judged together, under a name in place of a branch's.
+_LOST_VARIANCE, _SHARE_OF_LOST, _SHARE_OF_FLAT, _LOST = 0.5, 1 / 2, 1 / 8, "lost channels"
 # Values count as masked if they are at least this negative, and this many times as large as all the others.
 _MASKING, _MASK_GAP = 1000.0, 32
 
@@ -74,7 +77,8 @@ class OutputNoise:
                 name = numbered("output", index)
                 self._parts[name, ""].add(_without_masked(wanted), found)
                 for branch, mask in masks[index].items() if masks else ():
-                    self._parts[name, branch].add(wanted[mask], found[mask])
+                    centre = wanted.reshape(-1, wanted.shape[-1]).mean(0) if branch == _LOST else 0
+                    self._parts[name, branch].add((wanted - centre)[mask], (found - centre)[mask])
 
     @property
     def by_name(self) -> dict[str, float]:
@@ -97,7 +101,12 @@ class OutputNoise:
 
     def describe(self) -> str:
         """A phrase for messages, about the part with the largest error."""
-        (output, branch), share = max(self._shares().items(), key=lambda item: item[1])
+        shares = self._shares()
+        (output, branch), share = max(shares.items(), key=lambda item: item[1])
+        if branch == _LOST and shares[output, ""] > 0.5:
+            branch, share = "", shares[output, ""]
+        if branch == _LOST:
+            return f"the error in some channels of {output!r} is {percent(share)} of their standard deviation"
         place = f"the part of {output!r} that comes from {branch!r}" if branch else repr(output)
         return f"the error in {place} is {percent(share)} of its {'size' if branch else 'standard deviation'}"
 
@@ -112,6 +121,27 @@ def _without_masked(values: Array) -> Array:
         return values
     rest = np.abs(values[~is_masked & np.isfinite(values)]).max(initial=0)
     return np.where(is_masked, -np.inf, values) if 0 < _MASK_GAP * rest < -values[is_masked].max() else values
+
+
+def lost_channels(expected: Array, actual: Array, are_scores: bool = False) -> Masks:
+    """The channels that no longer follow the float ones. Offsets, or larger channels, hide them from the whole's error.
+
+    Args:
+        are_scores: Whether they come straight from a layer. After a ReLU or a sigmoid, 0 is a clear "no".
+    """
+    if expected.ndim < 2 or math.prod(expected.shape[:-1]) < _FEWEST_FOR_SPREAD or expected.dtype.kind != "f":
+        return {}
+    wanted, found = (y.reshape(-1, y.shape[-1]).astype(np.float64) for y in (expected, actual))
+    varies = np.ptp(wanted, 0) > 1e-4 * np.abs(wanted).max(0)
+    is_lost = varies & (np.mean((found - wanted) ** 2, 0) > _LOST_VARIANCE * wanted.var(0))
+    is_lost &= are_scores | (np.mean(found != 0, 0) > 0.5)
+    is_flat = are_scores & is_lost & (np.ptp(found, 0) == 0)
+    is_enough = is_lost.any() and (is_lost.mean() >= _SHARE_OF_LOST or is_flat.mean() >= _SHARE_OF_FLAT)
+    return {_LOST: np.broadcast_to(is_lost, expected.shape)} if is_enough else {}
+
+
+def with_lost_channels(masks: Sequence[Masks], expected: Sequence[Array], actual: Sequence[Array]) -> list[Masks]:
+    return [{**own, **lost_channels(wanted, found)} for own, wanted, found in zip(masks, expected, actual, strict=True)]
 
 
 def noise_of(expected: Sequence[Array], actual: Sequence[Array], masks: Sequence[Masks] | None = None) -> OutputNoise:

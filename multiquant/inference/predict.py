@@ -22,7 +22,7 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
     """Run the model in eval mode, and return its outputs as NumPy arrays, in the structure that `forward` returns.
 
     An output that is not a tensor, such as a language model's cache, becomes None. Several threads may predict at once.
-    If most of an input is clipped, or much of a value inside the model, it gives an `mq.AccuracyWarning`.
+    If much of an input is clipped, or of a value inside the model, it gives an `mq.AccuracyWarning`.
 
     Args:
         inputs: An array, a tuple of arrays for a model with several inputs, a dict of them (which is

@@ -61,7 +61,7 @@ class IntegerModel:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """Quantize float inputs, run the program, and return dequantized outputs in the structure of `forward`.
 
-        If most of an input is clipped, it gives an `mq.AccuracyWarning`.
+        If much of an input is clipped, it gives an `mq.AccuracyWarning`.
         """
         fits = {x.name: InputFit(repr(x.name), x.scale, x.zero_point, x.qmin, x.qmax) for x in self._checked if x.scale}
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..backend_api import Array, Exact, Tensor, selection
 from ..ir.names import place_of
 from ..quant import state
-from ..quant.clipping import FEWEST_STEPS_INSIDE, InnerFit, InputFit
+from ..quant.clipping import FEWEST_STEPS_INSIDE, InnerFit, InputFit, ProbabilityFit
 
 _EXACT: Exact = selection.part("exact")
 _MOST_VALUES_INSIDE = 2**16
@@ -27,9 +27,10 @@ class RangeWatch:
 
     def __init__(self) -> None:
         self._inputs: dict[tuple[str, str | None], InputFit] = {}
-        self._inner: list[InnerFit] = []
+        self._inner: list[InputFit] = []
         self._paths: dict[int, str] = {}
         self._shapes: set[Any] = set()
+        self._softmaxes: set[int] = set()
         self._follows_all = self._awaits_input = self.looks_inside = False
 
     @property
@@ -60,15 +61,17 @@ class RangeWatch:
 
     def _add_inner(self, quantizer: Any, x: Tensor) -> None:
         path, scheme = self._paths.get(id(quantizer)), quantizer._scheme
-        if path is None or not _has_fixed_grid(quantizer) or scheme.range_update == "fixed":
+        if path is None or not _has_fixed_grid(quantizer):
             return
         if scheme.qmax - scheme.qmin < FEWEST_STEPS_INSIDE or any(path == known for known, _ in self._inputs):
             return
-        fit = InnerFit(place_of(path), *_grid_of(quantizer))
-        fit.add(some_samples(x))
-        if fit.problem():
-            self._inner.append(fit)
-            self.looks_inside = False
+        kinds = [InnerFit] * (scheme.range_update != "fixed") + [ProbabilityFit] * (id(quantizer) in self._softmaxes)
+        for kind in kinds:
+            fit = kind(place_of(path), *_grid_of(quantizer))
+            fit.add(some_samples(x))
+            if fit.problem():
+                self._inner.append(fit)
+                self.looks_inside = False
 
 
 def some_samples(x: Tensor) -> Array:
@@ -118,9 +121,16 @@ def see_quantizer(quantizer: Any, x: Tensor) -> None:
         watch._add_inner(quantizer, x)
 
 
-def see_graph(inputs: Iterable[tuple[str, Any, Tensor]]) -> None:
-    """Report an eager call of a graph model in eval mode, by the name, quantizer and value of each input."""
-    if (watch := _current.watch) is not None and watch._awaits_input:
+def see_graph(inputs: Iterable[tuple[str, Any, Tensor]], softmaxes: Iterable[Any]) -> None:
+    """Report an eager call of a graph model in eval mode, by the name, quantizer and value of each input.
+
+    Args:
+        softmaxes: The quantizers of the graph's probabilities.
+    """
+    if (watch := _current.watch) is None:
+        return
+    watch._softmaxes.update(map(id, softmaxes))
+    if watch._awaits_input:
         for name, quantizer, x in inputs:
             watch._add_input(quantizer, x, name)
             watch._awaits_input = False

@@ -8,8 +8,9 @@ import numpy as np
 from .._base import trees
 from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapse, Collapses
+from ..accuracy.decisions import with_scores
 from ..accuracy.isolation import float_plan, outputs_from, start
-from ..accuracy.noise import Masks, OutputNoise, noise_of
+from ..accuracy.noise import Masks, OutputNoise, lost_channels, noise_of
 from ..backend_api import Array, Tensor, to_numpy
 from ..ir.graph import Graph
 from ..ops.record import Scale
@@ -38,19 +39,23 @@ class Verdict:
 
 def judge(model: GraphModel, inputs: Sequence[Tensor], expected: list[Array] | None = None) -> Verdict:
     graph = with_logits(model._graph)
-    branches = Branches(model._graph)
+    branches = Branches(with_scores(model._graph))
     collapses = Collapses(branches)
     for node, cursor in branches.walk(start(model, make_plan(graph), inputs)):
         collapses.add(node, cursor)
     if expected is None:
         expected = outputs_from(start(model, float_plan(graph), inputs))
-    masks = [branches.masks(name) for name in graph.outputs]
-    return Verdict(graph, expected, masks, noise_of(expected, outputs_from(cursor), masks), collapses.found())
+    found, layers = outputs_from(cursor), {node.name for node in graph.nodes if node.operation.weights}
+    masks = [
+        {**branches.masks(name), **lost_channels(wanted, y, name in layers)}
+        for name, wanted, y in zip(graph.outputs, expected, found, strict=True)
+    ]
+    return Verdict(graph, expected, masks, noise_of(expected, found, masks), collapses.found())
 
 
 def with_logits(graph: Graph) -> Graph:
     """A final softmax is judged by its input, because on a few samples one close call would swamp its error."""
-    nodes = graph.by_name()
+    graph, nodes = with_scores(graph), graph.by_name()
 
     def logits(output: str) -> str:
         node = nodes.get(output)

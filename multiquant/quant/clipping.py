@@ -18,6 +18,8 @@ _FEWEST_SMALL, _SMALL_SHARE, _SMALL_STEPS = 1024, 0.01, 3
 _COUNTED_AT_ONCE = 2**13
 # Inside a model, a range is too narrow if it clips this share. With fewer steps than these, a good one may.
 MOST_CLIPPED_INSIDE, FEWEST_STEPS_INSIDE = 0.25, 127
+# A softmax is too flat if it stays within these steps of 0, and rounding adds this share of its power.
+FEWEST_PEAK_STEPS, _MOST_PROBABILITY_NOISE = 16, 0.1
 
 
 class InputFit:
@@ -27,13 +29,14 @@ class InputFit:
         scale, zero_point: Scalars, or one for each channel on the last axis.
     """
 
-    _MOST_CLIPPED = 0.5
+    _MOST_CLIPPED = 1 / 3  # so that -1..1 in place of 0..1 counts
     _ADVICE = "Scale the inputs as they were scaled in calibration or training, or calibrate on inputs like these."
 
     def __init__(self, name: str, scale: Array | float, zero_point: Array | int, qmin: int, qmax: int) -> None:
         self._name, self._step = name, np.asarray(scale, np.float64)
         self._low, self._high = (qmin - zero_point) * self._step, (qmax - zero_point) * self._step
         self._margin = self._step * max(1, _MARGIN * (qmax - qmin))
+        self._most_clipped = self._MOST_CLIPPED if qmax - qmin >= FEWEST_STEPS_INSIDE else 0.5
         self._nonzero = self._clipped = 0
         self._least, self._most = math.inf, -math.inf
 
@@ -55,7 +58,7 @@ class InputFit:
             return None
         low, high = float(self._low.min()), float(self._high.max())
         is_far = max(low - self._least, self._most - high) > high - low
-        if self._clipped > self._MOST_CLIPPED * self._nonzero and (is_far or self._clipped >= FEWEST_CLIPPED):
+        if self._clipped > self._most_clipped * self._nonzero and (is_far or self._clipped >= FEWEST_CLIPPED):
             what = f"{self._clipped / self._nonzero:.0%} of the nonzero values of {self._name} are clipped"
         elif self._is_too_small(max(-low, high)):
             what = f"The values of {self._name} use less than {_SMALL_SHARE:.0%} of its range"
@@ -82,6 +85,26 @@ class InnerFit(InputFit):
 
     def _is_too_small(self, reach: float) -> bool:
         return False
+
+
+class ProbabilityFit(InputFit):
+    """The rounding of a softmax's result. The longer its axis, the smaller its values."""
+
+    _signal = _error = 0.0
+
+    def add(self, x: Array) -> None:
+        x = np.nan_to_num(x.astype(np.float64))
+        rounded = np.clip(np.round(x / self._step) * self._step, self._low, self._high)
+        self._signal, self._error = self._signal + np.sum(x**2), self._error + np.sum((rounded - x) ** 2)
+        self._most = max(self._most, x.max(initial=0))
+
+    def problem(self) -> str | None:
+        if self._error <= _MOST_PROBABILITY_NOISE * self._signal or self._most > FEWEST_PEAK_STEPS * self._step.max():
+            return None
+        return (
+            f"The probabilities at {self._name} collapse to a few codes, because none is above {self._most:.3g}. "
+            "Give that softmax 'uint16/minmax' in an override, and calibrate on inputs as large as these."
+        )
 
 
 def warn_of_misfit(fits: Iterable[InputFit]) -> None:

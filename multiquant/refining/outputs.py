@@ -1,10 +1,12 @@
 """A model's distance from its float self on the held-out samples."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from .._base import trees
+from ..accuracy.decisions import with_scores
 from ..accuracy.isolation import float_plan, start
 from ..accuracy.noise import OutputNoise
 from ..backend_api import Array, backend_of, to_numpy
@@ -13,6 +15,7 @@ from ..inference.predict import native, run
 from ..ptq.layers_check import approximating_quantizers
 from ..ptq.ranges import unrounded
 from ..simulate.graph_model import GraphModel
+from ..simulate.plan import Plan, make_plan
 
 # Of an output with more values than this in all, such as a language model's, a part is compared.
 _MOST_VALUES = 2**24
@@ -23,10 +26,13 @@ class FloatOutputs:
 
     def __init__(self, model: Any, batches: Sequence[Inputs]) -> None:
         self._model, self._batches = model, batches
+        self._run = functools.partial(run, model)
         if isinstance(model, GraphModel):
-            plan = float_plan(model._graph)
-            found = (model._pack(start(model, plan, native(model, inputs)).outputs()) for inputs in batches)
-            self._expected = list(map(self._arrays, found))
+            graph = with_scores(model._graph)
+            if graph.outputs != model._graph.outputs:
+                self._run = functools.partial(_outputs_of, model, make_plan(graph))
+            plan = float_plan(graph)
+            self._expected = [self._arrays(_outputs_of(model, plan, inputs)) for inputs in batches]
         else:
             with unrounded(approximating_quantizers(model)):
                 self._expected = [self._arrays(run(model, inputs)) for inputs in batches]
@@ -40,8 +46,12 @@ class FloatOutputs:
         """The lowest SQNR of any output of the model as it is now."""
         noise = OutputNoise()
         for inputs, expected in zip(self._batches, self._expected, strict=True):
-            found = self._arrays(run(self._model, inputs))
+            found = self._arrays(self._run(inputs))
             # Outputs whose shapes depend on the values, such as detections, cannot be compared.
             if [y.shape for y in found] == [y.shape for y in expected]:
                 noise.add(expected, found)
         return math.inf if noise.decibels is None else noise.decibels
+
+
+def _outputs_of(model: GraphModel, plan: Plan, inputs: Inputs) -> Any:
+    return model._pack(start(model, plan, native(model, inputs)).outputs())

@@ -10,8 +10,9 @@ from .._base import AccuracyWarning, InvalidType, InvalidValue, trees
 from ..accuracy.bisection import Span, bisect
 from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapses
+from ..accuracy.decisions import with_scores
 from ..accuracy.isolation import Isolation, Prefixes, float_plan, outputs_from, start
-from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of
+from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of, with_lost_channels
 from ..backend_api import Array, Tensor, is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
@@ -24,6 +25,7 @@ from ..passes.layer_pairs import layer_pairs
 from ..quant.codes import activation_grid
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
+from ..simulate.plan import make_plan
 from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .rows import Row, graph_rows
@@ -92,7 +94,8 @@ class _Measurement:
 
     def __init__(self, model: GraphModel) -> None:
         self._model, self._data = model, model._as_data()
-        graph = self._data.graph
+        graph = with_scores(self._data.graph)
+        self._plan = make_plan(graph)
         self._isolation, self._branches = Isolation(graph, set()), Branches(graph)
         self._collapses, self._summary = Collapses(self._branches), graph_rows(self._data, quantized=True)
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[Span, OutputNoise](OutputNoise)
@@ -114,21 +117,22 @@ class _Measurement:
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
         expected, results = {}, {node.name: node.result for node in reference._graph.main_nodes}
         with evaluating(reference), refusing_unseen_ranges(reference):
-            for cursor in Cursor.start(reference, native(reference, batch)).steps():
+            for cursor in start(reference, make_plan(with_scores(reference._graph)), native(reference, batch)).steps():
                 expected[results[cursor.node]] = _first_result(cursor)
             expected_outputs = outputs_from(cursor)
         with evaluating(self._model), refusing_unseen_ranges(self._model):
             inputs = native(self._model, batch)
             if self._is_refined and self._has_float_self:
                 expected |= self._of_rescaled_nodes(inputs)
-            outputs = self._run(Cursor.start(self._model, inputs), expected)
+            outputs = self._run(start(self._model, self._plan, inputs), expected)
             shapes = [[y.shape for y in found] for found in (expected_outputs, outputs)]
             if shapes[0] != shapes[1]:
                 raise InvalidValue(
                     f"The reference's outputs have the shapes {shapes[0]}, and the model's {shapes[1]}. "
                     "Pass the model that was quantized as the reference."
                 )
-            prefixes, masks = Prefixes(self._isolation, self._model, inputs), self._branches.output_masks()
+            prefixes = Prefixes(self._isolation, self._model, inputs)
+            masks = with_lost_channels(self._branches.output_masks(), expected_outputs, outputs)
             self._isolate(prefixes, masks)
             self.drift.add(expected_outputs, prefixes.outputs(0))
         self.output.add(expected_outputs, outputs, masks)

@@ -127,10 +127,18 @@ class GraphModel(Holder):
         _fill(self, "", tree, norms)
 
     def _link_parts(self) -> None:
-        for path, module in state.modules(self).items():
+        modules = state.modules(self)
+        self._scope_paths = tuple(path for path, module in modules.items() if isinstance(module, Scope))
+        for path, module in modules.items():
             info = self._graph.quantizers.get(path)
             if module is not self and (isinstance(module, Scope) or (info and info.spec)) and module._link is None:
                 vars(module)["_link"] = Link(self, path)
+
+    def _check_scopes(self) -> None:
+        """A write to the framework's own table of submodules gets past `__setattr__`."""
+        for path in self._scope_paths:
+            if not isinstance(self._member(tuple(path.split("."))), Scope):
+                self._refuse(f"replace {path!r}")
 
     def _restored(self) -> None:
         super()._restored()
@@ -165,6 +173,7 @@ class GraphModel(Holder):
         return {path: self._member(tuple(path.split("."))).momentum for path in batch_norms(self._graph)}
 
     def _as_data(self) -> Model:
+        self._check_scopes()
         momenta = self._momenta()
         nodes = tuple(with_momentum(node, momenta) for node in self._graph.nodes)
         graph = dataclasses.replace(self._graph, nodes=nodes, frozen=state.frozen(self), held=state.held(self))

@@ -17,6 +17,7 @@ from ..ir.mask_inputs import check_masks
 from ..ir.model import Model
 from ..ir.resolved import NotDeployable
 from ..nn import range_watch, state
+from ..ops.record import Scale
 from ..passes.resolve import resolve
 from ..targets.programs import own_program, own_target, takes_float
 from .saturation import Saturation
@@ -39,7 +40,12 @@ class _Cache:
         self._key: tuple[bytes, str | None] | None = None
         self._interpreter: Interpreter | None = None
         self._lock = threading.Lock()
-        self.saturation = Saturation()
+        self.softmaxes = {
+            node.result: tuple(node.output_quant.split("."))
+            for node in model._graph.nodes
+            if node.output_quant and not node.is_input and node.operation.scale is Scale.PROBABILITY
+        }
+        self.saturation = Saturation(self.softmaxes)
 
     def interpreter(self, model: Any, like: Tensor) -> Interpreter | None:
         variables = {name: model._member(path) for name, path in self._paths.items()}
@@ -81,10 +87,12 @@ def forget_program(model: Any) -> None:
 
 def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Sequence[Tensor]:
     """Return the integer program's outputs with the float simulation's gradients; without a program, just simulate."""
+    model._check_scopes()
     check_masks(model._graph, inputs)
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
     ports = zip(model._graph.inputs, cache.input_paths, inputs, strict=True)
-    range_watch.see_graph((node.name, model._member(path), x) for node, path, x in ports if path)
+    seen = ((node.name, model._member(path), x) for node, path, x in ports if path)
+    range_watch.see_graph(seen, map(model._member, cache.softmaxes.values()))
     if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
     b = backend_of(*inputs)

@@ -1,18 +1,18 @@
-"""Noticing clipped values in a run of the integer program.
+"""Noticing clipped values and flat softmaxes in a run of the integer program.
 
 Codes at the ends of a range may be clipped, or may belong there, as after a ReLU6. Only the float simulation can tell,
-so it runs when many codes lie at the ends.
+so it runs when many codes lie at the ends, or when a softmax has only small ones.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
 from ..backend_api import Tensor
 from ..integer.program import Value
 from ..nn import range_watch
-from ..quant.clipping import FEWEST_CLIPPED, FEWEST_STEPS_INSIDE, MOST_CLIPPED_INSIDE
+from ..quant.clipping import FEWEST_CLIPPED, FEWEST_PEAK_STEPS, FEWEST_STEPS_INSIDE, MOST_CLIPPED_INSIDE
 
 _CODES_COUNTED = 2**9
 # A share that proved harmless is examined again once it has grown by this much.
@@ -20,9 +20,10 @@ _GROWTH = 0.1
 
 
 class Saturation:
-    """Remembers for one model which shares of codes at the ends have proved harmless."""
+    """Remembers for one model which shares of codes at the ends, and which sizes of a softmax, proved harmless."""
 
-    def __init__(self) -> None:
+    def __init__(self, softmaxes: Collection[str]) -> None:
+        self._softmaxes = softmaxes
         self._harmless: dict[str, float] = {}
 
     @contextlib.contextmanager
@@ -35,6 +36,10 @@ class Saturation:
                 share = _share_at_ends(value, centred)
                 if share > max(MOST_CLIPPED_INSIDE, self._harmless.get(value.name, 0.0) + _GROWTH):
                     suspects[value.name] = share
+                if value.name in self._softmaxes and range_watch.some_samples(centred).max() <= FEWEST_PEAK_STEPS:
+                    sized = f"{value.name} {tuple(centred.shape[1:])}"
+                    if sized not in self._harmless:
+                        suspects[sized] = 0.0
 
         yield see if range_watch.looks_inside() else None
         if suspects:

@@ -152,7 +152,7 @@ class Scope(Holder):
             return
         if name == "use_batch_statistics":
             self._refuse(f"set {self._place(name)}", "To hold a BatchNorm's statistics, use mq.freeze.")
-        if name in _BUILT_IN and name not in self._SETTABLE:
+        if name == "forward" or (name in _BUILT_IN and name not in self._SETTABLE):
             self._refuse(f"set {self._place(name)}")
 
 

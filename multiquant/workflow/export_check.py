@@ -90,7 +90,7 @@ class ExportCheck:
             saturates = written.may_saturate and session.process.call("ask_module", "saturates")
         if saturates:
             notes.append("This CPU has no VNNI, so the overflow of int8 weights, described below, can happen here.")
-        notes += written.notes
+        notes += filter(None, [distance.decisions.describe(), *written.notes])
         is_promised = target is not None and builder_for(self._own) is target.builder and self._program is not None
         differing = self._first_difference(worst) if worst and (is_promised or not tally.agrees) else None
         notes += filter(None, [self._on_arithmetic(None if saturates else differing)])

@@ -97,17 +97,17 @@ def test_fresh_samples_of_the_same_kind_are_quiet_even_one_at_a_time(activations
 
 @host
 @given(st.integers(0, 100), st.integers(1, 600), st.sampled_from([1, 7, 128, 1000]))
-def test_it_warns_if_more_than_half_is_clipped_whatever_the_batches(share, width, batch_size):
+def test_it_warns_if_more_than_a_third_is_clipped_whatever_the_batches(share, width, batch_size):
     quantizer = mq.calibrate(nn.Quantizer("uint8"), span(0, 1))
     x = np.repeat(np.where(np.arange(100) < share, 9, 0.5)[:, None], width, 1)
-    if abs(share - 50) > 1:  # large batches are sampled
-        assert bool(warnings_of(mq.predict, quantizer, x, batch_size=batch_size)) == (share > 50)
+    if abs(share - 33) > 1:  # large batches are sampled
+        assert bool(warnings_of(mq.predict, quantizer, x, batch_size=batch_size)) == (share > 33)
 
 
 @host
 def test_sampling_a_large_batch_does_not_favour_a_channel():
     quantizer = mq.calibrate(nn.Quantizer("uint8"), span(0, 1))
-    assert not warnings_of(mq.predict, quantizer, np.tile([9, 0.5, 0.5], (1, 2**13)))
+    assert not warnings_of(mq.predict, quantizer, np.tile([9, 0.5, 0.5, 0.5, 0.5, 0.5], (1, 2**12)))
     assert "67%" in warning_of(mq.predict, quantizer, np.tile([0.5, 9, 9], (1, 2**13)))
 
 
@@ -160,3 +160,8 @@ def test_values_that_belong_at_the_ends_are_quiet_and_are_simulated_once(monkeyp
     monkeypatch.setattr(graph_model, "simulate", lambda *args: runs.append(args) or simulate(*args))
     assert not warnings_of(mq.predict, q, x) and not warnings_of(mq.predict, q, x)
     assert len(runs) == 1
+
+
+@host
+def test_images_from_minus_one_for_a_model_of_images_from_zero():
+    assert "are clipped" in warning_of(mq.predict, mq.calibrate(nn.Quantizer("uint8"), span(0, 1)), span(-1, 1, 8))

@@ -346,3 +346,13 @@ def test_a_containers_parts_are_found_by_their_place(pair):
             graph.stem[key]
     with pytest.raises(TypeError, match="not iterable"):
         list(graph.stem)
+
+
+def test_a_part_cannot_be_given_another_forward_or_swapped_unseen(pair):
+    graph = copy.deepcopy(pair[1]).eval()
+    with refused(TypeError, "'block.relu.forward'", "quantize_layers"):
+        graph.block.relu.forward = lambda x: x
+    getattr(graph.block, "_modules" if is_torch() else "_cells")["relu"] = framework().nn.Identity()
+    for call in (lambda: mq.predict(graph, X), lambda: mq.save(graph, "net.safetensors")):
+        with refused(TypeError, "Cannot replace 'block.relu'"):
+            call()

@@ -207,3 +207,19 @@ def test_a_normalization_layer_uses_the_statistics_that_are_loaded(keras):
     mq.load_state_dict(twins[1], mq.state_dict(source))
     for twin in twins:
         np.testing.assert_allclose(twin.predict(x, verbose=0), (x - x.mean(0)) / x.std(0), atol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["graph", "copied graph", "layers"])
+def test_optimizers_choose_variables_by_name(keras, how):
+    q = backbone(keras, how.split()[-1], LEARNED)
+    q = copy.deepcopy(q) if how == "copied graph" else q
+    optimizer, before = keras.optimizers.AdamW(0.5, weight_decay=1), mq.state_dict(q)
+    optimizer.exclude_from_weight_decay(var_names=["gamma", "step"])
+    optimizer.apply([0 * variable for variable in q.trainable_variables], q.trainable_variables)
+    after = mq.state_dict(q)
+    factors = {"kernel": 0.5, "gamma": 1, "step": 1}
+    for kind, factor in factors.items():
+        name = next(name for name in before if name.endswith(kind))
+        np.testing.assert_allclose(after[name], before[name] * factor, rtol=1e-6)
+        assert kind == "step" or any(v.path.endswith(name.replace(".", "/")) for v in q.variables)
+    assert len({variable.path for variable in q.variables}) == len(q.variables)

@@ -336,3 +336,84 @@ def test_suggested_overrides_work_for_a_name_with_a_slash():
     overrides = mq.compare(net, quietly(calibrated, net, x, mq.Config("int2/channel")), x).overrides
     mended = mq.quantize(net, mq.Config("int2/channel", overrides=overrides), example=x)
     assert mq.summary(mended).rows[1]["weights"] == "int8/channel"
+
+
+def deciding(decide):
+    """Labels or a mask from two scores, one of which rounding erases."""
+    net = with_state(nn.Sequential(nn.Linear(2, 2)), {"0.weight": [[1e-4, 0], [0, 1]], "0.bias": 0})
+    return model(lambda self, x: decide(self.net(x)), net=net), random(64, 2) * array([1000, 1])
+
+
+DECISIONS = [lambda scores: ops.argmax(scores, 1), lambda scores: scores[:, 1:] > 0]
+
+
+@pytest.mark.parametrize("decide", DECISIONS)
+def test_labels_and_masks_are_judged_by_the_scores_that_decide_them(decide):
+    net, x = deciding(decide)
+    q = mq.quantize(net, example=x)
+    message = warning_of(mq.calibrate, q, x)
+    assert "'input' adds much of it" in message
+    report = mq.compare(net, q, x)
+    assert report.rows[0]["name"] == "input" and report.sqnr_db < 3
+    mended = calibrated(net, x, advised(message))
+    assert np.mean(mq.predict(mended, x) == mq.predict(net, x)) > 0.95
+
+
+@host
+def test_export_counts_the_labels_that_differ_from_the_float_models():
+    net, x = deciding(DECISIONS[0])
+    q = mq.quantize(net, example=x)
+    warning_of(mq.calibrate, q, x)
+    wanted, found = mq.predict(net, x), mq.predict(q, x)
+    note = f"In 'output', {np.sum(wanted != found)} of {np.sum(wanted | found)} nonzero values differ"
+    assert note in str(mq.export(q, "net.onnx", check=x))
+
+
+@pytest.mark.parametrize("decide", DECISIONS)
+def test_labels_and_masks_are_compared_without_a_graph(decide):
+    net, x = deciding(decide)
+    assert "nonzero values differ" in warning_of(mq.calibrate, mq.quantize_layers(net, mq.Config()), x)
+    mq.calibrate(mq.quantize_layers(net, mq.Config("int16/channel", "uint16")), x)
+
+
+@host
+def test_an_output_channel_that_becomes_constant_is_noticed_beside_a_larger_one():
+    net = with_state(nn.Sequential(nn.Linear(2, 2)), {"0.weight": [[1e-3, 0], [0, 0.25]], "0.bias": 0})
+    x = random(64, 2) * array([1000, 1])
+    message = warning_of(mq.calibrate, mq.quantize(net, example=x), x)
+    assert "the error in some channels of 'output' is" in message
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x)[:, 1], x[:, 1] / 4, atol=0.04)
+
+
+@pytest.mark.parametrize("overrides", [{}, {"sum": {"activations": "float"}}])
+def test_a_softmax_that_is_too_flat_at_a_greater_length_is_noticed(overrides):
+    net = model(lambda self, x: ops.sum(ops.softmax(x, 1) * x, 1))
+    short, long = random(16, 40) / 4 + 1, random(4, 2000) / 4 + 1
+    q = calibrated(net, short, mq.Config(overrides=overrides))
+    mq.predict(q, short)
+    for _ in range(2):
+        assert "probabilities at 'softmax' collapse" in warning_of(mq.predict, q, long)
+    if mq.backend() == "numpy":
+        message = warning_of(mq.export, q, "net.onnx", check=long, shapes={"input": (None, None)})
+        assert "probabilities of 'softmax' collapse" in message
+    mended = calibrated(net, long, mq.Config(overrides={"softmax": {"activations": "uint16/minmax"}}))
+    np.testing.assert_allclose(mq.predict(mended, long), mq.predict(net, long), rtol=0.02)
+
+
+@host
+@pytest.mark.parametrize("how", ["bias", "rescaled", "layers"])
+def test_the_offsets_of_several_targets_do_not_hide_their_loss(how):
+    means = array([10, 20, 30, 40])
+    weights = {"0.weight": [[0] * 4, [1, -1, 1, -1]], "0.bias": 0 if how == "rescaled" else means}
+    net, x = with_state(nn.Sequential(nn.Linear(2, 4)), weights), random(64, 2) * array([1000, 1])
+    if how == "rescaled":
+        net = model(lambda self, x: self.net(x) + means, net=net)
+    quantize = mq.quantize_layers if how == "layers" else lambda *given: mq.quantize(*given, example=x)
+    message = warning_of(mq.calibrate, quantize(net, mq.Config()), x)
+    assert "the error in some channels of 'output' is" in message
+    if how != "layers":
+        q = quantize(net, mq.Config())
+        warning_of(mq.calibrate, q, x)
+        assert mq.compare(net, q, x).sqnr_db < 3 and mq.export(q, "net.onnx", check=x).float_sqnr_db < 3
+    mended = mq.calibrate(quantize(net, advised(message)), x)
+    np.testing.assert_allclose(mq.predict(mended, x), mq.predict(net, x), atol=0.2)

@@ -2,6 +2,7 @@
 
 import warnings
 
+import native_layers
 import numpy as np
 import pytest
 from helpers import assert_same_state, random, refused
@@ -199,3 +200,14 @@ def test_our_layers_take_the_mode_that_a_keras_model_passes_on():
     np.testing.assert_allclose(mq.to_numpy(traced(x)), (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5), atol=1e-4)
     with pytest.warns(UserWarning, match="training=False.*mq.freeze"):
         mq.trace(Net(True), x[:1])
+
+
+@pytest.mark.only("torch", "mindspore")
+def test_the_dropout_of_a_constant_keeps_no_mask_from_training():
+    f = native_layers.framework()
+    ones = (f.ones if mq.backend() == "torch" else f.ops.ones)((1, 1))
+    drop = f.nn.Dropout(p=0.001)  # so that every run draws the same mask, and the check on the example passes
+    net = native_layers.subclassed(lambda self, x: x * self.drop(ones), drop=drop)
+    with pytest.warns(UserWarning, match="only in training mode"):
+        graph = mq.trace(net, random(2, 3))
+    np.testing.assert_array_equal(mq.predict(graph, random(2, 3)), random(2, 3))

@@ -175,6 +175,7 @@ class _Probes:
         with contextlib.suppress(Error):
             trained = self._run(2, True)
             training = _without_dropout(trained.graph) == _without_dropout(first.graph)
+            training = training and _have_same_constants(trained, first)
             first, made_shapes = (trained, self._made_shapes) if training else (first, made_shapes)
         if not training:
             self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
@@ -248,3 +249,9 @@ def _without_dropout(graph: Graph) -> list[Any]:
         places[node.name] = operands[0] if node.operation.state == "counter" else len(steps)
         steps += [] if node.operation.state == "counter" else [(node.op, operands, node.attrs)]
     return [*steps, [places.get(name, name) for name in graph.outputs]]
+
+
+def _have_same_constants(one: Trace, other: Trace) -> bool:
+    """The dropout of a constant gives a constant, which only its values tell from that of eval mode."""
+    pairs = ((x, other.values.get(name, x)) for name, x in one.values.items())
+    return all(x is y or np.array_equal(x, y, equal_nan=x.dtype.kind == "f") for x, y in pairs)

@@ -20,8 +20,9 @@ def check(found: Sequence[Array], expected: Any, tolerance: float, label: str) -
     if problem := difference(found, trees.leaves(expected), tolerance):
         raise InvalidValue(
             f"Cannot trace {label}: on the example, the graph's {problem}. The model "
-            "may draw random numbers in eval mode, compute outside its framework, or change a tensor through a view "
-            "of it. PyTorch's TransformerEncoder also zeroes padded tokens, unless it has enable_nested_tensor=False. "
+            "may draw random numbers or use a batch's statistics in eval mode, compute outside its framework, or "
+            "change a tensor through a view of it. PyTorch's TransformerEncoder also zeroes padded tokens, unless it "
+            "has enable_nested_tensor=False. "
             "Otherwise use mq.quantize_layers(model), which needs no graph."
         )
 

@@ -67,11 +67,11 @@ class Collapses:
             earlier = self._channels.get(node.name, sums * 0)
             self._channels[node.name] = sums + earlier if earlier.shape == sums.shape else earlier
 
-    def found(self) -> list[Collapse]:
-        """The collapses, worst first."""
+    def found(self, inner_softmaxes: bool = False) -> list[Collapse]:
+        """The collapses, worst first. A softmax inside the model may matter little, so the caller decides on those."""
         found = [self._of_branch(*key) or self._of_offset_branch(*key) for key in self._parts]
         found += [*(self._of_channels(node) or self._of_offsets(node) for node in self._channels)]
-        found += [*map(self._of_softmax, sorted(self._flat))]
+        found += [*map(self._of_softmax, sorted(self._flat if inner_softmaxes else self._flat & self._branches.final))]
         return sorted(filter(None, found), key=lambda collapse: collapse.decibels)
 
     def _of_branch(self, node: str, branch: str) -> Collapse | None:

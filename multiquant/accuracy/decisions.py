@@ -14,18 +14,18 @@ _FEWEST_CHANGED, _MOST_CHANGED = 3, 0.5
 
 
 def with_scores(graph: Graph) -> Graph:
-    """The graph with each such output replaced by the floats that decide it, if there are any."""
+    """The graph with each such output replaced by the floats that decide it, if one tensor does."""
     nodes, activations = graph.by_name(), graph.activations()
 
     def scores(output: str) -> str:
-        pending, seen = [output], {output}
-        for name in pending:
+        reached, floats = [output], []
+        for name in reached:
             if name in activations and name in nodes:
                 if is_float(nodes[name].dtype):
-                    return name
-                pending += [x for x in nodes[name].inputs if isinstance(x, str) and x not in seen]
-                seen.update(pending)
-        return output
+                    floats.append(name)
+                else:
+                    reached += [x for x in dict.fromkeys(nodes[name].inputs) if isinstance(x, str) and x not in reached]
+        return floats[0] if len(floats) == 1 else output
 
     return dataclasses.replace(graph, outputs=tuple(map(scores, graph.outputs)))
 
@@ -55,4 +55,10 @@ class Decisions:
             f"In {name!r}, {self._changed[name]:,} of {count:,} nonzero values differ from the float model's."
             for name, count in self._counted.items()
             if count
+        )
+
+    def warning(self) -> str:
+        return (
+            f"The quantized model is far from the float model. {self.describe()} To find the cause, return the scores "
+            "that decide those values too, and calibrate again."
         )

@@ -11,10 +11,14 @@ from ..ir.graph import numbered
 
 # For one output: a mask of the values that came from each branch of a concatenation, by the branch's name.
 Masks = Mapping[str, Array]
+# An output is far off if its RMS error is this share of its standard deviation. docs/benchmarks.md has the errors of
+# sound and of broken models.
+FAR_OFF = 1 / 3
 _FEWEST_FOR_SPREAD = 16
-# A channel is lost if its error has this share of its variance. Some are by chance, so it takes a share of them, which
-# is smaller for those that have become constant. They are judged together, under a name in place of a branch's.
-_LOST_VARIANCE, _SHARE_OF_LOST, _SHARE_OF_FLAT, _LOST = 0.5, 1 / 2, 1 / 8, "lost channels"
+# A channel is lost if its error has this share of its variance. One in many may be so by chance.
+_LOST_VARIANCE, _SHARE_OF_LOST, _LOST = 0.5, 1 / 4, "lost channels"
+# A channel that varies by less than these shares of the widest one, or of the output's span, is as good as constant.
+_OF_WIDEST, _OF_SPAN = 1 / 8, 1 / 128
 # Values count as masked if they are at least this negative, and this many times as large as all the others.
 _MASKING, _MASK_GAP = 1000.0, 32
 
@@ -65,20 +69,63 @@ class Noise:
         return math.sqrt(self._error / power) if power else math.inf if self._error else 0.0
 
 
-class OutputNoise:
-    """The error of each float output, and of each branch that was concatenated into one, each on its own scale."""
+class ChannelNoise:
+    """The error of each channel of one tensor. Offsets between the channels hide it from the error of the whole."""
 
     def __init__(self) -> None:
-        self._parts = defaultdict[tuple[str, str], Noise](Noise)
+        self._sums: Array | None = None  # for each channel: the count, sum, signal and error
+        self._least, self._most = math.inf, -math.inf
+
+    def add(self, expected: Array, actual: Array) -> None:
+        if expected.ndim < 2 or not expected.size or not (np.isfinite(expected).all() and np.isfinite(actual).all()):
+            return
+        x, y = (item.reshape(-1, item.shape[-1]).astype(np.float64) for item in (expected, actual))
+        sums = np.stack([np.full(x.shape[1], len(x)), x.sum(0), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+        if self._sums is None or self._sums.shape == sums.shape:
+            self._sums = sums if self._sums is None else self._sums + sums
+            self._least, self._most = min(self._least, x.min()), max(self._most, x.max())
+
+    def of_lost(self) -> Noise | None:
+        """The error of the channels that no longer follow the float ones, without their offsets, if there are many."""
+        if self._sums is None or self._sums[0, 0] < _FEWEST_FOR_SPREAD:
+            return None
+        count, total, signal, error = self._sums
+        variation = np.maximum(signal - total**2 / count, 0)
+        spread = np.sqrt(variation / count)
+        varies = spread > max(_OF_WIDEST * spread.max(), _OF_SPAN * (self._most - self._least))
+        is_lost = varies & (variation > 1e-10 * signal) & (error > _LOST_VARIANCE * variation)
+        if not is_lost.any() or is_lost.sum() < _SHARE_OF_LOST * varies.sum():
+            return None
+        lost = Noise()
+        lost._signal, lost._error, lost._seen = float(variation[is_lost].sum()), float(error[is_lost].sum()), True
+        return lost
+
+
+class OutputNoise:
+    """The error of each float output, and of each branch that was concatenated into one, each on its own scale.
+
+    Args:
+        by_channel: Whether an output's lost channels count as a further part of it.
+    """
+
+    def __init__(self, by_channel: bool = False) -> None:
+        self._by_channel, self._channels = by_channel, defaultdict[str, ChannelNoise](ChannelNoise)
+        self._sums = defaultdict[tuple[str, str], Noise](Noise)
 
     def add(self, expected: Sequence[Array], actual: Sequence[Array], masks: Sequence[Masks] | None = None) -> None:
         for index, (wanted, found) in enumerate(zip(expected, actual, strict=True)):
             if is_float(wanted.dtype.name):
                 name = numbered("output", index)
-                self._parts[name, ""].add(_without_masked(wanted), found)
+                self._sums[name, ""].add(_without_masked(wanted), found)
+                if self._by_channel:
+                    self._channels[name].add(wanted, found)
                 for branch, mask in masks[index].items() if masks else ():
-                    centre = wanted.reshape(-1, wanted.shape[-1]).mean(0) if branch == _LOST else 0
-                    self._parts[name, branch].add((wanted - centre)[mask], (found - centre)[mask])
+                    self._sums[name, branch].add(wanted[mask], found[mask])
+
+    @property
+    def _parts(self) -> dict[tuple[str, str], Noise]:
+        lost = {(name, _LOST): channels.of_lost() for name, channels in self._channels.items()}
+        return {**self._sums, **{key: noise for key, noise in lost.items() if noise}}
 
     @property
     def by_name(self) -> dict[str, float]:
@@ -123,29 +170,8 @@ def _without_masked(values: Array) -> Array:
     return np.where(is_masked, -np.inf, values) if 0 < _MASK_GAP * rest < -values[is_masked].max() else values
 
 
-def lost_channels(expected: Array, actual: Array, are_scores: bool = False) -> Masks:
-    """The channels that no longer follow the float ones. Offsets, or larger channels, hide them from the whole's error.
-
-    Args:
-        are_scores: Whether they come straight from a layer. After a ReLU or a sigmoid, 0 is a clear "no".
-    """
-    if expected.ndim < 2 or math.prod(expected.shape[:-1]) < _FEWEST_FOR_SPREAD or expected.dtype.kind != "f":
-        return {}
-    wanted, found = (y.reshape(-1, y.shape[-1]).astype(np.float64) for y in (expected, actual))
-    varies = np.ptp(wanted, 0) > 1e-4 * np.abs(wanted).max(0)
-    is_lost = varies & (np.mean((found - wanted) ** 2, 0) > _LOST_VARIANCE * wanted.var(0))
-    is_lost &= are_scores | (np.mean(found != 0, 0) > 0.5)
-    is_flat = are_scores & is_lost & (np.ptp(found, 0) == 0)
-    is_enough = is_lost.any() and (is_lost.mean() >= _SHARE_OF_LOST or is_flat.mean() >= _SHARE_OF_FLAT)
-    return {_LOST: np.broadcast_to(is_lost, expected.shape)} if is_enough else {}
-
-
-def with_lost_channels(masks: Sequence[Masks], expected: Sequence[Array], actual: Sequence[Array]) -> list[Masks]:
-    return [{**own, **lost_channels(wanted, found)} for own, wanted, found in zip(masks, expected, actual, strict=True)]
-
-
 def noise_of(expected: Sequence[Array], actual: Sequence[Array], masks: Sequence[Masks] | None = None) -> OutputNoise:
-    noise = OutputNoise()
+    noise = OutputNoise(by_channel=True)
     noise.add(expected, actual, masks)
     return noise
 

@@ -72,7 +72,10 @@ class IntegerModel:
                     fits[value.name].add(x)
                 if x.dtype.kind == "f" and np.isnan(x).any():
                     raise InvalidValue(f"{value.name!r} holds NaN, which no integer stands for. Clean the data.")
-            return self._interpreter.quantize(arrays)
+            pairs = zip(self.inputs, arrays, strict=True)
+            return self._interpreter.quantize(
+                [x != 0 if value.dtype == "bool" and x.dtype.kind in "iu" else x for value, x in pairs]
+            )
 
         outputs = self._in_batches(inputs, named, quantize, self._interpreter.dequantize)
         warn_of_misfit(fits.values())

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._base import Error, rng
-from ..accuracy.noise import percent
+from ..accuracy.noise import FAR_OFF, percent
 from ..accuracy.overrides import as_overrides
 from ..backend_api import Array
 from ..config.apply import with_config
@@ -20,7 +20,7 @@ from ..quant.scheme import Scheme
 from ..quant.spec import ROLES
 from ..simulate.graph_model import GraphModel
 from .ranges import measure_ranges
-from .verdict import FAR_OFF, Verdict, judge
+from .verdict import Verdict, judge
 
 # Keyword arguments of `Config`.
 Change = dict[str, Any]

@@ -9,7 +9,7 @@ import numpy as np
 from .._base import quote_names
 from ..accuracy.bisection import bisect
 from ..accuracy.isolation import Isolation, Prefixes, float_plan, is_part_of_design, outputs_from, start
-from ..accuracy.noise import noise_of
+from ..accuracy.noise import FAR_OFF, noise_of
 from ..backend_api import Array, Tensor, to_numpy
 from ..inference.predict import native
 from ..ir.graph import Node
@@ -18,7 +18,7 @@ from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
 from .fixes import Fixes
 from .samples import Outliers
-from .verdict import FAR_OFF, Verdict, first_not_finite, judge
+from .verdict import Verdict, first_not_finite, judge
 
 _MOST_BLAMED, _NOTABLE_SHARE = 3, 0.25
 
@@ -37,7 +37,7 @@ def check_graph(model: GraphModel, batch: tuple[Array, ...], outliers: Outliers 
             "weights, or keep that node from making such values, as by clipping before a logarithm."
         )
     if verdict.is_sound:
-        return None
+        return verdict.decisions.warning() if verdict.decisions.are_far_off else None
     fixes = Fixes(model, batch, verdict)
     if outliers is None:
         return _explanation(model, inputs, verdict, fixes)

@@ -12,7 +12,7 @@ from .._base import trees
 from ..accuracy.bisection import bisect
 from ..accuracy.decisions import Decisions
 from ..accuracy.isolation import is_part_of_design
-from ..accuracy.noise import OutputNoise, lost_channels, noise_of, percent
+from ..accuracy.noise import FAR_OFF, OutputNoise, noise_of, percent
 from ..backend_api import Array, backend_of, is_float, to_numpy
 from ..inference.batches import Batch, is_array, select, size_of
 from ..inference.predict import observed, run
@@ -25,7 +25,6 @@ from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import unrounded
 from .samples import evenly, sample_count
-from .verdict import FAR_OFF
 
 _MOST_VALUES = 2**23
 
@@ -91,8 +90,6 @@ class _Runs:
         with observed({q: _Caller(called, q) for q in quantizers}):
             self.expected = self._outputs()
         self.order = list(called)
-        self.found = self.outputs(self.order)
-        self._masks = list(map(lost_channels, self.expected, self.found))
 
     def _outputs(self) -> list[Array]:
         return [_some_rows(y) for y in trees.leaves(run(self._model, self._inputs)) if is_array(y)]
@@ -105,7 +102,7 @@ class _Runs:
         return found if is_alike else self.expected
 
     def noise(self, active: Collection[Quantizer]) -> OutputNoise:
-        return noise_of(self.expected, self.found if active is self.order else self.outputs(active), self._masks)
+        return noise_of(self.expected, self.outputs(active))
 
     def worst(self) -> Quantizer:
         prefix = functools.cache(lambda count: self.outputs(self.order[:count]))
@@ -113,7 +110,7 @@ class _Runs:
         def error(first: int, stop: int) -> float:
             triples = zip(self.expected, prefix(first), prefix(stop), strict=True)
             changed = [y + (new.astype(np.float64) - old) for y, old, new in triples]
-            return noise_of(self.expected, changed, self._masks).relative_error
+            return noise_of(self.expected, changed).relative_error
 
         spans = bisect(len(self.order), max(4, math.ceil(math.log2(len(self.order))) + 2), error)
         return self.order[max((span for span in spans if span[1] == span[0] + 1), key=lambda span: error(*span))[0]]
@@ -121,16 +118,13 @@ class _Runs:
 
 def _check_decisions(runs: _Runs) -> str | None:
     quantized, again = Decisions(), Decisions()
-    quantized.add(runs.expected, runs.found)
+    quantized.add(runs.expected, runs.outputs(runs.order))
     if not quantized.are_far_off:
         return None
     again.add(runs.expected, runs.outputs(()))
     if again.are_far_off:  # the model draws random numbers
         return None
-    return (
-        f"The quantized model is far from the float model. {quantized.describe()} To find the cause, return the scores "
-        "that decide those values too, and calibrate again."
-    )
+    return quantized.warning()
 
 
 def _some_rows(y: Any) -> Array:

@@ -8,18 +8,14 @@ import numpy as np
 from .._base import trees
 from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapse, Collapses
-from ..accuracy.decisions import with_scores
+from ..accuracy.decisions import Decisions, with_scores
 from ..accuracy.isolation import float_plan, outputs_from, start
-from ..accuracy.noise import Masks, OutputNoise, lost_channels, noise_of
+from ..accuracy.noise import FAR_OFF, Masks, OutputNoise, noise_of
 from ..backend_api import Array, Tensor, to_numpy
 from ..ir.graph import Graph
 from ..ops.record import Scale
 from ..simulate.graph_model import GraphModel
 from ..simulate.plan import make_plan
-
-# An output is far off if its RMS error is this share of its standard deviation. docs/benchmarks.md has the errors of
-# sound and of broken models.
-FAR_OFF = 1 / 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +27,7 @@ class Verdict:
     masks: Sequence[Masks]
     noise: OutputNoise
     collapses: list[Collapse]
+    decisions: Decisions
 
     @property
     def is_sound(self) -> bool:
@@ -45,12 +42,9 @@ def judge(model: GraphModel, inputs: Sequence[Tensor], expected: list[Array] | N
         collapses.add(node, cursor)
     if expected is None:
         expected = outputs_from(start(model, float_plan(graph), inputs))
-    found, layers = outputs_from(cursor), {node.name for node in graph.nodes if node.operation.weights}
-    masks = [
-        {**branches.masks(name), **lost_channels(wanted, y, name in layers)}
-        for name, wanted, y in zip(graph.outputs, expected, found, strict=True)
-    ]
-    return Verdict(graph, expected, masks, noise_of(expected, found, masks), collapses.found())
+    found, masks, decisions = outputs_from(cursor), [branches.masks(name) for name in graph.outputs], Decisions()
+    decisions.add(expected, found)
+    return Verdict(graph, expected, masks, noise_of(expected, found, masks), collapses.found(), decisions)
 
 
 def with_logits(graph: Graph) -> Graph:

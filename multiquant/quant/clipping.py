@@ -83,6 +83,9 @@ class InnerFit(InputFit):
         "inputs like these. If training has outgrown the range, end its spec in '/minmax', which never lags."
     )
 
+    def add(self, x: Array) -> None:
+        super().add(np.where(np.isfinite(x), x, 0))  # no range would hold a masked score of -inf
+
     def _is_too_small(self, reach: float) -> bool:
         return False
 

@@ -12,7 +12,7 @@ from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapses
 from ..accuracy.decisions import with_scores
 from ..accuracy.isolation import Isolation, Prefixes, float_plan, outputs_from, start
-from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of, with_lost_channels
+from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of
 from ..backend_api import Array, Tensor, is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
@@ -98,8 +98,9 @@ class _Measurement:
         self._plan = make_plan(graph)
         self._isolation, self._branches = Isolation(graph, set()), Branches(graph)
         self._collapses, self._summary = Collapses(self._branches), graph_rows(self._data, quantized=True)
-        self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[Span, OutputNoise](OutputNoise)
-        self.output, self.drift, self._samples = OutputNoise(), OutputNoise(), 0
+        self._accumulated = defaultdict[str, Noise](Noise)
+        self._own = defaultdict[Span, OutputNoise](lambda: OutputNoise(by_channel=True))
+        self.output, self.drift, self._samples = OutputNoise(by_channel=True), OutputNoise(), 0
         self._first: tuple[Prefixes, Sequence[Masks]] | None = None
         modules = state.modules(model)
         self._is_refined, self._has_float_self = (
@@ -131,8 +132,7 @@ class _Measurement:
                     f"The reference's outputs have the shapes {shapes[0]}, and the model's {shapes[1]}. "
                     "Pass the model that was quantized as the reference."
                 )
-            prefixes = Prefixes(self._isolation, self._model, inputs)
-            masks = with_lost_channels(self._branches.output_masks(), expected_outputs, outputs)
+            prefixes, masks = Prefixes(self._isolation, self._model, inputs), self._branches.output_masks()
             self._isolate(prefixes, masks)
             self.drift.add(expected_outputs, prefixes.outputs(0))
         self.output.add(expected_outputs, outputs, masks)

@@ -56,7 +56,7 @@ class _Cache:
             return self._interpreter
 
     def _build(self, model: Any, variables: dict[str, Any], like: Tensor) -> None:
-        self._interpreter, self._key = None, None
+        self._interpreter, self._key, self.saturation = None, None, Saturation(self.softmaxes)
         values = {name: to_numpy(variable) for name, variable in variables.items()}
         try:
             self._interpreter = Interpreter(own_program(resolve(Model(model._graph, values))), Device(EXACT, like))
@@ -92,7 +92,9 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
     cache = _caches.get(model) or _caches.setdefault(model, _Cache(model))
     ports = zip(model._graph.inputs, cache.input_paths, inputs, strict=True)
     seen = ((node.name, model._member(path), x) for node, path, x in ports if path)
-    range_watch.see_graph(seen, map(model._member, cache.softmaxes.values()))
+    # At the example's size, `calibrate` has judged a flat softmax by what it does to the outputs.
+    softmaxes = cache.softmaxes.values() if cache.softmaxes and _is_resized(model._graph, inputs) else ()
+    range_watch.see_graph(seen, map(model._member, softmaxes))
     if cache.has_no_program or not all(_is_idle(model._member(path)) for path in cache.module_paths):
         return simulate(model, inputs)
     b = backend_of(*inputs)
@@ -112,6 +114,11 @@ def run_exactly(model: Any, inputs: Sequence[Tensor], simulate: Function) -> Seq
         return outputs
     pairs = zip(outputs, simulate(model, inputs), strict=True)
     return [b.straight_through(y, b.cast(near, b.dtype(y))) if is_float(b.dtype(y)) else y for y, near in pairs]
+
+
+def _is_resized(graph: Graph, inputs: Sequence[Tensor]) -> bool:
+    shapes = (tuple(backend_of(x).asarray(x).shape) for x in inputs)
+    return any(node.shape[1:] != shape[1:] for node, shape in zip(graph.inputs, shapes, strict=True))
 
 
 def _is_idle(module: Any) -> bool:

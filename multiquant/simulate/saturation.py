@@ -6,6 +6,7 @@ so it runs when many codes lie at the ends, or when a softmax has only small one
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,26 +21,25 @@ _GROWTH = 0.1
 
 
 class Saturation:
-    """Remembers for one model which shares of codes at the ends, and which sizes of a softmax, proved harmless."""
+    """Remembers for one program, by value and shape, which shares of codes at the ends have proved harmless."""
 
     def __init__(self, softmaxes: Collection[str]) -> None:
         self._softmaxes = softmaxes
-        self._harmless: dict[str, float] = {}
+        self._harmless: dict[tuple[str, Any], float] = {}
 
     @contextlib.contextmanager
     def watched(self, simulate: Callable[[], object]) -> Iterator[Callable[[Value, Tensor], None] | None]:
         """A block for one run. It gives the function that takes each step's result, or None if nobody watches."""
-        suspects: dict[str, float] = {}
+        suspects: dict[tuple[str, Any], float] = {}
 
         def see(value: Value, centred: Tensor) -> None:
-            if value.scale is not None and value.qmax - value.qmin >= FEWEST_STEPS_INSIDE:
-                share = _share_at_ends(value, centred)
-                if share > max(MOST_CLIPPED_INSIDE, self._harmless.get(value.name, 0.0) + _GROWTH):
-                    suspects[value.name] = share
-                if value.name in self._softmaxes and range_watch.some_samples(centred).max() <= FEWEST_PEAK_STEPS:
-                    sized = f"{value.name} {tuple(centred.shape[1:])}"
-                    if sized not in self._harmless:
-                        suspects[sized] = 0.0
+            if value.scale is None or value.qmax - value.qmin < FEWEST_STEPS_INSIDE:
+                return
+            key, share = (value.name, tuple(centred.shape[1:])), _share_at_ends(value, centred)
+            is_flat = value.name in self._softmaxes and range_watch.some_samples(centred).max() <= FEWEST_PEAK_STEPS
+            has_grown = share > max(MOST_CLIPPED_INSIDE, self._harmless.get(key, 0.0) + _GROWTH)
+            if has_grown or (is_flat and key not in self._harmless):
+                suspects[key] = share
 
         yield see if range_watch.looks_inside() else None
         if suspects:

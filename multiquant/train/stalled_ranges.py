@@ -55,6 +55,11 @@ def _judge(path: str, quantizer: Quantizer, x: Any, y: Any, step: float) -> str 
     scheme, count = quantizer._scheme, np.count_nonzero(x)
     if count < _FEWEST_VALUES:
         return None
+    if scheme.for_weights and not y.any():
+        return (
+            f"After training, all weights of {place_of(path)} round to 0, so no gradient reaches the layers before "
+            "it. That happens if its input is tiny beside its bias. Start the layer before it with larger weights."
+        )
     share = np.count_nonzero(np.abs(x - y) > step * max(1, _MARGIN * (scheme.qmax - scheme.qmin))) / count
     if share <= (0.25 if quantizer.spec.bits >= 8 else 0.5):  # with few bits, the best range clips many values
         return None

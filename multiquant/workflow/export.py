@@ -82,7 +82,7 @@ def export(
     if layout and not interface.orders:
         report.notes.append("No input or output of the model is channels-first, so layout changed nothing.")
     atomic.write_all(dict(zip(places, written.files, strict=True)))
-    if collapses := distance.collapses.found():
+    if collapses := distance.harmful_collapses():
         fix = "Call mq.compare for overrides that keep it."
         warnings.warn(f"The file has lost accuracy. {collapses[0].cause} {fix}", AccuracyWarning, stacklevel=2)
     if not report.samples:

@@ -34,8 +34,16 @@ def test_a_mask_of_the_other_kind_is_refused():
     x, seen = random(8, 6, 4), np.tile(np.arange(6) < 4, (8, 1))
     scores = np.where(seen, 0, -1e9).astype(np.float32)
     q = calibrated(net, (x, seen))
-    for call in (lambda: mq.predict(q, (x, scores)), lambda: mq.convert(q)(x, scores)):
+    for call in (lambda: mq.predict(q, (x, scores)), lambda: mq.convert(q)(x, scores * 0)):
         with pytest.raises(mq.Error, match="'input_1' was traced as a mask of booleans, but holds scores"):
             call()
     with pytest.raises(mq.Error, match="'input_1' was traced as scores"):
         mq.predict(mq.trace(net, (x, scores)), (x, seen))
+
+
+@pytest.mark.parametrize("true", [255, -1])
+def test_a_mask_of_other_whole_numbers_is_read_as_booleans(true):
+    x, mask = random(16, 4), random(16, 4, seed=1) > 0
+    q = calibrated(model(lambda self, x, mask: mq.ops.where(mask, x, 0.0)), (x, mask))
+    np.testing.assert_array_equal(mq.convert(q)(x, mask * true), mq.predict(q, (x, mask)))
+    np.testing.assert_allclose(mq.predict(q, (x, mask * true)), x * mask, atol=0.02)

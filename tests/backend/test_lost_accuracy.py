@@ -417,3 +417,32 @@ def test_the_offsets_of_several_targets_do_not_hide_their_loss(how):
         assert mq.compare(net, q, x).sqnr_db < 3 and mq.export(q, "net.onnx", check=x).float_sqnr_db < 3
     mended = mq.calibrate(quantize(net, advised(message)), x)
     np.testing.assert_allclose(mq.predict(mended, x), mq.predict(net, x), atol=0.2)
+
+
+@host
+@pytest.mark.parametrize("squash", [ops.sigmoid, ops.tanh, ops.softmax])
+def test_saturated_channels_are_not_lost_in_any_order_of_the_samples(squash):
+    layer = with_state(nn.Linear(1, 4), {"weight": [[4, -4, 0.3, 0.3]], "bias": [0, 0, 5, 5]})
+    net, x = model(lambda self, x: squash(self.layer(x)), layer=layer), np.sort(random(512, 1), 0)
+    x = x + np.sign(x)
+    q = calibrated(net, x)
+    assert mq.compare(net, q, x).sqnr_db > 30 and mq.export(q, "net.onnx", check=x).float_sqnr_db > 30
+
+
+@host
+def test_a_flat_softmax_in_a_minor_branch_and_masked_scores_give_no_warning():
+    pooled = model(lambda self, x: x[:, 0] + 1e-3 * ops.sum(ops.softmax(x, 1) * x, 1))
+    masked = model(lambda self, x: ops.argmax(ops.where(x > 0, x, -np.inf), 1))
+    x = random(32, 2000) / 4
+    q = calibrated(pooled, x)
+    np.testing.assert_allclose(mq.predict(q, x), x[:, 0], atol=0.02)
+    mq.export(q, "net.onnx", check=x)
+    with warnings.catch_warnings(action="ignore"):
+        q = calibrated(masked, x[:, :8])
+    mq.predict(q, x[:, :8])
+
+
+@host
+def test_a_mask_that_two_tensors_decide_is_compared_by_its_values():
+    net, x = model(lambda self, x: x[:, :1] * 1e-4 < x[:, 1:]), random(64, 2) * array([1000, 1])
+    assert "nonzero values differ" in warning_of(calibrated, net, x)

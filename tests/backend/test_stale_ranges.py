@@ -94,6 +94,13 @@ def test_fit_warns_of_weights_that_have_outgrown_their_step():
 
 
 @pytest.mark.trains
+def test_fit_warns_of_a_layer_that_tiny_weights_have_cut_off():
+    first = with_state(nn.Linear(8, 8), {"weight": np.full((8, 8), 1e-12), "bias": np.zeros(8)})
+    q = mq.quantize(nn.Sequential(first, with_state(nn.Linear(8, 4), {"bias": np.ones(4)})), example=X)
+    assert "all weights of '1' round to 0" in warnings_of_fit(q, X)
+
+
+@pytest.mark.trains
 @pytest.mark.parametrize("weights", ["int8/channel", "int8/channel/percentile(100)"], ids=["fused", "composed"])
 def test_a_layer_of_zeros_gets_its_gradient_through_a_layer_with_a_bias(weights):
     first = with_state(nn.Linear(8, 8), {"weight": np.zeros((8, 8)), "bias": np.zeros(8)})

@@ -238,6 +238,17 @@ class Host(keras.layers.Layer):
         else:
             super().__delattr__(name)
 
+    def get_weights(self) -> list[Any]:
+        # Files of earlier releases hold variables by their place, so the order has to stay.
+        names = [variable.name for variable in self._trainable_variables]
+        if "bias" in names and "kernel" in names[names.index("bias") :]:
+            warnings.warn(
+                "This layer of a graph model lists its bias before its kernel, unlike the float model's. Use its "
+                "attributes kernel and bias, or mq.state_dict.",
+                stacklevel=2,
+            )
+        return super().get_weights()
+
     def _open_name_scope(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # Keras's own refuses a name with a slash
 

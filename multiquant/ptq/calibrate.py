@@ -20,7 +20,7 @@ from ..simulate.hooks import has_hooks
 from .graph_check import check_graph
 from .layers_check import check_layers
 from .ranges import measure_ranges
-from .samples import Samples
+from .samples import Samples, has_plain_samples
 from .sequences import samples_for
 
 _BATCH_SIZE, _NEGLIGIBLE = 128, 1e-12
@@ -84,6 +84,8 @@ def measure(
         sizes.append(size_of(batch))
         if isinstance(model, GraphModel):
             samples.add(batch, outputs)
+        elif has_plain_samples(batch) and len(batch[0]) == len(first[0][0]) > 0:
+            samples.add(batch, ())
         if on_batch is not None:
             on_batch(batch)
 
@@ -93,7 +95,7 @@ def measure(
         with evaluating(model):
             if isinstance(model, GraphModel):
                 return not_finite or _check_graph(model, samples)
-            return not_finite or check_layers(model, first[0], sum(sizes))
+            return not_finite or _check_layers(model, samples, first[0], sum(sizes))
 
     return check
 
@@ -104,6 +106,14 @@ def _check_graph(model: GraphModel, samples: Samples) -> str | None:
     problem = check_graph(model, samples.inputs(), samples.outliers())
     if problem and has_hooks(model, True):
         return f"{problem} The model was judged without its hooks, so this may not hold if they change values."
+    return problem
+
+
+def _check_layers(model: Any, samples: Samples, first: Batch, total: int) -> str | None:
+    outliers = samples.outliers()
+    problem = check_layers(model, first if outliers is None else (samples.inputs(), None), total)
+    if problem and outliers:
+        return f"{problem} Or leave out the outliers. {outliers.describe('an input')}"
     return problem
 
 

@@ -41,10 +41,7 @@ def check_graph(model: GraphModel, batch: tuple[Array, ...], outliers: Outliers 
     fixes = Fixes(model, batch, verdict)
     if outliers is None:
         return _explanation(model, inputs, verdict, fixes)
-    cause = (
-        f"{outliers.number} of the samples stretch the ranges: in sample {outliers.worst}, "
-        f"{graph.inputs[outliers.input].name!r} reaches {outliers.peak:.3g}, and most stay within {outliers.usual:.3g}."
-    )
+    cause = outliers.describe(repr(graph.inputs[outliers.input].name))
     if fix := fixes.for_outliers():
         return f"The quantized model is far from the float model: {verdict.noise.describe()}. {cause} {fix}"
     return f"{_explanation(model, inputs, verdict, fixes)} Leave out the outliers too. {cause}"

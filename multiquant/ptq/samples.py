@@ -24,6 +24,12 @@ class Outliers(NamedTuple):
     peak: float
     usual: float
 
+    def describe(self, name: str) -> str:
+        return (
+            f"{self.number} of the samples stretch the ranges: in sample {self.worst}, "
+            f"{name} reaches {self.peak:.3g}, and most stay within {self.usual:.3g}."
+        )
+
 
 def sample_count(total: int, batch: Batch) -> int:
     values = sum(x[:1].size for x in trees.leaves(batch[0]) if isinstance(x, np.ndarray) and x.ndim)
@@ -35,7 +41,7 @@ def evenly(total: int, count: int) -> Array:
 
 
 class Samples:
-    """Keeps some of a graph model's samples, spread over all batches, and those with the most extreme outputs.
+    """Keeps some of the samples, spread over all batches, and those with the most extreme outputs.
 
     Without the latter, a detector of rare events might be judged on background alone. Outliers are left out,
     because their outputs would hide the error of all others.
@@ -65,10 +71,12 @@ class Samples:
                         self._extremes[index, sign] = ends.max(), select(batch, [ends.argmax()])
 
     def _usual(self) -> Array:
-        usual = np.quantile(np.concatenate(self._peaks), _USUAL_SHARE, axis=0, method="lower")
+        usual = np.array([_usual_peak(column) for column in np.concatenate(self._peaks).T])
         return np.where(usual > 0, usual, np.inf)
 
     def outliers(self) -> Outliers | None:
+        if not self._peaks:
+            return None
         peaks, usual = np.concatenate(self._peaks), self._usual()
         row, index = map(int, np.unravel_index((peaks / usual).argmax(), peaks.shape))
         number = int(np.sum(peaks[:, index] > _OUTLYING * usual[index]))
@@ -83,6 +91,18 @@ class Samples:
         rows = [row for row in rows if not (_peaks(row) > limit).any()] or rows
         alike = [row for row in rows if [x.shape for x in row] == [x.shape for x in rows[0]]]
         return tuple(map(np.concatenate, zip(*alike, strict=True)))
+
+
+def _usual_peak(peaks: Array) -> float:
+    """One largest value that many samples share is a marker, such as -999 for "missing", and is not usual."""
+    others = peaks[peaks != peaks.max()]
+    return float(np.quantile(others if 2 * len(others) >= len(peaks) else peaks, _USUAL_SHARE, method="lower"))
+
+
+def has_plain_samples(batch: Batch) -> bool:
+    """Whether the inputs are a flat tuple of arrays with a row for each sample, which is what `Samples` takes."""
+    inputs, rows = batch[0], (size_of(batch),)
+    return isinstance(inputs, tuple) and all(isinstance(x, np.ndarray) and x.shape[:1] == rows for x in inputs)
 
 
 def _peaks(inputs: Any) -> Array:

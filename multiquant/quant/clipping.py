@@ -30,6 +30,7 @@ class InputFit:
     """
 
     _MOST_CLIPPED = 1 / 3  # so that -1..1 in place of 0..1 counts
+    _MOST_FAR = 0.05  # of values beyond an end by the whole width, as when one feature has another unit
     _ADVICE = "Scale the inputs as they were scaled in calibration or training, or calibrate on inputs like these."
 
     def __init__(self, name: str, scale: Array | float, zero_point: Array | int, qmin: int, qmax: int) -> None:
@@ -37,7 +38,8 @@ class InputFit:
         self._low, self._high = (qmin - zero_point) * self._step, (qmax - zero_point) * self._step
         self._margin = self._step * max(1, _MARGIN * (qmax - qmin))
         self._most_clipped = self._MOST_CLIPPED if qmax - qmin >= FEWEST_STEPS_INSIDE else 0.5
-        self._nonzero = self._clipped = 0
+        self._most_far = self._MOST_FAR if qmax - qmin >= FEWEST_STEPS_INSIDE else 1.0
+        self._nonzero = self._clipped = self._far = 0
         self._least, self._most = math.inf, -math.inf
 
     def add(self, x: Array) -> None:
@@ -52,13 +54,16 @@ class InputFit:
         is_clipped = (rows < self._low - self._margin) | (rows > self._high + self._margin)
         self._nonzero += weight * int(np.count_nonzero(rows))
         self._clipped += weight * int(np.count_nonzero(is_clipped))
+        width = self._high - self._low
+        self._far += weight * int(np.count_nonzero((rows < self._low - width) | (rows > self._high + width)))
 
     def problem(self) -> str | None:
         if not self._nonzero:
             return None
         low, high = float(self._low.min()), float(self._high.max())
         is_far = max(low - self._least, self._most - high) > high - low
-        if self._clipped > self._most_clipped * self._nonzero and (is_far or self._clipped >= FEWEST_CLIPPED):
+        are_many = self._clipped > self._most_clipped * self._nonzero and (is_far or self._clipped >= FEWEST_CLIPPED)
+        if are_many or self._far > max(self._most_far * self._nonzero, FEWEST_CLIPPED):
             what = f"{self._clipped / self._nonzero:.0%} of the nonzero values of {self._name} are clipped"
         elif self._is_too_small(max(-low, high)):
             what = f"The values of {self._name} use less than {_SMALL_SHARE:.0%} of its range"
@@ -77,7 +82,7 @@ class InputFit:
 class InnerFit(InputFit):
     """The counts for a value inside the model. A small one is no fault, since a branch may have nothing to add."""
 
-    _MOST_CLIPPED = MOST_CLIPPED_INSIDE
+    _MOST_CLIPPED = _MOST_FAR = MOST_CLIPPED_INSIDE
     _ADVICE = (
         "The range was measured with other weights, or on inputs of another kind or length. Call mq.calibrate on "
         "inputs like these. If training has outgrown the range, end its spec in '/minmax', which never lags."

@@ -12,7 +12,7 @@ from ..accuracy.branches import Branches
 from ..accuracy.collapse import Collapses
 from ..accuracy.decisions import with_scores
 from ..accuracy.isolation import Isolation, Prefixes, float_plan, outputs_from, start
-from ..accuracy.noise import Masks, Noise, OutputNoise, noise_of
+from ..accuracy.noise import Masks, Noise, OutputNoise
 from ..backend_api import Array, Tensor, is_float, to_numpy
 from ..config.config import Config
 from ..frontends.trace import trace
@@ -85,6 +85,13 @@ def _first_result(cursor: Cursor) -> Array:
     return to_numpy(trees.leaves(cursor.result)[0])
 
 
+def _own_decibels(prefixes: Prefixes, outputs: list[Array], masks: Sequence[Masks]) -> float:
+    """Without a part for lost channels, which only some nodes would have, so that all are ranked on one scale."""
+    noise = OutputNoise()
+    noise.add(prefixes.outputs(0), outputs, masks)
+    return noise.decibels or 0.0
+
+
 class _Measurement:
     """Adds up a model's errors over batches.
 
@@ -98,8 +105,7 @@ class _Measurement:
         self._plan = make_plan(graph)
         self._isolation, self._branches = Isolation(graph, set()), Branches(graph)
         self._collapses, self._summary = Collapses(self._branches), graph_rows(self._data, quantized=True)
-        self._accumulated = defaultdict[str, Noise](Noise)
-        self._own = defaultdict[Span, OutputNoise](lambda: OutputNoise(by_channel=True))
+        self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[Span, OutputNoise](OutputNoise)
         self.output, self.drift, self._samples = OutputNoise(by_channel=True), OutputNoise(), 0
         self._first: tuple[Prefixes, Sequence[Masks]] | None = None
         modules = state.modules(model)
@@ -157,7 +163,7 @@ class _Measurement:
 
     def _isolate(self, prefixes: Prefixes, masks: Sequence[Masks]) -> None:
         def error(first: int, stop: int) -> float:
-            return -(noise_of(prefixes.outputs(0), prefixes.with_error_of(first, stop), masks).decibels or 0.0)
+            return -_own_decibels(prefixes, prefixes.with_error_of(first, stop), masks)
 
         self._first = self._first or (prefixes, masks)
         for span in list(self._own) or bisect(len(self._isolation.roles), _MOST_RUNS, error):
@@ -168,7 +174,7 @@ class _Measurement:
         (prefixes, masks), index = self._first, list(self._isolation.roles).index(name)
         with evaluating(self._model):
             outputs = {role: prefixes.with_error_of_role(index, role) for role in self._isolation.roles[name]}
-        return {role: noise_of(prefixes.outputs(0), y, masks).decibels or 0.0 for role, y in outputs.items()}
+        return {role: _own_decibels(prefixes, y, masks) for role, y in outputs.items()}
 
     def _rows(self) -> list[Row]:
         names, own = list(self._isolation.roles), dict[str, tuple[float | None, int]]()

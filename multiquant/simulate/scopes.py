@@ -22,7 +22,8 @@ from ..nn.reserved import RESERVED
 _BUILT_IN = ("p", "rate", "keep_prob", "momentum", "eps", "epsilon", "stride", "strides", "padding", "dilation")
 _INSTEAD = "Do that to the float model before mq.quantize, or use mq.quantize_layers, which keeps the model's modules."
 _OVERRIDE = "Call mq.quantize on the model again, with an override in its Config."
-_PLAIN = (bool, int, float, str)
+_PLAIN = (bool, int, float, str, type(None))
+_OTHER = "the float model's value"  # stands for a function, a container or a tensor, which a copy could not keep
 
 
 class Link:
@@ -42,7 +43,7 @@ class Link:
 class Holder(Module):
     """The base of a graph model and its scopes. It refuses the changes that the graph would not follow."""
 
-    # The (name, value) of each plain attribute of the module that was traced. `forward` may have read any of them.
+    # The (name, value) of each attribute of the module that was traced. `forward` may have read any of them.
     _traced_settings: tuple[tuple[str, Any], ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -86,8 +87,11 @@ class Holder(Module):
     def _note_settings(self, original: Any) -> None:
         found = getattr(original, "_traced_settings", None)
         if found is None:
-            plain = [(name, value) for name, value in vars(original).items() if isinstance(value, _PLAIN)]
-            found = tuple(x for x in plain if not (x[0].startswith("_") or x[0] in RESERVED or hasattr(self, x[0])))
+            found = tuple(
+                (name, value if isinstance(value, _PLAIN) else _OTHER)
+                for name, value in (vars(original) | RUNTIME.members(original)[0]).items()
+                if not (name.startswith("_") or name in RESERVED or hasattr(self, name))
+            )
         vars(self)["_traced_settings"] = found
 
     def _warn_if_traced(self, name: str, value: Any) -> None:
@@ -96,7 +100,7 @@ class Holder(Module):
             if known == name and not (isinstance(value, _PLAIN) and value == traced):
                 warnings.warn(
                     f"Setting {self._place(name)} to {value!r:.80} does not change what a graph model computes: "
-                    f"it was traced with {traced!r:.80}. {_INSTEAD}",
+                    f"it was traced with {_OTHER if traced == _OTHER else repr(traced)[:80]}. {_INSTEAD}",
                     stacklevel=3,
                 )
 
@@ -152,7 +156,7 @@ class Scope(Holder):
             return
         if name == "use_batch_statistics":
             self._refuse(f"set {self._place(name)}", "To hold a BatchNorm's statistics, use mq.freeze.")
-        if name == "forward" or (name in _BUILT_IN and name not in self._SETTABLE):
+        if name in ("forward", "activity_regularizer") or (name in _BUILT_IN and name not in self._SETTABLE):
             self._refuse(f"set {self._place(name)}")
 
 

@@ -99,7 +99,7 @@ def test_fresh_samples_of_the_same_kind_are_quiet_even_one_at_a_time(activations
 @given(st.integers(0, 100), st.integers(1, 600), st.sampled_from([1, 7, 128, 1000]))
 def test_it_warns_if_more_than_a_third_is_clipped_whatever_the_batches(share, width, batch_size):
     quantizer = mq.calibrate(nn.Quantizer("uint8"), span(0, 1))
-    x = np.repeat(np.where(np.arange(100) < share, 9, 0.5)[:, None], width, 1)
+    x = np.repeat(np.where(np.arange(100) < share, 1.5, 0.5)[:, None], width, 1)
     if abs(share - 33) > 1:  # large batches are sampled
         assert bool(warnings_of(mq.predict, quantizer, x, batch_size=batch_size)) == (share > 33)
 
@@ -107,7 +107,7 @@ def test_it_warns_if_more_than_a_third_is_clipped_whatever_the_batches(share, wi
 @host
 def test_sampling_a_large_batch_does_not_favour_a_channel():
     quantizer = mq.calibrate(nn.Quantizer("uint8"), span(0, 1))
-    assert not warnings_of(mq.predict, quantizer, np.tile([9, 0.5, 0.5, 0.5, 0.5, 0.5], (1, 2**12)))
+    assert not warnings_of(mq.predict, quantizer, np.tile([1.5, 0.5, 0.5, 0.5, 0.5, 0.5], (1, 2**12)))
     assert "67%" in warning_of(mq.predict, quantizer, np.tile([0.5, 9, 9], (1, 2**13)))
 
 
@@ -165,3 +165,9 @@ def test_values_that_belong_at_the_ends_are_quiet_and_are_simulated_once(monkeyp
 @host
 def test_images_from_minus_one_for_a_model_of_images_from_zero():
     assert "are clipped" in warning_of(mq.predict, mq.calibrate(nn.Quantizer("uint8"), span(0, 1)), span(-1, 1, 8))
+
+
+@host
+def test_one_feature_in_another_unit():
+    quantizer = mq.calibrate(nn.Quantizer("uint8"), span(0, 1))
+    assert "12% of" in warning_of(mq.predict, quantizer, np.tile([50] + [0.5] * 7, (64, 1)))

@@ -35,11 +35,11 @@ def test_a_planted_outlier_ranks_first_and_its_override_recovers_the_loss(layer,
     before, expected = mq.state_dict(q), mq.predict(net, x)
     report = mq.compare(net, q, x)
     assert report.rows[0]["name"] == str(layer)
-    assert report.sqnr_db == pytest.approx(sqnr(expected, mq.predict(q, x)), abs=0.1)
+    assert report.outputs["output"] == pytest.approx(sqnr(expected, mq.predict(q, x)), abs=0.1)
     assert q.training
     assert_same_state(mq.state_dict(q), before)
     mended = calibrated(net, x, mq.Config(weights, overrides=report.overrides))
-    assert sqnr(expected, mq.predict(mended, x)) > report.sqnr_db + 10  # so nine tenths of the error's power are gone
+    assert sqnr(expected, mq.predict(mended, x)) > report.outputs["output"] + 10  # so 90% of the error's power is gone
 
 
 def test_the_figures_are_those_of_the_formulas():

@@ -297,3 +297,11 @@ def test_changing_a_setting_that_the_graph_has_built_in_warns():
         q.gain = 3
     with warnings.catch_warnings(action="error"):
         q.gain, q.note = 2, "mine"
+
+
+def test_changing_a_function_or_a_container_that_the_graph_has_built_in_warns():
+    net = model(lambda self, x: self.act(x) * self.gains[0], act=mq.ops.relu, gains=[2.0], extra=None)
+    q = mq.trace(net, random(2, 4))
+    for name, value in {"act": mq.ops.tanh, "gains": [3.0], "extra": nn.ReLU()}.items():
+        with pytest.warns(UserWarning, match=f"Setting '{name}' .* does not change"):
+            setattr(q, name, value)

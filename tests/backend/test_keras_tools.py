@@ -223,3 +223,12 @@ def test_optimizers_choose_variables_by_name(keras, how):
         np.testing.assert_allclose(after[name], before[name] * factor, rtol=1e-6)
         assert kind == "step" or any(v.path.endswith(name.replace(".", "/")) for v in q.variables)
     assert len({variable.path for variable in q.variables}) == len(q.variables)
+
+
+def test_a_graph_layer_warns_of_its_order_of_weights_and_of_another_activation(keras):
+    net = keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, "softmax", name="head")])
+    layer = mq.trace(net, X)["head"]
+    with pytest.warns(UserWarning, match="bias before its kernel"):
+        assert [x.shape for x in layer.get_weights()] == [(3,), (4, 3)]
+    with pytest.warns(UserWarning, match="activation' to None does not change"):
+        layer.activation = None

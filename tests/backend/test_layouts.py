@@ -271,3 +271,19 @@ mq.trace(mq.nn.Linear(2, 2), torch.ones(1, 2))
 assert torch.nn.Module.load_state_dict is before
 """
     succeeded(python("-c", program))
+
+
+@pytest.mark.only("torch")
+def test_an_optimizers_state_in_the_other_layout_is_refused():
+    import torch
+
+    net = torch.nn.Linear(3, 2)
+    models = net, mq.trace(net, np.ones((2, 3), np.float32)).train()
+    optimizers = [torch.optim.AdamW(model.parameters(), fused=True) for model in models]
+    for model, optimizer in zip(models, optimizers, strict=True):
+        model(torch.ones(2, 3)).sum().backward()
+        optimizer.step()
+        optimizer.load_state_dict(optimizer.state_dict())
+    for one, other in (optimizers, optimizers[::-1]):
+        with pytest.raises(ValueError, match="start a new optimizer"):
+            one.load_state_dict(other.state_dict())

@@ -446,3 +446,13 @@ def test_a_flat_softmax_in_a_minor_branch_and_masked_scores_give_no_warning():
 def test_a_mask_that_two_tensors_decide_is_compared_by_its_values():
     net, x = model(lambda self, x: x[:, :1] * 1e-4 < x[:, 1:]), random(64, 2) * array([1000, 1])
     assert "nonzero values differ" in warning_of(calibrated, net, x)
+
+
+@host
+@pytest.mark.parametrize("every", [3, 10, 50])
+@pytest.mark.parametrize("how", ["graph", "layers"])
+def test_markers_for_missing_values_do_not_hide_the_loss_of_the_other_samples(how, every):
+    net, x = with_state(nn.Linear(8, 4), {"weight": random(8, 4, seed=1), "bias": 0}), random(200, 8)
+    x[::every, 2] = -999
+    q = mq.quantize(net, example=x) if how == "graph" else mq.quantize_layers(net, mq.Config())
+    assert f"{len(x[::every])} of the samples stretch the ranges" in warning_of(mq.calibrate, q, x)

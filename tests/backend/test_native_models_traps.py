@@ -211,3 +211,22 @@ def test_the_dropout_of_a_constant_keeps_no_mask_from_training():
     with pytest.warns(UserWarning, match="only in training mode"):
         graph = mq.trace(net, random(2, 3))
     np.testing.assert_array_equal(mq.predict(graph, random(2, 3)), random(2, 3))
+
+
+@pytest.mark.trains
+@pytest.mark.parametrize(("shape", "is_read"), [((), True), ((), False), ((1,), True)])
+def test_a_scalar_buffer_that_becomes_a_number_gets_a_warning(shape, is_read):
+    f, value = native_layers.framework(), np.full(shape, 4, np.float32)
+    net = native_layers.subclassed(lambda self, x: x / (self.size + 1) if is_read else x / 5)
+    if mq.backend() == "torch":
+        net.register_buffer("size", f.tensor(value))
+    elif mq.backend() == "mindspore":
+        net.size = f.Parameter(f.Tensor(value), requires_grad=False)
+    else:
+        net.size = net.add_weight(shape=shape, initializer=f.initializers.Constant(4), trainable=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        graph = mq.trace(net, random(2, 3))
+    assert any("scalar buffers" in str(item.message) for item in caught) == (is_read and not shape)
+    np.testing.assert_allclose(mq.predict(graph, random(2, 3)), random(2, 3) / 5, rtol=1e-6)
+    assert mq.state_dict(net)["size"] == 4

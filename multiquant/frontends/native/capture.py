@@ -199,7 +199,31 @@ class _Probes:
         hides_gradients = type(self._importer).call_with_gradients is not Importer.call_with_gradients
         if hides_gradients and not self._run_with_gradients(training=True):
             self._run_with_gradients(training=False)
+        if names := self._built_in_buffers(in_eval):
+            what = f"scalar buffers as state (among {quote_names(names, 3)}), so no state dict can change them"
+            self.dropped[what] = None
         return first, graph
+
+    def _built_in_buffers(self, in_eval: Trace) -> list[str]:
+        """The scalar buffers that the graph lacks, if it has built the value of any into its nodes."""
+        before = {
+            name: to_numpy(self.inventory.variables[name])
+            for name, info in self.inventory.state.items()
+            if info.buffer and not info.shape and info.dtype in ("float32", "bool") and name not in in_eval.graph.state
+        }
+        if not before:
+            return []
+        try:
+            for name, value in before.items():
+                other = ~value if value.dtype == bool else np.abs(value) * 2 + 1
+                state.write(self.inventory.variables[name], np.asarray(other))
+            is_same = _without_dropout(self._run(2, False).graph) == _without_dropout(in_eval.graph)
+        except Error:
+            is_same = False
+        finally:
+            for name, value in before.items():
+                state.write(self.inventory.variables[name], value)
+        return [] if is_same else list(before)
 
     def _run_with_gradients(self, training: bool) -> bool:
         """Note what the model does to its gradients, and tell whether it ran to the end. No graph is made of it."""

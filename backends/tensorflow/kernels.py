@@ -4,7 +4,7 @@ from typing import Any
 
 from multiquant.backend_api import Flag, Function, Shape, Tensor, contract
 from multiquant.ops import noise
-from multiquant.quant import affine, floats, statistics
+from multiquant.quant import affine, floats, grids, statistics
 from multiquant.quant.elements import Element
 
 from . import fused_blocks, fused_layers
@@ -13,6 +13,7 @@ from .xla_function import XlaFunction, shaped
 
 # Below this many values, entering XLA costs more than fusing saves.
 _WORTHWHILE = 16384
+_EXPONENT = 0x7F800000  # its bits in a float32
 
 
 def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
@@ -23,6 +24,14 @@ def _values_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
 def _floats_and_mask(*args: Any) -> tuple[Tensor, Tensor]:
     y, inside = floats.values_and_mask(*args)
     return y, tf.cast(inside, tf.uint8)
+
+
+def _round_mx(element: Element, blocks: Tensor, draw: Tensor) -> Tensor:
+    # The scale needs only the largest finite exponent, and XLA vectorises the maximum of integers far better.
+    exponents = tf.bitwise.bitwise_and(tf.bitcast(blocks, tf.int32), _EXPONENT)
+    largest = tf.reduce_max(tf.where(exponents == _EXPONENT, 0, exponents), 1, keepdims=True)
+    scale = grids.mx_scale(element, tf.bitcast(largest, tf.float32))
+    return floats.values_and_mask(element, blocks, scale, affine.reciprocal(scale), draw)[0]
 
 
 def _masked(grad: Tensor, inside: Tensor) -> Tensor:
@@ -43,6 +52,7 @@ def _weighted_slope(grad: Tensor, x: Tensor, inverse: Tensor, *rest: Any) -> Ten
 _forward = XlaFunction(_values_and_mask)
 _clipped_floats = XlaFunction(_floats_and_mask)
 _floats = XlaFunction(lambda *args: floats.values_and_mask(*args)[0])
+_mx = XlaFunction(_round_mx)
 _input_gradient = XlaFunction(_mask)
 _scale_gradient = XlaFunction(_weighted_slope)
 _finite_range = XlaFunction(statistics.composed_finite_range)
@@ -59,7 +69,7 @@ class Kernels(contract.Kernels):
         return x.shape.rank is not None and (size is None or size >= _WORTHWHILE)
 
     def power_below(self, x: Tensor, least: float) -> Tensor | None:
-        return tf.maximum(tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), 0x7F800000), tf.float32), least)
+        return tf.maximum(tf.bitcast(tf.bitwise.bitwise_and(tf.bitcast(x, tf.int32), _EXPONENT), tf.float32), least)
 
     def cumsum(self, x: Tensor, axis: int) -> Tensor:
         return tf.cumsum(x, axis)
@@ -109,6 +119,13 @@ class Kernels(contract.Kernels):
             return shaped(y, x), lambda grad: shaped(_masked(tf.convert_to_tensor(grad), inside), x)
 
         return quantize(x)
+
+    def fused_mx_quant(self, element: Element, blocks: Tensor, draw: Tensor) -> Tensor | None:
+        @tf.custom_gradient
+        def quantize(x: Tensor) -> tuple[Tensor, Function]:
+            return shaped(_mx(element, tf.stop_gradient(x), draw), x), lambda grad: grad
+
+        return quantize(blocks)
 
     def fused_finite_range(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         like = tf.TensorSpec([blocks.shape[0], 1, blocks.shape[2]])

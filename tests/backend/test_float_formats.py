@@ -59,6 +59,17 @@ def test_blocks_follow_their_definition_at_any_width_and_size(name, width, expon
     np.testing.assert_array_equal(rounded(name, x.T, role="weights", channels=x.T.shape).T, in_blocks(name, x))
 
 
+@pytest.mark.parametrize("name", BLOCKS[:4])
+def test_fused_blocks_follow_the_definition_and_take_their_scale_from_finite_values(name):
+    x = random(512, 64) * 2 ** np.linspace(-100, 100, 512, dtype=np.float32)[:, None]
+    x[0], x[1:, :2] = 0, 0
+    expected = in_blocks(name, x)
+    x[1:, 0], x[1:, 1] = np.nan, -np.inf
+    found = rounded(name, x)
+    np.testing.assert_array_equal(found[:, 2:], expected[:, 2:])
+    assert np.isnan(found[1:, 0]).all() and (found[1:, 1] <= found[1:, 2:32].min(1)).all()
+
+
 @pytest.mark.parametrize("spec", ["fp8e4m3", "nf4/dynamic", "mxfp4", "nvfp4"])
 def test_zeros_huge_values_and_empty_batches_stay_finite(spec):
     np.testing.assert_array_equal(rounded(spec, np.zeros((2, 40), np.float32)), 0)

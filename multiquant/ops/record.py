@@ -177,8 +177,8 @@ class Op:
         generalize: Takes the attrs, the input's shapes and the result's shapes of traces at several sizes,
             and returns attrs that are valid for all those sizes, or None.
         following: For a resize: the attrs with which it takes its height and width from a second operand.
-        follows_aspect: Takes the attrs, and tells whether they may depend on the input's aspect ratio. A graph with
-            such a node is traced at other ratios too before its sizes count as free.
+        follows_aspect: Takes the attrs and the result's shape, and tells whether the attrs may depend on the input's
+            aspect ratio. A graph with such a node is traced at other ratios too before its sizes count as free.
         optional_attrs: The attrs that a node may lack.
     """
 
@@ -222,7 +222,7 @@ class Op:
     least_sizes: Callable[[Attrs, Sequence[Shape]], Sequence[int]] | None = None
     generalize: Callable[[Sequence[Attrs], Sequence[Shape], Sequence[Shape]], Attrs | None] | None = None
     following: Attrs = dataclasses.field(default_factory=dict)
-    follows_aspect: Callable[[Attrs], bool] = lambda attrs: False
+    follows_aspect: Callable[[Attrs, Shape], bool] = lambda attrs, shape: False
     optional_attrs: tuple[str, ...] = ()
 
     @property

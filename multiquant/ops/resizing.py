@@ -205,7 +205,7 @@ RECORDS = tuple(
         infer=_result_like,
         generalize=_as_factor,
         following={"size": None, "factor": None},
-        follows_aspect=lambda attrs: True,
+        follows_aspect=lambda attrs, shape: True,
         decomposed_as=("upsample",) * (scale is Scale.KEEP),
     )
     for name, function, scale, attrs in _KINDS

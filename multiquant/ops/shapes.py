@@ -268,8 +268,11 @@ def _is_size(size: Any) -> bool:
     return is_term or attributes.optional(attributes.whole(-1))(size)
 
 
-def _has_terms(attrs: Attrs) -> bool:
-    return any(isinstance(size, tuple) for size in attrs["shape"])
+def _may_mix_up_axes(attrs: Attrs, shape: Shape) -> bool:
+    """A size that seems to stay on its axis may have come from another, if the inferred one is as large."""
+    sizes = list(zip(attrs["shape"], shape, strict=True))[1:]
+    is_ambiguous = any(wanted is None and (-1, size) in sizes for wanted, size in sizes)
+    return is_ambiguous or any(isinstance(size, tuple) for size in attrs["shape"])
 
 
 class _PadAxes(Axes):
@@ -285,7 +288,7 @@ _PAD = {"pad_width": attributes.pairs(), "constant_values": attributes.number}
 _FACTOR = {"factor": attributes.each(attributes.whole(1))}
 _ROLL = {"shift": attributes.whole(-_MOST_SHIFT, _MOST_SHIFT), "axis": attributes.whole(0, attributes.MOST_AXES - 1)}
 RECORDS = (
-    Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape, follows_aspect=_has_terms),
+    Op("reshape", reshape, Scale.KEEP, OPAQUE, _SHAPE, generalize=_open_shape, follows_aspect=_may_mix_up_axes),
     Op("flatten", flatten, Scale.KEEP),
     Op("transpose", transpose, Scale.KEEP, OPAQUE, {"axes": attributes.each(attributes.axis)}),
     Op("concat", _concat_operands, Scale.JOIN, ALONG_AXIS, {"axis": attributes.axis}),

@@ -81,7 +81,7 @@ def _at_another_aspect(
     graph: Graph, free: Graph, resizes: Sequence[Resize], merge_in: Callable[[list[Shape]], Graph]
 ) -> Graph:
     """A square example has only been traced at square sizes, where its height and width cannot be told apart."""
-    if not any(node.operation.follows_aspect(node.attrs) for node in free.nodes):
+    if not any(node.operation.follows_aspect(node.attrs, node.shape) for node in free.nodes):
         return free
     try:
         for stretched in (-1, -2):

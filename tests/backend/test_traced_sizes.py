@@ -263,3 +263,43 @@ def test_impossible_limits_in_a_file_are_refused(rule):
     data["size_limits"][0][0] |= rule
     with refused(ValueError, "size_limits"):
         codec.decode(data)
+
+
+def gated(x):
+    return x * (x.mean(1).unsqueeze(1) * 4).sigmoid()
+
+
+def centred(x):
+    return x - x.mean(0)
+
+
+def scrambled(x):
+    height, width = x.shape[2:]
+    return x * x.mean(1).reshape(-1, width, height).swapaxes(1, 2).unsqueeze(1)
+
+
+@pytest.mark.only("torch", "mindspore")
+@pytest.mark.parametrize("function", [gated, centred, scrambled])
+def test_a_square_example_does_not_mix_up_height_and_width(function):
+    sizes = [(2, 8), (8, 2), (6, 10), (8, 8), (12, 12)]  # a feature map of one row would broadcast
+    conv = framework().nn.Conv2d(2, 3, 2, 2)
+    taken = accepted(subclassed(lambda self, x: function(self.conv(x)), conv=conv), 8, sizes, channels_first=True)
+    assert set(taken) >= set(sizes[3:] if function is scrambled else sizes)
+
+
+@on_frameworks
+def test_a_reshape_that_swaps_equal_sizes_is_not_taken_for_one_that_keeps_them():
+    def swapped(x):
+        f, (height, width) = getattr(framework(), "ops", None), x.shape[1:3]
+        if mq.backend() == "tensorflow":
+            return x * f.swapaxes(f.reshape(x, (-1, width, height, 2)), 1, 2)
+        return x * x.reshape(-1, width, height, 2).swapaxes(1, 2)
+
+    assert (8, 8) in accepted(native(swapped), 8, [(1, 4), (4, 1), (8, 8)])
+
+
+@pytest.mark.only("torch")
+def test_axes_that_are_mixed_up_unnoticed_still_limit_the_sizes(monkeypatch):
+    monkeypatch.setattr("multiquant.passes.generalize._at_another_aspect", lambda graph, free, *_: free)
+    net = subclassed(lambda self, x: gated(self.conv(x)), conv=framework().nn.Conv2d(2, 3, 2, 2))
+    assert accepted(net, 8, [(2, 8), (8, 2), (12, 12)], channels_first=True) == [(12, 12)]

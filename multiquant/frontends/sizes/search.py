@@ -99,7 +99,7 @@ def _without_tables(traces: Sequence[Trace], trace_at: TraceAt) -> Graph:
     if wrong_at:
         judge.verdicts |= dict.fromkeys(wrong_at, False)
         return search.limited_graph() if search.axes else fixed(merged(traces[:count]), None)
-    return search.limited_graph() if search.axes and search.is_needed() else graph
+    return search.limited_graph() if search.axes and (search.is_needed() or search.slips_at_one(trace_at)) else graph
 
 
 class _Search:
@@ -164,6 +164,19 @@ class _Search:
             if judge.verdict(shorter) is None and judge.runs(single):
                 with contextlib.suppress(Error):
                     trace_at(shorter, None)
+                    if judge.verdict(single) is False:
+                        return True
+        return False
+
+    def slips_at_one(self, trace_at: TraceAt) -> bool:
+        """Whether a graph that fails on an oblong input is wrong where a feature map has one row, which broadcasts."""
+        judge = self._judge
+        for axis in self.axes:
+            longer = resized(judge.example, (axis,), self._size(axis) + 2 * self._stride)
+            single = resized(judge.example, (axis,), self._stride)
+            if not judge.runs(longer) and judge.runs(single):
+                with contextlib.suppress(Error):
+                    trace_at(longer, None)
                     if judge.verdict(single) is False:
                         return True
         return False

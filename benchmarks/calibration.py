@@ -140,7 +140,7 @@ def warned(name, data, most):
             mq.calibrate(q, calibration, batch_size=BATCH)
             cost, found = (time.process_time() - middle) / (middle - start), scores(q, x)
         with evaluating(q):
-            error = judge(q, native(q, (x[:BATCH],))).noise.relative_error
+            error = judge(q, native(q, (x[:BATCH],))).noise._sums["output", ""].of_spread
         messages = [str(item.message) for item in caught if item.category is mq.AccuracyWarning]
         text = f"{name:10}{weights:20}error {error:4.0%}, {quality(name, found, expected, y)}, time {cost:.2f}x"
         is_sound = weights == "int8/channel" and name != "vit"

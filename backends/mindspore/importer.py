@@ -2,11 +2,14 @@
 
 import contextlib
 import functools
+import inspect
 import math
 import mmap
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -52,6 +55,7 @@ class _Watcher(ms.MsDispatchMode):
             stack.enter_context(patched(ms.Tensor, "__setitem__", self._writing))
             stack.enter_context(patched(ms.ops, "gelu", self._as_one))  # it is built from several
             stack.enter_context(patched(ms.Tensor, "register_hook", self._hooking))
+            stack.enter_context(self._watching_data())
             for name in ("__enter__", "__exit__"):
                 stack.enter_context(patched(ms._no_grad, name, functools.partial(self._no_grad, name)))
             if (watch := self._session.recorder.watch) is not None:
@@ -80,6 +84,23 @@ class _Watcher(ms.MsDispatchMode):
             return original(*args)
 
         return watched
+
+    @contextlib.contextmanager
+    def _watching_data(self) -> Iterator[None]:
+        """`.data` has no gradient, but has the tensor's memory, so nothing else tells the two apart."""
+        original: Any = inspect.getattr_static(ms.Tensor, "data", None)
+        thread = threading.get_ident()
+
+        def read(x: Tensor) -> Any:
+            data = original.__get__(x)
+            if threading.get_ident() == thread and data is not x and self._session.is_live(x):
+                self._session.dropped["the stop of a gradient by .data, for which there is ops.stop_gradient"] = None
+            return data
+
+        with contextlib.ExitStack() as stack:
+            if original is not None:  # older versions lack it
+                stack.enter_context(mock.patch.object(ms.Tensor, "data", property(read, original.__set__)))
+            yield
 
     def _hooking(self, original: Function) -> Function:
         def register(*args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from multiquant._base import trees
 from multiquant.backend_api import Array, Function, Shape, Tensor, contract
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.arguments import knowing, no_effect
-from multiquant.frontends.native.session import Session, patched
+from multiquant.frontends.native.session import RANDOM_DRAWS, Session, patched
 
 from .importer_gradients import are_switched_off, watching_gradients
 from .importer_rules import rule_for
@@ -95,7 +95,9 @@ class _Watcher(TorchDispatchMode):
     def _translate(self, func: Any, name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         session, run = self._session, functools.partial(func, *args, **kwargs)
         if name in _DRAWS and session.recorder.training:
-            session.dropped["its own random draws"] = None
+            session.dropped[RANDOM_DRAWS] = None
+            if name == "rand" and session.forced_draw is not None:
+                return run().fill_(session.forced_draw)
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
         # cosine_similarity keeps its norms above a tiny number, without gradients.

@@ -1,6 +1,7 @@
 """Running a model in eval mode."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ from ..nn.module import RUNTIME
 from ..nn.quantizer import Quantizer
 from ..nn.range_watch import RangeWatch
 from ..quant.clipping import warn_of_misfit
+from ..simulate.graph_model import GraphModel
 from .batches import Batch, Batches, Inputs, is_array, size_of
+from .larger_inputs import check_larger
 from .scoring import Objective, Tally
 
 
@@ -36,7 +39,7 @@ def predict(model: Any, inputs: Any, *, batch_size: int = 128) -> Any:
         return size_of(batch), trees.map_leaves(_as_output, run(model, batch[0]))
 
     sizes, results = zip(*_for_each(model, batches, outputs_of, watch := RangeWatch()), strict=True)
-    warn_of_misfit(watch.fits)
+    warn_of_misfit(watch.fits, watch.at_size)
     columns = zip(*map(trees.leaves, results), strict=True)
     return trees.with_leaves(results[0], [_joined(column, sizes) for column in columns])
 
@@ -71,7 +74,7 @@ def evaluate(model: Any, data: Any, *, loss: Function | None = None, batch_size:
         batches = Batches(model, data, batch_size, labelled=True, what="data", keywords=True)
     batches.warn_if_cut_wrongly(model)
     scores = score(model, batches, Objective(model, loss), watch := RangeWatch())
-    warn_of_misfit(watch.fits)
+    warn_of_misfit(watch.fits, watch.at_size)
     return scores.means()
 
 
@@ -97,7 +100,12 @@ def _for_each(model: Any, batches: Batches, work: Callable[[Batch], Any], watch:
     def watched(batch: Batch) -> Any:
         arrays = [x for x in trees.leaves(batch[0]) if isinstance(x, np.ndarray)]
         with watch.of_batch(modules, arrays) if watch else contextlib.nullcontext():
-            return work(batch)
+            result = work(batch)
+        # Only now, so that its runs do not report to the watch.
+        if watch and watch.at_size is None and isinstance(model, GraphModel):
+            ordered = model._ordered((), batch[0]) if isinstance(batch[0], dict) else batch[0]
+            watch.at_size = check_larger(model, ordered, functools.partial(native, model))
+        return result
 
     if getattr(batches, "arrays", None) is not None:
         with _predicting(model):

@@ -12,7 +12,7 @@ import numpy as np
 from .. import ops
 from .._base import InvalidType, InvalidValue, trees
 from ..backend_api import Array, Function, Tensor, backend_of, to_numpy
-from ..ir.graph import Node
+from ..ir.graph import Graph, Node
 from ..nn.module import RUNTIME
 from ..ops.losses import are_soft_labels, check_classes, check_probabilities
 from ..ops.record import Scale
@@ -72,7 +72,9 @@ class Objective:
 
     def _gives_probabilities(self, scores: Array) -> bool:
         if isinstance(self._model, GraphModel):
-            return (last := self._last_node()) is not None and last.operation.scale is Scale.PROBABILITY
+            if (last := self._last_node()) is not None and last.operation.scale is Scale.PROBABILITY:
+                return True
+            return _follows_exponential(self._model._graph) and _are_rounded_probabilities(scores)
         return bool(scores.ndim > 1 and (scores >= 0).all() and np.allclose(scores.sum(-1), 1, atol=1e-4))
 
     def check_labels(self, labels: Any) -> None:
@@ -148,6 +150,24 @@ class Objective:
                 stacklevel=2,
             )
         return axis
+
+
+def _follows_exponential(graph: Graph) -> bool:
+    """Whether the first output comes from a softmax or an exponential, with no layer between them."""
+    reached = {graph.outputs[0]}
+    for node in reversed(graph.nodes):
+        if node.name in reached and not node.is_input and not node.operation.weights:
+            if node.operation.scale is Scale.PROBABILITY or node.op == "exp":
+                return True
+            reached.update(x for x in node.inputs if isinstance(x, str))
+    return False
+
+
+def _are_rounded_probabilities(scores: Array) -> bool:
+    if scores.ndim < 2 or not scores.size:
+        return False
+    lost = min(0.15 + scores.shape[-1] / 1024, 0.5)  # small ones round to 0
+    return bool(scores.min() >= 0 and abs(np.median(scores.sum(-1)) - 1) < lost)
 
 
 def _outputs_first(loss: Function) -> Function:

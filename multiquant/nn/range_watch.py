@@ -31,6 +31,7 @@ class RangeWatch:
         self._paths: dict[int, str] = {}
         self._shapes: set[Any] = set()
         self._softmaxes: set[int] = set()
+        self.at_size: str | None = None  # a warning of lost accuracy at a larger size, if no range explains it
         self._follows_all = self._awaits_input = self.looks_inside = False
 
     @property

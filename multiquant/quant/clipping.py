@@ -115,7 +115,7 @@ class ProbabilityFit(InputFit):
         )
 
 
-def warn_of_misfit(fits: Iterable[InputFit]) -> None:
+def warn_of_misfit(fits: Iterable[InputFit], otherwise: str | None = None) -> None:
     """Give at most one warning. Call this directly from the function that the user called."""
-    if problem := next(filter(None, (fit.problem() for fit in fits)), None):
+    if problem := next(filter(None, (fit.problem() for fit in fits)), otherwise):
         warnings.warn(problem, AccuracyWarning, stacklevel=3)

@@ -456,3 +456,29 @@ def test_markers_for_missing_values_do_not_hide_the_loss_of_the_other_samples(ho
     x[::every, 2] = -999
     q = mq.quantize(net, example=x) if how == "graph" else mq.quantize_layers(net, mq.Config())
     assert f"{len(x[::every])} of the samples stretch the ranges" in warning_of(mq.calibrate, q, x)
+
+
+def test_a_state_that_outgrows_its_range_on_longer_sequences_is_noticed():
+    lstm = nn.LSTM(1, 1)
+    state = {name: np.zeros_like(value) for name, value in mq.state_dict(lstm).items()}
+    weight, bias = (next(x for name, x in state.items() if kind in name) for kind in ("weight", "bias"))
+    weight[0, 2], bias[[0, 1, 3]] = 0.1, 5  # the cell adds up its inputs
+    net = model(lambda self, x: self.lstm(x)[0][:, -1], lstm=with_state(lstm, state))
+    short, long = np.sign(random(32, 4, 1)), np.sign(random(32, 48, 1, seed=1))
+    q = calibrated(net, short)
+    assert "On inputs of shape (48, 1), the quantized model is far" in warning_of(mq.predict, q, long)
+    np.testing.assert_allclose(mq.predict(mq.calibrate(q, long), long), mq.predict(net, long), atol=0.15)
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda y: (ops.softmax(y) + ops.softmax(2 * y)) / 2,
+        lambda y: ops.softmax(ops.reshape(y, (-1, 2, 2)))[:, -1],
+        lambda y: ops.clip(ops.softmax(y), 1e-7, 1.0),
+    ],
+)
+def test_the_default_loss_takes_what_follows_a_softmax_for_probabilities(head):
+    net, x, labels = model(lambda self, x: head(x)), random(32, 4), np.arange(32) % 2
+    expected = -np.log(mq.predict(net, x)[np.arange(32), labels]).mean()
+    assert mq.evaluate(calibrated(net, x), (x, labels))["loss"] == pytest.approx(expected, rel=0.03)

@@ -230,3 +230,24 @@ def test_a_scalar_buffer_that_becomes_a_number_gets_a_warning(shape, is_read):
     assert any("scalar buffers" in str(item.message) for item in caught) == (is_read and not shape)
     np.testing.assert_allclose(mq.predict(graph, random(2, 3)), random(2, 3) / 5, rtol=1e-6)
     assert mq.state_dict(net)["size"] == 4
+
+
+@on_torch
+@pytest.mark.parametrize("seed", range(6))
+def test_a_layer_that_is_skipped_at_random_gives_the_same_graph_whatever_is_drawn(seed):
+    torch = native_layers.framework()
+    torch.manual_seed(seed)
+    net = native_layers.subclassed(lambda self, x: x + 1 if self.training and torch.rand([]) < 0.2 else x.relu())
+    with pytest.warns(UserWarning, match="only in training mode"):
+        graph = mq.trace(net, random(2, 3))
+    np.testing.assert_array_equal(mq.predict(graph, random(5, 3)), np.maximum(random(5, 3), 0))
+
+
+@pytest.mark.only("mindspore")
+def test_a_gradient_that_data_stops_gets_a_warning():
+    net = native_layers.subclassed(lambda self, x: self.fc(x) * self.fc.bias.data, fc=native_layers.dense(3, 2))
+    if net.fc.bias.data is net.fc.bias:  # in older versions it stops nothing
+        return
+    with pytest.warns(UserWarning, match="stop of a gradient by .data"):
+        mq.trace(net, random(2, 3))
+    net.fc.bias.data = net.fc.bias.data + 1

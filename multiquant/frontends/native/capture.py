@@ -29,7 +29,7 @@ from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
 from .check import EXACT, ROUGH, check, evaluate
 from .recorder import batch_axes
-from .session import Session, as_tree
+from .session import RANDOM_DRAWS, Session, as_tree
 
 _INSTEAD = "Use mq.quantize_layers(model), which needs no graph."
 # An import patches the framework and the model. Two at once would restore each other's patches as the originals.
@@ -173,10 +173,10 @@ class _Probes:
         first, training = self._run(2, False), False
         made_shapes, in_eval = self._made_shapes, first
         with contextlib.suppress(Error):
-            trained = self._run(2, True)
-            training = _without_dropout(trained.graph) == _without_dropout(first.graph)
-            training = training and _have_same_constants(trained, first)
-            first, made_shapes = (trained, self._made_shapes) if training else (first, made_shapes)
+            trained, trained_shapes = self._run(2, True), self._made_shapes
+            is_alike = _without_dropout(trained.graph) == _without_dropout(first.graph)
+            training = is_alike and _have_same_constants(trained, first) and self._ignores_its_draws(first)
+            first, made_shapes = (trained, trained_shapes) if training else (first, made_shapes)
         if not training:
             self.dropped["what it computes only in training mode, other than its dropout and BatchNorm layers"] = None
         second = self._run(3, training)
@@ -203,6 +203,12 @@ class _Probes:
             what = f"scalar buffers as state (among {quote_names(names, 3)}), so no state dict can change them"
             self.dropped[what] = None
         return first, graph
+
+    def _ignores_its_draws(self, in_eval: Trace) -> bool:
+        """A model that skips layers at random often skips none, so it is given the least and the largest draws."""
+        draws = (0.0, 1 - 2**-24) if RANDOM_DRAWS in self.dropped else ()
+        graphs = (self._run(2, True, draw=draw).graph for draw in draws)
+        return all(_without_dropout(graph) == _without_dropout(in_eval.graph) for graph in graphs)
 
     def _built_in_buffers(self, in_eval: Trace) -> list[str]:
         """The scalar buffers that the graph lacks, if it has built the value of any into its nodes."""
@@ -239,13 +245,18 @@ class _Probes:
         return True
 
     def _run(
-        self, batch: int, training: bool, shapes: Sequence[Any] | None = None, watch: SizeWatch | None = None
+        self,
+        batch: int,
+        training: bool,
+        shapes: Sequence[Any] | None = None,
+        watch: SizeWatch | None = None,
+        draw: float | None = None,
     ) -> Trace:
         shapes = shapes or [x.shape[1:] for x in self._inputs]
         zeros = [np.zeros((batch, *shape), x.dtype) for shape, x in zip(shapes, self._inputs, strict=True)]
         session, model = Session(self._importer, self.inventory, self._batch_axes, training), self.inventory.modules[""]
         self.label, self._made_shapes = session.recorder.place(), session.recorder.made_shapes
-        session.recorder.watch = watch
+        session.recorder.watch, session.forced_draw = watch, draw
         try:
             with state.mode(model, training), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the run on the example has shown them

@@ -28,6 +28,7 @@ from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
 ACTIVATION_HOOK = "a hook on the gradient of a tensor inside the model"
+RANDOM_DRAWS = "its own random draws"
 
 
 class Session:
@@ -44,6 +45,7 @@ class Session:
         self.lowest_precision = "float32"
         self.dropped: dict[str, None] = {}  # what the model does that a graph does not, in the order found
         self.with_gradients = False
+        self.forced_draw: float | None = None  # takes the place of the model's uniform random numbers
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
         self._watcher = importer.WATCHER(self)
         self.log = CallLog(self.recorder.nodes, lambda x: locate_native(self.recorder, x, self._symbol(x)))

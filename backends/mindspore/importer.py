@@ -6,6 +6,7 @@ import inspect
 import math
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -93,7 +94,9 @@ class _Watcher(ms.MsDispatchMode):
 
         def read(x: Tensor) -> Any:
             data = original.__get__(x)
-            if threading.get_ident() == thread and data is not x and self._session.is_live(x):
+            # MindSpore's own code reads it only to learn a dtype.
+            is_users = not sys._getframe(1).f_globals.get("__name__", "").startswith("mindspore.")
+            if is_users and threading.get_ident() == thread and data is not x and self._session.is_live(x):
                 self._session.dropped["the stop of a gradient by .data, for which there is ops.stop_gradient"] = None
             return data
 

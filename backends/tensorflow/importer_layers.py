@@ -82,6 +82,7 @@ def _is_switched_off(session: Session, training: Any) -> bool:
 
 def _batch_norm(session: Session, layer: Any, x: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
     if mask is not None:
+        session.dropped["the batch statistics of a BatchNormalization with a mask, which stays in eval mode"] = None
         raise Missing
     state = session.lift((layer.gamma, layer.beta, layer.moving_mean, layer.moving_variance))
     held = not layer.trainable or _is_switched_off(session, training)

@@ -11,7 +11,7 @@ from ..ir.graph import Node
 from ..ops.record import Scale
 from ..simulate.cursor import Cursor
 from .branches import Branches
-from .noise import Noise
+from .noise import FAR_OFF, Noise
 
 # A branch has collapsed if rounding alone leaves it this SQNR, and the rest is this much larger. 20 dB is about five
 # codes. A branch that the model goes on to compute with may matter little, so it has to be worse.
@@ -128,7 +128,9 @@ class Collapses:
 
     def _of_softmax(self, node: str) -> Collapse | None:
         noise = self._whole[node]
-        if noise.decibels is None or noise.decibels >= _INNER_DB:
+        # Nearly equal probabilities are mostly offset, which the SQNR counts as signal.
+        is_level = noise.peak < 1 / _LARGER and noise.of_spread >= FAR_OFF
+        if noise.decibels is None or (noise.decibels >= _INNER_DB and not is_level):
             return None
         cause = f"The probabilities of {node!r} collapse to a few codes, because none is above {noise.peak:.3g}."
         return Collapse(node, noise.decibels, cause, "uint16/minmax")

@@ -344,6 +344,8 @@ def test_a_containers_parts_are_found_by_their_place(pair):
     for key in (-1, 3, slice(1)):
         with refused(ValueError, "Index it by one of", "'2'"):
             graph.stem[key]
+    with refused(TypeError, "Cannot replace 'stem.2'"):
+        graph.stem[2] = framework().nn.Identity()
     with pytest.raises(TypeError, match="not iterable"):
         list(graph.stem)
 

@@ -232,3 +232,9 @@ def test_a_graph_layer_warns_of_its_order_of_weights_and_of_another_activation(k
         assert [x.shape for x in layer.get_weights()] == [(3,), (4, 3)]
     with pytest.warns(UserWarning, match="activation' to None does not change"):
         layer.activation = None
+
+
+def test_a_batch_norm_with_a_mask_is_named_as_dropped(keras):
+    layers = [keras.layers.Masking(), keras.layers.BatchNormalization(), keras.layers.GlobalAveragePooling1D()]
+    with pytest.warns(UserWarning, match="BatchNormalization with a mask, which stays in eval mode"):
+        mq.trace(keras.Sequential([keras.Input((5, 4)), *layers]), random(2, 5, 4))

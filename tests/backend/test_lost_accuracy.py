@@ -482,3 +482,11 @@ def test_the_default_loss_takes_what_follows_a_softmax_for_probabilities(head):
     net, x, labels = model(lambda self, x: head(x)), random(32, 4), np.arange(32) % 2
     expected = -np.log(mq.predict(net, x)[np.arange(32), labels]).mean()
     assert mq.evaluate(calibrated(net, x), (x, labels))["loss"] == pytest.approx(expected, rel=0.03)
+
+
+@host
+def test_nearly_equal_probabilities_of_many_classes_are_noticed_and_mended():
+    net, x = model(lambda self, x: ops.softmax(x)), random(64, 150) / 4
+    message = warning_of(calibrated, net, x)
+    assert "probabilities of 'softmax' collapse" in message
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x), mq.predict(net, x), rtol=0.02)

@@ -250,4 +250,5 @@ def test_a_gradient_that_data_stops_gets_a_warning():
         return
     with pytest.warns(UserWarning, match="stop of a gradient by .data"):
         mq.trace(net, random(2, 3))
-    net.fc.bias.data = net.fc.bias.data + 1
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        mq.trace(native_layers.framework().nn.PReLU(3), random(2, 3))

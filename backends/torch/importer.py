@@ -58,6 +58,7 @@ class _Watcher(TorchDispatchMode):
             stack.enter_context(torch.autocast("cpu", enabled=False))
             for name in ("numpy", "tolist"):
                 stack.enter_context(patched(torch.Tensor, name, self._session.guard))
+            stack.enter_context(patched(torch.Tensor, "contiguous", self._copying))
             stack.enter_context(patched(torch.backends.mha, "get_fastpath_enabled", lambda _: lambda: False))
             # Libraries leave out their checks of tensors' values when this is true, as it is under torch.export.
             stack.enter_context(patched(torch.compiler, "is_compiling", lambda _: lambda: True))
@@ -66,6 +67,10 @@ class _Watcher(TorchDispatchMode):
             if self._session.recorder.watch is not None:
                 stack.enter_context(watching_sizes(self._session.recorder.watch, self.mark_of))
             yield stack.enter_context(self)
+
+    def _copying(self, contiguous: Function) -> Function:
+        """A stand-in is always contiguous, and would be returned itself where the model gets a copy."""
+        return lambda x, *args, **kwargs: contiguous(x.clone() if self._views.is_strided(x) else x, *args, **kwargs)
 
     def mark(self, tensor: Tensor, mark: Any) -> None:
         self._marks[tensor] = mark
@@ -90,6 +95,8 @@ class _Watcher(TorchDispatchMode):
         if func.is_view and not in_place and name not in _MAY_COPY:
             for view in trees.leaves(result):
                 self._views.add(view, name, args, functools.partial(self._translate, func, name, False, args, {}))
+            if self._session.is_live(args[0]):
+                self._views.follow_strides(result, args[0], lambda x: func(x, *args[1:], **(kwargs or {})))
         return result
 
     def _translate(self, func: Any, name: str, in_place: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,5 +1,6 @@
 """Follows torch's views, so that a write through one of them reaches the tensors that share its memory."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from multiquant import ops
+from multiquant._base import trees
 from multiquant.backend_api import Function, Tensor
 from multiquant.frontends.native import shapes
 from multiquant.frontends.native.assignment import with_part
@@ -46,7 +48,7 @@ class _View:
 class Views:
     def __init__(self, session: Session, marks: Any) -> None:
         self._session, self._marks = session, marks
-        self._views, self._writes = (torch.utils.weak.WeakTensorKeyDictionary() for _ in range(2))
+        self._views, self._writes, self._strided = (torch.utils.weak.WeakTensorKeyDictionary() for _ in range(3))
 
     def bases(self, tensor: Tensor) -> Iterator[Tensor]:
         """The tensor, the one that it is a view of, and so on."""
@@ -60,6 +62,17 @@ class Views:
     def add(self, view: Tensor, name: str, args: Sequence[Any], remake: Function) -> None:
         if all(view is not tensor for tensor in self.bases(args[0])):
             self._views[view] = _View(args[0], name, args[1:], remake, self._count(args[0]))
+
+    def follow_strides(self, views: Any, base: Tensor, make: Function) -> None:
+        """Make the same views of a tensor without memory, to learn the strides that they have in the model."""
+        like = self._strided[base] if base in self._strided else torch.empty(base.shape, device="meta")
+        with contextlib.suppress(RuntimeError):  # then they count as contiguous
+            for view, twin in zip(trees.leaves(views), trees.leaves(make(like)), strict=True):
+                if not twin.is_contiguous():
+                    self._strided[view] = twin
+
+    def is_strided(self, tensor: Tensor) -> bool:
+        return tensor in self._strided
 
     def refresh(self, tensor: Tensor) -> None:
         """Make a view again if its memory has been written since."""

@@ -45,6 +45,7 @@ class Holder(Module):
 
     # The (name, value) of each attribute of the module that was traced. `forward` may have read any of them.
     _traced_settings: tuple[tuple[str, Any], ...] = ()
+    _was_sequence = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and "_ready" in vars(self):
@@ -82,6 +83,8 @@ class Holder(Module):
             self._refuse(f"replace or remove the quantizer {self._place(name)}", _OVERRIDE)
         if child is None and (name in SLOTS or isinstance(value, Quantizer)):
             self._refuse(f"add the quantizer {self._place(name)}", _OVERRIDE)
+        if child is None and is_module and self._was_sequence:
+            warnings.warn(f"A graph model will not run {self._place(name)} after its layers. {_INSTEAD}", stacklevel=3)
         if child is None and name in ("weight", "bias") and hasattr(value, "shape"):
             self._refuse(f"add {self._place(name)}")
         if value is None and hasattr(child, "shape") and name in RUNTIME.members(self)[0]:
@@ -95,7 +98,8 @@ class Holder(Module):
                 for name, value in (vars(original) | RUNTIME.members(original)[0]).items()
                 if not (name.startswith("_") or name in RESERVED or hasattr(self, name))
             )
-        vars(self)["_traced_settings"] = found
+        is_sequence = any(kind.__name__.startswith("Sequential") for kind in type(original).__mro__)
+        vars(self).update(_traced_settings=found, _was_sequence=getattr(original, "_was_sequence", is_sequence))
 
     def _warn_if_traced(self, name: str, value: Any) -> None:
         # Only a warning, since the attribute may be the user's own bookkeeping.

@@ -252,3 +252,33 @@ def test_a_gradient_that_data_stops_gets_a_warning():
         mq.trace(net, random(2, 3))
     with warnings.catch_warnings(action="error", category=UserWarning):
         mq.trace(native_layers.framework().nn.PReLU(3), random(2, 3))
+
+
+@on_torch
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda h: h.transpose(1, 2),
+        lambda h: h.permute(0, 2, 1)[:, None],
+        lambda h: h[:, :, :1],
+        lambda h: h.view(-1, 6),  # these two are contiguous already, so the write does reach the tensor
+        lambda h: h.transpose(1, 2).transpose(1, 2),
+    ],
+)
+def test_a_write_to_a_contiguous_copy_stays_in_the_copy(view):
+    def forward(self, x):
+        h = x * 2
+        return h, view(h).contiguous().clamp_(-3, 3)
+
+    net, x = native_layers.subclassed(forward), 9 * random(4, 3, 2)
+    graph = mq.trace(net, np.ones((2, 3, 2), np.float32))
+    for found, expected in zip(mq.predict(graph, x), mq.predict(net, x), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@on_torch
+def test_adding_a_layer_to_the_graph_of_a_sequence_warns():
+    layers = native_layers.framework().nn
+    graph = mq.quantize(mq.trace(layers.Sequential(layers.Linear(3, 2)), random(2, 3)), example=random(2, 3))
+    with pytest.warns(UserWarning, match="will not run 'softmax'"):
+        graph.add_module("softmax", layers.Softmax(1))

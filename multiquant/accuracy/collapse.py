@@ -11,7 +11,7 @@ from ..ir.graph import Node
 from ..ops.record import Scale
 from ..simulate.cursor import Cursor
 from .branches import Branches
-from .noise import FAR_OFF, Noise
+from .noise import FAR_OFF, Noise, channel_sums
 
 # A branch has collapsed if rounding alone leaves it this SQNR, and the rest is this much larger. 20 dB is about five
 # codes. A branch that the model goes on to compute with may matter little, so it has to be worse.
@@ -44,7 +44,7 @@ class Collapses:
         self._branches = branches
         self._whole = defaultdict[str, Noise](Noise)
         self._parts = defaultdict[tuple[str, str], Noise](Noise)
-        self._channels: dict[str, Array] = {}  # by node, for each channel: the count, sum, signal and error
+        self._channels: dict[str, Array] = {}  # the `channel_sums` of each node
         self._flat: set[str] = set()
 
     def add(self, node: Node, cursor: Cursor) -> None:
@@ -62,8 +62,7 @@ class Collapses:
         if is_softmax:
             self._flat.add(node.name)
         elif not masks and x.ndim > 1 and x.size:
-            x, y = (np.where(np.isfinite(x), item, 0).reshape(-1, x.shape[-1]).astype(np.float64) for item in (x, y))
-            sums = np.stack([np.full(x.shape[1], len(x)), x.sum(0), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+            sums = channel_sums(*(np.where(np.isfinite(x), item, 0) for item in (x, y)))
             earlier = self._channels.get(node.name, sums * 0)
             self._channels[node.name] = sums + earlier if earlier.shape == sums.shape else earlier
 

@@ -69,21 +69,26 @@ class Noise:
         return math.sqrt(self._error / power) if power else math.inf if self._error else 0.0
 
 
+def channel_sums(expected: Array, actual: Array) -> Array:
+    """Four rows with a column for each channel: the count, the sum, the signal and the error."""
+    x, y = (item.reshape(-1, item.shape[-1]).astype(np.float64) for item in (expected, actual))
+    return np.stack([np.full(x.shape[1], len(x)), x.sum(0), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+
+
 class ChannelNoise:
     """The error of each channel of one tensor. Offsets between the channels hide it from the error of the whole."""
 
     def __init__(self) -> None:
-        self._sums: Array | None = None  # for each channel: the count, sum, signal and error
+        self._sums: Array | None = None
         self._least, self._most = math.inf, -math.inf
 
     def add(self, expected: Array, actual: Array) -> None:
         if expected.ndim < 2 or not expected.size or not (np.isfinite(expected).all() and np.isfinite(actual).all()):
             return
-        x, y = (item.reshape(-1, item.shape[-1]).astype(np.float64) for item in (expected, actual))
-        sums = np.stack([np.full(x.shape[1], len(x)), x.sum(0), (x**2).sum(0), ((y - x) ** 2).sum(0)])
+        sums = channel_sums(expected, actual)
         if self._sums is None or self._sums.shape == sums.shape:
             self._sums = sums if self._sums is None else self._sums + sums
-            self._least, self._most = min(self._least, x.min()), max(self._most, x.max())
+            self._least, self._most = min(self._least, float(expected.min())), max(self._most, float(expected.max()))
 
     def of_lost(self) -> Noise | None:
         """The error of the channels that no longer follow the float ones, without their offsets, if there are many."""

@@ -20,9 +20,9 @@ _MOST_SAMPLES, _MOST_VALUES = 32, 2**16
 _sound: weakref.WeakKeyDictionary[Any, set[int]] = weakref.WeakKeyDictionary()
 
 
-def check_larger(model: Any, inputs: Sequence[Array], as_tensors: Function) -> str | None:
+def check_larger(model: GraphModel, inputs: Sequence[Array], as_tensors: Function) -> str | None:
     """The text of a warning, or None. Each doubling of the size is examined once. The model has to be in eval mode."""
-    if not isinstance(model, GraphModel) or not (growth := _growth(model, inputs)) or growth in _sound.get(model, ()):
+    if not (growth := _growth(model, inputs)) or growth in _sound.get(model, ()):
         return None
     graph = with_scores(model._graph)
     # After training at low bits, the float self may be the worse of the two.

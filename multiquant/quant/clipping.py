@@ -22,6 +22,14 @@ MOST_CLIPPED_INSIDE, FEWEST_STEPS_INSIDE = 0.25, 127
 FEWEST_PEAK_STEPS, _MOST_PROBABILITY_NOISE = 16, 0.1
 
 
+def sampling_stride(least: int, length: int) -> int:
+    """A stride that shares no factor with `length`, or it would always land on the same few features."""
+    stride = max(1, least)
+    while math.gcd(stride, length) > 1:
+        stride += 1
+    return stride
+
+
 class InputFit:
     """The counts for one input, over all its batches. Zeros are left out: they fit any grid, and fill many images.
 
@@ -47,9 +55,8 @@ class InputFit:
             return
         self._least = min(self._least, float(np.fmin.reduce(x, None)))
         self._most = max(self._most, float(np.fmax.reduce(x, None)))
-        rows, stride = x.reshape(-1, *self._step.shape), max(1, x.size // _COUNTED_AT_ONCE)
-        while math.gcd(stride, len(rows)) > 1:  # or it would always land on the same few features
-            stride += 1
+        rows = x.reshape(-1, *self._step.shape)
+        stride = sampling_stride(x.size // _COUNTED_AT_ONCE, len(rows))
         rows, weight = rows[::stride], min(stride, len(rows))
         is_clipped = (rows < self._low - self._margin) | (rows > self._high + self._margin)
         self._nonzero += weight * int(np.count_nonzero(rows))

@@ -25,7 +25,7 @@ from ..passes.layer_pairs import layer_pairs
 from ..quant.codes import activation_grid
 from ..simulate.cursor import Cursor
 from ..simulate.graph_model import GraphModel
-from ..simulate.plan import make_plan
+from ..simulate.plan import Plan, make_plan
 from ..workflow.quantize import quantize
 from .comparison import Comparison
 from .rows import Row, graph_rows
@@ -103,6 +103,7 @@ class _Measurement:
         self._model, self._data = model, model._as_data()
         graph = with_scores(self._data.graph)
         self._plan = make_plan(graph)
+        self._reference_plan: Plan | None = None
         self._isolation, self._branches = Isolation(graph, set()), Branches(graph)
         self._collapses, self._summary = Collapses(self._branches), graph_rows(self._data, quantized=True)
         self._accumulated, self._own = defaultdict[str, Noise](Noise), defaultdict[Span, OutputNoise](OutputNoise)
@@ -123,8 +124,9 @@ class _Measurement:
 
     def add(self, reference: GraphModel, batch: tuple[Array, ...]) -> None:
         expected, results = {}, {node.name: node.result for node in reference._graph.main_nodes}
+        self._reference_plan = self._reference_plan or make_plan(with_scores(reference._graph))
         with evaluating(reference), refusing_unseen_ranges(reference):
-            for cursor in start(reference, make_plan(with_scores(reference._graph)), native(reference, batch)).steps():
+            for cursor in start(reference, self._reference_plan, native(reference, batch)).steps():
                 expected[results[cursor.node]] = _first_result(cursor)
             expected_outputs = outputs_from(cursor)
         with evaluating(self._model), refusing_unseen_ranges(self._model):

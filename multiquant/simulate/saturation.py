@@ -13,7 +13,13 @@ import numpy as np
 from ..backend_api import Tensor
 from ..integer.program import Value
 from ..nn import range_watch
-from ..quant.clipping import FEWEST_CLIPPED, FEWEST_PEAK_STEPS, FEWEST_STEPS_INSIDE, MOST_CLIPPED_INSIDE
+from ..quant.clipping import (
+    FEWEST_CLIPPED,
+    FEWEST_PEAK_STEPS,
+    FEWEST_STEPS_INSIDE,
+    MOST_CLIPPED_INSIDE,
+    sampling_stride,
+)
 
 _CODES_COUNTED = 2**9
 # A share that proved harmless is examined again once it has grown by this much.
@@ -51,9 +57,7 @@ class Saturation:
 def _share_at_ends(value: Value, centred: Tensor) -> float:
     """Among the nonzero codes. A few show nothing, and count as none."""
     codes = range_watch.some_samples(centred)
-    stride = max(1, codes.size // _CODES_COUNTED)
-    while np.gcd(stride, codes.size) > 1:  # or it would always land on the same few features
-        stride += 1
+    stride = sampling_stride(codes.size // _CODES_COUNTED, codes.size)
     codes = codes.flat[::stride]
     codes = codes[codes != 0] + value.zero_point
     count = np.count_nonzero((codes <= value.qmin) | (codes >= value.qmax))

@@ -1,4 +1,4 @@
-"""What MindSpore's hooks need."""
+"""What MindSpore's hooks need, and the loops that find layers by their class."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -8,10 +8,12 @@ from typing import Any
 from multiquant.backend_api import contract
 
 from ..scoped import temporarily
+from .framework import nn
 
 
 class Tools(contract.Tools):
     HAS_HOOKS = True
+    DROPOUT: type = nn.Dropout
 
     def has_hooks(self, module: Any) -> bool:
         return any((module._forward_hook, module._forward_pre_hook, module._backward_hook, module._backward_pre_hook))

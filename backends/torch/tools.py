@@ -1,4 +1,4 @@
-"""What torch's hooks and BatchNorm tools need."""
+"""What torch's hooks need, and the tools that find layers by their class."""
 
 import contextlib
 import sys
@@ -68,7 +68,15 @@ class _BatchNorm2d(_BatchNorm, torch.nn.BatchNorm2d):
     pass
 
 
+class _Dropout(torch.nn.Dropout):
+    inplace = False
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)
+
+
 class Tools(contract.Tools):
+    DROPOUT: type = _Dropout
     HAS_HOOKS = True
     REPLACES_BUFFERS = True
     BATCH_NORMS: Mapping[int | None, type] = {None: _BatchNorm, 2: _BatchNorm1d, 4: _BatchNorm2d}

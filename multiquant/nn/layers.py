@@ -11,7 +11,7 @@ from .._base import InvalidValue, checks, rng
 from ..backend_api import Array, Tensor, backend_of, may_be_true, record, traced
 from ..ops import layers, noise
 from ..ops.elementwise import prelu
-from .module import RUNTIME, Buffer, Module, Parameter
+from .module import RUNTIME, TOOLS, Buffer, Module, Parameter
 
 
 def parse_padding(padding: Any, axes: int) -> layers.Padding:
@@ -100,7 +100,7 @@ class AvgPool2d(_Pool2d):
         return layers.avg_pool2d(x, size=self.kernel_size, stride=self.stride, padding=self.padding)
 
 
-class Dropout(Module):
+class Dropout(Module, TOOLS.DROPOUT):  # type: ignore[name-defined]
     """In training, zeroes each value with probability `p`, and scales the rest by 1 / (1 - p)."""
 
     def __init__(self, p: float = 0.5) -> None:

@@ -27,7 +27,7 @@ from .hooks import has_hooks, run_with_hooks, spans_of
 from .integer_eval import EXACT, forget_program, run_exactly
 from .plan import make_plan
 from .runner import run
-from .scopes import Holder, Link, Scope, batch_norms, is_norm_attribute, new_scope, with_momentum
+from .scopes import Holder, Link, Scope, batch_norms, dropouts, is_norm_attribute, new_scope, with_momentum
 
 _HAS_OPEN_SIZES = EXACT.HAS_OPEN_SIZES
 _WRONG_SIZE = (
@@ -124,7 +124,7 @@ class GraphModel(Holder):
         norms = batch_norms(graph)
         if TOOLS.HAS_HOOKS:
             _add_called_modules(tree, graph, norms)
-        _fill(self, "", tree, norms)
+        _fill(self, "", tree, norms | dropouts(graph))
 
     def _link_parts(self) -> None:
         modules = state.modules(self)
@@ -280,17 +280,17 @@ def _add_called_modules(tree: dict[str, Any], graph: Graph, norms: dict[str, Nod
                 break
 
 
-def _fill(module: Module, path: str, tree: dict[str, Any], norms: dict[str, Node]) -> None:
+def _fill(module: Module, path: str, tree: dict[str, Any], layers: dict[str, Node]) -> None:
     # Children are complete before they are attached, since MindSpore names parameters at that moment.
     children = RUNTIME.members(module)[1]
     for name, member in tree.items():
         existing = children.get(name)
         if isinstance(member, dict):
             inner = join(path, name)
-            scope: Any = new_scope(norms.get(inner)).train(module.training) if existing is None else existing
-            _fill(scope, inner, member, norms)
-            if existing is None and inner in norms:
-                scope._describe(norms[inner])
+            scope: Any = new_scope(layers.get(inner)).train(module.training) if existing is None else existing
+            _fill(scope, inner, member, layers)
+            if existing is None and inner in layers:
+                scope._describe(layers[inner])
             member = scope
         if existing is None and hasattr(module, name) and name not in ("input", "output"):
             raise InvalidValue(f"A graph model uses the name {name!r} itself. Rename that part of the model.")

@@ -147,6 +147,9 @@ class Scope(Holder):
 
     _SETTABLE: tuple[str, ...] = ()
 
+    def _describe(self, node: Node) -> None:
+        """Take the attributes of the framework's layer that this scope passes for."""
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if _calling.scope is not self:
             way = "Register a forward hook on it" if TOOLS.HAS_HOOKS else "Make it an output of the float model"
@@ -193,8 +196,17 @@ class BatchNorm2dScope(_NormScope, native_base(4)):  # type: ignore[misc]
     pass
 
 
-def new_scope(norm: Node | None) -> Scope:
-    return Scope() if norm is None else BatchNorm2dScope() if len(norm.shape) == 4 else BatchNorm1dScope()
+class DropoutScope(Scope, TOOLS.DROPOUT):  # type: ignore[name-defined]
+    def _describe(self, node: Node) -> None:
+        self._attach("p", node.attrs["p"])
+
+
+def new_scope(layer: Node | None) -> Scope:
+    if layer is None:
+        return Scope()
+    if layer.operation.state != "statistics":
+        return DropoutScope()
+    return BatchNorm2dScope() if len(layer.shape) == 4 else BatchNorm1dScope()
 
 
 def is_norm_attribute(name: str) -> bool:
@@ -220,3 +232,14 @@ def batch_norms(graph: Graph) -> dict[str, Node]:
         if path and str(first.inputs[4]).rpartition(".")[0] == path and join(path, "momentum") not in graph.state
         if all(node.inputs[3:5] == first.inputs[3:5] and node.attrs == first.attrs for node in others)
     }
+
+
+def dropouts(graph: Graph) -> dict[str, Node]:
+    """A node for each scope that is to pass for the framework's dropout: one that draws, and holds nothing else."""
+    drawing = [node for node in graph.nodes if node.operation.state == "counter" or node.operation.attends]
+    counters = {str(node.inputs[-1]): node for node in drawing if node.inputs[-1] and TOOLS.DROPOUT is not object}
+    others = {*graph.state, *graph.quantizers, *(call.module for call in graph.boundaries)} - counters.keys()
+    parents = {name[:end] for name in others for end, letter in enumerate(name) if letter == "."}
+    parents |= {node.module for node in graph.nodes if node.operation.state != "counter"}
+    found = {name.rpartition(".")[0]: node for name, node in counters.items()}
+    return {path: node for path, node in found.items() if path and path not in parents}

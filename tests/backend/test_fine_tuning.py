@@ -305,3 +305,41 @@ def test_changing_a_function_or_a_container_that_the_graph_has_built_in_warns():
     for name, value in {"act": mq.ops.tanh, "gains": [3.0], "extra": nn.ReLU()}.items():
         with pytest.warns(UserWarning, match=f"Setting '{name}' .* does not change"):
             setattr(q, name, value)
+
+
+@pytest.mark.only("torch", "mindspore")
+@pytest.mark.parametrize("origin", ["native", "mq.nn", "file"])
+def test_a_loop_that_finds_dropouts_by_class_switches_them_on(origin):
+    def attend(self, x):
+        scores = self.fc(x) @ (mq.ops.transpose(x, (0, 2, 1)) if origin == "mq.nn" else x.swapaxes(1, 2))
+        weights = mq.ops.softmax(scores) if origin == "mq.nn" else scores.softmax(-1)
+        return self.drop(self.of_weights(weights) @ x)
+
+    Dropout, x = framework().nn.Dropout, random(64, 5, 4)
+    if origin == "mq.nn":
+        net = model(attend, fc=nn.Linear(4, 4), of_weights=nn.Dropout(0.25), drop=nn.Dropout(0.5))
+    else:
+        net = module(attend, fc=dense(4, 4), of_weights=Dropout(p=0.25), drop=Dropout(p=0.5))
+    q = mq.calibrate(mq.quantize(net, FINE, example=x), x)
+    if origin == "file":
+        mq.save(q, "q.mq")
+        q = mq.load("q.mq")
+    for item in (net, copy.deepcopy(q), q):
+        found = {path: part for path, part in state.modules(item).items() if isinstance(part, Dropout)}
+        assert {path: layer.p for path, layer in found.items()} == {"of_weights": 0.25, "drop": 0.5}
+    plain = mq.to_numpy(q.eval()(x))
+    set_mode(found["drop"], True)
+    drawn = mq.to_numpy(q(x))
+    assert (drawn == 0).mean() == pytest.approx(0.5, abs=0.06)
+    np.testing.assert_allclose(drawn[drawn != 0], 2 * plain[drawn != 0], atol=2e-3)
+    assert "p=0.5" in repr(q)
+    with refused(TypeError, "set 'drop.p'", "before mq.quantize"):
+        found["drop"].p = 0.0
+
+
+@pytest.mark.only("torch")
+def test_a_module_that_calls_dropout_among_other_things_is_no_dropout():
+    torch = framework()
+    block = module(lambda self, x: torch.nn.functional.dropout(x.flip(1), 0.5, self.training))
+    q = mq.quantize(torch.nn.Sequential(block, dense(4, 2)), example=random(2, 4))
+    assert not any(isinstance(item, torch.nn.Dropout) for item in q.modules())

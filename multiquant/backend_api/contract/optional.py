@@ -329,6 +329,8 @@ class Tools(Part):
     HAS_HOOKS = False
     # If the framework's tools find BatchNorms by class: base classes by the input's rank, with None for any rank.
     BATCH_NORMS: Mapping[int | None, type] = {}
+    # If its users find dropout layers by class: a base class for ours.
+    DROPOUT: type = object
     # Whether a tensor that is assigned to a buffer's attribute becomes the buffer, and is not copied into it.
     REPLACES_BUFFERS = False
 

@@ -44,8 +44,8 @@ def python_for(library):
 class Arena:
     """Holds Fashion-MNIST in files that need only NumPy."""
 
-    def __init__(self, data):
-        self._folder = tempfile.TemporaryDirectory()
+    def __init__(self, data, device="cpu"):
+        self._folder, self._device = tempfile.TemporaryDirectory(), device
         try:
             train, test = mq.datasets.fashion_mnist(data)
         except mq.Error as error:
@@ -56,8 +56,12 @@ class Arena:
 
     @contextlib.contextmanager
     def _started(self, measure, job, variables):
-        command = [python_for(job.library), "-m", "contenders", measure, json.dumps(dataclasses.asdict(job))]
-        env = os.environ | {"MULTIQUANT_BACKEND": job.framework, "MULTIQUANT_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | {"MULTIQUANT_BACKEND": job.framework, "MULTIQUANT_DEVICE": self._device}
+        if self._device == "cpu":
+            python, env = python_for(job.library), env | {"CUDA_VISIBLE_DEVICES": ""}
+        else:  # only this environment's framework is known to suit the GPU's driver
+            python = sys.executable
+        command = [python, "-m", "contenders", measure, json.dumps(dataclasses.asdict(job))]
         with tempfile.TemporaryFile("w+") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
             with subprocess.Popen([*command, self._folder.name], cwd=HERE, env=env | variables, **pipes) as process:

@@ -113,16 +113,20 @@ def main():
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS, help="default: all")
     parser.add_argument("--nets", nargs="+", choices=NETS, help="default: all for speed, the first for memory")
     parser.add_argument("--rounds", type=int, default=15, help="turns for each contender (default: 15)")
+    parser.add_argument(
+        "--device", choices=("cpu", "gpu"), default="cpu", help="for speed; on a GPU, install the peers yourself"
+    )
     parser.add_argument("--data", help="the folder with the IDX files (default: Debian's)")
     parser.add_argument("--json", type=Path, help="a file for the figures")
     args, rows = parser.parse_args(), []
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, but is {args.rounds}")
+    if args.device == "gpu" and args.run != "speed":
+        parser.error(f"{args.run} measures the host's memory, so it takes only --device cpu")
     if args.json:
         args.json.parent.mkdir(parents=True, exist_ok=True)
-    status = show(
-        runs[args.run](Arena(args.data), args, lambda job, **found: rows.append(dataclasses.asdict(job) | found))
-    )
+    arena = Arena(args.data, args.device)
+    status = show(runs[args.run](arena, args, lambda job, **found: rows.append(dataclasses.asdict(job) | found)))
     if args.json:
         args.json.write_text(json.dumps(rows, indent=1))
     return status

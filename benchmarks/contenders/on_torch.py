@@ -1,9 +1,13 @@
 """Plain torch, torch.ao and Brevitas. All get channels-last memory and the fused Adam, which are the faster."""
 
+import os
+
 import torch
 from torch import nn
 
 from .jobs import LR
+
+_DEVICE = "cuda" if os.environ.get("MULTIQUANT_DEVICE") == "gpu" else "cpu"
 
 
 class _Float:
@@ -76,11 +80,11 @@ def build(job):
         else:
             made += [nn.AdaptiveAvgPool2d(1)] * (kind == "pool") + [nn.Flatten()]
         is_first &= kind == "flatten"
-    return maker.finish(made).to(memory_format=torch.channels_last)
+    return maker.finish(made).to(_DEVICE, memory_format=torch.channels_last)
 
 
 def _images(x):
-    return torch.from_numpy(x).permute(0, 3, 1, 2)
+    return torch.from_numpy(x).to(_DEVICE).permute(0, 3, 1, 2)
 
 
 def train(job, x, y, tick):
@@ -91,11 +95,11 @@ def train(job, x, y, tick):
         tick()
         optimizer.param_groups[0]["lr"] = rate
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(_images(images)), torch.from_numpy(labels))
+        loss = nn.functional.cross_entropy(model(_images(images)), torch.from_numpy(labels).to(_DEVICE))
         loss.backward()
         optimizer.step()
         loss.item()
     model.eval()
     if job.library == "torch.ao":
         model.apply(torch.ao.quantization.disable_observer)
-    return {job.setting: torch.no_grad()(lambda images: model(_images(images)).numpy())}
+    return {job.setting: torch.no_grad()(lambda images: model(_images(images)).numpy(force=True))}

@@ -34,7 +34,7 @@ class Exact(contract.Exact):
         return str(x.device) if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta else None
 
     def records_gradients(self) -> bool:
-        return torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0
+        return torch.is_grad_enabled() or ops.in_forward_mode()
 
     def stamp(self, x: Tensor) -> Any:
         return stamps.stamp(x) or (super().stamp(x) if x.is_cpu else None)

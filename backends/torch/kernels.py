@@ -13,7 +13,7 @@ class Kernels(NumbaKernels):
     interop = numpy_interop
 
     def fuses(self, x: Tensor) -> bool:
-        return HAS_NUMBA and ops.is_concrete(x) and x.numel() > 0
+        return HAS_NUMBA and ops.is_concrete(x) and x.numel() > 0 and not ops.in_forward_mode()
 
     def power_below(self, x: Tensor, least: float) -> Tensor | None:
         if not ops.is_eager() and not torch.compiler.is_compiling():  # tracers and vmap cannot reinterpret bits

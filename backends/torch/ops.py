@@ -33,6 +33,11 @@ def is_eager() -> bool:
     return not (torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active())
 
 
+def in_forward_mode() -> bool:
+    """Whether derivatives are being carried forward, as by `torch.func.jvp`."""
+    return not torch.compiler.is_compiling() and torch.autograd.forward_ad._current_level >= 0
+
+
 def is_concrete(x: Tensor) -> bool:
     return is_eager() and x.is_cpu and type(x) in (torch.Tensor, torch.nn.Parameter)
 
@@ -223,8 +228,15 @@ class _StraightThrough(torch.autograd.Function):
         return None, grad
 
 
+# A class of its own, since torch.compile refuses any function that has a `jvp`.
+class _StraightThroughForward(_StraightThrough):
+    @staticmethod
+    def jvp(ctx: Any, of_value: Tensor, of_surrogate: Tensor) -> Tensor:
+        return of_surrogate.clone()
+
+
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    return _StraightThrough.apply(value.detach(), surrogate)
+    return (_StraightThroughForward if in_forward_mode() else _StraightThrough).apply(value.detach(), surrogate)
 
 
 class _ClipGradient(torch.autograd.Function):

@@ -139,7 +139,8 @@ def _of_zero_inputs(model: GraphModel) -> str | None:
         is_measured = isinstance(quantizer, Quantizer) and quantizer._scheme.needs_data
         if is_measured and np.abs(quantizer.range).max() < _NEGLIGIBLE:
             return (
-                f"{node.name!r} was all zeros, so any other value will be clipped to 0. Calibrate on typical "
-                "values, or if it is a recurrent state, name it in mq.quantize(state=)."
+                f"{node.name!r} was all zeros, but for any outliers that its range leaves out, so any other value will "
+                "be clipped to 0. Calibrate on typical values, or if it is a recurrent state, name it in "
+                "mq.quantize(state=)."
             )
     return None

@@ -69,6 +69,9 @@ class Holder(Module):
     def __setitem__(self, key: int | str, value: Any) -> None:
         self._refuse(f"replace {self._place(str(key))}")
 
+    def __delitem__(self, key: int | str) -> None:
+        self._refuse(f"remove {self._place(str(key))}")
+
     __iter__ = None  # or Python would iterate by index
 
     def _check_change(self, name: str, value: Any) -> None:

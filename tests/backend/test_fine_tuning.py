@@ -41,6 +41,8 @@ def test_changes_that_the_graph_would_not_follow_are_refused():
         q.fc = nn.Linear(4, 10)
     with refused(TypeError, "replace or remove 'fc'"):
         del q.fc
+    with refused(TypeError, "remove 'body.1'"):
+        del q.body[1]
     with refused(TypeError, "set 'body.1.p'", "mq.quantize_layers"):
         getattr(q.body, "1").p = 0.1
     with refused(TypeError, "call 'body' by itself"):
@@ -343,3 +345,18 @@ def test_a_module_that_calls_dropout_among_other_things_is_no_dropout():
     block = module(lambda self, x: torch.nn.functional.dropout(x.flip(1), 0.5, self.training))
     q = mq.quantize(torch.nn.Sequential(block, dense(4, 2)), example=random(2, 4))
     assert not any(isinstance(item, torch.nn.Dropout) for item in q.modules())
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("how", ["graph", "layers"])
+@pytest.mark.parametrize("training", [False, True])
+def test_forward_mode_derivatives_pass_straight_through(how, training):
+    torch, x = framework(), random(16, 4)
+    net, dual = torch.nn.Sequential(dense(4, 3)), torch.autograd.forward_ad
+    q = mq.calibrate(mq.quantize(net, FINE, example=x) if how == "graph" else mq.quantize_layers(net, FINE), 4 * x)
+    tangent = mq.tensor(random(16, 4, seed=1))
+    expected = mq.to_numpy(tangent @ net[0].weight.T)
+    with dual.dual_level():
+        found = dual.unpack_dual(q.train(training)(dual.make_dual(mq.tensor(x), tangent))).tangent
+    np.testing.assert_allclose(mq.to_numpy(found), expected, atol=1e-3)
+    np.testing.assert_allclose(mq.to_numpy(torch.func.jvp(q.eval(), (mq.tensor(x),), (tangent,))[1]), expected, atol=1e-3)

@@ -57,6 +57,10 @@ class Recomputation:
         finally:
             self.load(now)
 
+    def logs_calls(self) -> bool:
+        logs, replay = self._enclosing_runs()
+        return bool(logs) or replay is not None
+
     def _enclosing_runs(self) -> tuple[list[list[Any]], Iterator[Any] | None]:
         """The logs of the first runs around this call, and the rest of the log of a rerun around those."""
         logs, frame = list[list[Any]](), sys._getframe(1).f_back

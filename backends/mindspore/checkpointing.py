@@ -19,3 +19,4 @@ _RECOMPUTATION = Recomputation(
     load=load_buffers,
 )
 run = static(_RECOMPUTATION.run)  # the compiler never calls it, but must not parse it either
+is_active = _RECOMPUTATION.logs_calls

@@ -8,12 +8,14 @@ from typing import Any
 from multiquant.backend_api import contract
 
 from ..scoped import temporarily
+from . import checkpointing
 from .framework import nn
 
 
 class Tools(contract.Tools):
     HAS_HOOKS = True
     DROPOUT: type = nn.Dropout
+    is_checkpointing = staticmethod(checkpointing.is_active)
 
     def has_hooks(self, module: Any) -> bool:
         return any((module._forward_hook, module._forward_pre_hook, module._backward_hook, module._backward_pre_hook))

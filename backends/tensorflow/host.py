@@ -71,6 +71,7 @@ _RECOMPUTATION = Recomputation(
     save=lambda module: (_call.training, save_buffers(module, tf.convert_to_tensor)),
     load=_load,
 )
+is_checkpointing = _RECOMPUTATION.logs_calls
 
 
 @tf.autograph.experimental.do_not_convert

@@ -19,7 +19,7 @@ from multiquant.backend_api import Function, Layout, QuantizerSite, contract, se
 
 from ..scoped import SharedSetting
 from .framework import keras, tf
-from .host import Host, is_buffer
+from .host import Host, is_buffer, is_checkpointing
 
 
 @contextlib.contextmanager
@@ -36,6 +36,8 @@ _EAGER = SharedSetting(eagerly)
 
 class Tools(contract.Tools):
     """Keras has no hooks, and no tools that look for BatchNorms."""
+
+    is_checkpointing = staticmethod(is_checkpointing)
 
     def variables_changed(self, modules: Mapping[str, Any]) -> None:
         for module in modules.values():

@@ -43,6 +43,10 @@ _RECOMPUTATION = Recomputation(
 )
 
 
+def is_active() -> bool:
+    return may_be_active() and _RECOMPUTATION.logs_calls()
+
+
 @torch._disable_dynamo
 def _run_uncompiled(*args: Any) -> Any:
     return _RECOMPUTATION.run(*args)

@@ -11,6 +11,7 @@ from multiquant._base import InvalidType
 from multiquant.backend_api import Function, contract
 
 from ..scoped import SharedSetting
+from . import checkpointing
 
 _EAGER = SharedSetting(lambda: torch.compiler.set_stance("force_eager"))
 
@@ -80,6 +81,7 @@ class Tools(contract.Tools):
     HAS_HOOKS = True
     REPLACES_BUFFERS = True
     BATCH_NORMS: Mapping[int | None, type] = {None: _BatchNorm, 2: _BatchNorm1d, 4: _BatchNorm2d}
+    is_checkpointing = staticmethod(checkpointing.is_active)
 
     def has_hooks(self, module: Any) -> bool:
         tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks

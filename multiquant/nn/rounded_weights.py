@@ -59,4 +59,4 @@ def _can_keep(layer: Any, quantizer: Any) -> bool:
     if not _is_on.get() or repeats_itself is None or not repeats_itself(quantizer) or _EXACT.records_gradients():
         return False
     layers: LayerAdapters = selection.part("layers")
-    return not (layers.is_training(layer) or _TOOLS.has_hooks(quantizer))
+    return not (layers.is_training(layer) or _TOOLS.has_hooks(quantizer) or _TOOLS.is_checkpointing())

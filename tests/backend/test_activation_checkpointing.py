@@ -36,11 +36,11 @@ def graph_model():
     return mq.quantize(net, CONFIG, example=X)
 
 
-def layers_model():
+def layers_model(config=CONFIG):
     if mq.backend() == "tensorflow":
         keras = framework().keras
-        return mq.quantize_layers(keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]), CONFIG)
-    return mq.quantize_layers(module(lambda self, x: self.fc(x), fc=dense(4, 4)), CONFIG)
+        return mq.quantize_layers(keras.Sequential([keras.Input((4,)), keras.layers.Dense(4)]), config)
+    return mq.quantize_layers(module(lambda self, x: self.fc(x), fc=dense(4, 4)), config)
 
 
 def step(q, run, way):
@@ -165,3 +165,33 @@ def test_a_batch_norm_without_momentum_counts_each_batch_once(way):
     net(X + 7)
     expected = np.mean([3 * X, X + 1, 3 * X, X + 1, X + 7], (0, 1))
     np.testing.assert_allclose(mq.to_numpy(net[0].running_mean), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_layer_in_eval_mode_is_rerun_though_it_keeps_its_rounded_weight(way):
+    plain = mq.calibrate(layers_model(mq.Config()), X)
+    other = copy.deepcopy(plain)
+    for q in (plain, other):
+        for item in mq.nn.state.modules(q).values():
+            mq.nn.module.RUNTIME.set_training(item, False)
+        mq.predict(q, X)
+    assert_same_steps(plain, other, plain, checkpointed(other, way), way)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_keras_model_that_was_built_in_a_remat_scope_trains_as_a_plain_one():
+    keras = framework().keras
+
+    def make():
+        return keras.Sequential([keras.Input((4,)), keras.layers.Dense(4, "tanh"), keras.layers.Dense(4)])
+
+    net = make()
+    with keras.RematScope():
+        saving = make()
+    saving.set_weights(net.get_weights())
+    plain, other = (mq.quantize_layers(item, mq.Config("int3", "uint3")) for item in (net, saving))
+    for _ in range(2):
+        for ours, expected in zip(step(other, training(other), ""), step(plain, training(plain), ""), strict=True):
+            np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-5)
+    for ours, expected in zip(other.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_array_equal(ours, expected)

@@ -359,4 +359,6 @@ def test_forward_mode_derivatives_pass_straight_through(how, training):
     with dual.dual_level():
         found = dual.unpack_dual(q.train(training)(dual.make_dual(mq.tensor(x), tangent))).tangent
     np.testing.assert_allclose(mq.to_numpy(found), expected, atol=1e-3)
-    np.testing.assert_allclose(mq.to_numpy(torch.func.jvp(q.eval(), (mq.tensor(x),), (tangent,))[1]), expected, atol=1e-3)
+    np.testing.assert_allclose(
+        mq.to_numpy(torch.func.jvp(q.eval(), (mq.tensor(x),), (tangent,))[1]), expected, atol=1e-3
+    )

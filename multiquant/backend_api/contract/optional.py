@@ -342,6 +342,10 @@ class Tools(Part):
         """A key for each forward hook and pre-hook of the module itself. A later hook never gets the same key."""
         return []
 
+    def is_checkpointing(self) -> bool:
+        """Whether activation checkpointing needs each module that is called now to be called in its other run too."""
+        return False
+
     def variables_changed(self, modules: Mapping[str, Any]) -> None:
         """Called with a model's modules by path, after quantizers in it have gained or lost variables."""
 

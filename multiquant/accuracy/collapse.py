@@ -18,6 +18,8 @@ from .noise import FAR_OFF, Noise, channel_sums
 _FINAL_DB, _INNER_DB, _LARGER = 20.0, 10.0, 16
 # Some of an output's channels are small by chance, so a share of them has to be lost, on enough values.
 _CHANNEL_DB, _SHARE_OF_CHANNELS, _FEWEST_VALUES = 6.0, 1 / 8, 8
+# Fewer count if a gap parts them from the rest, as with one score beside many coordinates. Smaller ones are dead.
+_LEAST_ALIVE = 2**-14
 # Beyond this ratio, 16 bits do not help.
 _TOO_FAR_APART = 2**12
 
@@ -99,7 +101,7 @@ class Collapses:
         count, _, signal, error = self._channels[node]
         sizes, limit = np.sqrt(signal / count), 10 ** (-_CHANNEL_DB / 10)
         lost = np.flatnonzero((error > limit * signal) & (signal > 0) & (sizes * 4 * _LARGER < sizes.max()))
-        if count[0] < _FEWEST_VALUES or len(lost) < _SHARE_OF_CHANNELS * len(sizes):
+        if count[0] < _FEWEST_VALUES or not (len(lost) >= _SHARE_OF_CHANNELS * len(sizes) or _stand_apart(sizes, lost)):
             return None
         size, peak = float(np.median(sizes[lost])), self._whole[node].peak
         cause = (
@@ -133,6 +135,11 @@ class Collapses:
             return None
         cause = f"The probabilities of {node!r} collapse to a few codes, because none is above {noise.peak:.3g}."
         return Collapse(node, noise.decibels, cause, "uint16/minmax")
+
+
+def _stand_apart(sizes: Array, lost: Array) -> bool:
+    largest, others = sizes[lost].max(initial=0), np.delete(sizes, lost)
+    return bool(_LEAST_ALIVE * sizes.max() < largest < others[others > 0].min(initial=math.inf) / _LARGER)
 
 
 def _sets_sizes(node: Node) -> bool:

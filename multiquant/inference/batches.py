@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base import InvalidType, InvalidValue, checks, quote_names
+from .._base import InvalidType, InvalidValue, checks, quote_names, trees
 from ..backend_api import Array, framework_of, numeric_array
 from ..frontends.call_signature import input_count
 from ..frontends.example import check_flat
@@ -53,6 +53,8 @@ class Batches:
             self._check_lengths(self.arrays)
             if size_of(self.arrays) == 0:
                 self._refuse_empty()
+            if isinstance(data, tuple) and not labelled:
+                self._warn_if_batches(data)
         elif isinstance(data, (str, bytes, Mapping)) or not (
             isinstance(data, Iterable) or hasattr(data, "__getitem__")
         ):
@@ -77,6 +79,18 @@ class Batches:
                 f"but {node.name!r} computes across that axis, so the results depend on the cuts. If that axis is "
                 f"time, build the model with batch_first=True. Otherwise pass batch_size={size}, or a list of batches.",
                 stacklevel=3,
+            )
+
+    def _warn_if_batches(self, items: tuple[Any, ...]) -> None:
+        """What follows the inputs is left out as labels, but `split` gives its batches as a tuple too."""
+        used = 1 if _is_group(items[0]) or self._is_keywords(items[0]) else self._most_inputs or len(items)
+        first, *others = ([x for x in trees.leaves(item) if is_array(x)] for item in (items[0], *items[used:]))
+        if first and others and all(_is_another_batch(other, first) for other in others):
+            warnings.warn(
+                f"{self._what} is a tuple of {len(items)} items that look alike. A tuple is one batch, so the last "
+                f"{len(others)} are taken for labels and left out. If they are batches, pass them in a list. If they "
+                "are labels, pass the inputs alone.",
+                stacklevel=4,
             )
 
     def _is_one_batch(self, data: Any) -> bool:
@@ -105,12 +119,13 @@ class Batches:
         if self._labelled:
             *parts, given = parts
             labels = self._arrays(given, "labels") if _is_group(given) else self._arrays([given], "labels")[0]
+        if self._labelled and len(parts) > 1 and (self._is_keywords(parts[0]) or _is_group(parts[0])):
+            kind = "tuple" if _is_group(parts[0]) else "dict"
+            raise InvalidType(
+                f"A batch in {self._what} has {len(parts) - 1} more item(s) between its {kind} of inputs and its "
+                f"labels. Put every input in the {kind}, and several batches in a list."
+            )
         if self._is_keywords(parts[0]):
-            if self._labelled and len(parts) > 1:
-                raise InvalidType(
-                    f"A batch in {self._what} has {len(parts) - 1} more item(s) between its dict of inputs and its "
-                    "labels. Put every input in the dict."
-                )
             named: Batch = self._named(parts[0]), labels
             if self._ordered is not None:
                 named = self._ordered((), named[0]), labels
@@ -184,6 +199,14 @@ class Batches:
                 yield select(batch, slice(None))
         if empty:
             self._refuse_empty()
+
+
+def _is_another_batch(arrays: Sequence[Any], first: Sequence[Any]) -> bool:
+    """An autoencoder's labels are its inputs, so equal arrays are no further batch."""
+    kinds = [[(tuple(np.shape(x))[1:], getattr(x, "dtype", None)) for x in batch] for batch in (arrays, first)]
+    return kinds[0] == kinds[1] and not np.array_equal(
+        numeric_array(arrays[0], "A batch"), numeric_array(first[0], "A batch")
+    )
 
 
 def select(batch: Batch, rows: Any) -> Batch:

@@ -154,6 +154,16 @@ def evaluating(model: Any) -> Iterator[None]:
         yield
 
 
+class _Attached:
+    """An observer on a quantizer. A copy of the quantizer that is made meanwhile has none, and so goes on rounding."""
+
+    def __init__(self, observer: Any) -> None:
+        self.add = observer.add
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 @contextlib.contextmanager
 def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
     """In this block, each quantizer passes its inputs to its observer, and returns them unquantized.
@@ -163,7 +173,7 @@ def observed(observers: Mapping[Quantizer, Any]) -> Iterator[None]:
     before = {quantizer: quantizer._observer for quantizer in observers}
     try:
         for quantizer, observer in observers.items():
-            vars(quantizer)["_observer"] = observer
+            vars(quantizer)["_observer"] = _Attached(observer)
         yield
     finally:
         for quantizer, observer in before.items():

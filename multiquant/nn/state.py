@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidType, InvalidValue, quote_names, trees
+from .._base.interrupts import Interrupts
 from ..backend_api import Array, Variable, backend_of, numeric_array, selection, to_numpy
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
@@ -154,6 +155,7 @@ def ready_for(model: Any, state: Mapping[str, Any]) -> Iterator[None]:
     from . import tied_tables  # importing it settles the backend
 
     with (
+        Interrupts().deferred(),  # or Ctrl-C could leave half of each state
         tied_tables.as_saved(modules(model), state),
         refined_state.ready_for(modules(model), state, first_variable(model)),
         learned_steps.ready_for(modules(model), state),

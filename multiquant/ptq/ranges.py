@@ -26,6 +26,8 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
     """
     batches = iter(batches)
     first = next(batches)
+    if isinstance(model, GraphModel):
+        model._check_inputs(first[0])  # here, so that an error names the shape that was given
     with _measuring(model, {}):
         state.build_pending(model, lambda: run(model, first[0]))
         paths = {module: path for path, module in state.modules(model).items() if hasattr(module, "_observer")}

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import optim, workers
 from .._base import AccuracyWarning, InvalidType, InvalidValue, as_path, checks, paths, rng
+from .._base.interrupts import Interrupts
 from .._base.progress import progress_bar
 from ..backend_api import Function
 from ..frontends.call_signature import call
@@ -18,7 +19,6 @@ from ..inference.predict import native
 from ..inference.scoring import Objective
 from ..nn import state, tied_tables
 from . import collectives, replicas, resuming
-from .interrupts import Interrupts
 from .logbook import Logbook
 from .parallel_trainer import ParallelTrainer
 from .resuming import History, Position

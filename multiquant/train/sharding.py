@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from .. import workers
+from .._base.interrupts import Interrupts
 from ..inference.batches import Batch, Batches, input_arrays, label_arrays
 from ..inference.predict import score
 from ..inference.scoring import Objective, Tally
 from . import collectives
-from .interrupts import Interrupts
 
 
 class Shard:

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import optim
 from .._base import InvalidValue, trees
+from .._base.interrupts import Interrupts
 from ..backend_api import Flag, Function, Tensor, backend_of, framework_of, to_numpy
 from ..frontends.call_signature import call
 from ..inference.batches import Batch, input_arrays, is_array, select, size_of
@@ -19,7 +20,6 @@ from ..nn.gradients import as_scalar
 from ..nn.module import RUNTIME
 from ..simulate.graph_model import GraphModel
 from .diagnosis import first_not_finite
-from .interrupts import Interrupts
 from .rollback import Rollback
 
 _FEW_SAMPLES = 16

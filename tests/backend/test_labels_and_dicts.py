@@ -128,3 +128,30 @@ def test_a_keras_model_with_inputs_by_name_is_fitted_in_training_mode(as_one_arg
         net(a=X, b=X)
     mq.fit(net, ({"a": X, "b": X + 5}, CLASSES), optimizer="sgd")
     np.testing.assert_allclose(norm.moving_mean.numpy(), (2 * X + 5).mean(0) / 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: (x, CLASSES[: len(x)]), lambda x: {"x": x}])
+@pytest.mark.parametrize("cuts", [[3], [2, 4], [4]])
+def test_a_tuple_of_batches_is_not_cut_to_its_first_in_silence(form, cuts):
+    net = model(lambda self, x: self.round(x), round=nn.Quantizer("uint8"))
+    batches = tuple(form(mq.tensor(x)) for x in np.split(X, cuts))
+    for call in (mq.calibrate, mq.predict):
+        with pytest.warns(UserWarning, match=f"the last {len(cuts)} are taken for labels.*pass them in a list"):
+            call(net, batches)
+    np.testing.assert_allclose(mq.predict(mq.calibrate(net, list(batches)), X), X, atol=0.02)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("labels", [X, X.copy(), CLASSES, X[:, :2]])
+def test_labels_beside_the_inputs_give_no_warning(labels):
+    np.testing.assert_array_equal(mq.predict(model(lambda self, x: -x), (X, labels)), -X)
+
+
+def test_sample_weights_after_a_tuple_of_inputs_are_not_taken_for_the_labels():
+    with refused(TypeError, "1 more item(s) between its tuple of inputs and its labels"):
+        mq.evaluate(model(lambda self, a, b: a + b), ((X, X), CLASSES, np.ones(6, np.int64)))
+
+
+def test_single_samples_in_a_list_are_refused_by_their_own_shape():
+    with refused(ValueError, "has shape (3,)"):
+        mq.calibrate(mq.quantize(nn.Linear(3, 2), example=X), list(X))

@@ -490,3 +490,20 @@ def test_nearly_equal_probabilities_of_many_classes_are_noticed_and_mended():
     message = warning_of(calibrated, net, x)
     assert "probabilities of 'softmax' collapse" in message
     np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x), mq.predict(net, x), rtol=0.02)
+
+
+@pytest.mark.parametrize("coordinates", [8, pytest.param(136, marks=host)])
+def test_one_score_beside_many_coordinates_is_noticed(coordinates):
+    weight = np.concatenate([200 * np.sign(random(2, coordinates)), [[0.5], [0]]], 1)
+    net, x = with_state(nn.Linear(2, coordinates + 1), {"weight": weight, "bias": 0}), random(256, 2)
+    message = warning_of(calibrated, net, x)
+    assert f"1 of the {coordinates + 1} channels of an output collapse" in message
+    np.testing.assert_allclose(mq.predict(calibrated(net, x, advised(message)), x)[:, -1], x[:, 0] / 2, atol=0.05)
+
+
+@host
+@pytest.mark.parametrize("sizes", [[1] * 31 + [1e-7], [1] * 24 + list(0.55 ** np.arange(1, 9))], ids=["dead", "fading"])
+def test_a_few_channels_that_are_dead_or_small_by_degrees_give_no_warning(sizes):
+    net, x = with_state(nn.Linear(2, 32), {"weight": np.sign(random(2, 32)) * sizes, "bias": 0}), random(256, 2)
+    q = calibrated(net, x)
+    assert np.abs(mq.predict(q, x)[:, -1]).max() < 0.1

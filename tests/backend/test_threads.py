@@ -237,3 +237,12 @@ def test_a_forked_process_does_not_wait_for_threads_that_it_lacks():
 
     with evaluating(net):
         assert in_threads(fork) == [4]
+
+
+def test_a_copy_that_is_made_during_a_calibration_goes_on_rounding():
+    quantizer, copies = mq.calibrate(nn.Quantizer("uint2/minmax"), span(0, 3, 1)), []
+    net = nn.Sequential(quantizer, model(lambda _, x: copies.append(copy.deepcopy(quantizer)) or x))
+    mq.calibrate(net, span(0, 3, 1))
+    assert copies
+    for twin in copies:
+        assert mq.to_numpy(twin(np.float32([[1.2], [2.9]]))).tolist() == [[1], [3]]

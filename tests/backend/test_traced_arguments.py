@@ -227,3 +227,13 @@ def test_a_checkpoint_from_before_that_zeroing_still_loads_into_the_model(monkey
 )
 def test_a_custom_quantizer_has_the_role_of_its_slot(slot, role):
     assert quantizer_info(f"block.{slot}", nn.ReLU()).role == role
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
+@pytest.mark.parametrize("widths", [(1, -2), (-1, 2), (-2, -1)])
+def test_a_negative_width_crops_in_every_mode_of_padding(mode, widths):
+    import torch
+
+    net, x = native(lambda x: torch.nn.functional.pad(x, widths, mode)), random(2, 3, 6)
+    np.testing.assert_array_equal(mq.predict(mq.trace(net, example=x), x), mq.predict(net, x))

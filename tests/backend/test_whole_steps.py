@@ -162,3 +162,12 @@ def test_buffers_that_numpy_cannot_hold_do_not_hide_why_a_step_failed():
     net.register_buffer("phases", torch.ones(2, dtype=torch.complex64))
     with refused(ValueError, "gradient of 'weight'"):
         mq.fit(net, (X, Y), loss=lambda outputs, labels: (0 * outputs).sqrt().mean())
+
+
+def test_ctrl_c_waits_until_a_state_is_loaded_whole(monkeypatch):
+    net, runtime = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)), mq.nn.module.RUNTIME
+    wanted, write = {name: value + 1 for name, value in mq.state_dict(net).items()}, runtime.write
+    monkeypatch.setattr(runtime, "write", lambda *args: (write(*args), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        mq.load_state_dict(net, wanted)
+    assert_same_state(mq.state_dict(net), wanted)

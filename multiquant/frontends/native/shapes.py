@@ -168,10 +168,14 @@ def tile(x: Tensor, counts: Any) -> Tensor:
     return broadcast(x, [count if size == 1 else size for size, count in zip(x.shape, counts, strict=True)])
 
 
+def _cropping(before: int, after: int) -> slice:
+    return slice(max(-before, 0), after if after < 0 else None)
+
+
 def pad(x: Tensor, pairs: Any, value: Any = 0.0) -> Tensor:
     """Pad with a constant, by a (before, after) pair for each axis. Negative widths crop."""
     widths = np.reshape(whole_numbers(pairs), (-1, 2)).tolist()
-    x = index(x, tuple(slice(max(-before, 0), after if after < 0 else None) for before, after in widths))
+    x = index(x, tuple(_cropping(*pair) for pair in widths))
     return ops.pad(x, np.maximum(widths, 0).tolist(), constant_values=float(value or 0))
 
 
@@ -188,11 +192,12 @@ def pad_with_copies(x: Tensor, pairs: Any, mode: str) -> Tensor:
         mode
     ]
     for axis, (before, after) in enumerate(np.reshape(whole_numbers(pairs), (-1, 2)).tolist()):
-        positions = [nearest + step * n for n in reversed(range(before))] + [
-            ~(nearest + step * n) for n in range(after)
-        ]
-        rows = [along(x, axis, slice(position, position + 1 or None)) for position in positions]
-        x = concat([*rows[:before], x, *rows[before:]], axis)
+        kept = x if min(before, after) >= 0 else along(x, axis, _cropping(before, after))
+        source = kept if mode == "circular" else x
+        starts = [nearest + step * n for n in reversed(range(before))]
+        positions = starts + [~(nearest + step * n) for n in range(after)]
+        rows = [along(source, axis, slice(position, position + 1 or None)) for position in positions]
+        x = concat([*rows[: len(starts)], kept, *rows[len(starts) :]], axis)
     return x
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -47,6 +48,17 @@ with silenced():
 
 def records_gradients() -> bool:
     return _pynative_executor.requires_grad()
+
+
+@contextlib.contextmanager
+def in_this_thread() -> Iterator[None]:
+    """Unless launches block, MindSpore hands some operations to a thread of its own, past any dispatch mode."""
+    was_off = _pynative_executor.disable_frontend_and_bprop_pipeline()
+    try:
+        yield
+    finally:
+        if not was_off:
+            _pynative_executor.enable_frontend_and_bprop_pipeline()
 
 
 class _IsCompiling(ops.PrimitiveWithInfer):

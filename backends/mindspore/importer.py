@@ -25,7 +25,7 @@ from multiquant.frontends.native.session import ACTIVATION_HOOK, Session, patche
 
 from ..scoped import temporarily
 from . import runtime
-from .framework import ms, nn
+from .framework import in_this_thread, ms, nn
 from .importer_rules import attrs_of, changed_attrs, rule_for
 
 _SMALL = 2**14
@@ -49,6 +49,7 @@ class _Watcher(ms.MsDispatchMode):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
+            stack.enter_context(in_this_thread())
             for name in _READS:
                 stack.enter_context(patched(ms.Tensor, name, self._session.guard))
             # Indexing bypasses the dispatcher.

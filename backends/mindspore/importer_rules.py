@@ -232,6 +232,7 @@ _WITH_ATTRS: dict[str, Function] = {
         layers.adaptive_pool("max", x, size or attrs["output_size"]),
         None,
     ),
+    "AddN": lambda attrs, parts: sum(parts[1:], parts[0]),
     "Stack": lambda attrs, parts: shapes.stack(parts, attrs["axis"]),
     "Unstack": lambda attrs, x: shapes.unstack(x, attrs["axis"]),
     "Pad": lambda attrs, x: shapes.pad(x, attrs["paddings"]),

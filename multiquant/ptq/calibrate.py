@@ -111,7 +111,7 @@ def _check_graph(model: GraphModel, samples: Samples) -> str | None:
 
 def _check_layers(model: Any, samples: Samples, first: Batch, total: int) -> str | None:
     outliers = samples.outliers()
-    problem = check_layers(model, first if outliers is None else (samples.inputs(), None), total)
+    problem = check_layers(model, first if samples.is_empty else (samples.inputs(), None), first, total)
     if problem and outliers:
         return f"{problem} Or leave out the outliers. {outliers.describe('an input')}"
     return problem

@@ -47,8 +47,13 @@ def _placed(model: Any) -> set[int]:
     return {id(getattr(layer, site.slot)) for layer in layers for site in layer_adapters.sites_in_use(layer) or ()}
 
 
-def check_layers(model: Any, batch: Batch, total: int) -> str | None:
-    """The text of a warning, or None if the model is close to its float self. `total` counts all the samples."""
+def check_layers(model: Any, batch: Batch, as_given: Batch, total: int) -> str | None:
+    """The text of a warning, or None if the model is close to its float self on some of `batch`.
+
+    Args:
+        as_given: A batch that the model is known to take.
+        total: The number of all samples.
+    """
     paths = approximating_quantizers(model)
     if not paths or isinstance(model, Quantizer):
         return None
@@ -58,7 +63,7 @@ def check_layers(model: Any, batch: Batch, total: int) -> str | None:
     try:
         runs = _Runs(model, few, paths)
     except Exception:  # any model can be here, also one that takes a fixed batch size
-        runs = _Runs(model, batch, paths)
+        runs = _Runs(model, as_given, paths)
     if not all(np.isfinite(y).all() or not np.isnan(y).any() for y in runs.expected):
         return "The model's outputs hold NaN even in float. Check the inputs and the weights."
     if problem := check_bypassed(model, runs.order, lambda: runs.noise(()).relative_error):

@@ -70,12 +70,16 @@ class Samples:
                     if (index, sign) not in self._extremes or ends.max() > self._extremes[index, sign][0]:
                         self._extremes[index, sign] = ends.max(), select(batch, [ends.argmax()])
 
+    @property
+    def is_empty(self) -> bool:
+        return self._total == 0
+
     def _usual(self) -> Array:
         usual = np.array([_usual_peak(column) for column in np.concatenate(self._peaks).T])
         return np.where(usual > 0, usual, np.inf)
 
     def outliers(self) -> Outliers | None:
-        if not self._peaks:
+        if self.is_empty:
             return None
         peaks, usual = np.concatenate(self._peaks), self._usual()
         row, index = map(int, np.unravel_index((peaks / usual).argmax(), peaks.shape))

@@ -507,3 +507,13 @@ def test_a_few_channels_that_are_dead_or_small_by_degrees_give_no_warning(sizes)
     net, x = with_state(nn.Linear(2, 32), {"weight": np.sign(random(2, 32)) * sizes, "bias": 0}), random(256, 2)
     q = calibrated(net, x)
     assert np.abs(mq.predict(q, x)[:, -1]).max() < 0.1
+
+
+@host
+def test_a_model_without_a_graph_is_judged_on_all_its_batches():
+    x = random(256, 16, seed=99)
+    mq.calibrate(mq.quantize_layers(deep(1), mq.Config()), [x[:1] / 100, x[1:]])
+    # Only the later samples need the small channel, which the large one's range wipes out.
+    net = nn.Sequential(with_state(nn.Linear(2, 1), {"weight": [[0], [1]], "bias": 0}))
+    batches = [np.zeros((4, 2), np.float32), random(128, 2) * array([1000, 1])]
+    assert "the input of '0'" in warning_of(mq.calibrate, mq.quantize_layers(net, mq.Config()), batches)

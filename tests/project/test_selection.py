@@ -77,3 +77,20 @@ def test_the_first_use_may_be_inside_a_compiler(backend, tmp_path):
     head = "import multiquant as mq\ndef f(x):\n    return mq.quant.fake_quant(mq.ops.relu(x), 0.5, 0, -3, 3)\n"
     (tmp_path / "first.py").write_text(head + FIRST_USE_COMPILED[backend])
     assert succeeded(python("first.py", MULTIQUANT_BACKEND=backend)).strip() == "[1.]"
+
+
+def test_mindspore_is_traced_whole_when_it_launches_from_its_own_threads():
+    """It does that on more than four cores, or if it has run before multiquant's backend loads."""
+    program = """
+import multiquant as mq, numpy as np
+mq.tensor(0)
+from mindspore import nn, ops
+
+class Net(nn.Cell):
+    def construct(self, x):
+        return ops.cat([x, ops.addn([x, ops.cat([x[:, 1:], x[:, :1]], 1)])], 1)
+
+print(mq.predict(mq.trace(Net(), example=np.ones((1, 2), np.float32)), [[1.0, 2.0]]).tolist())
+"""
+    printed = succeeded(python("-c", program, MULTIQUANT_BACKEND="mindspore", MS_DEV_LAUNCH_BLOCKING="0"))
+    assert printed.strip() == "[[1.0, 2.0, 3.0, 3.0]]"

@@ -120,7 +120,11 @@ class _Watcher(ms.MsDispatchMode):
 
     def _reading(self, original: Function) -> Function:
         def read(x: Tensor, index: Any) -> Tensor:
-            part = self._session.operation("indexing", picking.indexed, (x, index), {}, lambda: original(x, index))
+            if not self._session.is_live((x, index)):
+                return original(x, index)
+            part = self._session.operation(
+                "indexing", picking.indexed, (x, index), {}, lambda: _with_own_memory(original(x, index))
+            )
             if self._session.is_live(x) and not any(
                 isinstance(item, (list, ms.Tensor)) for item in trees.leaves(index)
             ):
@@ -160,7 +164,7 @@ class _Watcher(ms.MsDispatchMode):
 
 def _with_own_memory(result: Any) -> Any:
     """Some operations copy a view before the dispatcher shows it, and the copy would have no mark."""
-    return result.copy() if isinstance(result, ms.Tensor) else result
+    return trees.map_leaves(lambda x: x.copy() if isinstance(x, ms.Tensor) else x, result)
 
 
 def _key(tensor: Tensor) -> Any:

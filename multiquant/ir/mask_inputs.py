@@ -1,5 +1,6 @@
 """Refusing a mask of the other kind. Frameworks tell booleans from scores by their dtype, which tracing has fixed."""
 
+import warnings
 from collections.abc import Sequence
 
 from .. import ops
@@ -23,6 +24,12 @@ def check_masks(graph: Graph, inputs: Sequence[Tensor]) -> None:
                     f"{name!r} was traced as a mask of booleans, but holds scores such as {least:g}. "
                     "Pass booleans, as in the example."
                 )
+        if node.dtype == "bool" and is_float(dtype) and 0 not in x.shape and float(ops.max(ops.abs(x - ops.round(x)))):
+            warnings.warn(
+                f"{name!r} was traced as booleans, but holds fractions. Wherever the model converts it, the graph "
+                "reads them as true. Trace again with floats in the example.",
+                stacklevel=1,
+            )
         if node.dtype != "bool" and dtype == "bool" and node.name in _sources(graph, _BIAS):
             raise InvalidValue(
                 f"{name!r} was traced as scores that attention adds, but holds booleans. "

@@ -18,7 +18,7 @@ from ..passes.function_chains import placed_chains
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
 from .graph_check import check_graph
-from .layers_check import check_layers
+from .layers_check import check_faint, check_layers
 from .ranges import measure_ranges
 from .samples import Samples, has_plain_samples
 from .sequences import samples_for
@@ -94,8 +94,10 @@ def measure(
     def check() -> str | None:
         with evaluating(model):
             if isinstance(model, GraphModel):
-                return not_finite or _check_graph(model, samples)
-            return not_finite or _check_layers(model, samples, first[0], sum(sizes))
+                problem = not_finite or _check_graph(model, samples)
+            else:
+                problem = not_finite or _check_layers(model, samples, first[0], sum(sizes))
+            return problem or check_faint(model, samples.faint())
 
     return check
 

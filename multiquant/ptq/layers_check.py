@@ -24,7 +24,7 @@ from .bypass_check import check_also_read, check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import unrounded
-from .samples import evenly, sample_count
+from .samples import Faint, evenly, sample_count
 
 _MOST_VALUES = 2**23
 
@@ -83,6 +83,25 @@ def check_layers(model: Any, batch: Batch, as_given: Batch, total: int) -> str |
     return (
         f"The quantized model is far from the float model: {noise.describe()}. Much of it comes from the "
         f"'{worst.spec}' {worst.role} at {place_of(paths[worst])}. {fix}"
+    )
+
+
+def check_faint(model: Any, faint: Faint | None) -> str | None:
+    """As `check_layers`, on the samples that are much smaller than the rest. It takes a graph model too."""
+    if faint is None or isinstance(model, Quantizer) or not (paths := approximating_quantizers(model)):
+        return None
+    try:
+        runs = _Runs(model, (faint.inputs, None), paths)
+    except Exception:  # it may take a fixed batch size
+        return None
+    noise = OutputNoise()
+    noise.add(runs.expected, runs.outputs(runs.order))
+    if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
+        return None
+    return (
+        f"{faint.number} of the samples stay within {faint.peak:.3g}, but share their ranges with others that reach "
+        f"{faint.usual:.3g}. On those samples the quantized model is far from the float model: {noise.describe()}. "
+        "Bring all samples to one scale, or give the activations more bits."
     )
 
 

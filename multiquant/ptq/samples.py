@@ -1,5 +1,6 @@
 """Choosing the few calibration samples on which a model is compared with its float self."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ _ONE_IN, _FEWEST, _MOST, _CHEAP_VALUES = 16, 4, 32, 2**13
 _WATCHED_OUTPUTS = 2
 # A sample is an outlier if an input of it is this many times as large as in nine samples out of ten.
 _OUTLYING, _USUAL_SHARE = 16, 0.9
+# It is faint if it is as many times smaller. That needs enough values, since one alone is often near 0.
+_SHARE_OF_FAINT, _FEWEST_VALUES = 1 / 8, 4
 
 
 class Outliers(NamedTuple):
@@ -31,6 +34,15 @@ class Outliers(NamedTuple):
         )
 
 
+class Faint(NamedTuple):
+    """Some of the samples that are far smaller than the usual ones, whose outputs would hide their error."""
+
+    inputs: tuple[Array, ...]
+    number: int
+    peak: float
+    usual: float
+
+
 def sample_count(total: int, batch: Batch) -> int:
     values = sum(x[:1].size for x in trees.leaves(batch[0]) if isinstance(x, np.ndarray) and x.ndim)
     return min(total, _MOST, max(_FEWEST, total // _ONE_IN, _CHEAP_VALUES // max(values, 1)))
@@ -41,25 +53,23 @@ def evenly(total: int, count: int) -> Array:
 
 
 class Samples:
-    """Keeps some of the samples, spread over all batches, and those with the most extreme outputs.
+    """Keeps the samples with the least checksums, which no order changes, and those with the most extreme outputs.
 
     Without the latter, a detector of rare events might be judged on background alone. Outliers are left out,
     because their outputs would hide the error of all others.
     """
 
     def __init__(self) -> None:
-        self._spread: list[Batch] = []
+        self._kept: dict[int, Batch] = {}
         self._extremes: dict[tuple[int, int], tuple[float, Batch]] = {}
-        self._total, self._stride = 0, 1
+        self._total = 0
         self._peaks: list[Array] = []
 
     def add(self, batch: Batch, outputs: Any) -> None:
         size = size_of(batch)
-        for row in range(size):
-            if (self._total + row) % self._stride == 0:
-                self._spread.append(select(batch, [row]))
-                if len(self._spread) > 2 * _MOST:
-                    self._spread, self._stride = self._spread[::2], 2 * self._stride
+        new = {_checksum(batch[0], row): row for row in range(size)}
+        least = sorted({*self._kept, *new})[: 2 * _MOST]
+        self._kept = {key: self._kept.get(key) or select(batch, [new[key]]) for key in least}
         self._total += size
         self._peaks.append(_peaks(batch[0]))
         for index, y in enumerate(map(to_numpy, trees.leaves(outputs)[:_WATCHED_OUTPUTS])):
@@ -88,13 +98,36 @@ class Samples:
 
     def inputs(self) -> tuple[Array, ...]:
         """One batch. Samples of other sizes than the first are left out."""
-        rows = [batch[0] for _, batch in self._extremes.values()]
-        count = min(len(self._spread), max(sample_count(self._total, self._spread[0]) - len(rows), 1))
-        rows += [self._spread[index][0] for index in evenly(len(self._spread), count)]
+        rows, kept = [batch[0] for _, batch in self._extremes.values()], list(self._kept.values())
+        rows += [batch[0] for batch in kept[: max(sample_count(self._total, kept[0]) - len(rows), 1)]]
         limit = _OUTLYING * self._usual()
-        rows = [row for row in rows if not (_peaks(row) > limit).any()] or rows
-        alike = [row for row in rows if [x.shape for x in row] == [x.shape for x in rows[0]]]
-        return tuple(map(np.concatenate, zip(*alike, strict=True)))
+        return _joined([row for row in rows if not (_peaks(row) > limit).any()] or rows)
+
+    def faint(self) -> Faint | None:
+        if self.is_empty:
+            return None
+        peaks, kept = np.concatenate(self._peaks), list(self._kept.values())
+        for index, usual in enumerate(self._usual()):
+            limit, column = usual / _OUTLYING, peaks[:, index]
+            found = column[(column > 0) & (column < limit)]
+            is_judged = np.isfinite(usual) and kept[0][0][index].size >= _FEWEST_VALUES
+            if is_judged and len(found) >= max(_SHARE_OF_FAINT * self._total, _FEWEST):
+                rows = [inputs for inputs, _ in kept if 0 < _peaks(inputs)[0, index] < limit]
+                if rows := rows[: sample_count(self._total, kept[0])]:
+                    return Faint(_joined(rows), len(found), float(found.max()), float(usual))
+        return None
+
+
+def _checksum(inputs: Any, row: int) -> int:
+    found = 0
+    for x in inputs:
+        found = zlib.crc32(x[row].tobytes(), found)
+    return found
+
+
+def _joined(rows: list[Any]) -> tuple[Array, ...]:
+    alike = [row for row in rows if [x.shape for x in row] == [x.shape for x in rows[0]]]
+    return tuple(map(np.concatenate, zip(*alike, strict=True)))
 
 
 def _usual_peak(peaks: Array) -> float:

@@ -16,6 +16,8 @@ from .sizes import Sizes
 
 FORMATS = ("onnx", "tflite")
 _WRITERS = {"onnx": "onnx", "tflite": "ai_edge_litert"}
+# Protocol buffers and flat buffers both count bytes in an int32. The rest is for the nodes.
+_MOST_BYTES = 2**31 - 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,3 +91,11 @@ def format_for(path: Path, target: Target | None = None) -> Format:
 
 def cannot_express(format: str, problems: dict[str, str]) -> InvalidValue:
     return InvalidValue(listed(f"{format} cannot express this model:", problems))
+
+
+def check_size(format: str, constant_bytes: int) -> None:
+    if constant_bytes > _MOST_BYTES:
+        raise InvalidValue(
+            f"This model's weights take {constant_bytes:,} bytes in {format}, whose files hold at most 2 GB. "
+            "Quantize the layers that are left in float, or export the model in parts."
+        )

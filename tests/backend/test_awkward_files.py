@@ -345,3 +345,12 @@ sys.exit(main(["run", f"{name}.safetensors", "x.npy", "-o", f"{name}.y.npz", "--
         succeeded(python("-c", script, name, MULTIQUANT_BACKEND="numpy", PYTHONHASHSEED=name, TZ=zone))
     for suffix in ("safetensors", "onnx", "tflite", "y.npz", "vectors.npz"):
         assert Path(f"1.{suffix}").read_bytes() == Path(f"2.{suffix}").read_bytes(), suffix
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("path", ["large.onnx", "large.tflite"])
+def test_a_model_that_outgrows_its_format_is_refused(monkeypatch, path):
+    monkeypatch.setattr("multiquant.targets.file_formats._MOST_BYTES", 64 * 64)
+    with refused(ValueError, "hold at most 2 GB", "in parts"):
+        mq.export(calibrated(nn.Linear(64, 65), random(4, 64)), path)
+    assert not Path(path).exists()

@@ -22,6 +22,36 @@ def test_fractions_for_an_input_without_a_scale_are_simulated_or_refused(dtype, 
         mq.convert(q)(x, halves)
 
 
+def test_fractions_for_a_mask_that_the_model_converts_give_a_warning():
+    x, mask = random(16, 4), random(16, 4, seed=1) > 0
+    graph = mq.trace(model(lambda self, x, mask: mq.ops.where(mask, x, 0.0)), example=(x, mask))
+    with pytest.warns(UserWarning, match="'input_1' was traced as booleans, but holds fractions"):
+        mq.predict(graph, (x, mask / 2))
+
+
+@pytest.mark.only("mindspore")
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: t[:, 1:] != 0,
+        lambda t: (t != 0)[:, 1:],
+        lambda t: (t + 1)[:, ::2],
+        lambda t: t[:, 0:1] * 1 + t[:, 3:6],
+        lambda t: t[:, 1:][:, 1:] > t[:, :-2],
+        lambda t: t.split(3, 1)[1] > 1,
+        lambda t: t.chunk(2, 1)[1] * 2,
+        lambda t: t.reshape(-1, 2, 3).swapaxes(1, 2) > 1,
+        lambda t: t.reshape(-1, 2, 3).unbind(1)[1] > 1,
+        lambda t: t[:, :, None].broadcast_to((-1, -1, 2)) == 1,
+    ],
+)
+def test_a_view_of_whole_numbers_is_no_constant(function, dtype):
+    net, tokens = subclassed(lambda self, t: function(t).float()), np.arange(24, dtype=dtype).reshape(4, 6) % 5
+    graph = mq.trace(net, example=np.zeros_like(tokens))
+    np.testing.assert_array_equal(mq.predict(graph, tokens), mq.to_numpy(net(mq.tensor(tokens))))
+
+
 @pytest.mark.only("torch")
 def test_a_mask_of_the_other_kind_is_refused():
     import torch

@@ -517,3 +517,32 @@ def test_a_model_without_a_graph_is_judged_on_all_its_batches():
     net = nn.Sequential(with_state(nn.Linear(2, 1), {"weight": [[0], [1]], "bias": 0}))
     batches = [np.zeros((4, 2), np.float32), random(128, 2) * array([1000, 1])]
     assert "the input of '0'" in warning_of(mq.calibrate, mq.quantize_layers(net, mq.Config()), batches)
+
+
+@pytest.mark.parametrize("how", ["graph", "layers"])
+@pytest.mark.parametrize("large", [slice(0, None, 2), slice(1, None, 2), slice(60, None)], ids=["even", "odd", "most"])
+def test_samples_on_two_scales_are_noticed(how, large):
+    net, x = deep(1), random(256, 16, seed=99)
+    x[large] *= 255
+
+    def quantized(config):
+        return mq.quantize(net, config, example=x) if how == "graph" else mq.quantize_layers(net, config)
+
+    message = warning_of(mq.calibrate, quantized(mq.Config()), x)
+    assert f"{256 - len(x[large])} of the samples stay within" in message and "one scale" in message
+    mq.calibrate(quantized(mq.Config(activations="uint16/minmax")), x)
+
+
+@host
+def test_the_check_says_the_same_in_any_order_of_the_samples():
+    x, config = random(600, 16, seed=99), mq.Config("int2/channel")
+    q, orders = mq.quantize(deep(2), config, example=x), [x, x[::-1], np.array_split(np.roll(x, 7, 0), 11)]
+    assert len({warning_of(mq.calibrate, q, samples) for samples in orders}) == 1
+
+
+@host
+def test_silent_samples_give_no_warning():
+    net, x = with_state(nn.Linear(16, 4), {"bias": [3, -1, -1, -1]}), random(256, 16)
+    x[::3] *= 1e-3
+    x[1::3] = 0
+    assert (mq.predict(calibrated(net, x), x)[::3].argmax(1) == 0).all()

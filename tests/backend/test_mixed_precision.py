@@ -135,3 +135,14 @@ def test_a_model_is_quantized_inside_autocast_and_cast_to_bfloat16_afterwards():
         q = mq.quantize(net, example=x[:1])
     found = mq.calibrate(q, x).bfloat16().eval()(mq.tensor(x).bfloat16())
     np.testing.assert_allclose(mq.to_numpy(found), mq.predict(net, x), atol=0.05)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_model_of_whole_layers_in_half_precision_is_traced():
+    keras, x = framework(), random(8, 16)
+    layers = [keras.layers.Dense(16, dtype="mixed_bfloat16") for _ in range(3)]
+    net = keras.Sequential([keras.Input((16,)), *layers])
+    expected = x
+    for layer in layers:
+        expected = expected @ layer.get_weights()[0]
+    np.testing.assert_allclose(mq.predict(mq.trace(net, example=x), x), expected, atol=1e-5)

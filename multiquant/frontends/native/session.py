@@ -166,8 +166,7 @@ class Session:
             name += " with these arguments"
         flat = list(symbols) if isinstance(symbols, (tuple, list)) else [symbols]
         like = _first_float((args, kwargs))
-        if like is not None and backend_of(like).dtype(like) in ("float16", "bfloat16"):
-            self.lowest_precision = backend_of(like).dtype(like)
+        self._note_precision(like)
         if may_skip and like is not None and all(_is_float_symbol(item) for item in flat):
             return self.lower(symbols, like)
         result = run()
@@ -180,6 +179,10 @@ class Session:
                     tensor, self.recorder.add(MISSING, operands, {"what": what}, _like(tensor)) if lacking else symbol
                 )
         return result
+
+    def _note_precision(self, like: Tensor) -> None:
+        if like is not None and backend_of(like).dtype(like) in ("float16", "bfloat16"):
+            self.lowest_precision = backend_of(like).dtype(like)
 
     def cast(self, name: str, x: Tensor, result: Tensor) -> Tensor:
         """Record an operation that has converted `x` to the dtype of `result`."""
@@ -249,6 +252,7 @@ class Session:
         like = _first_float((args, kwargs, variables))
         if like is None or not self.is_live((args, kwargs, variables)):
             return None
+        self._note_precision(like)
         lifted = self.lift((tuple(args), kwargs))
         try:
             return self.lower(rule(self, layer, *lifted[0], **lifted[1]), like)

@@ -10,7 +10,7 @@ from ...integer.lowering import lower_all
 from ...ir.resolved import ResolvedGraph, ResolvedNode, collecting
 from ...quant.codes import Grid, Weights
 from ...version import __version__
-from ..file_formats import Port, Request, Written, cannot_express
+from ..file_formats import Port, Request, Written, cannot_express, check_size
 from ..interface import Interface, output_names
 from ..programs import builder_for
 from ..runtimes.onnx_files import GRIDS_KEY, IR_VERSION, OPSET
@@ -42,6 +42,7 @@ def write(request: Request) -> Written:
             outputs += [] if problems else [add_output(writer, name, result)]
     if problems:
         raise cannot_express("ONNX", problems)
+    check_size("ONNX", sum(len(tensor.raw_data) for tensor in writer.initializers))
 
     declared = [_declared(port, "batch") for port in inputs], [_declared(port, None) for port in outputs]
     model = onnx.helper.make_model(

@@ -10,6 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 
 from ...ir.graph import numbered
 from ...version import __version__
+from ..file_formats import check_size
 from ..memory_plan import Buffer, offsets_for
 
 _SCHEMA_VERSION = 3
@@ -91,6 +92,7 @@ def serialized(all_parts: Sequence[Parts], plans: bool) -> bytes:
         metadata = [made(schema.MetadataT, name="OfflineMemoryAllocation", buffer=index)]
     for tensor in (tensor for x in graphs for tensor in x.tensors):
         tensor.buffer = buffers.setdefault(tensor.buffer, len(buffers))
+    check_size("TFLite", sum(map(len, buffers)))
     for operator in (operator for x in graphs for operator in x.operators):
         operator.opcodeIndex = codes.setdefault(operator.opcodeIndex, len(codes))
     maps = {

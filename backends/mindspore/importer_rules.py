@@ -315,7 +315,7 @@ _PLAIN: dict[str, Function] = {
     "StackExt": shapes.stack,
     "ReverseV2": shapes.flip,
     "Roll": shapes.roll,
-    **_each("Clone Contiguous", elementwise.identity),
+    **_each("Clone Contiguous TensorMove", elementwise.identity),
 }
 # Operations that take the same arguments as the one without the suffix. Others, such as SelectExtView, do not.
 _VARIANTS = {

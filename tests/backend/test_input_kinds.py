@@ -37,6 +37,7 @@ def test_fractions_for_a_mask_that_the_model_converts_give_a_warning():
         lambda t: t[:, 1:] != 0,
         lambda t: (t != 0)[:, 1:],
         lambda t: (t + 1)[:, ::2],
+        lambda t: t[:, :] + t[...].copy(),
         lambda t: t[:, 0:1] * 1 + t[:, 3:6],
         lambda t: t[:, 1:][:, 1:] > t[:, :-2],
         lambda t: t.split(3, 1)[1] > 1,

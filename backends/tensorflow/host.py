@@ -5,6 +5,7 @@ import functools
 import re
 import threading
 import warnings
+import weakref
 from typing import Any
 
 from keras.src.backend.common.stateless_scope import in_stateless_scope
@@ -32,6 +33,8 @@ class _Call(threading.local):
 
 
 _call = _Call()
+# By module: the Keras models that have traced it into their graphs.
+traced_by: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 _SETTINGS = "multiquant"  # the key in a config that is not made of the constructor's arguments
 _FROZEN = "multiquant_frozen"  # the key for what `mq.freeze` holds, which `trainable` does not tell
 
@@ -305,6 +308,8 @@ class Host(keras.layers.Layer):
 
     def call(self, *args: Any, training: bool | None = None, **kwargs: Any) -> Any:
         args, kwargs = _call.arguments or (args, kwargs)
+        if not tf.executing_eagerly() and isinstance(outer := self._get_call_context().entry_layer, keras.Model):
+            traced_by.setdefault(self, weakref.WeakSet()).add(outer)
         given = _call.training if training is None else bool(training)
         if given is None:  # Keras children, such as Dropout, read the mode from here
             self._warn_if_mode_surprises()

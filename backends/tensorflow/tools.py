@@ -19,7 +19,7 @@ from multiquant.backend_api import Function, Layout, QuantizerSite, contract, se
 
 from ..scoped import SharedSetting
 from .framework import keras, tf
-from .host import Host, is_buffer, is_checkpointing
+from .host import Host, is_buffer, is_checkpointing, traced_by
 
 
 @contextlib.contextmanager
@@ -40,9 +40,11 @@ class Tools(contract.Tools):
     is_checkpointing = staticmethod(is_checkpointing)
 
     def variables_changed(self, modules: Mapping[str, Any]) -> None:
-        for module in modules.values():
-            if isinstance(module, keras.Model):  # or it would go on with the graphs that it has traced
-                module.train_function = module.test_function = module.predict_function = None
+        outer = {model for module in modules.values() for model in traced_by.get(module, ())}
+        for model in (x for x in (*modules.values(), *outer) if isinstance(x, keras.Model)):
+            for step in ("train", "test", "predict"):  # or it would go on with the graphs that it has traced
+                if getattr(model, f"{step}_function", None) is not None:
+                    getattr(model, f"make_{step}_function")(force=True)
 
     def without_compilers(self, modules: Iterable[Any]) -> contextlib.AbstractContextManager[Any]:
         is_compiled = any(hasattr(getattr(type(x), "call", None), "get_concrete_function") for x in modules)

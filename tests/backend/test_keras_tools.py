@@ -238,3 +238,14 @@ def test_a_batch_norm_with_a_mask_is_named_as_dropped(keras):
     layers = [keras.layers.Masking(), keras.layers.BatchNormalization(), keras.layers.GlobalAveragePooling1D()]
     with pytest.warns(UserWarning, match="BatchNormalization with a mask, which stays in eval mode"):
         mq.trace(keras.Sequential([keras.Input((5, 4)), *layers]), random(2, 5, 4))
+
+
+@pytest.mark.parametrize("how", ["graph", "layers"])
+def test_a_model_around_a_refined_one_traces_it_again(keras, how):
+    q, x = backbone(keras, how, mq.Config("int2/channel")), random(128, 4)
+    outer = keras.Sequential([keras.Input((4,)), q])
+    before = outer.predict(x, verbose=0)
+    mq.refine(q, x, progress=False)
+    expected = mq.predict(q, x)
+    assert np.abs(before - expected).max() > 0.1
+    np.testing.assert_allclose(outer.predict(x, verbose=0), expected, atol=0.03)

@@ -204,9 +204,12 @@ class Batches:
 def _is_another_batch(arrays: Sequence[Any], first: Sequence[Any]) -> bool:
     """An autoencoder's labels are its inputs, so equal arrays are no further batch."""
     kinds = [[(tuple(np.shape(x))[1:], getattr(x, "dtype", None)) for x in batch] for batch in (arrays, first)]
-    return kinds[0] == kinds[1] and not np.array_equal(
-        numeric_array(arrays[0], "A batch"), numeric_array(first[0], "A batch")
-    )
+    if kinds[0] != kinds[1]:
+        return False
+    try:
+        return not np.array_equal(numeric_array(arrays[0], "A batch"), numeric_array(first[0], "A batch"), True)
+    except TypeError:  # such as sparse labels, which could be no inputs
+        return False
 
 
 def select(batch: Batch, rows: Any) -> Batch:

@@ -20,13 +20,14 @@ from ..ir.names import place_of
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
+from ..simulate.hooks import has_hooks
 from .bypass_check import check_also_read, check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import unrounded
 from .samples import Faint, evenly, sample_count
 
-_MOST_VALUES = 2**23
+_MOST_VALUES, _NOTABLE_PROBABILITY = 2**23, 0.1
 
 
 def approximating_quantizers(model: Any) -> dict[Quantizer, str]:
@@ -90,12 +91,14 @@ def check_faint(model: Any, faint: Faint | None) -> str | None:
     """As `check_layers`, on the samples that are much smaller than the rest. It takes a graph model too."""
     if faint is None or isinstance(model, Quantizer) or not (paths := approximating_quantizers(model)):
         return None
+    if isinstance(model, GraphModel) and has_hooks(model, True):
+        return None
     try:
         runs = _Runs(model, (faint.inputs, None), paths)
     except Exception:  # it may take a fixed batch size
         return None
-    noise = OutputNoise()
-    noise.add(runs.expected, runs.outputs(runs.order))
+    noise, pairs = OutputNoise(), zip(runs.expected, runs.outputs(runs.order), strict=True)
+    noise.add(runs.expected, [y if _says_the_same(y, found) else found for y, found in pairs])
     if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
         return None
     return (
@@ -103,6 +106,15 @@ def check_faint(model: Any, faint: Faint | None) -> str | None:
         f"{faint.usual:.3g}. On those samples the quantized model is far from the float model: {noise.describe()}. "
         "Bring all samples to one scale, or give the activations more bits."
     )
+
+
+def _says_the_same(expected: Array, found: Array) -> bool:
+    """Silent samples rightly get one answer, so an error that is large beside their spread may not matter."""
+    if not is_float(expected.dtype.name) or not expected.size:
+        return True
+    if expected.min() >= 0 and expected.max() <= 1:
+        return bool(np.abs(found - expected).max() < _NOTABLE_PROBABILITY)
+    return expected.ndim == 0 or expected[0].size == 1
 
 
 class _Runs:

@@ -1,6 +1,7 @@
 """Choosing the few calibration samples on which a model is compared with its float self."""
 
 import zlib
+from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,15 +62,15 @@ class Samples:
 
     def __init__(self) -> None:
         self._kept: dict[int, Batch] = {}
+        self._copies = Counter[int]()  # by checksum
+        self._fullest: tuple[int, Any] = (0, ())  # the size and the shapes of the batch whose like are kept
         self._extremes: dict[tuple[int, int], tuple[float, Batch]] = {}
         self._total = 0
         self._peaks: list[Array] = []
 
     def add(self, batch: Batch, outputs: Any) -> None:
         size = size_of(batch)
-        new = {_checksum(batch[0], row): row for row in range(size)}
-        least = sorted({*self._kept, *new})[: 2 * _MOST]
-        self._kept = {key: self._kept.get(key) or select(batch, [new[key]]) for key in least}
+        self._keep_some(batch)
         self._total += size
         self._peaks.append(_peaks(batch[0]))
         for index, y in enumerate(map(to_numpy, trees.leaves(outputs)[:_WATCHED_OUTPUTS])):
@@ -79,6 +80,18 @@ class Samples:
                     ends = np.nan_to_num(ends, nan=np.inf)
                     if (index, sign) not in self._extremes or ends.max() > self._extremes[index, sign][0]:
                         self._extremes[index, sign] = ends.max(), select(batch, [ends.argmax()])
+
+    def _keep_some(self, batch: Batch) -> None:
+        """Only samples of one size can be judged together, so those of the fullest batch's size are kept."""
+        before, shapes, new = self._fullest[1], _shapes(batch[0]), {}
+        self._fullest = max(self._fullest, (min(size_of(batch), _MOST), shapes))
+        if shapes != self._fullest[1]:
+            return
+        for row in range(size_of(batch)):
+            self._copies[checksum := _checksum(batch[0], row)] += 1
+            new[hash((checksum, self._copies[checksum]))] = row
+        kept = self._kept if shapes == before else {}
+        self._kept = {key: kept.get(key) or select(batch, [new[key]]) for key in sorted({*kept, *new})[: 2 * _MOST]}
 
     @property
     def is_empty(self) -> bool:
@@ -97,7 +110,7 @@ class Samples:
         return Outliers(index, number, row, float(peaks[row, index]), float(usual[index])) if number else None
 
     def inputs(self) -> tuple[Array, ...]:
-        """One batch. Samples of other sizes than the first are left out."""
+        """One batch. Samples of other sizes than the most common are left out."""
         rows, kept = [batch[0] for _, batch in self._extremes.values()], list(self._kept.values())
         rows += [batch[0] for batch in kept[: max(sample_count(self._total, kept[0]) - len(rows), 1)]]
         limit = _OUTLYING * self._usual()
@@ -125,9 +138,13 @@ def _checksum(inputs: Any, row: int) -> int:
     return found
 
 
+def _shapes(inputs: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(x.shape[1:] for x in inputs)
+
+
 def _joined(rows: list[Any]) -> tuple[Array, ...]:
-    alike = [row for row in rows if [x.shape for x in row] == [x.shape for x in rows[0]]]
-    return tuple(map(np.concatenate, zip(*alike, strict=True)))
+    usual = Counter(map(_shapes, rows)).most_common(1)[0][0]
+    return tuple(map(np.concatenate, zip(*(row for row in rows if _shapes(row) == usual), strict=True)))
 
 
 def _usual_peak(peaks: Array) -> float:

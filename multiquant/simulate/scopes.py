@@ -167,6 +167,8 @@ class Scope(Holder):
         super()._check_change(name, value)
         if self._link is None or isinstance(value, RUNTIME.MODULE_TYPE) or hasattr(value, "shape"):
             return
+        if isinstance(value, float) and value == vars(self).get(name):
+            return
         if name == "use_batch_statistics":
             self._refuse(f"set {self._place(name)}", "To hold a BatchNorm's statistics, use mq.freeze.")
         if name in ("forward", "activity_regularizer") or (name in _BUILT_IN and name not in self._SETTABLE):

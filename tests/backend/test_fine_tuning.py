@@ -335,6 +335,7 @@ def test_a_loop_that_finds_dropouts_by_class_switches_them_on(origin):
     assert (drawn == 0).mean() == pytest.approx(0.5, abs=0.06)
     np.testing.assert_allclose(drawn[drawn != 0], 2 * plain[drawn != 0], atol=2e-3)
     assert "p=0.5" in repr(q)
+    found["drop"].p = float("0.5")
     with refused(TypeError, "set 'drop.p'", "before mq.quantize"):
         found["drop"].p = 0.0
 

@@ -155,3 +155,11 @@ def test_sample_weights_after_a_tuple_of_inputs_are_not_taken_for_the_labels():
 def test_single_samples_in_a_list_are_refused_by_their_own_shape():
     with refused(ValueError, "has shape (3,)"):
         mq.calibrate(mq.quantize(nn.Linear(3, 2), example=X), list(X))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("error")
+def test_sparse_labels_and_inputs_with_nan_give_no_warning():
+    net, x = model(lambda self, x: -x), mq.tensor(np.where(X > 1, np.nan, X))
+    for labels in (x, x.to_sparse()):
+        np.testing.assert_array_equal(mq.predict(net, (x, labels)), -mq.to_numpy(x))

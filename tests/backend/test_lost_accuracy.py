@@ -546,3 +546,26 @@ def test_silent_samples_give_no_warning():
     x[::3] *= 1e-3
     x[1::3] = 0
     assert (mq.predict(calibrated(net, x), x)[::3].argmax(1) == 0).all()
+
+
+@host
+@pytest.mark.parametrize("squash", [ops.sigmoid, lambda y: y])
+def test_one_score_that_is_alike_for_all_silent_samples_gives_no_warning(squash):
+    layer = with_state(nn.Linear(16, 1), {"weight": 1, "bias": -6})
+    net, x = model(lambda self, x: squash(self.layer(ops.abs(x))), layer=layer), random(256, 16)
+    x[::3] *= 1e-3
+    np.testing.assert_allclose(mq.predict(calibrated(net, x), x)[::3], squash(np.float32(-6)), atol=0.1)
+
+
+@host
+@pytest.mark.parametrize("how", ["graph", "layers"])
+@pytest.mark.parametrize("samples", ["few distinct", "of many lengths"])
+def test_an_error_behind_an_offset_is_noticed_on_samples_that_are_hard_to_gather(how, samples):
+    layer = with_state(nn.Linear(3, 1), {"weight": [[1], [0.45], [0.45]], "bias": 5})
+    net, config = model(lambda self, x: ops.mean(self.layer(x), 1), layer=layer), mq.Config("int2/channel/last")
+    if samples == "few distinct":
+        batches = [(random(500, 1, 3) > 0).astype(np.float32)]
+    else:
+        batches = [random(16, length, 3, seed=length) for length in range(4, 44)]
+    q = mq.quantize(net, config, example=batches[0]) if how == "graph" else mq.quantize_layers(net, config)
+    assert "far from the float model" in warning_of(mq.calibrate, q, batches)

@@ -16,6 +16,7 @@ from multiquant.nn.layer_adapters import corrected, quantized, weight_site
 
 from ..module_copy import rebound
 from .framework import mint, nn, ops
+from .precision import FLAGS
 from .runtime import Host, is_buffer
 
 # For each kind of layer, the attribute that holds its operator.
@@ -79,6 +80,8 @@ class LayerAdapters(contract.LayerAdapters):
             layer._cells.pop(slot, None)
             if quantizer is not None:
                 setattr(layer, slot, quantizer)
+                # It has missed any earlier `to_float`, and so would not shield its ranges from that.
+                quantizer.add_flags_recursive(**{name: True for name in FLAGS if layer.get_flags().get(name)})
         for parameter in layer.get_parameters(expand=False):
             parameter._is_buffer = False
         if layer_adapters.sites_in_use(layer) is None:

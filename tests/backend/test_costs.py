@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import calibrated, model, random, span, with_state
+from helpers import calibrated, model, native, random, span, with_state
 from native_layers import dense, outputs_last, weight_of
 
 import multiquant as mq
@@ -209,3 +209,17 @@ def test_a_fingerprint_tells_any_change_of_values_but_not_their_order_in_memory(
     ]
     assert len({fingerprint([np.asarray(other)]) for other in others}) == len(others)
     assert fingerprint([np.asfortranarray(x)]) == fingerprint([x])
+
+
+@pytest.mark.only("torch")
+def test_a_buffer_that_a_loop_fills_gives_a_graph_that_is_linear_in_the_steps():
+    def filled(x):
+        out = x.new_zeros(x.shape)
+        for step in range(x.shape[1]):
+            out[:, step] = x[:, step].tanh()
+        return out
+
+    x = random(2, 32, 4)
+    short, long = (mq.trace(native(filled), example=x[:, :steps]) for steps in (8, 32))
+    assert len(long._graph.nodes) <= 4 * len(short._graph.nodes)
+    np.testing.assert_allclose(mq.predict(long, x), np.tanh(x), atol=1e-6)

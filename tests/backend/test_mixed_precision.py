@@ -146,3 +146,12 @@ def test_a_model_of_whole_layers_in_half_precision_is_traced():
     for layer in layers:
         expected = expected @ layer.get_weights()[0]
     np.testing.assert_allclose(mq.predict(mq.trace(net, example=x), x), expected, atol=1e-5)
+
+
+@pytest.mark.only("mindspore")
+def test_a_model_that_is_in_half_precision_already_gets_ranges_in_float32():
+    ms, x = framework(), random(8, 4)
+    q = mq.calibrate(mq.quantize_layers(native.dense(4, 2).to_float(ms.float16), mq.Config("int8", "uint8")), x)
+    assert q.weight_quant.range[1] == pytest.approx(mq.to_numpy(q.weight).max(), rel=1e-3)
+    assert q.weight_quant.max.dtype == ms.float32 and q(mq.tensor(x)).dtype == ms.float16
+    np.testing.assert_allclose(mq.predict(q, x), x @ mq.to_numpy(q.weight).T + mq.to_numpy(q.bias), atol=0.05)

@@ -123,8 +123,9 @@ def test_a_channel_dropout_that_the_graph_lacks_is_named():
 
 
 @pytest.mark.only("torch")
-def test_cosine_similarity_is_traced_without_a_warning():
-    net = subclassed(lambda self, x: framework().cosine_similarity(x, self.fc(x)), fc=dense(8, 8))
+@pytest.mark.parametrize("eps", [1e-8, 1e-2])
+def test_cosine_similarity_is_traced_without_a_warning(eps):
+    net = subclassed(lambda self, x: framework().cosine_similarity(x, self.fc(x), eps=eps), fc=dense(8, 8))
     with warnings.catch_warnings(action="error", category=UserWarning):
         np.testing.assert_allclose(mq.predict(mq.trace(net, X), X), mq.predict(net, X), atol=1e-6)
 

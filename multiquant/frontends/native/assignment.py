@@ -64,7 +64,9 @@ def _pieces(x: Tensor, axis: int, cut: slice) -> list[Tensor]:
         return [shapes.along(x, axis, cut)]
     (start, stop, _), found = cut.indices(x.shape[axis]), []
     for part in parts:
-        if start < part.shape[axis] and stop > 0:
+        if start <= 0 and stop >= part.shape[axis]:  # a slice of each part at each write would grow quadratically
+            found.append(part)
+        elif start < part.shape[axis] and stop > 0:
             found.append(shapes.along(part, axis, slice(max(start, 0), stop)))
         start, stop = start - part.shape[axis], stop - part.shape[axis]
     return found

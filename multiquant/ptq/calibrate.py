@@ -17,8 +17,9 @@ from ..nn.quantizer import Quantizer
 from ..passes.function_chains import placed_chains
 from ..simulate.graph_model import GraphModel
 from ..simulate.hooks import has_hooks
+from .faint_check import check_faint
 from .graph_check import check_graph
-from .layers_check import check_faint, check_layers
+from .layers_check import check_layers
 from .ranges import measure_ranges
 from .samples import Samples, has_plain_samples
 from .sequences import samples_for

@@ -20,14 +20,13 @@ from ..ir.names import place_of
 from ..nn import layer_adapters, state
 from ..nn.quantizer import Quantizer
 from ..simulate.graph_model import GraphModel
-from ..simulate.hooks import has_hooks
 from .bypass_check import check_also_read, check_bypassed
 from .fixes import without_more_bits
 from .head_check import check_head
 from .ranges import unrounded
-from .samples import Faint, evenly, sample_count
+from .samples import evenly, sample_count
 
-_MOST_VALUES, _NOTABLE_PROBABILITY = 2**23, 0.1
+_MOST_VALUES = 2**23
 
 
 def approximating_quantizers(model: Any) -> dict[Quantizer, str]:
@@ -62,9 +61,9 @@ def check_layers(model: Any, batch: Batch, as_given: Batch, total: int) -> str |
     is_by_sample = all(x.shape[:1] == (size_of(batch),) for x in trees.leaves(batch[0]) if is_array(x))
     few = select(batch, evenly(size_of(batch), count)) if is_by_sample else batch
     try:
-        runs = _Runs(model, few, paths)
+        runs = Runs(model, few, paths)
     except Exception:  # any model can be here, also one that takes a fixed batch size
-        runs = _Runs(model, as_given, paths)
+        runs = Runs(model, as_given, paths)
     if not all(np.isfinite(y).all() or not np.isnan(y).any() for y in runs.expected):
         return "The model's outputs hold NaN even in float. Check the inputs and the weights."
     if problem := check_bypassed(model, runs.order, lambda: runs.noise(()).relative_error):
@@ -87,37 +86,7 @@ def check_layers(model: Any, batch: Batch, as_given: Batch, total: int) -> str |
     )
 
 
-def check_faint(model: Any, faint: Faint | None) -> str | None:
-    """As `check_layers`, on the samples that are much smaller than the rest. It takes a graph model too."""
-    if faint is None or isinstance(model, Quantizer) or not (paths := approximating_quantizers(model)):
-        return None
-    if isinstance(model, GraphModel) and has_hooks(model, True):
-        return None
-    try:
-        runs = _Runs(model, (faint.inputs, None), paths)
-    except Exception:  # it may take a fixed batch size
-        return None
-    noise, pairs = OutputNoise(), zip(runs.expected, runs.outputs(runs.order), strict=True)
-    noise.add(runs.expected, [y if _says_the_same(y, found) else found for y, found in pairs])
-    if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
-        return None
-    return (
-        f"{faint.number} of the samples stay within {faint.peak:.3g}, but share their ranges with others that reach "
-        f"{faint.usual:.3g}. On those samples the quantized model is far from the float model: {noise.describe()}. "
-        "Bring all samples to one scale, or give the activations more bits."
-    )
-
-
-def _says_the_same(expected: Array, found: Array) -> bool:
-    """Silent samples rightly get one answer, so an error that is large beside their spread may not matter."""
-    if not is_float(expected.dtype.name) or not expected.size:
-        return True
-    if expected.min() >= 0 and expected.max() <= 1:
-        return bool(np.abs(found - expected).max() < _NOTABLE_PROBABILITY)
-    return expected.ndim == 0 or expected[0].size == 1
-
-
-class _Runs:
+class Runs:
     """Runs a model on one batch with some of its quantizers. `order` lists them as they are first called."""
 
     def __init__(self, model: Any, batch: Batch, quantizers: Collection[Quantizer]) -> None:
@@ -152,7 +121,7 @@ class _Runs:
         return self.order[max((span for span in spans if span[1] == span[0] + 1), key=lambda span: error(*span))[0]]
 
 
-def _check_decisions(runs: _Runs) -> str | None:
+def _check_decisions(runs: Runs) -> str | None:
     quantized, again = Decisions(), Decisions()
     quantized.add(runs.expected, runs.outputs(runs.order))
     if not quantized.are_far_off:
@@ -179,7 +148,7 @@ class _Caller:
         self._called[self._quantizer] = None
 
 
-def _fix(runs: _Runs, worst: Quantizer, path: str, is_from_config: bool) -> str:
+def _fix(runs: Runs, worst: Quantizer, path: str, is_from_config: bool) -> str:
     if not is_from_config:
         return "Give that quantizer more bits, or fine-tune with mq.fit."
     layer, role = glob.escape(path.rpartition(".")[0]) or "*", worst.role

@@ -1,4 +1,4 @@
-"""Refusing a mask of the other kind. Frameworks tell booleans from scores by their dtype, which tracing has fixed."""
+"""Noticing a mask of the other kind. Frameworks tell booleans from scores by their dtype, which tracing has fixed."""
 
 import warnings
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ def check_masks(graph: Graph, inputs: Sequence[Tensor]) -> None:
     for node, given in zip(graph.inputs, inputs, strict=True):
         x = backend_of(given).asarray(given)
         dtype, name = backend_of(x).dtype(x), node.keyword or node.name
-        if node.dtype == "bool" and is_float(dtype) and 0 not in x.shape and (masks := _sources(graph, _MASK)):
+        has_floats_for_booleans = node.dtype == "bool" and is_float(dtype) and 0 not in x.shape
+        if has_floats_for_booleans and (masks := _sources(graph, _MASK)):
             # As scores, zeros hide nothing. As booleans, they would hide every key.
             least = float(ops.min(x))
             if least < 0 or (node.name in masks and float(ops.max(x)) == 0):
@@ -24,7 +25,7 @@ def check_masks(graph: Graph, inputs: Sequence[Tensor]) -> None:
                     f"{name!r} was traced as a mask of booleans, but holds scores such as {least:g}. "
                     "Pass booleans, as in the example."
                 )
-        if node.dtype == "bool" and is_float(dtype) and 0 not in x.shape and float(ops.max(ops.abs(x - ops.round(x)))):
+        if has_floats_for_booleans and float(ops.max(ops.abs(x - ops.round(x)))):
             warnings.warn(
                 f"{name!r} was traced as booleans, but holds fractions. Wherever the model converts it, the graph "
                 "reads them as true. Trace again with floats in the example.",

@@ -27,7 +27,7 @@ def check_faint(model: Any, faint: Faint | None) -> str | None:
         return None
     noise, pairs = OutputNoise(), zip(runs.expected, runs.outputs(runs.order), strict=True)
     noise.add(runs.expected, [y if _says_the_same(y, found) else found for y, found in pairs])
-    if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
+    if noise.relative_error < FAR_OFF or runs.are_random():
         return None
     return (
         f"{faint.number} of the samples stay within {faint.peak:.3g}, but share their ranges with others that reach "

@@ -73,8 +73,7 @@ def check_layers(model: Any, batch: Batch, as_given: Batch, total: int) -> str |
     if not any(is_float(y.dtype.name) for y in runs.expected):
         return _check_decisions(runs)
     noise = runs.noise(runs.order)
-    # Without a graph, only a second run shows that a model draws random numbers in eval mode.
-    if noise.relative_error < FAR_OFF or runs.noise(()).relative_error > FAR_OFF / 10:
+    if noise.relative_error < FAR_OFF or runs.are_random():
         return check_also_read(model, runs.order, lambda: runs.noise(()).relative_error)
     worst = runs.worst()
     fix = _fix(runs, worst, paths[worst], id(worst) in _placed(model))
@@ -108,6 +107,10 @@ class Runs:
 
     def noise(self, active: Collection[Quantizer]) -> OutputNoise:
         return noise_of(self.expected, self.outputs(active))
+
+    def are_random(self) -> bool:
+        """Without a graph, only a second run shows that a model draws random numbers in eval mode."""
+        return self.noise(()).relative_error > FAR_OFF / 10
 
     def worst(self) -> Quantizer:
         prefix = functools.cache(lambda count: self.outputs(self.order[:count]))

@@ -10,7 +10,7 @@ from typing import Any
 from .._base import InvalidType, InvalidValue
 from ..backend_api import Function
 from ..ir.graph import Graph, Node
-from ..ir.names import join
+from ..ir.names import join, scopes_of
 from ..nn import weight_layouts
 from ..nn.module import RUNTIME, TOOLS, Module
 from ..nn.normalization import RunningStatistics, native_base
@@ -242,9 +242,11 @@ def batch_norms(graph: Graph) -> dict[str, Node]:
 def dropouts(graph: Graph) -> dict[str, Node]:
     """A node for each scope that is to pass for the framework's dropout: one that draws, and holds nothing else."""
     drawing = [node for node in graph.nodes if node.operation.state == "counter" or node.operation.attends]
-    counters = {str(node.inputs[-1]): node for node in drawing if node.inputs[-1] and TOOLS.DROPOUT is not object}
+    counters = {str(node.inputs[-1]): node for node in drawing if node.inputs[-1]}
+    if not counters or TOOLS.DROPOUT is object:
+        return {}
     others = {*graph.state, *graph.quantizers, *(call.module for call in graph.boundaries)} - counters.keys()
-    parents = {name[:end] for name in others for end, letter in enumerate(name) if letter == "."}
+    parents = {scope for name in others for scope in scopes_of(name)[:-1]}
     parents |= {node.module for node in graph.nodes if node.operation.state != "counter"}
     found = {name.rpartition(".")[0]: node for name, node in counters.items()}
     return {path: node for path, node in found.items() if path and path not in parents}

@@ -174,6 +174,12 @@ def _update_block(x: Tensor, values: Tensor, starts: Any) -> Tensor:
     )
 
 
+def _select_rows(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """The older `where`, whose condition of one axis picks along the first."""
+    lacking = max(getattr(x, "ndim", 0) for x in (a, b)) - 1 if getattr(condition, "ndim", 0) == 1 else 0
+    return ops.where(ops.reshape(condition, (-1, *[1] * lacking)) if lacking else condition, a, b)
+
+
 def _equality(compare: Function, attrs: Attrs, a: Tensor, b: Tensor) -> Tensor:
     no_effect(attrs.get("incompatible_shape_error"))  # shapes that do not broadcast are refused either way
     return compare(a, b)
@@ -224,6 +230,7 @@ _PLAIN: dict[str, Function] = {
     "Rint": ops.round,
     "ClipByValue": ops.clip,
     "SelectV2": ops.where,
+    "Select": _select_rows,
     "Softmax": ops.softmax,
     "LogSoftmax": ops.log_softmax,
     "Reshape": shapes.reshape,

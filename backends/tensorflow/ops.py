@@ -64,7 +64,7 @@ def _relu6(x: Tensor) -> Tensor:
 _UNARY: dict[str, Function] = {
     "relu": tf.nn.relu,
     "relu6": _relu6,
-    "gelu": tf.nn.gelu,
+    "gelu": lambda x: tf.nn.gelu(x),  # looked up late, because tracing replaces it
     "silu": lambda x: x * tf.sigmoid(x),
     "round": tf.math.rint,
     "sign": lambda x: tf.where(tf.math.is_nan(x), tf.stop_gradient(x), tf.sign(x)),

@@ -4,8 +4,9 @@ Code that runs inside a `forward` has to get through `mindspore.jit`, which comp
 a part of the language. docs/architecture.md lists the rules. `static` exempts a function from them.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar, cast
 
 import numpy as np
@@ -44,8 +45,30 @@ def traced(*values: Any) -> bool:
     return False
 
 
+_session: Any = None  # the run of a native model that is being traced
+
+
+@contextlib.contextmanager
+def recording_in(session: Any) -> Iterator[None]:
+    """A block in which `session.follows` tells the framework's tensors that `session.record` takes."""
+    global _session
+    before, _session = _session, session
+    try:
+        yield
+    finally:
+        _session = before
+
+
+def recorded(*values: Any) -> bool:
+    """`traced`, or else tensors inside a native model that is being traced.
+
+    It is for an op whose primitives do not trace, or lose their gradient. Those of the others are recorded one by one.
+    """
+    return traced(*values) or (_session is not None and _session.follows(values))
+
+
 def record(op: str, *operands: Any, **attrs: Any) -> Any:
-    return next(value for value in operands if isinstance(value, Traced)).record(op, operands, attrs)
+    return next((value for value in operands if isinstance(value, Traced)), _session).record(op, operands, attrs)
 
 
 _PLAIN = (float, int, np.ndarray, np.generic, list, tuple, type(None))

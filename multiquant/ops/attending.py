@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidValue, checks
-from ..backend_api import Function, Shape, Tensor, backend_of, record, static, traced
+from ..backend_api import Function, Shape, Tensor, backend_of, record, recorded, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show
 from .record import ALONG_AXIS, Attrs, Op, Scale
@@ -29,7 +29,7 @@ def attention(
         causal: Whether query i sees only the keys up to i.
         scale: By default 1 / sqrt(features).
     """
-    if traced(q, k, v, mask):
+    if recorded(q, k, v, mask):
         mask = seen(mask, q)
         return record("attention", q, k, v, mask, None, None, **settings(tuple(q.shape[-1:]), causal, scale, 0.0))
     q, k, v = _checked(q, k, v)
@@ -55,7 +55,7 @@ def seen(mask: Tensor, like: Tensor) -> Tensor:
     mask = b.asarray(mask) if traced(like) else b.asarray(mask, like)
     if b.dtype(mask) == "bool":
         return mask
-    if b.is_concrete(mask):
+    if not recorded(mask) and b.is_concrete(mask):
         _check_not_additive(b.to_numpy(mask))
     return mask != 0
 

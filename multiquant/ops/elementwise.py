@@ -3,7 +3,7 @@
 import math
 
 from .._base import checks
-from ..backend_api import Tensor, backend_of, record, static, traced
+from ..backend_api import Tensor, backend_of, record, recorded, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, check_same_shape
 from .record import ELEMENTWISE, Op, Pattern, Scale
@@ -17,7 +17,7 @@ def _unary(name: str, x: Tensor) -> Tensor:
 
 def relu(x: Tensor) -> Tensor:
     """max(x, 0)."""
-    return _unary("relu", x)
+    return record("relu", x) if recorded(x) else _unary("relu", x)
 
 
 def relu6(x: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def prelu(x: Tensor, weight: Tensor) -> Tensor:
 
 def gelu(x: Tensor) -> Tensor:
     """x * (1 + erf(x / sqrt(2))) / 2."""
-    fused = None if traced(x) else backend_of(x).gelu(as_float(x))
+    fused = None if recorded(x) else backend_of(x).gelu(as_float(x))
     return _unary("gelu", x) if fused is None else fused
 
 
@@ -114,7 +114,7 @@ def abs(x: Tensor) -> Tensor:
 
 def sign(x: Tensor) -> Tensor:
     """-1, 0 or 1. The gradient is 0."""
-    return _unary("sign", x)
+    return record("sign", x) if recorded(x) else _unary("sign", x)
 
 
 def round(x: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 def _extreme(name: str, x: Tensor, y: Tensor) -> Tensor:
     # Built from `where`, because the frameworks' own ops disagree on NaN and on the gradient at a tie.
-    if traced(x, y):
+    if recorded(x, y):
         return record(name, x, y)
     x, y = as_pair(x, y)
     b = backend_of(x)
@@ -193,7 +193,7 @@ def stop_gradient(x: Tensor) -> Tensor:
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     """The straight-through estimator: returns exactly `value`, and sends the gradient to `surrogate` instead."""
-    if traced(value, surrogate):
+    if recorded(value, surrogate):
         return record("straight_through", value, surrogate)
     value, surrogate = as_pair(value, surrogate)
     b = backend_of(value)
@@ -203,7 +203,7 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
 
 def clip_gradient(x: Tensor) -> Tensor:
     """Returns `x` unchanged, and clips its gradient to -1..1 in the backward pass."""
-    if traced(x):
+    if recorded(x):
         return record("clip_gradient", x)
     return backend_of(x).clip_gradient(as_float(x))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidType, InvalidValue, checks
-from ..backend_api import Array, Shape, Tensor, backend_of, is_float, record, static, traced
+from ..backend_api import Array, Shape, Tensor, backend_of, is_float, record, recorded, static, traced
 from . import attributes
 from .arguments import differ, one_axis, show
 from .record import ALONG_AXIS, PER_SAMPLE, Attrs, Axes, Op, Scale
@@ -136,7 +136,7 @@ def _per_group(shape: Shape, groups: int) -> int:
 
 def argmax(x: Tensor, axis: int = -1, *, keepdims: bool = False) -> Tensor:
     """The int64 index of the largest value along an axis, by default the last. Of ties, or of NaNs, the first wins."""
-    if traced(x):
+    if recorded(x):
         return record("argmax", x, axis=one_axis(axis, x.ndim, "ops.argmax"), keepdims=bool(keepdims))
     b = backend_of(x)
     x = b.stop_gradient(b.asarray(x))

@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from .._base import InvalidValue
-from ..backend_api import Shape, Tensor, backend_of, is_float, record, static, traced
+from ..backend_api import Shape, Tensor, backend_of, is_float, record, recorded, static, traced
 from . import attributes
 from .arguments import as_float, as_pair, check_broadcast, differ, one_axis, show, some_axes
 from .record import ALONG_AXIS, Op, Scale
@@ -12,7 +12,7 @@ Axes: TypeAlias = int | tuple[int, ...] | list[int] | None
 
 
 def _reduce(name: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    if traced(x):
+    if traced(x) or (name in ("min", "max") and recorded(x)):
         return record(name, x, axis=some_axes(axis, x.ndim, "ops." + name), keepdims=bool(keepdims))
     b = backend_of(x)
     x = b.asarray(x)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._base import InvalidValue, checks, quote_names
-from ..backend_api import Function, Shape, Tensor, backend_of, record, static, traced
+from ..backend_api import Function, Shape, Tensor, backend_of, record, recorded, static
 from . import attributes
 from .arguments import as_float, show
 from .elementwise import clip
@@ -60,7 +60,7 @@ def _checked(size: Any, factor: Any, mode: str, align_corners: bool, half_pixel:
 
 
 def _resize(x: Tensor, like: Tensor = None, *, size: Any, factor: Any, mode: str, coordinates: str) -> Tensor:
-    if traced(x):
+    if recorded(x):
         return record("resize", x, size=size, factor=factor, mode=mode, coordinates=coordinates)
     return interpolate(as_float(x), size_from(like, size), factor, coordinates, True)[0]
 
@@ -118,7 +118,7 @@ def _along_rows(x: Tensor, length: Any, coordinates: str, normalize: bool) -> tu
 
 
 def resize_nearest(x: Tensor, like: Tensor = None, *, size: Any, factor: Any, coordinates: str) -> Tensor:
-    if traced(x):
+    if recorded(x):
         return record("resize_nearest", x, size=size, factor=factor, coordinates=coordinates)
     b = backend_of(x)
     x = b.asarray(x)
@@ -144,7 +144,7 @@ def nearest_places(old: Any, new: Any, coordinates: str, like: Tensor) -> Tensor
 def resize_cubic(
     x: Tensor, like: Tensor = None, *, size: Any, factor: Any, coordinates: str, like_keras: bool
 ) -> Tensor:
-    if traced(x):
+    if recorded(x):
         return record("resize_cubic", x, size=size, factor=factor, coordinates=coordinates, like_keras=like_keras)
     x = as_float(x)
     sizes = new_sizes(backend_of(x).shape(x), size_from(like, size), factor)

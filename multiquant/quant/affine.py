@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .._base import InvalidValue, checks
-from ..backend_api import Array, Shape, Tensor, backend_of, framework_of, record, static, traced
+from ..backend_api import Array, Shape, Tensor, backend_of, framework_of, record, recorded, static
 from ..ops import attributes
 from ..ops.arguments import as_float, differ, one_axis, show
 from ..ops.noise import uniform
@@ -28,7 +28,7 @@ def fake_quant(
     Args:
         axis: For per-channel quantization, the axis that `scale` and `zero_point` run along.
     """
-    if traced(x, scale, zero_point):
+    if recorded(x, scale, zero_point):
         return record("fake_quant", x, scale, zero_point, qmin=qmin, qmax=qmax, axis=axis)
     _check_codes(qmin, qmax)
     b = backend_of(x, scale, zero_point)

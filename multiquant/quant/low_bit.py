@@ -1,7 +1,7 @@
 """Binary, ternary and DoReFa quantizers."""
 
 from .._base import checks
-from ..backend_api import Tensor, backend_of, record, static, traced
+from ..backend_api import Tensor, backend_of, record, recorded, static
 from ..ops import attributes
 from ..ops.arguments import as_float
 from ..ops.elementwise import clip
@@ -19,7 +19,7 @@ def binary(x: Tensor) -> Tensor:
     Gradient: dy/dx is 1 where |x| <= 1, and 0 elsewhere; none flows through a.
     Paper: Rastegari et al. 2016, arXiv:1603.05279.
     """
-    if traced(x):
+    if recorded(x):
         return record("binary", x)
     x = as_float(x)
     b = backend_of(x)
@@ -45,7 +45,7 @@ def ternary(x: Tensor) -> Tensor:
     Gradient: dy/dx is 1; none flows through a or t.
     Paper: Li et al. 2016, arXiv:1605.04711.
     """
-    if traced(x):
+    if recorded(x):
         return record("ternary", x)
     x = as_float(x)
     b = backend_of(x)
@@ -85,7 +85,7 @@ def dorefa_weight(x: Tensor, bits: int) -> Tensor:
     Gradient: dy/dx is 1 where |x| <= 1, and 0 elsewhere.
     Paper: Zhou et al. 2016, arXiv:1606.06160, without its tanh.
     """
-    if traced(x):
+    if recorded(x):
         return record("dorefa_weight", x, bits=bits)
     if _steps(bits) == 1.0:
         return binary(x)
@@ -104,7 +104,7 @@ def dorefa_activation(x: Tensor, bits: int) -> Tensor:
     Gradient: dy/dx is 1 where 0 <= x <= 1, and 0 elsewhere.
     Paper: Zhou et al. 2016, arXiv:1606.06160.
     """
-    if traced(x):
+    if recorded(x):
         return record("dorefa_activation", x, bits=bits)
     x = as_float(x)
     b = backend_of(x)

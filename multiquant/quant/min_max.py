@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._base import InvalidValue, checks
-from ..backend_api import Array, Shape, Tensor, backend_of, record, static, traced
+from ..backend_api import Array, Shape, Tensor, backend_of, record, recorded, static
 from ..ops import attributes
 from ..ops.arguments import as_float, differ, show
 from ..ops.elementwise import clip
@@ -27,7 +27,7 @@ def fake_quant_min_max(
     Args:
         per_channel: Whether `min` and `max` have a value for each index of the last axis.
     """
-    if traced(x, min, max):
+    if recorded(x, min, max):
         return record("fake_quant_min_max", x, min, max, bits=bits, narrow_range=narrow_range, per_channel=per_channel)
     return round_to_range(x, min, max, bits, narrow_range, per_channel, per_channel)
 

@@ -3,7 +3,7 @@
 import math
 
 from .._base import checks
-from ..backend_api import Tensor, backend_of, framework_of, record, static, traced
+from ..backend_api import Tensor, backend_of, framework_of, record, recorded, static
 from ..ops import attributes
 from ..ops.arguments import as_float
 from ..ops.record import Op
@@ -21,7 +21,7 @@ def stochastic_round(x: Tensor, *, seed: int | None = None) -> Tensor:
         seed: If given, every call uses the same random numbers. Otherwise each call draws new ones, even in
             a compiled graph, from a stream that `mq.seed` controls.
     """
-    if traced(x):
+    if recorded(x):
         return record("stochastic_round", x, seed=seed)
     x = as_float(x)
     b = backend_of(x)

@@ -237,3 +237,11 @@ def test_a_negative_width_crops_in_every_mode_of_padding(mode, widths):
 
     net, x = native(lambda x: torch.nn.functional.pad(x, widths, mode)), random(2, 3, 6)
     np.testing.assert_array_equal(mq.predict(mq.trace(net, example=x), x), mq.predict(net, x))
+
+
+@pytest.mark.only("tensorflow")
+def test_the_older_where_picks_rows():
+    import tensorflow as tf
+
+    assert_as_native(lambda x: tf.compat.v1.where(x[:, 0] > 0, x, -2 * x), random(2, 4), random(4, 4, seed=1))
+    assert_as_native(lambda x: tf.clip_by_norm(x, 1.5, axes=[1]), random(2, 4), random(8, 4, seed=1))

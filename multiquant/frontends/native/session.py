@@ -14,7 +14,7 @@ import numpy as np
 
 from ... import nn
 from ..._base import Error, trees
-from ...backend_api import Array, Function, Importer, Tensor, backend_of, framework_of, is_float, to_numpy
+from ...backend_api import Array, Function, Importer, Tensor, backend_of, framework_of, is_float, recording_in, to_numpy
 from ...ir.graph import QuantizerInfo
 from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use
@@ -47,7 +47,7 @@ class Session:
         self.with_gradients = False
         self.forced_draw: float | None = None  # takes the place of the model's uniform random numbers
         self.refusal: Error | None = None  # as it was raised, since frameworks wrap what passes through them
-        self._watcher = importer.WATCHER(self)
+        self._watcher, self._thread = importer.WATCHER(self), threading.get_ident()
         self.log = CallLog(self.recorder.nodes, lambda x: locate_native(self.recorder, x, self._symbol(x)))
 
     def run(self, inputs: Sequence[Array], with_gradients: bool = False) -> Any:
@@ -60,7 +60,7 @@ class Session:
             self.recorder.inputs.append(self.recorder.add("input", (), {}, _like(tensor)))
             self._watcher.mark(tensor, self.recorder.inputs[-1])
         given = self._inventory.example.given(tensors)
-        with self._intercepting_calls(), self._watcher.watching(), np.errstate(all="ignore"):
+        with self._intercepting_calls(), self._watcher.watching(), recording_in(self), np.errstate(all="ignore"):
             if with_gradients:
                 result = self._importer.call_with_gradients(self, self._model, given)
             else:
@@ -179,6 +179,17 @@ class Session:
                     tensor, self.recorder.add(MISSING, operands, {"what": what}, _like(tensor)) if lacking else symbol
                 )
         return result
+
+    def follows(self, values: Any) -> bool:
+        return threading.get_ident() == self._thread and self.is_live(values)
+
+    def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Tensor:
+        """Record one of our own operations, which the model has called on the framework's tensors."""
+        symbol, like = self.recorder.record(op, self.lift(operands), attrs), _first_float(operands)
+        self._note_precision(like)
+        if like is None or not _is_float_symbol(symbol):
+            like = self._importer.tensor(self._model, np.zeros(1, symbol.value.dtype))
+        return self.lower(symbol, like)
 
     def _note_precision(self, like: Tensor) -> None:
         if like is not None and backend_of(like).dtype(like) in ("float16", "bfloat16"):

@@ -1,0 +1,98 @@
+"""`mq.ops` inside a native model, or beside a native layer, is traced as it is in an `mq.nn` model."""
+
+import numpy as np
+import pytest
+from helpers import native, random
+from native_layers import subclassed
+
+import multiquant as mq
+from multiquant import nn, ops, quant
+from multiquant.compat.tensorlayer import functions as tensorlayer
+
+pytestmark = pytest.mark.only("torch", "tensorflow", "mindspore")
+
+OF_ONE_TENSOR = """abs cos cumsum exp flatten flip floor gelu hardswish leaky_relu log_softmax normalize relu relu6
+    round sigmoid sign silu sin softmax stop_gradient tanh zeros_like"""
+CALLS = {
+    **{name: getattr(ops, name) for name in OF_ONE_TENSOR.split()},
+    "attention under a mask": lambda x: ops.attention(x, x, x, mask=ops.where(x > -1.0, 1.0, 0.0)),
+    "argmax": lambda x: ops.where(ops.argmax(x, keepdims=True) == 1, x, 0.0),
+    "attention": lambda x: ops.attention(x, x * 0.5, x + 1.0, causal=True),
+    "channel_shuffle": lambda x: ops.channel_shuffle(x, 2),
+    "clip": lambda x: ops.clip(x, -0.5, max=0.25),
+    "concat": lambda x: ops.concat([x, x * 2.0]),
+    "depth_to_space": lambda x: ops.depth_to_space(x, 2),
+    "log": lambda x: ops.log(x * x + 1.0),
+    "matmul": lambda x: ops.matmul(x, x),
+    "max": lambda x: ops.max(x, 1),
+    "maximum": lambda x: ops.maximum(x, 0.1),
+    "mean": lambda x: ops.mean(x, (1, 2), keepdims=True),
+    "min": lambda x: ops.min(x, -1),
+    "minimum": lambda x: ops.minimum(x, x * x),
+    "pad": lambda x: ops.pad(x, [(0, 0), (1, 0), (0, 2), (0, 0)], constant_values=1.0),
+    "reshape": lambda x: ops.reshape(x, (x.shape[0], -1, 2)),
+    "resize": lambda x: ops.resize(x, (6, 7)),
+    "roll": lambda x: ops.roll(x, 1, 1),
+    "space_to_depth": lambda x: ops.space_to_depth(x, 2),
+    "split": lambda x: ops.split(x, 2)[1],
+    "sqrt": lambda x: ops.sqrt(x * x + 1.0),
+    "stack": lambda x: ops.stack([x, x * 2.0], 1),
+    "straight_through": lambda x: ops.straight_through(ops.round(x), ops.tanh(x)),
+    "sum": lambda x: ops.sum(x, 2),
+    "take": lambda x: ops.take(x, np.array([3, 0, 0])),
+    "transpose": lambda x: ops.transpose(x, (0, 3, 1, 2)),
+    "upsample": lambda x: ops.upsample(x, 2),
+    "where": lambda x: ops.where(x > 0.0, x, x * x),
+    "resize to the nearest": lambda x: ops.resize(x, (6, 7), mode="nearest"),
+    "resize by cubics": lambda x: ops.resize(x, factor=2, mode="bicubic"),
+    "binary": quant.binary,
+    "ternary": quant.ternary,
+    "dorefa_activation": lambda x: quant.dorefa_activation(x, 2),
+    "dorefa_weight": lambda x: quant.dorefa_weight(x, 2),
+    "fake_quant": lambda x: quant.fake_quant(x, 0.25, 0, -4, 3),
+    "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.0, 2.0, bits=3),
+    "stochastic_round": lambda x: quant.stochastic_round(x, seed=1),
+    "TensorLayer's sign": tensorlayer.quantize,
+    "TensorLayer's weights": lambda x: tensorlayer.quantize_weight(x, 2),
+    "TensorLayer's ternary": tensorlayer.ternary_operation,
+}
+
+
+def value_and_slope(function, x):
+    holder = nn.Module()
+    holder.x = nn.Parameter(x)
+    weights = mq.tensor(random(*function(mq.tensor(x)).shape))
+    # The second term gives a gradient to a function that has none.
+    loss = mq.value_and_grad(lambda: ops.sum(function(holder.x * 1.0) * weights) + 0.0 * ops.sum(holder.x), holder)
+    return mq.to_numpy(function(mq.tensor(x))), mq.to_numpy(loss()[1]["x"])
+
+
+def test_every_operation_but_the_losses_is_tried():
+    assert {*ops.__all__, *quant.__all__} - CALLS.keys() == {"binary_cross_entropy", "cross_entropy", "mse"}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_an_operation_keeps_its_values_and_gradients(name):
+    function = CALLS[name]
+    traced, x = mq.trace(native(function), random(2, 4, 4, 4)), 2 * random(3, 4, 4, 4)
+    for found, expected in zip(value_and_slope(traced, x), value_and_slope(function, x), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gelu", "silu", "softmax", "relu6", "tanh", "hardswish", "normalize"])
+def test_a_tensor_large_enough_for_a_fused_kernel(name):
+    function, x = getattr(ops, name), random(2, 2**17)
+    found = mq.predict(mq.trace(native(function), x), x)
+    np.testing.assert_allclose(found, function(x), rtol=1e-4, atol=1e-5)
+
+
+def test_a_weight_that_the_model_binarizes_gets_the_straight_through_gradient():
+    weight = np.array([[0.5], [-0.25], [2.25]], np.float32)
+    holder = nn.Module()
+    holder.weight = nn.Parameter(weight)
+    net = subclassed(lambda self, x: ops.matmul(x, quant.binary(self.holder.weight)), holder=holder)
+    x = random(4, 3)
+    traced = mq.trace(net, x)
+    np.testing.assert_allclose(mq.predict(traced, x), x @ np.sign(weight), atol=1e-6)
+    _, gradients = mq.value_and_grad(lambda: ops.sum(traced(mq.tensor(x))), traced)()
+    np.testing.assert_allclose(mq.to_numpy(gradients["holder.weight"]).ravel(), x.sum(0) * [1, 1, 0], atol=1e-6)

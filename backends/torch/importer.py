@@ -35,6 +35,10 @@ _HOOKS = {
 }
 
 
+def _is_tiny(session: Session, bound: Any) -> bool:
+    return not session.is_live(bound) and torch.as_tensor(bound).numel() == 1 and 0 <= float(bound) <= 1e-5
+
+
 class _Watcher(TorchDispatchMode):
     def __init__(self, session: Session) -> None:
         super().__init__()
@@ -103,8 +107,8 @@ class _Watcher(TorchDispatchMode):
                 return run().fill_(session.forced_draw)
         if name in _MAKERS or not session.is_live((args, kwargs)):
             return run()
-        # cosine_similarity itself keeps its norms above a floor without gradients.
-        is_floor = name == "clamp_min_" and "cosine_similarity" in self._outer
+        # cosine_similarity keeps its norms above a floor without gradients, and so do copies of its code.
+        is_floor = name == "clamp_min_" and ("cosine_similarity" in self._outer or _is_tiny(session, args[1]))
         if session.with_gradients and are_switched_off() and not is_floor:
             session.dropped[_WITHOUT_GRADIENTS] = None
         if name == "feature_dropout":

@@ -1,5 +1,7 @@
 """Users' data, in whatever form, as batches of NumPy arrays."""
 
+import sys
+import traceback
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -90,7 +92,7 @@ class Batches:
                 f"{self._what} is a tuple of {len(items)} items that look alike. A tuple is one batch, so the last "
                 f"{len(others)} are taken for labels and left out. If they are batches, pass them in a list. If they "
                 "are labels, pass the inputs alone.",
-                stacklevel=4,
+                stacklevel=_callers_level(),
             )
 
     def _is_one_batch(self, data: Any) -> bool:
@@ -199,6 +201,12 @@ class Batches:
                 yield select(batch, slice(None))
         if empty:
             self._refuse_empty()
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the first call from outside the package, which reaches `Batches` by paths of any length."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return next((level for level, name in enumerate(modules, 1) if not name.startswith("multiquant.")), 1)
 
 
 def _is_another_batch(arrays: Sequence[Any], first: Sequence[Any]) -> bool:

@@ -30,7 +30,7 @@ Rounding: TypeAlias = Literal["own", "eval", "stored", "shared", "kept", "deferr
 
 COUNTER = "training_calls"
 # Raise this whenever tracing or placement gives a model other nodes or quantizers than the last release did.
-REVISION = 1
+REVISION = 2
 
 
 @dataclasses.dataclass(frozen=True)

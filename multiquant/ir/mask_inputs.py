@@ -25,7 +25,7 @@ def check_masks(graph: Graph, inputs: Sequence[Tensor]) -> None:
                     f"{name!r} was traced as a mask of booleans, but holds scores such as {least:g}. "
                     "Pass booleans, as in the example."
                 )
-        if has_floats_for_booleans and float(ops.max(ops.abs(x - ops.round(x)))):
+        if has_floats_for_booleans and float(ops.max(ops.where(x != ops.round(x), 1.0, 0.0))):
             warnings.warn(
                 f"{name!r} was traced as booleans, but holds fractions. Wherever the model converts it, the graph "
                 "reads them as true. Trace again with floats in the example.",

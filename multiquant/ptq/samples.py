@@ -12,11 +12,13 @@ from ..inference.batches import Batch, select, size_of
 
 # One sample in 16 is taken, but more where they are small, up to this many input values.
 _ONE_IN, _FEWEST, _MOST, _CHEAP_VALUES = 16, 4, 32, 2**13
-_WATCHED_OUTPUTS = 2
+_WATCHED_OUTPUTS, _KEPT_SIZES = 2, 3
 # A sample is an outlier if an input of it is this many times as large as in nine samples out of ten.
 _OUTLYING, _USUAL_SHARE = 16, 0.9
 # It is faint if it is as many times smaller. That needs enough values, since one alone is often near 0.
 _SHARE_OF_FAINT, _FEWEST_VALUES = 1 / 8, 4
+# Smaller still, it is silence. Sound in -1..1 among 16-bit samples stays above this.
+_SILENT = 2**-18
 
 
 class Outliers(NamedTuple):
@@ -61,9 +63,9 @@ class Samples:
     """
 
     def __init__(self) -> None:
-        self._kept: dict[int, Batch] = {}
+        self._pools: dict[Any, dict[int, Batch]] = {}  # by the samples' shapes
+        self._counts = Counter[Any]()  # likewise
         self._copies = Counter[int]()  # by checksum
-        self._fullest: tuple[int, Any] = (0, ())  # the size and the shapes of the batch whose like are kept
         self._extremes: dict[tuple[int, int], tuple[float, Batch]] = {}
         self._total = 0
         self._peaks: list[Array] = []
@@ -82,16 +84,23 @@ class Samples:
                         self._extremes[index, sign] = ends.max(), select(batch, [ends.argmax()])
 
     def _keep_some(self, batch: Batch) -> None:
-        """Only samples of one size can be judged together, so those of the fullest batch's size are kept."""
-        before, shapes, new = self._fullest[1], _shapes(batch[0]), {}
-        self._fullest = max(self._fullest, (min(size_of(batch), _MOST), shapes))
-        if shapes != self._fullest[1]:
-            return
+        """Only samples of one size can be judged together, so each of the most common sizes has a pool."""
+        shapes, new = _shapes(batch[0]), {}
+        self._counts[shapes] += size_of(batch)
         for row in range(size_of(batch)):
             self._copies[checksum := _checksum(batch[0], row)] += 1
             new[hash((checksum, self._copies[checksum]))] = row
-        kept = self._kept if shapes == before else {}
-        self._kept = {key: kept.get(key) or select(batch, [new[key]]) for key in sorted({*kept, *new})[: 2 * _MOST]}
+        kept = self._pools.get(shapes, {})
+        keys = sorted({*kept, *new})[: 2 * _MOST]
+        self._pools[shapes] = {key: kept.get(key) or select(batch, [new[key]]) for key in keys}
+        if len(self._pools) > _KEPT_SIZES:
+            del self._pools[min(self._pools, key=self._rank)]
+
+    def _rank(self, shapes: Any) -> tuple[int, Any]:
+        return self._counts[shapes], shapes
+
+    def _kept(self) -> list[Batch]:
+        return list(self._pools[max(self._pools, key=self._rank)].values())
 
     @property
     def is_empty(self) -> bool:
@@ -111,7 +120,7 @@ class Samples:
 
     def inputs(self) -> tuple[Array, ...]:
         """One batch. Samples of other sizes than the most common are left out."""
-        rows, kept = [batch[0] for _, batch in self._extremes.values()], list(self._kept.values())
+        rows, kept = [batch[0] for _, batch in self._extremes.values()], self._kept()
         rows += [batch[0] for batch in kept[: max(sample_count(self._total, kept[0]) - len(rows), 1)]]
         limit = _OUTLYING * self._usual()
         return _joined([row for row in rows if not (_peaks(row) > limit).any()] or rows)
@@ -119,13 +128,13 @@ class Samples:
     def faint(self) -> Faint | None:
         if self.is_empty:
             return None
-        peaks, kept = np.concatenate(self._peaks), list(self._kept.values())
+        peaks, kept = np.concatenate(self._peaks), self._kept()
         for index, usual in enumerate(self._usual()):
-            limit, column = usual / _OUTLYING, peaks[:, index]
-            found = column[(column > 0) & (column < limit)]
+            least, limit, column = usual * _SILENT, usual / _OUTLYING, peaks[:, index]
+            found = column[(column > least) & (column < limit)]
             is_judged = np.isfinite(usual) and kept[0][0][index].size >= _FEWEST_VALUES
             if is_judged and len(found) >= max(_SHARE_OF_FAINT * self._total, _FEWEST):
-                rows = [inputs for inputs, _ in kept if 0 < _peaks(inputs)[0, index] < limit]
+                rows = [inputs for inputs, _ in kept if least < _peaks(inputs)[0, index] < limit]
                 if rows := rows[: sample_count(self._total, kept[0])]:
                     return Faint(_joined(rows), len(found), float(found.max()), float(usual))
         return None

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import calibrated, model, native, random, span, with_state
+from helpers import ROOT, calibrated, model, native, random, span, with_state
 from native_layers import dense, outputs_last, weight_of
 
 import multiquant as mq
@@ -211,14 +211,24 @@ def test_a_fingerprint_tells_any_change_of_values_but_not_their_order_in_memory(
     assert fingerprint([np.asfortranarray(x)]) == fingerprint([x])
 
 
+def filled(x):
+    out = x.new_zeros(x.shape)
+    for step in range(x.shape[1]):
+        out[:, step] = x[:, step].tanh()
+    return out
+
+
+@pytest.mark.only("torch")
+def test_a_checkpoint_with_the_quadratic_graph_of_a_filled_buffer_still_loads_into_the_model():
+    path, x = ROOT / "tests/frozen/filled-buffer.safetensors", random(8, 4, 3)
+    with pytest.warns(UserWarning, match="now has the file's nodes"):
+        q = mq.load(path, into=mq.quantize(native(filled), example=x))
+    np.testing.assert_array_equal(mq.predict(q, x), mq.predict(mq.load(path), x))
+    np.testing.assert_allclose(mq.predict(q, x), np.tanh(x), atol=0.03)
+
+
 @pytest.mark.only("torch")
 def test_a_buffer_that_a_loop_fills_gives_a_graph_that_is_linear_in_the_steps():
-    def filled(x):
-        out = x.new_zeros(x.shape)
-        for step in range(x.shape[1]):
-            out[:, step] = x[:, step].tanh()
-        return out
-
     x = random(2, 32, 4)
     short, long = (mq.trace(native(filled), example=x[:, :steps]) for steps in (8, 32))
     assert len(long._graph.nodes) <= 4 * len(short._graph.nodes)

@@ -1,5 +1,7 @@
 """Inputs of another kind than the example's: fractions for whole numbers, or scores for a mask."""
 
+import warnings
+
 import numpy as np
 import pytest
 from helpers import calibrated, model, random
@@ -27,6 +29,8 @@ def test_fractions_for_a_mask_that_the_model_converts_give_a_warning():
     graph = mq.trace(model(lambda self, x, mask: mq.ops.where(mask, x, 0.0)), example=(x, mask))
     with pytest.warns(UserWarning, match="'input_1' was traced as booleans, but holds fractions"):
         mq.predict(graph, (x, mask / 2))
+    with warnings.catch_warnings(action="error"):
+        np.testing.assert_array_equal(mq.predict(graph, (x, np.where(mask, np.inf, 0))), x * mask)
 
 
 @pytest.mark.only("mindspore")

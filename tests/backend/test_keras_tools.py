@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import assert_same_state, python, random, refused, succeeded
+from native_layers import subclassed
 from native_twins import framework
 
 import multiquant as mq
@@ -243,7 +244,7 @@ def test_a_batch_norm_with_a_mask_is_named_as_dropped(keras):
 @pytest.mark.parametrize("how", ["graph", "layers"])
 def test_a_model_around_a_refined_one_traces_it_again(keras, how):
     q, x = backbone(keras, how, mq.Config("int2/channel")), random(128, 4)
-    outer = keras.Sequential([keras.Input((4,)), q])
+    outer = subclassed(lambda self, x: self.q(x), q=q)
     before = outer.predict(x, verbose=0)
     mq.refine(q, x, progress=False)
     expected = mq.predict(q, x)

@@ -136,8 +136,9 @@ def test_a_tuple_of_batches_is_not_cut_to_its_first_in_silence(form, cuts):
     net = model(lambda self, x: self.round(x), round=nn.Quantizer("uint8"))
     batches = tuple(form(mq.tensor(x)) for x in np.split(X, cuts))
     for call in (mq.calibrate, mq.predict):
-        with pytest.warns(UserWarning, match=f"the last {len(cuts)} are taken for labels.*pass them in a list"):
+        with pytest.warns(UserWarning, match=f"the last {len(cuts)} are taken for labels.*pass them in a list") as got:
             call(net, batches)
+        assert got[0].filename == __file__
     np.testing.assert_allclose(mq.predict(mq.calibrate(net, list(batches)), X), X, atol=0.02)
 
 

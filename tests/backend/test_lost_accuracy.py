@@ -559,13 +559,31 @@ def test_one_score_that_is_alike_for_all_silent_samples_gives_no_warning(squash)
 
 @host
 @pytest.mark.parametrize("how", ["graph", "layers"])
-@pytest.mark.parametrize("samples", ["few distinct", "of many lengths"])
+@pytest.mark.parametrize("samples", ["few distinct", "of many lengths", "one longer"])
 def test_an_error_behind_an_offset_is_noticed_on_samples_that_are_hard_to_gather(how, samples):
     layer = with_state(nn.Linear(3, 1), {"weight": [[1], [0.45], [0.45]], "bias": 5})
     net, config = model(lambda self, x: ops.mean(self.layer(x), 1), layer=layer), mq.Config("int2/channel/last")
     if samples == "few distinct":
         batches = [(random(500, 1, 3) > 0).astype(np.float32)]
+    elif samples == "one longer":
+        batches = [random(1, length, 3, seed=seed) for seed, length in enumerate([8] * 100 + [9])]
     else:
         batches = [random(16, length, 3, seed=length) for length in range(4, 44)]
     q = mq.quantize(net, config, example=batches[0]) if how == "graph" else mq.quantize_layers(net, config)
     assert "far from the float model" in warning_of(mq.calibrate, q, batches)
+
+
+@host
+def test_the_check_says_the_same_in_any_order_of_batches_of_several_sizes():
+    batches = [random(size, length, 16, seed=size) for size, length in ((16, 5), (20, 6), (32, 5))]
+    q = mq.quantize(deep(2), mq.Config("int2/channel"), example=batches[0])
+    assert warning_of(mq.calibrate, q, batches) == warning_of(mq.calibrate, q, batches[::-1])
+
+
+@host
+def test_rounding_noise_in_place_of_silence_gives_no_warning_but_sound_on_another_scale_does():
+    net, x, scales = nn.Linear(16, 16, bias=False), random(256, 16), np.ones((256, 1), np.float32)
+    scales[::4] = 1e-6
+    calibrated(net, x * scales)
+    scales[::4] = 2**-15
+    assert "one scale" in warning_of(calibrated, net, x * scales)

@@ -5,7 +5,6 @@ from multiquant.conformance import graphs
 
 _FUNCTIONS = {
     "resize_cubic": lambda x: ops.resize(x[..., None], (5, 4), mode="bicubic"),
-    "straight_through": lambda x: ops.straight_through(ops.sign(x), x),
     "fake_quant": lambda x: quant.fake_quant(x, 0.11, 1, -8, 7),
     "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.1, 1.3, bits=4),
     "binary": quant.binary,

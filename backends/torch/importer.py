@@ -36,7 +36,7 @@ _HOOKS = {
 
 
 def _is_tiny(session: Session, bound: Any) -> bool:
-    return not session.is_live(bound) and torch.as_tensor(bound).numel() == 1 and 0 <= float(bound) <= 1e-5
+    return not session.is_live(bound) and torch.as_tensor(bound).numel() == 1 and 0 < float(bound) <= 1e-5
 
 
 class _Watcher(TorchDispatchMode):
@@ -176,6 +176,9 @@ class Importer(contract.Importer):
     def call_with_gradients(self, session: Session, model: Any, inputs: Any) -> Any:
         with watching_gradients(session):
             return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
+
+    def gradient_stop(self) -> str | None:
+        return _WITHOUT_GRADIENTS if are_switched_off() else None
 
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}

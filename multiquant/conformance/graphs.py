@@ -225,6 +225,7 @@ OPERATIONS: dict[str, Callable[[Generator], Recipe]] = {
     "zeros_like": _on_image(ops.zeros_like),
     **{name: _on_image(getattr(ops, name)) for name in ("relu", "relu6", "gelu", "silu", "hardswish", "sigmoid")},
     **{name: _on_image(getattr(ops, name)) for name in ("tanh", "exp", "abs", "sign", "round", "floor")},
+    "straight_through": _on_image(lambda x: ops.straight_through(ops.floor(x), ops.tanh(x))),
     "leaky_relu": lambda g: (Lambda(functools.partial(ops.leaky_relu, slope=g.uniform(-0.5, 1.5))), [_image(g)]),
     "sqrt": _on_image(lambda x: ops.sqrt(ops.relu(x))),
     "log": _on_image(lambda x: ops.log(ops.relu(x))),

@@ -184,6 +184,13 @@ class Graph:
             found[name].append(None)
         return found
 
+    def surrogates(self) -> set[str]:
+        """The nodes that give only the gradient of a straight-through estimator. Files leave them out."""
+        if not any(node.operation.is_estimator for node in self.nodes):
+            return set()
+        plain = [dataclasses.replace(x, inputs=x.inputs[:1]) if x.operation.is_identity else x for x in self.nodes]
+        return {node.name for node in self.nodes} - {node.name for node in needed_nodes(plain, self.outputs)}
+
     def activations(self) -> set[str]:
         """The nodes whose values depend on the inputs."""
         found: set[str] = set()

@@ -17,7 +17,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import learned_steps, older_blocks, placeholder_scope, refined_state
+from . import learned_steps, older_blocks, older_estimators, placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -169,6 +169,8 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
         state = older_blocks.fitted_to_blocks(modules(model), given, state, targets)
     if layers := once_decomposed(model, state):
         state = _with_whole_layers(state, targets, layers)
+    if estimating := older_estimators.graphs_without_ranges(modules(model), state):
+        state = older_estimators.with_own_quantizers(state, targets, estimating)
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
         found = {"it lacks": missing, "the model has no": unknown}
@@ -182,7 +184,13 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
     selection.part("tools").state_loaded(modules(model))
-    if layers:
+    if estimating:
+        warnings.warn(
+            "This state is from a release that traced a native model without its straight-through estimators. "
+            "The weights were loaded, but the state has no ranges for those nodes. Calibrate the model again.",
+            stacklevel=3,
+        )
+    elif layers:
         warnings.warn(
             f"This state is from a release in which each of {quote_names(layers)} was many nodes. The weights were "
             "loaded, but the quantizers between those nodes were left out. Calibrate the model again.",

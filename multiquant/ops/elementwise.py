@@ -243,5 +243,5 @@ RECORDS = (
     Op("clip", clip, Scale.NEW, ELEMENTWISE),
     Op("stop_gradient", stop_gradient, Scale.KEEP, ELEMENTWISE, is_identity=True),
     Op("clip_gradient", clip_gradient, Scale.KEEP, is_identity=True),
-    Op("straight_through", straight_through),
+    Op("straight_through", straight_through, is_identity=True, is_estimator=True),
 )

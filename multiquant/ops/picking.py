@@ -34,7 +34,7 @@ def take(x: Tensor, indices: Tensor, axis: int = -1) -> Tensor:
     The indices are whole numbers from 0 up, and may be a list, an array or a tensor that the model computes.
     """
     indices = _as_array(indices) if isinstance(indices, (list, tuple)) else indices
-    if traced(x, indices):
+    if traced(x) or recorded(indices):
         return record("take", x, indices, axis=one_axis(axis, x.ndim, "ops.take"))
     b = backend_of(x, indices)
     x = b.asarray(x)

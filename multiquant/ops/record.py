@@ -157,7 +157,8 @@ class Op:
             which calls `rounding(context, place, x)` at each inner quantizer. Attention calls it for dropout.
         clamp: The bounds, for an op that only clips, such as ReLU. Such an op is fused into the preceding node.
         makes_zeros: Whether a KEEP op can output zeros, which binary codes cannot represent.
-        is_identity: Whether the op returns its input unchanged in eval mode.
+        is_identity: Whether the op returns its input unchanged in eval mode. Files leave out its other operands.
+        is_estimator: Whether it has a straight-through gradient, and earlier releases imported its value alone.
         is_random: Whether the op draws random numbers in eval mode too.
         is_arithmetic: Whether it is a sum, a difference, a product, a quotient or a negation, which need no table.
         commutes: Whether its two operands can be swapped.
@@ -208,6 +209,7 @@ class Op:
     clamp: tuple[float, float] | None = None
     makes_zeros: bool = False
     is_identity: bool = False
+    is_estimator: bool = False
     is_random: bool = False
     is_arithmetic: bool = False
     commutes: bool = False

@@ -116,4 +116,4 @@ def _commutes_with_scaling(node: Node) -> bool:
     """Whether scaling a channel by a positive factor before the node is the same as after it."""
     op = node.operation
     pools = op.axes is PER_SAMPLE and op.scale in (Scale.KEEP, Scale.REROUND) and "size" in node.attrs
-    return not node.quantizer and (pools or op.is_identity or op.clamp == (0, math.inf))
+    return pools or (op.is_identity and node.keeps_grid) or op.clamp == (0, math.inf)

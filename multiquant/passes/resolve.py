@@ -32,9 +32,10 @@ def resolve(model: Model) -> ResolvedGraph:
         raise NotDeployable(
             f"The output {quote_names(fixed)} does not depend on the inputs. Do not return it from forward."
         )
+    surrogates = graph.surrogates()
     with np.errstate(all="ignore"):
         resolver = _Resolver(graph, model.values)
-        for node in graph.main_nodes:
+        for node in (node for node in graph.main_nodes if node.name not in surrogates):
             if node.name not in activations:
                 resolver.add_constant(node)
             elif node.result_index is None:
@@ -89,6 +90,8 @@ class _Resolver:
     def add_node(self, node: Node) -> None:
         op, operands, members = node.operation, self._operands(node), [self._nodes[name] for name in node.fused]
         fused = [FusedOp(member.operation, tuple(self._operands(member)[1:]), member.attrs) for member in members]
+        if op.is_identity and not isinstance(operands[0], str):
+            raise NotDeployable(f"The value of {node.name!r} does not depend on the inputs. Use it as a constant.")
         self._check_finite(node, [*operands, *(x for member in fused for x in member.operands)])
         path = node.result_quantizer
         grid = self._grid(path) if path and (node.rounding != "kept" or self._grid(path).is_static_per_tensor) else None

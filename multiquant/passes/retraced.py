@@ -24,7 +24,8 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
     if (old.revision or 0) >= (new.revision or 0) or _outline(new) != _outline(old):
         return False
     known = {node.op for node in old.nodes}
-    if not all(_may_be_new(node.operation) for node in new.nodes if node.op not in known):
+    added = [node.operation for node in new.nodes if node.op not in known]
+    if not (all(map(_may_be_new, added)) or any(op.is_estimator for op in added)):
         return False
     shared = new.quantizers.keys() & old.quantizers.keys()
     agree = all(_setting(new, path) == _setting(old, path) for path in shared)

@@ -100,7 +100,9 @@ class Samples:
         return self._counts[shapes], shapes
 
     def _kept(self) -> list[Batch]:
-        return list(self._pools[max(self._pools, key=self._rank)].values())
+        """A size whose pool was dropped and begun again may be the most common, yet have too few samples left."""
+        shapes = max(self._pools, key=lambda shapes: (min(len(self._pools[shapes]), _MOST), self._rank(shapes)))
+        return list(self._pools[shapes].values())
 
     @property
     def is_empty(self) -> bool:
@@ -120,7 +122,8 @@ class Samples:
 
     def inputs(self) -> tuple[Array, ...]:
         """One batch. Samples of other sizes than the most common are left out."""
-        rows, kept = [batch[0] for _, batch in self._extremes.values()], self._kept()
+        kept = self._kept()
+        rows = [batch[0] for _, batch in self._extremes.values() if _shapes(batch[0]) == _shapes(kept[0][0])]
         rows += [batch[0] for batch in kept[: max(sample_count(self._total, kept[0]) - len(rows), 1)]]
         limit = _OUTLYING * self._usual()
         return _joined([row for row in rows if not (_peaks(row) > limit).any()] or rows)
@@ -152,8 +155,7 @@ def _shapes(inputs: Any) -> tuple[tuple[int, ...], ...]:
 
 
 def _joined(rows: list[Any]) -> tuple[Array, ...]:
-    usual = Counter(map(_shapes, rows)).most_common(1)[0][0]
-    return tuple(map(np.concatenate, zip(*(row for row in rows if _shapes(row) == usual), strict=True)))
+    return tuple(map(np.concatenate, zip(*rows, strict=True)))
 
 
 def _usual_peak(peaks: Array) -> float:

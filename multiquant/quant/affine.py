@@ -158,5 +158,13 @@ def scale_slope(x: Tensor, inverse: Tensor, zero_point: Tensor, draw: Tensor, qm
     return b.where(b.unary("isnan", slope), b.asarray(0.0, x), slope)
 
 
+def _infer(x: Array, scale: Array, zero_point: Array, *, qmin: int, qmax: int, axis: int | None) -> tuple[Shape, Any]:
+    """Placeholders are no valid scales or zero points, so only their shapes are checked."""
+    _check_codes(qmin, qmax)
+    for name, values in (("scale", scale), ("zero_point", zero_point)):
+        _broadcast_shape(np.shape(values), np.shape(x), axis, name)
+    return np.shape(x), np.float32
+
+
 _ATTRS = {"qmin": attributes.number, "qmax": attributes.number, "axis": attributes.optional(attributes.axis)}
-RECORDS = (Op("fake_quant", fake_quant, attrs=_ATTRS),)
+RECORDS = (Op("fake_quant", fake_quant, attrs=_ATTRS, is_estimator=True, infer=_infer),)

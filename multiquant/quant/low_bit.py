@@ -116,6 +116,6 @@ def dorefa_activation(x: Tensor, bits: int) -> Tensor:
 RECORDS = (
     Op("binary", binary),
     Op("ternary", ternary),
-    Op("dorefa_weight", dorefa_weight, attrs={"bits": attributes.whole(1, 16)}),
-    Op("dorefa_activation", dorefa_activation, attrs={"bits": attributes.whole(1, 16)}),
+    Op("dorefa_weight", dorefa_weight, attrs={"bits": attributes.whole(1, 16)}, is_estimator=True),
+    Op("dorefa_activation", dorefa_activation, attrs={"bits": attributes.whole(1, 16)}, is_estimator=True),
 )

@@ -94,5 +94,11 @@ def _check_range(low: Array, high: Array) -> None:
         )
 
 
+def _infer(x: Array, min: Array, max: Array, *, bits: int, narrow_range: bool, per_channel: bool) -> tuple[Shape, str]:
+    """Placeholders are no valid range, so only their shapes are checked."""
+    _bounds_shape(np.shape(x), np.shape(min), np.shape(max), bits, per_channel)
+    return np.shape(x), "float32"
+
+
 _ATTRS = {"bits": attributes.whole(1, 16), "narrow_range": attributes.flag, "per_channel": attributes.flag}
-RECORDS = (Op("fake_quant_min_max", fake_quant_min_max, attrs=_ATTRS),)
+RECORDS = (Op("fake_quant_min_max", fake_quant_min_max, attrs=_ATTRS, infer=_infer),)

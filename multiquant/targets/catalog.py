@@ -140,7 +140,7 @@ _LOOKED_UP = ("gelu", "exp", "log", "sqrt", "power", "sign", "round", "floor", "
 # Nor for these, or only one that overflows or has a fixed range.
 _NOT_IN_TFLITE = ("group_norm", "normalize", "cumsum")
 _IN_BLOCKS = ("attention", "masked_softmax", "matmul", "layer_norm", "rms_norm")
-_FLOAT_ONLY = ("resize_cubic", "straight_through")
+_FLOAT_ONLY = ("resize_cubic",)
 
 _EXACT = _each(Support.SAME, *_STRUCTURE, *_MOVES, *_REARRANGING, *_PICKING, *_MASKS, *_SELECTIONS)
 _COMPUTED = (

@@ -90,7 +90,7 @@ def with_any_ranges(model: Model) -> Model:
 
 def _not_taken(graph: Graph, target: Target) -> dict[str, str]:
     """By node, why the target's record does not allow it."""
-    problems, activations = {}, graph.activations()
+    problems, activations = {}, graph.activations() - graph.surrogates()
     # A file of fixed sizes holds what depends only on positions as constants.
     constants, in_float = positional(graph) if target.has_fixed_sizes else (), _has_float_blocks(target, graph)
     for node in graph.main_nodes:

@@ -271,7 +271,7 @@ def test_binary_activations_in_onnx_are_within_a_step():
         (lambda: nn.Linear(4, 2), {"weights": "int4/group2"}, ["'linear' has a scale for each group"]),
         (lambda: nn.Linear(4, 2), {"weights": "int12"}, ["'linear'", "-127 to 127", '"int8/channel"']),
         (lambda: nn.Linear(4, 2), {"activations": "uint16"}, ["'input'", "more than 8 bits", '"uint8"']),
-        (lambda: graphs.Lambda(lambda x: ops.straight_through(-x, x)), {}, ["'straight_through'", "ONNX"]),
+        (lambda: graphs.Lambda(mq.quant.binary), {}, ["'binary'", "nn.Quantizer"]),
         (lambda: graphs.Lambda(ops.softmax), {"overrides": {"softmax": {"activations": "uint8"}}}, ["1/256"]),
     ],
 )

@@ -236,7 +236,7 @@ def test_inputs_are_checked():
 @pytest.mark.parametrize(
     ("net", "overrides", "phrases"),
     [
-        (lambda: model(lambda self, x: ops.straight_through(-x, x)), {}, ["is a straight_through", "ONNX"]),
+        (lambda: model(lambda self, x: mq.quant.binary(x)), {}, ["is a binary", "nn.Quantizer"]),
         (lambda: nn.Linear(4, 2), {"linear": "float"}, ["'linear' has float weights", '{"weights": "int8/channel"}']),
         (lambda: nn.Linear(4, 2), {"linear": {"weights": "int4/group2"}}, ["'linear'", "each group"]),
         (lambda: nn.Linear(4, 2), {"input": {"activations": "uint8/dynamic"}}, ["'input'", "at each call"]),

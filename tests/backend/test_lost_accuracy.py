@@ -10,6 +10,7 @@ from helpers import FORMATS, array, assert_same_state, few_digits, model, random
 
 import multiquant as mq
 from multiquant import nn, ops
+from multiquant.ptq.samples import Samples
 
 host = pytest.mark.only("numpy")
 pytestmark = pytest.mark.filterwarnings("error::multiquant.AccuracyWarning")
@@ -578,6 +579,15 @@ def test_the_check_says_the_same_in_any_order_of_batches_of_several_sizes():
     batches = [random(size, length, 16, seed=size) for size, length in ((16, 5), (20, 6), (32, 5))]
     q = mq.quantize(deep(2), mq.Config("int2/channel"), example=batches[0])
     assert warning_of(mq.calibrate, q, batches) == warning_of(mq.calibrate, q, batches[::-1])
+
+
+@host
+def test_a_size_that_returns_after_others_is_not_judged_on_one_sample():
+    samples = Samples()
+    for size, length in ((8, 2), (8, 3), (8, 4), (8, 5), (1, 2)):
+        x = random(size, length, 4, seed=length)
+        samples.add(((x,), None), x)
+    assert len(samples.inputs()[0]) >= 4
 
 
 @host

@@ -2,17 +2,19 @@
 
 import numpy as np
 import pytest
-from helpers import native, random
+from helpers import ROOT, calibrated, from_file, native, random, refused
 from native_layers import subclassed
 
 import multiquant as mq
 from multiquant import nn, ops, quant
 from multiquant.compat.tensorlayer import functions as tensorlayer
+from multiquant.nn.state import mode
 
 pytestmark = pytest.mark.only("torch", "tensorflow", "mindspore")
 
 OF_ONE_TENSOR = """abs cos cumsum exp flatten flip floor gelu hardswish leaky_relu log_softmax normalize relu relu6
     round sigmoid sign silu sin softmax stop_gradient tanh zeros_like"""
+SCALES, ZERO_POINTS = np.float32([0.25, 0.5, 0.125, 1]), np.float32([0, 1, 0, -1])
 CALLS = {
     **{name: getattr(ops, name) for name in OF_ONE_TENSOR.split()},
     "attention under a mask": lambda x: ops.attention(x, x, x, mask=ops.where(x > -1.0, 1.0, 0.0)),
@@ -51,6 +53,10 @@ CALLS = {
     "dorefa_weight": lambda x: quant.dorefa_weight(x, 2),
     "fake_quant": lambda x: quant.fake_quant(x, 0.25, 0, -4, 3),
     "fake_quant_min_max": lambda x: quant.fake_quant_min_max(x, -1.0, 2.0, bits=3),
+    "fake_quant by channel": lambda x: quant.fake_quant(x, SCALES, ZERO_POINTS, -4, 3, axis=1),
+    "fake_quant up to code 0": lambda x: quant.fake_quant(x, SCALES, mq.tensor(ZERO_POINTS - 1), -4, 0, axis=-1),
+    "fake_quant_min_max by channel": lambda x: quant.fake_quant_min_max(x, -SCALES, 3 * SCALES, per_channel=True),
+    "maximum with a list": lambda x: ops.maximum(x, [0.0, 0.5, -1.0, 2.0]),
     "stochastic_round": lambda x: quant.stochastic_round(x, seed=1),
     "TensorLayer's sign": tensorlayer.quantize,
     "TensorLayer's weights": lambda x: tensorlayer.quantize_weight(x, 2),
@@ -96,3 +102,73 @@ def test_a_weight_that_the_model_binarizes_gets_the_straight_through_gradient():
     np.testing.assert_allclose(mq.predict(traced, x), x @ np.sign(weight), atol=1e-6)
     _, gradients = mq.value_and_grad(lambda: ops.sum(traced(mq.tensor(x))), traced)()
     np.testing.assert_allclose(mq.to_numpy(gradients["holder.weight"]).ravel(), x.sum(0) * [1, 1, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["straight_through", "fake_quant", "fake_quant by channel", "dorefa_activation", "dorefa_weight"]
+)
+@pytest.mark.parametrize(("target", "suffix"), [(None, "onnx"), ("litert", "tflite"), ("c", "c")])
+def test_an_estimator_reaches_a_file_without_its_surrogate(name, target, suffix):
+    x = np.clip(np.rint(16 * random(8, 4, 4, 4)), -31, 31) / 16 + 1 / 32  # no value is near a tie
+    x = x.astype(np.float32)
+    q = calibrated(native(CALLS[name]), x, mq.Config(target=target))
+    program, expected = mq.convert(q), CALLS[name](x)
+    assert {step.node for step in program.steps}.isdisjoint({"tanh", name.split()[0]} - {"straight_through"})
+    np.testing.assert_array_equal(program(x), mq.predict(q, x))
+    assert np.abs(program(x) - expected).mean() < 0.03
+    path = mq.export(q, f"net.{suffix}", check=x).path
+    if suffix != "c":
+        np.testing.assert_allclose(from_file(path, x)[0], program(x), rtol=0, atol=1.01 * program.outputs[0].scale)
+
+
+def test_a_quantized_model_trains_through_an_estimator_and_reports_on_it():
+    net, x = native(CALLS["dorefa_activation"]), np.float32([[-0.5, 0.2, 0.6, 1.5], [2, 0.9, 0.4, -1]])
+    q = calibrated(net, np.concatenate([x, 1.1 * x]))
+    assert "straight_through" in str(mq.summary(q)) and "straight_through" in str(mq.compare(net, q, x))
+    holder = nn.Module()
+    holder.x = nn.Parameter(x)
+    with mode(q, True):
+        _, gradients = mq.value_and_grad(lambda: ops.sum(q(holder.x * 1.0)), holder)()
+    np.testing.assert_array_equal(mq.to_numpy(gradients["x"]), [[0, 1, 1, 0], [0, 1, 1, 0]])
+
+
+def test_a_learned_scale_gets_its_gradient():
+    holder, x = nn.Module(), np.float32([[0.3, -0.6, 5.0], [0.1, 0.1, -9.0]])
+    holder.scale = nn.Parameter(np.float32([0.25]))
+    traced = mq.trace(subclassed(lambda self, x: quant.fake_quant(x, self.holder.scale, 0, -4, 3), holder=holder), x)
+    _, gradients = mq.value_and_grad(lambda: ops.sum(traced(mq.tensor(x))), traced)()
+    slopes = [1 - 1.2, -2 + 2.4, 3, -0.4, -0.4, -4]
+    np.testing.assert_allclose(mq.to_numpy(gradients["holder.scale"]), [sum(slopes)], rtol=1e-5)
+
+
+@pytest.mark.only("torch")
+def test_a_checkpoint_whose_graph_lacks_the_estimator_still_loads_into_the_model():
+    path, x = ROOT / "tests/frozen/without-estimator.safetensors", random(8, 4)
+    with pytest.warns(UserWarning, match="now has the file's nodes"):
+        q = mq.load(path, into=mq.quantize(native(CALLS["dorefa_activation"]), example=x))
+    np.testing.assert_array_equal(mq.predict(q, x), mq.predict(mq.load(path), x))
+    assert np.abs(mq.predict(q, x) - np.rint(np.clip(x, 0, 1) * 3) / 3).mean() < 0.02
+    fresh = mq.quantize(native(CALLS["dorefa_activation"]), example=x)
+    with pytest.warns(UserWarning, match="straight-through.*Calibrate"):
+        mq.load_state_dict(fresh, mq.state_dict(q))
+    np.testing.assert_allclose(mq.predict(mq.calibrate(fresh, x), x), mq.predict(q, x), atol=0.01)
+
+
+def test_the_framework_can_go_on_with_a_result_of_whole_numbers():
+    table, x = random(4, 3), random(5, 4)
+    picked = mq.trace(native(lambda x: ops.take(mq.tensor(table), ops.argmax(x), axis=0)), x)
+    np.testing.assert_array_equal(mq.predict(picked, x), table[x.argmax(-1)])
+    ids = np.int32([[-2, 3], [1, 0]])
+    clipped = mq.trace(native(lambda ids: ops.maximum(ids, 1) + ids), ids)
+    np.testing.assert_array_equal(mq.predict(clipped, ids), np.maximum(ids, 1) + ids)
+
+
+def test_stochastic_rounding_needs_a_seed():
+    with refused(ValueError, "stochastic_round", "seed="):
+        mq.trace(native(quant.stochastic_round), random(2, 4))
+
+
+def test_an_estimator_whose_value_is_a_constant_is_not_converted():
+    q = calibrated(native(lambda x: x + ops.straight_through(mq.tensor(1.0), ops.mean(x))), random(8, 4))
+    with refused(ValueError, "'straight_through' does not depend on the inputs"):
+        mq.convert(q)

@@ -170,7 +170,7 @@ def test_the_manual_defines_each_kind_of_step():
 
 @host
 def test_each_target_has_an_answer_for_each_op_and_the_manual_has_its_table():
-    never = {name for name in OPERATIONS if hasattr(mq.quant, name)} - {"straight_through"}
+    never = {name for name in OPERATIONS if hasattr(mq.quant, name)}
     assert TARGETS["onnxruntime"].ops.keys() == OPERATIONS.keys() - never, "see step 5 of Adding an op"
     table = runpy.run_path(str(ROOT / "docs/target_table.py"))["table"]()
     assert table in (ROOT / "docs/targets.md").read_text(), "paste what docs/target_table.py prints"

@@ -200,6 +200,22 @@ def test_switching_gradients_off_is_named():
             mq.trace(around_a_layer(context), X)
 
 
+@with_hooks
+@pytest.mark.parametrize("kind", ["an op", "a layer", "a quantizer", "a floor at 0"])
+def test_switching_gradients_off_is_named_around_a_single(kind):
+    f = framework()
+    bodies = {"an op": mq.ops.relu, "a layer": mq.nn.Linear(4, 4), "a quantizer": mq.nn.Quantizer("int8/fixed(-4,4)")}
+
+    def forward(self, x):
+        hidden = self.head(x)
+        with f.no_grad() if mq.backend() == "torch" else f._no_grad():
+            return self.body(hidden)
+
+    floor = (lambda x: x.clamp_min_(0)) if mq.backend() == "torch" else (lambda x: x.clamp(0))
+    with pytest.warns(UserWarning, match="no_grad.*mq.freeze"):
+        mq.trace(subclassed(forward, head=dense(4, 4), body=bodies.get(kind, floor)), X)
+
+
 @pytest.mark.only("torch")
 def test_gradients_that_flow_in_training_are_no_loss():
     from torch.utils.checkpoint import checkpoint

@@ -413,6 +413,10 @@ class Importer(Part):
         """Override this if `call` switches gradients off. It gets a run of its own, to add to `session.dropped`."""
         return self.call(model, inputs, session.recorder.training)
 
+    def gradient_stop(self) -> str | None:
+        """What has switched gradients off at this moment of that run, if anything has."""
+        return None
+
     def refusal(self, module: Any) -> str | None:
         """Why no graph can hold this module, and what to do, if that is known without running it."""
         return None

@@ -16,6 +16,7 @@ from ... import nn
 from ..._base import Error, trees
 from ...backend_api import Array, Function, Importer, Tensor, backend_of, framework_of, is_float, recording_in, to_numpy
 from ...ir.graph import QuantizerInfo
+from ...ir.operations import OPERATIONS
 from ...ir.shapes import placeholder
 from ...nn.layer_adapters import sites_in_use
 from ...nn.module import RUNTIME
@@ -24,6 +25,7 @@ from ..inventory import Inventory
 from ..symbol import ModuleCall, Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from . import elementwise
+from .estimators import deployable
 from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
@@ -185,11 +187,28 @@ class Session:
 
     def record(self, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Tensor:
         """Record one of our own operations, which the model has called on the framework's tensors."""
-        symbol, like = self.recorder.record(op, self.lift(operands), attrs), _first_float(operands)
+        if OPERATIONS[op].is_random and attrs["seed"] is None:
+            self.refuse(
+                f"it calls mq.quant.{op} without a seed, so its graph cannot be checked against it. "
+                "Pass seed=, or use an mq.nn.Quantizer with a stochastic spec"
+            )
+        lifted = self.lift(tuple(to_numpy(x) if isinstance(x, (list, tuple)) else x for x in operands))
+        symbol, like = deployable(self.recorder.record(op, lifted, attrs), op, lifted, attrs), _first_float(operands)
         self._note_precision(like)
-        if like is None or not _is_float_symbol(symbol):
-            like = self._importer.tensor(self._model, np.zeros(1, symbol.value.dtype))
-        return self.lower(symbol, like)
+        self._note_gradients()
+        if like is not None and _is_float_symbol(symbol):
+            return self.lower(symbol, like)
+        # The framework computes with whole numbers for real, so they must be valid as indices.
+        result, first = self._importer.tensor(self._model, np.array(symbol.value)), next(filter(_is_tensor, operands))
+        if not _is_float_symbol(symbol) and not OPERATIONS[op].ranks:
+            result = backend_of(first).cast(result, backend_of(first).dtype(first))
+        self._watcher.mark(result, symbol)
+        return result
+
+    def _note_gradients(self) -> None:
+        """For what is recorded whole, and so is hidden from the watcher."""
+        if self.with_gradients and (what := self._importer.gradient_stop()):
+            self.dropped[what] = None
 
     def _note_precision(self, like: Tensor) -> None:
         if like is not None and backend_of(like).dtype(like) in ("float16", "bfloat16"):
@@ -264,6 +283,7 @@ class Session:
         if like is None or not self.is_live((args, kwargs, variables)):
             return None
         self._note_precision(like)
+        self._note_gradients()
         lifted = self.lift((tuple(args), kwargs))
         try:
             return self.lower(rule(self, layer, *lifted[0], **lifted[1]), like)
@@ -280,6 +300,7 @@ class Session:
             return self.call(module, args, rest)
         path, own = self._inventory.paths[id(module)], RUNTIME.members(module)[0]
         lifted = self.lift((tuple(args), kwargs))
+        self._note_gradients()
         with self.recorder.inside(self._call_of(path, module)):
             if path in self._inventory.quantizers:
                 result = self._quantized(path, module, *lifted[0], *lifted[1].values())

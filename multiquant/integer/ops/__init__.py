@@ -9,18 +9,10 @@ from . import elementwise, layers, masks, moves, norms, products, recurrent, red
 
 _FAMILIES = (elementwise, layers, masks, moves, norms, products, recurrent, reductions)
 _FLOAT_ONLY = (
-    "straight_through",
-    *(
-        "fake_quant",
-        "fake_quant_min_max",
-        "binary",
-        "ternary",
-        "dorefa_weight",
-        "dorefa_activation",
-        "stochastic_round",
-    ),
+    *("fake_quant", "fake_quant_min_max", "binary", "ternary"),
+    *("dorefa_weight", "dorefa_activation", "stochastic_round"),
 )
-_ADVICE = "Write it with the ops of docs/integers.md, or export to ONNX, which runs it in float"
+_ADVICE = "Use an nn.Quantizer, or write it with the ops of docs/integers.md and ops.straight_through"
 
 LOWERINGS: dict[str, Lowering] = {
     # An elementwise op becomes a look-up table, unless an entry below says otherwise.

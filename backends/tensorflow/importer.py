@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_callbacks
 
 from multiquant import ops
@@ -35,6 +36,17 @@ _WHOLE: Mapping[str, Function] = {
 }
 
 
+def _reading_variables(execute: Function) -> Function:
+    """An eager operation that is given a variable reads it without a callback, so it would seem to be a constant."""
+
+    def read(value: Any) -> Any:
+        if type(value) in (list, tuple) and any(isinstance(item, tf.Variable) for item in value):
+            return list(map(read, value))
+        return tf.convert_to_tensor(value) if isinstance(value, tf.Variable) else value
+
+    return lambda *args: execute(*map(read, args))
+
+
 class _Watcher:
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -47,6 +59,7 @@ class _Watcher:
         with contextlib.ExitStack() as stack:
             for name in _WHOLE:
                 stack.enter_context(patched(tf.nn, name, functools.partial(self._as_one, name)))
+            stack.enter_context(patched(pywrap_tfe, "TFE_Py_FastPathExecute", _reading_variables))
             stack.enter_context(eagerly())
             op_callbacks.add_op_callback(self._see)
             stack.callback(op_callbacks.remove_op_callback, self._see)

@@ -5,7 +5,7 @@ The fields of these classes are the keys in a checkpoint. To rename a field, add
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from ..ops.record import Op, Scale
@@ -185,19 +185,35 @@ class Graph:
         return found
 
     def surrogates(self) -> set[str]:
-        """The nodes that give only the gradient of a straight-through estimator. Files leave them out."""
-        if not any(node.operation.is_estimator for node in self.nodes):
-            return set()
-        plain = [dataclasses.replace(x, inputs=x.inputs[:1]) if x.operation.is_identity else x for x in self.nodes]
-        return {node.name for node in self.nodes} - {node.name for node in needed_nodes(plain, self.outputs)}
+        return surrogates_of(self.nodes, self.outputs)
 
     def activations(self) -> set[str]:
-        """The nodes whose values depend on the inputs."""
-        found: set[str] = set()
-        for node in self.nodes:
-            if node.is_input or found.intersection(node.inputs):
-                found.add(node.name)
-        return found
+        return activations_of(self.nodes)
+
+
+def activations_of(nodes: Iterable[Node]) -> set[str]:
+    """The nodes whose values depend on the inputs."""
+    found: set[str] = set()
+    for node in nodes:
+        if node.is_input or found.intersection(node.inputs):
+            found.add(node.name)
+    return found
+
+
+def surrogates_of(nodes: Sequence[Node], outputs: Sequence[str]) -> set[str]:
+    """The nodes that give only the gradient of a straight-through estimator. Files leave them out."""
+    if not any(node.operation.is_estimator for node in nodes):
+        return set()
+    computed = activations_of(nodes)
+
+    def for_value(node: Node) -> Node:
+        # An activation stays one, even if only its surrogate depends on the inputs.
+        is_cut = node.operation.is_identity and (node.inputs[0] in computed or node.name not in computed)
+        return dataclasses.replace(node, inputs=node.inputs[:1]) if is_cut else node
+
+    return {x.name for x in needed_nodes(nodes, outputs)} - {
+        x.name for x in needed_nodes(map(for_value, nodes), outputs)
+    }
 
 
 def numbered(base: str, index: int) -> str:

@@ -50,7 +50,7 @@ class GraphWeights:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._nodes, activations = graph, graph.by_name(), graph.activations()
+        self._graph, self._nodes, activations = graph, graph.by_name(), graph.activations() - graph.surrogates()
         uses, inputs = defaultdict[str, list[WeightUse]](list), defaultdict[str | None, set[Any]](set)
         for node in graph.main_nodes:
             inputs[node.quantizer].add((node.inputs[:1], None))

@@ -1,34 +1,40 @@
 """Loading the state of a graph that an earlier release traced without its straight-through estimators."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ..backend_api import Variable, to_numpy
-from ..ir.names import join, scopes_of
+from ..ir.graph import Graph
+from ..ir.names import join
 
 
-def graphs_without_ranges(modules: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-    """The paths of the graph models for which `names` has ranges, but none for their straight-through estimators."""
-    scopes, found = {scope for name in names for scope in scopes_of(str(name))}, []
+def fitted(modules: Mapping[str, Any], state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
+    """Such state, made to fit the model. The result is empty for any other state."""
+    found: dict[str, Any] = {}
     for path, module in modules.items():
         if hasattr(module, "_switched_to"):
-            nodes = [node for node in module._graph.nodes if node.output_quant]
-            known = [node for node in nodes if join(path, node.output_quant) in scopes]
-            if known and any(x.operation.is_estimator for x in nodes) > any(x.operation.is_estimator for x in known):
-                found.append(path)
-    return found
+            found |= _for_graph(module._graph, path, state, targets)
+    return found and {name: x for name, x in state.items() if name in targets or not _is_constant(str(name))} | found
 
 
-def with_own_quantizers(state: Mapping[str, Any], targets: Mapping[str, Variable], paths: list[str]) -> dict[str, Any]:
-    """Those graphs keep their constants, and their values for the activation quantizers that the state lacks."""
+def _is_constant(name: str) -> bool:
+    return name.rpartition(".")[2].startswith("constant")
 
-    def is_constant(name: str) -> bool:
-        return name.rpartition(".")[2].startswith("constant")
 
-    def is_made(name: str) -> bool:
-        return not {"", *scopes_of(name)}.isdisjoint(paths) and (".output_quant." in name or is_constant(name))
-
-    own = {
-        name: to_numpy(x) for name, x in targets.items() if is_made(name) and (name not in state or is_constant(name))
-    }
-    return {name: value for name, value in state.items() if name in targets or not is_made(str(name))} | own
+def _for_graph(graph: Graph, path: str, state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
+    surrogates = graph.surrogates()
+    added = [node for node in graph.nodes if node.operation.is_estimator or node.name in surrogates]
+    quantizers = tuple(f"{join(path, str(node.output_quant))}." for node in added if node.rounding == "own")
+    if not added or any(str(name).startswith(quantizers) for name in state):
+        return {}
+    found = {name: to_numpy(x) for name, x in targets.items() if name.startswith(quantizers)}
+    for variable in {x for node in added for x in node.inputs if isinstance(x, str) and x in graph.state}:
+        name, info = join(path, variable), graph.state[variable]
+        if name not in state and info.buffer:  # its value was built in
+            found[name] = to_numpy(targets[name])
+        elif name in state and np.shape(state[name]) != info.shape == np.shape(np.squeeze(state[name])):
+            found[name] = np.squeeze(state[name])
+    constants = [join(path, name) for name in graph.state if _is_constant(name)]
+    return found and found | {name: to_numpy(targets[name]) for name in constants}

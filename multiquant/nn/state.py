@@ -169,8 +169,8 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
         state = older_blocks.fitted_to_blocks(modules(model), given, state, targets)
     if layers := once_decomposed(model, state):
         state = _with_whole_layers(state, targets, layers)
-    if estimating := older_estimators.graphs_without_ranges(modules(model), state):
-        state = older_estimators.with_own_quantizers(state, targets, estimating)
+    if estimating := older_estimators.fitted(modules(model), state, targets):
+        state = estimating
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
         found = {"it lacks": missing, "the model has no": unknown}
@@ -187,7 +187,7 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     if estimating:
         warnings.warn(
             "This state is from a release that traced a native model without its straight-through estimators. "
-            "The weights were loaded, but the state has no ranges for those nodes. Calibrate the model again.",
+            "The weights were loaded, but those nodes keep their own ranges and buffers. Calibrate the model again.",
             stacklevel=3,
         )
     elif layers:

@@ -158,7 +158,7 @@ class Op:
         clamp: The bounds, for an op that only clips, such as ReLU. Such an op is fused into the preceding node.
         makes_zeros: Whether a KEEP op can output zeros, which binary codes cannot represent.
         is_identity: Whether the op returns its input unchanged in eval mode. Files leave out its other operands.
-        is_estimator: Whether it has a straight-through gradient, and earlier releases imported its value alone.
+        is_estimator: Whether its gradient is a straight-through estimate.
         is_random: Whether the op draws random numbers in eval mode too.
         is_arithmetic: Whether it is a sum, a difference, a product, a quotient or a negation, which need no table.
         commutes: Whether its two operands can be swapped.

@@ -85,13 +85,14 @@ class _Resolver:
         if path := node.weight_quant or node.quantizer:
             index = 0 if node.quantizer else 1
             operands[index] = rounded(self._scheme(path), self._stored[path], operands[index])
-        self.constants[node.name] = node.operation.run(*operands, **node.attrs)
+        op = node.operation
+        self.constants[node.name] = np.asarray(
+            operands[0] if op.is_identity else op.run(*operands, **node.attrs), node.dtype if op.is_identity else None
+        )
 
     def add_node(self, node: Node) -> None:
         op, operands, members = node.operation, self._operands(node), [self._nodes[name] for name in node.fused]
         fused = [FusedOp(member.operation, tuple(self._operands(member)[1:]), member.attrs) for member in members]
-        if op.is_identity and not isinstance(operands[0], str):
-            raise NotDeployable(f"The value of {node.name!r} does not depend on the inputs. Use it as a constant.")
         self._check_finite(node, [*operands, *(x for member in fused for x in member.operands)])
         path = node.result_quantizer
         grid = self._grid(path) if path and (node.rounding != "kept" or self._grid(path).is_static_per_tensor) else None
@@ -107,7 +108,8 @@ class _Resolver:
             for index, result in enumerate(op.results)
         } or {node.result: grid}
         self._grids |= grids
-        last, kept = self._nodes[node.result], tuple(operands[:1] if op.is_identity else operands)
+        last = self._nodes[node.result]
+        kept = tuple(operands[:1] if op.is_identity and isinstance(operands[0], str) else operands)
         results = tuple(grids), tuple(grids.values()), last.shape, last.dtype
         self.nodes.append(ResolvedNode(node.name, node.op, kept, node.attrs, tuple(fused), *results, inner))
 

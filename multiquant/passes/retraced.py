@@ -25,7 +25,9 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
         return False
     known = {node.op for node in old.nodes}
     added = [node.operation for node in new.nodes if node.op not in known]
-    if not (all(map(_may_be_new, added)) or any(op.is_estimator for op in added)):
+    # Earlier releases left out the gradients of estimators, and built the values of some parameters in.
+    reads_more = not _read_parameters(new) <= _read_parameters(old)
+    if not (all(map(_may_be_new, added)) or any(op.is_estimator for op in added) or reads_more):
         return False
     shared = new.quantizers.keys() & old.quantizers.keys()
     agree = all(_setting(new, path) == _setting(old, path) for path in shared)
@@ -45,6 +47,10 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
 def as_form_of(current: Graph, saved: Graph) -> Graph:
     """The saved graph, with what the model was given since it was built."""
     return dataclasses.replace(saved, frozen=current.frozen, held=current.held, carried=current.carried)
+
+
+def _read_parameters(graph: Graph) -> set[Any]:
+    return {x for node in graph.nodes for x in node.inputs if x in graph.state and not graph.state[x].buffer}
 
 
 def _may_be_new(op: Op) -> bool:
@@ -82,7 +88,7 @@ def _comparable_values(current: Model, saved: Model) -> tuple[dict[str, Array], 
             {(node.op, node.name) for node in users[name] if node is not None} for users in (new_users, old_users)
         )
         is_statistic = any(node and node.operation.state == "statistics" for node in new_users[name])
-        if current.graph.state[name].buffer and not is_statistic:
+        if (current.graph.state[name].buffer and not is_statistic) or not old:
             continue
         if ours[name].shape == theirs[name].shape and (new == old or np.squeeze(ours[name]).ndim < 2):
             ours[name] = theirs[name]

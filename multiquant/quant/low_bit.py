@@ -114,8 +114,8 @@ def dorefa_activation(x: Tensor, bits: int) -> Tensor:
 
 
 RECORDS = (
-    Op("binary", binary),
-    Op("ternary", ternary),
+    Op("binary", binary, is_estimator=True),
+    Op("ternary", ternary, is_estimator=True),
     Op("dorefa_weight", dorefa_weight, attrs={"bits": attributes.whole(1, 16)}, is_estimator=True),
     Op("dorefa_activation", dorefa_activation, attrs={"bits": attributes.whole(1, 16)}, is_estimator=True),
 )

@@ -101,4 +101,4 @@ def _infer(x: Array, min: Array, max: Array, *, bits: int, narrow_range: bool, p
 
 
 _ATTRS = {"bits": attributes.whole(1, 16), "narrow_range": attributes.flag, "per_channel": attributes.flag}
-RECORDS = (Op("fake_quant_min_max", fake_quant_min_max, attrs=_ATTRS, infer=_infer),)
+RECORDS = (Op("fake_quant_min_max", fake_quant_min_max, attrs=_ATTRS, is_estimator=True, infer=_infer),)

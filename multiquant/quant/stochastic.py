@@ -56,6 +56,7 @@ RECORDS = (
         "stochastic_round",
         stochastic_round,
         attrs={"seed": attributes.optional(attributes.whole(0, 2**64))},
+        is_estimator=True,
         is_random=True,
         infer=lambda x, seed=None: (x.shape, as_float(x).dtype),  # running the op would advance the counter
     ),

@@ -61,9 +61,9 @@ def graph_rows(model: Model, quantized: bool) -> list[Row]:
     ]
     states, storage = states_by_owner(model.values), Storage(graph, own_target(graph))
     counted: dict[tuple[Any, ...], str] = {}
-    rows = []
+    rows, surrogates = [], graph.surrogates()
     for node in graph.main_nodes:
-        if node.name not in activations:
+        if node.name not in activations or node.name in surrogates:
             continue
         row = new_row(node.name, node.op) | {"fused": {name: nodes[name].op for name in node.fused}}
         row["macs"] = _multiply_adds(graph, node, nodes)

@@ -54,7 +54,11 @@ def stored_bytes(model: Model) -> int:
     if _is_for_c(model):
         return weights
     storage = Storage(model.graph, target := own_target(model.graph))
-    nodes, activations, biases = model.graph.by_name(), model.graph.activations(), dict[Any, int]()
+    nodes, activations, biases = (
+        model.graph.by_name(),
+        model.graph.activations() - model.graph.surrogates(),
+        dict[Any, int](),
+    )
     for node in model.graph.main_nodes:
         op = node.operation
         if op.has_bias and node.name in activations and node.inputs[1] not in activations:

@@ -82,7 +82,7 @@ def _has_tracked(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock
 
 def _output(model: Any, step: PlanStep, use: QuantizerUse, y: Tensor, clock: Clock, norm: Norm | None) -> Any:
     activation = _ACTIVATIONS.get(tuple([call.clamp for call in step.rest]))
-    if use.is_custom or step.rounding != "own" or step.lends_scale or activation is None:
+    if use.is_custom or step.rounding != "own" or step.lends_scale or step.is_unmasked or activation is None:
         return None
     b, quantizer = backend_of(y), model._member(use.path)
     kept = quantizer._fused_state(y, runner.delay_at(use, clock))

@@ -10,6 +10,7 @@ from ..quant import folding
 from ..quant.grids import bias_code_limit
 from .scopes import batch_norms
 from .slopes import replacements
+from .unmasked import unmasked
 
 Path = tuple[str, ...]
 
@@ -53,6 +54,7 @@ class PlanStep:
     inner: dict[str, QuantizerUse]
     output: QuantizerUse | None
     rounding: str  # as `Node.rounding`, or "inner" for a result that was already rounded inside the op
+    is_unmasked: bool  # whether clipped values keep their gradient
     gives_grid: bool  # whether the result has one scale, known in advance
     lends_scale: bool  # whether a later step rounds by that scale, and sends a gradient to it
     squashing: str  # "softmax" or "sigmoid" if that op makes an output of the graph, and otherwise ""
@@ -81,7 +83,7 @@ def make_plan(graph: Graph) -> Plan:
     slots = {node.name: index for index, node in enumerate(inputs)}
     count, vacant, steps = len(slots), list[int](), []
     grid_bits: dict[Operand, int] = {}  # the bit width of each value with a static per-tensor scale
-    norms, replaced = batch_norms(graph), replacements(nodes)
+    norms, replaced, passing = batch_norms(graph), replacements(nodes), unmasked(graph)
     lent = {node.output_quant for node in main if node.rounding == "shared"}
     for node in main:
         frees = tuple({slots[x] for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name})
@@ -112,6 +114,7 @@ def make_plan(graph: Graph) -> Plan:
             inner={place: _use(graph, path) for place, path in node.inner_quant.items()},
             output=_use(graph, node.result_quantizer) if node.result_quantizer else None,
             rounding="own" if node.quantizer else (node.rounding or "") if node.result_index is None else "inner",
+            is_unmasked=node.name in passing and node.rounding == "own",
             gives_grid=bool(grid_bits.get(node.result)),
             lends_scale=bool(
                 node.result_quantizer in lent and output_scheme and output_scheme.range_update == "learned"

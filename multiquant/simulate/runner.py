@@ -167,9 +167,12 @@ def quantize_output(model: Any, step: PlanStep, y: Tensor, grid: Any, clock: Clo
     if use.is_custom:
         rounded, grid = _round_at(model, use, y, clock), None
     else:
+        given = backend_of(y).stop_gradient(y) if step.is_unmasked else y
         rounded, scale, zero_point, active = quantizer._quantize(
-            y, delay_at(use, clock), None, step.rounding != "stored"
+            given, delay_at(use, clock), None, step.rounding != "stored"
         )
+        if step.is_unmasked:  # `rounded` still has the gradient of a learned step
+            rounded = backend_of(y).straight_through(rounded, rounded + y)
         grid = None if scale is None else (scale, zero_point, active)
     return select(clock[0], y, rounded) if step.rounding == "eval" else rounded, grid
 

@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, calibrated, from_file, native, random, refused
+from helpers import ROOT, calibrated, from_file, native, random, refused, rows
 from native_layers import subclassed
 
 import multiquant as mq
 from multiquant import nn, ops, quant
 from multiquant.compat.tensorlayer import functions as tensorlayer
+from multiquant.conformance import graphs
 from multiquant.nn.state import mode
 
 pytestmark = pytest.mark.only("torch", "tensorflow", "mindspore")
@@ -125,11 +126,7 @@ def test_a_quantized_model_trains_through_an_estimator_and_reports_on_it():
     net, x = native(CALLS["dorefa_activation"]), np.float32([[-0.5, 0.2, 0.6, 1.5], [2, 0.9, 0.4, -1]])
     q = calibrated(net, np.concatenate([x, 1.1 * x]))
     assert "straight_through" in str(mq.summary(q)) and "straight_through" in str(mq.compare(net, q, x))
-    holder = nn.Module()
-    holder.x = nn.Parameter(x)
-    with mode(q, True):
-        _, gradients = mq.value_and_grad(lambda: ops.sum(q(holder.x * 1.0)), holder)()
-    np.testing.assert_array_equal(mq.to_numpy(gradients["x"]), [[0, 1, 1, 0], [0, 1, 1, 0]])
+    np.testing.assert_array_equal(slope_in_training(q, x), [[0, 1, 1, 0], [0, 1, 1, 0]])
 
 
 def test_a_learned_scale_gets_its_gradient():
@@ -170,5 +167,68 @@ def test_stochastic_rounding_needs_a_seed():
 
 def test_an_estimator_whose_value_is_a_constant_is_not_converted():
     q = calibrated(native(lambda x: x + ops.straight_through(mq.tensor(1.0), ops.mean(x))), random(8, 4))
-    with refused(ValueError, "'straight_through' does not depend on the inputs"):
+    with refused(ValueError, "'straight_through' has a value that does not depend on the inputs"):
         mq.convert(q)
+    x = random(8, 4)
+    np.testing.assert_allclose(from_file(mq.export(q, "net.onnx").path, x)[0], x + 1, atol=0.05)
+
+
+def slope_in_training(q, x):
+    holder = nn.Module()
+    holder.x = nn.Parameter(x)
+    with mode(q, True):
+        return mq.to_numpy(mq.value_and_grad(lambda: ops.sum(q(holder.x * 1.0)), holder)()[1]["x"])
+
+
+@pytest.mark.parametrize("host", [native, graphs.Lambda])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: quant.fake_quant(x, 0.7, 0, -1, 1),
+        quant.binary,
+        lambda x: ops.straight_through(ops.sign(x) * 0.7, ops.clip(x, -0.99, 0.99)),
+        lambda x: x + ops.stop_gradient(ops.sign(x) * 0.7 - x),
+        lambda x: (ops.stop_gradient(ops.sign(x)) - ops.stop_gradient(x) + x) * 0.7 + 0.0 * x,
+    ],
+    ids=["fake_quant", "binary", "straight_through", "written out", "written out in a chain"],
+)
+def test_an_estimators_values_at_the_ends_of_their_range_keep_their_gradient(host, function):
+    x = np.float32([[-0.9, 0.8], [0.6, -0.5]])
+    q = calibrated(host(function), np.float32([[-1, 1], [0.1, -0.1]]))
+    np.testing.assert_allclose(slope_in_training(q, x), slope_in_training(host(function), x), rtol=1e-5)
+    assert slope_in_training(q, x).min() > 0.69
+
+
+@pytest.mark.parametrize("bound", [0.4, 0.7])
+def test_a_learned_bound_gets_the_gradient_of_both_sides(bound):
+    holder, x = nn.Module(), np.float32([[-2, -1, 0], [1, 1.5, 2]])
+    holder.k = nn.Parameter(np.float32(bound))
+    q = calibrated(subclassed(lambda self, x: ops.clip(x, -self.holder.k, self.holder.k), holder=holder), x)
+    with mode(q, True):
+        _, gradients = mq.value_and_grad(lambda: ops.sum(ops.abs(q(mq.tensor(x)))), q)()
+    assert mq.to_numpy(gradients["holder.k"]) == 5
+
+
+def test_a_weight_with_a_computed_surrogate_is_deployed():
+    holder, x = nn.Module(), random(8, 3)
+    holder.w = nn.Parameter(np.float32([[0.5], [-0.25], [2.25]]))
+
+    def forward(self, x):
+        return ops.matmul(x, ops.straight_through(ops.sign(self.holder.w), ops.clip(self.holder.w, -1.0, 1.0)))
+
+    q = calibrated(subclassed(forward, holder=holder), x)
+    np.testing.assert_allclose(mq.convert(q)(x), x @ [[1], [-1], [1]], atol=0.05)
+
+
+def test_an_estimator_of_a_mask_reaches_onnx():
+    x = random(8, 4)
+    q = calibrated(graphs.Lambda(lambda x: ops.straight_through(x > 0.0, ops.sigmoid(x))), x)
+    np.testing.assert_array_equal(from_file(mq.export(q, "net.onnx").path, x)[0], mq.predict(q, x))
+
+
+def test_a_surrogate_shifts_no_name_and_adds_no_cost():
+    def forward(self, x):
+        return ops.straight_through(ops.round(x), self.body(x) * 2.0) * 3.0
+
+    q = calibrated(subclassed(forward, body=nn.Linear(4, 4)), random(8, 4))
+    assert list(rows(q)) == ["input", "round", "straight_through", "multiply"]

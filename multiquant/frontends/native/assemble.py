@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._base import InvalidValue, quote_names, trees
 from ...backend_api import Array
-from ...ir.graph import REVISION, Graph, Node, StateInfo, needed_nodes
+from ...ir.graph import REVISION, Graph, Node, StateInfo, needed_nodes, surrogates_of
 from ...ir.layout import NativeLayout
 from ...ir.names import scopes_of
 from ..inventory import Inventory
@@ -75,7 +75,7 @@ def trace_of(
             renamed[name] = names.for_op(r.calls[name].path, "draws" if name in r.counters else "constant")
             values[renamed[name]] = values[name]
             state[renamed[name]] = StateInfo(values[name].shape, values[name].dtype.name, buffer=True)
-    named = _named(nodes, r.calls, names, renamed)
+    named = _named(nodes, r.calls, names, renamed, surrogates_of(nodes, outputs))
     results = tuple(renamed.get(name, name) for name in outputs)
     graph = Graph(named, results, packing_of(result, r.refuse), state, {}, revision=REVISION)
     constants, counters = (tuple(renamed[name] for name in made if name in used) for made in (r.constants, r.counters))
@@ -116,7 +116,7 @@ def _with_weights_rearranged(
 
 
 def _named(
-    nodes: list[Node], calls: dict[str, ModuleCall], names: NewNames, renamed: dict[Any, Any]
+    nodes: list[Node], calls: dict[str, ModuleCall], names: NewNames, renamed: dict[Any, Any], last: Container[str]
 ) -> tuple[Node, ...]:
     chief: dict[ModuleCall, Node] = {}
     # Transposes only convert layouts, so an override on a module must not give them a quantizer.
@@ -125,8 +125,8 @@ def _named(
         call = calls[node.name]
         if call.is_layer and node.module and not node.is_input and node.result_index is None:
             chief[call] = max(node, chief.get(call, node), key=_rank)
-    named, by_name = [], {node.name: node for node in nodes}
-    for node in nodes:
+    named, by_name = {}, {node.name: node for node in nodes}
+    for node in sorted(nodes, key=lambda node: node.name in last):  # a surrogate shifts no other node's number
         former = tuple(names.for_op(node.module, op) for op in node.operation.decomposed_as)
         if node.is_input:
             name = names.for_input()
@@ -139,11 +139,15 @@ def _named(
             name = names.for_layer(node.module)
         else:
             name = names.for_op(node.module, node.op)
-        inputs = tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs)
-        repeats = renamed.get(node.repeats)
-        named.append(dataclasses.replace(node, name=name, inputs=inputs, repeats=repeats, former_names=former))
-        renamed[node.name] = name
-    return tuple(named)
+        named[node.name], renamed[node.name] = dataclasses.replace(node, name=name, former_names=former), name
+    return tuple(
+        dataclasses.replace(
+            named[node.name],
+            inputs=tuple(renamed.get(item, item) if isinstance(item, str) else item for item in node.inputs),
+            repeats=renamed.get(node.repeats),
+        )
+        for node in nodes
+    )
 
 
 def _rank(node: Node) -> int:

@@ -4,13 +4,14 @@ import contextlib
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..._base import InvalidType, InvalidValue, quote_names, rng, trees
+from ..._base import Error, InvalidType, InvalidValue, quote_names, rng, trees
 from ...backend_api import Array, Importer, backend_of, framework_of, selection, to_numpy
+from ...ir.graph import Graph
 from ...ir.model import Model
 from ...nn import state
 from ...nn.module import RUNTIME
@@ -49,6 +50,9 @@ def capture_native(model: Any, example: Example) -> Model:
         probes = Probes(importer, Inventory(model, importer.is_buffer, example), inputs)
         with _parameters_kept(probes.inventory):
             trace, graph = probes.general_graph()
+        if names := _built_in(graph, probes.inventory, expected, lambda: _reference(model, importer, example, inputs)):
+            what = f"the use of some parameters (among {quote_names(names, 3)}), whose values it builds in"
+            probes.dropped[f"{what}, so they neither train nor load"] = None
     inventory = probes.inventory
     is_exact = probes.lowest_precision == "float32" and not graph.quantizers and "gpu" not in RUNTIME.devices()
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
@@ -81,6 +85,26 @@ def _two_samples(x: Array) -> Array:
         )
         x[1] = np.floor((x[1] + noise * x.max(initial=2)) / 2) if are_pixels else (x[1] + noise) / 2
     return x
+
+
+def _built_in(graph: Graph, inventory: Inventory, expected: Any, run: Callable[[], tuple[Any, Any]]) -> list[str]:
+    """The parameters that no node reads, if the model's outputs do depend on them: it has read one unwatched."""
+    read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)}
+    unread = [name for name, info in graph.state.items() if not info.buffer and name not in read]
+    before = {name: to_numpy(inventory.variables[name]) for name in unread}
+    if not before:
+        return []
+    try:
+        for name, value in before.items():
+            state.write(inventory.variables[name], np.asarray(np.abs(value) * 2 + 1))
+        pairs = zip(trees.leaves(run()[0]), trees.leaves(expected), strict=True)
+        is_same = all(np.allclose(a, b, 0, EXACT * np.abs(b[np.isfinite(b)]).max(initial=0), True) for a, b in pairs)
+    except Error:
+        is_same = False
+    finally:
+        for name, value in before.items():
+            state.write(inventory.variables[name], value)
+    return [] if is_same else unread
 
 
 def _checksums(model: Any, importer: Importer) -> dict[str, int]:

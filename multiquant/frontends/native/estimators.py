@@ -1,4 +1,4 @@
-"""`mq.quant` functions of a native model's activations, in a form that has both their gradient and integer steps.
+"""`mq.quant` functions inside a native model, in a form that has both their gradient and integer steps.
 
 The value comes from plain arithmetic, which files can hold. The function itself is only the surrogate.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from ... import ops
 from ...backend_api import Function, Tensor
 from ..symbol import Symbol
+from .recorder import Recorder
 
 
 def _along(values: Any, x: Symbol, axis: int | None) -> Any:
@@ -18,19 +19,24 @@ def _along(values: Any, x: Symbol, axis: int | None) -> Any:
     return ops.reshape(values, (-1,) + (1,) * (x.ndim - axis % x.ndim - 1))
 
 
+def _clipped(x: Tensor, low: float, high: float) -> Tensor:
+    """Not `ops.clip`, which would change the names that released models have for later nodes."""
+    return ops.where(x < low, low, ops.where(x > high, high, x))
+
+
 def _fake_quant(x: Symbol, scale: Any, zero_point: Any, *, qmin: int, qmax: int, axis: int | None) -> Tensor:
     scale, zero_point = _along(scale, x, axis), _along(zero_point, x, axis)
-    codes = ops.clip(ops.round(x * (np.float32(1) / scale)) + zero_point, float(qmin), float(qmax))
+    codes = _clipped(ops.round(x * (np.float32(1) / scale)) + zero_point, float(qmin), float(qmax))
     return (codes - zero_point) * scale
 
 
 def _dorefa_activation(x: Symbol, *, bits: int) -> Tensor:
     steps = 2.0**bits - 1
-    return ops.round(ops.clip(x, 0.0, 1.0) * steps) / steps
+    return ops.round(_clipped(x, 0.0, 1.0) * steps) / steps
 
 
 def _dorefa_weight(x: Symbol, *, bits: int) -> Tensor:
-    return None if bits == 1 else _dorefa_activation(x * 0.5 + 0.5, bits=bits) * 2.0 - 1.0
+    return _dorefa_activation(x * 0.5 + 0.5, bits=bits) * 2.0 - 1.0
 
 
 _VALUES: dict[str, Function] = {
@@ -40,8 +46,8 @@ _VALUES: dict[str, Function] = {
 }
 
 
-def deployable(result: Symbol, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Symbol:
-    """What stands for `result`, the recorded node of `op`. It is that node itself if there is no other form."""
-    has_form = op in _VALUES and isinstance(operands[0], Symbol) and operands[0].from_input
-    value = _VALUES[op](*operands, **attrs) if has_form else None
-    return result if value is None else ops.straight_through(value, result)
+def record_deployable(recorder: Recorder, op: str, operands: tuple[Any, ...], attrs: dict[str, Any]) -> Symbol:
+    is_binary = op == "dorefa_weight" and attrs["bits"] == 1
+    if op not in _VALUES or is_binary or not isinstance(operands[0], Symbol):
+        return recorder.record(op, operands, attrs)
+    return ops.straight_through(_VALUES[op](*operands, **attrs), recorder.record(op, operands, attrs))

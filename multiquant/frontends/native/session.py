@@ -25,7 +25,7 @@ from ..inventory import Inventory
 from ..symbol import ModuleCall, Symbol
 from ..tracer import is_layer, quantizer_info, restore, symbol_names
 from . import elementwise
-from .estimators import deployable
+from .estimators import record_deployable
 from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
@@ -193,7 +193,7 @@ class Session:
                 "Pass seed=, or use an mq.nn.Quantizer with a stochastic spec"
             )
         lifted = self.lift(tuple(to_numpy(x) if isinstance(x, (list, tuple)) else x for x in operands))
-        symbol, like = deployable(self.recorder.record(op, lifted, attrs), op, lifted, attrs), _first_float(operands)
+        symbol, like = record_deployable(self.recorder, op, lifted, attrs), _first_float(operands)
         self._note_precision(like)
         self._note_gradients()
         if like is not None and _is_float_symbol(symbol):

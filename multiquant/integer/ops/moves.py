@@ -90,6 +90,8 @@ def _target(builder: Builder, node: ResolvedNode) -> tuple[Value, Value]:
 
 
 def _lower_identity(builder: Builder, node: ResolvedNode) -> None:
+    if not isinstance(node.operands[0], str):
+        refuse("has a value that does not depend on the inputs. Use that value as a constant, or export to ONNX")
     builder.values[node.results[0]] = builder.rescaled(node.results[0], *_target(builder, node))
 
 

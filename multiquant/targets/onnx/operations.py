@@ -346,6 +346,7 @@ RULES: dict[str, Rule] = {
     **{name: _elementwise(op) for name, op in _RENAMED.items()},
     "relu6": _elementwise(lambda writer, x: writer.add("Clip", x, writer.constant(0), writer.constant(6))),
     "silu": _elementwise(lambda writer, x: writer.add("Mul", x, writer.add("Sigmoid", x))),
+    "straight_through": _elementwise(lambda writer, value, *surrogate: value),
     "multiply": lambda writer, node: _elementwise("And" if node.dtype == "bool" else "Mul")(writer, node),
     "clip": _elementwise(_clip),
     "leaky_relu": _leaky_relu,

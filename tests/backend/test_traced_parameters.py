@@ -1,0 +1,89 @@
+"""However a native model reads a parameter, its graph reads that parameter and not a copy of its value."""
+
+import numpy as np
+import pytest
+from helpers import ROOT, random
+from native_layers import framework, subclassed
+
+import multiquant as mq
+from multiquant import nn, ops
+
+pytestmark = pytest.mark.only("torch", "tensorflow", "mindspore")
+
+W, X = np.float32([1.5, 0.5]), random(4, 2)
+# Each use, and its slope by the parameter.
+USES = {
+    "w * x": (lambda w, x: w * x, lambda w, x: x),
+    "x * w": (lambda w, x: x * w, lambda w, x: x),
+    "w * 2": (lambda w, x: x + w * 2.0, lambda w, x: 2),
+    "2 * w": (lambda w, x: x + 2.0 * w, lambda w, x: 2),
+    "w - x": (lambda w, x: w - x, lambda w, x: 1),
+    "1 - w": (lambda w, x: x + (1.0 - w), lambda w, x: -1),
+    "w ** 2": (lambda w, x: x + w**2, lambda w, x: 2 * w),
+    "w / 4": (lambda w, x: x + w / 4.0, lambda w, x: 0.25),
+    "twice": (lambda w, x: w * (x + w), lambda w, x: x + 2 * w),
+}
+
+
+def using(function):
+    holder = nn.Module()
+    holder.w = nn.Parameter(W)
+    return subclassed(lambda self, x: function(self.holder.w, x), holder=holder)
+
+
+@pytest.mark.parametrize("name", USES)
+def test_a_parameter_trains_and_loads(name):
+    function, slope = USES[name]
+    traced = mq.trace(using(function), X)
+    _, gradients = mq.value_and_grad(lambda: ops.sum(traced(mq.tensor(X))), traced)()
+    expected = np.broadcast_to(slope(W, X), X.shape).sum(0)
+    np.testing.assert_allclose(mq.to_numpy(gradients["holder.w"]), expected, rtol=1e-5)
+    mq.load_state_dict(traced, mq.state_dict(traced) | {"holder.w": 3 * W})
+    np.testing.assert_allclose(mq.predict(traced, X), function(3 * W, X), rtol=1e-5)
+
+
+@pytest.mark.only("tensorflow")
+def test_variables_in_a_list_are_read():
+    import tensorflow as tf
+
+    traced = mq.trace(using(lambda w, x: x * tf.concat([w.value, w.value], 0)[1:3]), X)
+    mq.load_state_dict(traced, {"holder.w": 3 * W})
+    np.testing.assert_allclose(mq.predict(traced, X), X * 3 * W[::-1], rtol=1e-5)
+
+
+@pytest.mark.only("tensorflow")
+def test_the_scale_of_additive_attention_trains():
+    import tensorflow as tf
+
+    net, x = subclassed(lambda self, x: self.body([x, x]), body=framework().layers.AdditiveAttention()), random(2, 3, 4)
+    traced = mq.trace(net, x)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(net(x) ** 2)
+    _, gradients = mq.value_and_grad(lambda: ops.sum(traced(mq.tensor(x)) ** 2), traced)()
+    np.testing.assert_allclose(gradients["body.scale"], tape.gradient(loss, net.body.scale), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.only("tensorflow")
+def test_a_checkpoint_with_a_parameter_built_in_still_loads_into_the_model():
+    path, net = ROOT / "tests/frozen/built-in-parameter.safetensors", using(USES["w * 2"][0])
+    with pytest.warns(UserWarning, match="now has the file's nodes"):
+        q = mq.load(path, into=mq.quantize(net, example=X))
+    np.testing.assert_allclose(mq.predict(q, X), X + 2 * W, atol=0.03)
+    mq.copy_weights(mq.load(path), net)
+    np.testing.assert_array_equal(mq.to_numpy(net.holder.w), W)
+
+
+@pytest.mark.only("torch")
+def test_a_parameter_that_is_read_unseen_is_named_and_keeps_its_value():
+    net = using(lambda w, x: x * framework().from_numpy(view))
+    view = net.holder.w.detach().numpy()
+    with pytest.warns(UserWarning, match="'holder.w'.*neither train nor load"):
+        mq.trace(net, X)
+    np.testing.assert_array_equal(view, W)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_parameter_that_is_not_used_gives_no_warning():
+    net = using(lambda w, x: x * 2.0)
+    mq.trace(net, X)
+    np.testing.assert_array_equal(mq.to_numpy(net.holder.w), W)

@@ -277,6 +277,9 @@ class Importer(contract.Importer):
             return any(variable is getattr(module, name, None) for name in ("moving_mean", "moving_variance"))
         return runtime.is_buffer(variable)
 
+    def builds_in(self, variable: Variable) -> bool:
+        return not runtime.is_variable(variable)  # a tensor from register_buffer
+
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name, None) for name in names) for what, names in _HOOKS.items()}
         found["a gradient hook"] = any(item.hooks() for item in module.get_parameters(expand=False))

@@ -214,7 +214,7 @@ def is_trainable(variable: Variable) -> bool:
 
 
 def is_buffer(variable: Variable) -> bool:
-    return getattr(variable, "_is_buffer", not variable.requires_grad)
+    return not is_variable(variable) or getattr(variable, "_is_buffer", not variable.requires_grad)
 
 
 def set_trainable(variable: Variable, trainable: bool) -> None:
@@ -237,8 +237,9 @@ def has_reached(variable: Variable, level: float) -> bool:
 
 
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
+    variables = module._params if isinstance(module, Host) else {**module._params, **module._buffers}
     return (
-        {name: value for name, value in module._params.items() if value is not None},
+        {name: value for name, value in variables.items() if value is not None},
         {name: value for name, value in module._cells.items() if value is not None},
     )
 

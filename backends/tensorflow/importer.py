@@ -9,13 +9,14 @@ from typing import Any
 
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.framework import op_callbacks
+from tensorflow.python.ops import custom_gradient
 
 from multiquant import ops
 from multiquant._base import InvalidValue, paths, quote_names, trees
 from multiquant.backend_api import Function, Shape, Tensor, Variable, contract
 from multiquant.frontends.native import elementwise
 from multiquant.frontends.native.arguments import no_effect
-from multiquant.frontends.native.session import Session, patched
+from multiquant.frontends.native.session import CUSTOM_GRADIENT, Session, patched
 
 from . import host, importer_layers, runtime
 from .framework import keras, tf
@@ -60,6 +61,7 @@ class _Watcher:
             for name in _WHOLE:
                 stack.enter_context(patched(tf.nn, name, functools.partial(self._as_one, name)))
             stack.enter_context(patched(pywrap_tfe, "TFE_Py_FastPathExecute", _reading_variables))
+            stack.enter_context(patched(custom_gradient, "_eager_mode_decorator", self._noting_gradient))
             stack.enter_context(eagerly())
             op_callbacks.add_op_callback(self._see)
             stack.callback(op_callbacks.remove_op_callback, self._see)
@@ -86,6 +88,18 @@ class _Watcher:
         if key not in self._zeros:
             self._zeros[key] = tf.zeros(*key)
         return tf.raw_ops.Identity(input=self._zeros[key])  # another tensor, in the same memory
+
+    def _noting_gradient(self, call: Function) -> Function:
+        """The libraries' own functions, such as a recomputed one, keep the usual gradient, except for one."""
+
+        def noting(function: Function, args: Any, kwargs: Any) -> Any:
+            is_users = str(function.__module__).partition(".")[0] not in ("tensorflow", "keras", "multiquant")
+            is_custom = is_users or getattr(function, "__name__", "") == "_grad_pass_through_op"
+            if is_custom and self._session.is_live((args, kwargs)):
+                self._session.dropped[CUSTOM_GRADIENT] = None
+            return call(function, args, kwargs)
+
+        return noting
 
     def _as_one(self, name: str, original: Function) -> Function:
         return lambda *args, **kwargs: self._session.operation(

@@ -13,9 +13,9 @@ from multiquant._base import trees
 from multiquant.backend_api import Array, Function, Shape, Tensor, contract
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.arguments import knowing, no_effect
-from multiquant.frontends.native.session import RANDOM_DRAWS, Session, patched
+from multiquant.frontends.native.session import CUSTOM_GRADIENT, RANDOM_DRAWS, Session, patched
 
-from .importer_gradients import are_switched_off, watching_gradients
+from .importer_gradients import are_custom, are_switched_off, watching_gradients
 from .importer_rules import rule_for
 from .importer_sizes import watching_sizes
 from .importer_views import Views
@@ -33,6 +33,10 @@ _HOOKS = {
     "later calls of a forward hook": ("_forward_hooks", "_forward_pre_hooks"),
     "a backward hook": ("_backward_hooks", "_backward_pre_hooks"),
 }
+
+
+def _gradient_stop() -> str | None:
+    return _WITHOUT_GRADIENTS if are_switched_off() else CUSTOM_GRADIENT if are_custom() else None
 
 
 def _is_tiny(session: Session, bound: Any) -> bool:
@@ -109,8 +113,8 @@ class _Watcher(TorchDispatchMode):
             return run()
         # cosine_similarity keeps its norms above a floor without gradients, and so do copies of its code.
         is_floor = name == "clamp_min_" and ("cosine_similarity" in self._outer or _is_tiny(session, args[1]))
-        if session.with_gradients and are_switched_off() and not is_floor:
-            session.dropped[_WITHOUT_GRADIENTS] = None
+        if session.with_gradients and not is_floor and (what := _gradient_stop()):
+            session.dropped[what] = None
         if name == "feature_dropout":
             session.dropped["dropout by whole channels"] = None
         if name == "embedding" and not session.recorder.stack[-1].is_layer and (args[2:3] or (-1,))[0] != -1:
@@ -178,7 +182,7 @@ class Importer(contract.Importer):
             return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
     def gradient_stop(self) -> str | None:
-        return _WITHOUT_GRADIENTS if are_switched_off() else None
+        return _gradient_stop()
 
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}

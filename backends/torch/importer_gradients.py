@@ -1,6 +1,8 @@
 """Shows a traced torch model what it sees in training, to find what it does to its gradients."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,15 @@ def watching_gradients(session: Session) -> Iterator[None]:
 def are_switched_off() -> bool:
     """An autograd function, such as a reentrant checkpoint, runs with both kinds of gradient off, yet has one."""
     return torch.is_inference_mode_enabled() or (not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled())
+
+
+def are_custom() -> bool:
+    """Whether a user's autograd function is running. Those of torch, such as a checkpoint, keep the usual gradient."""
+    if torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled():
+        return False
+    apply = torch.autograd.Function.apply.__code__
+    kinds = [frame.f_locals["cls"] for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is apply]
+    return any(kind.__module__.partition(".")[0] not in ("torch", "multiquant") for kind in kinds)
 
 
 class _Hooks(TorchFunctionMode):

@@ -20,6 +20,7 @@ from ..nn.layout_marks import Mark
 from ..nn.weight_layouts import has_record, mark_for
 from ..passes.float_graph import remove_quantizers
 from ..passes.merge_patterns import merge_patterns
+from ..passes.retraced import are_alike, in_float
 from .inventory import Inventory
 from .naming import portable
 from .trace import capture
@@ -159,7 +160,7 @@ class Counterparts:
             name
             for name, info in self._inventory.state.items()
             if info.buffer and name not in safe and (is_float(info.dtype) or name.rpartition(".")[0] not in norms)
-        ]
+        ] + self._inventory.built_in
         if not self._is_native or not buffers:
             return
         fresh = self._traced_again()
@@ -167,7 +168,7 @@ class Counterparts:
         theirs = list(_constants(fresh, self._inventory.state.keys()))
         remaining = iter(theirs)  # a graph from an earlier release may lack some nodes that tracing now adds
         node = next((node for node, x in ours if not any(_is_close(x, y) for _, y in remaining)), None)
-        if node is not None or (self._is_recorded and len(ours) != len(theirs)):
+        if node is not None or (self._is_recorded and len(ours) != len(theirs)) or not self._computes_as(fresh):
             scope = self._renamed.get(node.module, node.module) if node else ""
             suspects = [name for name in buffers if name.startswith(f"{scope}.")] or buffers
             raise InvalidValue(
@@ -175,6 +176,18 @@ class Counterparts:
                 f"this {self._label} gives other constants than the graph model has. Use a {self._label} that has "
                 "the buffers of the traced one, or trace or quantize this one anew."
             )
+
+    def _computes_as(self, fresh: Model) -> bool:
+        """A buffer may also have become an index, an attr or the choice of an op, which no constant shows."""
+        values = dict(self._data.values)
+        for pair in self.pairs:
+            values[pair.name] = pair.layout.to_graph(to_numpy(pair.variable), values[pair.name].shape)
+        inputs = [_example(node, 1) for node in self._graph.inputs]
+        try:
+            results = in_float(self._graph, values, inputs), in_float(fresh.graph, fresh.values, inputs)
+        except (Error, ValueError):  # these inputs are not valid
+            return True
+        return are_alike(*results)
 
     def _traced_again(self) -> Model:
         for whole in (0, 1):  # 0 is always a valid index, but a model may not take it as a mask

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import nn
-from ..backend_api import Array, Variable, to_numpy
+from ..backend_api import Array, Variable, selection, to_numpy
 from ..ir.graph import COUNTER, Graph, StateInfo
 from ..ir.model import Model
 from ..ir.names import join, scopes_of
@@ -43,8 +43,11 @@ class Inventory:
         self.state: dict[str, StateInfo] = {}
         self.variables: dict[str, Variable] = {}
         self.values: dict[str, Array] = {}
+        self.built_in: list[str] = []
         for names, variable in state.named_variables(model):
-            if id(variable) not in excluded:
+            if is_buffer and selection.part("importer").builds_in(variable):
+                self.built_in.append(names[0])
+            elif id(variable) not in excluded:
                 (name, *aliases), value = map(rename, names), to_numpy(variable)
                 value = value.astype("float32", copy=False) if is_buffer and value.dtype.kind == "f" else value
                 is_fixed = id(variable) in buffers or value.dtype.kind != "f"

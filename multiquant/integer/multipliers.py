@@ -42,7 +42,9 @@ def fixed_point(
     multipliers, addend = (np.rint(np.ldexp(x, shift)).astype(np.int64) for x in (real, offset))
     ones = np.bitwise_or.reduce(multipliers, 0) | addend | (1 << shift)
     zeros = np.frexp(ones & -ones)[1] - 1
-    return (multipliers >> zeros).astype(np.int32), np.asarray(addend >> zeros), np.asarray(shift - zeros, np.int32)
+    multipliers = multipliers >> zeros
+    dtype = np.int64 if bits > 31 and np.abs(multipliers).max(initial=0) >= 2**31 else np.int32
+    return multipliers.astype(dtype), np.asarray(addend >> zeros), np.asarray(shift - zeros, np.int32)
 
 
 def capped(factors: Sequence[Any], bounds: Sequence[int], offset: Any, codes: int) -> tuple[list[Array], Array]:

@@ -171,6 +171,9 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
         state = _with_whole_layers(state, targets, layers)
     if estimating := older_estimators.fitted(modules(model), state, targets):
         state = estimating
+    # Earlier releases left these out of the state.
+    if kept := [name for name, x in targets.items() if name not in state and selection.part("importer").builds_in(x)]:
+        state = {**state, **{name: to_numpy(targets[name]) for name in kept}}
     missing, unknown = [name for name in targets if name not in state], [n for n in state if n not in targets]
     if missing or unknown:
         found = {"it lacks": missing, "the model has no": unknown}
@@ -184,6 +187,8 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     for name, variable in targets.items():
         runtime.write(variable, runtime.tensor(values[name], variable))
     selection.part("tools").state_loaded(modules(model))
+    if kept:
+        warnings.warn(f"This state lacks the buffers {quote_names(kept)}, so the model keeps its own.", stacklevel=3)
     if estimating:
         warnings.warn(
             "This state is from a release that traced a native model without its straight-through estimators. "

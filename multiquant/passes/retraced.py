@@ -38,10 +38,16 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
     inputs = [_probe(rng, shape, x.dtype) for shape, x in zip(shapes, old.inputs, strict=True)]
     ours, theirs = _comparable_values(current, saved)
     try:
-        results = list(zip(_in_float(new, ours, inputs), _in_float(old, theirs, inputs), strict=True))
+        return are_alike(in_float(new, ours, inputs), in_float(old, theirs, inputs))
     except (Error, ValueError):  # the model does not take the file's sizes
         return False
-    return all(a.shape == b.shape and np.allclose(a, b, 0, _TOLERANCE * np.abs(b).max(initial=0)) for a, b in results)
+
+
+def are_alike(ours: list[Array], theirs: list[Array]) -> bool:
+    return len(ours) == len(theirs) and all(
+        a.shape == b.shape and np.allclose(a, b, 0, _TOLERANCE * np.abs(b).max(initial=0))
+        for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def as_form_of(current: Graph, saved: Graph) -> Graph:
@@ -98,7 +104,8 @@ def _comparable_values(current: Model, saved: Model) -> tuple[dict[str, Array], 
     return ours, theirs
 
 
-def _in_float(graph: Graph, values: dict[str, Array], inputs: list[Array]) -> list[Array]:
+def in_float(graph: Graph, values: dict[str, Array], inputs: list[Array]) -> list[Array]:
+    """The outputs in NumPy, without any quantizer."""
     known: dict[Any, Any] = values | {node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}
     for node in (node for node in graph.nodes if not node.is_input):
         operands = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import calibrated, model, random, refused, rows
+from helpers import calibrated, model, random, refused, rows, with_state
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -143,3 +143,13 @@ def test_an_lstm_continues_a_sequence_from_a_state_that_is_an_input():
         mq.calibrate(mq.quantize(net, example=inputs), inputs)
     with refused(TypeError, "forward(x, h, c)"):
         mq.quantize(net, example=(x, (zeros, zeros)))
+
+
+@pytest.mark.parametrize(("target", "suffix"), [(None, None), ("onnxruntime", "onnx"), ("c", "c")])
+def test_a_gru_with_a_second_bias_gains_from_16_bit_weights(target, suffix):
+    net, x = model(lambda self, x: self.gru(x)[0], gru=nn.GRU(8, 16)), random(16, 6, 8)
+    net = with_state(net, {"gru.bias_hh": 0.5})
+    q = calibrated(net, x, mq.Config("int16/channel", "uint16", target=target))
+    np.testing.assert_allclose(mq.convert(q)(x), mq.predict(net, x), atol=2e-3)
+    if suffix:
+        assert mq.export(q, f"gru.{suffix}", check=x).max_lsb == 0

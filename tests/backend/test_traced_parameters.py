@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, random
+from helpers import ROOT, random, refused
 from native_layers import framework, subclassed
 
 import multiquant as mq
@@ -87,3 +87,52 @@ def test_a_parameter_that_is_not_used_gives_no_warning():
     net = using(lambda w, x: x * 2.0)
     mq.trace(net, X)
     np.testing.assert_array_equal(mq.to_numpy(net.holder.w), W)
+
+
+def buffered(function, values):
+    net = subclassed(lambda self, x: function(self.held, x))
+    net.register_buffer("held", mq.tensor(values))
+    return net
+
+
+@pytest.mark.only("torch", "mindspore")
+def test_a_registered_buffer_is_saved_and_loaded(tmp_path):
+    saved, other = (buffered(lambda held, x: x * held, values) for values in (W, 3 * W))
+    mq.save(saved, tmp_path / "net.safetensors")
+    mq.load(tmp_path / "net.safetensors", into=other)
+    np.testing.assert_array_equal(mq.predict(other, X), X * W)
+    mq.load_state_dict(other, {"held": 2 * W})
+    np.testing.assert_array_equal(mq.predict(other, X), X * 2 * W)
+
+
+@pytest.mark.only("mindspore")
+def test_state_from_before_registered_buffers_were_saved_still_loads():
+    net = buffered(lambda held, x: x * held, W)
+    with pytest.warns(UserWarning, match="lacks the buffers 'held'"):
+        mq.load_state_dict(net, {})
+    np.testing.assert_array_equal(mq.predict(net, X), X * W)
+
+
+BUILT_IN = {
+    "an order": (lambda held, x: x[:, held.argsort()], [0, 1], [1, 0]),
+    "a shift": (lambda held, x: x.roll(int(held[0]), -1) + x, [1], [2]),
+    "a slice": (lambda held, x: x[:, int(held[0]) :][:, :1], [0], [1]),
+}
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_weights_are_not_copied_past_a_buffer_that_became_an_argument(name):
+    function, first, second = BUILT_IN[name]
+    traced = mq.trace(buffered(function, first), X)
+    mq.copy_weights(buffered(function, first), traced)
+    with refused(ValueError, "'held'", "anew"):
+        mq.copy_weights(buffered(function, second), traced)
+
+
+@pytest.mark.only("mindspore")
+def test_weights_are_not_copied_past_another_registered_buffer():
+    traced = mq.trace(buffered(lambda held, x: x * held, W), X)
+    mq.copy_weights(buffered(lambda held, x: x * held, W), traced)
+    with refused(ValueError, "'held'", "anew"):
+        mq.copy_weights(buffered(lambda held, x: x * held, 3 * W), traced)

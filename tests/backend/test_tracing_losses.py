@@ -216,6 +216,31 @@ def test_switching_gradients_off_is_named_around_a_single(kind):
         mq.trace(subclassed(forward, head=dense(4, 4), body=bodies.get(kind, floor)), X)
 
 
+@pytest.mark.only("torch", "tensorflow")
+def test_a_custom_gradient_is_named():
+    if mq.backend() == "torch":
+
+        class Rounding(framework().autograd.Function):
+            forward, backward = staticmethod(lambda ctx, x: x.round()), staticmethod(lambda ctx, slope: slope)
+
+        functions = [Rounding.apply]
+    else:
+        import tensorflow as tf
+
+        def rounding(x):
+            return tf.round(x), lambda slope=None, upstream=None: upstream if slope is None else slope
+
+        functions = [
+            tf.grad_pass_through(tf.round),
+            tf.custom_gradient(rounding),
+            framework().ops.custom_gradient(rounding),
+        ]
+        quietly(native(tf.recompute_grad(tf.tanh)), X)
+    for function in functions:
+        with pytest.warns(UserWarning, match="custom gradient.*straight_through"):
+            mq.trace(native(function), X)
+
+
 @pytest.mark.only("torch")
 def test_gradients_that_flow_in_training_are_no_loss():
     from torch.utils.checkpoint import checkpoint

@@ -409,6 +409,10 @@ class Importer(Part):
         """Whether a module's variable is state that never trains. A frozen parameter is not a buffer."""
         return self._runtime.is_buffer(variable)
 
+    def builds_in(self, variable: Variable) -> bool:
+        """Whether a graph holds this buffer's value as a constant, and not as state under its name."""
+        return False
+
     def call_with_gradients(self, session: Any, model: Any, inputs: Any) -> Any:
         """Override this if `call` switches gradients off. It gets a run of its own, to add to `session.dropped`."""
         return self.call(model, inputs, session.recorder.training)

@@ -30,6 +30,7 @@ from .recorder import MISSING, Missing, Recorder
 
 _CONTAINERS = (dict, list, OrderedDict, defaultdict)
 ACTIVATION_HOOK = "a hook on the gradient of a tensor inside the model"
+CUSTOM_GRADIENT = "a custom gradient function, for which there is mq.ops.straight_through"
 RANDOM_DRAWS = "its own random draws"
 
 

@@ -19,7 +19,7 @@ from ..multipliers import fixed_point, sum_bound
 from ..program import Step, Value
 from ..tables import table_of
 
-_MOST_SHIFT = 61
+_MOST_SHIFT, _WIDE_BITS = 61, 52
 
 
 class Cell:
@@ -77,10 +77,12 @@ class Cell:
         }
         return arrays, steps, bounds
 
-    def scaling(self, place: str, steps: Sequence[Any], bounds: Sequence[Any], offset: Any = None) -> dict[str, Array]:
+    def scaling(
+        self, place: str, steps: Sequence[Any], bounds: Sequence[Any], offset: Any = None, bits: int = 31
+    ) -> dict[str, Array]:
         """The arrays that bring a sum of terms, whose units are `steps`, to the codes of `place`."""
         unit, addend = scale_of(self.values[place]), 0.0 if offset is None else offset
-        found = fixed_point([step / unit for step in steps], bounds, addend / unit, most_shift=_MOST_SHIFT)
+        found = fixed_point([step / unit for step in steps], bounds, addend / unit, most_shift=_MOST_SHIFT, bits=bits)
         arrays = dict(zip((f"{place}_multiplier", f"{place}_offset", f"{place}_shift"), found, strict=True))
         return {name: x for name, x in arrays.items() if offset is not None or not name.endswith("offset")}
 
@@ -132,6 +134,9 @@ def _lower_gru(builder: Builder, node: ResolvedNode) -> None:
     if np.max(bounds[1:3]) >= 2**53:
         refuse("has sums beyond 2^53. Use fewer bits", permanent=False)
     arrays |= cell.scaling("candidate", steps, bounds)
+    # The terms share a shift, so beside the bias, a wide sum from h may be left with a multiplier of a few bits.
+    if np.any(bounds[1] > np.ldexp(2.0, arrays["candidate_shift"])):  # its rounding could cost more than a code
+        arrays |= cell.scaling("candidate", steps, bounds, bits=_WIDE_BITS)
     arrays |= cell.of_products("output", (tanh,), (sigmoid, h), (sigmoid, cell.first(0)), (sigmoid, tanh))
     arrays["sigmoid_table"] = cell.table(ops.sigmoid, "gates", "sigmoid")
     arrays["tanh_table"] = cell.table(ops.tanh, "candidate", "tanh")

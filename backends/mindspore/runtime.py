@@ -210,7 +210,7 @@ def is_variable(value: Any) -> bool:
 
 
 def is_trainable(variable: Variable) -> bool:
-    return variable.requires_grad
+    return is_variable(variable) and variable.requires_grad
 
 
 def is_buffer(variable: Variable) -> bool:
@@ -229,15 +229,24 @@ def read(variable: Variable) -> Tensor:
 
 
 def write(variable: Variable, value: Tensor) -> None:
-    ops.assign(variable, value)
+    if is_variable(variable):
+        ops.assign(variable, value)
+    else:  # a registered buffer may be a view, which takes no assignment
+        variable.assign_value(value)
 
 
 def has_reached(variable: Variable, level: float) -> bool:
     return not is_compiling() and bool(variable.asnumpy() >= level)
 
 
+def _saved_buffers(module: Any) -> dict[str, Tensor]:
+    """What a native cell has from `register_buffer`, without the tables that it makes anew."""
+    skipped = module._buffers if isinstance(module, Host) else module._non_persistent_buffers_set
+    return {name: x for name, x in module._buffers.items() if not (x is None or name in skipped or x.is_complex())}
+
+
 def members(module: Any) -> tuple[dict[str, Variable], dict[str, Any]]:
-    variables = module._params if isinstance(module, Host) else {**module._params, **module._buffers}
+    variables = {**module._params, **_saved_buffers(module)} if module._buffers else module._params
     return (
         {name: value for name, value in variables.items() if value is not None},
         {name: value for name, value in module._cells.items() if value is not None},

@@ -90,14 +90,15 @@ class _Watcher:
         return tf.raw_ops.Identity(input=self._zeros[key])  # another tensor, in the same memory
 
     def _noting_gradient(self, call: Function) -> Function:
-        """The libraries' own functions, such as a recomputed one, keep the usual gradient, except for one."""
+        """Of the libraries' own functions, such as a recomputed one, only `tf.grad_pass_through` changes a gradient."""
 
         def noting(function: Function, args: Any, kwargs: Any) -> Any:
             is_users = str(function.__module__).partition(".")[0] not in ("tensorflow", "keras", "multiquant")
             is_custom = is_users or getattr(function, "__name__", "") == "_grad_pass_through_op"
-            if is_custom and self._session.is_live((args, kwargs)):
+            result = call(function, args, kwargs)
+            if is_custom and self._session.is_live(result):
                 self._session.dropped[CUSTOM_GRADIENT] = None
-            return call(function, args, kwargs)
+            return result
 
         return noting
 

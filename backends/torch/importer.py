@@ -181,6 +181,9 @@ class Importer(contract.Importer):
         with watching_gradients(session):
             return model(**inputs) if isinstance(inputs, dict) else model(*inputs)
 
+    def overwrite(self, variable: Tensor, array: Array) -> None:
+        variable.data.copy_(torch.from_numpy(array))
+
     def gradient_stop(self) -> str | None:
         return _gradient_stop()
 

@@ -145,7 +145,12 @@ class Counterparts:
         if theirs not in fresh.state or fresh.state[theirs].shape != shape:
             self._refuse(f"the {self._label}'s {theirs!r} has another size or another use than in the graph model")
         # With equal axes the shape proves nothing, and only the same ops can be relied on to need the same layout.
-        if has_equal_axes(shape) and _ops_that_read(self._graph, ours) != _ops_that_read(fresh, theirs):
+        is_estimated = any(theirs in node.inputs and node.operation.is_estimator for node in fresh.nodes)
+        if (
+            has_equal_axes(shape)
+            and not is_estimated
+            and _ops_that_read(self._graph, ours) != _ops_that_read(fresh, theirs)
+        ):
             self._refuse(f"the {self._label}'s {theirs!r} has another use than in the graph model")
 
     def check_constants(self) -> None:
@@ -164,11 +169,14 @@ class Counterparts:
         if not self._is_native or not buffers:
             return
         fresh = self._traced_again()
+        is_alike = self._computes_as(fresh)
+        if is_alike and self._is_recorded and (self._graph.revision or 0) < (fresh.graph.revision or 0):
+            return  # an earlier release made other constants from the same model
         ours = list(_constants(merge_patterns(remove_quantizers(self._data)), self._names.keys()))
         theirs = list(_constants(fresh, self._inventory.state.keys()))
         remaining = iter(theirs)  # a graph from an earlier release may lack some nodes that tracing now adds
         node = next((node for node, x in ours if not any(_is_close(x, y) for _, y in remaining)), None)
-        if node is not None or (self._is_recorded and len(ours) != len(theirs)) or not self._computes_as(fresh):
+        if node is not None or (self._is_recorded and len(ours) != len(theirs)) or is_alike is False:
             scope = self._renamed.get(node.module, node.module) if node else ""
             suspects = [name for name in buffers if name.startswith(f"{scope}.")] or buffers
             raise InvalidValue(
@@ -177,7 +185,7 @@ class Counterparts:
                 "the buffers of the traced one, or trace or quantize this one anew."
             )
 
-    def _computes_as(self, fresh: Model) -> bool:
+    def _computes_as(self, fresh: Model) -> bool | None:
         """A buffer may also have become an index, an attr or the choice of an op, which no constant shows."""
         values = dict(self._data.values)
         for pair in self.pairs:
@@ -186,7 +194,7 @@ class Counterparts:
         try:
             results = in_float(self._graph, values, inputs), in_float(fresh.graph, fresh.values, inputs)
         except (Error, ValueError):  # these inputs are not valid
-            return True
+            return None
         return are_alike(*results)
 
     def _traced_again(self) -> Model:
@@ -240,7 +248,7 @@ def _constants(data: Model, variables: Collection[str]) -> Iterator[tuple[Node, 
     """Every operand that is a number or a constant array, with its node."""
     counters = _operands_of_state(data.graph, "counter")
     for node in data.graph.nodes:
-        for operand in node.inputs:
+        for operand in node.inputs[:-1] if node.operation.attends else node.inputs:  # its last one counts draws
             if isinstance(operand, (int, float)):
                 yield node, np.asarray(operand)
             elif operand in data.graph.state and operand not in variables and operand not in counters:

@@ -17,7 +17,7 @@ from ..backend_api import Array, Variable, backend_of, numeric_array, selection,
 from ..integer.model import IntegerModel
 from ..ir.names import join, scopes_of
 from ..passes.mask_factors import former_quantizers
-from . import learned_steps, older_blocks, older_estimators, placeholder_scope, refined_state
+from . import learned_steps, older_blocks, older_traces, placeholder_scope, refined_state
 
 
 def check_model(model: Any) -> None:
@@ -124,7 +124,12 @@ def variables(model: Any) -> dict[str, Variable]:
 
 def first_variable(model: Any) -> Variable:
     """A variable that shows which device the model is on, or None."""
-    return next((variable for _, _, own in walk(model, repeat=False) for variable in own.values()), None)
+    plain = None  # a tensor that is registered as a buffer may have any precision, so it comes last
+    for variable in (variable for _, _, own in walk(model, repeat=False) for variable in own.values()):
+        if selection.runtime().is_variable(variable):
+            return variable
+        plain = variable if plain is None else plain
+    return plain
 
 
 def parameters(model: Any) -> dict[str, Variable]:
@@ -169,8 +174,8 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
         state = older_blocks.fitted_to_blocks(modules(model), given, state, targets)
     if layers := once_decomposed(model, state):
         state = _with_whole_layers(state, targets, layers)
-    if estimating := older_estimators.fitted(modules(model), state, targets):
-        state = estimating
+    if retraced := older_traces.fitted(modules(model), state, targets):
+        state = retraced
     # Earlier releases left these out of the state.
     if kept := [name for name, x in targets.items() if name not in state and selection.part("importer").builds_in(x)]:
         state = {**state, **{name: to_numpy(targets[name]) for name in kept}}
@@ -189,10 +194,10 @@ def _write_all(model: Any, state: Mapping[str, Any]) -> None:
     selection.part("tools").state_loaded(modules(model))
     if kept:
         warnings.warn(f"This state lacks the buffers {quote_names(kept)}, so the model keeps its own.", stacklevel=3)
-    if estimating:
+    if retraced:
         warnings.warn(
-            "This state is from a release that traced a native model without its straight-through estimators. "
-            "The weights were loaded, but those nodes keep their own ranges and buffers. Calibrate the model again.",
+            "This state is from a release that left out straight-through estimators or made variables constants. The "
+            "weights were loaded, but the model keeps its own constants and some ranges. Calibrate the model again.",
             stacklevel=3,
         )
     elif layers:

@@ -26,7 +26,7 @@ def is_earlier_trace(current: Model, saved: Model) -> bool:
     known = {node.op for node in old.nodes}
     added = [node.operation for node in new.nodes if node.op not in known]
     # Earlier releases left out the gradients of estimators, and built the values of some parameters in.
-    reads_more = not _read_parameters(new) <= _read_parameters(old)
+    reads_more = not _read_variables(new) <= _read_variables(old)
     if not (all(map(_may_be_new, added)) or any(op.is_estimator for op in added) or reads_more):
         return False
     shared = new.quantizers.keys() & old.quantizers.keys()
@@ -55,8 +55,9 @@ def as_form_of(current: Graph, saved: Graph) -> Graph:
     return dataclasses.replace(saved, frozen=current.frozen, held=current.held, carried=current.carried)
 
 
-def _read_parameters(graph: Graph) -> set[Any]:
-    return {x for node in graph.nodes for x in node.inputs if x in graph.state and not graph.state[x].buffer}
+def _read_variables(graph: Graph) -> set[Any]:
+    """Those of a native model, with its buffers."""
+    return {x for node in graph.nodes for x in node.inputs if x in graph.state and graph.state[x].native}
 
 
 def _may_be_new(op: Op) -> bool:
@@ -94,9 +95,12 @@ def _comparable_values(current: Model, saved: Model) -> tuple[dict[str, Array], 
             {(node.op, node.name) for node in users[name] if node is not None} for users in (new_users, old_users)
         )
         is_statistic = any(node and node.operation.state == "statistics" for node in new_users[name])
-        if (current.graph.state[name].buffer and not is_statistic) or not old:
+        if current.graph.state[name].buffer and not is_statistic:
             continue
-        if ours[name].shape == theirs[name].shape and (new == old or np.squeeze(ours[name]).ndim < 2):
+        if not old:  # its value may be built in
+            layout = current.graph.state[name].native
+            ours[name] = ours[name] if layout is None else layout.to_graph(theirs[name], ours[name].shape)
+        elif ours[name].shape == theirs[name].shape and (new == old or np.squeeze(ours[name]).ndim < 2):
             ours[name] = theirs[name]
         else:
             level = np.abs(theirs[name]).mean() / 4
@@ -107,8 +111,11 @@ def _comparable_values(current: Model, saved: Model) -> tuple[dict[str, Array], 
 def in_float(graph: Graph, values: dict[str, Array], inputs: list[Array]) -> list[Array]:
     """The outputs in NumPy, without any quantizer."""
     known: dict[Any, Any] = values | {node.name: x for node, x in zip(graph.inputs, inputs, strict=True)}
+    last_reads = {x: node.name for node in graph.nodes for x in node.inputs if x not in graph.outputs}
     for node in (node for node in graph.nodes if not node.is_input):
         operands = [known[operand] if isinstance(operand, str) else operand for operand in node.inputs]
         with np.errstate(all="ignore"):
             known[node.name] = operands[0] if node.quantizer else node.operation.run(*operands, **node.attrs)
+        for operand in {x for x in node.inputs if isinstance(x, str) and last_reads.get(x) == node.name}:
+            del known[operand]
     return [np.nan_to_num(np.asarray(known[name], np.float64)) for name in graph.outputs]

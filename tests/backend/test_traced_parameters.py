@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from helpers import ROOT, random, refused
-from native_layers import framework, subclassed
+from native_layers import dense, framework, subclassed
 
 import multiquant as mq
 from multiquant import nn, ops
@@ -25,9 +25,9 @@ USES = {
 }
 
 
-def using(function):
+def using(function, values=W):
     holder = nn.Module()
-    holder.w = nn.Parameter(W)
+    holder.w = nn.Parameter(values)
     return subclassed(lambda self, x: function(self.holder.w, x), holder=holder)
 
 
@@ -65,10 +65,14 @@ def test_the_scale_of_additive_attention_trains():
 
 @pytest.mark.only("tensorflow")
 def test_a_checkpoint_with_a_parameter_built_in_still_loads_into_the_model():
-    path, net = ROOT / "tests/frozen/built-in-parameter.safetensors", using(USES["w * 2"][0])
+    path, net = ROOT / "tests/frozen/built-in-parameter.safetensors", using(USES["w * 2"][0], 5 * W)
     with pytest.warns(UserWarning, match="now has the file's nodes"):
         q = mq.load(path, into=mq.quantize(net, example=X))
     np.testing.assert_allclose(mq.predict(q, X), X + 2 * W, atol=0.03)
+    fresh = mq.quantize(net, example=X)
+    with pytest.warns(UserWarning, match="made variables constants"):
+        mq.load_state_dict(fresh, mq.state_dict(q))
+    np.testing.assert_allclose(mq.predict(mq.calibrate(fresh, X), X), X + 2 * W, atol=0.03)
     mq.copy_weights(mq.load(path), net)
     np.testing.assert_array_equal(mq.to_numpy(net.holder.w), W)
 
@@ -136,3 +140,36 @@ def test_weights_are_not_copied_past_another_registered_buffer():
     mq.copy_weights(buffered(lambda held, x: x * held, W), traced)
     with refused(ValueError, "'held'", "anew"):
         mq.copy_weights(buffered(lambda held, x: x * held, 3 * W), traced)
+
+
+@pytest.mark.only("torch", "mindspore")
+def test_a_model_with_registered_buffers_of_any_kind_trains_and_loads():
+    net = subclassed(lambda self, x: self.body(x) @ self.turned, body=dense(2, 2))
+    net.register_buffer("wide", mq.tensor(W, "float64") if mq.backend() == "mindspore" else None)
+    net.register_buffer("turned", mq.tensor(np.float32([[1, 2], [0, 1]])).T)
+    losses = [np.square(mq.predict(net, X)).mean()]
+    mq.fit(net, (X, 0 * X), loss=ops.mse, epochs=3)
+    assert np.square(mq.predict(net, X)).mean() < losses[0]
+    mq.load_state_dict(net, mq.state_dict(net) | {"turned": np.float32([[0, 3], [0, 0]])})
+    np.testing.assert_allclose(mq.predict(net, X), mq.predict(net.body, X) @ [[0, 3], [0, 0]], rtol=1e-5)
+
+
+@pytest.mark.only("torch")
+def test_weights_are_copied_into_attention_with_dropout_beside_a_buffer():
+    body = framework().nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    net, x = subclassed(lambda self, x: self.body(x + self.table), body=body), random(2, 3, 4)
+    net.register_buffer("table", mq.tensor(random(3, 4)))
+    np.testing.assert_allclose(mq.predict(mq.copy_weights(net, mq.trace(net, x)), x), mq.predict(net, x), atol=1e-5)
+
+
+@pytest.mark.only("torch")
+def test_tracing_leaves_an_unread_parameter_as_it_was():
+    torch = framework()
+    with torch.inference_mode():
+        read_only = using(lambda w, x: x * 2.0)
+    mq.trace(read_only, X)
+    net = using(lambda w, x: x * 2.0)
+    loss = net.holder.w.square().sum()
+    mq.trace(net, X)
+    loss.backward()
+    np.testing.assert_array_equal(net.holder.w.grad, 2 * W)

@@ -409,6 +409,10 @@ class Importer(Part):
         """Whether a module's variable is state that never trains. A frozen parameter is not a buffer."""
         return self._runtime.is_buffer(variable)
 
+    def overwrite(self, variable: Variable, array: Array) -> None:
+        """Give a parameter other values for a moment. A backward pass that is pending must not notice."""
+        self._runtime.write(variable, self._runtime.tensor(array, variable))
+
     def builds_in(self, variable: Variable) -> bool:
         """Whether a graph holds this buffer's value as a constant, and not as state under its name."""
         return False

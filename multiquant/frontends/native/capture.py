@@ -1,6 +1,7 @@
 """Imports a native model as a graph and its state."""
 
 import contextlib
+import functools
 import threading
 import warnings
 import zlib
@@ -50,9 +51,10 @@ def capture_native(model: Any, example: Example) -> Model:
         probes = Probes(importer, Inventory(model, importer.is_buffer, example), inputs)
         with _parameters_kept(probes.inventory):
             trace, graph = probes.general_graph()
-        if names := _built_in(graph, probes.inventory, expected, lambda: _reference(model, importer, example, inputs)):
-            what = f"the use of some parameters (among {quote_names(names, 3)}), whose values it builds in"
-            probes.dropped[f"{what}, so they neither train nor load"] = None
+        run = functools.partial(_reference, model, importer, example, inputs)
+        if names := _built_in(graph, probes.inventory, importer, expected, run):
+            what = f"its dependence on one or more of {quote_names(names, 3)}, which became constants"
+            probes.dropped[f"{what} and so neither train nor load"] = None
     inventory = probes.inventory
     is_exact = probes.lowest_precision == "float32" and not graph.quantizers and "gpu" not in RUNTIME.devices()
     given = [x.astype(node.dtype) for x, node in zip(inputs, graph.inputs, strict=True)]
@@ -87,24 +89,29 @@ def _two_samples(x: Array) -> Array:
     return x
 
 
-def _built_in(graph: Graph, inventory: Inventory, expected: Any, run: Callable[[], tuple[Any, Any]]) -> list[str]:
+def _built_in(
+    graph: Graph, inventory: Inventory, importer: Importer, expected: Any, run: Callable[[], Any]
+) -> list[str]:
     """The parameters that no node reads, if the model's outputs do depend on them: it has read one unwatched."""
     read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)}
-    unread = [name for name, info in graph.state.items() if not info.buffer and name not in read]
-    before = {name: to_numpy(inventory.variables[name]) for name in unread}
-    if not before:
-        return []
+    before = {}
     try:
-        for name, value in before.items():
-            state.write(inventory.variables[name], np.asarray(np.abs(value) * 2 + 1))
+        for name in (name for name, info in graph.state.items() if not info.buffer and name not in read):
+            value = to_numpy(inventory.variables[name])
+            with contextlib.suppress(RuntimeError):  # it is read-only
+                importer.overwrite(inventory.variables[name], np.asarray(np.abs(value) * 2 + 1))
+                before[name] = value
+        if not before:
+            return []
         pairs = zip(trees.leaves(run()[0]), trees.leaves(expected), strict=True)
         is_same = all(np.allclose(a, b, 0, EXACT * np.abs(b[np.isfinite(b)]).max(initial=0), True) for a, b in pairs)
     except Error:
         is_same = False
     finally:
         for name, value in before.items():
-            state.write(inventory.variables[name], value)
-    return [] if is_same else unread
+            importer.overwrite(inventory.variables[name], value)
+    run()  # the model may keep what it last computed from them, as weight_norm does
+    return [] if is_same else list(before)
 
 
 def _checksums(model: Any, importer: Importer) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""Loading the state of a graph that an earlier release traced without its straight-through estimators."""
+"""Loading the state of a graph that an earlier release traced without its estimators, or with variables built in."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +15,22 @@ def fitted(modules: Mapping[str, Any], state: Mapping[str, Any], targets: Mappin
     found: dict[str, Any] = {}
     for path, module in modules.items():
         if hasattr(module, "_switched_to"):
-            found |= _for_graph(module._graph, path, state, targets)
-    return found and {name: x for name, x in state.items() if name in targets or not _is_constant(str(name))} | found
+            graph = module._graph
+            found |= _for_estimators(graph, path, state, targets) | _for_built_in(graph, path, state, targets)
+    return found and {name: x for name, x in state.items() if name in targets or not _is_made(str(name))} | found
+
+
+def _is_made(name: str) -> bool:
+    return _is_constant(name) or ".output_quant." in name
 
 
 def _is_constant(name: str) -> bool:
     return name.rpartition(".")[2].startswith("constant")
 
 
-def _for_graph(graph: Graph, path: str, state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
+def _for_estimators(
+    graph: Graph, path: str, state: Mapping[str, Any], targets: Mapping[str, Variable]
+) -> dict[str, Any]:
     surrogates = graph.surrogates()
     added = [node for node in graph.nodes if node.operation.is_estimator or node.name in surrogates]
     quantizers = tuple(f"{join(path, str(node.output_quant))}." for node in added if node.rounding == "own")
@@ -38,3 +45,16 @@ def _for_graph(graph: Graph, path: str, state: Mapping[str, Any], targets: Mappi
             found[name] = np.squeeze(state[name])
     constants = [join(path, name) for name in graph.state if _is_constant(name)]
     return found and found | {name: to_numpy(targets[name]) for name in constants}
+
+
+def _for_built_in(graph: Graph, path: str, state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
+    """Such state has more constants than the graph. Later nodes had other numbers, so no range can be trusted."""
+    own = [name for name in targets if not path or name.startswith(f"{path}.")]
+    strays = [str(name) for name in state if name not in targets and _is_constant(str(name))]
+    if not any(not path or name.startswith(f"{path}.") for name in strays) or not any(
+        x.native for x in graph.state.values()
+    ):
+        return {}
+    lacking = {join(path, name) for name, info in graph.state.items() if info.buffer} - state.keys()
+    kept = {name: to_numpy(targets[name]) for name in own if _is_made(name) or name in lacking}
+    return {name: state[name] for name in own if name in state} | kept

@@ -185,6 +185,9 @@ class Importer(contract.Importer):
     def dropped(self, module: Any) -> list[str]:
         variables = runtime.members(module)[0].values()
         found = {
+            "a plain tf.Variable, which becomes a constant (make it with add_weight)": any(
+                isinstance(item, tf.Variable) for item in vars(module).values()
+            ),
             "a regularizer": module.activity_regularizer or any(item.regularizer for item in variables),
             "a constraint": any(item.constraint for item in variables),
             "a loss from add_loss": module._losses and not module.activity_regularizer,

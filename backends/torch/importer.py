@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from multiquant._base import trees
+from multiquant._base import quote_names, trees
 from multiquant.backend_api import Array, Function, Shape, Tensor, contract
 from multiquant.frontends.native import elementwise, layers
 from multiquant.frontends.native.arguments import knowing, no_effect
@@ -186,6 +187,13 @@ class Importer(contract.Importer):
 
     def gradient_stop(self) -> str | None:
         return _gradient_stop()
+
+    def dropped_at_ends(self, model: Any, outputs: Sequence[Any], has_keys: bool) -> list[str]:
+        owners = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            owners[parameter.data_ptr()].append(name)
+        shared = [names for address, names in owners.items() if address and len(names) > 1]
+        return [f"the memory that {quote_names(names)} share (tie them as one Parameter)" for names in shared[:1]]
 
     def dropped(self, module: Any) -> list[str]:
         found = {what: any(getattr(module, name) for name in names) for what, names in _HOOKS.items()}

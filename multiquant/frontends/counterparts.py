@@ -21,6 +21,7 @@ from ..nn.weight_layouts import has_record, mark_for
 from ..passes.float_graph import remove_quantizers
 from ..passes.merge_patterns import merge_patterns
 from ..passes.retraced import are_alike, in_float
+from .built_in import is_made_by_tracing, operands_of_state, statistics_like_constants
 from .inventory import Inventory
 from .naming import portable
 from .trace import capture
@@ -66,7 +67,7 @@ class Counterparts:
                 self._refuse(f"{quote_names(sorted(matches))} are one tied variable in the graph model only")
             if matches:
                 found[name] = matches.pop()
-            elif not _is_made_by_tracing(graph, name):
+            elif not is_made_by_tracing(graph, name):
                 lacking.append(name)
         taken = {theirs: ours for ours, theirs in found.items()}
         extra = [name for name, info in theirs.items() if name not in taken and not info.buffer]
@@ -79,7 +80,7 @@ class Counterparts:
         return found
 
     def _paired(self) -> list[Pair]:
-        counters, pairs = _operands_of_state(self._graph, "counter"), []
+        counters, pairs = operands_of_state(self._graph, "counter"), []
         fresh = None if self._can_trust_record() else self._traced_again()
         for ours, theirs in self._names.items():
             info, value = self._graph.state[ours], self._inventory.values[theirs]
@@ -158,9 +159,10 @@ class Counterparts:
 
         Tracing computes whatever depends on buffers alone, and nothing can take the results back.
         """
-        statistics = _operands_of_state(self._graph, "statistics") | _operands_of_state(self._graph, "counter")
+        statistics = operands_of_state(self._graph, "statistics") | operands_of_state(self._graph, "counter")
         safe = {self._names[name] for name in statistics if name in self._names}
         norms = {name.rpartition(".")[0] for name in safe}
+        safe -= {self._names.get(name) for name in statistics_like_constants(self._graph)}
         buffers = [
             name
             for name, info in self._inventory.state.items()
@@ -231,22 +233,13 @@ def _renumbered(ours: Collection[str], theirs: Collection[str], modules: dict[st
     return backend_layers().match_names(saved, own, modules)
 
 
-def _is_made_by_tracing(graph: Graph, name: str) -> bool:
-    info = graph.state[name]
-    return info.buffer and info.native is None and bool(re.search(r"(^|\.)(constant|draws)(_[0-9]+)?$", name))
-
-
-def _operands_of_state(graph: Graph, kind: str) -> set[Any]:
-    return {operand for node in graph.nodes if node.operation.state == kind for operand in node.inputs[1:]}
-
-
 def _ops_that_read(graph: Graph, name: str) -> set[str]:
     return {node.op for node in graph.nodes if name in node.inputs}
 
 
 def _constants(data: Model, variables: Collection[str]) -> Iterator[tuple[Node, Array]]:
     """Every operand that is a number or a constant array, with its node."""
-    counters = _operands_of_state(data.graph, "counter")
+    counters = operands_of_state(data.graph, "counter")
     for node in data.graph.nodes:
         for operand in node.inputs[:-1] if node.operation.attends else node.inputs:  # its last one counts draws
             if isinstance(operand, (int, float)):

@@ -153,3 +153,14 @@ def test_a_gru_with_a_second_bias_gains_from_16_bit_weights(target, suffix):
     np.testing.assert_allclose(mq.convert(q)(x), mq.predict(net, x), atol=2e-3)
     if suffix:
         assert mq.export(q, f"gru.{suffix}", check=x).max_lsb == 0
+
+
+@pytest.mark.parametrize("target", [None, "c"])
+def test_a_16_bit_gru_that_mostly_keeps_its_state_does_not_drift(target):
+    net, x = model(lambda self, x: self.gru(x)[0], gru=nn.GRU(4, 8)), random(4, 200, 4)
+    net = with_state(net, {"gru.bias_ih": np.repeat([0, 8, 0], 8)})
+    expected = mq.predict(net, x)
+    q = calibrated(net, x, mq.Config("int16/channel", "int16", target=target))
+    mq.freeze(q)
+    integers, simulated = mq.convert(q)(x), mq.to_numpy(q.train()(x))
+    assert np.linalg.norm(integers - expected) < 1.1 * np.linalg.norm(simulated - expected)

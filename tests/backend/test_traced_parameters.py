@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import ROOT, random, refused
+from helpers import ROOT, random, refused, with_state
 from native_layers import dense, framework, subclassed
 
 import multiquant as mq
@@ -173,3 +173,47 @@ def test_tracing_leaves_an_unread_parameter_as_it_was():
     mq.trace(net, X)
     loss.backward()
     np.testing.assert_array_equal(net.holder.w.grad, 2 * W)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_single_number_from_a_buffer_is_named_and_a_slice_or_a_mask_is_not():
+    with pytest.warns(UserWarning, match="single numbers from buffers.*'held'"):
+        mq.trace(buffered(lambda held, x: (x - held[0]) / held[1], W), X)
+    traced, other = (mq.trace(buffered(lambda held, x: x - held[:1], values), X) for values in (W, 3 * W))
+    mq.load_state_dict(traced, mq.state_dict(other))
+    np.testing.assert_array_equal(mq.predict(traced, X), X - 3 * W[0])
+    mq.trace(buffered(lambda held, x: x.masked_fill(held == 0, 0.0), np.float32([1, 0])), X)
+
+
+def test_a_constant_from_statistics_is_named_and_not_left_stale():
+    def forward(self, x):
+        return self.norm(x) + x * (self.norm.running_var + 1.0)
+
+    net, other = (subclassed(forward, norm=nn.BatchNorm(2)) for _ in range(2))
+    with pytest.warns(UserWarning, match="computes from BatchNorm's statistics"):
+        traced = mq.trace(net, X)
+    mq.copy_weights(other, traced)
+    with refused(ValueError, "'norm.running_var'", "anew"):
+        mq.copy_weights(with_state(other, {"norm.running_var": 4.0}), traced)
+
+
+@pytest.mark.only("torch", "tensorflow")
+def test_variables_that_the_framework_does_not_track_as_they_are_used_are_named():
+    net = using(lambda w, x: x * w)
+    if mq.backend() == "torch":
+        net.twin = framework().nn.Parameter(net.holder.w.data)
+    else:
+        import tensorflow as tf
+
+        net.plain = tf.Variable(W)
+    with pytest.warns(UserWarning, match="the memory that .* share|a plain tf.Variable"):
+        mq.trace(net, X)
+
+
+def test_a_model_reads_the_weight_of_our_layer_after_calling_it():
+    net = subclassed(
+        lambda self, x: ops.matmul(self.body(x), ops.transpose(self.body.weight, (1, 0))), body=nn.Linear(2, 3)
+    )
+    weight, bias = mq.state_dict(net)["body.weight"], mq.state_dict(net)["body.bias"]
+    np.testing.assert_allclose(mq.predict(mq.trace(net, X), X), (X @ weight + bias) @ weight.T, atol=1e-5)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ...backend_api import Array, Importer, to_numpy
 from ...ir.graph import Graph
 from ...nn import state
 from ...passes.generalize import CannotTake, Mismatch
+from ..built_in import operands_of_state, statistics_like_constants
 from ..inventory import Inventory
 from ..size_watch import SizeWatch
 from ..sizes.batch import batch_dependence
@@ -64,9 +65,7 @@ class Probes:
         hides_gradients = type(self._importer).call_with_gradients is not Importer.call_with_gradients
         if hides_gradients and not self._run_with_gradients(training=True):
             self._run_with_gradients(training=False)
-        if names := self._built_in_buffers(in_eval):
-            what = f"scalar buffers as state (among {quote_names(names, 3)}), so no state dict can change them"
-            self.dropped[what] = None
+        self._note_built_in_buffers(in_eval)
         return first, graph
 
     def _ignores_its_draws(self, in_eval: Trace) -> bool:
@@ -75,26 +74,42 @@ class Probes:
         graphs = (self._run(2, True, draw=draw).graph for draw in draws)
         return all(_without_dropout(graph) == _without_dropout(in_eval.graph) for graph in graphs)
 
-    def _built_in_buffers(self, in_eval: Trace) -> list[str]:
-        """The scalar buffers that the graph lacks, if it has built the value of any into its nodes."""
-        before = {
-            name: to_numpy(self.inventory.variables[name])
-            for name, info in self.inventory.state.items()
-            if info.buffer and not info.shape and info.dtype in ("float32", "bool") and name not in in_eval.graph.state
-        }
-        if not before:
-            return []
+    def _note_built_in_buffers(self, in_eval: Trace) -> None:
+        """Change the buffers, and see what else changes in a trace."""
+        graph, statistics = in_eval.graph, operands_of_state(in_eval.graph, "statistics")
+        buffers = {name: info for name, info in self.inventory.state.items() if info.buffer}
+        others = [
+            name
+            for name, info in buffers.items()
+            if (info.dtype == "float32" and name not in statistics) or (info.dtype == "bool" and not info.shape)
+            if info.shape or name not in graph.state
+        ]
+        if others and not self._is_same_with_other(
+            others, lambda x: _without_dropout(x.graph) == _without_dropout(graph)
+        ):
+            what = f"scalar buffers or single numbers from buffers as state (among {quote_names(others, 3)})"
+            self.dropped[f"{what}, so no state dict can change them"] = None
+        names = sorted(buffers.keys() & statistics_like_constants(graph))
+        if names and not self._is_same_with_other(names, lambda x: _have_same_constants(x, in_eval)):
+            what = f"what it computes from BatchNorm's statistics (among {quote_names(names, 3)})"
+            self.dropped[f"{what}, which becomes a constant"] = None
+
+    def _is_same_with_other(self, names: Sequence[str], is_same: Callable[[Trace], bool]) -> bool:
+        """An array keeps its zeros, so that a mask stays the same mask."""
+        before = {}
         try:
-            for name, value in before.items():
-                other = ~value if value.dtype == bool else np.abs(value) * 2 + 1
-                state.write(self.inventory.variables[name], np.asarray(other))
-            is_same = _without_dropout(self._run(2, False).graph) == _without_dropout(in_eval.graph)
+            for name in names:
+                value = to_numpy(self.inventory.variables[name])
+                other = ~value if value.dtype == bool else value * 1.5 if value.size > 1 else np.abs(value) * 2 + 1
+                with contextlib.suppress(RuntimeError):  # it is read-only
+                    self._importer.overwrite(self.inventory.variables[name], np.asarray(other))
+                    before[name] = value
+            return is_same(self._run(2, False))
         except Error:
-            is_same = False
+            return False
         finally:
             for name, value in before.items():
-                state.write(self.inventory.variables[name], value)
-        return [] if is_same else list(before)
+                self._importer.overwrite(self.inventory.variables[name], value)
 
     def _run_with_gradients(self, training: bool) -> bool:
         """Note what the model does to its gradients, and tell whether it ran to the end. No graph is made of it."""

@@ -306,9 +306,12 @@ class Session:
             if path in self._inventory.quantizers:
                 result = self._quantized(path, module, *lifted[0], *lifted[1].values())
             else:
+                before = dict(vars(module))
                 vars(module).update(self.lift(own))
                 with self.log.call(path, args, kwargs) as logged:
                     result = logged(module.forward(*lifted[0], **lifted[1]))
+                for name in own:  # the model may go on to read them, as it does a tied weight
+                    vars(module).update({name: before[name]}) if name in before else vars(module).pop(name)
         if symbol_names((args, kwargs)):
             return result
         return self.lower(result, _first_float((args, kwargs, own)))

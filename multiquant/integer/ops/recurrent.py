@@ -138,6 +138,11 @@ def _lower_gru(builder: Builder, node: ResolvedNode) -> None:
     if np.any(bounds[1] > np.ldexp(2.0, arrays["candidate_shift"])):  # its rounding could cost more than a code
         arrays |= cell.scaling("candidate", steps, bounds, bits=_WIDE_BITS)
     arrays |= cell.of_products("output", (tanh,), (sigmoid, h), (sigmoid, cell.first(0)), (sigmoid, tanh))
+    if (one := round(1 / gain)) > 2**8 and one * gain == 1:
+        # n - z * n has to cancel as z nears 1, or the difference adds up over time.
+        multipliers = arrays["output_multiplier"]
+        multipliers[3] = min(multipliers[3], (2**31 - 1) // one)
+        multipliers[0] = multipliers[3] * one
     arrays["sigmoid_table"] = cell.table(ops.sigmoid, "gates", "sigmoid")
     arrays["tanh_table"] = cell.table(ops.tanh, "candidate", "tanh")
     cell.add_step(arrays)

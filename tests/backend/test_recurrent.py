@@ -158,7 +158,7 @@ def test_a_gru_with_a_second_bias_gains_from_16_bit_weights(target, suffix):
 @pytest.mark.parametrize("target", [None, "c"])
 def test_a_16_bit_gru_that_mostly_keeps_its_state_does_not_drift(target):
     net, x = model(lambda self, x: self.gru(x)[0], gru=nn.GRU(4, 8)), random(4, 200, 4)
-    net = with_state(net, {"gru.bias_ih": np.repeat([0, 8, 0], 8)})
+    net = with_state(net, {"gru.bias_ih": np.r_[np.repeat([0, 10], 8), np.linspace(-1, 1, 8)]})
     expected = mq.predict(net, x)
     q = calibrated(net, x, mq.Config("int16/channel", "int16", target=target))
     mq.freeze(q)

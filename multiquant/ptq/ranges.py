@@ -38,6 +38,7 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
     observers = {q: observer_for(q._scheme, q._scale_shape or ()) for q in stateful if q._scheme.needs_data}
     in_order: dict[str, ActivationObserver] = {}
     listed = {q: _Listed(paths[q], observer, in_order) for q, observer in observers.items()}
+    by_batch = dict.fromkeys(filter(_measures_whole_batches, paths), Unobserved())
     try:
         # Weights first, because the activation ranges must be measured with quantized weights.
         if not isinstance(model, GraphModel):
@@ -49,7 +50,7 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
                 run(model, select(first, slice(1))[0])
                 adopt(weights)
         for batch in itertools.chain([first], batches):  # between turns, as a loader may wait for another thread
-            with _measuring(model, listed):
+            with _measuring(model, {**by_batch, **listed}):
                 outputs = run(model, batch[0]) if listed or isinstance(model, GraphModel) else None
                 if on_batch is not None:
                     on_batch(batch, outputs)
@@ -62,6 +63,12 @@ def measure_ranges(model: Any, batches: Iterable[Batch], on_batch: Function | No
                 state.load_state_dict(quantizer, values)
         raise
     return next((path for path, observer in in_order.items() if observer.has_other), None)
+
+
+def _measures_whole_batches(quantizer: Any) -> bool:
+    """Such a quantizer must not round during calibration, or later ranges would depend on the batches."""
+    scheme = quantizer._scheme
+    return scheme.rule == "dynamic" and not scheme.for_weights and scheme.granularity in ("tensor", "channel")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import multiquant as mq
 from multiquant import nn
 from multiquant.compat import contrib_quantize as contrib
+from multiquant.ptq.calibrate import calibrate_unchecked
 
 SPECS = ["uint8", "int8/last", "uint8/ema(0.5)/channel", "uint8/percentile(90)", "uint4", "int6/mse/channel"]
 
@@ -42,3 +43,13 @@ def test_training_goes_on_with_a_moving_average():
     quantizer = mq.calibrate(nn.Quantizer("uint8/ema(0.75)"), np.array([[0, 4], [0, 8]], np.float32), batch_size=1)
     quantizer(np.array([[0, 4]], np.float32))
     assert quantizer.range[1] == 0.75 * 8 + 0.25 * 4
+
+
+@pytest.mark.parametrize("spec", ["uint4/dynamic", "uint4/channel/dynamic"])
+def test_a_range_after_a_dynamic_quantizer_does_not_depend_on_batches(spec):
+    net, x = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 4)), random(64, 8)
+    q = mq.quantize(net, mq.Config("float", spec, overrides={"2": {"activations": "uint8"}}), example=x)
+    y = mq.predict(net, x)
+    for size in (64, 5):
+        found = calibrate_unchecked(q, [x[start : start + size] for start in range(0, 64, size)])[2].output_quant.range
+        np.testing.assert_allclose(np.ravel(found), [y.min(), y.max()], rtol=1e-5)

@@ -245,3 +245,14 @@ def test_the_older_where_picks_rows():
 
     assert_as_native(lambda x: tf.compat.v1.where(x[:, 0] > 0, x, -2 * x), random(2, 4), random(4, 4, seed=1))
     assert_as_native(lambda x: tf.clip_by_norm(x, 1.5, axes=[1]), random(2, 4), random(8, 4, seed=1))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_window_that_hides_nothing_in_the_example_holds_for_a_longer_input(causal):
+    def forward(x):
+        distance = np.arange(x.shape[1])[:, None] - np.arange(x.shape[1])
+        is_hidden = (np.abs(distance) > 16) | (causal & (distance < 0))
+        scores = mq.ops.matmul(x, mq.ops.transpose(x, (0, 2, 1))) * 0.1
+        return mq.ops.matmul(mq.ops.softmax(mq.ops.where(mq.tensor(is_hidden), -1e9, scores)), x)
+
+    assert_as_native(forward, random(2, 12, 8), random(3, 40, 8, seed=1))

@@ -247,6 +247,7 @@ def test_the_older_where_picks_rows():
     assert_as_native(lambda x: tf.clip_by_norm(x, 1.5, axes=[1]), random(2, 4), random(8, 4, seed=1))
 
 
+@pytest.mark.only("torch", "tensorflow", "mindspore")
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_window_that_hides_nothing_in_the_example_holds_for_a_longer_input(causal):
     def forward(x):

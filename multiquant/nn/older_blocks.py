@@ -46,7 +46,7 @@ def fitted_to_blocks(
                 fitted |= zip(names, found or [to_numpy(targets[name]) for name in names], strict=True)
             if node.operation.narrows and (gain := join(path, str(node.inputs[1]))) not in fitted:
                 fitted[gain] = to_numpy(targets[gain]) * 0 + 1
-        for name in (name for name in (*targets, *state) if _is_constant(name, path)):
+        for name in (name for name in (*targets, *state) if is_constant(name, path)):
             shape = tuple(targets[name].shape) if name in targets else None
             if shape is None:
                 del fitted[name]
@@ -57,10 +57,10 @@ def fitted_to_blocks(
 
 def has_other_constants(state: Mapping[str, Any], targets: Mapping[str, Any]) -> bool:
     """Such a release kept only the example's part of a table of positions."""
-    constants = (name for name in targets if _is_constant(name, ""))
+    constants = (name for name in targets if is_constant(name, ""))
     return any(tuple(getattr(state[name], "shape", ())) != tuple(targets[name].shape) for name in constants)
 
 
-def _is_constant(name: Any, path: str) -> bool:
+def is_constant(name: Any, path: str) -> bool:
     leaf = str(name).rpartition(".")[2]
     return str(name).startswith(f"{path}." * bool(path)) and leaf.rstrip("_0123456789") == "constant"

@@ -8,6 +8,7 @@ import numpy as np
 from ..backend_api import Variable, to_numpy
 from ..ir.graph import Graph
 from ..ir.names import join
+from .older_blocks import is_constant
 
 
 def fitted(modules: Mapping[str, Any], state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
@@ -21,11 +22,7 @@ def fitted(modules: Mapping[str, Any], state: Mapping[str, Any], targets: Mappin
 
 
 def _is_made(name: str) -> bool:
-    return _is_constant(name) or ".output_quant." in name
-
-
-def _is_constant(name: str) -> bool:
-    return name.rpartition(".")[2].startswith("constant")
+    return is_constant(name, "") or ".output_quant." in name
 
 
 def _for_estimators(
@@ -43,18 +40,16 @@ def _for_estimators(
             found[name] = to_numpy(targets[name])
         elif name in state and np.shape(state[name]) != info.shape == np.shape(np.squeeze(state[name])):
             found[name] = np.squeeze(state[name])
-    constants = [join(path, name) for name in graph.state if _is_constant(name)]
+    constants = [join(path, name) for name in graph.state if is_constant(name, "")]
     return found and found | {name: to_numpy(targets[name]) for name in constants}
 
 
 def _for_built_in(graph: Graph, path: str, state: Mapping[str, Any], targets: Mapping[str, Variable]) -> dict[str, Any]:
     """Such state has more constants than the graph. Later nodes had other numbers, so no range can be trusted."""
-    own = [name for name in targets if not path or name.startswith(f"{path}.")]
-    strays = [str(name) for name in state if name not in targets and _is_constant(str(name))]
-    if not any(not path or name.startswith(f"{path}.") for name in strays) or not any(
-        x.native for x in graph.state.values()
-    ):
+    has_more = any(name not in targets and is_constant(name, path) for name in state)
+    if not has_more or not any(x.native for x in graph.state.values()):
         return {}
+    own = [name for name in targets if not path or name.startswith(f"{path}.")]
     lacking = {join(path, name) for name, info in graph.state.items() if info.buffer} - state.keys()
     kept = {name: to_numpy(targets[name]) for name in own if _is_made(name) or name in lacking}
     return {name: state[name] for name in own if name in state} | kept

@@ -21,6 +21,7 @@ from ..dropped import warn_of_dropped
 from ..example import Example
 from ..inventory import Inventory
 from .check import EXACT, ROUGH, check, evaluate
+from .overwriting import overwritten
 from .probes import INSTEAD, Probes
 from .session import as_tree
 
@@ -94,24 +95,19 @@ def _built_in(
 ) -> list[str]:
     """The parameters that no node reads, if the model's outputs do depend on them: it has read one unwatched."""
     read = {*graph.outputs, *(operand for node in graph.nodes for operand in node.inputs)}
-    before = {}
-    try:
-        for name in (name for name, info in graph.state.items() if not info.buffer and name not in read):
-            value = to_numpy(inventory.variables[name])
-            with contextlib.suppress(RuntimeError):  # it is read-only
-                importer.overwrite(inventory.variables[name], np.asarray(np.abs(value) * 2 + 1))
-                before[name] = value
-        if not before:
+    unread = {x: inventory.variables[x] for x, info in graph.state.items() if not info.buffer and x not in read}
+    with overwritten(importer, unread, lambda value: np.abs(value) * 2 + 1) as names:
+        if not names:
             return []
-        pairs = zip(trees.leaves(run()[0]), trees.leaves(expected), strict=True)
-        is_same = all(np.allclose(a, b, 0, EXACT * np.abs(b[np.isfinite(b)]).max(initial=0), True) for a, b in pairs)
-    except Error:
-        is_same = False
-    finally:
-        for name, value in before.items():
-            importer.overwrite(inventory.variables[name], value)
+        try:
+            pairs = zip(trees.leaves(run()[0]), trees.leaves(expected), strict=True)
+            is_same = all(
+                np.allclose(a, b, 0, EXACT * np.abs(b[np.isfinite(b)]).max(initial=0), True) for a, b in pairs
+            )
+        except Error:
+            is_same = False
     run()  # the model may keep what it last computed from them, as weight_norm does
-    return [] if is_same else list(before)
+    return [] if is_same else names
 
 
 def _checksums(model: Any, importer: Importer) -> dict[str, int]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._base import Error, InvalidValue, quote_names
-from ...backend_api import Array, Importer, to_numpy
+from ...backend_api import Array, Importer
 from ...ir.graph import Graph
 from ...nn import state
 from ...passes.generalize import CannotTake, Mismatch
@@ -21,6 +21,7 @@ from ..sizes.batch import batch_dependence
 from ..sizes.search import general_graph
 from ..tracer import Trace, merged
 from .assemble import assemble, refuse_missing
+from .overwriting import overwritten
 from .recorder import batch_axes
 from .session import RANDOM_DRAWS, Session
 
@@ -95,21 +96,11 @@ class Probes:
             self.dropped[f"{what}, which becomes a constant"] = None
 
     def _is_same_with_other(self, names: Sequence[str], is_same: Callable[[Trace], bool]) -> bool:
-        """An array keeps its zeros, so that a mask stays the same mask."""
-        before = {}
-        try:
-            for name in names:
-                value = to_numpy(self.inventory.variables[name])
-                other = ~value if value.dtype == bool else value * 1.5 if value.size > 1 else np.abs(value) * 2 + 1
-                with contextlib.suppress(RuntimeError):  # it is read-only
-                    self._importer.overwrite(self.inventory.variables[name], np.asarray(other))
-                    before[name] = value
-            return is_same(self._run(2, False))
-        except Error:
-            return False
-        finally:
-            for name, value in before.items():
-                self._importer.overwrite(self.inventory.variables[name], value)
+        with overwritten(self._importer, {name: self.inventory.variables[name] for name in names}, _other_value):
+            try:
+                return is_same(self._run(2, False))
+            except Error:
+                return False
 
     def _run_with_gradients(self, training: bool) -> bool:
         """Note what the model does to its gradients, and tell whether it ran to the end. No graph is made of it."""
@@ -164,6 +155,11 @@ def _without_dropout(graph: Graph) -> list[Any]:
         places[node.name] = operands[0] if node.operation.state == "counter" else len(steps)
         steps += [] if node.operation.state == "counter" else [(node.op, operands, node.attrs)]
     return [*steps, [places.get(name, name) for name in graph.outputs]]
+
+
+def _other_value(value: Array) -> Array:
+    """An array keeps its zeros, so that a mask stays the same mask."""
+    return ~value if value.dtype == bool else value * 1.5 if value.size > 1 else np.abs(value) * 2 + 1
 
 
 def _have_same_constants(one: Trace, other: Trace) -> bool:
